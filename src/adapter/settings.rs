@@ -1,0 +1,117 @@
+//! PEFT's `adapter_config.json`.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use crate::config::{self, MAX_RANK, Targets};
+use crate::error::{Error, Result};
+use crate::files::{damaged, read_json, write_json};
+
+pub const CONFIG_FILE: &str = "adapter_config.json";
+
+/// Fields that may have any value, because they do not change what a saved adapter computes.
+const HARMLESS: &[&str] = &[
+    "auto_mapping",
+    "eva_config",
+    "inference_mode",
+    "layers_pattern",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "runtime_config",
+];
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub rank: usize,
+    pub alpha: f64,
+    pub dropout: f64,
+    pub targets: Targets,
+    /// The model and revision that a loaded adapter names.
+    pub base: Option<(String, Option<String>)>,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    r: Option<usize>,
+    lora_alpha: Option<f64>,
+    lora_dropout: Option<f64>,
+    target_modules: Option<Targets>,
+    base_model_name_or_path: Option<String>,
+    revision: Option<String>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+/// Whether a field leaves the adapter a plain LoRA. One that is unknown does so only while it is off.
+fn is_plain(key: &str, value: &Value) -> bool {
+    match (key, value) {
+        ("peft_type", _) => value == "LORA",
+        ("task_type", Value::String(task)) => task == "CAUSAL_LM",
+        ("bias", Value::String(bias)) => bias == "none",
+        // The other starts change the base model's weights.
+        ("init_lora_weights", Value::String(start)) => {
+            ["gaussian", "eva", "orthogonal"].contains(&start.as_str())
+        }
+        ("init_lora_weights", _) | (_, Value::Null | Value::Bool(false)) => true,
+        _ => HARMLESS.contains(&key) || *value == json!([]) || *value == json!({}),
+    }
+}
+
+impl Settings {
+    pub fn from_recipe(lora: &config::Lora) -> Self {
+        let targets = lora.target_modules.clone();
+        Self { rank: lora.r, alpha: lora.lora_alpha, dropout: lora.lora_dropout, targets, base: None }
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(CONFIG_FILE);
+        if !path.is_file() {
+            let cause = format!("there is no adapter in {}: it has no {CONFIG_FILE}", folder.display());
+            return Err(Error::input(
+                cause,
+                "give the folder of a finished run, of a checkpoint, or of a PEFT adapter",
+            ));
+        }
+        let stored: Stored = read_json(&path)?;
+        if let Some((key, value)) = stored.others.iter().find(|(key, value)| !is_plain(key, value)) {
+            let cause = format!("{}: `{key}` = {value} is not supported yet", path.display());
+            return Err(Error::input(cause, "use a plain LoRA adapter for a causal model"));
+        }
+        // The defaults are PEFT's.
+        let settings = Self {
+            rank: stored.r.unwrap_or(8),
+            alpha: stored.lora_alpha.unwrap_or(8.0),
+            dropout: stored.lora_dropout.unwrap_or(0.0),
+            targets: stored
+                .target_modules
+                .unwrap_or_else(|| Targets::Names(vec!["q_proj".into(), "v_proj".into()])),
+            base: stored.base_model_name_or_path.map(|name| (name, stored.revision)),
+        };
+        if !(1..=MAX_RANK).contains(&settings.rank) || !(0.0..1.0).contains(&settings.dropout) {
+            return Err(damaged(&path, "`r` or `lora_dropout` is out of range"));
+        }
+        Ok(settings)
+    }
+
+    /// Writes only fields that every release of PEFT knows.
+    pub(super) fn write(&self, folder: &Path, base: &str, revision: Option<&str>) -> Result<()> {
+        let alpha = if self.alpha.fract() == 0.0 { json!(self.alpha as i64) } else { json!(self.alpha) };
+        let config = json!({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base,
+            "revision": revision,
+            "r": self.rank,
+            "lora_alpha": alpha,
+            "lora_dropout": self.dropout,
+            "target_modules": self.targets,
+            "bias": "none",
+            "fan_in_fan_out": false,
+            "inference_mode": true,
+        });
+        write_json(&folder.join(CONFIG_FILE), &config)
+    }
+}

@@ -1,0 +1,158 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::config::Layers;
+use crate::error::{Error, Result};
+use crate::export::MergeBase;
+
+/// Train LoRA and QLoRA adapters
+#[derive(Parser)]
+#[command(name = "peft", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write a commented lora.toml and a small sample data set, ready to train
+    Init {
+        #[arg(default_value = ".")]
+        dir: PathBuf,
+    },
+    /// Train one adapter
+    Train {
+        #[command(flatten)]
+        recipe: RecipeArgs,
+        /// Carry on from the newest checkpoint in the output folder
+        #[arg(long)]
+        resume: bool,
+        /// Replace the run that the output folder holds
+        #[arg(long, conflicts_with = "resume")]
+        overwrite: bool,
+    },
+    /// Show rows as the model will see them, trained tokens marked
+    Preview {
+        #[command(flatten)]
+        recipe: RecipeArgs,
+        /// How many rows to show
+        #[arg(long, value_name = "N", default_value_t = 3)]
+        rows: usize,
+        /// Print each row's input_ids and labels as a line of JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Measure the loss on data.eval: of an adapter, else of the base model
+    Eval {
+        #[command(flatten)]
+        recipe: RecipeArgs,
+        /// A run, a checkpoint, a PEFT adapter or a merged model
+        #[arg(long, value_name = "DIR")]
+        from: Option<PathBuf>,
+        /// Print the metrics as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Talk to an adapter or a merged model
+    Generate {
+        #[command(flatten)]
+        source: SourceArgs,
+        /// What to answer; without it, standard input is (at a terminal, each line)
+        #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+        prompt: Option<String>,
+        /// The longest answer, in tokens
+        #[arg(long, value_name = "N", default_value_t = 256)]
+        max_new_tokens: usize,
+    },
+    /// Fold an adapter into its base model
+    Merge {
+        #[command(flatten)]
+        source: SourceArgs,
+        /// The folder to create
+        #[arg(long, value_name = "PATH")]
+        output: PathBuf,
+        #[arg(long, value_enum, default_value_t = ModelFormat::Safetensors)]
+        format: ModelFormat,
+        /// The type of the merged weights [default: the base model's]
+        #[arg(long, value_enum, value_name = "TYPE")]
+        dtype: Option<WeightType>,
+        /// The weights that the adapter is added to
+        #[arg(long, value_enum, default_value_t = MergeBase::Original)]
+        base: MergeBase,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ModelFormat {
+    Safetensors,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum WeightType {
+    #[value(alias = "float32")]
+    F32,
+    #[value(alias = "float16")]
+    F16,
+    #[value(alias = "bfloat16")]
+    Bf16,
+}
+
+#[derive(Args)]
+pub struct RecipeArgs {
+    /// The recipe; a bare name is also looked up in adapters/
+    #[arg(long, value_name = "FILE")]
+    adapter: PathBuf,
+    /// More settings on top of it; a bare name is also looked up in configs/
+    #[arg(long, value_name = "FILE")]
+    config: Vec<PathBuf>,
+    /// One setting on top of those, such as lora.r=8
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl RecipeArgs {
+    /// The adapter file, and all that comes after it.
+    pub fn layers(&self) -> Result<(Layers, Layers)> {
+        let (mut file, mut later) = (Layers::default(), Layers::default());
+        file.file(&self.adapter, "adapters")?;
+        self.config.iter().try_for_each(|config| later.file(config, "configs"))?;
+        later.environment();
+        self.set.iter().try_for_each(|assignment| later.set(assignment))?;
+        Ok((file, later))
+    }
+
+    pub fn recipe(&self) -> Result<crate::config::Recipe> {
+        let (file, later) = self.layers()?;
+        file.then(later).resolve()
+    }
+}
+
+#[derive(Args)]
+pub struct SourceArgs {
+    /// A run, a checkpoint, a PEFT adapter or a merged model
+    #[arg(long, value_name = "DIR")]
+    pub from: PathBuf,
+    /// Change one of its model settings, such as model.name_or_path=FOLDER
+    #[arg(long, value_name = "model.KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl SourceArgs {
+    pub fn overrides(&self) -> Result<Layers> {
+        let mut layers = Layers::default();
+        layers.environment();
+        // Variables are set for a whole shell, and those of other sections are meant for `train`.
+        layers.retain(|key| key.starts_with("model."));
+        self.set.iter().try_for_each(|assignment| layers.set(assignment))?;
+        if let Some(key) = layers.keys().find(|key| !key.starts_with("model.")) {
+            return Err(Error::input(
+                format!("`--set {key}` has no meaning for this command"),
+                "only `model.*` keys have",
+            ));
+        }
+        Ok(layers)
+    }
+}

@@ -1,0 +1,130 @@
+//! Results go to stdout; progress and logs go to stderr.
+
+use std::fmt;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::train::{Event, Listener, StepReport, peak_memory_bytes};
+
+/// Writes a result. A reader that has left, as `head` does, ends the program quietly.
+pub fn print(text: impl fmt::Display) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
+        written => {
+            written.map_err(|cause| Error::failure(format!("cannot write to standard output: {cause}")))
+        }
+    }
+}
+
+/// A path as one word of a shell command.
+pub fn shell_word(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+    if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+pub fn start_logging() {
+    struct Plain;
+
+    impl<S, N> FormatEvent<S, N> for Plain
+    where
+        S: tracing::Subscriber + for<'a> LookupSpan<'a>,
+        N: for<'a> FormatFields<'a> + 'static,
+    {
+        fn format_event(
+            &self,
+            context: &FmtContext<S, N>,
+            mut out: Writer,
+            event: &tracing::Event,
+        ) -> fmt::Result {
+            out.write_str(match *event.metadata().level() {
+                tracing::Level::ERROR => "error: ",
+                tracing::Level::WARN => "warning: ",
+                _ => "",
+            })?;
+            context.format_fields(out.by_ref(), event)?;
+            writeln!(out)
+        }
+    }
+
+    tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_writer(io::stderr)
+        .event_format(Plain)
+        .try_init()
+        .ok();
+}
+
+/// A bar on a terminal; a plain line for each logged step anywhere else.
+pub struct TrainingDisplay<'a> {
+    model: &'a Model,
+    bar: ProgressBar,
+    steps: usize,
+    /// The losses of the first and the latest step that this process made.
+    pub losses: Option<[f64; 2]>,
+}
+
+impl<'a> TrainingDisplay<'a> {
+    pub fn new(model: &'a Model) -> Self {
+        Self { model, bar: ProgressBar::hidden(), steps: 0, losses: None }
+    }
+
+    fn status(&self, report: &StepReport) -> String {
+        let left = Duration::try_from_secs_f64(
+            report.seconds / report.step as f64 * (self.steps - report.step) as f64,
+        );
+        format!(
+            "loss {:.4}  {:.0} tokens/s  {}  {:#} left",
+            report.loss,
+            report.tokens as f64 / report.seconds,
+            HumanBytes(peak_memory_bytes(self.model) as u64),
+            HumanDuration(left.unwrap_or(Duration::MAX)),
+        )
+    }
+}
+
+impl Listener for TrainingDisplay<'_> {
+    fn hear(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Started { done, steps } => {
+                self.steps = steps;
+                if io::stderr().is_terminal() {
+                    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")
+                        .map_err(Error::failure)?;
+                    self.bar = ProgressBar::new(steps as u64).with_style(style).with_position(done as u64);
+                    self.bar.tick();
+                }
+            }
+            Event::Stepped(report) => {
+                self.losses = Some([self.losses.map_or(report.loss, |[first, _]| first), report.loss]);
+                self.bar.set_message(self.status(report));
+                self.bar.set_position(report.step as u64);
+            }
+            Event::Logged(report) if self.bar.is_hidden() => {
+                tracing::info!("step {}/{}  {}", report.step, self.steps, self.status(report));
+            }
+            Event::Logged(_) => {}
+            Event::Evaluated { step, evaluation } => {
+                self.bar.suspend(|| {
+                    tracing::info!("step {step}/{}  eval_loss {:.4}", self.steps, evaluation.eval_loss)
+                });
+            }
+            Event::Saved(folder) => self.bar.suspend(|| tracing::info!("saved {}", folder.display())),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for TrainingDisplay<'_> {
+    fn drop(&mut self) {
+        self.bar.abandon();
+    }
+}

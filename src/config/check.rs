@@ -1,0 +1,172 @@
+//! The limits of single settings, and the rules between them.
+
+use super::{Recipe, Scheduler, Strategy};
+use crate::error::Result;
+
+impl Recipe {
+    fn require(&self, holds: bool, key: &str, what: &str) -> Result<()> {
+        if holds {
+            return Ok(());
+        }
+        // JSON has no NaN or infinity.
+        let value = self.entries().remove(key).filter(|value| !value.is_null());
+        let value = value.map_or("a number that is not finite".to_owned(), |value| value.to_string());
+        Err(self.error(key, format!("cannot be {value}"), format!("give {what}")))
+    }
+
+    /// Checks what every command needs.
+    pub fn check_model(&self) -> Result<()> {
+        let model = &self.model;
+        if model.name_or_path.trim().is_empty() {
+            let hint = "under [model], give a Hub id or a folder: name_or_path = \"HuggingFaceTB/SmolLM2-135M-Instruct\"";
+            return Err(self.error("model.name_or_path", "is missing", hint));
+        }
+        let one_cpu = ["auto", "cpu", "cpu:0"].contains(&model.device_map.as_str());
+        self.require(
+            one_cpu,
+            "model.device_map",
+            "\"auto\" or \"cpu\": this version trains on one CPU device",
+        )?;
+        self.require(model.dropout.is_none_or(is_rate), "model.dropout", RATE)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.check_model()?;
+        let (lora, train) = (&self.lora, &self.train);
+        let positive = |value: f64| value > 0.0 && value.is_finite();
+        self.require((1..=MAX_RANK).contains(&lora.r), "lora.r", &format!("a rank from 1 to {MAX_RANK}"))?;
+        for (key, value) in [
+            ("lora.lora_alpha", lora.lora_alpha),
+            ("train.adam_epsilon", train.adam_epsilon),
+            ("train.num_train_epochs", train.num_train_epochs),
+            ("train.per_device_train_batch_size", train.per_device_train_batch_size as f64),
+            ("train.per_device_eval_batch_size", train.per_device_eval_batch_size as f64),
+            ("train.gradient_accumulation_steps", train.gradient_accumulation_steps as f64),
+            ("train.save_total_limit", train.save_total_limit.unwrap_or(1) as f64),
+        ] {
+            self.require(positive(value), key, "a number above 0")?;
+        }
+        for (key, value) in [
+            ("train.learning_rate", train.learning_rate),
+            ("train.weight_decay", train.weight_decay),
+            ("train.max_grad_norm", train.max_grad_norm),
+        ] {
+            self.require(value == 0.0 || positive(value), key, "a number that is not negative")?;
+        }
+        for (key, value) in [
+            ("lora.lora_dropout", lora.lora_dropout),
+            ("train.adam_beta1", train.adam_beta1),
+            ("train.adam_beta2", train.adam_beta2),
+        ] {
+            self.require(is_rate(value), key, RATE)?;
+        }
+        for (key, steps) in [
+            ("train.logging_steps", Some(train.logging_steps)),
+            ("train.eval_steps", train.eval_steps),
+            ("train.save_steps", Some(train.save_steps)),
+        ] {
+            self.require(!steps.is_some_and(|steps| steps.is_zero()), key, "a number above 0")?;
+        }
+        self.require(
+            train.max_steps > 0 || train.max_steps == -1,
+            "train.max_steps",
+            "a number above 0, or -1 for none",
+        )?;
+        self.require(!train.output_dir.as_os_str().is_empty(), "train.output_dir", "a folder")?;
+        self.check_data()
+    }
+
+    fn check_data(&self) -> Result<()> {
+        let (data, train) = (&self.data, &self.train);
+        if data.train.0.is_empty() {
+            return Err(self.error(
+                "data.train",
+                "is missing",
+                "under [data], give a file: train = \"train.jsonl\"",
+            ));
+        }
+        if let Some(fraction) = data.eval_fraction {
+            self.require(fraction > 0.0 && fraction < 1.0, "data.eval_fraction", "a share between 0 and 1")?;
+            if !data.eval.0.is_empty() {
+                return Err(self.error(
+                    "data.eval_fraction",
+                    "is set beside `data.eval`",
+                    "keep one of them",
+                ));
+            }
+        }
+        let asks_for_eval = [
+            ("train.eval_steps", train.eval_steps.is_some()),
+            ("train.eval_strategy", train.eval_strategy == Strategy::Epoch),
+        ];
+        if let Some((key, _)) = asks_for_eval.iter().find(|(_, asks)| *asks && !data.has_eval()) {
+            return Err(self.error(
+                key,
+                "is set, but there is nothing to evaluate on",
+                "set `data.eval` or `data.eval_fraction`",
+            ));
+        }
+        let templates = [
+            ("data.user", &data.user, "data.assistant", &data.assistant),
+            ("data.assistant", &data.assistant, "data.user", &data.user),
+            ("data.prompt", &data.prompt, "data.completion", &data.completion),
+            ("data.completion", &data.completion, "data.prompt", &data.prompt),
+        ];
+        for (key, template, partner_key, partner) in templates {
+            if template.is_some() && partner.is_none() {
+                return Err(self.error(
+                    key,
+                    format!("needs `{partner_key}` too"),
+                    "add it, such as \"{{ column }}\"",
+                ));
+            }
+        }
+        let layouts = [
+            ("data.user", data.user.as_ref().or(data.system.as_ref())),
+            ("data.prompt", data.prompt.as_ref()),
+            ("data.text", data.text.as_ref()),
+        ];
+        if let [_, (key, _), ..] =
+            layouts.iter().filter(|(_, template)| template.is_some()).collect::<Vec<_>>()[..]
+        {
+            let hint = "keep one kind: system / user / assistant, or prompt / completion, or text";
+            return Err(self.error(key, "is set beside another kind of template", hint));
+        }
+        Ok(())
+    }
+
+    /// Settings that, as in transformers, another one switches off.
+    pub fn warn_of_overridden(&self) {
+        let train = &self.train;
+        for (key, overridden, reason) in [
+            (
+                "train.warmup_steps",
+                train.lr_scheduler_type == Scheduler::Constant && !train.warmup_steps.is_zero(),
+                "the `constant` schedule has no warm-up; `constant_with_warmup` has",
+            ),
+            (
+                "train.eval_steps",
+                train.eval_strategy != Strategy::Steps,
+                "`train.eval_strategy` is not \"steps\"",
+            ),
+            (
+                "train.save_steps",
+                train.save_strategy != Strategy::Steps
+                    && train.save_steps != super::Train::default().save_steps,
+                "`train.save_strategy` is not \"steps\"",
+            ),
+        ] {
+            if overridden && self.is_set(key) {
+                tracing::warn!("{} has no effect: {reason}", self.place_of(key));
+            }
+        }
+    }
+}
+
+/// Wider than any layer that an adapter would be put on.
+pub const MAX_RANK: usize = 8192;
+const RATE: &str = "a number from 0 up to, but not including, 1";
+
+fn is_rate(value: f64) -> bool {
+    (0.0..1.0).contains(&value)
+}

@@ -1,0 +1,235 @@
+//! Merges recipe files, environment variables and `--set`, remembering where each setting came from.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use toml::de::DeTable;
+use toml::{Table, Value};
+
+use super::Recipe;
+use crate::error::{Error, Result, closest};
+use crate::files::{line_at, read_text};
+
+/// Keys of the interface whose features this version lacks.
+const NOT_BUILT: &[&str] = &[
+    "model.max_memory",
+    "lora.use_rslora",
+    "lora.use_dora",
+    "lora.rank_pattern",
+    "lora.alpha_pattern",
+    "lora.modules_to_save",
+    "lora.init_lora_weights",
+    "data.chosen",
+    "data.rejected",
+    "data.text_pair",
+    "data.label",
+    "data.columns",
+    "data.box_units",
+    "train.bf16",
+    "train.fp16",
+    "train.report_to",
+    "train.metric_for_best_model",
+    "train.packing",
+    "train.data_parallel",
+    "train.beta",
+    "train.class_weights",
+    "train.l1_coef",
+];
+
+/// Names that other trainers give to our keys.
+const OTHER_NAMES: &[(&str, &str)] = &[
+    ("rank", "lora.r"),
+    ("lora_r", "lora.r"),
+    ("lr", "train.learning_rate"),
+    ("warmup_ratio", "train.warmup_steps"),
+    ("evaluation_strategy", "train.eval_strategy"),
+    ("max_seq_length", "data.max_length"),
+];
+
+struct Setting {
+    key: String,
+    origin: String,
+    value: Value,
+    /// What is tried if `value` has the wrong type: a quoted number as a number, `--set`'s as text.
+    other_reading: Option<Value>,
+}
+
+/// Settings in the order given; later ones win.
+#[derive(Default)]
+pub struct Layers(Vec<Setting>);
+
+impl Layers {
+    /// Adds a file. A bare name that is not in the current folder is looked up in `folder`.
+    pub fn file(&mut self, given: &Path, folder: &str) -> Result<()> {
+        let path = find(given, folder)?;
+        let text = read_text(&path)?;
+        let place = |offset| format!("{}:{}", path.display(), line_at(&text, offset));
+        let invalid = |error: toml::de::Error| {
+            let hint = "a recipe is TOML: text goes in quotes (single ones if it has backslashes), and a key stands once";
+            Error::input(error.message().trim_end(), hint)
+                .at(place(error.span().map_or(0, |span| span.start)))
+        };
+        let (spans, values) =
+            (DeTable::parse(&text).map_err(invalid)?, text.parse::<Table>().map_err(invalid)?);
+        for (section, entries) in spans.get_ref() {
+            let (name, value) = (section.get_ref(), &values[&**section.get_ref()]);
+            let Some(entries) = entries.get_ref().as_table() else {
+                self.push(name.to_string(), place(section.span().start), value.clone());
+                continue;
+            };
+            for key in entries.keys() {
+                self.push(format!("{name}.{key}"), place(key.span().start), value[&**key.get_ref()].clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the variables named `PEFT_SECTION__KEY`.
+    pub fn environment(&mut self) {
+        let mut variables: Vec<_> = std::env::vars_os().collect();
+        variables.sort();
+        for (name, text) in variables {
+            let name = name.to_string_lossy();
+            if let Some((section, key)) = name.strip_prefix("PEFT_").and_then(|rest| rest.split_once("__")) {
+                self.push_text(
+                    format!("{section}.{key}").to_lowercase(),
+                    name.to_string(),
+                    &text.to_string_lossy(),
+                );
+            }
+        }
+    }
+
+    /// Adds `KEY=VALUE`.
+    pub fn set(&mut self, assignment: &str) -> Result<()> {
+        let malformed =
+            || Error::input(format!("`--set {assignment}` has no value"), "write `--set SECTION.KEY=VALUE`");
+        let (key, text) = assignment.split_once('=').ok_or_else(malformed)?;
+        self.push_text(key.trim().to_owned(), "--set".to_owned(), text);
+        Ok(())
+    }
+
+    /// Adds `KEY=VALUE` for the program itself, where `origin` says why.
+    pub fn imply(&mut self, key: &str, origin: &Path, text: &str) {
+        self.push(key.to_owned(), origin.display().to_string(), text.into());
+    }
+
+    /// Forgets the settings so far whose keys `keep` rejects.
+    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|setting| keep(&setting.key));
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|setting| setting.key.as_str())
+    }
+
+    pub fn then(mut self, later: Self) -> Self {
+        self.0.extend(later.0);
+        self
+    }
+
+    fn push(&mut self, key: String, origin: String, value: Value) {
+        let other_reading = value.as_str().and_then(|text| text.trim().to_lowercase().parse().ok());
+        self.0.push(Setting { key, origin, value, other_reading });
+    }
+
+    fn push_text(&mut self, key: String, origin: String, text: &str) {
+        match text.parse() {
+            Ok(Value::Datetime(_)) | Err(_) => self.push(key, origin, text.into()),
+            Ok(value) => self.0.push(Setting { key, origin, value, other_reading: Some(text.into()) }),
+        }
+    }
+
+    pub fn resolve(self) -> Result<Recipe> {
+        let known = Recipe::default().entries();
+        let mut unknown = self.0.iter().filter(|setting| !known.contains_key(&setting.key)).map(|setting| {
+            let (cause, hint) = explain_unknown(&setting.key, &known);
+            Error::input(cause, hint).at(&setting.origin)
+        });
+        if let Some(first) = unknown.next() {
+            return Err(unknown.fold(first, Error::and));
+        }
+        let winners: BTreeMap<_, _> = self.0.iter().map(|setting| (setting.key.clone(), setting)).collect();
+        let mut merged = Table::new();
+        for setting in winners.values() {
+            insert(&mut merged, &setting.key, setting.typed()?.clone());
+        }
+        let mut recipe: Recipe = merged.try_into().map_err(Error::failure)?;
+        recipe.origins = winners.into_iter().map(|(key, setting)| (key, setting.origin.clone())).collect();
+        Ok(recipe)
+    }
+}
+
+impl Setting {
+    /// The reading of its value that fits its key. Each is tried alone, so that an error has one place.
+    fn typed(&self) -> Result<&Value> {
+        let fits = |value: &Value| {
+            let mut alone = Table::new();
+            insert(&mut alone, &self.key, value.clone());
+            alone.try_into::<Recipe>()
+        };
+        let Err(error) = fits(&self.value) else { return Ok(&self.value) };
+        self.other_reading.as_ref().filter(|value| fits(value).is_ok()).ok_or_else(|| {
+            let expected =
+                error.message().rsplit_once("expected ").map_or(error.message(), |(_, expected)| expected);
+            let expected = match expected.trim_end() {
+                "usize" | "u64" => "a whole number that is not negative",
+                "a nonzero usize" => "a whole number above 0",
+                "i64" => "a whole number",
+                "f64" => "a number",
+                "a boolean" => "true or false",
+                "string or table" | "path string" | "a string" => "text in quotes",
+                other => other,
+            };
+            Error::input(format!("`{}` cannot be {}", self.key, self.value), format!("give {expected}"))
+                .at(&self.origin)
+        })
+    }
+}
+
+fn insert(recipe: &mut Table, key: &str, value: Value) {
+    let (section, name) = key.split_once('.').unwrap_or_default();
+    if let Value::Table(section) = recipe.entry(section).or_insert_with(|| Table::new().into()) {
+        section.insert(name.to_owned(), value);
+    }
+}
+
+fn explain_unknown(key: &str, known: &BTreeMap<String, serde_json::Value>) -> (String, String) {
+    if NOT_BUILT.contains(&key) {
+        return (format!("`{key}` is not supported yet"), "remove it".to_owned());
+    }
+    fn bare(key: &str) -> &str {
+        key.rsplit('.').next().unwrap_or(key)
+    }
+    let name = bare(key).to_lowercase();
+    let section = key.strip_suffix(bare(key)).unwrap_or_default();
+    // Of equally good names, those in the same section come first.
+    let mut keys: Vec<&str> = known.keys().map(String::as_str).collect();
+    keys.sort_by_key(|known| !known.starts_with(section));
+    let by_name = |name: &str| keys.iter().copied().find(|known| bare(known) == name);
+    let meant = (OTHER_NAMES.iter().find(|(other, _)| *other == name).map(|(_, ours)| *ours))
+        .or_else(|| by_name(&format!("lora_{name}")).filter(|_| section == "lora."))
+        .or_else(|| by_name(closest(&name, keys.iter().map(|known| bare(known)))?))
+        .or_else(|| keys.iter().copied().find(|known| name.len() > 3 && bare(known).contains(&name)));
+    let neighbours: Vec<_> = keys.iter().filter_map(|known| known.strip_prefix(section)).collect();
+    let hint = match meant {
+        Some(meant) => format!("did you mean `{meant}`?"),
+        None if section.is_empty() || neighbours.is_empty() => {
+            "keys go under [model], [lora], [data] or [train]".to_owned()
+        }
+        None => format!("the keys of this section are {}", neighbours.join(", ")),
+    };
+    (format!("unknown key `{key}`"), hint)
+}
+
+fn find(given: &Path, folder: &str) -> Result<PathBuf> {
+    let in_folder = Path::new(folder).join(given);
+    match given.components().count() {
+        1 if !given.exists() && in_folder.exists() => Ok(in_folder),
+        1 if !given.exists() => Err(Error::input(
+            format!("there is no {} in the current folder or in {folder}/", given.display()),
+            "check the name; `peft init` writes a recipe to start from",
+        )),
+        _ => Ok(given.to_owned()),
+    }
+}

@@ -1,0 +1,257 @@
+//! The recipe: layers of settings, checked once into types.
+
+mod check;
+mod layers;
+mod values;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::check::MAX_RANK;
+pub use self::layers::Layers;
+pub use self::values::{Files, Steps, Targets};
+use crate::error::{Error, Result};
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recipe {
+    pub model: Model,
+    pub lora: Lora,
+    pub data: Data,
+    pub train: Train,
+    /// Where each key that the user set came from.
+    #[serde(skip)]
+    origins: BTreeMap<String, String>,
+}
+
+impl Recipe {
+    pub fn is_set(&self, key: &str) -> bool {
+        self.origins.contains_key(key)
+    }
+
+    /// A key and where it was set, for messages.
+    pub fn place_of(&self, key: &str) -> String {
+        self.origins.get(key).map_or_else(|| format!("`{key}`"), |origin| format!("{origin}: `{key}`"))
+    }
+
+    pub fn error(&self, key: &str, cause: impl Display, hint: impl Display) -> Error {
+        Error::input(format!("{} {cause}", self.place_of(key)), hint)
+    }
+
+    pub fn to_toml(&self) -> Result<String> {
+        toml::to_string(self).map_err(|cause| Error::failure(format!("cannot write the recipe: {cause}")))
+    }
+
+    /// Every key with its value, which is null where it is unset.
+    pub fn entries(&self) -> BTreeMap<String, serde_json::Value> {
+        let sections: BTreeMap<String, BTreeMap<String, serde_json::Value>> =
+            serde_json::to_value(self).and_then(serde_json::from_value).unwrap_or_default();
+        let keys = |(section, keys): (String, BTreeMap<_, _>)| {
+            keys.into_iter().map(move |(key, value)| (format!("{section}.{key}"), value))
+        };
+        sections.into_iter().flat_map(keys).collect()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Model {
+    pub name_or_path: String,
+    pub revision: String,
+    pub quant: Quant,
+    pub double_quant: bool,
+    pub compute_dtype: ComputeDtype,
+    pub kernels: Kernels,
+    pub device_map: String,
+    pub dropout: Option<f64>,
+}
+
+impl Default for Model {
+    fn default() -> Self {
+        Self {
+            name_or_path: String::new(),
+            revision: "main".to_owned(),
+            quant: Quant::Nf4,
+            double_quant: true,
+            compute_dtype: ComputeDtype::Auto,
+            kernels: Kernels::Fused,
+            device_map: "auto".to_owned(),
+            dropout: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lora {
+    pub r: usize,
+    pub lora_alpha: f64,
+    pub lora_dropout: f64,
+    pub target_modules: Targets,
+    pub init_from: Option<PathBuf>,
+}
+
+impl Default for Lora {
+    fn default() -> Self {
+        Self {
+            r: 16,
+            lora_alpha: 32.0,
+            lora_dropout: 0.0,
+            target_modules: Targets::all_linear(),
+            init_from: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Data {
+    pub train: Files,
+    pub eval: Files,
+    pub eval_fraction: Option<f64>,
+    /// Read it through [`Self::length_limit`].
+    pub max_length: Option<NonZeroUsize>,
+    pub max_prompt_length: Option<NonZeroUsize>,
+    pub max_completion_length: Option<NonZeroUsize>,
+    pub overlong: Overlong,
+    pub train_on: TrainOn,
+    pub chat_template: Option<PathBuf>,
+    pub system: Option<String>,
+    pub user: Option<String>,
+    pub assistant: Option<String>,
+    pub prompt: Option<String>,
+    pub completion: Option<String>,
+    pub text: Option<String>,
+}
+
+impl Data {
+    pub fn length_limit(&self) -> usize {
+        let parts = self.max_prompt_length.zip(self.max_completion_length);
+        self.max_length
+            .or(parts.map(|(prompt, rest)| prompt.saturating_add(rest.get())))
+            .map_or(1024, usize::from)
+    }
+
+    pub fn has_eval(&self) -> bool {
+        !self.eval.0.is_empty() || self.eval_fraction.is_some()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Train {
+    pub task: Task,
+    pub output_dir: PathBuf,
+    pub overwrite_output_dir: bool,
+    pub per_device_train_batch_size: usize,
+    pub gradient_accumulation_steps: usize,
+    pub num_train_epochs: f64,
+    /// Unset unless positive, as in transformers.
+    pub max_steps: i64,
+    pub learning_rate: f64,
+    pub lr_scheduler_type: Scheduler,
+    pub warmup_steps: Steps,
+    pub weight_decay: f64,
+    pub max_grad_norm: f64,
+    pub optim: Optim,
+    pub adam_beta1: f64,
+    pub adam_beta2: f64,
+    pub adam_epsilon: f64,
+    pub gradient_checkpointing: bool,
+    pub group_by_length: bool,
+    pub shuffle: bool,
+    pub seed: u64,
+    pub logging_steps: Steps,
+    pub per_device_eval_batch_size: usize,
+    pub eval_strategy: Strategy,
+    /// Unset, evaluation comes at the end alone.
+    pub eval_steps: Option<Steps>,
+    pub save_strategy: Strategy,
+    pub save_steps: Steps,
+    pub save_total_limit: Option<usize>,
+}
+
+impl Default for Train {
+    fn default() -> Self {
+        Self {
+            task: Task::Sft,
+            output_dir: "runs/lora".into(),
+            overwrite_output_dir: false,
+            per_device_train_batch_size: 4,
+            gradient_accumulation_steps: 1,
+            num_train_epochs: 1.0,
+            max_steps: -1,
+            learning_rate: 2e-4,
+            lr_scheduler_type: Scheduler::Linear,
+            warmup_steps: Steps::whole(0),
+            weight_decay: 0.0,
+            max_grad_norm: 1.0,
+            optim: Optim::PagedAdamw8bit,
+            adam_beta1: 0.9,
+            adam_beta2: 0.999,
+            adam_epsilon: 1e-8,
+            gradient_checkpointing: true,
+            group_by_length: true,
+            shuffle: true,
+            seed: 42,
+            logging_steps: Steps::whole(1),
+            per_device_eval_batch_size: 8,
+            eval_strategy: Strategy::Steps,
+            eval_steps: None,
+            save_strategy: Strategy::Steps,
+            save_steps: Steps::whole(500),
+            save_total_limit: None,
+        }
+    }
+}
+
+impl Train {
+    pub fn rows_a_step(&self) -> usize {
+        self.per_device_train_batch_size.saturating_mul(self.gradient_accumulation_steps)
+    }
+}
+
+macro_rules! choices {
+    ($($item:item)*) => {$(
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        $item
+    )*};
+}
+
+choices! {
+    pub enum Quant { Nf4, Fp4, Int8, None }
+    pub enum ComputeDtype { Auto, F32 }
+    pub enum Kernels { Fused, Portable }
+    #[derive(Default)]
+    pub enum Overlong { #[default] Truncate, Drop, Error }
+    #[derive(Default)]
+    pub enum TrainOn { #[default] Assistant, Last, All }
+    pub enum Task { Sft }
+    pub enum Scheduler { Linear, Cosine, Constant, ConstantWithWarmup }
+    pub enum Strategy { No, Steps, Epoch }
+    pub enum Optim {
+        #[serde(rename = "paged_adamw_8bit")]
+        PagedAdamw8bit,
+        #[serde(rename = "adamw_8bit", alias = "adamw_bnb_8bit")]
+        Adamw8bit,
+        #[serde(rename = "paged_adamw_32bit")]
+        PagedAdamw32bit,
+        #[serde(alias = "adamw_torch_fused")]
+        AdamwTorch,
+    }
+}
+
+impl Optim {
+    pub fn is_paged(self) -> bool {
+        matches!(self, Self::PagedAdamw8bit | Self::PagedAdamw32bit)
+    }
+
+    pub fn is_8bit(self) -> bool {
+        matches!(self, Self::PagedAdamw8bit | Self::Adamw8bit)
+    }
+}

@@ -1,0 +1,133 @@
+//! Jinja as Python runs it: for a recipe's column templates, and for chat templates.
+
+use std::io;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
+use serde::Serialize;
+use serde_json::ser::{Formatter, PrettyFormatter};
+
+/// Far more instructions than a long chat needs, and few enough to stop an endless loop within seconds.
+const FUEL: u64 = 50_000_000;
+const NAME: &str = "template";
+
+pub struct Template(Environment<'static>);
+
+impl Template {
+    /// A template over a row's columns. It fails rather than print a missing column or a null.
+    pub fn for_columns(source: &str) -> Result<Self, String> {
+        let mut environment = python_like();
+        environment
+            .set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(describe)?);
+        environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        environment.set_formatter(|out, state, value| match value.kind() {
+            ValueKind::None => Err(invalid("it prints a null; `{{ column or \"\" }}` would print nothing")),
+            ValueKind::Seq | ValueKind::Map => {
+                Err(invalid("it prints a list or an object; add `| tojson` or `| join`"))
+            }
+            _ => minijinja::escape_formatter(out, state, value),
+        });
+        Self::compile(environment, source.to_owned())
+    }
+
+    /// A template in the environment that transformers gives it.
+    pub fn for_chats(source: &str) -> Result<Self, String> {
+        let mut environment = python_like();
+        environment.set_syntax(
+            SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(describe)?,
+        );
+        environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+        let now = jiff::Zoned::now();
+        environment.add_function("strftime_now", move |format: String| {
+            jiff::fmt::strtime::format(format, &now).map_err(invalid)
+        });
+        // These tags only mark the answers, which we find without them.
+        let tags = fancy_regex::Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+            .map_err(|cause| cause.to_string())?;
+        let source = tags.replace_all(source, |found: &fancy_regex::Captures| {
+            format!("{}{}{}", &found[1], if found.get(2).is_some() { "endif" } else { "if true" }, &found[3])
+        });
+        Self::compile(environment, source.into_owned())
+    }
+
+    fn compile(mut environment: Environment<'static>, source: String) -> Result<Self, String> {
+        // Jinja reads every kind of line ending in a template as a newline.
+        environment.add_template_owned(NAME, source.replace("\r\n", "\n")).map_err(describe)?;
+        Ok(Self(environment))
+    }
+
+    pub fn render(&self, variables: &impl Serialize) -> Result<String, String> {
+        self.0.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(describe)
+    }
+
+    /// The variables that it reads, sorted.
+    pub fn variables(&self) -> Vec<String> {
+        let template = self.0.get_template(NAME);
+        let mut names: Vec<_> =
+            template.iter().flat_map(|template| template.undeclared_variables(false)).collect();
+        names.retain(|name| self.0.globals().all(|(global, _)| global != name));
+        names.sort();
+        names
+    }
+}
+
+fn python_like() -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_fuel(Some(FUEL));
+    environment.add_filter("tojson", to_json);
+    // Python cannot iterate over None, and templates test for that.
+    environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
+    environment
+}
+
+fn invalid(message: impl ToString) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+fn describe(error: minijinja::Error) -> String {
+    let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    error.line().map_or(cause.clone(), |line| format!("{cause} (its line {line})"))
+}
+
+/// Python's `json.dumps`: spaces after separators, and nothing escaped for HTML.
+fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
+    fn dump(value: &serde_json::Value, formatter: impl Formatter) -> Result<String, minijinja::Error> {
+        let mut bytes = Vec::new();
+        value
+            .serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, formatter))
+            .map_err(invalid)?;
+        String::from_utf8(bytes).map_err(invalid)
+    }
+    let mut value = serde_json::to_value(&value).map_err(invalid)?;
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        value.sort_all_objects();
+    }
+    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        return Err(invalid("`tojson` does not support `ensure_ascii`"));
+    }
+    let indent: Option<u8> = options.get("indent")?;
+    options.assert_all_used()?;
+    match indent {
+        Some(width) => dump(&value, PrettyFormatter::with_indent(&vec![b' '; width.into()])),
+        None => dump(&value, Spaced),
+    }
+}
+
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: io::Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        out.write_all(if first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: io::Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.begin_array_value(out, first)
+    }
+
+    fn begin_object_value<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(b": ")
+    }
+}

@@ -1,0 +1,54 @@
+//! The length limits.
+
+use super::Example;
+use super::encode::Encoded;
+use crate::config::Data;
+
+impl Encoded {
+    /// The tokens before the first trained one.
+    fn prompt_len(&self) -> usize {
+        self.labels.iter().position(|label| *label != Example::UNTRAINED).unwrap_or(self.labels.len())
+    }
+
+    /// The first limit that the row is over, as a message and a key.
+    pub fn excess(&self, data: &Data) -> Option<(String, &'static str)> {
+        let (len, prompt) = (self.tokens.len(), self.prompt_len());
+        let limits = [
+            ("its prompt", prompt, data.max_prompt_length.map(usize::from), "data.max_prompt_length"),
+            (
+                "its completion",
+                len - prompt,
+                data.max_completion_length.map(usize::from),
+                "data.max_completion_length",
+            ),
+            ("the row", len, Some(data.length_limit()), "data.max_length"),
+        ];
+        limits.into_iter().find_map(|(what, len, limit, key)| {
+            limit
+                .filter(|limit| len > *limit)
+                .map(|limit| (format!("{what} has {len} tokens; the limit is {limit}"), key))
+        })
+    }
+
+    /// A prompt keeps its end, which leads into the answer, and its `leading` BOS. All else keeps its start.
+    pub fn truncate(&mut self, data: &Data, leading: &[u32]) {
+        let mut prompt = self.prompt_len();
+        if let Some(limit) = data.max_prompt_length.map(usize::from).filter(|limit| prompt > *limit) {
+            let kept =
+                if self.tokens.starts_with(leading) && leading.len() < limit { leading.len() } else { 0 };
+            let cut = kept..kept + prompt - limit;
+            self.tokens.drain(cut.clone());
+            self.labels.drain(cut.clone());
+            self.turn_ends.iter_mut().for_each(|end| *end = end.saturating_sub(cut.len()));
+            prompt = limit;
+        }
+        let completion_end =
+            data.max_completion_length.map_or(usize::MAX, |limit| prompt.saturating_add(limit.get()));
+        let limit = data.length_limit().min(completion_end);
+        if self.tokens.len() > limit {
+            let whole_turns = self.turn_ends.iter().copied().rfind(|end| (prompt + 1..=limit).contains(end));
+            self.tokens.truncate(whole_turns.unwrap_or(limit));
+            self.labels.truncate(self.tokens.len());
+        }
+    }
+}

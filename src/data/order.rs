@@ -1,0 +1,63 @@
+//! The order of rows: a function of the recipe, the rows' lengths and the epoch alone.
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+
+use super::Example;
+use crate::config::Train;
+use crate::random::Key;
+
+/// How far a run has come through the data.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub epoch: usize,
+    /// The rows of this epoch that are done.
+    pub row: usize,
+}
+
+pub struct Order<'a> {
+    examples: &'a [Example],
+    settings: &'a Train,
+    current: Option<(usize, Vec<usize>)>,
+}
+
+impl<'a> Order<'a> {
+    pub fn new(examples: &'a [Example], settings: &'a Train) -> Self {
+        Self { examples, settings, current: None }
+    }
+
+    /// The rows of the step at `cursor`, which moves past them. An epoch's last step may be short.
+    pub fn take(&mut self, cursor: &mut Cursor) -> Vec<usize> {
+        let current = self.current.take().filter(|(epoch, _)| *epoch == cursor.epoch);
+        let (_, order) = self.current.insert(
+            current.unwrap_or_else(|| (cursor.epoch, epoch(self.examples, self.settings, cursor.epoch))),
+        );
+        let rows: Vec<usize> =
+            order.iter().copied().skip(cursor.row).take(self.settings.rows_a_step()).collect();
+        cursor.row += rows.len();
+        if cursor.row >= order.len() {
+            *cursor = Cursor { epoch: cursor.epoch + 1, row: 0 };
+        }
+        rows
+    }
+}
+
+fn epoch(examples: &[Example], settings: &Train, epoch: usize) -> Vec<usize> {
+    if !settings.shuffle {
+        return (0..examples.len()).collect();
+    }
+    let mut order = Key::new(settings.seed).named("order").with(epoch as u64).permutation(examples.len());
+    if settings.group_by_length {
+        // As in transformers: stretches of up to 50 steps are sorted, and the longest row comes first,
+        // so that a lack of memory shows at once.
+        let (step, longest_first) =
+            (settings.rows_a_step(), |row: &usize| Reverse(examples[*row].tokens.len()));
+        let stretch = (examples.len() / step / 4).clamp(1, 50) * step;
+        order.chunks_mut(stretch).for_each(|rows| rows.sort_by_key(longest_first));
+        if let Some(longest) = (0..order.len()).min_by_key(|at| longest_first(&order[*at])) {
+            order.swap(0, longest);
+        }
+    }
+    order
+}

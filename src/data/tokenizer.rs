@@ -1,0 +1,128 @@
+//! A model's tokenizer with its special tokens and its chat template, and the files that they came from.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use super::chat::{ChatTemplate, DEFAULT_TEMPLATE};
+use crate::error::{Error, Result};
+use crate::files::hub::{CONFIG, ModelFiles};
+use crate::files::{self, damaged, read_json, read_text};
+
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
+const SETTINGS_FILES: [&str; 3] =
+    ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"];
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// All that [`Tokenizer::save`] may write.
+pub const FILES: [&str; 5] =
+    [TOKENIZER_FILE, SETTINGS_FILES[0], SETTINGS_FILES[1], SETTINGS_FILES[2], TEMPLATE_FILE];
+
+pub struct Tokenizer {
+    pub(super) inner: tokenizers::Tokenizer,
+    /// What the tokenizer puts before a text: BOS, or nothing.
+    pub(super) leading: Vec<u32>,
+    pub(super) eos: u32,
+    /// Every id that the model's files call an end of text.
+    pub(super) end_tokens: BTreeSet<u32>,
+    /// A broken template matters only once a chat is rendered.
+    chat: Result<ChatTemplate>,
+    /// False where the default template stands in.
+    pub has_chat_template: bool,
+    sources: Vec<(&'static str, PathBuf)>,
+}
+
+impl Tokenizer {
+    /// `template_file` replaces the model's own chat template.
+    pub fn load(model: &ModelFiles, template_file: Option<&Path>) -> Result<Self> {
+        let path = model.required(TOKENIZER_FILE)?;
+        let mut inner = tokenizers::Tokenizer::from_file(&path).map_err(|cause| damaged(&path, cause))?;
+        // Some files switch these on, which would cut and pad rows unseen.
+        inner.with_padding(None).with_truncation(None).map_err(|cause| damaged(&path, cause))?;
+        let probe = inner.encode("a", true).map_err(|cause| damaged(&path, cause))?;
+        let added = probe.get_ids().iter().zip(probe.get_special_tokens_mask());
+        let leading: Vec<u32> = added.take_while(|(_, special)| **special == 1).map(|(id, _)| *id).collect();
+
+        let mut sources = vec![(TOKENIZER_FILE, path)];
+        let mut settings = [Value::Null, Value::Null, Value::Null];
+        for (name, contents) in SETTINGS_FILES.into_iter().zip(&mut settings) {
+            if let Some(path) = model.optional(name)? {
+                *contents = read_json(&path)?;
+                sources.push((name, path));
+            }
+        }
+        let [config, special_map, generation] = settings;
+        let model_config = model.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
+        let listed_ends = [&generation, &model_config].map(|file| ids(&file["eos_token_id"])).concat();
+
+        let mut specials = special_tokens([&config, &special_map]);
+        let named_eos =
+            specials.get("eos_token").and_then(Value::as_str).and_then(|name| inner.token_to_id(name));
+        let eos = named_eos.or(listed_ends.first().copied()).ok_or_else(|| {
+            let cause = format!("the tokenizer of {} has no end-of-text token", model.name());
+            Error::input(cause, "set `eos_token` in its tokenizer_config.json")
+        })?;
+        specials.entry("eos_token").or_insert(inner.id_to_token(eos).into());
+
+        let file =
+            template_file.map_or_else(|| model.optional(TEMPLATE_FILE), |path| Ok(Some(path.to_owned())))?;
+        let source = file
+            .map(|path| read_text(&path))
+            .transpose()?
+            .or_else(|| stored_template(&config["chat_template"]));
+        let has_chat_template = source.is_some();
+        // The saved template must work in other programs, which would not set the variable.
+        let default = || format!("{{%- set add_bos_token = {} %}}\n{DEFAULT_TEMPLATE}", !leading.is_empty());
+        let chat = ChatTemplate::new(source.unwrap_or_else(default), specials);
+        if let (Some(path), Err(error)) = (template_file, &chat) {
+            return Err(error.clone().at(path.display()));
+        }
+        let end_tokens = listed_ends.into_iter().chain([eos]).collect();
+        Ok(Self { inner, leading, eos, end_tokens, chat, has_chat_template, sources })
+    }
+
+    pub(super) fn chat_template(&self) -> Result<&ChatTemplate> {
+        self.chat.as_ref().map_err(Error::clone)
+    }
+
+    /// The text of `tokens`, special ones included.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.inner
+            .decode(tokens, false)
+            .map_err(|cause| Error::failure(format!("cannot decode tokens: {cause}")))
+    }
+
+    /// With `chats`, the default template is saved too: whoever uses the result needs it.
+    pub fn save(&self, folder: &Path, chats: bool) -> Result<()> {
+        self.sources.iter().try_for_each(|(name, path)| files::copy(path, &folder.join(name)))?;
+        match &self.chat {
+            Ok(template) if chats || self.has_chat_template => {
+                files::write(&folder.join(TEMPLATE_FILE), &template.source)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// One id, or a list of them.
+fn ids(value: &Value) -> Vec<u32> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    items.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
+}
+
+/// The `*_token` entries, each stored as text or as `{"content": text}`. The first file wins.
+fn special_tokens(files: [&Value; 2]) -> Map<String, Value> {
+    let entries = files.into_iter().rev().filter_map(Value::as_object).flatten();
+    let tokens = entries.filter(|(name, _)| name.ends_with("_token"));
+    tokens
+        .filter_map(|(name, token)| {
+            Some((name.clone(), token.as_str().or(token["content"].as_str())?.into()))
+        })
+        .collect()
+}
+
+/// One template, or the default of a list of named ones.
+fn stored_template(stored: &Value) -> Option<String> {
+    let named = || stored.as_array()?.iter().find(|one| one["name"] == "default")?["template"].as_str();
+    stored.as_str().or_else(named).map(str::to_owned)
+}

@@ -1,0 +1,145 @@
+//! Folds an adapter into its base model, a tensor at a time.
+
+use std::path::Path;
+
+use candle_core::{DType, Device, Tensor};
+use serde_json::{Map, json};
+
+use crate::error::{Error, Result};
+use crate::files::{self, hub, tensors};
+use crate::model::{INDEX_FILE, WEIGHTS_FILE};
+use crate::ops::Weight;
+use crate::train::bundle::{Bundle, PROMPTING_FILE};
+
+const MAX_SHARD_BYTES: usize = 5_000_000_000;
+
+/// Which weights the adapter is added to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum MergeBase {
+    /// The published weights, as PEFT's `merge_and_unload` does
+    Original,
+    /// The quantized weights that training saw, expanded again
+    Dequantized,
+}
+
+type Shapes = [(String, Vec<usize>)];
+
+/// Writes a whole model to the folder `output`, in `dtype` or else in the base's own type.
+pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBase) -> Result<()> {
+    let (base, adapter) = (&bundle.base, bundle.require_adapter()?);
+    if output.exists() && output.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
+        return Err(Error::input(
+            format!("{} exists already", output.display()),
+            "remove it, or give another --output",
+        ));
+    }
+    let weights = base.weights()?;
+    let (first_name, first_shape) = &weights.used[0];
+    let dtype = dtype.map_or_else(|| weights.files.expect(first_name, first_shape), Ok)?;
+    let modules = base.architecture.modules();
+    let merged = |name: &str| -> Result<Tensor> {
+        let mut tensor = weights.files.read(name)?;
+        let linear = modules
+            .iter()
+            .find(|module| module.adaptable && name.strip_suffix(".weight") == Some(&module.path));
+        if linear.is_some() && onto == MergeBase::Dequantized {
+            tensor = Weight::new(&base.place, tensor, base.format)?.expand()?.to_device(&Device::Cpu)?;
+        }
+        if let Some(lora) = linear.and_then(|module| adapter.layer(&module.path)) {
+            let delta = Tensor::from_vec(lora.delta()?.to_vec()?, tensor.shape(), &Device::Cpu)?;
+            tensor = (tensor.to_dtype(DType::F32)? + delta)?;
+        }
+        let tensor = tensor.to_dtype(dtype)?;
+        if !is_finite(&tensor)? {
+            let cause = format!("the merged `{name}` is not finite in {}", dtype.as_str());
+            return Err(Error::input(
+                cause,
+                "use --dtype bf16 or f32; if that fails too, the weights are damaged",
+            ));
+        }
+        Ok(tensor)
+    };
+    files::write_folder(output, |folder| {
+        write_shards(folder, &weights.used, dtype, MAX_SHARD_BYTES, |name| base.place.run(|| merged(name)))?;
+        bundle.tokenizer.save(folder, bundle.prompting.chat)?;
+        files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
+        files::write_json(&folder.join(hub::CONFIG), &config_in(base.config.clone(), dtype))
+    })
+}
+
+fn is_finite(tensor: &Tensor) -> Result<bool> {
+    // Zero times anything finite is zero; times anything else it is NaN.
+    Ok((tensor * 0.0)?.sum_all()?.to_dtype(DType::F32)?.to_scalar::<f32>()? == 0.0)
+}
+
+fn config_in(mut config: serde_json::Value, dtype: DType) -> serde_json::Value {
+    let name = match dtype {
+        DType::F16 => "float16",
+        DType::BF16 => "bfloat16",
+        _ => "float32",
+    };
+    // transformers 4 reads the first, and transformers 5 the second.
+    config["torch_dtype"] = name.into();
+    config["dtype"] = name.into();
+    config
+}
+
+fn write_shards(
+    folder: &Path,
+    all: &Shapes,
+    dtype: DType,
+    limit: usize,
+    produce: impl Fn(&str) -> Result<Tensor>,
+) -> Result<()> {
+    let bytes = |shapes: &Shapes| {
+        shapes.iter().map(|(_, shape)| shape.iter().product::<usize>() * dtype.size_in_bytes()).sum::<usize>()
+    };
+    let (mut shards, mut rest) = (Vec::new(), all);
+    while !rest.is_empty() {
+        let count = (2..=rest.len()).take_while(|count| bytes(&rest[..*count]) <= limit).last().unwrap_or(1);
+        shards.extend(rest.split_off(..count));
+    }
+    let mut weight_map = Map::new();
+    for (index, shard) in shards.iter().enumerate() {
+        let numbered = format!("model-{:05}-of-{:05}.safetensors", index + 1, shards.len());
+        let file = if shards.len() == 1 { WEIGHTS_FILE } else { &numbered };
+        tensors::write(&folder.join(file), dtype, shard, |at| produce(&shard[at].0))?;
+        weight_map.extend(shard.iter().map(|(name, _)| (name.clone(), file.into())));
+    }
+    if shards.len() == 1 {
+        return Ok(());
+    }
+    files::write_json(
+        &folder.join(INDEX_FILE),
+        &json!({ "metadata": { "total_size": bytes(all) }, "weight_map": weight_map }),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shards_stay_under_the_limit_and_the_index_finds_each_tensor() {
+        let folder = tempfile::tempdir().unwrap();
+        let shapes =
+            [("a", 4), ("b", 6), ("c", 30), ("d", 1)].map(|(name, len)| (name.to_owned(), vec![len]));
+        let ramp = |name: &str| {
+            let len = shapes.iter().find(|(known, _)| known == name).unwrap().1[0];
+            Ok(Tensor::arange(0.0, len as f32, &Device::Cpu)?)
+        };
+        write_shards(folder.path(), &shapes, DType::F16, 20, ramp).unwrap();
+        let index: serde_json::Value = files::read_json(&folder.path().join(INDEX_FILE)).unwrap();
+        assert_eq!(index["metadata"]["total_size"], 82);
+        for ((name, _), shard) in shapes.iter().zip([1, 1, 2, 3]) {
+            let file = format!("model-0000{shard}-of-00003.safetensors");
+            assert_eq!(index["weight_map"][name], file);
+            let stored =
+                &candle_core::safetensors::load(folder.path().join(file), &Device::Cpu).unwrap()[name];
+            assert_eq!(
+                stored.to_dtype(DType::F32).unwrap().to_vec1::<f32>().unwrap(),
+                ramp(name).unwrap().to_vec1::<f32>().unwrap()
+            );
+        }
+    }
+}

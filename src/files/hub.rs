@@ -1,0 +1,102 @@
+//! A model's files, from a folder or from the Hub through the cache that Python's `huggingface_hub` keeps.
+
+use std::path::{Component, Path, PathBuf};
+
+use super::repository::Repository;
+use crate::error::{Error, Result};
+
+/// Every model has it, so it is the file by which a revision is resolved.
+pub const CONFIG: &str = "config.json";
+
+pub struct ModelFiles {
+    /// The folder itself, or the revision's snapshot in the cache.
+    folder: PathBuf,
+    hub: Option<(Repository, String)>,
+}
+
+impl ModelFiles {
+    /// A cached revision is used as it is, with no request for a newer one.
+    pub fn locate(name_or_path: &str, revision: &str) -> Result<Self> {
+        let path = Path::new(name_or_path);
+        if path.is_dir() {
+            let folder = std::path::absolute(path).map_err(|cause| Error::unreadable(path, cause))?;
+            return Ok(Self { folder, hub: None });
+        }
+        if !is_hub_id(name_or_path) || !stays_inside(revision) {
+            let cause =
+                format!("`{name_or_path}` at the revision `{revision}` is neither a folder nor a Hub model");
+            return Err(Error::input(
+                cause,
+                "give a folder that holds config.json, or an id such as `owner/name`",
+            ));
+        }
+        let repository = Repository::new(name_or_path);
+        let cached = || {
+            repository.commit_of(revision).filter(|commit| repository.snapshot(commit).join(CONFIG).exists())
+        };
+        if cached().is_none() {
+            repository.download(revision, CONFIG)?;
+        }
+        let commit = cached().ok_or_else(|| lacks(name_or_path, CONFIG))?;
+        Ok(Self { folder: repository.snapshot(&commit), hub: Some((repository, commit)) })
+    }
+
+    /// The Hub id, or the folder's absolute path.
+    pub fn name(&self) -> String {
+        self.hub
+            .as_ref()
+            .map_or_else(|| self.folder.display().to_string(), |(repository, _)| repository.id.clone())
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.hub.as_ref().map(|(_, commit)| commit.as_str())
+    }
+
+    /// A file if it is on this machine already.
+    pub fn local(&self, name: &str) -> Option<PathBuf> {
+        Some(self.folder.join(name)).filter(|path| stays_inside(name) && path.is_file())
+    }
+
+    pub fn required(&self, name: &str) -> Result<PathBuf> {
+        self.fetch(name)?.ok_or_else(|| lacks(&self.name(), name))
+    }
+
+    /// A file that many models lack. Without the network, one that is not cached counts as absent.
+    pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self.fetch(name) {
+            Err(_) if self.hub.as_ref().is_some_and(|(repository, _)| repository.is_unreachable()) => {
+                Ok(None)
+            }
+            found => found,
+        }
+    }
+
+    /// `None` if the model has no such file.
+    pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
+        if !stays_inside(name) {
+            let cause = format!("{} names the file `{name}`, which is outside its folder", self.name());
+            return Err(Error::input(cause, "get the model from a source that you trust"));
+        }
+        let (None, Some((repository, commit))) = (self.local(name), &self.hub) else {
+            return Ok(self.local(name));
+        };
+        repository.download(commit, name)?;
+        Ok(self.local(name))
+    }
+}
+
+fn lacks(model: &str, name: &str) -> Error {
+    let hint =
+        "a model needs config.json, tokenizer.json and weights in safetensors, as transformers saves them";
+    Error::input(format!("the model {model} has no {name}"), hint)
+}
+
+fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+fn is_hub_id(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let valid = |part: &str| !part.is_empty() && !part.starts_with(['.', '-']) && part.chars().all(allowed);
+    name.splitn(2, '/').all(valid)
+}

@@ -1,0 +1,95 @@
+//! Reading and writing files: text, safetensors and the Hub's cache.
+
+pub mod hub;
+mod repository;
+pub mod tensors;
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+
+/// UTF-8, or whatever a byte-order mark announces.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
+    let (text, encoding, damaged) = encoding_rs::UTF_8.decode(&bytes);
+    if damaged {
+        let line = line_at(&text, text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0));
+        let cause = format!("{}:{line}: this is not {} text", path.display(), encoding.name());
+        return Err(Error::input(cause, "save the file as UTF-8"));
+    }
+    Ok(text.into_owned())
+}
+
+/// The number, from 1, of the line that holds the byte at `offset`.
+pub fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
+}
+
+/// Reads a file that a program wrote.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|cause| damaged(path, cause))
+}
+
+pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::input(format!("{}: {cause}", path.display()), "the file is damaged or incomplete; get it again")
+}
+
+pub fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).map_err(|cause| Error::unwritable(path, cause))
+}
+
+/// Removes a file or a folder, if it is there.
+pub fn remove(path: &Path) -> Result<()> {
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => Err(Error::unwritable(path, cause)),
+        _ => Ok(()),
+    }
+}
+
+/// Makes `path` appear whole or not at all.
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let failed = |cause| Error::unwritable(path, cause);
+    let partial = path.with_added_extension("partial");
+    let write = || {
+        let mut file = BufWriter::new(File::create(&partial).map_err(failed)?);
+        fill(&mut file)?;
+        file.flush().and_then(|()| file.get_ref().sync_all()).map_err(failed)?;
+        fs::rename(&partial, path).map_err(failed)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&partial)))
+}
+
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    write_with(path, |file| file.write_all(contents.as_ref()).map_err(|cause| Error::unwritable(path, cause)))
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write(path, serde_json::to_string_pretty(value).map_err(|cause| Error::unwritable(path, cause))? + "\n")
+}
+
+/// Copies the contents alone: the Hub's cache holds links to files that may be read-only.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    write(to, fs::read(from).map_err(|cause| Error::unreadable(from, cause))?)
+}
+
+/// Makes the folder `path`, which is absent or empty, appear whole or not at all.
+pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let failed = |cause| Error::unwritable(path, cause);
+    let path = std::path::absolute(path).map_err(failed)?;
+    let parent = path.parent().unwrap_or(&path);
+    create_folder(parent)?;
+    let partial = tempfile::Builder::new().prefix(PARTIAL_FOLDER).tempdir_in(parent).map_err(failed)?;
+    fill(partial.path())?;
+    fs::rename(partial.path(), &path).map_err(failed)?;
+    // Only some systems can sync a folder.
+    File::open(parent).and_then(|folder| folder.sync_all()).ok();
+    Ok(())
+}
+
+/// How the names of folders that are still being written begin.
+pub const PARTIAL_FOLDER: &str = ".partial-";

@@ -1,0 +1,184 @@
+//! Safetensors files, a tensor at a time. They are read, not mapped: mapped pages count as resident memory.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use candle_core::{DType, Device, Tensor, WithDType};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+
+use super::{damaged, write_with};
+use crate::error::{Error, Result};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+struct Shard {
+    path: PathBuf,
+    file: Mutex<File>,
+    data_start: u64,
+}
+
+impl Shard {
+    fn open(path: &Path) -> Result<(Self, Metadata)> {
+        let mut file = File::open(path).map_err(|cause| Error::unreadable(path, cause))?;
+        let size = file.metadata().map_err(|cause| Error::unreadable(path, cause))?.len();
+        let mut length = [0; 8];
+        file.read_exact(&mut length).map_err(|cause| damaged(path, cause))?;
+        let length = u64::from_le_bytes(length);
+        if length > MAX_HEADER_BYTES.min(size) {
+            return Err(damaged(path, "this is not a safetensors file (a Git LFS pointer, perhaps)"));
+        }
+        let mut header = vec![0; length as usize];
+        file.read_exact(&mut header).map_err(|cause| damaged(path, cause))?;
+        // Deserializing checks that the offsets fit the shapes and leave no gaps.
+        let header: Metadata = serde_json::from_slice(&header).map_err(|cause| damaged(path, cause))?;
+        let (data_start, promised) = (8 + length, (8 + length).saturating_add(header.data_len() as u64));
+        if size != promised {
+            return Err(damaged(path, format!("it has {size} bytes, but its header describes {promised}")));
+        }
+        Ok((Self { path: path.to_owned(), file: Mutex::new(file), data_start }, header))
+    }
+
+    fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let read =
+            file.seek(SeekFrom::Start(self.data_start + offset as u64)).and_then(|_| file.read_exact(bytes));
+        read.map_err(|cause| Error::unreadable(&self.path, cause))
+    }
+}
+
+/// The tensors of one file, or of the shards of one model.
+pub struct TensorFiles {
+    shards: Vec<Shard>,
+    tensors: BTreeMap<String, (usize, TensorInfo)>,
+}
+
+impl TensorFiles {
+    /// Reads the headers of one or more files.
+    pub fn open(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut files = Self { shards: Vec::new(), tensors: BTreeMap::new() };
+        for (index, path) in paths.iter().enumerate() {
+            let (shard, header) = Shard::open(path.as_ref())?;
+            files
+                .tensors
+                .extend(header.tensors().into_iter().map(|(name, info)| (name, (index, info.clone()))));
+            files.shards.push(shard);
+        }
+        Ok(files)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    fn find(&self, name: &str) -> Result<(&Shard, &TensorInfo, DType)> {
+        let missing = || damaged(&self.shards[0].path, format!("the tensor `{name}` is missing"));
+        let (index, info) = self.tensors.get(name).ok_or_else(missing)?;
+        let shard = &self.shards[*index];
+        let dtype = match info.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            other => {
+                let cause = format!("{}: `{name}` is stored as {other}", shard.path.display());
+                return Err(Error::input(cause, "use weights in f32, f16 or bf16"));
+            }
+        };
+        Ok((shard, info, dtype))
+    }
+
+    /// Checks that a tensor is there with the right shape, and returns its type.
+    pub fn expect(&self, name: &str, shape: &[usize]) -> Result<DType> {
+        let (shard, info, dtype) = self.find(name)?;
+        if info.shape != shape {
+            let cause =
+                format!("{}: `{name}` has the shape {:?}, not {shape:?}", shard.path.display(), info.shape);
+            return Err(Error::input(cause, "the file was made for another model or configuration"));
+        }
+        Ok(dtype)
+    }
+
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        self.read_hashed(name).map(|(tensor, _)| tensor)
+    }
+
+    /// A tensor, and a hash of its bytes.
+    pub fn read_hashed(&self, name: &str) -> Result<(Tensor, u64)> {
+        let (shard, info, dtype) = self.find(name)?;
+        let mut hash = 0;
+        let tensor = filled(dtype, &info.shape, |bytes| {
+            shard.read_at(info.data_offsets.0, bytes)?;
+            hash = xxhash_rust::xxh3::xxh3_64(bytes);
+            Ok(())
+        })?;
+        Ok((tensor, hash))
+    }
+
+    pub fn read_floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.expect(name, shape)?;
+        Ok(self.read(name)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+    }
+
+    /// Some rows of a matrix; the caller knows them to exist.
+    pub fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor> {
+        let (shard, info, dtype) = self.find(name)?;
+        let row_bytes = info.shape[1] * dtype.size_in_bytes();
+        filled(dtype, &[rows.len(), info.shape[1]], |bytes| {
+            let mut rows = bytes.chunks_mut(row_bytes).zip(rows);
+            rows.try_for_each(|(bytes, row)| {
+                shard.read_at(info.data_offsets.0 + *row as usize * row_bytes, bytes)
+            })
+        })
+    }
+}
+
+/// A tensor whose bytes are read straight into its memory.
+fn filled(dtype: DType, shape: &[usize], fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Tensor> {
+    fn typed<T: WithDType + bytemuck::Pod>(
+        shape: &[usize],
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Tensor> {
+        let mut values: Vec<T> = bytemuck::zeroed_vec(shape.iter().product());
+        fill(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
+    }
+    match dtype {
+        DType::F16 => typed::<half::f16>(shape, fill),
+        DType::BF16 => typed::<half::bf16>(shape, fill),
+        _ => typed::<f32>(shape, fill),
+    }
+}
+
+/// Writes tensors of one type, asking `produce` for each by its number in turn, so that only one is in memory.
+pub fn write(
+    path: &Path,
+    dtype: DType,
+    shapes: &[(String, Vec<usize>)],
+    mut produce: impl FnMut(usize) -> Result<Tensor>,
+) -> Result<()> {
+    let mut end = 0;
+    let described = shapes.iter().map(|(name, shape)| {
+        let start = end;
+        end += shape.iter().product::<usize>() * dtype.size_in_bytes();
+        (name.clone(), TensorInfo { dtype: dtype.into(), shape: shape.clone(), data_offsets: (start, end) })
+    });
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let header =
+        Metadata::new(Some(format), described.collect()).map_err(|cause| Error::unwritable(path, cause))?;
+    let mut header = serde_json::to_vec(&header).map_err(|cause| Error::unwritable(path, cause))?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    write_with(path, |file| {
+        let mut put = |bytes: &[u8]| file.write_all(bytes).map_err(|cause| Error::unwritable(path, cause));
+        put(&(header.len() as u64).to_le_bytes())?;
+        put(&header)?;
+        (0..shapes.len())
+            .try_for_each(|index| put(&safetensors::View::data(&produce(index)?.to_dtype(dtype)?)))
+    })
+}

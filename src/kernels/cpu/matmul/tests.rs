@@ -1,0 +1,118 @@
+use super::*;
+use crate::testing::{assert_close, edges, noise, on_threads};
+
+/// The scalar twin, in f64.
+fn twin(left: Mat, right: Mat) -> Vec<f32> {
+    let cell = |row, col| -> f64 {
+        (0..left.cols()).map(|k| f64::from(left.at(row, k)) * f64::from(right.at(k, col))).sum()
+    };
+    (0..left.rows() * right.cols()).map(|at| cell(at / right.cols(), at % right.cols()) as f32).collect()
+}
+
+fn product(isa: Isa, integers: bool, left: Mat, right: Right, cols: usize) -> Vec<f32> {
+    let rounded = integers.then(|| IntegerRows::new(isa, left));
+    let term = Term { left: rounded.as_ref().map_or(Left::Float(left), Left::Integer), right, scale: 1.0 };
+    let mut out = vec![f32::NAN; left.rows() * cols];
+    multiply(isa, MatMut::new(&mut out, left.rows(), cols), Start::Zero, &[term]);
+    out
+}
+
+#[test]
+fn products_match_the_scalar_twin_across_tile_edges() {
+    let widths = [edges(TILE_COLS), edges(TILE_COLS * MAX_PANELS)].concat();
+    let shapes =
+        (edges(TILE_ROWS).into_iter().flat_map(|rows| widths.iter().map(move |&cols| (rows, 37, cols))))
+            .chain([edges(8), edges(MAX_DEPTH)].concat().into_iter().map(|depth| (7, depth, 19)));
+    for (rows, depth, cols) in shapes {
+        let (a, b) = (noise(1, rows * depth), noise(2, depth * cols));
+        let left = Mat::new(&a, rows, depth);
+        let (straight, transposed) = (Mat::new(&b, depth, cols), Mat::new(&b, cols, depth));
+        let rights = [
+            (Right::Straight(&straight), straight),
+            (Right::Transposed(&transposed), transposed.transposed()),
+        ];
+        for isa in Isa::available() {
+            for (right, plain) in rights {
+                // Errors are relative to a typical sum, which grows with the root of the depth.
+                let typical = (depth as f32).sqrt() / 3.0;
+                assert_close(&product(isa, false, left, right, cols), &twin(left, plain), 4e-6 * typical);
+                assert_close(&product(isa, true, left, right, cols), &twin(left, plain), 1.2e-3 * typical);
+            }
+        }
+    }
+}
+
+#[test]
+fn terms_add_to_the_start_with_their_scales() {
+    let (a, b, c) = (noise(1, 9 * 20), noise(2, 9 * 35), noise(3, 20 * 35));
+    let (left, right) = (Mat::new(&a, 9, 20).transposed(), Mat::new(&b, 9, 35));
+    let terms = [0.5, -2.0].map(|scale| Term::float(left, Right::Straight(&right), scale));
+    let want: Vec<f32> = twin(left, right).iter().zip(&c).map(|(product, c)| c - 1.5 * product).collect();
+    for isa in Isa::available() {
+        let (mut kept, mut copied) = (c.clone(), vec![f32::NAN; c.len()]);
+        multiply_here(isa, MatMut::new(&mut kept, 20, 35), Start::Kept, &terms);
+        multiply(isa, MatMut::new(&mut copied, 20, 35), Start::Copy(Mat::new(&c, 20, 35)), &terms);
+        assert_close(&kept, &want, 1e-5);
+        assert_eq!(kept, copied);
+    }
+}
+
+#[test]
+fn threads_do_not_change_a_bit() {
+    let (a, b) = (noise(1, 50 * 900), noise(2, 900 * 40));
+    let (left, right) = (Mat::new(&a, 50, 900), Mat::new(&b, 900, 40));
+    for integers in [false, true] {
+        let run = |threads| {
+            on_threads(threads, || product(Isa::detect(), integers, left, Right::Straight(&right), 40))
+        };
+        assert_eq!(run(1), run(2));
+        assert_eq!(run(1), run(7));
+    }
+}
+
+#[test]
+fn parallel_vectors_of_any_size_do_not_overflow() {
+    for size in [1e-25, 1.0, 1e25] {
+        for depth in [1, 2, 3, 100, MAX_DEPTH, 5 * MAX_DEPTH] {
+            let (a, b) = (vec![size; depth], vec![-1.0 / size; depth]);
+            let right = Mat::new(&b, depth, 1);
+            for isa in Isa::available() {
+                let got = product(isa, true, Mat::new(&a, 1, depth), Right::Straight(&right), 1);
+                assert_close(&got, &[-(depth as f32)], 1e-3 * depth as f32);
+            }
+        }
+    }
+}
+
+#[test]
+fn outlier_channels_cost_the_others_no_precision() {
+    let (depth, cols) = (MAX_DEPTH, TILE_COLS);
+    let (mut a, mut b) = (noise(1, depth), noise(2, depth * cols));
+    // The weights ignore these channels, so the result is all in the small ones.
+    for (channel, size) in [(3, 1e3), (200, -1e3), (201, 2e3), (700, 1e6)] {
+        a[channel] = size;
+        b[channel * cols..][..cols].fill(0.0);
+    }
+    let (left, right) = (Mat::new(&a, 1, depth), Mat::new(&b, depth, cols));
+    for isa in Isa::available() {
+        let typical = (depth as f32).sqrt() / 3.0;
+        assert_close(
+            &product(isa, true, left, Right::Straight(&right), cols),
+            &twin(left, right),
+            1e-3 * typical,
+        );
+    }
+}
+
+#[test]
+fn values_that_are_not_finite_reach_the_result() {
+    for bad in [f32::NAN, f32::INFINITY] {
+        let (good, mut spoilt) = (noise(1, 200), vec![0.0; 200]);
+        spoilt[7] = bad;
+        for (a, b) in [(&good, &spoilt), (&spoilt, &good)] {
+            let right = Mat::new(b, 200, 1);
+            let got = product(Isa::detect(), true, Mat::new(a, 1, 200), Right::Straight(&right), 1);
+            assert!(!got[0].is_finite());
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Strided views of matrices. Their constructors check the bounds on which the SIMD kernels rely.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Mat<'a, T = f32> {
+    /// Holds element (row, col) at `row × strides[0] + col × strides[1]`, for all within the shape.
+    data: &'a [T],
+    rows: usize,
+    cols: usize,
+    strides: [usize; 2],
+}
+
+impl<'a, T: Copy> Mat<'a, T> {
+    pub fn new(data: &'a [T], rows: usize, cols: usize) -> Self {
+        assert_eq!(Some(data.len()), rows.checked_mul(cols));
+        Self { data, rows, cols, strides: [cols, 1] }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    pub fn transposed(self) -> Self {
+        Self {
+            data: self.data,
+            rows: self.cols,
+            cols: self.rows,
+            strides: [self.strides[1], self.strides[0]],
+        }
+    }
+
+    #[inline]
+    pub fn slice(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && cols.end <= self.cols);
+        let start = rows.start * self.strides[0] + cols.start * self.strides[1];
+        let data = self.data.get(start..).unwrap_or_default();
+        Self { data, rows: rows.len(), cols: cols.len(), strides: self.strides }
+    }
+
+    #[inline(always)]
+    pub fn at(&self, row: usize, col: usize) -> T {
+        self.data[row * self.strides[0] + col * self.strides[1]]
+    }
+
+    /// A row of a matrix that is not transposed.
+    #[inline]
+    pub fn row(&self, row: usize) -> &'a [T] {
+        assert!(row < self.rows && self.strides[1] == 1);
+        &self.data[row * self.strides[0]..][..self.cols]
+    }
+
+    /// Where `row` starts, and the distance between its `cols()` elements.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(super) fn row_start(&self, row: usize) -> (*const T, usize) {
+        assert!(row < self.rows);
+        (self.data.as_ptr().wrapping_add(row * self.strides[0]), self.strides[1])
+    }
+}
+
+/// A writable view that, unlike a slice, can be split by columns among threads.
+#[derive(Debug)]
+pub struct MatMut<'a> {
+    /// This view alone may touch the `cols` elements from each `start + row × stride`.
+    start: *mut f32,
+    rows: usize,
+    cols: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: a view has exclusive access to its elements, as the `&mut [f32]` that it came from had.
+unsafe impl Send for MatMut<'_> {}
+
+impl<'a> MatMut<'a> {
+    pub fn new(data: &'a mut [f32], rows: usize, cols: usize) -> Self {
+        assert_eq!(Some(data.len()), rows.checked_mul(cols));
+        Self { start: data.as_mut_ptr(), rows, cols, stride: cols, borrow: PhantomData }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    #[inline]
+    pub fn slice(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatMut<'_> {
+        assert!(rows.end <= self.rows && cols.end <= self.cols);
+        let start = self.start.wrapping_add(rows.start * self.stride + cols.start);
+        MatMut { start, rows: rows.len(), cols: cols.len(), stride: self.stride, borrow: PhantomData }
+    }
+
+    /// Moves the first `count` rows out of this view into one of their own.
+    pub fn take_rows(&mut self, count: usize) -> Self {
+        assert!(count <= self.rows);
+        let taken = Self { rows: count, ..*self };
+        self.start = self.start.wrapping_add(count * self.stride);
+        self.rows -= count;
+        taken
+    }
+
+    /// Moves the first `count` columns out of this view into one of their own.
+    pub fn take_cols(&mut self, count: usize) -> Self {
+        assert!(count <= self.cols);
+        let taken = Self { cols: count, ..*self };
+        self.start = self.start.wrapping_add(count);
+        self.cols -= count;
+        taken
+    }
+
+    #[inline(always)]
+    pub fn row(&mut self, row: usize) -> &mut [f32] {
+        assert!(row < self.rows);
+        // SAFETY: the row lies within this view (see `start`), which stays borrowed as long as the slice.
+        unsafe { std::slice::from_raw_parts_mut(self.start.wrapping_add(row * self.stride), self.cols) }
+    }
+}

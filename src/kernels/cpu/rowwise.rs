@@ -1,0 +1,225 @@
+//! Kernels that treat each token's row by itself.
+
+use rayon::prelude::*;
+
+use super::lanes::{dot, exp, exp_in_place, max};
+use super::{Isa, Mat};
+use crate::kernels::Dropout;
+
+/// Less work than this is not worth waking another thread for.
+const MIN_TASK_VALUES: usize = 8192;
+
+fn rows_of(out: &mut [f32], cols: usize) -> impl IndexedParallelIterator<Item = &mut [f32]> {
+    out.par_chunks_mut(cols.max(1)).with_min_len(MIN_TASK_VALUES.div_ceil(cols.max(1)))
+}
+
+/// Runs `fill(row number, row)` for each row of `out`, vectorized.
+fn fill_rows(isa: Isa, out: &mut [f32], cols: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
+    rows_of(out, cols).enumerate().for_each(|(row, out)| {
+        isa.vectorize(
+            #[inline(always)]
+            || fill(row, out),
+        );
+    });
+}
+
+/// `out = combine(a, b)`, element by element.
+fn zip_rows(isa: Isa, out: &mut [f32], a: Mat, b: Mat, combine: impl Fn(f32, f32) -> f32 + Sync) {
+    fill_rows(
+        isa,
+        out,
+        a.cols(),
+        #[inline(always)]
+        |row, out| {
+            for ((out, a), b) in out.iter_mut().zip(a.row(row)).zip(b.row(row)) {
+                *out = combine(*a, *b);
+            }
+        },
+    );
+}
+
+pub fn add(isa: Isa, out: &mut [f32], a: Mat, b: Mat) {
+    zip_rows(isa, out, a, b, |a, b| a + b);
+}
+
+pub fn dropout(isa: Isa, out: &mut [f32], x: Mat, dropout: Dropout) {
+    fill_rows(
+        isa,
+        out,
+        x.cols(),
+        #[inline(always)]
+        |row, out| {
+            let factor = dropout.factors(row);
+            for (channel, (out, x)) in out.iter_mut().zip(x.row(row)).enumerate() {
+                *out = x * factor(channel);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
+    1.0 / (dot(x, x) / x.len() as f32 + epsilon).sqrt()
+}
+
+pub fn rms_norm(isa: Isa, out: &mut [f32], x: Mat, weight: &[f32], epsilon: f32) {
+    fill_rows(
+        isa,
+        out,
+        x.cols(),
+        #[inline(always)]
+        |row, out| {
+            let scale = inverse_rms(x.row(row), epsilon);
+            for ((out, x), weight) in out.iter_mut().zip(x.row(row)).zip(weight) {
+                *out = x * scale * weight;
+            }
+        },
+    );
+}
+
+pub fn rms_norm_backward(isa: Isa, dx: &mut [f32], dy: Mat, x: Mat, weight: &[f32], epsilon: f32) {
+    fill_rows(
+        isa,
+        dx,
+        x.cols(),
+        #[inline(always)]
+        |row, dx| {
+            let x = x.row(row);
+            for ((dx, dy), weight) in dx.iter_mut().zip(dy.row(row)).zip(weight) {
+                *dx = dy * weight;
+            }
+            let scale = inverse_rms(x, epsilon);
+            let along_x = dot(dx, x) * scale * scale / x.len() as f32;
+            for (dx, x) in dx.iter_mut().zip(x) {
+                *dx = (*dx - x * along_x) * scale;
+            }
+        },
+    );
+}
+
+/// Turns channels `i` and `i + half` of each head by a token's angles; `cos` and `sin` are
+/// [tokens, half]. A `direction` of -1 turns them back, which is the backward pass.
+pub fn rotate(isa: Isa, out: &mut [f32], x: Mat, [cos, sin]: [Mat; 2], direction: f32) {
+    let half = cos.cols();
+    fill_rows(
+        isa,
+        out,
+        x.cols(),
+        #[inline(always)]
+        |row, out| {
+            let (cos, sin) = (&cos.row(row)[..half], &sin.row(row)[..half]);
+            for (out, x) in out.chunks_exact_mut(2 * half).zip(x.row(row).chunks_exact(2 * half)) {
+                let ((out_low, out_high), (low, high)) = (out.split_at_mut(half), x.split_at(half));
+                for i in 0..half {
+                    out_low[i] = low[i] * cos[i] - high[i] * sin[i] * direction;
+                    out_high[i] = high[i] * cos[i] + low[i] * sin[i] * direction;
+                }
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// `out = silu(gate) × up`
+pub fn swiglu(isa: Isa, out: &mut [f32], gate: Mat, up: Mat) {
+    zip_rows(
+        isa,
+        out,
+        gate,
+        up,
+        #[inline(always)]
+        |gate, up| gate * sigmoid(gate) * up,
+    );
+}
+
+pub fn swiglu_backward(isa: Isa, [d_gate, d_up]: [&mut [f32]; 2], dy: Mat, gate: Mat, up: Mat) {
+    let cols = dy.cols();
+    rows_of(d_gate, cols).zip(rows_of(d_up, cols)).enumerate().for_each(|(row, (d_gate, d_up))| {
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                let inputs = dy.row(row).iter().zip(gate.row(row)).zip(up.row(row));
+                for ((d_gate, d_up), ((dy, gate), up)) in d_gate.iter_mut().zip(d_up).zip(inputs) {
+                    let open = sigmoid(*gate);
+                    *d_up = dy * gate * open;
+                    *d_gate = dy * up * open * (1.0 + gate * (1.0 - open));
+                }
+            },
+        );
+    });
+}
+
+/// One token's softmax over the part of the vocabulary seen so far.
+#[derive(Debug, Clone, Copy)]
+pub struct RunningSoftmax {
+    target: usize,
+    target_logit: f32,
+    peak: f32,
+    /// Σ e^(logit - peak) over all but the target. Kept apart, 1 - p stays exact as p nears 1.
+    others: f32,
+}
+
+impl RunningSoftmax {
+    pub fn new(target: usize) -> Self {
+        Self { target, target_logit: f32::NAN, peak: f32::MIN, others: 0.0 }
+    }
+
+    /// Takes in the logits of the vocabulary from `first` on, and leaves their weights in `others`.
+    /// Returns the factor by which earlier weights have shrunk.
+    #[inline(always)]
+    fn absorb(&mut self, logits: &mut [f32], first: usize) -> f32 {
+        let peak = max(logits).max(self.peak);
+        if let Some(logit) = self.target.checked_sub(first).and_then(|at| logits.get_mut(at)) {
+            self.target_logit = std::mem::replace(logit, f32::NEG_INFINITY);
+        }
+        let shrink = exp(self.peak - peak);
+        (self.peak, self.others) = (peak, self.others * shrink + exp_in_place(logits, peak));
+        shrink
+    }
+
+    fn total(&self) -> f64 {
+        f64::from(self.others) + f64::from(self.target_logit - self.peak).exp()
+    }
+
+    pub fn log_prob(&self) -> f32 {
+        (f64::from(self.target_logit - self.peak) - self.total().ln()) as f32
+    }
+
+    /// Turns `mean`, the other tokens' rows of the head summed by weight, into the gradient of
+    /// `log_prob` by the hidden state.
+    pub fn finish_gradient(&self, mean: &mut [f32], target_row: &[f32]) {
+        let normalize = self.total().recip() as f32;
+        for (mean, target) in mean.iter_mut().zip(target_row) {
+            *mean = (self.others * target - *mean) * normalize;
+        }
+    }
+}
+
+/// Turns `logits` [tokens, part of the vocabulary from `first`] into softmax weights, and rescales
+/// `means` [tokens, any width] to match them.
+pub fn absorb_logits(
+    isa: Isa,
+    states: &mut [RunningSoftmax],
+    logits: &mut [f32],
+    first: usize,
+    means: &mut [f32],
+) {
+    let tokens = states.len().max(1);
+    let shrinks: Vec<f32> = rows_of(logits, logits.len() / tokens)
+        .zip(states)
+        .map(|(logits, state)| {
+            isa.vectorize(
+                #[inline(always)]
+                || state.absorb(logits, first),
+            )
+        })
+        .collect();
+    let rows = means.chunks_mut((means.len() / tokens).max(1)).zip(shrinks);
+    for (mean, shrink) in rows.filter(|(_, shrink)| *shrink != 1.0) {
+        mean.iter_mut().for_each(|value| *value *= shrink);
+    }
+}

@@ -1,0 +1,103 @@
+//! Inner loops over slices, and the plain descriptions of their work that every device shares.
+
+pub mod cpu;
+
+use std::ops::Range;
+
+/// Dropout whose mask is a hash, so that recomputing a block or splitting a batch leaves it unchanged.
+#[derive(Debug, Clone, Copy)]
+pub struct Dropout<'a> {
+    pub rate: f32,
+    /// For each token, a hash of the seed, the step, its row and its position.
+    pub token_keys: &'a [u32],
+    pub module_key: u32,
+}
+
+impl Dropout<'_> {
+    /// What a token's channel is multiplied by: 0, or 1 / (1 - rate).
+    #[inline(always)]
+    pub fn factors(&self, token: usize) -> impl Fn(usize) -> f32 + use<> {
+        let key = mix(self.token_keys[token] ^ self.module_key);
+        let (threshold, kept) = ((f64::from(self.rate) * 2f64.powi(32)) as u32, 1.0 / (1.0 - self.rate));
+        move |channel| if mix(mix(channel as u32) ^ key) < threshold { 0.0 } else { kept }
+    }
+
+    /// Attention draws a mask for each head.
+    pub fn for_head(self, head: usize) -> Self {
+        Self { module_key: mix(self.module_key.wrapping_add(head as u32)), ..self }
+    }
+}
+
+/// MurmurHash3's finalizer: 32-bit, so that it vectorizes.
+#[inline(always)]
+fn mix(mut bits: u32) -> u32 {
+    bits = (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b);
+    bits = (bits ^ (bits >> 13)).wrapping_mul(0xc2b2_ae35);
+    bits ^ (bits >> 16)
+}
+
+/// A run of tokens that attend to each other. Segments lie end to end and cover the queries.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Segment {
+    /// Its rows of the queries.
+    pub queries: Range<usize>,
+    /// Its rows of the keys and values; as many as `queries`.
+    pub keys: Range<usize>,
+    /// The keys of the tokens before it: a shared prompt, or a cache. May be empty.
+    pub parent: Range<usize>,
+}
+
+impl Segment {
+    /// The rows of the keys that it may see, in order of position.
+    pub fn context(&self) -> impl Iterator<Item = usize> + use<> {
+        self.parent.clone().chain(self.keys.clone())
+    }
+
+    pub fn context_len(&self) -> usize {
+        self.parent.len() + self.keys.len()
+    }
+}
+
+/// Queries are [tokens, heads × head_dim]; keys and values are [tokens, kv_heads × head_dim].
+#[derive(Debug, Clone, Copy)]
+pub struct Attention<'a> {
+    pub segments: &'a [Segment],
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub scale: f32,
+    pub causal: bool,
+    /// A key is seen only from less than this many positions away.
+    pub window: Option<usize>,
+    /// Scores become `cap × tanh(score / cap)`.
+    pub score_cap: Option<f32>,
+    /// For each segment, [heads, queries, context], added to the scores. It has no gradient.
+    pub bias: Option<&'a [Vec<f32>]>,
+    pub dropout: Option<Dropout<'a>>,
+}
+
+impl Attention<'_> {
+    /// The positions that the query at `position` sees, in a context of `len` tokens.
+    pub fn visible(&self, position: usize, len: usize) -> Range<usize> {
+        let reach = self.window.unwrap_or(len);
+        let end = if self.causal { position + 1 } else { len.min(position + reach) };
+        (position + 1).saturating_sub(reach)..end
+    }
+}
+
+/// The constants of one AdamW step.
+#[derive(Debug, Clone, Copy)]
+pub struct AdamStep {
+    /// What clipping multiplies the gradient by.
+    pub gradient_scale: f32,
+    pub betas: [f32; 2],
+    /// `1 - beta`, rounded once: the difference of a rounded 0.999 is off by 1e-5.
+    pub beta_complements: [f32; 2],
+    pub epsilon: f32,
+    /// `1 - learning_rate × weight_decay`
+    pub decay: f32,
+    /// `learning_rate / (1 - beta1^t)`
+    pub step_size: f32,
+    /// `sqrt(1 - beta2^t)`
+    pub variance_correction: f32,
+}

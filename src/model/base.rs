@@ -1,0 +1,100 @@
+//! A base model before its weights are loaded: all that bad input can be found by.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+
+use super::architecture::{Architecture, HEAD};
+use crate::config::{self, ComputeDtype, Kernels, Quant, Recipe};
+use crate::error::{Error, Result};
+use crate::files::hub::{CONFIG, ModelFiles};
+use crate::files::tensors::TensorFiles;
+use crate::files::{damaged, read_json};
+use crate::ops::{Form, Format, Place};
+use crate::quant::four_bit::{FP4, NF4};
+
+pub const WEIGHTS_FILE: &str = "model.safetensors";
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+
+pub struct Base {
+    pub files: ModelFiles,
+    /// `config.json` as it is.
+    pub config: serde_json::Value,
+    pub architecture: Architecture,
+    /// That of the blocks' linear layers.
+    pub format: Format,
+    pub place: Place,
+}
+
+/// A model's tensors, checked against its architecture.
+pub struct Weights {
+    pub files: TensorFiles,
+    /// The names and shapes of those that the model uses.
+    pub used: Vec<(String, Vec<usize>)>,
+}
+
+impl Base {
+    pub fn open(recipe: &Recipe) -> Result<Self> {
+        let settings = &recipe.model;
+        let files = ModelFiles::locate(&settings.name_or_path, &settings.revision)
+            .map_err(|error| error.at(recipe.place_of("model.name_or_path")))?;
+        if files.commit().is_none() && settings.revision != config::Model::default().revision {
+            let cause = format!("the folder {} has no revisions", settings.name_or_path);
+            return Err(Error::input(cause, "remove `model.revision`, or set it to \"main\""));
+        }
+        let path = files.required(CONFIG)?;
+        let config = read_json(&path)?;
+        let mut architecture = Architecture::parse(&config, &path)?;
+        architecture.attention_dropout =
+            settings.dropout.map_or(architecture.attention_dropout, |rate| rate as f32);
+        let format = match settings.quant {
+            Quant::Nf4 => Format::FourBit { levels: &NF4, double: settings.double_quant },
+            Quant::Fp4 => Format::FourBit { levels: &FP4, double: settings.double_quant },
+            Quant::Int8 => Format::Int8,
+            Quant::None => Format::Dense,
+        };
+        let form = match settings.kernels {
+            Kernels::Fused => Form::fused(settings.compute_dtype == ComputeDtype::F32),
+            Kernels::Portable => Form::Portable,
+        };
+        Ok(Self { files, config, architecture, format, place: Place::cpu(0, None, form)? })
+    }
+
+    /// Downloads the weights if need be, and reads their headers.
+    pub fn weights(&self) -> Result<Weights> {
+        let files = TensorFiles::open(&self.shards()?)?;
+        let mut used = self.architecture.tensors();
+        let head = format!("{HEAD}.weight");
+        used.retain(|(name, _)| *name != head || files.contains(&head) || !self.architecture.tied);
+        used.iter().try_for_each(|(name, shape)| files.expect(name, shape).map(drop))?;
+        let is_used = |name: &&str| name.ends_with("inv_freq") || used.iter().any(|(used, _)| used == name);
+        if let Some(name) = files.names().find(|name| !is_used(name)) {
+            tracing::warn!("the model has tensors that its config.json gives no use, such as `{name}`");
+        }
+        Ok(Weights { files, used })
+    }
+
+    fn shards(&self) -> Result<Vec<std::path::PathBuf>> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let files = &self.files;
+        let whole = if files.local(INDEX_FILE).is_some() {
+            files.local(WEIGHTS_FILE)
+        } else {
+            files.fetch(WEIGHTS_FILE)?
+        };
+        if let Some(whole) = whole {
+            return Ok(vec![whole]);
+        }
+        let Some(index) = files.fetch(INDEX_FILE)? else {
+            return files.required(WEIGHTS_FILE).map(|whole| vec![whole]);
+        };
+        let names: BTreeSet<String> = read_json::<Index>(&index)?.weight_map.into_values().collect();
+        if names.is_empty() {
+            return Err(damaged(&index, "it lists no tensors"));
+        }
+        names.iter().map(|name| files.required(name)).collect()
+    }
+}

@@ -1,0 +1,130 @@
+//! One batch's way through the model and back, a stage at a time.
+
+use super::Model;
+use super::block::Past;
+use crate::adapter::Adapter;
+use crate::error::{Error, Result};
+use crate::kernels::{Dropout, Segment};
+use crate::ops::{self, Deferred, Recording, Rotation, Tape, Value, Var};
+use crate::random::Key;
+
+/// Segments of tokens laid end to end.
+#[derive(Debug, Default)]
+pub struct Input {
+    pub tokens: Vec<u32>,
+    pub positions: Vec<u32>,
+    pub segments: Vec<Segment>,
+    /// The tokens whose final hidden states are wanted.
+    pub outputs: Vec<u32>,
+    /// A key for each token; empty where dropout is off.
+    pub dropout_keys: Vec<u32>,
+}
+
+/// The keys and values of a text so far.
+pub struct Cache(pub(super) Vec<Past>);
+
+pub struct Pass<'a> {
+    pub(super) model: &'a Model,
+    pub(super) adapter: Option<&'a Adapter>,
+    pub(super) input: &'a Input,
+    pub(super) cache: Option<&'a Cache>,
+    pub(super) rotation: Rotation,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(model: &'a Model, adapter: Option<&'a Adapter>, input: &'a Input) -> Result<Self> {
+        let shape = &model.architecture;
+        let rotation = shape.rope.rotation(&model.place, shape.head_dim, &input.positions)?;
+        Ok(Self { model, adapter, input, cache: None, rotation })
+    }
+
+    /// The input continues the text in `cache`, and is added to it.
+    pub fn continuing(self, cache: &'a Cache) -> Self {
+        Self { cache: Some(cache), ..self }
+    }
+
+    pub(super) fn dropout(&self, rate: f32, module: &str) -> Option<Dropout<'_>> {
+        let token_keys = &self.input.dropout_keys;
+        let module_key = || Key::new(0).named(module).bits() as u32;
+        (rate > 0.0 && !token_keys.is_empty()).then(|| Dropout { rate, token_keys, module_key: module_key() })
+    }
+
+    /// The stages are the blocks, and then the final norm of the wanted tokens.
+    fn stage<'p>(&'p self, stage: usize, tape: &mut Tape<'p>, x: Var) -> Result<Deferred<'p>> {
+        if let Some(block) = self.model.blocks.get(stage) {
+            return block.forward(tape, self, x);
+        }
+        let wanted = ops::select_rows(tape, &x, &self.input.outputs)?;
+        Ok(ops::rms_norm(tape, &wanted, &self.model.final_norm, self.model.architecture.norm_epsilon)?.into())
+    }
+
+    fn run(&self, stage: usize, x: Value) -> Result<Value> {
+        self.model.place.run(|| Tape::run(x, |tape, x| self.stage(stage, tape, x)))
+    }
+
+    fn record(&self, stage: usize, x: Value, input_gradient: bool) -> Result<(Deferred<'_>, Recording<'_>)> {
+        Tape::record(x, input_gradient, |tape, x| self.stage(stage, tape, x))
+    }
+
+    /// The final hidden states of the input's `outputs`.
+    pub fn infer(&self) -> Result<Value> {
+        (0..=self.model.blocks.len())
+            .try_fold(self.model.embed(&self.input.tokens)?, |x, stage| self.run(stage, x))
+    }
+
+    /// As [`Self::infer`], keeping what the backward pass needs: with `checkpointing`, only each block's input.
+    pub fn trace(&self, checkpointing: bool) -> Result<(Value, Trace<'_>)> {
+        let blocks = &self.model.blocks;
+        // No gradient is needed before the first block that has an adapter.
+        let first =
+            blocks.iter().position(|block| self.adapter.is_some_and(|adapter| adapter.touches(&block.path)));
+        let first = first.ok_or_else(|| Error::failure("there is nothing to train"))?;
+        let mut trace = Trace { pass: self, first, saved: Vec::new() };
+        let mut x =
+            (0..first).try_fold(self.model.embed(&self.input.tokens)?, |x, stage| self.run(stage, x))?;
+        for stage in first..=blocks.len() {
+            // The last block's backward pass comes first, so running it again would save no memory.
+            if checkpointing && stage + 1 < blocks.len() {
+                trace.saved.push(Saved::Input(x.clone()));
+                x = self.run(stage, x)?;
+            } else {
+                let (output, recording) = self.model.place.run(|| self.record(stage, x, stage > first))?;
+                trace.saved.push(Saved::Recording(recording));
+                x = self.model.place.run(|| output.get())?.value;
+            }
+        }
+        Ok((x, trace))
+    }
+}
+
+enum Saved<'a> {
+    Input(Value),
+    Recording(Recording<'a>),
+}
+
+/// What a forward pass left for the backward pass.
+pub struct Trace<'a> {
+    pass: &'a Pass<'a>,
+    first: usize,
+    /// For each stage from `first` on.
+    saved: Vec<Saved<'a>>,
+}
+
+impl Trace<'_> {
+    /// Adds to the adapter's gradients, given the gradient of the final hidden states.
+    pub fn backward(self, d_hidden: Value) -> Result<()> {
+        let Self { pass, first, saved } = self;
+        let mut gradient = Some(d_hidden);
+        for (offset, saved) in saved.into_iter().enumerate().rev() {
+            let d_output = gradient.ok_or_else(|| Error::failure("a block passed no gradient back"))?;
+            gradient = pass.model.place.run(|| match saved {
+                Saved::Recording(recording) => recording.backward(d_output),
+                Saved::Input(x) => {
+                    let (_, recording) = pass.record(first + offset, x, offset > 0)?;
+                    recording.backward(d_output)
+                }
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! The frequencies of rotary position embeddings.
+
+use std::f32::consts::TAU;
+
+use serde_json::Value as Json;
+
+use super::architecture::unsupported;
+use crate::error::{Error, Result};
+use crate::ops::{Place, Rotation, Value};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Rope {
+    theta: f32,
+    scaling: Scaling,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Scaling {
+    Linear {
+        factor: f32,
+    },
+    /// Slow frequencies are divided by `factor`, fast ones kept, and those between blended.
+    Llama3 {
+        factor: f32,
+        low: f32,
+        high: f32,
+        original_length: f32,
+    },
+}
+
+impl Rope {
+    /// transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5, `rope_parameters`.
+    pub fn parse(config: &Json) -> Result<Self> {
+        let groups = [&config["rope_scaling"], &config["rope_parameters"]];
+        let group = groups.into_iter().find(|group| !group.is_null()).unwrap_or(&Json::Null);
+        let field = |key: &str| [&group[key], &config[key]].into_iter().find(|value| !value.is_null());
+        let number = |key: &str| {
+            let value = field(key).and_then(Json::as_f64).filter(|value| *value > 0.0);
+            let missing =
+                || Error::input(format!("RoPE's `{key}` must be a number above 0"), "get the file again");
+            value.map(|value| value as f32).ok_or_else(missing)
+        };
+        if let Some(share) = field("partial_rotary_factor").filter(|share| share.as_f64() != Some(1.0)) {
+            return Err(unsupported("partial_rotary_factor", share));
+        }
+        let scaling = match group.get("rope_type").or(group.get("type")).filter(|kind| *kind != "default") {
+            None => Scaling::Linear { factor: 1.0 },
+            Some(kind) if kind == "linear" => Scaling::Linear { factor: number("factor")? },
+            Some(kind) if kind == "llama3" => Scaling::Llama3 {
+                factor: number("factor")?,
+                low: number("low_freq_factor")?,
+                high: number("high_freq_factor")?,
+                original_length: number("original_max_position_embeddings")?,
+            },
+            Some(kind) => return Err(unsupported("rope_type", kind)),
+        };
+        Ok(Self { theta: field("rope_theta").map_or(Ok(10_000.0), |_| number("rope_theta"))?, scaling })
+    }
+
+    fn frequencies(&self, head_dim: usize) -> Vec<f32> {
+        let scaled = |frequency: f32| match self.scaling {
+            Scaling::Linear { factor } => frequency / factor,
+            Scaling::Llama3 { factor, low, high, original_length } => {
+                let kept = ((original_length * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            }
+        };
+        (0..head_dim)
+            .step_by(2)
+            .map(|i| scaled(self.theta.powf(i as f32 / head_dim as f32).recip()))
+            .collect()
+    }
+
+    /// The angles are rounded to f32, as in transformers.
+    pub fn rotation(&self, place: &Place, head_dim: usize, positions: &[u32]) -> Result<Rotation> {
+        let frequencies = self.frequencies(head_dim);
+        let angles =
+            positions.iter().flat_map(|at| frequencies.iter().map(move |frequency| *at as f32 * frequency));
+        let (sin, cos) = angles.map(f32::sin_cos).unzip();
+        let shape = [positions.len(), frequencies.len()];
+        Ok(Rotation { cos: Value::from_vec(place, cos, shape)?, sin: Value::from_vec(place, sin, shape)? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Expected, assert_close};
+
+    #[test]
+    fn frequencies_match_transformers_in_both_spellings() {
+        let cases = Expected::json("rope");
+        assert!(cases.as_array().unwrap().len() >= 6);
+        for case in cases.as_array().unwrap() {
+            let want: Vec<f32> = serde_json::from_value(case["inv_freq"].clone()).unwrap();
+            let got = Rope::parse(&case["config"]).unwrap().frequencies(2 * want.len());
+            let ratios: Vec<f32> = got.iter().zip(&want).map(|(got, want)| got / want).collect();
+            assert_close(&ratios, &vec![1.0; want.len()], 1e-6);
+        }
+    }
+}

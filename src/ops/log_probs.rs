@@ -1,0 +1,124 @@
+//! The head: from hidden states to the log-probabilities of their targets, never holding all logits.
+
+use candle_core::{D, Tensor};
+
+use super::product::{Left, sum};
+use super::value::with_mats;
+use super::weight::RowRange;
+use super::{Form, Value, Weight};
+use crate::error::Result;
+use crate::kernels::cpu::matmul::{self, IntegerRows, Right, Rows, Start, Term};
+use crate::kernels::cpu::rowwise::{RunningSoftmax, absorb_logits};
+use crate::kernels::cpu::{Isa, Mat, MatMut};
+
+/// The fused form takes the vocabulary in parts, and so reads the head once whatever the batch.
+pub(super) const VOCABULARY_PART: usize = 1536;
+/// The portable form takes the tokens in parts.
+pub(super) const TOKEN_PART: usize = 128;
+
+pub struct LogProbs {
+    pub values: Vec<f32>,
+    /// Each token's gradient of its value by its hidden state, [tokens, channels]. A loss that is a
+    /// function of the values has only to scale these rows.
+    pub gradients: Option<Value>,
+}
+
+/// All logits, for the few tokens from which text is generated.
+pub fn logits(hidden: &Value, head: &Weight) -> Result<Vec<f32>> {
+    sum(None, &[Left::new(hidden).times_transposed(head)])?.to_vec()
+}
+
+pub fn target_log_probs(
+    hidden: &Value,
+    head: &Weight,
+    targets: &[u32],
+    with_gradients: bool,
+) -> Result<LogProbs> {
+    let place = hidden.place();
+    place.expect_same("the head", head.place())?;
+    let Form::Cpu { isa, integers } = place.form() else {
+        return reference(hidden, head, targets, with_gradients);
+    };
+    let [tokens, channels] = hidden.shape();
+    let logits = Value::scratch(place, [tokens, VOCABULARY_PART])?;
+    let gradients = Value::scratch(place, [tokens, if with_gradients { channels } else { 0 }])?;
+    let locked = head.lock()?;
+    let fused = Fused { isa, integers, head: &locked.matrix()?, targets };
+    let values = with_mats([hidden], |[hidden]| {
+        logits.write(|logits| gradients.write(|gradients| fused.run(hidden, logits, gradients)))?
+    })?;
+    Ok(LogProbs { values, gradients: with_gradients.then_some(gradients) })
+}
+
+struct Fused<'a> {
+    isa: Isa,
+    integers: bool,
+    head: &'a dyn Rows,
+    targets: &'a [u32],
+}
+
+impl Fused<'_> {
+    /// `gradients` is empty when they are not wanted.
+    fn run(&self, hidden: Mat, logits: &mut [f32], gradients: &mut [f32]) -> Vec<f32> {
+        let (isa, tokens, [vocabulary, channels]) = (self.isa, hidden.rows(), self.head.shape());
+        let round = |left: Mat| self.integers.then(|| IntegerRows::new(isa, left));
+        let multiply = |out: MatMut, start, left: Mat, rounded: &Option<IntegerRows>, right: Right| {
+            let left = rounded.as_ref().map_or(matmul::Left::Float(left), matmul::Left::Integer);
+            matmul::multiply(isa, out, start, &[Term { left, right, scale: 1.0 }]);
+        };
+        let mut states: Vec<_> =
+            self.targets.iter().map(|target| RunningSoftmax::new(*target as usize)).collect();
+        let rounded_hidden = round(hidden);
+        gradients.fill(0.0);
+        for first in (0..vocabulary).step_by(VOCABULARY_PART) {
+            let part = RowRange(self.head, first..vocabulary.min(first + VOCABULARY_PART));
+            let width = part.1.len();
+            let logits = &mut logits[..tokens * width];
+            multiply(
+                MatMut::new(logits, tokens, width),
+                Start::Zero,
+                hidden,
+                &rounded_hidden,
+                Right::Transposed(&part),
+            );
+            absorb_logits(isa, &mut states, logits, first, gradients);
+            if !gradients.is_empty() {
+                let weights = Mat::new(logits, tokens, width);
+                multiply(
+                    MatMut::new(gradients, tokens, channels),
+                    Start::Kept,
+                    weights,
+                    &round(weights),
+                    Right::Straight(&part),
+                );
+            }
+        }
+        // The target's own term is added in f32: it is far larger than the others, or cancels them.
+        let mut target_row = vec![0.0; channels];
+        for ((gradient, state), target) in gradients.chunks_mut(channels).zip(&states).zip(self.targets) {
+            self.head.read(isa, *target as usize, 0, &mut target_row);
+            state.finish_gradient(gradient, &target_row);
+        }
+        states.iter().map(RunningSoftmax::log_prob).collect()
+    }
+}
+
+fn reference(hidden: &Value, head: &Weight, targets: &[u32], with_gradients: bool) -> Result<LogProbs> {
+    let head = head.expand()?;
+    let (mut values, mut gradients) = (Vec::new(), Vec::new());
+    for (index, targets) in targets.chunks(TOKEN_PART).enumerate() {
+        let states = hidden.tensor().narrow(0, index * TOKEN_PART, targets.len())?;
+        // Starting the graph at the logits spares autograd the head's own gradient.
+        let logits = candle_core::Var::from_tensor(&states.matmul(&head.t()?)?)?;
+        let shifted = logits.broadcast_sub(&logits.max_keepdim(D::Minus1)?.detach())?;
+        let chosen = shifted.gather(&Tensor::new(targets, head.device())?.unsqueeze(1)?, 1)?;
+        let log_probs = (chosen - shifted.exp()?.sum_keepdim(D::Minus1)?.log()?)?;
+        values.push(log_probs.flatten_all()?.detach());
+        if with_gradients && let Some(d_logits) = log_probs.sum_all()?.backward()?.get(&logits) {
+            gradients.push(d_logits.matmul(&head)?.detach());
+        }
+    }
+    let gradients =
+        with_gradients.then(|| Value::adopt(hidden.place(), Tensor::cat(&gradients, 0)?)).transpose()?;
+    Ok(LogProbs { values: Tensor::cat(&values, 0)?.to_vec1()?, gradients })
+}

@@ -1,0 +1,34 @@
+//! Runs portable forms, and differentiates them with candle's autograd.
+
+use candle_core::Tensor;
+
+use super::Value;
+use crate::error::{Error, Result};
+
+pub fn forward<const N: usize>(
+    inputs: [&Value; N],
+    form: impl FnOnce([&Tensor; N]) -> candle_core::Result<Tensor>,
+) -> Result<Value> {
+    Value::adopt(inputs[0].place(), form(inputs.map(Value::tensor))?)
+}
+
+/// The gradients of `form`'s inputs, given that of its output.
+pub fn backward<const N: usize>(
+    inputs: [&Value; N],
+    d_out: &Value,
+    form: impl FnOnce([&Tensor; N]) -> candle_core::Result<Tensor>,
+) -> Result<[Value; N]> {
+    let variables = try_map(inputs, |input| Ok(candle_core::Var::from_tensor(input.tensor())?))?;
+    let variables = variables.each_ref().map(candle_core::Var::as_tensor);
+    let mut gradients = (form(variables)? * d_out.tensor())?.sum_all()?.backward()?;
+    try_map(variables, |variable| match gradients.remove(variable) {
+        Some(gradient) => Value::adopt(d_out.place(), gradient),
+        None => Err(Error::failure("a portable form dropped a gradient")),
+    })
+}
+
+/// `array::try_map`, which is not yet stable.
+pub fn try_map<T, U, const N: usize>(items: [T; N], change: impl FnMut(T) -> Result<U>) -> Result<[U; N]> {
+    let changed: Vec<U> = items.into_iter().map(change).collect::<Result<_>>()?;
+    changed.try_into().map_err(|_| Error::failure("an array changed its length"))
+}

@@ -1,0 +1,178 @@
+//! Sums of matrix products, from which the linear layers' passes are built.
+
+use std::cell::OnceCell;
+
+use candle_core::Tensor;
+
+use super::host::Locked;
+use super::weight::LockedWeight;
+use super::{Form, Place, Value, Weight};
+use crate::error::Result;
+use crate::kernels::cpu::matmul::{self, IntegerRows, Start};
+use crate::kernels::cpu::{Isa, MatMut};
+use crate::quant::{Matrix, Values};
+
+/// A left factor. It keeps its integer form, so that several products round it once.
+pub struct Left<'a> {
+    value: &'a Value,
+    transposed: bool,
+    rounded: OnceCell<IntegerRows>,
+}
+
+impl<'a> Left<'a> {
+    pub fn new(value: &'a Value) -> Self {
+        Self { value, transposed: false, rounded: OnceCell::new() }
+    }
+
+    pub fn transposed(value: &'a Value) -> Self {
+        Self { transposed: true, ..Self::new(value) }
+    }
+
+    /// `self · right`
+    pub fn times(&'a self, right: impl Into<Right<'a>>) -> Term<'a> {
+        Term { left: self, right: right.into(), transposed: false, scale: 1.0 }
+    }
+
+    /// `self · rightᵀ`
+    pub fn times_transposed(&'a self, right: impl Into<Right<'a>>) -> Term<'a> {
+        Term { transposed: true, ..self.times(right) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Right<'a> {
+    Value(&'a Value),
+    Frozen(&'a Weight),
+}
+
+impl<'a> From<&'a Value> for Right<'a> {
+    fn from(value: &'a Value) -> Self {
+        Self::Value(value)
+    }
+}
+
+impl<'a> From<&'a Weight> for Right<'a> {
+    fn from(weight: &'a Weight) -> Self {
+        Self::Frozen(weight)
+    }
+}
+
+impl Right<'_> {
+    fn place_and_shape(&self) -> (&Place, [usize; 2]) {
+        match self {
+            Self::Value(value) => (value.place(), value.shape()),
+            Self::Frozen(weight) => (weight.place(), weight.shape()),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Term<'a> {
+    left: &'a Left<'a>,
+    right: Right<'a>,
+    transposed: bool,
+    scale: f32,
+}
+
+impl Term<'_> {
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    fn shape(&self) -> [usize; 2] {
+        let rows = self.left.value.shape()[usize::from(self.left.transposed)];
+        [rows, self.right.place_and_shape().1[usize::from(!self.transposed)]]
+    }
+
+    fn portable(&self) -> Result<Tensor> {
+        let oriented = |tensor: Tensor, transposed| if transposed { tensor.t() } else { Ok(tensor) };
+        let right = match self.right {
+            Right::Value(value) => value.tensor().clone(),
+            Right::Frozen(weight) => weight.expand()?,
+        };
+        let left = oriented(self.left.value.tensor().clone(), self.left.transposed)?;
+        Ok((left.matmul(&oriented(right, self.transposed)?)? * f64::from(self.scale))?)
+    }
+}
+
+/// `start + Σ terms`, of which there is at least one.
+pub fn sum(start: Option<&Value>, terms: &[Term]) -> Result<Value> {
+    let place = terms[0].left.value.place();
+    check_places(place, start, terms)?;
+    let Form::Cpu { isa, integers } = place.form() else {
+        return Value::adopt(place, portable_sum(start, terms)?);
+    };
+    let out = Value::scratch(place, terms[0].shape())?;
+    let start = start.map(|start| Locked::new(start.tensor())).transpose()?;
+    let start = start.as_ref().map_or(Ok(Start::Zero), |start| start.mat().map(Start::Copy))?;
+    fused(isa, integers, &out, start, terms)?;
+    Ok(out)
+}
+
+/// Adds `term` to `out` in place.
+pub fn accumulate(out: &Value, term: Term) -> Result<()> {
+    check_places(out.place(), None, &[term])?;
+    match out.place().form() {
+        Form::Portable => Ok(out.tensor().slice_set(&portable_sum(Some(out), &[term])?, 0, 0)?),
+        Form::Cpu { isa, integers } => fused(isa, integers, out, Start::Kept, &[term]),
+    }
+}
+
+fn check_places(place: &Place, start: Option<&Value>, terms: &[Term]) -> Result<()> {
+    let factors = terms.iter().flat_map(|term| [term.left.value.place(), term.right.place_and_shape().0]);
+    factors.chain(start.map(Value::place)).try_for_each(|other| place.expect_same("a product", other))
+}
+
+fn portable_sum(start: Option<&Value>, terms: &[Term]) -> Result<Tensor> {
+    let total = terms[1..]
+        .iter()
+        .try_fold(terms[0].portable()?, |total, term| -> Result<_> { Ok((total + term.portable()?)?) })?;
+    Ok(match start {
+        Some(start) => (total + start.tensor())?,
+        None => total,
+    })
+}
+
+enum LockedRight<'a> {
+    Value(Locked<'a>, [usize; 2]),
+    Frozen(LockedWeight<'a>),
+}
+
+impl<'a> LockedRight<'a> {
+    fn new(right: Right<'a>) -> Result<Self> {
+        match right {
+            Right::Value(value) => Ok(Self::Value(Locked::new(value.tensor())?, value.shape())),
+            Right::Frozen(weight) => weight.lock().map(Self::Frozen),
+        }
+    }
+
+    fn matrix(&self) -> Result<Matrix<'_>> {
+        match self {
+            Self::Value(locked, shape) => Ok(Matrix { values: Values::F32(locked.slice()?), shape: *shape }),
+            Self::Frozen(locked) => locked.matrix(),
+        }
+    }
+}
+
+fn fused(isa: Isa, integers: bool, out: &Value, start: Start, terms: &[Term]) -> Result<()> {
+    let lefts = terms.iter().map(|term| Locked::new(term.left.value.tensor())).collect::<Result<Vec<_>>>()?;
+    let rights = terms.iter().map(|term| LockedRight::new(term.right)).collect::<Result<Vec<_>>>()?;
+    let rights = rights.iter().map(LockedRight::matrix).collect::<Result<Vec<_>>>()?;
+    let mut kernel_terms = Vec::new();
+    for ((term, left), right) in terms.iter().zip(&lefts).zip(&rights) {
+        let mat = left.mat()?;
+        let left = match term.right {
+            _ if term.left.transposed => matmul::Left::Float(mat.transposed()),
+            // The adapters' thin products stay in f32: rounding would cost more than it saves.
+            Right::Frozen(_) if integers && mat.rows() >= matmul::MIN_INTEGER_ROWS => {
+                matmul::Left::Integer(term.left.rounded.get_or_init(|| IntegerRows::new(isa, mat)))
+            }
+            _ => matmul::Left::Float(mat),
+        };
+        let right =
+            if term.transposed { matmul::Right::Transposed(right) } else { matmul::Right::Straight(right) };
+        kernel_terms.push(matmul::Term { left, right, scale: term.scale });
+    }
+    let [rows, cols] = out.shape();
+    out.write(|out| matmul::multiply(isa, MatMut::new(out, rows, cols), start, &kernel_terms))
+}

@@ -1,0 +1,32 @@
+//! int8 weights with a scale a row. Activations are not quantized, so no outlier needs special care.
+
+use half::f16;
+use rayon::prelude::*;
+
+use crate::kernels::cpu::abs_max;
+
+pub const LEVELS: f32 = 127.0;
+
+/// Returns the codes, as the bits of i8, and each row's largest magnitude.
+pub fn quantize(values: &[f32], cols: usize) -> (Vec<u8>, Vec<f32>) {
+    let mut codes = vec![0; values.len()];
+    let rows = values.par_chunks(cols).zip(codes.par_chunks_mut(cols));
+    let peaks = rows.map(|(values, codes)| {
+        // bitsandbytes goes through f16 first.
+        let values: Vec<f32> = values.iter().map(|value| f16::from_f32(*value).to_f32()).collect();
+        let peak = abs_max(&values);
+        let factor = if peak > 0.0 { peak.recip() * LEVELS } else { 0.0 };
+        for (code, value) in codes.iter_mut().zip(values) {
+            *code = ((value * factor).round_ties_even() as i8).cast_unsigned();
+        }
+        peak
+    });
+    let peaks = peaks.collect();
+    (codes, peaks)
+}
+
+#[inline(always)]
+pub(super) fn expand(codes: &[u8], row_peak: f32, out: &mut [f32]) {
+    let unit = row_peak / LEVELS;
+    out.iter_mut().zip(codes).for_each(|(out, code)| *out = f32::from(code.cast_signed()) * unit);
+}

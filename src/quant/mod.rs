@@ -1,0 +1,58 @@
+//! Number formats, with the values that bitsandbytes gives: NF4, FP4, int8 and 8-bit optimizer state.
+
+pub mod dynamic;
+pub mod four_bit;
+pub mod int8;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::kernels::cpu::Isa;
+use crate::kernels::cpu::matmul::Rows;
+
+/// The stored values of a matrix, row after row.
+#[derive(Clone, Copy)]
+pub enum Values<'a> {
+    F32(&'a [f32]),
+    F16(&'a [f16]),
+    Bf16(&'a [bf16]),
+    FourBit(four_bit::View<'a>),
+    Int8 { codes: &'a [u8], row_peaks: &'a [f32] },
+}
+
+/// A matrix in any format, as the product kernels read it.
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    pub values: Values<'a>,
+    pub shape: [usize; 2],
+}
+
+impl Rows for Matrix<'_> {
+    fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    fn read(&self, isa: Isa, row: usize, first_col: usize, out: &mut [f32]) {
+        let first = row * self.shape[1] + first_col;
+        let range = first..first + out.len();
+        isa.vectorize(
+            #[inline(always)]
+            || match &self.values {
+                Values::F32(values) => out.copy_from_slice(&values[range]),
+                Values::F16(values) => values[range].convert_to_f32_slice(out),
+                Values::Bf16(values) => {
+                    for (out, value) in out.iter_mut().zip(&values[range]) {
+                        *out = f32::from_bits(u32::from(value.to_bits()) << 16);
+                    }
+                }
+                Values::FourBit(view) => view.expand(isa, first, out),
+                Values::Int8 { codes, row_peaks } => int8::expand(&codes[range], row_peaks[row], out),
+            },
+        );
+    }
+}
+
+/// The points halfway between neighbouring levels, which decide the nearest one.
+fn midpoints(sorted_levels: &[f32]) -> impl Iterator<Item = f32> {
+    sorted_levels.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0)
+}

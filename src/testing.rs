@@ -1,0 +1,65 @@
+//! What the unit tests share.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::random::Key;
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+/// Values that PyTorch computed; `scripts/make_fixtures.py` writes them.
+pub struct Expected(HashMap<String, Tensor>);
+
+impl Expected {
+    pub fn load(name: &str) -> Self {
+        let path = fixture(&format!("expected/{name}.safetensors"));
+        Self(candle_core::safetensors::load(path, &Device::Cpu).unwrap())
+    }
+
+    pub fn json(name: &str) -> serde_json::Value {
+        serde_json::from_slice(&std::fs::read(fixture(&format!("expected/{name}.json"))).unwrap()).unwrap()
+    }
+
+    pub fn tensor(&self, name: &str) -> &Tensor {
+        &self.0[name]
+    }
+
+    pub fn floats(&self, name: &str) -> Vec<f32> {
+        self.tensor(name).flatten_all().unwrap().to_dtype(DType::F32).unwrap().to_vec1().unwrap()
+    }
+}
+
+/// Seeded values in [-1, 1).
+pub fn noise(seed: u64, len: usize) -> Vec<f32> {
+    Key::new(seed).uniform(len, 1.0)
+}
+
+/// The sizes at which code that works in tiles of `tile` can go wrong.
+pub fn edges(tile: usize) -> Vec<usize> {
+    vec![0, 1, tile - 1, tile, tile + 1, 3 * tile + 2]
+}
+
+pub fn on_threads<R: Send>(count: usize, work: impl FnOnce() -> R + Send) -> R {
+    rayon::ThreadPoolBuilder::new().num_threads(count).build().unwrap().install(work)
+}
+
+/// Every element is within `tolerance`. NaN fails.
+#[track_caller]
+pub fn assert_close(got: &[f32], want: &[f32], tolerance: f32) {
+    assert_eq!(got.len(), want.len());
+    for (index, (got, want)) in got.iter().zip(want).enumerate() {
+        assert!((got - want).abs() <= tolerance, "[{index}]: got {got}, want {want} ± {tolerance}");
+    }
+}
+
+/// Every element is within `share` of the largest expected magnitude, which is not zero.
+#[track_caller]
+pub fn assert_near(got: &[f32], want: &[f32], share: f32) {
+    let peak = want.iter().fold(0.0, |peak: f32, value| peak.max(value.abs()));
+    assert!(peak > 0.0 && peak.is_finite(), "the expected values prove nothing");
+    assert_close(got, want, share * peak);
+}

@@ -1,0 +1,143 @@
+//! A usable adapter's folder, as a finished run and each checkpoint hold it: writing it, and opening it.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::Job;
+use crate::adapter::{self, Adapter};
+use crate::config::{Layers, Quant, Recipe};
+use crate::data::tokenizer::TOKENIZER_FILE;
+use crate::data::{Prompting, Tokenizer};
+use crate::error::{Error, Result};
+use crate::files::hub::{self, ModelFiles};
+use crate::files::{self, read_json};
+use crate::model::Base;
+
+pub const RECIPE_FILE: &str = "recipe.toml";
+pub const PROMPTING_FILE: &str = "prompting.json";
+const CARD_FILE: &str = "README.md";
+/// What it holds besides the tokenizer's files.
+pub const FILES: [&str; 5] =
+    [adapter::CONFIG_FILE, adapter::WEIGHTS_FILE, RECIPE_FILE, PROMPTING_FILE, CARD_FILE];
+
+pub(super) fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
+    files::write(&folder.join(RECIPE_FILE), job.recipe.to_toml()?)
+}
+
+/// The adapter's config comes last, so that a folder that has one is whole.
+pub(super) fn write(job: &Job, folder: &Path) -> Result<()> {
+    write_recipe(job, folder)?;
+    job.tokenizer.save(folder, job.train.prompting.chat)?;
+    files::write_json(&folder.join(PROMPTING_FILE), &job.train.prompting)?;
+    files::write(&folder.join(CARD_FILE), card(job))?;
+    job.adapter.save(folder, &job.base.files.name(), job.base.files.commit())
+}
+
+fn card(job: &Job) -> String {
+    // As JSON, the name is a literal in YAML and in Python, whatever it holds.
+    let base = json!(job.base.files.name());
+    let Recipe { model, lora, .. } = &job.recipe;
+    let held = match model.quant {
+        Quant::None => "unquantized",
+        Quant::Nf4 => "in NF4",
+        Quant::Fp4 => "in FP4",
+        Quant::Int8 => "in int8",
+    };
+    // The Hub rejects a card whose `base_model` is not one of its ids.
+    let base_model = job.base.files.commit().map_or(String::new(), |_| format!("base_model: {base}\n"));
+    format!(
+        r#"---
+{base_model}library_name: peft
+pipeline_tag: text-generation
+tags:
+- lora
+---
+
+# A LoRA adapter
+
+Rank {rank}, alpha {alpha}, {weights} weights. It was trained on {rows} rows, with the base model {held}.
+`{RECIPE_FILE}` has every setting.
+
+From this folder:
+
+```sh
+peft generate --from . --prompt "Hello"
+peft merge --from . --output merged
+```
+
+```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base}), ".")
+tokenizer = AutoTokenizer.from_pretrained(".")
+```
+"#,
+        rank = lora.r,
+        alpha = lora.lora_alpha,
+        weights = job.adapter.trained_weights(),
+        rows = job.train.examples.len(),
+    )
+}
+
+/// What `--from` names: an adapter of ours or of PEFT's, or a whole model.
+pub struct Bundle {
+    pub recipe: Recipe,
+    pub base: Base,
+    pub tokenizer: Tokenizer,
+    pub adapter: Option<Adapter>,
+    pub prompting: Prompting,
+}
+
+impl Bundle {
+    /// The folder's model settings replace those of `recipe`, and `overrides` come after both.
+    pub fn open(folder: &Path, mut recipe: Layers, overrides: Layers) -> Result<Self> {
+        let has = |name: &str| folder.join(name).is_file();
+        let is_model = has(hub::CONFIG) && !has(adapter::CONFIG_FILE);
+        let mut own = Layers::default();
+        if is_model {
+            own.imply("model.name_or_path", folder, &folder.to_string_lossy());
+            own.imply("model.quant", folder, "none");
+        } else {
+            let named = adapter::Settings::read(folder)?.base;
+            if has(RECIPE_FILE) {
+                own.file(&folder.join(RECIPE_FILE), "")?;
+                own.retain(|key| key.starts_with("model."));
+            } else if let Some((name, revision)) = named.filter(|_| recipe.keys().next().is_none()) {
+                own.imply("model.name_or_path", folder, &name);
+                own.imply("model.revision", folder, revision.as_deref().unwrap_or("main"));
+                own.imply("model.quant", folder, "none");
+            }
+        }
+        if own.keys().next().is_some() {
+            recipe.retain(|key| !key.starts_with("model."));
+        }
+        // A revision means nothing for a base in another place.
+        own.retain(|key| key != "model.revision" || overrides.keys().all(|key| key != "model.name_or_path"));
+        let recipe = recipe.then(own).then(overrides).resolve()?;
+        recipe.check_model()?;
+
+        let base = Base::open(&recipe)?;
+        let own_files =
+            has(TOKENIZER_FILE).then(|| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
+        let tokenizer =
+            Tokenizer::load(own_files.as_ref().unwrap_or(&base.files), recipe.data.chat_template.as_deref())?;
+        let adapter = (!is_model)
+            .then(|| Adapter::load(&base.place, folder, &base.architecture.modules()))
+            .transpose()?;
+        let stored: Option<PathBuf> = has(PROMPTING_FILE).then(|| folder.join(PROMPTING_FILE));
+        let prompting = stored
+            .map_or(Ok(Prompting { chat: tokenizer.has_chat_template, system: None }), |path| {
+                read_json(&path)
+            })?;
+        Ok(Self { recipe, base, tokenizer, adapter, prompting })
+    }
+
+    pub fn require_adapter(&self) -> Result<&Adapter> {
+        let cause = || format!("{} is a whole model, not an adapter", self.base.files.name());
+        self.adapter
+            .as_ref()
+            .ok_or_else(|| Error::input(cause(), "give the folder of a run or of a checkpoint"))
+    }
+}

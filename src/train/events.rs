@@ -1,0 +1,42 @@
+//! What the loop reports. The terminal and the files listen.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::Evaluation;
+use crate::error::Result;
+
+/// A line of `metrics.jsonl`.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct StepReport {
+    pub step: usize,
+    pub loss: f64,
+    /// Before clipping.
+    pub grad_norm: f64,
+    pub learning_rate: f64,
+    pub epoch: f64,
+    pub tokens: u64,
+    pub seconds: f64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Event<'a> {
+    /// `done` steps come from a checkpoint.
+    Started {
+        done: usize,
+        steps: usize,
+    },
+    Stepped(&'a StepReport),
+    /// Its loss is the mean since the last one.
+    Logged(&'a StepReport),
+    Evaluated {
+        step: usize,
+        evaluation: &'a Evaluation,
+    },
+    Saved(&'a Path),
+}
+
+pub trait Listener {
+    fn hear(&mut self, event: Event) -> Result<()>;
+}
