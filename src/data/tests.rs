@@ -1,1 +1,222 @@
+use serde_json::{Value, json};
 
+use super::*;
+use crate::config::{Layers, Train};
+use crate::error::Result;
+use crate::model::Base;
+use crate::random::Key;
+use crate::testing::{Expected, fixture};
+
+struct Loaded {
+    tokenizer: Tokenizer,
+    train: Dataset,
+    eval: Dataset,
+}
+
+impl Loaded {
+    /// Each run of trained tokens of a row, as text.
+    fn trained(&self, row: usize) -> Vec<String> {
+        let runs = self.train.examples[row].labels.split(|label| *label == Example::UNTRAINED);
+        runs.filter(|run| !run.is_empty()).map(|run| self.tokenizer.decode(run).unwrap()).collect()
+    }
+
+    fn text(&self, row: usize) -> String {
+        self.tokenizer.decode(&self.train.examples[row].tokens).unwrap()
+    }
+}
+
+fn load_file(contents: &[u8], template: Option<&str>, settings: &[&str]) -> Result<Loaded> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut layers = Layers::default();
+    layers.imply("model.name_or_path", folder.path(), fixture("llama").to_str().unwrap());
+    for (key, contents) in
+        [("data.train", Some(contents)), ("data.chat_template", template.map(str::as_bytes))]
+    {
+        if let Some(contents) = contents {
+            let path = folder.path().join(key);
+            std::fs::write(&path, contents).unwrap();
+            layers.imply(key, &path, path.to_str().unwrap());
+        }
+    }
+    settings.iter().try_for_each(|setting| layers.set(setting))?;
+    let recipe = layers.resolve()?;
+    let base = Base::open(&recipe)?;
+    let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+    let [train, eval] = Loader::new(&recipe, &tokenizer, &base.architecture)?.both()?;
+    Ok(Loaded { tokenizer, train, eval })
+}
+
+fn load(rows: &[Value], settings: &[&str]) -> Loaded {
+    load_file(json!(rows).to_string().as_bytes(), None, settings).unwrap()
+}
+
+/// A conversation whose turns alternate, from the user's.
+fn chat(turns: &[&str]) -> Value {
+    let roles = ["user", "assistant"].into_iter().cycle();
+    json!({ "messages": roles.zip(turns).map(|(role, text)| layout::turn(role, text)).collect::<Vec<_>>() })
+}
+
+#[test]
+fn chats_get_the_tokens_of_transformers_and_train_exactly_the_answers() {
+    let cases = Expected::json("chats");
+    assert!(cases.as_array().unwrap().len() >= 7);
+    for case in cases.as_array().unwrap() {
+        let row = json!({ "messages": case["messages"], "tools": case["tools"] });
+        let loaded = load_file(row.to_string().as_bytes(), case["template"].as_str(), &[]).unwrap();
+        assert_eq!(json!(loaded.text(0)), case["text"]);
+        assert_eq!(json!(loaded.train.examples[0].tokens), case["input_ids"]);
+        assert_eq!(json!(loaded.trained(0)), case["trained"], "{}", case["name"]);
+    }
+}
+
+#[test]
+fn answers_are_found_whatever_they_repeat() {
+    let pieces = ["", "yes", " ", "\n", "assistant\n", "user", "é", "{{ 1 }}", "yes yes"];
+    for seed in 0..60 {
+        let pick = |at: u64| pieces[Key::new(seed).with(at).bits() as usize % pieces.len()];
+        let turns: Vec<String> = (0..6).map(|turn| format!("{}{}", pick(turn), pick(turn + 6))).collect();
+        // The header's own newline would join an answer's first white space in one token.
+        let turns: Vec<&str> = turns.iter().map(|turn| turn.trim_start()).collect();
+        let want: Vec<String> =
+            turns.iter().skip(1).step_by(2).map(|answer| format!("{answer}<|im_end|>")).collect();
+        assert_eq!(load(&[chat(&turns)], &[]).trained(0), want, "{turns:?}");
+    }
+}
+
+#[test]
+fn each_layout_has_one_bos_and_trains_its_answer_and_end() {
+    let asked =
+        |question: &str| format!("<s><|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n");
+    let (user, assistant) = (layout::turn("user", "Q"), layout::turn("assistant", "A"));
+    let templates = ["data.user={{ a }} {{ n }}", "data.assistant={{ b }}"];
+    for (row, settings, prompt, answer) in [
+        (json!({ "text": "Some text" }), &[][..], String::new(), "<s>Some text</s>"),
+        (json!({ "text": "<s>Some text</s>" }), &[], String::new(), "<s>Some text</s>"),
+        (json!({ "prompt": "2+2:", "completion": 4 }), &[], "<s>2+2:".to_owned(), "4</s>"),
+        (json!({ "prompt": [user], "completion": [assistant] }), &[], asked("Q"), "A<|im_end|>"),
+        (
+            json!({ "instruction": "Do", "input": "it", "output": "A", "text": "x" }),
+            &[],
+            asked("Do\n\nit"),
+            "A<|im_end|>",
+        ),
+        (json!({ "instruction": "Do", "input": null, "output": "A" }), &[], asked("Do"), "A<|im_end|>"),
+        (json!({ "a": "{{ b }}", "b": "<A>", "n": 7 }), &templates, asked("{{ b }} 7"), "<A><|im_end|>"),
+        (
+            json!({ "a": "Q", "b": "A" }),
+            &["data.prompt={{ a }}\n", "data.completion={{ b }}"],
+            "<s>Q\n".to_owned(),
+            "A</s>",
+        ),
+    ] {
+        let loaded = load(std::slice::from_ref(&row), settings);
+        assert_eq!(loaded.trained(0), [answer], "{row}");
+        assert_eq!(loaded.text(0).trim_end(), prompt + answer, "{row}");
+    }
+}
+
+#[test]
+fn generation_starts_with_the_tokens_that_training_did() {
+    for (row, template, settings) in [
+        (chat(&["Q", "A"]), None, &["data.system=Be brief."][..]),
+        (chat(&["Q", "A"]), Some(chat::DEFAULT_TEMPLATE), &[]),
+        (json!({ "prompt": "Q", "completion": " A" }), None, &[]),
+    ] {
+        let Loaded { tokenizer, train, .. } =
+            load_file(row.to_string().as_bytes(), template, settings).unwrap();
+        let Sample { prompt, answer, .. } = train.sample.unwrap();
+        assert_eq!(tokenizer.prompt(&train.prompting, "Q").unwrap(), prompt);
+        assert!(tokenizer.stop_tokens().contains(answer.last().unwrap()));
+    }
+}
+
+#[test]
+fn train_on_and_weights_choose_the_turns() {
+    let mut row = chat(&["a", "b", "c", "d", "e", "f"]);
+    assert_eq!(load(&[row.clone()], &["data.train_on=last"]).trained(0), ["f<|im_end|>"]);
+    let all = load(&[row.clone()], &["data.train_on=all"]);
+    assert_eq!(all.trained(0), [all.text(0)]);
+    row["messages"][3]["weight"] = 0.into();
+    assert_eq!(load(&[row], &[]).trained(0), ["b<|im_end|>", "f<|im_end|>"]);
+}
+
+#[test]
+fn tokenized_rows_lose_only_their_padding() {
+    let row = json!({ "input_ids": [1, 5, 6, 1, 1], "labels": [-100, -100, 9, 1, 1], "attention_mask": [0, 1, 1, 1, 0] });
+    let example = &load(&[row], &[]).train.examples[0];
+    assert_eq!(
+        (&example.tokens[..], example.targets().collect::<Vec<_>>()),
+        (&[5, 6, 1][..], vec![(0, 9), (1, 1)])
+    );
+}
+
+#[test]
+fn limits_cut_what_they_should() {
+    let row = json!({ "input_ids": [0, 11, 12, 13, 14, 21, 22, 23], "labels": [-100, -100, -100, -100, -100, 21, 22, 23] });
+    let short = json!({ "input_ids": [0, 5] });
+    let kept = |settings: &[&str]| -> Vec<Vec<u32>> {
+        load(&[row.clone(), short.clone()], settings)
+            .train
+            .examples
+            .into_iter()
+            .map(|one| one.tokens)
+            .collect()
+    };
+    assert_eq!(kept(&["data.max_length=6"])[0], [0, 11, 12, 13, 14, 21]);
+    assert_eq!(kept(&["data.max_prompt_length=3", "data.max_completion_length=2"])[0], [0, 13, 14, 21, 22]);
+    assert_eq!(kept(&["data.max_length=5"]), [[0, 5]]);
+    assert_eq!(kept(&["data.max_length=7", "data.overlong=drop"]), [[0, 5]]);
+    assert_eq!(kept(&["data.max_length=8", "data.overlong=error"]).len(), 2);
+
+    let rounds = [chat(&["a", "b", "c", "a long second answer"])];
+    let limit = format!("data.max_length={}", load(&rounds, &[]).train.examples[0].tokens.len() - 3);
+    assert!(load(&rounds, &[&limit]).text(0).ends_with("assistant\nb<|im_end|>"));
+}
+
+#[test]
+fn files_as_people_save_them_read_like_clean_ones() {
+    let clean = "{\"text\": \"café\"}\n{\"text\": \"007\"}\n";
+    let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [
+        format!("\u{feff}\r\n{}\r\n", clean.replace('\n', "\r\n\r\n")).into_bytes(),
+        utf16,
+        b"[\n {\"text\": \"caf\\u00e9\"},\n {\n  \"text\": \"007\"\n }\n]".to_vec(),
+        clean.trim_end().into(),
+    ] {
+        let loaded = load_file(&saved, None, &[]).unwrap();
+        assert_eq!([loaded.text(0), loaded.text(1)], ["<s>café</s>", "<s>007</s>"]);
+    }
+}
+
+#[test]
+fn held_out_rows_are_not_trained() {
+    let rows: Vec<Value> = (0..20).map(|number| json!({ "input_ids": [0, number] })).collect();
+    let Loaded { train, eval, .. } = load(&rows, &["data.eval_fraction=0.21"]);
+    let mut numbers: Vec<u32> =
+        train.examples.iter().chain(&eval.examples).map(|row| row.tokens[1]).collect();
+    assert_eq!((train.examples.len(), eval.examples.len()), (15, 5));
+    assert!(!numbers.is_sorted());
+    numbers.sort_unstable();
+    assert_eq!(numbers, (0..20).collect::<Vec<_>>());
+}
+
+#[test]
+fn each_epoch_has_every_row_once_and_grouping_puts_like_lengths_together() {
+    let rows: Vec<Value> = (0..203).map(|row| json!({ "input_ids": vec![1; 2 + row] })).collect();
+    let examples = load(&rows, &[]).train.examples;
+    let spread = |group_by_length| {
+        let (settings, mut cursor) = (Train { group_by_length, ..Train::default() }, Cursor::default());
+        let mut order = Order::new(&examples, &settings);
+        let epochs = [0, 1].map(|_| (0..51).map(|_| order.take(&mut cursor)).collect::<Vec<_>>());
+        assert_eq!(cursor, Cursor { epoch: 2, row: 0 });
+        assert_ne!(epochs[0], epochs[1]);
+        for steps in &epochs {
+            let mut seen = steps.concat();
+            assert!(!group_by_length || seen[0] == 202, "the longest row comes first");
+            seen.sort_unstable();
+            assert_eq!(seen, (0..203).collect::<Vec<_>>());
+        }
+        epochs[0].iter().map(|rows| rows.iter().max().unwrap() - rows.iter().min().unwrap()).sum::<usize>()
+    };
+    assert!(4 * spread(true) < spread(false));
+}

@@ -1,1 +1,196 @@
+//! The whole model and loop against PyTorch, on the fixtures.
 
+use std::path::Path;
+
+use super::*;
+use crate::config::Layers;
+use crate::data::Batch;
+use crate::files::tensors::TensorFiles;
+use crate::model::{Generation, Pass};
+use crate::ops;
+use crate::testing::{Expected, assert_close, assert_near, fixture};
+
+const CASES: [(&str, &str); 6] = [
+    ("llama", "none"),
+    ("llama", "nf4"),
+    ("llama", "fp4"),
+    ("llama", "int8"),
+    ("mistral", "none"),
+    ("mistral", "nf4"),
+];
+
+/// Each form's setting, and how many times f32's error it may have.
+const FORMS: [(&str, f32); 3] =
+    [("model.kernels=fused", 1.0), ("model.kernels=portable", 1.0), ("model.compute_dtype=auto", 200.0)];
+
+/// The run that `scripts/make_fixtures.py` makes with transformers.
+fn job(family: &str, out: &Path, settings: &[&str]) -> Job {
+    let mut layers = Layers::default();
+    let paths = [
+        ("model.name_or_path", fixture(family)),
+        ("lora.init_from", fixture(&format!("{family}-start"))),
+        ("data.train", fixture("rows.jsonl")),
+        ("train.output_dir", out.to_owned()),
+    ];
+    paths.iter().for_each(|(key, path)| layers.imply(key, path, path.to_str().unwrap()));
+    let train = "per_device_train_batch_size=3 gradient_accumulation_steps=2 max_steps=10 learning_rate=5e-3 \
+                 lr_scheduler_type=cosine warmup_steps=2 weight_decay=1 max_grad_norm=0.3 optim=adamw_torch shuffle=false";
+    train.split_whitespace().for_each(|setting| layers.set(&format!("train.{setting}")).unwrap());
+    ["model.compute_dtype=f32"].iter().chain(settings).for_each(|setting| layers.set(setting).unwrap());
+    Job::prepare(layers.resolve().unwrap(), Existing::Refuse).unwrap()
+}
+
+fn for_each_case(check: impl Fn(&Job, &Model, &Expected, f32)) {
+    for (family, quant) in CASES {
+        for (form, slack) in FORMS {
+            eprintln!("{family} in {quant}, {form}");
+            let out = tempfile::tempdir().unwrap();
+            let job = job(family, out.path(), &[&format!("model.quant={quant}"), form]);
+            check(
+                &job,
+                &Model::load(&job.base).unwrap(),
+                &Expected::load(&format!("{family}-{quant}")),
+                slack,
+            );
+        }
+    }
+}
+
+fn gradients(job: &Job) -> Vec<(String, Vec<f32>)> {
+    job.adapter.parameters().into_iter().map(|(name, one)| (name, one.gradient.to_vec().unwrap())).collect()
+}
+
+#[test]
+fn logits_match_pytorch() {
+    for_each_case(|job, model, expected, slack| {
+        let mut example = job.train.examples[0].clone();
+        example.labels = vec![0; example.tokens.len() + 1];
+        let input = Batch::new(&[example], &[0], None).input;
+        let hidden = Pass::new(model, Some(&job.adapter), &input).unwrap().infer().unwrap();
+        assert_near(&ops::logits(&hidden, &model.head).unwrap(), &expected.floats("logits"), 1e-5 * slack);
+    });
+}
+
+#[test]
+fn generation_with_a_cache_matches_pytorch() {
+    for_each_case(|job, model, expected, _| {
+        let mut generation =
+            Generation::new(model, Some(&job.adapter), &job.train.examples[0].tokens).unwrap();
+        let got: Vec<f32> = (0..12).map(|_| generation.next_token().unwrap() as f32).collect();
+        assert_eq!(got, expected.floats("greedy"));
+    });
+}
+
+#[test]
+fn every_adapter_gradient_matches_pytorch() {
+    for_each_case(|job, model, expected, slack| {
+        job.accumulate_gradients(model, 1, &[0, 1, 2, 3, 4, 5]).unwrap();
+        assert_eq!(gradients(job).len(), 2 * 7 * 2);
+        for (name, got) in gradients(job) {
+            assert_near(&got, &expected.floats(&format!("grad.{name}")), 2e-5 * slack);
+        }
+    });
+}
+
+#[derive(Default)]
+struct Reports(Vec<StepReport>);
+
+impl Listener for Reports {
+    fn hear(&mut self, event: Event) -> Result<()> {
+        if let Event::Logged(report) = event {
+            self.0.push(*report);
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn ten_steps_match_the_trainer_of_transformers() {
+    for_each_case(|job, model, expected, slack| {
+        let mut reports = Reports::default();
+        job.run(model, &mut reports, &AtomicBool::new(false)).unwrap();
+        let column =
+            |pick: fn(&StepReport) -> f64| reports.0.iter().map(|one| pick(one) as f32).collect::<Vec<_>>();
+        assert_near(&column(|one| one.loss), &expected.floats("losses"), 2e-6 * slack);
+        assert_near(&column(|one| one.grad_norm), &expected.floats("grad_norms"), 2e-5 * slack);
+        assert_close(&column(|one| one.learning_rate), &expected.floats("learning_rates"), 1e-9);
+        let saved = TensorFiles::open(&[job.recipe.train.output_dir.join(adapter::WEIGHTS_FILE)]).unwrap();
+        for (name, parameter) in job.adapter.parameters() {
+            let got = saved.read_floats(&name, &parameter.value.shape()).unwrap();
+            // Adam moves a weight by about the learning rate however small its gradient, and so magnifies errors.
+            assert_close(&got, &expected.floats(&format!("trained.{name}")), 2e-5 * slack);
+        }
+    });
+}
+
+/// The loss and the gradients of one step.
+fn step(settings: &[&str], rows: &[usize]) -> (f32, Vec<f32>) {
+    let job = job("mistral", &tempfile::tempdir().unwrap().path().join("unused"), settings);
+    let loss = job.accumulate_gradients(&Model::load(&job.base).unwrap(), 1, rows).unwrap();
+    (loss as f32, gradients(&job).into_iter().flat_map(|(_, gradient)| gradient).collect())
+}
+
+const DROPOUT: [&str; 2] = ["lora.lora_dropout=0.2", "model.dropout=0.1"];
+
+#[test]
+fn checkpointing_changes_no_bit() {
+    for dtype in ["model.compute_dtype=f32", "model.compute_dtype=auto"] {
+        let run = |setting| step(&[setting, dtype, DROPOUT[0], DROPOUT[1]], &[0, 1, 2, 3]);
+        let (on, off) = (run("train.gradient_checkpointing=true"), run("train.gradient_checkpointing=false"));
+        assert_near(&on.1, &off.1, 0.0);
+        assert_eq!(on.0, off.0);
+    }
+}
+
+#[test]
+fn the_split_of_a_step_changes_only_rounding() {
+    // Enough tokens that micro-batches are not joined into one again.
+    let rows: Vec<usize> = (0..14).cycle().take(42).collect();
+    let mut losses = Vec::new();
+    for dropout in [&DROPOUT[..], &[]] {
+        let run = |size: usize| {
+            step(&[dropout, &[&format!("train.per_device_train_batch_size={size}")]].concat(), &rows)
+        };
+        let (whole, split) = (run(42), run(1));
+        assert_ne!(whole.1, split.1, "the two ran the same passes");
+        assert_near(&split.1, &whole.1, 1e-5);
+        assert_near(&[split.0], &[whole.0], 1e-6);
+        losses.push(whole.0);
+    }
+    assert!((losses[0] - losses[1]).abs() > 1e-3, "dropout did nothing");
+}
+
+#[test]
+fn a_shared_start_changes_only_rounding() {
+    let job = job("mistral", &tempfile::tempdir().unwrap().path().join("unused"), &[]);
+    assert!(!Batch::new(&job.train.examples, &[0, 1, 2], None).input.segments[1].parent.is_empty());
+    let weights = [0, 1, 2].map(|row| job.train.examples[row].targets().count() as f32);
+    let alone = [0, 1, 2].map(|row| step(&[], &[row]).1);
+    let mean = |at: usize| {
+        (0..3).map(|row| alone[row][at] * weights[row]).sum::<f32>() / weights.iter().sum::<f32>()
+    };
+    assert_near(&step(&[], &[0, 1, 2]).1, &(0..alone[0].len()).map(mean).collect::<Vec<_>>(), 1e-5);
+}
+
+#[test]
+fn adapters_on_some_modules_get_the_gradients_that_they_have_among_all() {
+    // A new adapter's B is zero, so the other adapters do not change the model.
+    let run = |targets: &str| {
+        let out = tempfile::tempdir().unwrap();
+        let mut recipe = job("llama", out.path(), &[]).recipe;
+        (recipe.lora.init_from, recipe.lora.target_modules) =
+            (None, crate::config::Targets::Pattern(targets.into()));
+        let job = Job::prepare(recipe, Existing::Refuse).unwrap();
+        job.accumulate_gradients(&Model::load(&job.base).unwrap(), 1, &[0, 1, 2]).unwrap();
+        gradients(&job)
+            .into_iter()
+            .filter(|(name, _)| name.contains("lora_B"))
+            .collect::<std::collections::BTreeMap<_, _>>()
+    };
+    let all = run("all-linear");
+    for (targets, count) in [(r".*\.k_proj", 2), (r".*1\.mlp\.down_proj", 1), (r".*0\.mlp\.up_proj", 1)] {
+        let some = run(targets);
+        assert_eq!(some.len(), count);
+        some.iter().for_each(|(name, got)| assert_near(got, &all[name], 1e-5));
+    }
+}
