@@ -9,18 +9,30 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     message: String,
     hint: Option<String>,
-    bad_input: bool,
+    kind: Kind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    BadInput,
+    OutOfMemory,
+    Failure,
 }
 
 impl Error {
     /// Something that the user gave is wrong. The remedy is not optional.
     pub fn input(message: impl Display, hint: impl Display) -> Self {
-        Self { bad_input: true, ..Self::failure(message).with_hint(hint) }
+        Self { kind: Kind::BadInput, ..Self::failure(message).with_hint(hint) }
     }
 
     /// Anything else: a full disk, a lost connection, a diverged run.
     pub fn failure(message: impl Display) -> Self {
-        Self { message: message.to_string(), hint: None, bad_input: false }
+        Self { message: message.to_string(), hint: None, kind: Kind::Failure }
+    }
+
+    /// A device is full. The caller may try again with less.
+    pub fn out_of_memory(message: impl Display) -> Self {
+        Self { kind: Kind::OutOfMemory, ..Self::failure(message) }
     }
 
     pub fn with_hint(self, hint: impl Display) -> Self {
@@ -54,8 +66,16 @@ impl Error {
         &self.message
     }
 
+    pub fn hint(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+
     pub fn is_bad_input(&self) -> bool {
-        self.bad_input
+        self.kind == Kind::BadInput
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        self.kind == Kind::OutOfMemory
     }
 }
 
@@ -70,7 +90,27 @@ impl std::error::Error for Error {}
 
 impl From<candle_core::Error> for Error {
     fn from(error: candle_core::Error) -> Self {
+        #[cfg(feature = "cuda")]
+        if is_cuda_out_of_memory(&error) {
+            return Self::out_of_memory("the GPU is out of memory");
+        }
         Self::failure(error)
+    }
+}
+
+#[cfg(feature = "cuda")]
+fn is_cuda_out_of_memory(error: &candle_core::Error) -> bool {
+    use candle_core::cuda::CudaError;
+    use candle_core::cuda::cudarc::driver::{DriverError, sys::CUresult};
+    match error {
+        candle_core::Error::WithBacktrace { inner, .. } => is_cuda_out_of_memory(inner),
+        candle_core::Error::Cuda(cause) => {
+            matches!(
+                cause.downcast_ref(),
+                Some(CudaError::Cuda(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)))
+            )
+        }
+        _ => false,
     }
 }
 

@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
 
+use crate::kernels::cpu::Isa;
+use crate::kernels::cuda::{self, Gpu};
+use crate::ops::{Form, Place};
 use crate::random::Key;
 
 pub fn fixture(name: &str) -> PathBuf {
@@ -41,6 +44,32 @@ pub fn noise(seed: u64, len: usize) -> Vec<f32> {
 /// The sizes at which code that works in tiles of `tile` can go wrong.
 pub fn edges(tile: usize) -> Vec<usize> {
     vec![0, 1, tile - 1, tile, tile + 1, 3 * tile + 2]
+}
+
+/// The machine's GPUs, real or emulated.
+pub fn gpus() -> std::ops::Range<usize> {
+    0..cuda::count().unwrap_or_else(|_| {
+        eprintln!("skipped: the CUDA kernels; `scripts/check-cuda` runs them");
+        0
+    })
+}
+
+/// Every device in every form and type that it can run.
+pub fn places() -> Vec<Place> {
+    let cpu = |form, dtype| Place::cpu(0, Some(2), form, dtype).unwrap();
+    let mut places = Vec::from([DType::F32, DType::BF16, DType::F16].map(|dtype| cpu(Form::Portable, dtype)));
+    for isa in Isa::available() {
+        places.extend([false, true].map(|integers| cpu(Form::Cpu { isa, integers }, DType::F32)));
+    }
+    for (index, dtype) in
+        gpus().flat_map(|index| [DType::F32, DType::BF16, DType::F16].map(|dtype| (index, dtype)))
+    {
+        let gpu = Gpu::open(index).unwrap();
+        if dtype != DType::BF16 || gpu.has_bf16() {
+            places.push(Place::cuda(index, gpu, true, dtype).unwrap());
+        }
+    }
+    places
 }
 
 pub fn on_threads<R: Send>(count: usize, work: impl FnOnce() -> R + Send) -> R {

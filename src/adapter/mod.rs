@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Tensor};
 pub use self::settings::{CONFIG_FILE, Settings};
 use crate::error::{Error, Result};
 use crate::files::tensors::{self, TensorFiles};
-use crate::ops::{Lora, Parameter, Place, Value};
+use crate::ops::{Lora, Parameter, Place};
 use crate::random::Key;
 
 pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -72,9 +72,8 @@ impl Adapter {
         settings.targets = targets::spell(&selected, modules);
         let mut layers = BTreeMap::new();
         for Module { path, shape: [outputs, inputs], .. } in selected {
-            let parameter = |side, shape| {
-                Parameter::new(Value::from_vec(place, values(&tensor_name(path, side), side, shape)?, shape)?)
-            };
+            let parameter =
+                |side, shape| Parameter::new(place, values(&tensor_name(path, side), side, shape)?, shape);
             let (a, b) =
                 (parameter("A", [settings.rank, *inputs])?, parameter("B", [*outputs, settings.rank])?);
             layers.insert(path.clone(), Lora { a, b, scale: (settings.alpha / settings.rank as f64) as f32 });

@@ -80,8 +80,14 @@ pub enum Command {
         #[arg(long, value_enum, value_name = "TYPE")]
         dtype: Option<WeightType>,
         /// The weights that the adapter is added to
-        #[arg(long, value_enum, default_value_t = MergeBase::Original)]
+        #[arg(long, value_enum, default_value_t = MergeBase::Dequantized)]
         base: MergeBase,
+    },
+    /// List the devices and libraries, and check every kernel on each device
+    Doctor {
+        /// Print the findings as JSON
+        #[arg(long)]
+        json: bool,
     },
 }
 

@@ -24,7 +24,7 @@ pub fn run(bundle: &Bundle, prompt: Option<String>, limit: usize) -> Result<()> 
             "give some text with --prompt, or on standard input",
         ));
     }
-    let model = Model::load(&bundle.base)?;
+    let model = Model::load_checked(&bundle.base)?;
     let answer = |text: &str| {
         let prompt = bundle.tokenizer.prompt(&bundle.prompting, text)?;
         if !print_answer(&model, bundle.adapter.as_ref(), &bundle.tokenizer, &prompt, limit)? {

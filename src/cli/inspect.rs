@@ -21,7 +21,7 @@ fn open_base(recipe: &Recipe) -> Result<(Base, Tokenizer)> {
 }
 
 pub fn preview(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
-    let (base, tokenizer) = open_base(recipe)?;
+    let (base, tokenizer) = open_base(&recipe.clone().without_devices())?;
     let [train, _] = Loader::new(recipe, &tokenizer, &base.architecture)?.both()?;
     for example in train.examples.iter().take(rows) {
         if as_json {
@@ -57,7 +57,8 @@ pub fn eval(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Resul
     let (recipe, base, tokenizer, adapter) = match from {
         Some(folder) => {
             let (file, later) = arguments.layers()?;
-            let Bundle { recipe, base, tokenizer, adapter, .. } = Bundle::open(folder, file, later)?;
+            let Bundle { recipe, base, tokenizer, adapter, .. } =
+                Bundle::open(folder, file, later, std::convert::identity)?;
             recipe.check()?;
             (recipe, base, tokenizer, adapter)
         }
@@ -71,7 +72,7 @@ pub fn eval(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Resul
         return Err(recipe.error("data.eval", "is missing", "set it, or `data.eval_fraction`"));
     }
     let examples = Loader::new(&recipe, &tokenizer, &base.architecture)?.eval()?.examples;
-    let (model, batch_size) = (Model::load(&base)?, recipe.train.per_device_eval_batch_size);
+    let (model, batch_size) = (Model::load_checked(&base)?, recipe.train.per_device_eval_batch_size);
     let found = evaluate(objective_of(&recipe), &model, adapter.as_ref(), &examples, batch_size)?;
     match as_json {
         true => print(format_args!("{}\n", json!(found))),

@@ -2,6 +2,7 @@
 
 mod args;
 mod console;
+mod doctor;
 mod generate;
 mod init;
 mod inspect;
@@ -13,7 +14,7 @@ use candle_core::DType;
 use clap::Parser;
 
 use self::args::{Cli, Command, ModelFormat, SourceArgs, WeightType};
-use crate::config::{Layers, Quant};
+use crate::config::{Layers, Quant, Recipe};
 use crate::error::Result;
 use crate::export::{self, MergeBase};
 use crate::train::Existing;
@@ -27,6 +28,14 @@ pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     console::start_logging();
     run(command).unwrap_or_else(|error| {
+        let lacks_remedy = error.is_out_of_memory() && error.hint().is_none();
+        let error = if lacks_remedy {
+            error.with_hint(
+                "raise `model.max_memory`, free the device, or use less: a lower `lora.r`, a shorter text",
+            )
+        } else {
+            error
+        };
         tracing::error!("{error}");
         ExitCode::from(if error.is_bad_input() { 2 } else { 1 })
     })
@@ -43,10 +52,11 @@ fn run(command: Command) -> Result<ExitCode> {
             };
             return train::run(recipe.recipe()?, existing);
         }
+        Command::Doctor { json } => return doctor::run(json),
         Command::Preview { recipe, rows, json } => inspect::preview(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => inspect::eval(&recipe, from.as_deref(), json)?,
         Command::Generate { source, prompt, max_new_tokens } => {
-            generate::run(&open(&source)?, prompt, max_new_tokens)?
+            generate::run(&open(&source, std::convert::identity)?, prompt, max_new_tokens)?
         }
         Command::Merge { source, output, format: ModelFormat::Safetensors, dtype, base } => {
             let dtype = dtype.map(|dtype| match dtype {
@@ -54,7 +64,7 @@ fn run(command: Command) -> Result<ExitCode> {
                 WeightType::F16 => DType::F16,
                 WeightType::Bf16 => DType::BF16,
             });
-            let bundle = open(&source)?;
+            let bundle = open(&source, Recipe::without_devices)?;
             export::merge(&bundle, &output, dtype, base)?;
             if bundle.recipe.model.quant != Quant::None {
                 tracing::info!(
@@ -62,7 +72,8 @@ fn run(command: Command) -> Result<ExitCode> {
                     match base {
                         MergeBase::Original =>
                             "merged into the original weights; --base dequantized takes those that training saw",
-                        MergeBase::Dequantized => "merged into the dequantized weights, which training saw",
+                        MergeBase::Dequantized =>
+                            "merged into the dequantized weights, which training saw; --base original takes the published ones",
                     }
                 );
             }
@@ -72,6 +83,6 @@ fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn open(source: &SourceArgs) -> Result<Bundle> {
-    Bundle::open(&source.from, Layers::default(), source.overrides()?)
+fn open(source: &SourceArgs, adjust: fn(Recipe) -> Recipe) -> Result<Bundle> {
+    Bundle::open(&source.from, Layers::default(), source.overrides()?, adjust)
 }

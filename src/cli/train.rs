@@ -19,7 +19,7 @@ const STOPPED: u8 = 130;
 
 pub fn run(recipe: Recipe, existing: Existing) -> Result<ExitCode> {
     let job = Job::prepare(recipe, existing)?;
-    let model = Model::load(&job.base)?;
+    let model = Model::load_checked(&job.base)?;
     introduce(&job, &model);
     let mut display = TrainingDisplay::new(&model);
     let outcome = job.run(&model, &mut display, &*stop_on_signals()?)?;
@@ -60,7 +60,7 @@ fn introduce(job: &Job, model: &Model) {
         recipe.model.name_or_path,
         model.architecture.family
     );
-    tracing::info!("device: {}, {} threads, {}", place.name(), place.threads(), place.form());
+    tracing::info!("device: {}, {}, {}", place.name(), place.hardware(), place.kernels());
     tracing::info!(
         "adapter: rank {}, {} weights",
         recipe.lora.r,

@@ -1,5 +1,6 @@
 //! The limits of single settings, and the rules between them.
 
+use super::ComputeDtype::{Bf16, F16};
 use super::{Recipe, Scheduler, Strategy};
 use crate::error::Result;
 
@@ -21,12 +22,14 @@ impl Recipe {
             let hint = "under [model], give a Hub id or a folder: name_or_path = \"HuggingFaceTB/SmolLM2-135M-Instruct\"";
             return Err(self.error("model.name_or_path", "is missing", hint));
         }
-        let one_cpu = ["auto", "cpu", "cpu:0"].contains(&model.device_map.as_str());
-        self.require(
-            one_cpu,
-            "model.device_map",
-            "\"auto\" or \"cpu\": this version trains on one CPU device",
-        )?;
+        let (asking_key, asked) = self.compute_dtype();
+        for (key, is_on, dtype) in
+            [("train.bf16", self.train.bf16, Bf16), ("train.fp16", self.train.fp16, F16)]
+        {
+            if is_on && asked != dtype {
+                return Err(self.error(key, format!("contradicts `{asking_key}`"), "keep one of them"));
+            }
+        }
         self.require(model.dropout.is_none_or(is_rate), "model.dropout", RATE)
     }
 
@@ -143,6 +146,11 @@ impl Recipe {
                 "train.warmup_steps",
                 train.lr_scheduler_type == Scheduler::Constant && !train.warmup_steps.is_zero(),
                 "the `constant` schedule has no warm-up; `constant_with_warmup` has",
+            ),
+            (
+                "train.activation_offloading",
+                train.activation_offloading && !train.gradient_checkpointing,
+                "it moves checkpointed activations, and `train.gradient_checkpointing` is off",
             ),
             (
                 "train.eval_steps",

@@ -12,7 +12,6 @@ use crate::files::{line_at, read_text};
 
 /// Keys of the interface whose features this version lacks.
 const NOT_BUILT: &[&str] = &[
-    "model.max_memory",
     "lora.use_rslora",
     "lora.use_dora",
     "lora.rank_pattern",
@@ -25,8 +24,6 @@ const NOT_BUILT: &[&str] = &[
     "data.label",
     "data.columns",
     "data.box_units",
-    "train.bf16",
-    "train.fp16",
     "train.report_to",
     "train.metric_for_best_model",
     "train.packing",

@@ -1,6 +1,7 @@
 //! The recipe: layers of settings, checked once into types.
 
 mod check;
+mod devices;
 mod layers;
 mod values;
 
@@ -12,6 +13,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::check::MAX_RANK;
+pub use self::devices::{Bytes, DeviceMap, DeviceName};
 pub use self::layers::Layers;
 pub use self::values::{Files, Steps, Targets};
 use crate::error::{Error, Result};
@@ -42,6 +44,24 @@ impl Recipe {
         Error::input(format!("{} {cause}", self.place_of(key)), hint)
     }
 
+    /// The type that is asked for, and the key that asks for it.
+    pub fn compute_dtype(&self) -> (&'static str, ComputeDtype) {
+        match self.model.compute_dtype {
+            ComputeDtype::Auto if self.train.bf16 => ("train.bf16", ComputeDtype::Bf16),
+            ComputeDtype::Auto if self.train.fp16 => ("train.fp16", ComputeDtype::F16),
+            asked => ("model.compute_dtype", asked),
+        }
+    }
+
+    /// For work that is the same on any machine: on the CPU, in f32.
+    pub fn without_devices(mut self) -> Self {
+        (self.model.device_map, self.model.compute_dtype) =
+            (DeviceMap::One(DeviceName::Cpu(0)), ComputeDtype::F32);
+        (self.train.bf16, self.train.fp16) = (false, false);
+        self.model.max_memory.clear();
+        self
+    }
+
     pub fn to_toml(&self) -> Result<String> {
         toml::to_string(self).map_err(|cause| Error::failure(format!("cannot write the recipe: {cause}")))
     }
@@ -64,9 +84,11 @@ pub struct Model {
     pub revision: String,
     pub quant: Quant,
     pub double_quant: bool,
+    /// Read it through [`Recipe::compute_dtype`].
     pub compute_dtype: ComputeDtype,
     pub kernels: Kernels,
-    pub device_map: String,
+    pub device_map: DeviceMap,
+    pub max_memory: BTreeMap<DeviceName, Bytes>,
     pub dropout: Option<f64>,
 }
 
@@ -79,7 +101,8 @@ impl Default for Model {
             double_quant: true,
             compute_dtype: ComputeDtype::Auto,
             kernels: Kernels::Fused,
-            device_map: "auto".to_owned(),
+            device_map: DeviceMap::Auto,
+            max_memory: BTreeMap::new(),
             dropout: None,
         }
     }
@@ -162,6 +185,9 @@ pub struct Train {
     pub adam_beta2: f64,
     pub adam_epsilon: f64,
     pub gradient_checkpointing: bool,
+    pub activation_offloading: bool,
+    pub bf16: bool,
+    pub fp16: bool,
     pub group_by_length: bool,
     pub shuffle: bool,
     pub seed: u64,
@@ -195,6 +221,9 @@ impl Default for Train {
             adam_beta2: 0.999,
             adam_epsilon: 1e-8,
             gradient_checkpointing: true,
+            activation_offloading: false,
+            bf16: false,
+            fp16: false,
             group_by_length: true,
             shuffle: true,
             seed: 42,
@@ -225,7 +254,15 @@ macro_rules! choices {
 
 choices! {
     pub enum Quant { Nf4, Fp4, Int8, None }
-    pub enum ComputeDtype { Auto, F32 }
+    pub enum ComputeDtype {
+        Auto,
+        #[serde(alias = "fp32", alias = "float32")]
+        F32,
+        #[serde(alias = "bfloat16")]
+        Bf16,
+        #[serde(alias = "fp16", alias = "float16")]
+        F16,
+    }
     pub enum Kernels { Fused, Portable }
     #[derive(Default)]
     pub enum Overlong { #[default] Truncate, Drop, Error }

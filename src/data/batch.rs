@@ -19,18 +19,30 @@ pub struct Batch {
     pub targets: Vec<u32>,
 }
 
-/// Splits `rows` of `examples` into the groups that go through the model together.
-pub fn micro_batches<'a>(examples: &[Example], rows: &'a [usize], size: usize) -> Vec<&'a [usize]> {
-    let tokens = |span: Range<usize>| rows[span].iter().map(|row| examples[*row].tokens.len()).sum::<usize>();
-    let mut groups: Vec<Range<usize>> = Vec::new();
-    for start in (0..rows.len()).step_by(size) {
-        let end = rows.len().min(start.saturating_add(size));
-        match groups.last_mut() {
-            Some(last) if tokens(last.start..end) <= JOIN_TOKENS => last.end = end,
-            _ => groups.push(start..end),
+pub fn token_count(examples: &[Example], rows: &[usize]) -> usize {
+    rows.iter().map(|row| examples[*row].tokens.len()).sum()
+}
+
+/// Splits `rows` of `examples` into the groups that go through the model together: `size` rows, or more
+/// where they are short. A group of over `max_tokens` is split again, down to single rows.
+pub fn micro_batches<'a>(
+    examples: &[Example],
+    rows: &'a [usize],
+    size: usize,
+    max_tokens: Option<usize>,
+) -> Vec<&'a [usize]> {
+    let join = |rows: &'a [usize], size: usize, up_to: usize| {
+        let mut groups: Vec<Range<usize>> = Vec::new();
+        for start in (0..rows.len()).step_by(size) {
+            let end = rows.len().min(start.saturating_add(size));
+            match groups.last_mut() {
+                Some(last) if token_count(examples, &rows[last.start..end]) <= up_to => last.end = end,
+                _ => groups.push(start..end),
+            }
         }
-    }
-    groups.into_iter().map(|span| &rows[span]).collect()
+        groups.into_iter().map(move |span| &rows[span])
+    };
+    join(rows, size, JOIN_TOKENS).flat_map(|group| join(group, 1, max_tokens.unwrap_or(usize::MAX))).collect()
 }
 
 impl Batch {

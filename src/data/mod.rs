@@ -16,7 +16,7 @@ pub mod tokenizer;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-pub use self::batch::{Batch, micro_batches};
+pub use self::batch::{Batch, micro_batches, token_count};
 pub use self::load::{Loader, Sample};
 pub use self::order::{Cursor, Order};
 pub use self::source::Location;

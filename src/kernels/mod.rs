@@ -1,6 +1,7 @@
 //! Inner loops over slices, and the plain descriptions of their work that every device shares.
 
 pub mod cpu;
+pub mod cuda;
 
 use std::ops::Range;
 
@@ -18,8 +19,17 @@ impl Dropout<'_> {
     #[inline(always)]
     pub fn factors(&self, token: usize) -> impl Fn(usize) -> f32 + use<> {
         let key = mix(self.token_keys[token] ^ self.module_key);
-        let (threshold, kept) = ((f64::from(self.rate) * 2f64.powi(32)) as u32, 1.0 / (1.0 - self.rate));
+        let (threshold, kept) = (self.threshold(), self.kept());
         move |channel| if mix(mix(channel as u32) ^ key) < threshold { 0.0 } else { kept }
+    }
+
+    /// A channel whose hash is below this is dropped.
+    fn threshold(&self) -> u32 {
+        (f64::from(self.rate) * 2f64.powi(32)) as u32
+    }
+
+    fn kept(&self) -> f32 {
+        1.0 / (1.0 - self.rate)
     }
 
     /// Attention draws a mask for each head.
@@ -34,6 +44,21 @@ fn mix(mut bits: u32) -> u32 {
     bits = (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b);
     bits = (bits ^ (bits >> 13)).wrapping_mul(0xc2b2_ae35);
     bits ^ (bits >> 16)
+}
+
+/// LayerNorm if `centred`, else RMSNorm.
+#[derive(Debug, Clone, Copy)]
+pub struct Norm {
+    pub centred: bool,
+    pub epsilon: f32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    Gelu,
+    /// GELU's approximation by tanh.
+    GeluTanh,
 }
 
 /// A run of tokens that attend to each other. Segments lie end to end and cover the queries.

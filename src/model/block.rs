@@ -6,8 +6,8 @@ use super::Pass;
 use super::architecture::{BLOCK_NORMS, block_path};
 use super::loader::Loader;
 use crate::error::Result;
-use crate::kernels::Attention;
-use crate::ops::{self, Deferred, Projection, Tape, Value, Var, Weight};
+use crate::kernels::{Activation, Attention};
+use crate::ops::{self, Deferred, Normalizer, Projection, Tape, Value, Var, Weight};
 
 struct Linear {
     path: String,
@@ -44,7 +44,7 @@ impl Past {
 pub(super) struct Block {
     index: usize,
     pub path: String,
-    norms: Vec<Value>,
+    norms: Vec<Normalizer>,
     /// In the order of `Architecture::linears`.
     linears: Vec<Linear>,
 }
@@ -52,10 +52,8 @@ pub(super) struct Block {
 impl Block {
     pub fn load(loader: &mut Loader, index: usize) -> Result<Self> {
         let path = block_path(index);
-        let norms = BLOCK_NORMS
-            .iter()
-            .map(|norm| loader.vector(&format!("{path}{norm}.weight")))
-            .collect::<Result<_>>()?;
+        let norms =
+            BLOCK_NORMS.iter().map(|norm| loader.norm(&format!("{path}{norm}"))).collect::<Result<_>>()?;
         let mut linears = Vec::new();
         for (module, bias) in loader.base.architecture.linears(index) {
             let weight = loader.matrix(&module.path, loader.base.format)?;
@@ -69,7 +67,7 @@ impl Block {
         let shape = &pass.model.architecture;
         let [q, k, v, o, gate, up, down] = std::array::from_fn(|index| self.linears[index].under(pass));
 
-        let normed = ops::rms_norm(tape, &x, &self.norms[0], shape.norm_epsilon)?;
+        let normed = ops::normalize(tape, &x, &self.norms[0])?;
         let [queries, keys, values] = ops::project(tape, &normed, [q, k, v])?;
         let queries = ops::rotate(tape, queries, &pass.rotation)?;
         let mut context = [ops::rotate(tape, keys, &pass.rotation)?, values];
@@ -92,9 +90,9 @@ impl Block {
         let attended = ops::attend(tape, attention, [queries, keys, values])?;
         let x = ops::project_onto(tape, &attended, o, &x)?.get()?;
 
-        let normed = ops::rms_norm(tape, &x, &self.norms[1], shape.norm_epsilon)?;
+        let normed = ops::normalize(tape, &x, &self.norms[1])?;
         let [gate, up] = ops::project(tape, &normed, [gate, up])?;
-        let gated = ops::swiglu(tape, gate, up)?;
+        let gated = ops::activate(tape, Activation::Silu, gate, Some(up))?;
         ops::project_onto(tape, &gated, down, &x)
     }
 }

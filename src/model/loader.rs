@@ -5,7 +5,8 @@ use candle_core::{DType, Tensor};
 use super::Base;
 use crate::error::Result;
 use crate::files::tensors::TensorFiles;
-use crate::ops::{Format, Value, Weight};
+use crate::kernels::Norm;
+use crate::ops::{Format, Normalizer, Value, Weight};
 use crate::random::Key;
 
 pub(super) struct Loader<'a> {
@@ -26,6 +27,12 @@ impl Loader<'_> {
     pub fn matrix(&mut self, path: &str, format: Format) -> Result<Weight> {
         let source = self.read(&format!("{path}.weight"))?;
         Weight::new(&self.base.place, source, format)
+    }
+
+    /// The norm at `path`.
+    pub fn norm(&mut self, path: &str) -> Result<Normalizer> {
+        let norm = Norm { centred: false, epsilon: self.base.architecture.norm_epsilon };
+        Ok(Normalizer { norm, weight: self.vector(&format!("{path}.weight"))?, bias: None })
     }
 
     /// As [1, length].

@@ -5,7 +5,7 @@ use super::block::Past;
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::kernels::{Dropout, Segment};
-use crate::ops::{self, Deferred, Recording, Rotation, Tape, Value, Var};
+use crate::ops::{self, Deferred, Recording, Rotation, Stash, Tape, Value, Var};
 use crate::random::Key;
 
 /// Segments of tokens laid end to end.
@@ -18,6 +18,15 @@ pub struct Input {
     pub outputs: Vec<u32>,
     /// A key for each token; empty where dropout is off.
     pub dropout_keys: Vec<u32>,
+}
+
+/// What a forward pass keeps for the backward pass.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Keep {
+    Everything,
+    /// Each block's input, from which it is run again.
+    Inputs,
+    InputsOnHost,
 }
 
 /// The keys and values of a text so far.
@@ -55,7 +64,7 @@ impl<'a> Pass<'a> {
             return block.forward(tape, self, x);
         }
         let wanted = ops::select_rows(tape, &x, &self.input.outputs)?;
-        Ok(ops::rms_norm(tape, &wanted, &self.model.final_norm, self.model.architecture.norm_epsilon)?.into())
+        Ok(ops::normalize(tape, &wanted, &self.model.final_norm)?.into())
     }
 
     fn run(&self, stage: usize, x: Value) -> Result<Value> {
@@ -72,8 +81,8 @@ impl<'a> Pass<'a> {
             .try_fold(self.model.embed(&self.input.tokens)?, |x, stage| self.run(stage, x))
     }
 
-    /// As [`Self::infer`], keeping what the backward pass needs: with `checkpointing`, only each block's input.
-    pub fn trace(&self, checkpointing: bool) -> Result<(Value, Trace<'_>)> {
+    /// As [`Self::infer`], keeping what the backward pass needs.
+    pub fn trace(&self, keep: Keep) -> Result<(Value, Trace<'_>)> {
         let blocks = &self.model.blocks;
         // No gradient is needed before the first block that has an adapter.
         let first =
@@ -84,8 +93,10 @@ impl<'a> Pass<'a> {
             (0..first).try_fold(self.model.embed(&self.input.tokens)?, |x, stage| self.run(stage, x))?;
         for stage in first..=blocks.len() {
             // The last block's backward pass comes first, so running it again would save no memory.
-            if checkpointing && stage + 1 < blocks.len() {
-                trace.saved.push(Saved::Input(x.clone()));
+            if keep != Keep::Everything && stage + 1 < blocks.len() {
+                let input =
+                    if keep == Keep::InputsOnHost { x.clone().offload()? } else { Stash::Here(x.clone()) };
+                trace.saved.push(Saved::Input(input));
                 x = self.run(stage, x)?;
             } else {
                 let (output, recording) = self.model.place.run(|| self.record(stage, x, stage > first))?;
@@ -98,7 +109,7 @@ impl<'a> Pass<'a> {
 }
 
 enum Saved<'a> {
-    Input(Value),
+    Input(Stash),
     Recording(Recording<'a>),
 }
 
@@ -120,7 +131,7 @@ impl Trace<'_> {
             gradient = pass.model.place.run(|| match saved {
                 Saved::Recording(recording) => recording.backward(d_output),
                 Saved::Input(x) => {
-                    let (_, recording) = pass.record(first + offset, x, offset > 0)?;
+                    let (_, recording) = pass.record(first + offset, x.take()?, offset > 0)?;
                     recording.backward(d_output)
                 }
             })?;

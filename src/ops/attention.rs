@@ -1,40 +1,77 @@
 //! Attention over segments laid end to end, with no padding.
 
-use candle_core::{D, Tensor};
+use candle_core::{D, DType, Tensor};
 
 use super::portable::{self, try_map};
 use super::value::{compute, shared_place, with_mats};
-use super::{Form, Tape, Value, Var};
+use super::{Form, Operation, Place, Tape, Value, Var};
 use crate::error::Result;
 use crate::kernels::Attention;
 use crate::kernels::cpu::{MatMut, attention as cpu};
 
+fn form_for<'p>(place: &'p Place, spec: &Attention) -> &'p Form {
+    match place.form(Operation::Attention) {
+        Form::Gpu(gpu) if !gpu.can_attend(spec, place.dtype()) => &Form::Portable,
+        form => form,
+    }
+}
+
 /// `inputs` are the queries, the keys and the values.
 pub fn attend<'a>(tape: &mut Tape<'a>, spec: Attention<'a>, inputs: [Var; 3]) -> Result<Var> {
     let values = inputs.each_ref().map(|input| input.value.clone());
-    let form = shared_place("attention", values.each_ref())?.form();
-    let shapes = values.each_ref().map(Value::shape);
-    let out = match form {
+    let (place, [tokens, channels]) = (shared_place("attention", values.each_ref())?, values[0].shape());
+    let mut kept = None;
+    let out = match form_for(place, &spec) {
         Form::Portable => portable::forward(values.each_ref(), |inputs| reference(&spec, inputs))?,
         Form::Cpu { isa, .. } => compute(values.each_ref(), |out, inputs| {
-            cpu::forward(isa, &spec, MatMut::new(out, shapes[0][0], shapes[0][1]), inputs);
+            cpu::forward(*isa, &spec, MatMut::new(out, tokens, channels), inputs);
         })?,
+        Form::Gpu(gpu) => {
+            let out = Value::scratch(place, [tokens, channels])?;
+            let log_sums = Value::scratch_as(place, [tokens, spec.heads], DType::F32)?;
+            gpu.attend(&spec, [out.tensor(), log_sums.tensor()], values.each_ref().map(Value::tensor))?;
+            kept = Some([out.clone(), log_sums]);
+            out
+        }
     };
-    Ok(tape.output(inputs.each_ref(), out, move |d_out| {
-        let Form::Cpu { isa, .. } = form else {
-            return portable::backward(values.each_ref(), &d_out, |inputs| reference(&spec, inputs));
-        };
-        let [dq, dk, dv] = try_map(shapes, |shape| Value::scratch(d_out.place(), shape))?;
-        with_mats([&d_out, &values[0], &values[1], &values[2]], |[d_out, q, k, v]| {
-            let kernel = |dq: &mut [f32], dk: &mut [f32], dv: &mut [f32]| {
-                let outs =
-                    [(dq, q), (dk, k), (dv, v)].map(|(out, like)| MatMut::new(out, like.rows(), like.cols()));
-                cpu::backward(isa, &spec, outs, d_out, [q, k, v]);
-            };
-            dq.write(|dq| dk.write(|dk| dv.write(|dv| kernel(dq, dk, dv))))??
-        })?;
-        Ok([dq, dk, dv])
-    }))
+    Ok(tape.output(inputs.each_ref(), out, move |d_out| backward(&spec, values.each_ref(), kept, &d_out)))
+}
+
+/// `kept` is what the CUDA kernel needs of its forward pass: the output, and the softmax's denominators.
+fn backward(
+    spec: &Attention,
+    inputs: [&Value; 3],
+    kept: Option<[Value; 2]>,
+    d_out: &Value,
+) -> Result<[Value; 3]> {
+    let place = d_out.place();
+    let scratch = || try_map(inputs, |input| Value::scratch(place, input.shape()));
+    match (form_for(place, spec), kept) {
+        (Form::Cpu { isa, .. }, _) => {
+            let [dq, dk, dv] = scratch()?;
+            with_mats([d_out, inputs[0], inputs[1], inputs[2]], |[d_out, q, k, v]| {
+                let kernel = |dq: &mut [f32], dk: &mut [f32], dv: &mut [f32]| {
+                    let outs = [(dq, q), (dk, k), (dv, v)]
+                        .map(|(out, like)| MatMut::new(out, like.rows(), like.cols()));
+                    cpu::backward(*isa, spec, outs, d_out, [q, k, v]);
+                };
+                dq.write(|dq| dk.write(|dk| dv.write(|dv| kernel(dq, dk, dv))))??
+            })?;
+            Ok([dq, dk, dv])
+        }
+        (Form::Gpu(gpu), Some([out, log_sums])) => {
+            let ([dq, dk, dv], means) = (scratch()?, Value::scratch_as(place, log_sums.shape(), DType::F32)?);
+            let (outs, kept) = ([&dq, &dk, &dv, &means], [d_out, &out, &log_sums]);
+            gpu.attend_backward(
+                spec,
+                outs.map(Value::tensor),
+                kept.map(Value::tensor),
+                inputs.map(Value::tensor),
+            )?;
+            Ok([dq, dk, dv])
+        }
+        _ => portable::backward(inputs, d_out, |inputs| reference(spec, inputs)),
+    }
 }
 
 /// The portable form. It holds a segment's scores whole.

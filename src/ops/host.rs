@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::{Deref, Range};
 
-use candle_core::{CpuStorage, InplaceOp1, Layout, Storage, Tensor, WithDType};
+use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Storage, Tensor, WithDType};
 
 use crate::error::{Error, Result};
 use crate::kernels::cpu::Mat;
@@ -32,6 +32,15 @@ impl<'a> Locked<'a> {
         match &**self.storage {
             Storage::Cpu(storage) => Ok(&storage.as_slice()?[self.range.clone()]),
             _ => Err(Error::failure("a CPU kernel got a tensor of another device")),
+        }
+    }
+
+    /// Of a tensor of floats.
+    pub fn bytes(&self) -> Result<&[u8]> {
+        match self.tensor.dtype() {
+            DType::F16 => self.slice::<half::f16>().map(bytemuck::cast_slice),
+            DType::BF16 => self.slice::<half::bf16>().map(bytemuck::cast_slice),
+            _ => self.slice::<f32>().map(bytemuck::cast_slice),
         }
     }
 

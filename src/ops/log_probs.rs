@@ -1,23 +1,27 @@
 //! The head: from hidden states to the log-probabilities of their targets, never holding all logits.
 
-use candle_core::{D, Tensor};
+use candle_core::{D, DType, Tensor};
 
 use super::product::{Left, sum};
 use super::value::with_mats;
 use super::weight::RowRange;
-use super::{Form, Value, Weight};
+use super::{Form, Operation, Value, Weight};
 use crate::error::Result;
 use crate::kernels::cpu::matmul::{self, IntegerRows, Right, Rows, Start, Term};
 use crate::kernels::cpu::rowwise::{RunningSoftmax, absorb_logits};
 use crate::kernels::cpu::{Isa, Mat, MatMut};
+use crate::kernels::cuda::Gpu;
 
-/// The fused form takes the vocabulary in parts, and so reads the head once whatever the batch.
+/// The CPU's form takes the vocabulary in parts, and so reads the head once whatever the batch.
 pub(super) const VOCABULARY_PART: usize = 1536;
 /// The portable form takes the tokens in parts.
 pub(super) const TOKEN_PART: usize = 128;
+/// So does the GPU's. With fewer rows, a product waits for the head's bytes instead of computing.
+pub(super) const GPU_TOKEN_PART: usize = 512;
 
 pub struct LogProbs {
-    pub values: Vec<f32>,
+    /// [tokens, 1], in f32.
+    pub values: Value,
     /// Each token's gradient of its value by its hidden state, [tokens, channels]. A loss that is a
     /// function of the values has only to scale these rows.
     pub gradients: Option<Value>,
@@ -36,8 +40,10 @@ pub fn target_log_probs(
 ) -> Result<LogProbs> {
     let place = hidden.place();
     place.expect_same("the head", head.place())?;
-    let Form::Cpu { isa, integers } = place.form() else {
-        return reference(hidden, head, targets, with_gradients);
+    let (isa, integers) = match place.form(Operation::Head) {
+        Form::Portable => return reference(hidden, head, targets, with_gradients),
+        Form::Gpu(gpu) => return on_gpu(gpu, hidden, head, targets, with_gradients),
+        Form::Cpu { isa, integers } => (*isa, *integers),
     };
     let [tokens, channels] = hidden.shape();
     let logits = Value::scratch(place, [tokens, VOCABULARY_PART])?;
@@ -47,7 +53,40 @@ pub fn target_log_probs(
     let values = with_mats([hidden], |[hidden]| {
         logits.write(|logits| gradients.write(|gradients| fused.run(hidden, logits, gradients)))?
     })?;
+    let values = Value::from_vec(place, values, [tokens, 1])?;
     Ok(LogProbs { values, gradients: with_gradients.then_some(gradients) })
+}
+
+fn on_gpu(
+    gpu: &Gpu,
+    hidden: &Value,
+    head: &Weight,
+    targets: &[u32],
+    with_gradients: bool,
+) -> Result<LogProbs> {
+    let (place, tokens) = (hidden.place(), targets.len());
+    let part_shape = [tokens.min(GPU_TOKEN_PART), head.shape()[0]];
+    let (head, targets) = (head.expanded()?, gpu.upload(targets)?);
+    let values = Value::scratch_as(place, [tokens, 1], DType::F32)?;
+    let logits = Value::scratch_as(place, part_shape, DType::F32)?;
+    let wanted = |shape| with_gradients.then(|| Value::scratch(place, shape)).transpose();
+    let (d_logits, gradients) = (wanted(part_shape)?, wanted(hidden.shape())?);
+    // It lifts probabilities down to 1e-8 above f16's subnormals.
+    let magnify = 4096.0;
+    for first in (0..tokens).step_by(GPU_TOKEN_PART) {
+        let count = GPU_TOKEN_PART.min(tokens - first);
+        let (these, top) =
+            (|all: &Tensor| all.narrow(0, first, count), |part: &Value| part.tensor().narrow(0, 0, count));
+        let (logits, d_logits) = (top(&logits)?, d_logits.as_ref().map(top).transpose()?);
+        gpu.multiply(&logits, false, [(&these(hidden.tensor())?, false), (head.tensor(), true)], 1.0)?;
+        let gradient = (d_logits.as_ref(), place.dtype());
+        gpu.target_log_probs(&these(values.tensor())?, gradient, [&logits, &these(&targets)?], magnify)?;
+        if let (Some(d_logits), Some(gradients)) = (d_logits, &gradients) {
+            let factors = [(&d_logits, false), (head.tensor(), false)];
+            gpu.multiply(&these(gradients.tensor())?, false, factors, magnify.recip())?;
+        }
+    }
+    Ok(LogProbs { values, gradients })
 }
 
 struct Fused<'a> {
@@ -107,18 +146,18 @@ fn reference(hidden: &Value, head: &Weight, targets: &[u32], with_gradients: boo
     let head = head.expand()?;
     let (mut values, mut gradients) = (Vec::new(), Vec::new());
     for (index, targets) in targets.chunks(TOKEN_PART).enumerate() {
-        let states = hidden.tensor().narrow(0, index * TOKEN_PART, targets.len())?;
+        let states = hidden.tensor().narrow(0, index * TOKEN_PART, targets.len())?.to_dtype(DType::F32)?;
         // Starting the graph at the logits spares autograd the head's own gradient.
         let logits = candle_core::Var::from_tensor(&states.matmul(&head.t()?)?)?;
         let shifted = logits.broadcast_sub(&logits.max_keepdim(D::Minus1)?.detach())?;
         let chosen = shifted.gather(&Tensor::new(targets, head.device())?.unsqueeze(1)?, 1)?;
         let log_probs = (chosen - shifted.exp()?.sum_keepdim(D::Minus1)?.log()?)?;
-        values.push(log_probs.flatten_all()?.detach());
+        values.push(log_probs.detach());
         if with_gradients && let Some(d_logits) = log_probs.sum_all()?.backward()?.get(&logits) {
             gradients.push(d_logits.matmul(&head)?.detach());
         }
     }
     let gradients =
-        with_gradients.then(|| Value::adopt(hidden.place(), Tensor::cat(&gradients, 0)?)).transpose()?;
-    Ok(LogProbs { values: Tensor::cat(&values, 0)?.to_vec1()?, gradients })
+        with_gradients.then(|| Value::rounded(hidden.place(), &Tensor::cat(&gradients, 0)?)).transpose()?;
+    Ok(LogProbs { values: Value::adopt(hidden.place(), Tensor::cat(&values, 0)?)?, gradients })
 }

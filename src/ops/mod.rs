@@ -1,12 +1,15 @@
 //! Each operation's forward and backward pass, on values that know their place.
 //!
 //! An operation has a portable form of plain candle operations, differentiated by candle itself, and
-//! a fused form with a backward pass written by hand. The tests hold the second to the first.
+//! fused forms with a backward pass written by hand. `check` holds the fused forms to the portable one.
 
-pub mod adamw;
+mod adamw;
 mod attention;
+pub mod check;
 mod host;
 mod log_probs;
+mod memory;
+mod pages;
 mod place;
 mod portable;
 mod product;
@@ -18,11 +21,12 @@ mod tests;
 mod value;
 mod weight;
 
+pub use adamw::AdamW;
 pub use attention::attend;
 pub use log_probs::{logits, target_log_probs};
-pub use place::{Form, Place};
+pub use place::{Form, Operation, Place};
 pub use project::{Lora, Projection, project, project_onto};
-pub use rowwise::{Rotation, rms_norm, rotate, scale_rows, select_rows, swiglu};
+pub use rowwise::{Normalizer, Rotation, activate, normalize, rotate, scale_rows, select_rows};
 pub use tape::{Deferred, Recording, Tape, Var};
-pub use value::{Parameter, Value};
+pub use value::{Parameter, Stash, Value};
 pub use weight::{Format, Weight};

@@ -1,15 +1,18 @@
-//! A device as the operations see it: its threads, its kernels, its reusable buffers and its memory account.
+//! A device as the operations see it: its threads or its stream, its kernels and its storage type.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device};
 
+use super::memory::Memory;
 use crate::error::{Error, Result};
 use crate::kernels::cpu::Isa;
+use crate::kernels::cuda::{Card, Gpu};
 
 /// Which form of the operations a place runs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 pub enum Form {
     Portable,
     /// With `integers`, products with frozen weights are done in 16-bit integers.
@@ -17,6 +20,7 @@ pub enum Form {
         isa: Isa,
         integers: bool,
     },
+    Gpu(Arc<Gpu>),
 }
 
 impl Form {
@@ -27,13 +31,26 @@ impl Form {
     }
 }
 
-impl fmt::Display for Form {
+/// What has a fused form, and can do without it. An operation uses only those before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    /// Adding, scaling, selecting and dropping out rows.
+    Rows,
+    Norm,
+    Rope,
+    Activation,
+    Expand,
+    Quantize,
+    Product,
+    Attention,
+    Head,
+    Optimizer,
+}
+
+impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Portable => write!(f, "portable forms in f32"),
-            Self::Cpu { isa, integers: true } => write!(f, "{} kernels in 16-bit integers", isa.name()),
-            Self::Cpu { isa, integers: false } => write!(f, "{} kernels in f32", isa.name()),
-        }
+        f.pad(&format!("{self:?}").to_lowercase())
     }
 }
 
@@ -42,63 +59,98 @@ pub struct Place(Arc<Shared>);
 
 struct Shared {
     name: String,
-    device: Device,
+    /// Whatever the form.
+    card: Option<Arc<Gpu>>,
     form: Form,
-    threads: rayon::ThreadPool,
+    dtype: DType,
+    /// A bit for each operation that runs in its portable form instead.
+    distrusted: AtomicU32,
+    threads: Arc<rayon::ThreadPool>,
     memory: Mutex<Memory>,
-}
-
-#[derive(Default)]
-struct Memory {
-    held_bytes: usize,
-    peak_bytes: usize,
-    idle: Vec<Idle>,
-}
-
-struct Idle {
-    buffer: Tensor,
-    used_since_trim: bool,
-}
-
-impl Memory {
-    fn hold(&mut self, bytes: usize) {
-        self.held_bytes += bytes;
-        self.peak_bytes = self.peak_bytes.max(self.held_bytes);
-    }
-
-    fn release_idle(&mut self, unwanted: impl Fn(&Idle) -> bool) {
-        let released = self.idle.extract_if(.., |idle| unwanted(idle));
-        self.held_bytes -= released.map(|idle| bytes_of(&idle.buffer)).sum::<usize>();
-    }
-}
-
-pub(super) fn bytes_of(tensor: &Tensor) -> usize {
-    tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
 impl Place {
     /// With no number of `threads`, it takes `RAYON_NUM_THREADS`, else the process's CPU allowance.
-    pub fn cpu(index: usize, threads: Option<usize>, form: Form) -> Result<Self> {
-        let threads = rayon::ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0)).build();
-        let threads = threads.map_err(|error| Error::failure(format!("cannot start threads: {error}")))?;
-        let name = format!("cpu:{index}");
-        Ok(Self(Arc::new(Shared { name, device: Device::Cpu, form, threads, memory: Mutex::default() })))
+    /// Only the portable form takes a `dtype` other than f32.
+    pub fn cpu(index: usize, threads: Option<usize>, form: Form, dtype: DType) -> Result<Self> {
+        Ok(Self::new(format!("cpu:{index}"), None, form, dtype, start_threads(threads)?))
+    }
+
+    pub fn cuda(index: usize, gpu: Gpu, fused: bool, dtype: DType) -> Result<Self> {
+        let gpu = Arc::new(gpu);
+        let form = if fused { Form::Gpu(gpu.clone()) } else { Form::Portable };
+        Ok(Self::new(format!("cuda:{index}"), Some(gpu), form, dtype, start_threads(None)?))
+    }
+
+    fn new(
+        name: String,
+        card: Option<Arc<Gpu>>,
+        form: Form,
+        dtype: DType,
+        threads: Arc<rayon::ThreadPool>,
+    ) -> Self {
+        let (distrusted, memory) = Default::default();
+        Self(Arc::new(Shared { name, card, form, dtype, distrusted, threads, memory }))
+    }
+
+    /// The same device in another form or type, with an account of its own.
+    pub fn variant(&self, form: Form, dtype: DType) -> Self {
+        Self::new(self.0.name.clone(), self.0.card.clone(), form, dtype, self.0.threads.clone())
+    }
+
+    /// The CPU's portable forms, in this place's type: what its results are held to.
+    pub fn reference(&self) -> Self {
+        Self::new("cpu:0".to_owned(), None, Form::Portable, self.dtype(), self.0.threads.clone())
     }
 
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    pub fn form(&self) -> Form {
-        self.0.form
+    pub fn card(&self) -> Option<&Card> {
+        self.0.card.as_deref().map(Gpu::card)
     }
 
-    pub fn threads(&self) -> usize {
-        self.0.threads.current_num_threads()
+    pub fn is_gpu(&self) -> bool {
+        self.0.card.is_some()
+    }
+
+    /// How activations are stored.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The form of the operations that are trusted.
+    pub fn fused_form(&self) -> &Form {
+        &self.0.form
+    }
+
+    pub fn form(&self, operation: Operation) -> &Form {
+        let is_trusted = self.0.distrusted.load(Ordering::Relaxed) & 1 << operation as u32 == 0;
+        if is_trusted { &self.0.form } else { &Form::Portable }
+    }
+
+    /// From now on, `operation` runs in its portable form.
+    pub fn distrust(&self, operation: Operation) {
+        self.0.distrusted.fetch_or(1 << operation as u32, Ordering::Relaxed);
+    }
+
+    /// The card, where its kernels and its queue of copies are in use.
+    pub(super) fn gpu(&self) -> Option<&Gpu> {
+        if let Form::Gpu(gpu) = &self.0.form { Some(gpu) } else { None }
+    }
+
+    /// Whether values can wait in host memory, to spare the device's.
+    pub fn can_offload(&self) -> bool {
+        self.gpu().is_some()
     }
 
     pub(super) fn device(&self) -> &Device {
-        &self.0.device
+        self.0.card.as_ref().map_or(&Device::Cpu, |gpu| gpu.device())
+    }
+
+    pub(super) fn memory(&self) -> &Mutex<Memory> {
+        &self.0.memory
     }
 
     /// Runs `work` on this place's threads. Entering costs a wake-up, so enter once for many operations.
@@ -106,75 +158,39 @@ impl Place {
         self.0.threads.install(work)
     }
 
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Fails unless `other` is this place, as a GPU would.
     pub(super) fn expect_same(&self, operation: &str, other: &Self) -> Result<()> {
-        if Arc::ptr_eq(&self.0, &other.0) {
+        if self.is(other) {
             return Ok(());
         }
         Err(Error::failure(format!("{operation} mixes values on {} and on {}", self.name(), other.name())))
     }
 
-    /// The most that weights, activations and buffers have taken at once.
-    pub fn peak_bytes(&self) -> usize {
-        self.memory().peak_bytes
-    }
-
-    /// Frees the buffers that were not used since the last call. Batches differ in size, and without
-    /// this a set of buffers would pile up for each.
-    pub fn trim(&self) {
-        let mut memory = self.memory();
-        memory.release_idle(|idle| !idle.used_since_trim);
-        memory.idle.iter_mut().for_each(|idle| idle.used_since_trim = false);
-    }
-
-    fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.0.memory.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Enters `bytes` in the account until the lease ends.
-    pub fn charge(&self, bytes: usize) -> Lease {
-        self.memory().hold(bytes);
-        Lease { place: self.clone(), held: Held::Bytes(bytes) }
-    }
-
-    /// A flat f32 buffer of at least `len` elements, with any contents.
-    pub(super) fn lend(&self, len: usize) -> Result<(Tensor, Lease)> {
-        let mut memory = self.memory();
-        let sizes = memory.idle.iter().map(|idle| idle.buffer.elem_count()).enumerate();
-        // Of equal fits, the last returned is likeliest to be in the cache.
-        let best =
-            sizes.rev().filter(|(_, size)| (len..=2 * len).contains(size)).min_by_key(|(_, size)| *size);
-        let buffer = match best {
-            Some((index, _)) => memory.idle.remove(index).buffer,
-            None => {
-                // Buffers left from a smaller batch will not be wanted before this one ends.
-                memory.release_idle(|idle| !idle.used_since_trim && idle.buffer.elem_count() < len);
-                let buffer = Tensor::zeros(len, DType::F32, self.device())?;
-                memory.hold(bytes_of(&buffer));
-                buffer
-            }
-        };
-        Ok((buffer.clone(), Lease { place: self.clone(), held: Held::Buffer(buffer) }))
-    }
-}
-
-/// A claim on a place's memory, given back when dropped.
-pub struct Lease {
-    pub(super) place: Place,
-    held: Held,
-}
-
-enum Held {
-    Bytes(usize),
-    Buffer(Tensor),
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let mut memory = self.place.memory();
-        match &self.held {
-            Held::Bytes(bytes) => memory.held_bytes -= bytes,
-            Held::Buffer(buffer) => memory.idle.push(Idle { buffer: buffer.clone(), used_since_trim: true }),
+    /// "2 threads", or the card's name.
+    pub fn hardware(&self) -> String {
+        match (self.card(), self.0.threads.current_num_threads()) {
+            (Some(card), _) => format!("{} (sm_{})", card.name, card.capability),
+            (None, 1) => "1 thread".to_owned(),
+            (None, threads) => format!("{threads} threads"),
         }
     }
+
+    pub fn kernels(&self) -> String {
+        let dtype = self.dtype().as_str();
+        match self.0.form {
+            Form::Portable => format!("portable forms in {dtype}"),
+            Form::Cpu { isa, integers: true } => format!("{} kernels in 16-bit integers", isa.name()),
+            Form::Cpu { isa, integers: false } => format!("{} kernels in f32", isa.name()),
+            Form::Gpu(_) => format!("CUDA kernels in {dtype}"),
+        }
+    }
+}
+
+fn start_threads(count: Option<usize>) -> Result<Arc<rayon::ThreadPool>> {
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(count.unwrap_or(0)).build();
+    threads.map(Arc::new).map_err(|error| Error::failure(format!("cannot start threads: {error}")))
 }

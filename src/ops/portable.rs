@@ -1,4 +1,6 @@
 //! Runs portable forms, and differentiates them with candle's autograd.
+//!
+//! They compute in f32, and round their results to the place's storage type.
 
 use candle_core::Tensor;
 
@@ -9,7 +11,7 @@ pub fn forward<const N: usize>(
     inputs: [&Value; N],
     form: impl FnOnce([&Tensor; N]) -> candle_core::Result<Tensor>,
 ) -> Result<Value> {
-    Value::adopt(inputs[0].place(), form(inputs.map(Value::tensor))?)
+    Value::rounded(inputs[0].place(), &form(try_map(inputs, Value::widened)?.each_ref())?)
 }
 
 /// The gradients of `form`'s inputs, given that of its output.
@@ -18,11 +20,11 @@ pub fn backward<const N: usize>(
     d_out: &Value,
     form: impl FnOnce([&Tensor; N]) -> candle_core::Result<Tensor>,
 ) -> Result<[Value; N]> {
-    let variables = try_map(inputs, |input| Ok(candle_core::Var::from_tensor(input.tensor())?))?;
+    let variables = try_map(inputs, |input| Ok(candle_core::Var::from_tensor(&input.widened()?)?))?;
     let variables = variables.each_ref().map(candle_core::Var::as_tensor);
-    let mut gradients = (form(variables)? * d_out.tensor())?.sum_all()?.backward()?;
+    let mut gradients = (form(variables)? * d_out.widened()?)?.sum_all()?.backward()?;
     try_map(variables, |variable| match gradients.remove(variable) {
-        Some(gradient) => Value::adopt(d_out.place(), gradient),
+        Some(gradient) => Value::rounded(d_out.place(), &gradient),
         None => Err(Error::failure("a portable form dropped a gradient")),
     })
 }

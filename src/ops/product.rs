@@ -6,10 +6,11 @@ use candle_core::Tensor;
 
 use super::host::Locked;
 use super::weight::LockedWeight;
-use super::{Form, Place, Value, Weight};
+use super::{Form, Operation, Place, Value, Weight};
 use crate::error::Result;
 use crate::kernels::cpu::matmul::{self, IntegerRows, Start};
-use crate::kernels::cpu::{Isa, MatMut};
+use crate::kernels::cpu::{Isa, Mat, MatMut};
+use crate::kernels::cuda::Gpu;
 use crate::quant::{Matrix, Values};
 
 /// A left factor. It keeps its integer form, so that several products round it once.
@@ -87,50 +88,75 @@ impl Term<'_> {
     fn portable(&self) -> Result<Tensor> {
         let oriented = |tensor: Tensor, transposed| if transposed { tensor.t() } else { Ok(tensor) };
         let right = match self.right {
-            Right::Value(value) => value.tensor().clone(),
+            Right::Value(value) => value.widened()?,
             Right::Frozen(weight) => weight.expand()?,
         };
-        let left = oriented(self.left.value.tensor().clone(), self.left.transposed)?;
+        let left = oriented(self.left.value.widened()?, self.left.transposed)?;
         Ok((left.matmul(&oriented(right, self.transposed)?)? * f64::from(self.scale))?)
     }
 }
 
 /// `start + Σ terms`, of which there is at least one.
 pub fn sum(start: Option<&Value>, terms: &[Term]) -> Result<Value> {
-    let place = terms[0].left.value.place();
-    check_places(place, start, terms)?;
-    let Form::Cpu { isa, integers } = place.form() else {
-        return Value::adopt(place, portable_sum(start, terms)?);
-    };
-    let out = Value::scratch(place, terms[0].shape())?;
-    let start = start.map(|start| Locked::new(start.tensor())).transpose()?;
-    let start = start.as_ref().map_or(Ok(Start::Zero), |start| start.mat().map(Start::Copy))?;
-    fused(isa, integers, &out, start, terms)?;
-    Ok(out)
+    sum_with_bias(start, None, terms)
 }
 
-/// Adds `term` to `out` in place.
-pub fn accumulate(out: &Value, term: Term) -> Result<()> {
-    check_places(out.place(), None, &[term])?;
-    match out.place().form() {
-        Form::Portable => Ok(out.tensor().slice_set(&portable_sum(Some(out), &[term])?, 0, 0)?),
-        Form::Cpu { isa, integers } => fused(isa, integers, out, Start::Kept, &[term]),
+/// `bias` is one row of f32, which is added to every row.
+pub fn sum_with_bias(start: Option<&Value>, bias: Option<&Value>, terms: &[Term]) -> Result<Value> {
+    let place = terms[0].left.value.place();
+    check_places(place, [start, bias], terms)?;
+    match place.form(Operation::Product) {
+        Form::Portable => Value::rounded(place, &portable_sum([start, bias], terms)?),
+        Form::Cpu { isa, integers } => {
+            let out = Value::scratch(place, terms[0].shape())?;
+            let start = start.map(|start| Locked::new(start.tensor())).transpose()?;
+            let start = start.as_ref().map_or(Ok(Start::Zero), |start| start.mat().map(Start::Copy))?;
+            on_cpu(*isa, *integers, &out, (start, bias), terms).map(|()| out)
+        }
+        Form::Gpu(gpu) => {
+            let (out, has_start) = (Value::scratch(place, terms[0].shape())?, start.or(bias).is_some());
+            if has_start {
+                gpu.add(out.tensor(), [start, None, bias].map(|addend| addend.map(Value::tensor)))?;
+            }
+            on_gpu(gpu, &out, has_start, terms).map(|()| out)
+        }
     }
 }
 
-fn check_places(place: &Place, start: Option<&Value>, terms: &[Term]) -> Result<()> {
-    let factors = terms.iter().flat_map(|term| [term.left.value.place(), term.right.place_and_shape().0]);
-    factors.chain(start.map(Value::place)).try_for_each(|other| place.expect_same("a product", other))
+/// Adds `term` to `out`, which is f32, in place.
+pub fn accumulate(out: &Value, term: Term) -> Result<()> {
+    check_places(out.place(), [None; 2], &[term])?;
+    match out.place().form(Operation::Product) {
+        Form::Portable => out.assign(&portable_sum([Some(out), None], &[term])?),
+        Form::Cpu { isa, integers } => on_cpu(*isa, *integers, out, (Start::Kept, None), &[term]),
+        Form::Gpu(gpu) => on_gpu(gpu, out, true, &[term]),
+    }
 }
 
-fn portable_sum(start: Option<&Value>, terms: &[Term]) -> Result<Tensor> {
-    let total = terms[1..]
-        .iter()
-        .try_fold(terms[0].portable()?, |total, term| -> Result<_> { Ok((total + term.portable()?)?) })?;
-    Ok(match start {
-        Some(start) => (total + start.tensor())?,
-        None => total,
-    })
+fn check_places(place: &Place, addends: [Option<&Value>; 2], terms: &[Term]) -> Result<()> {
+    let factors = terms.iter().flat_map(|term| [term.left.value.place(), term.right.place_and_shape().0]);
+    let mut places = factors.chain(addends.into_iter().flatten().map(Value::place));
+    places.try_for_each(|other| place.expect_same("a product", other))
+}
+
+fn portable_sum(addends: [Option<&Value>; 2], terms: &[Term]) -> Result<Tensor> {
+    let mut parts =
+        terms[1..].iter().map(Term::portable).chain(addends.into_iter().flatten().map(Value::widened));
+    parts.try_fold(terms[0].portable()?, |total, part| Ok(total.broadcast_add(&part?)?))
+}
+
+fn on_gpu(gpu: &Gpu, out: &Value, has_start: bool, terms: &[Term]) -> Result<()> {
+    // The adapters' terms are last in the list. Done first, they are not rounded at the size of the whole
+    // sum, and reading them back is hidden behind the large product.
+    for (done, term) in terms.iter().rev().enumerate() {
+        let right = match term.right {
+            Right::Value(value) => value.clone(),
+            Right::Frozen(weight) => weight.expanded()?,
+        };
+        let factors = [(term.left.value.tensor(), term.left.transposed), (right.tensor(), term.transposed)];
+        gpu.multiply(out.tensor(), has_start || done > 0, factors, term.scale)?;
+    }
+    Ok(())
 }
 
 enum LockedRight<'a> {
@@ -154,7 +180,13 @@ impl<'a> LockedRight<'a> {
     }
 }
 
-fn fused(isa: Isa, integers: bool, out: &Value, start: Start, terms: &[Term]) -> Result<()> {
+fn on_cpu(
+    isa: Isa,
+    integers: bool,
+    out: &Value,
+    (start, bias): (Start, Option<&Value>),
+    terms: &[Term],
+) -> Result<()> {
     let lefts = terms.iter().map(|term| Locked::new(term.left.value.tensor())).collect::<Result<Vec<_>>>()?;
     let rights = terms.iter().map(|term| LockedRight::new(term.right)).collect::<Result<Vec<_>>>()?;
     let rights = rights.iter().map(LockedRight::matrix).collect::<Result<Vec<_>>>()?;
@@ -174,5 +206,11 @@ fn fused(isa: Isa, integers: bool, out: &Value, start: Start, terms: &[Term]) ->
         kernel_terms.push(matmul::Term { left, right, scale: term.scale });
     }
     let [rows, cols] = out.shape();
+    // A bias is one more term: a column of ones times its row.
+    let (ones, bias) =
+        (vec![1.0; bias.map_or(0, |_| rows)], bias.map(|bias| Locked::new(bias.tensor())).transpose()?);
+    let bias = bias.as_ref().map(Locked::mat).transpose()?;
+    let biased = |bias| matmul::Term::float(Mat::new(&ones, rows, 1), matmul::Right::Straight(bias), 1.0);
+    kernel_terms.extend(bias.as_ref().map(|bias| biased(bias)));
     out.write(|out| matmul::multiply(isa, MatMut::new(out, rows, cols), start, &kernel_terms))
 }

@@ -1,7 +1,7 @@
 //! Linear layers with adapters: `y = x·Wᵀ + bias + scale × dropout(x)·Aᵀ·Bᵀ`. `W` gets no gradient.
 
 use super::portable::try_map;
-use super::product::{Left, accumulate, sum};
+use super::product::{Left, accumulate, sum, sum_with_bias};
 use super::rowwise::{add, drop_out};
 use super::{Deferred, Parameter, Tape, Value, Var, Weight};
 use crate::error::Result;
@@ -18,7 +18,7 @@ pub struct Lora {
 impl Lora {
     /// What it adds to its layer's weight: `scale × B·A`.
     pub fn delta(&self) -> Result<Value> {
-        sum(None, &[Left::new(&self.b.value).times(&self.a.value).scaled(self.scale)])
+        sum(None, &[Left::new(self.b.operand()).times(self.a.operand()).scaled(self.scale)])
     }
 }
 
@@ -41,7 +41,7 @@ pub fn project<'a, const N: usize>(
 ) -> Result<[Var; N]> {
     let layers = try_map(layers, |layer| Started::new(layer, &x.value))?;
     let left = Left::new(&x.value);
-    let values = try_map(layers.each_ref(), |layer| layer.finish(&x.value, &left, None))?;
+    let values = try_map(layers.each_ref(), |layer| layer.finish(&left, None))?;
     let (trains, input) = (layers.iter().any(|layer| layer.reduced.is_some()), x.clone());
     let slots: [_; N] = tape.push([x], trains, move |d_outs| Ok([backward(&input, &layers, &d_outs)?]));
     Ok(std::array::from_fn(|index| Var { value: values[index].clone(), slot: slots[index] }))
@@ -62,7 +62,7 @@ pub fn project_onto<'a>(
         Ok([dx, Some(d_residual)])
     });
     let (x, residual) = (x.value.clone(), residual.value.clone());
-    Ok(Deferred { slot, compute: Box::new(move || started.finish(&x, &Left::new(&x), Some(&residual))) })
+    Ok(Deferred { slot, compute: Box::new(move || started.finish(&Left::new(&x), Some(&residual))) })
 }
 
 /// A layer with the one product that its backward pass needs: `dropout(x)·Aᵀ`, [tokens, rank].
@@ -75,25 +75,18 @@ struct Started<'a> {
 impl<'a> Started<'a> {
     fn new(layer: Projection<'a>, x: &Value) -> Result<Self> {
         let Some(lora) = layer.lora else { return Ok(Self { layer, reduced: None }) };
-        let reduced = sum(None, &[Left::new(&drop_out(x, layer.dropout)?).times_transposed(&lora.a.value)])?;
+        let reduced =
+            sum(None, &[Left::new(&drop_out(x, layer.dropout)?).times_transposed(lora.a.operand())])?;
         Ok(Self { layer, reduced: Some((lora, reduced)) })
     }
 
-    fn finish(&self, x: &Value, left: &Left<'_>, residual: Option<&Value>) -> Result<Value> {
-        let tokens = x.shape()[0];
-        let ones = self
-            .layer
-            .bias
-            .map(|_| Value::from_vec(x.place(), vec![1.0; tokens], [tokens, 1]))
-            .transpose()?;
-        let ones = ones.as_ref().map(Left::new);
+    fn finish(&self, left: &Left<'_>, residual: Option<&Value>) -> Result<Value> {
         let reduced = self.reduced.as_ref().map(|(lora, reduced)| (lora, Left::new(reduced)));
         let mut terms = vec![left.times_transposed(self.layer.weight)];
-        terms.extend(ones.as_ref().zip(self.layer.bias).map(|(ones, bias)| ones.times(bias)));
         terms.extend(
-            reduced.iter().map(|(lora, left)| left.times_transposed(&lora.b.value).scaled(lora.scale)),
+            reduced.iter().map(|(lora, left)| left.times_transposed(lora.b.operand()).scaled(lora.scale)),
         );
-        sum(residual, &terms)
+        sum_with_bias(residual, self.layer.bias, &terms)
     }
 }
 
@@ -104,16 +97,17 @@ fn backward(x: &Var, layers: &[Started], d_outs: &[Value]) -> Result<Option<Valu
     for (Started { layer, reduced }, d_out) in layers.iter().zip(d_outs) {
         let Some((lora, reduced)) = reduced else { continue };
         accumulate(&lora.b.gradient, Left::transposed(d_out).times(reduced).scaled(lora.scale))?;
-        let d_reduced = sum(None, &[Left::new(d_out).times(&lora.b.value).scaled(lora.scale)])?;
+        let d_reduced = sum(None, &[Left::new(d_out).times(lora.b.operand()).scaled(lora.scale)])?;
         accumulate(
             &lora.a.gradient,
             Left::transposed(&d_reduced).times(&drop_out(&x.value, layer.dropout)?),
         )?;
         if layer.dropout.is_none() {
-            plain.push((d_reduced, &lora.a.value));
+            plain.push((d_reduced, lora.a.operand()));
         } else if x.slot.is_some() {
             // The mask comes after the product, which therefore cannot join the sum below.
-            let share = drop_out(&sum(None, &[Left::new(&d_reduced).times(&lora.a.value)])?, layer.dropout)?;
+            let share =
+                drop_out(&sum(None, &[Left::new(&d_reduced).times(lora.a.operand())])?, layer.dropout)?;
             dropped = Some(dropped.map_or(Ok(share.clone()), |earlier| add(&earlier, &share))?);
         }
     }

@@ -2,16 +2,18 @@
 
 use candle_core::{D, Tensor};
 
-use super::value::{compute, shared_place, with_mats};
-use super::{Form, Tape, Value, Var, portable};
+use super::portable::{self, try_map};
+use super::value::{compute, launch, shared_place, with_mats};
+use super::{Form, Operation, Place, Tape, Value, Var};
 use crate::error::Result;
-use crate::kernels::Dropout;
 use crate::kernels::cpu::rowwise as cpu;
+use crate::kernels::{Activation, Dropout, Norm};
 
 pub(super) fn add(a: &Value, b: &Value) -> Result<Value> {
-    match shared_place("add", [a, b])?.form() {
+    match shared_place("add", [a, b])?.form(Operation::Rows) {
         Form::Portable => portable::forward([a, b], |[a, b]| a + b),
-        Form::Cpu { isa, .. } => compute([a, b], |out, [a, b]| cpu::add(isa, out, a, b)),
+        Form::Cpu { isa, .. } => compute([a, b], |out, [a, b]| cpu::add(*isa, out, a, b)),
+        Form::Gpu(gpu) => launch(a, |out| gpu.add(out, [Some(a.tensor()), Some(b.tensor()), None])),
     }
 }
 
@@ -19,50 +21,89 @@ pub(super) fn add(a: &Value, b: &Value) -> Result<Value> {
 pub(super) fn drop_out(x: &Value, dropout: Option<Dropout>) -> Result<Value> {
     let Some(dropout) = dropout else { return Ok(x.clone()) };
     let [rows, cols] = x.shape();
-    match x.place().form() {
+    match x.place().form(Operation::Rows) {
         Form::Portable => portable::forward([x], |[x]| {
             let factors = (0..rows).flat_map(|row| (0..cols).map(dropout.factors(row)));
             x * Tensor::from_iter(factors, x.device())?.reshape((rows, cols))?
         }),
-        Form::Cpu { isa, .. } => compute([x], |out, [x]| cpu::dropout(isa, out, x, dropout)),
+        Form::Cpu { isa, .. } => compute([x], |out, [x]| cpu::dropout(*isa, out, x, dropout)),
+        Form::Gpu(gpu) => launch(x, |out| gpu.dropout(out, x.tensor(), dropout)),
     }
 }
 
 /// Multiplies each row by its factor.
 pub fn scale_rows(x: &Value, factors: &[f32]) -> Result<Value> {
-    portable::forward([x], |[x]| x.broadcast_mul(&Tensor::new(factors, x.device())?.unsqueeze(1)?))
+    match x.place().form(Operation::Rows) {
+        Form::Gpu(gpu) => launch(x, |out| gpu.scale_rows(out, x.tensor(), factors)),
+        _ => portable::forward([x], |[x]| x.broadcast_mul(&Tensor::new(factors, x.device())?.unsqueeze(1)?)),
+    }
+}
+
+pub(super) fn gather(place: &Place, x: &Tensor, rows: &[u32]) -> Result<Value> {
+    let Form::Gpu(gpu) = place.form(Operation::Rows) else {
+        return Value::rounded(place, &x.index_select(&Tensor::new(rows, x.device())?, 0)?);
+    };
+    let out = Value::scratch(place, [rows.len(), x.dim(1)?])?;
+    gpu.gather(out.tensor(), x, rows).map(|()| out)
 }
 
 /// The rows of `x` numbered `rows`.
-pub fn select_rows(tape: &mut Tape, x: &Var, rows: &[u32]) -> Result<Var> {
-    let (rows, shape) = (Tensor::new(rows, x.value.place().device())?, x.value.shape());
-    let value = portable::forward([&x.value], |[x]| x.index_select(&rows, 0))?;
+pub fn select_rows<'a>(tape: &mut Tape<'a>, x: &Var, rows: &'a [u32]) -> Result<Var> {
+    let (value, shape) = (gather(x.value.place(), x.value.tensor(), rows)?, x.value.shape());
     Ok(tape.output([x], value, move |dy| {
-        let spread =
-            |[dy]: [&Tensor; 1]| Tensor::zeros(&shape, dy.dtype(), dy.device())?.index_add(&rows, dy, 0);
-        Ok([portable::forward([&dy], spread)?])
+        let Form::Gpu(gpu) = dy.place().form(Operation::Rows) else {
+            return Ok([portable::forward([&dy], |[dy]| {
+                Tensor::zeros(&shape, dy.dtype(), dy.device())?.index_add(
+                    &Tensor::new(rows, dy.device())?,
+                    dy,
+                    0,
+                )
+            })?]);
+        };
+        let dx = Value::scratch(dy.place(), shape)?;
+        gpu.scatter(dx.tensor(), dy.tensor(), rows).map(|()| [dx])
     }))
 }
 
-/// `weight` is [1, channels], and frozen.
-pub fn rms_norm<'a>(tape: &mut Tape<'a>, x: &Var, weight: &'a Value, epsilon: f32) -> Result<Var> {
-    let form = shared_place("rms_norm", [&x.value, weight])?.form();
-    let reference = move |[x]: [&Tensor; 1]| {
-        let rms = (x.sqr()?.mean_keepdim(D::Minus1)? + f64::from(epsilon))?.sqrt()?;
-        x.broadcast_div(&rms)?.broadcast_mul(weight.tensor())
+/// A frozen RMSNorm or LayerNorm. Its weight and bias are [1, channels].
+pub struct Normalizer {
+    pub norm: Norm,
+    pub weight: Value,
+    pub bias: Option<Value>,
+}
+
+impl Normalizer {
+    fn reference(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        let x = if self.norm.centred { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x.clone() };
+        let spread = (x.sqr()?.mean_keepdim(D::Minus1)? + f64::from(self.norm.epsilon))?.sqrt()?;
+        let weighted = x.broadcast_div(&spread)?.broadcast_mul(self.weight.tensor())?;
+        self.bias.iter().try_fold(weighted, |weighted, bias| weighted.broadcast_add(bias.tensor()))
+    }
+}
+
+pub fn normalize<'a>(tape: &mut Tape<'a>, x: &Var, layer: &'a Normalizer) -> Result<Var> {
+    let (input, Normalizer { norm, weight, bias }) = (x.value.clone(), layer);
+    let inputs = [&input, weight, bias.as_ref().unwrap_or(weight)];
+    let value = match shared_place("a norm", inputs)?.form(Operation::Norm) {
+        Form::Portable => portable::forward([&input], |[x]| layer.reference(x))?,
+        Form::Cpu { isa, .. } => compute(inputs, |out, [x, weight, shift]| {
+            cpu::normalize(*isa, out, x, weight.row(0), bias.as_ref().map(|_| shift.row(0)), *norm);
+        })?,
+        Form::Gpu(gpu) => launch(&input, |out| {
+            gpu.normalize(out, [input.tensor(), weight.tensor()], bias.as_ref().map(Value::tensor), *norm)
+        })?,
     };
-    let input = x.value.clone();
-    let value = match form {
-        Form::Portable => portable::forward([&input], reference)?,
-        Form::Cpu { isa, .. } => {
-            compute([&input, weight], |out, [x, weight]| cpu::rms_norm(isa, out, x, weight.row(0), epsilon))?
+    Ok(tape.output([x], value, move |dy| {
+        let inputs = [&dy, &input, weight];
+        match dy.place().form(Operation::Norm) {
+            Form::Portable => portable::backward([&input], &dy, |[x]| layer.reference(x)),
+            Form::Cpu { isa, .. } => Ok([compute(inputs, |dx, [dy, x, weight]| {
+                cpu::normalize_backward(*isa, dx, dy, x, weight.row(0), *norm);
+            })?]),
+            Form::Gpu(gpu) => {
+                Ok([launch(&dy, |dx| gpu.normalize_backward(dx, inputs.map(Value::tensor), *norm))?])
+            }
         }
-    };
-    Ok(tape.output([x], value, move |dy| match form {
-        Form::Portable => portable::backward([&input], &dy, reference),
-        Form::Cpu { isa, .. } => Ok([compute([&dy, &input, weight], |dx, [dy, x, weight]| {
-            cpu::rms_norm_backward(isa, dx, dy, x, weight.row(0), epsilon);
-        })?]),
     }))
 }
 
@@ -75,7 +116,7 @@ pub struct Rotation {
 impl Rotation {
     fn apply(&self, x: &Value, direction: f32) -> Result<Value> {
         let inputs = [x, &self.cos, &self.sin];
-        match shared_place("rotate", inputs)?.form() {
+        match shared_place("rotate", inputs)?.form(Operation::Rope) {
             Form::Portable => portable::forward(inputs, |[x, cos, sin]| {
                 let (tokens, half) = cos.dims2()?;
                 let (cos, sin) = (cos.unsqueeze(1)?, (sin * f64::from(direction))?.unsqueeze(1)?);
@@ -86,8 +127,9 @@ impl Rotation {
                 Tensor::cat(&[turned_low, turned_high], 2)?.reshape(x.shape())
             }),
             Form::Cpu { isa, .. } => {
-                compute(inputs, |out, [x, cos, sin]| cpu::rotate(isa, out, x, [cos, sin], direction))
+                compute(inputs, |out, [x, cos, sin]| cpu::rotate(*isa, out, x, [cos, sin], direction))
             }
+            Form::Gpu(gpu) => launch(x, |out| gpu.rotate(out, inputs.map(Value::tensor), direction)),
         }
     }
 }
@@ -97,27 +139,62 @@ pub fn rotate<'a>(tape: &mut Tape<'a>, x: Var, rotation: &'a Rotation) -> Result
     Ok(tape.output([&x], value, |dy| Ok([rotation.apply(&dy, -1.0)?])))
 }
 
-/// `silu(gate) × up`
-pub fn swiglu(tape: &mut Tape, gate: Var, up: Var) -> Result<Var> {
+/// `activation(gate)`, times `up` if there is one.
+pub fn activate(tape: &mut Tape, activation: Activation, gate: Var, up: Option<Var>) -> Result<Var> {
+    // Without an `up`, the gate stands in for it, and is not read as such.
+    let (gated, up) = (up.is_some(), up.unwrap_or_else(|| Var::constant(gate.value.clone())));
     let inputs = [gate.value.clone(), up.value.clone()];
-    let form = shared_place("swiglu", inputs.each_ref())?.form();
-    let reference = |[gate, up]: [&Tensor; 2]| gate.silu()? * up;
-    let value = match form {
-        Form::Portable => portable::forward(inputs.each_ref(), reference)?,
-        Form::Cpu { isa, .. } => {
-            compute(inputs.each_ref(), |out, [gate, up]| cpu::swiglu(isa, out, gate, up))?
+    let opened = move |[gate]: [&Tensor; 1]| match activation {
+        Activation::Silu => gate.silu(),
+        // Spelt out, because candle's own gradients of these have constants of only six digits.
+        Activation::Gelu => (((gate * std::f64::consts::FRAC_1_SQRT_2)?.erf()? + 1.0)? * gate)? * 0.5,
+        Activation::GeluTanh => {
+            let inner =
+                ((gate + ((gate.sqr()? * gate)? * 0.044_715)?)? * std::f64::consts::FRAC_2_PI.sqrt())?;
+            ((inner.tanh()? + 1.0)? * gate)? * 0.5
         }
     };
+    let reference = move |[gate, up]: [&Tensor; 2]| opened([gate])? * up;
+    let value = match shared_place("an activation", inputs.each_ref())?.form(Operation::Activation) {
+        Form::Portable if gated => portable::forward(inputs.each_ref(), reference)?,
+        Form::Portable => portable::forward([&inputs[0]], opened)?,
+        Form::Cpu { isa, .. } => compute(inputs.each_ref(), |out, [gate, up]| {
+            cpu::activate(*isa, out, gate, gated.then_some(up), activation);
+        })?,
+        Form::Gpu(gpu) => launch(&inputs[0], |out| {
+            gpu.activate(out, inputs[0].tensor(), gated.then_some(inputs[1].tensor()), activation)
+        })?,
+    };
     Ok(tape.output([&gate, &up], value, move |dy| {
-        let Form::Cpu { isa, .. } = form else {
-            return portable::backward(inputs.each_ref(), &dy, reference);
-        };
-        let [d_gate, d_up] =
-            [Value::scratch(dy.place(), dy.shape())?, Value::scratch(dy.place(), dy.shape())?];
-        with_mats([&dy, &inputs[0], &inputs[1]], |[dy, gate, up]| {
-            d_gate
-                .write(|d_gate| d_up.write(|d_up| cpu::swiglu_backward(isa, [d_gate, d_up], dy, gate, up)))?
-        })?;
-        Ok([d_gate, d_up])
+        let ([gate, up], scratch) =
+            (&inputs, || try_map([(); 2], |()| Value::scratch(dy.place(), dy.shape())));
+        match dy.place().form(Operation::Activation) {
+            Form::Portable if gated => portable::backward([gate, up], &dy, reference),
+            Form::Portable => {
+                portable::backward([gate], &dy, opened).map(|[d_gate]| [d_gate.clone(), d_gate])
+            }
+            Form::Cpu { isa, .. } => {
+                let [d_gate, d_up] = scratch()?;
+                with_mats([&dy, gate, up], |[dy, gate, up]| {
+                    let kernel = |d_gate: &mut [f32], d_up: &mut [f32]| {
+                        cpu::activate_backward(
+                            *isa,
+                            [d_gate, d_up],
+                            [dy, gate],
+                            gated.then_some(up),
+                            activation,
+                        );
+                    };
+                    d_gate.write(|d_gate| d_up.write(|d_up| kernel(d_gate, d_up)))?
+                })?;
+                Ok([d_gate, d_up])
+            }
+            Form::Gpu(gpu) => {
+                let [d_gate, d_up] = scratch()?;
+                let up = gated.then_some((d_up.tensor(), up.tensor()));
+                gpu.activate_backward([&d_gate, &dy, gate].map(Value::tensor), up, activation)?;
+                Ok([d_gate, d_up])
+            }
+        }
     }))
 }

@@ -68,6 +68,18 @@ impl<'a> Tape<'a> {
         Ok((output, recording))
     }
 
+    /// The output of `forward`, and the gradients of all its inputs.
+    pub(super) fn differentiate<const N: usize>(
+        inputs: [Value; N],
+        d_output: Value,
+        forward: impl FnOnce(&mut Self, [Var; N]) -> Result<Var>,
+    ) -> Result<(Value, Vec<Value>)> {
+        let (mut tape, mut slots) = (Self { recording: true, slots: N, steps: Vec::new() }, 0..);
+        let output = forward(&mut tape, inputs.map(|value| Var { value, slot: slots.next() }))?;
+        let gradients = Recording { tape, output: output.slot }.unwind(d_output)?;
+        Ok((output.value, gradients.into_iter().take(N).flatten().collect()))
+    }
+
     /// Notes an operation. `backward` turns its outputs' gradients into its inputs'; an operation that
     /// `trains` also adds to the gradients of its parameters.
     pub(super) fn push<const IN: usize, const OUT: usize>(
@@ -118,11 +130,15 @@ pub struct Recording<'a> {
 impl Recording<'_> {
     /// Adds to the parameters' gradients, and returns the input's if it was asked for.
     pub fn backward(self, d_output: Value) -> Result<Option<Value>> {
-        let Some(output) = self.output else { return Ok(None) };
+        Ok(self.unwind(d_output)?.swap_remove(0))
+    }
+
+    fn unwind(self, d_output: Value) -> Result<Vec<Option<Value>>> {
         let mut gradients = vec![None; self.tape.slots];
+        let Some(output) = self.output else { return Ok(gradients) };
         gradients[output] = Some(d_output);
         // Each step frees what it saved as soon as it has run.
         self.tape.steps.into_iter().rev().try_for_each(|step| step(&mut gradients))?;
-        Ok(gradients.swap_remove(0))
+        Ok(gradients)
     }
 }

@@ -1,68 +1,49 @@
-//! Every fused form that this machine can run, against the portable form and candle's autograd.
+//! The operations against their references, and the rules of places.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 
-use super::log_probs::{TOKEN_PART, VOCABULARY_PART};
+use super::check::{self, Scope, both_ways, parameter, random, random_f32, token_keys, weight};
 use super::*;
 use crate::error::Result;
-use crate::kernels::cpu::Isa;
-use crate::kernels::cpu::attention::QUERY_BLOCK;
-use crate::kernels::{Attention, Dropout, Segment};
+use crate::kernels::{Dropout, Norm};
 use crate::quant::four_bit::{FP4, NF4};
-use crate::testing::{Expected, assert_close, assert_near, edges, noise};
-
-const EXACT: f32 = 1e-5;
-/// Rounding to 16-bit integers leaves 3e-4 of a typical value.
-const ROUNDED: f32 = 1e-3;
+use crate::testing::{Expected, assert_close, assert_near, places};
 
 fn place(form: Form) -> Place {
-    Place::cpu(0, Some(2), form).unwrap()
+    Place::cpu(0, Some(2), form, DType::F32).unwrap()
 }
 
-fn random(place: &Place, seed: u64, shape: [usize; 2]) -> Value {
-    Value::from_vec(place, noise(seed, shape[0] * shape[1]), shape).unwrap()
-}
-
-fn weight(place: &Place, shape: [usize; 2], format: Format) -> Weight {
-    let source = Tensor::from_vec(noise(9, shape[0] * shape[1]), &shape, &Device::Cpu).unwrap();
-    Weight::new(place, source, format).unwrap()
-}
-
-/// Runs `results` in every form, and compares each list that it returns with the portable form's.
-fn compare_forms(results: impl Fn(&Place) -> Result<Vec<Vec<f32>>> + Sync) {
-    let run = |form| {
-        let place = place(form);
-        // The second run meets buffers that hold the first one's values.
-        place.run(|| results(&place).and_then(|_| results(&place))).unwrap()
-    };
-    let want = run(Form::Portable);
-    for isa in Isa::available() {
-        for (integers, tolerance) in [(false, EXACT), (true, ROUNDED)] {
-            let got = run(Form::Cpu { isa, integers });
-            assert_eq!(got.len(), want.len());
-            got.iter().zip(&want).for_each(|(got, want)| assert_near(got, want, tolerance));
-        }
+fn assert_all_pass(place: &Place, scope: Scope) {
+    for finding in check::run(place, scope) {
+        let label = format!("{}, {}: {}: {finding}", place.name(), place.kernels(), finding.operation);
+        eprintln!("{label}");
+        assert!(finding.passed, "{label}");
     }
 }
 
-/// The output of `forward` on random input, and the input's gradient.
-fn both_ways<'a>(
-    place: &Place,
-    shape: [usize; 2],
-    forward: impl FnOnce(&mut Tape<'a>, Var) -> Result<Deferred<'a>>,
-) -> Result<Vec<Vec<f32>>> {
-    let (output, recording) = Tape::record(random(place, 1, shape), true, forward)?;
-    let output = output.get()?.value;
-    let gradient = recording.backward(random(place, 2, output.shape()))?.unwrap();
-    Ok(vec![output.to_vec()?, gradient.to_vec()?])
+#[test]
+fn every_fused_form_matches_the_portable_one_across_tile_edges() {
+    let fused = places().into_iter().filter(|place| !matches!(place.fused_form(), Form::Portable));
+    fused.for_each(|place| assert_all_pass(&place, Scope::Thorough));
 }
 
-fn plain(weight: &Weight) -> Projection<'_> {
-    Projection { weight, bias: None, lora: None, dropout: None }
+#[test]
+fn the_quick_check_passes() {
+    places().iter().for_each(|place| assert_all_pass(place, Scope::Quick { head_dim: 16 }));
 }
 
-fn token_keys(count: usize) -> Vec<u32> {
-    noise(5, count).into_iter().map(f32::to_bits).collect()
+#[test]
+fn a_failing_form_is_found_and_replaced_by_the_portable_one() {
+    // The CPU's kernels cannot read bf16.
+    let place = Place::cpu(0, Some(1), Form::fused(true), DType::BF16).unwrap();
+    let findings = check::run(&place, Scope::Quick { head_dim: 16 });
+    for finding in &findings {
+        assert_eq!(matches!(place.form(finding.operation), Form::Portable), !finding.passed);
+    }
+    assert!(
+        findings.iter().any(|finding| finding.passed)
+            && findings.iter().any(|finding| finding.fault.is_some())
+    );
 }
 
 #[test]
@@ -77,37 +58,19 @@ fn quantized_values_are_those_of_bitsandbytes() {
         ("fp4_double", four_bit(&FP4, true), 3e-7),
         ("int8", Format::Int8, 3e-7),
     ] {
-        let fused = Isa::available().into_iter().map(|isa| Form::Cpu { isa, integers: false });
-        for form in fused.chain([Form::Portable]) {
+        for place in places().iter().filter(|place| place.dtype() == DType::F32) {
             let source = expected.tensor("input").to_dtype(DType::BF16).unwrap();
-            let weight = Weight::new(&place(form), source, format).unwrap();
+            let weight = Weight::new(place, source, format).unwrap();
             let rows: Vec<u32> = (0..weight.shape()[0] as u32).collect();
             assert_near(&weight.rows(&rows).unwrap().to_vec().unwrap(), &expected.floats(name), tolerance);
         }
     }
 }
 
-#[test]
-fn row_operations_match() {
-    for half in edges(8).into_iter().skip(1) {
-        let shape = [5, 4 * half];
-        compare_forms(|place| {
-            let scale = random(place, 3, [1, shape[1]]);
-            let rotation = Rotation { cos: random(place, 4, [5, half]), sin: random(place, 5, [5, half]) };
-            both_ways(place, shape, |tape, x| {
-                let normed = rms_norm(tape, &x, &scale, 1e-2)?;
-                let turned = rotate(tape, x, &rotation)?;
-                let gated = swiglu(tape, normed, turned)?;
-                Ok(select_rows(tape, &gated, &[4, 0, 4, 2])?.into())
-            })
-        });
-    }
-}
-
 /// The layer as one candle expression, so that autograd checks the backward pass written by hand.
-fn projection_by_autograd(place: &Place, layer: Projection, tokens: usize) -> Result<Vec<Vec<f32>>> {
+fn projection_by_autograd(place: &Place, layer: Projection, tokens: usize) -> check::Results {
     let (lora, [outputs, inputs]) = (layer.lora.unwrap(), layer.weight.shape());
-    let (x, weight) = (random(place, 1, [tokens, inputs]), layer.weight.expand()?);
+    let (x, weight) = (random(place, 1, [tokens, inputs])?, layer.weight.expand()?);
     let mask =
         rowwise::drop_out(&Value::from_vec(place, vec![1.0; tokens * inputs], x.shape())?, layer.dropout)?;
     let form = |[x, a, b]: [&Tensor; 3]| {
@@ -115,102 +78,29 @@ fn projection_by_autograd(place: &Place, layer: Projection, tokens: usize) -> Re
         (x.matmul(&weight.t()?)? + adapted)?.broadcast_add(layer.bias.unwrap().tensor())
     };
     let inputs = [&x, &lora.a.value, &lora.b.value];
-    let gradients = portable::backward(inputs, &random(place, 2, [tokens, outputs]), form)?;
+    let gradients = portable::backward(inputs, &random(place, 2, [tokens, outputs])?, form)?;
     [portable::forward(inputs, form)?].iter().chain(&gradients).map(Value::to_vec).collect()
 }
 
 #[test]
-fn projections_match_in_every_format() {
-    let (tokens, shape, keys) = (29, [37, 70], token_keys(29));
-    for format in [Format::Dense, Format::Int8, Format::FourBit { levels: &NF4, double: true }] {
-        for dropout in [None, Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 })] {
-            compare_forms(|place| {
-                let (weight, bias) = (weight(place, shape, format), random(place, 6, [1, shape[0]]));
-                let a = Parameter::new(random(place, 7, [3, shape[1]]))?;
-                let lora = Lora { a, b: Parameter::new(random(place, 8, [shape[0], 3]))?, scale: 0.5 };
-                let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
-                let mut results = both_ways(place, [tokens, shape[1]], |tape, x| {
-                    let [y] = project(tape, &x, [layer])?;
-                    Ok(y.into())
-                })?;
-                results.extend([lora.a.gradient.to_vec()?, lora.b.gradient.to_vec()?]);
-                if place.form() == Form::Portable {
-                    let want = projection_by_autograd(place, layer, tokens)?;
-                    results.iter().zip(want).for_each(|(got, want)| assert_near(got, &want, EXACT));
-                }
-                Ok(results)
-            });
-        }
+fn a_projections_backward_pass_is_that_of_autograd() -> Result<()> {
+    let (place, tokens, shape, keys) = (&place(Form::Portable), 29, [37, 70], token_keys(29));
+    for dropout in [None, Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 })] {
+        let (weight, bias) = (weight(place, shape, Format::Int8)?, random_f32(place, 6, [1, shape[0]])?);
+        let lora = Lora {
+            a: parameter(place, 7, [3, shape[1]])?,
+            b: parameter(place, 8, [shape[0], 3])?,
+            scale: 0.5,
+        };
+        let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
+        let mut got =
+            both_ways(place, [tokens, shape[1]], |tape, x| project(tape, &x, [layer]).map(|[y]| y))?;
+        got.extend([lora.a.gradient.to_vec()?, lora.b.gradient.to_vec()?]);
+        let want = projection_by_autograd(place, layer, tokens)?;
+        assert_eq!(got.len(), want.len());
+        got.iter().zip(want).for_each(|(got, want)| assert_near(got, &want, 1e-5));
     }
-}
-
-#[test]
-fn attention_matches_with_every_option_across_block_edges() {
-    let mut segments = vec![Segment { queries: 0..9, keys: 0..9, parent: 0..0 }];
-    for (index, len) in edges(QUERY_BLOCK).into_iter().skip(1).enumerate() {
-        let start = segments[index].queries.end;
-        let parent = if index % 2 == 0 { 0..9 } else { 0..0 };
-        segments.push(Segment { queries: start..start + len, keys: start..start + len, parent });
-    }
-    let tokens = segments.last().unwrap().queries.end;
-    let keys = token_keys(tokens);
-    let bias: Vec<_> =
-        segments.iter().map(|one| noise(3, 4 * one.queries.len() * one.context_len())).collect();
-    let base = Attention {
-        segments: &segments,
-        heads: 4,
-        kv_heads: 2,
-        head_dim: 5,
-        scale: 0.4,
-        causal: true,
-        window: None,
-        score_cap: None,
-        bias: None,
-        dropout: None,
-    };
-    let dropout = Some(Dropout { rate: 0.25, token_keys: &keys, module_key: 1 });
-    for spec in [
-        base,
-        Attention { window: Some(7), ..base },
-        Attention { causal: false, bias: Some(&bias), ..base },
-        Attention {
-            causal: false,
-            window: Some(20),
-            score_cap: Some(1.5),
-            bias: Some(&bias),
-            dropout,
-            ..base
-        },
-    ] {
-        compare_forms(|place| {
-            let mut results = Vec::new();
-            for trained in 0..3 {
-                let shapes = [[tokens, 20], [tokens, 10], [tokens, 10]];
-                results.extend(both_ways(place, shapes[trained], |tape, x| {
-                    let mut inputs =
-                        [0, 1, 2].map(|at| Var::constant(random(place, 10 + at as u64, shapes[at])));
-                    inputs[trained] = x;
-                    Ok(attend(tape, spec, inputs)?.into())
-                })?);
-            }
-            Ok(results)
-        });
-    }
-}
-
-#[test]
-fn log_probs_match_across_parts() {
-    for (vocabulary, tokens) in edges(VOCABULARY_PART).into_iter().skip(2).zip([1, 7, 20, TOKEN_PART + 1]) {
-        let targets: Vec<u32> =
-            (0..tokens).map(|token| (vocabulary - 1 - token * 997 % vocabulary) as u32).collect();
-        compare_forms(|place| {
-            let (hidden, head) =
-                (random(place, 1, [tokens, 24]), weight(place, [vocabulary, 24], Format::Dense));
-            let found = target_log_probs(&hidden, &head, &targets, true)?;
-            let alone = target_log_probs(&hidden, &head, &targets, false)?;
-            Ok(vec![found.values, found.gradients.unwrap().to_vec()?, alone.values])
-        });
-    }
+    Ok(())
 }
 
 #[test]
@@ -236,12 +126,15 @@ fn dropout_drops_its_share_and_differs_by_token_and_module() {
 
 #[test]
 fn mixing_places_is_an_error() {
-    let [here, there] = [0, 1].map(|index| Place::cpu(index, Some(1), Form::fused(true)).unwrap());
-    let (x, scale) = (random(&here, 1, [2, 4]), random(&there, 2, [1, 4]));
-    let weight = weight(&there, [4, 4], Format::Dense);
+    let [here, there] =
+        [0, 1].map(|index| Place::cpu(index, Some(1), Form::fused(true), DType::F32).unwrap());
+    let (x, scale) = (random(&here, 1, [2, 4]).unwrap(), random(&there, 2, [1, 4]).unwrap());
+    let norm = Normalizer { norm: Norm { centred: false, epsilon: 0.0 }, weight: scale, bias: None };
+    let weight = weight(&there, [4, 4], Format::Dense).unwrap();
+    let layer = Projection { weight: &weight, bias: None, lora: None, dropout: None };
     let errors = [
-        Tape::run(x.clone(), |tape, x| Ok(rms_norm(tape, &x, &scale, 0.0)?.into())).err(),
-        Tape::run(x.clone(), |tape, x| project_onto(tape, &x, plain(&weight), &x)).err(),
+        Tape::run(x.clone(), |tape, x| Ok(normalize(tape, &x, &norm)?.into())).err(),
+        Tape::run(x.clone(), |tape, x| project_onto(tape, &x, layer, &x)).err(),
         target_log_probs(&x, &weight, &[0, 1], false).err(),
     ];
     for error in errors {

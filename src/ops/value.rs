@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::host::{self, Locked};
-use super::place::{Lease, Place, bytes_of};
+use super::memory::{Lease, bytes_of};
+use super::{Form, Place};
 use crate::error::Result;
 use crate::kernels::cpu::Mat;
+use crate::kernels::cuda::Pinned;
 
-/// A contiguous f32 matrix. Clones share their memory.
+/// A contiguous matrix. Clones share their memory.
+///
+/// Activations have their place's storage type. Parameters, norms' weights and angles are f32.
 #[derive(Clone)]
 pub struct Value {
     /// It may lie in a buffer that is reused once the lease ends, so no view of it may outlive this.
@@ -18,24 +22,59 @@ pub struct Value {
 }
 
 impl Value {
+    /// In f32.
     pub fn from_vec(place: &Place, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
-        Self::adopt(place, Tensor::from_vec(values, &shape, place.device())?)
+        Self::from_host(place, &Tensor::from_vec(values, &shape, &Device::Cpu)?)
     }
 
+    /// A CPU tensor as activations.
+    pub fn activations(place: &Place, tensor: &Tensor) -> Result<Self> {
+        Self::from_host(place, &tensor.to_dtype(place.dtype())?)
+    }
+
+    fn from_host(place: &Place, tensor: &Tensor) -> Result<Self> {
+        let (Some(gpu), (rows, cols)) = (place.gpu(), tensor.dims2()?) else {
+            return Self::adopt(place, tensor.to_device(place.device())?);
+        };
+        let (value, locked) = (Self::exact(place, [rows, cols], tensor.dtype())?, Locked::new(tensor)?);
+        gpu.overwrite(&value.tensor, locked.bytes()?).map(|()| value)
+    }
+
+    /// In f32.
     pub fn zeros(place: &Place, shape: [usize; 2]) -> Result<Self> {
-        Self::adopt(place, Tensor::zeros(&shape, DType::F32, place.device())?)
+        Self::exact(place, shape, DType::F32)
+    }
+
+    /// Zeros in memory of their own, which is freed with them.
+    fn exact(place: &Place, shape: [usize; 2], dtype: DType) -> Result<Self> {
+        let lease = Arc::new(place.charge(shape[0] * shape[1] * dtype.size_in_bytes())?);
+        Ok(Self { tensor: Tensor::zeros(&shape, dtype, place.device())?, lease })
     }
 
     /// Takes over a newly computed tensor.
     pub(super) fn adopt(place: &Place, tensor: Tensor) -> Result<Self> {
         tensor.dims2()?;
         let tensor = tensor.detach().contiguous()?;
-        Ok(Self { lease: Arc::new(place.charge(bytes_of(&tensor))), tensor })
+        Ok(Self { lease: Arc::new(place.charge(bytes_of(&tensor))?), tensor })
     }
 
-    /// A value with any contents, for a kernel to fill.
+    /// A tensor whose memory is in the account already.
+    pub(super) fn borrowed(place: &Place, tensor: &Tensor) -> Result<Self> {
+        Ok(Self { tensor: tensor.clone(), lease: Arc::new(place.charge(0)?) })
+    }
+
+    /// A newly computed tensor as activations.
+    pub(super) fn rounded(place: &Place, tensor: &Tensor) -> Result<Self> {
+        Self::adopt(place, tensor.to_dtype(place.dtype())?)
+    }
+
+    /// Activations with any contents, for a kernel to fill.
     pub(super) fn scratch(place: &Place, shape: [usize; 2]) -> Result<Self> {
-        let (buffer, lease) = place.lend(shape[0] * shape[1])?;
+        Self::scratch_as(place, shape, place.dtype())
+    }
+
+    pub(super) fn scratch_as(place: &Place, shape: [usize; 2], dtype: DType) -> Result<Self> {
+        let (buffer, lease) = place.lend(shape[0] * shape[1], dtype)?;
         Ok(Self {
             tensor: buffer.narrow(0, 0, shape[0] * shape[1])?.reshape(&shape)?,
             lease: Arc::new(lease),
@@ -54,8 +93,17 @@ impl Value {
         &self.tensor
     }
 
+    /// In f32, for a portable form.
+    pub(super) fn widened(&self) -> Result<Tensor> {
+        Ok(self.tensor.to_dtype(DType::F32)?)
+    }
+
+    /// On a GPU, this waits for all work that is queued.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        Ok(self.tensor.flatten_all()?.to_vec1()?)
+        match self.place().gpu() {
+            Some(gpu) => gpu.download(&self.tensor),
+            None => Ok(self.widened()?.flatten_all()?.to_vec1()?),
+        }
     }
 
     /// Its rows, followed by those of `more`.
@@ -64,8 +112,45 @@ impl Value {
         Self::adopt(place, Tensor::cat(&[&self.tensor, &more.tensor], 0)?)
     }
 
+    /// Moves it to host memory, where its place is a GPU.
+    pub fn offload(self) -> Result<Stash> {
+        let Some(gpu) = self.place().gpu() else { return Ok(Stash::Here(self)) };
+        Ok(Stash::OnHost(gpu.stash(&self.tensor)?, self.place().clone(), self.shape()))
+    }
+
     pub(super) fn write<R>(&self, change: impl FnOnce(&mut [f32]) -> R) -> Result<R> {
         host::write(&self.tensor, change)
+    }
+
+    /// Overwrites it in place, by plain candle operations.
+    pub(super) fn assign(&self, tensor: &Tensor) -> Result<()> {
+        Ok(self.tensor.slice_set(&tensor.to_dtype(self.tensor.dtype())?.contiguous()?, 0, 0)?)
+    }
+
+    pub(super) fn clear(&self) -> Result<()> {
+        match self.place().fused_form() {
+            Form::Portable => self.assign(&self.tensor.zeros_like()?),
+            Form::Cpu { .. } => self.write(|values| values.fill(0.0)),
+            Form::Gpu(gpu) => gpu.clear(&self.tensor),
+        }
+    }
+}
+
+/// Activations that are put by for the backward pass.
+pub enum Stash {
+    Here(Value),
+    OnHost(Pinned, Place, [usize; 2]),
+}
+
+impl Stash {
+    pub fn take(self) -> Result<Value> {
+        match self {
+            Self::Here(value) => Ok(value),
+            Self::OnHost(mut pinned, place, shape) => {
+                let value = Value::scratch(&place, shape)?;
+                place.gpu().map_or(Ok(()), |gpu| gpu.send(&mut pinned, 0, &value.tensor)).map(|()| value)
+            }
+        }
     }
 }
 
@@ -96,18 +181,40 @@ pub(super) fn compute<const N: usize>(
     Ok(out)
 }
 
+/// Runs a CUDA kernel likewise.
+pub(super) fn launch(like: &Value, kernel: impl FnOnce(&Tensor) -> Result<()>) -> Result<Value> {
+    let out = Value::scratch(like.place(), like.shape())?;
+    kernel(&out.tensor).map(|()| out)
+}
+
 /// A trained matrix. Backward passes add to its gradient, and the optimizer changes its value in place.
 pub struct Parameter {
     pub value: Value,
     pub gradient: Value,
+    /// The value in the place's 16-bit storage type, if it has one. The optimizer keeps it up to date.
+    pub(super) rounded: Option<Value>,
 }
 
 impl Parameter {
-    pub fn new(value: Value) -> Result<Self> {
-        Ok(Self { gradient: Value::zeros(value.place(), value.shape())?, value })
+    pub fn new(place: &Place, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
+        let tensor = Tensor::from_vec(values, &shape, &Device::Cpu)?;
+        Ok(Self {
+            value: Value::from_host(place, &tensor)?,
+            gradient: Value::zeros(place, shape)?,
+            rounded: (place.dtype() != DType::F32).then(|| Value::activations(place, &tensor)).transpose()?,
+        })
+    }
+
+    /// What products use.
+    pub(super) fn operand(&self) -> &Value {
+        self.rounded.as_ref().unwrap_or(&self.value)
     }
 
     pub fn len(&self) -> usize {
         self.value.tensor.elem_count()
+    }
+
+    pub fn clear_gradient(&self) -> Result<()> {
+        self.gradient.clear()
     }
 }

@@ -2,26 +2,43 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::host::Locked;
-use super::place::{Lease, bytes_of};
-use super::{Form, Place, Value};
+use super::memory::{Lease, bytes_of};
+use super::rowwise::gather;
+use super::{Form, Operation, Place, Value};
 use crate::error::Result;
 use crate::kernels::cpu::Isa;
 use crate::kernels::cpu::matmul::Rows;
+use crate::kernels::cuda::{FourBit, Gpu};
 use crate::quant::four_bit::{self, Levels, Nested, Scales};
 use crate::quant::{Matrix, Values, dynamic, int8};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Format {
-    /// As the file has it: f32, f16 or bf16.
+    /// On a CPU, as the file has it: f32, f16 or bf16. On a GPU, in its storage type.
     Dense,
     FourBit {
         levels: &'static Levels,
         double: bool,
     },
     Int8,
+}
+
+impl Format {
+    /// What a matrix takes that its file stores as `stored`. `on_gpu_as` is a GPU's storage type.
+    pub fn bytes(self, [rows, cols]: [usize; 2], stored: DType, on_gpu_as: Option<DType>) -> usize {
+        let (len, blocks) = (rows * cols, (rows * cols).div_ceil(four_bit::BLOCK));
+        match self {
+            Self::Dense => len * on_gpu_as.unwrap_or(stored).size_in_bytes(),
+            Self::Int8 => len + 4 * rows,
+            Self::FourBit { double: false, .. } => len.div_ceil(2) + 4 * blocks,
+            Self::FourBit { double: true, .. } => {
+                len.div_ceil(2) + blocks + 4 * blocks.div_ceil(dynamic::BLOCK)
+            }
+        }
+    }
 }
 
 pub struct Weight {
@@ -31,41 +48,71 @@ pub struct Weight {
     /// quantized, their codes and their groups' peaks.
     parts: Vec<Tensor>,
     nested_offset: f32,
+    /// For the CUDA kernel of four bits: the levels of the codes, and those of the peaks' codes.
+    tables: Option<[Tensor; 2]>,
     lease: Lease,
+}
+
+fn flat<T: candle_core::WithDType>(values: Vec<T>) -> candle_core::Result<Tensor> {
+    let len = values.len();
+    Tensor::from_vec(values, len, &Device::Cpu)
+}
+
+/// The codes and the peaks.
+fn quantize_on_cpu(source: &Tensor, levels: Option<&Levels>) -> Result<[Tensor; 2]> {
+    let source = source.to_dtype(DType::F32)?;
+    let locked = Locked::new(&source)?;
+    let (codes, peaks) = match levels {
+        Some(levels) => four_bit::quantize(Isa::detect(), levels, locked.slice()?),
+        None => int8::quantize(locked.slice()?, source.dim(1)?),
+    };
+    Ok([flat(codes)?, flat(peaks)?])
+}
+
+fn quantize_on_gpu(gpu: &Gpu, source: &Tensor, levels: Option<&Levels>) -> Result<[Tensor; 2]> {
+    let (source, len) = (source.to_device(gpu.device())?, source.elem_count());
+    let sizes = levels.map_or([len, source.dim(0)?], |_| [len.div_ceil(2), len.div_ceil(four_bit::BLOCK)]);
+    let codes = Tensor::zeros(sizes[0], DType::U8, gpu.device())?;
+    let peaks = Tensor::zeros(sizes[1], DType::F32, gpu.device())?;
+    match levels.map(four_bit::ranking) {
+        Some((by_rank, bounds)) => gpu.quantize_four_bit([&codes, &peaks], &source, &bounds, &by_rank)?,
+        None => gpu.quantize_int8([&codes, &peaks], &source)?,
+    }
+    Ok([codes, peaks])
 }
 
 impl Weight {
     /// Quantizes a CPU tensor and moves it to `place`.
     pub fn new(place: &Place, source: Tensor, format: Format) -> Result<Self> {
-        let (rows, cols) = source.dims2()?;
-        fn flat<T: candle_core::WithDType>(values: Vec<T>) -> candle_core::Result<Tensor> {
-            let len = values.len();
-            Tensor::from_vec(values, len, &candle_core::Device::Cpu)
-        }
-        let mut nested_offset = 0.0;
-        let parts = match format {
-            Format::Dense => vec![source],
-            Format::Int8 => {
-                let (codes, peaks) =
-                    int8::quantize(Locked::new(&source.to_dtype(DType::F32)?)?.slice()?, cols);
-                vec![flat(codes)?, flat(peaks)?]
+        let (shape, on_gpu_as) = (source.dims2()?.into(), place.is_gpu().then_some(place.dtype()));
+        let lease = place.charge(format.bytes(shape, source.dtype(), on_gpu_as))?;
+        let quantize = |levels| match place.form(Operation::Quantize) {
+            Form::Gpu(gpu) => {
+                place.charge(bytes_of(&source)).and_then(|_copy| quantize_on_gpu(gpu, &source, levels))
             }
+            _ => quantize_on_cpu(&source, levels),
+        };
+        let (mut nested_offset, mut tables) = (0.0, None);
+        let parts = match format {
+            Format::Dense => vec![source.to_dtype(on_gpu_as.unwrap_or(source.dtype()))?],
+            Format::Int8 => quantize(None)?.into(),
             Format::FourBit { levels, double } => {
-                let source = source.to_dtype(DType::F32)?;
-                let (codes, peaks) =
-                    four_bit::quantize(Isa::detect(), levels, Locked::new(&source)?.slice()?);
+                if let Some(gpu) = place.gpu() {
+                    tables = Some([gpu.upload(levels)?, gpu.upload(&dynamic::SIGNED.levels)?]);
+                }
+                let [codes, peaks] = quantize(Some(levels))?;
                 if double {
-                    let nested = four_bit::nest(&peaks);
+                    // There is one peak for 64 values, so the CPU does this for every device.
+                    let nested = four_bit::nest(&peaks.to_vec1()?);
                     nested_offset = nested.offset;
-                    vec![flat(codes)?, flat(nested.codes)?, flat(nested.peaks)?]
+                    vec![codes, flat(nested.codes)?, flat(nested.peaks)?]
                 } else {
-                    vec![flat(codes)?, flat(peaks)?]
+                    vec![codes, peaks]
                 }
             }
         };
-        let parts = parts.iter().map(|part| part.to_device(place.device())).collect::<Result<Vec<_>, _>>()?;
-        let lease = place.charge(parts.iter().map(bytes_of).sum());
-        Ok(Self { shape: [rows, cols], format, parts, nested_offset, lease })
+        let parts = parts.iter().map(|part| part.to_device(place.device())).collect::<Result<_, _>>()?;
+        Ok(Self { shape, format, parts, nested_offset, tables, lease })
     }
 
     pub fn shape(&self) -> [usize; 2] {
@@ -76,12 +123,13 @@ impl Weight {
         &self.lease.place
     }
 
-    /// The rows numbered `rows`, in f32.
+    /// The rows numbered `rows`, as activations.
     pub fn rows(&self, rows: &[u32]) -> Result<Value> {
-        let Form::Cpu { isa, .. } = self.place().form() else {
-            let rows = Tensor::new(rows, self.place().device())?;
-            let all = if let Format::Dense = self.format { self.parts[0].clone() } else { self.expand()? };
-            return Value::adopt(self.place(), all.index_select(&rows, 0)?.to_dtype(DType::F32)?);
+        let &Form::Cpu { isa, .. } = self.place().form(Operation::Expand) else {
+            if let Format::Dense = self.format {
+                return gather(self.place(), &self.parts[0], rows);
+            }
+            return gather(self.place(), self.expanded()?.tensor(), rows);
         };
         let (locked, out) = (self.lock()?, Value::scratch(self.place(), [rows.len(), self.shape[1]])?);
         let matrix = locked.matrix()?;
@@ -90,6 +138,26 @@ impl Weight {
                 .zip(rows)
                 .for_each(|(out, row)| matrix.read(isa, *row as usize, 0, out));
         })?;
+        Ok(out)
+    }
+
+    /// The whole matrix as cuBLAS takes it. The buffer is one of the place's, and so is used again.
+    pub(super) fn expanded(&self) -> Result<Value> {
+        let (place, parts) = (self.place(), &self.parts);
+        let gpu = match (self.format, place.form(Operation::Expand)) {
+            (Format::Dense, _) => return Value::borrowed(place, &parts[0]),
+            (_, Form::Gpu(gpu)) => gpu,
+            _ => return Value::rounded(place, &self.expand()?),
+        };
+        let out = Value::scratch(place, self.shape)?;
+        if let Some([levels, peak_levels]) = &self.tables {
+            let (peaks, nested) =
+                parts.get(2).map_or((&parts[1], None), |peaks| (peaks, Some((&parts[1], peak_levels))));
+            let weight = FourBit { codes: &parts[0], levels, peaks, nested, offset: self.nested_offset };
+            gpu.expand_four_bit(out.tensor(), weight)?;
+        } else {
+            gpu.expand_int8(out.tensor(), [&parts[0], &parts[1]])?;
+        }
         Ok(out)
     }
 

@@ -17,7 +17,7 @@ pub struct Codebook {
     /// Ascending, within [-1, 1].
     pub levels: [f32; 256],
     /// The largest value that each code stands for.
-    upper_bounds: [f32; 256],
+    pub upper_bounds: [f32; 256],
     /// For a float's top 16 bits, the lowest code that it can have. It replaces a binary search.
     lowest_codes: Vec<u8>,
 }

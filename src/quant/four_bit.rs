@@ -22,12 +22,16 @@ pub const FP4: Levels = [
     0.0, -0.0625 / 12.0, -8.0 / 12.0, -1.0, -4.0 / 12.0, -0.5, -2.0 / 12.0, -0.25,
 ];
 
-/// Returns the packed codes, and each block's largest magnitude.
-pub fn quantize(isa: Isa, levels: &Levels, values: &[f32]) -> (Vec<u8>, Vec<f32>) {
+/// The codes in the order of their levels, and the bounds between those levels.
+pub fn ranking(levels: &Levels) -> ([u8; 16], Vec<f32>) {
     let mut by_level: [u8; 16] = std::array::from_fn(|code| code as u8);
     by_level.sort_by(|a, b| levels[usize::from(*a)].total_cmp(&levels[usize::from(*b)]));
-    let bounds: Vec<f32> = midpoints(&by_level.map(|code| levels[usize::from(code)])).collect();
+    (by_level, midpoints(&by_level.map(|code| levels[usize::from(code)])).collect())
+}
 
+/// Returns the packed codes, and each block's largest magnitude.
+pub fn quantize(isa: Isa, levels: &Levels, values: &[f32]) -> (Vec<u8>, Vec<f32>) {
+    let (by_level, bounds) = ranking(levels);
     let mut codes = vec![0; values.len().div_ceil(2)];
     let blocks = values.par_chunks(BLOCK).zip(codes.par_chunks_mut(BLOCK / 2)).with_min_len(256);
     let peaks = blocks.map(|(values, codes)| {

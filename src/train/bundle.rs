@@ -92,7 +92,13 @@ pub struct Bundle {
 
 impl Bundle {
     /// The folder's model settings replace those of `recipe`, and `overrides` come after both.
-    pub fn open(folder: &Path, mut recipe: Layers, overrides: Layers) -> Result<Self> {
+    /// `adjust` has the last word.
+    pub fn open(
+        folder: &Path,
+        mut recipe: Layers,
+        overrides: Layers,
+        adjust: fn(Recipe) -> Recipe,
+    ) -> Result<Self> {
         let has = |name: &str| folder.join(name).is_file();
         let is_model = has(hub::CONFIG) && !has(adapter::CONFIG_FILE);
         let mut own = Layers::default();
@@ -103,7 +109,8 @@ impl Bundle {
             let named = adapter::Settings::read(folder)?.base;
             if has(RECIPE_FILE) {
                 own.file(&folder.join(RECIPE_FILE), "")?;
-                own.retain(|key| key.starts_with("model."));
+                // A limit was set for training, and perhaps for another machine.
+                own.retain(|key| key.starts_with("model.") && key != "model.max_memory");
             } else if let Some((name, revision)) = named.filter(|_| recipe.keys().next().is_none()) {
                 own.imply("model.name_or_path", folder, &name);
                 own.imply("model.revision", folder, revision.as_deref().unwrap_or("main"));
@@ -111,11 +118,11 @@ impl Bundle {
             }
         }
         if own.keys().next().is_some() {
-            recipe.retain(|key| !key.starts_with("model."));
+            recipe.retain(|key| !key.starts_with("model.") || key == "model.max_memory");
         }
         // A revision means nothing for a base in another place.
         own.retain(|key| key != "model.revision" || overrides.keys().all(|key| key != "model.name_or_path"));
-        let recipe = recipe.then(own).then(overrides).resolve()?;
+        let recipe = adjust(recipe.then(own).then(overrides).resolve()?);
         recipe.check_model()?;
 
         let base = Base::open(&recipe)?;

@@ -3,10 +3,12 @@
 pub mod bundle;
 mod checkpoint;
 mod events;
+mod fit;
 mod folder;
+mod gradients;
+mod loss_scale;
 mod objective;
 mod optimizer;
-mod pages;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -67,6 +69,12 @@ impl Job {
         Loader::check_paths(&recipe)?;
 
         let base = Base::open(&recipe)?;
+        if recipe.train.activation_offloading && !base.place.can_offload() {
+            tracing::warn!(
+                "{} has no effect without a GPU's kernels",
+                recipe.place_of("train.activation_offloading")
+            );
+        }
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
         recipe.data.max_length = recipe.data.length_limit().try_into().ok();
@@ -119,8 +127,14 @@ impl Job {
         metrics.rewind(run, progress.step)?;
         bundle::write_recipe(self, run)?;
 
-        let mut trainer =
-            Trainer { job: self, model, optimizer, progress, listeners: vec![&mut metrics, listener] };
+        let mut trainer = Trainer {
+            job: self,
+            model,
+            optimizer,
+            progress,
+            keep: self.method().keep,
+            listeners: vec![&mut metrics, listener],
+        };
         if !trainer.run(stop)? {
             return Ok(Outcome::Stopped);
         }
@@ -146,13 +160,15 @@ pub fn objective_of(recipe: &Recipe) -> &'static dyn Objective {
     }
 }
 
-/// The process's peak resident memory where the system tells it, else the device's own account.
+/// On a CPU, the process's peak resident memory where the system tells it. Else the device's own account.
 pub fn peak_memory_bytes(model: &Model) -> usize {
     let resident = || {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;
         status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<usize>().ok()
     };
-    resident().map_or(model.place.peak_bytes(), |kibibytes| kibibytes * 1024)
+    resident()
+        .filter(|_| !model.place.is_gpu())
+        .map_or(model.place.peak_bytes(), |kibibytes| kibibytes * 1024)
 }
 
 /// A new adapter, or that of `lora.init_from`, whose shape then goes into the recipe.

@@ -1,5 +1,7 @@
 //! The loss of supervised fine-tuning: the mean cross-entropy of the trained tokens.
 
+use std::collections::VecDeque;
+
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::Adapter;
@@ -13,14 +15,18 @@ pub trait Objective: Sync {
     /// A row's share of what the summed loss is divided by.
     fn weight(&self, example: &Example) -> usize;
 
-    /// The batch's summed loss and, given a `gradient_scale`, that multiple of its gradient by `hidden`.
-    fn loss(
+    /// The batch's scores and, given a `gradient_scale`, that multiple of its summed loss's gradient by
+    /// `hidden`. It does not wait for the device.
+    fn score(
         &self,
         model: &Model,
         batch: &Batch,
-        hidden: &Value,
+        hidden: Value,
         gradient_scale: Option<f32>,
-    ) -> Result<(f64, Option<Value>)>;
+    ) -> Result<(Value, Option<Value>)>;
+
+    /// The summed loss of a batch with these scores.
+    fn loss(&self, scores: &[f32]) -> f64;
 }
 
 pub struct NextToken;
@@ -30,21 +36,25 @@ impl Objective for NextToken {
         example.targets().count()
     }
 
-    fn loss(
+    fn score(
         &self,
         model: &Model,
         batch: &Batch,
-        hidden: &Value,
+        hidden: Value,
         gradient_scale: Option<f32>,
-    ) -> Result<(f64, Option<Value>)> {
+    ) -> Result<(Value, Option<Value>)> {
         let log_probs = model
             .place
-            .run(|| ops::target_log_probs(hidden, &model.head, &batch.targets, gradient_scale.is_some()))?;
+            .run(|| ops::target_log_probs(&hidden, &model.head, &batch.targets, gradient_scale.is_some()))?;
         let scaled = |(gradients, scale): (Value, f32)| {
             ops::scale_rows(&gradients, &vec![-scale; batch.targets.len()])
         };
         let gradient = log_probs.gradients.zip(gradient_scale).map(scaled).transpose()?;
-        Ok((-log_probs.values.into_iter().map(f64::from).sum::<f64>(), gradient))
+        Ok((log_probs.values, gradient))
+    }
+
+    fn loss(&self, log_probs: &[f32]) -> f64 {
+        -log_probs.iter().copied().map(f64::from).sum::<f64>()
     }
 }
 
@@ -63,9 +73,25 @@ pub fn evaluate(
     batch_size: usize,
 ) -> Result<Evaluation> {
     let (rows, mut total): (Vec<usize>, f64) = ((0..examples.len()).collect(), 0.0);
-    for rows in micro_batches(examples, &rows, batch_size) {
+    let score = |rows| {
         let batch = Batch::new(examples, rows, None);
-        total += objective.loss(model, &batch, &Pass::new(model, adapter, &batch.input)?.infer()?, None)?.0;
+        objective.score(model, &batch, Pass::new(model, adapter, &batch.input)?.infer()?, None)?.0.to_vec()
+    };
+    let mut batches = VecDeque::from(micro_batches(examples, &rows, batch_size, None));
+    while let Some(rows) = batches.pop_front() {
+        match score(rows) {
+            Err(error) if error.is_out_of_memory() && rows.len() > 1 => {
+                model.place.settle();
+                rows.rchunks(rows.len().div_ceil(2)).for_each(|half| batches.push_front(half));
+            }
+            Err(error) if error.is_out_of_memory() => {
+                let row = &examples[rows[0]];
+                return Err(error
+                    .at(&row.location)
+                    .with_hint(format!("set `data.max_length` below {}", row.tokens.len())));
+            }
+            scores => total += objective.loss(&scores?),
+        }
         model.place.trim();
         if !total.is_finite() {
             let cause = format!(

@@ -3,17 +3,19 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
 use super::events::{Event, Listener, StepReport};
+use super::gradients::Method;
+use super::loss_scale::LossScale;
 use super::objective::{Evaluation, evaluate};
 use super::optimizer::Optimizer;
 use super::{Job, checkpoint};
 use crate::config::Strategy;
-use crate::data::{Batch, Cursor, Order, micro_batches};
+use crate::data::{Cursor, Order, token_count};
 use crate::error::{Error, Result};
-use crate::model::{Model, Pass};
-use crate::random::Key;
+use crate::model::{Keep, Model};
 
 /// With the adapter and the optimizer's state, all that a run carries from step to step.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -25,6 +27,12 @@ pub struct Progress {
     /// The losses of the steps since the last logged one.
     pub unlogged: Vec<f64>,
     pub evaluation: Option<Evaluation>,
+    /// Where a lack of memory has split the micro-batches.
+    #[serde(default)]
+    pub max_tokens: Option<usize>,
+    /// Only in f16.
+    #[serde(default)]
+    pub loss_scale: Option<LossScale>,
 }
 
 pub struct Trainer<'a> {
@@ -32,6 +40,7 @@ pub struct Trainer<'a> {
     pub model: &'a Model,
     pub optimizer: Optimizer<'a>,
     pub progress: Progress,
+    pub keep: Keep,
     pub listeners: Vec<&'a mut dyn Listener>,
 }
 
@@ -40,6 +49,9 @@ impl Trainer<'_> {
     pub fn run(&mut self, stop: &AtomicBool) -> Result<bool> {
         let (job, settings, schedule) = (self.job, &self.job.recipe.train, self.job.schedule());
         let mut order = Order::new(&job.train.examples, settings);
+        let scales_loss = self.model.place.dtype() == DType::F16;
+        self.progress.loss_scale = scales_loss.then(|| self.progress.loss_scale.unwrap_or_default());
+        self.rehearse()?;
         self.tell(Event::Started { done: self.progress.step, steps: schedule.steps })?;
         while self.progress.step < schedule.steps {
             let rows = order.take(&mut self.progress.cursor);
@@ -78,27 +90,60 @@ impl Trainer<'_> {
         self.listeners.iter_mut().try_for_each(|listener| listener.hear(event))
     }
 
+    pub(super) fn method(&self) -> Method {
+        let loss_scale = self.progress.loss_scale.map_or(1.0, |scale| scale.factor);
+        Method { keep: self.keep, max_tokens: self.progress.max_tokens, loss_scale }
+    }
+
+    /// A step's loss and gradient norm. After an overflow in f16 or a lack of memory, the same rows run
+    /// again, so that none is skipped.
+    fn gradients(&mut self, step: usize, rows: &[usize]) -> Result<(f64, f64)> {
+        loop {
+            let method = self.method();
+            let loss = match self.job.accumulate_gradients(
+                self.model,
+                step,
+                (&self.job.train.examples, rows),
+                method,
+            ) {
+                Err(error) if error.is_out_of_memory() => {
+                    self.make_room(rows)?;
+                    continue;
+                }
+                loss => loss?,
+            };
+            let (grad_norm, loss) = (self.optimizer.gradient_norm()? / method.loss_scale, loss.read()?);
+            let overflowed = loss.is_finite() && !grad_norm.is_finite();
+            if !overflowed || !self.progress.loss_scale.as_mut().is_some_and(LossScale::shrink) {
+                return Ok((loss, grad_norm));
+            }
+            self.optimizer.clear_gradients()?;
+        }
+    }
+
     fn step(&mut self, rows: &[usize]) -> Result<StepReport> {
         let (began, step) = (Instant::now(), self.progress.step + 1);
         let (examples, schedule) = (&self.job.train.examples, self.job.schedule());
-        let loss = self.job.accumulate_gradients(self.model, step, rows)?;
-        let grad_norm = self.model.place.run(|| self.optimizer.gradient_norm())?;
+        let (loss, grad_norm) = self.gradients(step, rows)?;
         if !loss.is_finite() || !grad_norm.is_finite() {
             let rows: Vec<_> = rows.iter().take(8).map(|row| examples[*row].location.to_string()).collect();
             let cause = format!(
                 "step {step} has the loss {loss} and the gradient norm {grad_norm}; its rows: {}",
                 rows.join(", ")
             );
-            return Err(Error::failure(cause)
-                .with_hint("lower `train.learning_rate`; earlier checkpoints are intact"));
+            let or_f32 =
+                self.progress.loss_scale.map_or("", |_| ", or use bf16 or f32: some models overflow f16");
+            let hint = format!("lower `train.learning_rate`{or_f32}; earlier checkpoints are intact");
+            return Err(Error::failure(cause).with_hint(hint));
         }
         let learning_rate = schedule.learning_rate(step - 1);
-        self.model.place.run(|| self.optimizer.update(step, learning_rate, grad_norm))?;
+        self.optimizer.update(step, learning_rate, grad_norm, self.method().loss_scale)?;
 
         let progress = &mut self.progress;
         progress.step = step;
         progress.unlogged.push(loss);
-        progress.tokens += rows.iter().map(|row| examples[*row].tokens.len() as u64).sum::<u64>();
+        progress.loss_scale.iter_mut().for_each(LossScale::note_success);
+        progress.tokens += token_count(examples, rows) as u64;
         progress.seconds += began.elapsed().as_secs_f64();
         let epoch = step as f64 / schedule.steps_an_epoch as f64;
         Ok(StepReport {
@@ -110,27 +155,5 @@ impl Trainer<'_> {
             tokens: progress.tokens,
             seconds: progress.seconds,
         })
-    }
-}
-
-impl Job {
-    /// Adds the gradient of a step's loss to the adapter's, and returns the loss. It is normalized over
-    /// the whole step, so that how the step is split changes only rounding.
-    pub(super) fn accumulate_gradients(&self, model: &Model, step: usize, rows: &[usize]) -> Result<f64> {
-        let (settings, examples, objective) = (&self.recipe.train, &self.train.examples, self.objective());
-        let scale = 1.0 / rows.iter().map(|row| objective.weight(&examples[*row])).sum::<usize>() as f64;
-        let has_dropout = self.adapter.settings.dropout > 0.0 || model.architecture.attention_dropout > 0.0;
-        let dropout = has_dropout.then(|| Key::new(settings.seed).named("dropout").with(step as u64));
-        let mut loss = 0.0;
-        for rows in micro_batches(examples, rows, settings.per_device_train_batch_size) {
-            let batch = Batch::new(examples, rows, dropout);
-            let pass = Pass::new(model, Some(&self.adapter), &batch.input)?;
-            let (hidden, trace) = pass.trace(settings.gradient_checkpointing)?;
-            let (sum, gradient) = objective.loss(model, &batch, &hidden, Some(scale as f32))?;
-            trace.backward(gradient.ok_or_else(|| Error::failure("the objective gave no gradient"))?)?;
-            model.place.trim();
-            loss += sum * scale;
-        }
-        Ok(loss)
     }
 }

@@ -2,9 +2,9 @@
 
 use rayon::prelude::*;
 
-use super::lanes::{dot, exp, exp_in_place, max};
+use super::lanes::{exp, exp_in_place, max, sum_by, sum_pairs};
 use super::{Isa, Mat};
-use crate::kernels::Dropout;
+use crate::kernels::{Activation, Dropout, Norm};
 
 /// Less work than this is not worth waking another thread for.
 const MIN_TASK_VALUES: usize = 8192;
@@ -23,8 +23,7 @@ fn fill_rows(isa: Isa, out: &mut [f32], cols: usize, fill: impl Fn(usize, &mut [
     });
 }
 
-/// `out = combine(a, b)`, element by element.
-fn zip_rows(isa: Isa, out: &mut [f32], a: Mat, b: Mat, combine: impl Fn(f32, f32) -> f32 + Sync) {
+pub fn add(isa: Isa, out: &mut [f32], a: Mat, b: Mat) {
     fill_rows(
         isa,
         out,
@@ -32,14 +31,10 @@ fn zip_rows(isa: Isa, out: &mut [f32], a: Mat, b: Mat, combine: impl Fn(f32, f32
         #[inline(always)]
         |row, out| {
             for ((out, a), b) in out.iter_mut().zip(a.row(row)).zip(b.row(row)) {
-                *out = combine(*a, *b);
+                *out = a + b;
             }
         },
     );
-}
-
-pub fn add(isa: Isa, out: &mut [f32], a: Mat, b: Mat) {
-    zip_rows(isa, out, a, b, |a, b| a + b);
 }
 
 pub fn dropout(isa: Isa, out: &mut [f32], x: Mat, dropout: Dropout) {
@@ -57,27 +52,30 @@ pub fn dropout(isa: Isa, out: &mut [f32], x: Mat, dropout: Dropout) {
     );
 }
 
+/// The mean and the scale by which a row is normalized as `(x - mean) × scale`.
 #[inline(always)]
-fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
-    1.0 / (dot(x, x) / x.len() as f32 + epsilon).sqrt()
+fn spread(x: &[f32], norm: Norm) -> (f32, f32) {
+    let mean = if norm.centred { sum_by(x, |x| x) / x.len() as f32 } else { 0.0 };
+    (mean, 1.0 / (sum_by(x, |x| (x - mean) * (x - mean)) / x.len() as f32 + norm.epsilon).sqrt())
 }
 
-pub fn rms_norm(isa: Isa, out: &mut [f32], x: Mat, weight: &[f32], epsilon: f32) {
+pub fn normalize(isa: Isa, out: &mut [f32], x: Mat, weight: &[f32], bias: Option<&[f32]>, norm: Norm) {
     fill_rows(
         isa,
         out,
         x.cols(),
         #[inline(always)]
         |row, out| {
-            let scale = inverse_rms(x.row(row), epsilon);
+            let (mean, scale) = spread(x.row(row), norm);
             for ((out, x), weight) in out.iter_mut().zip(x.row(row)).zip(weight) {
-                *out = x * scale * weight;
+                *out = (x - mean) * scale * weight;
             }
+            out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
         },
     );
 }
 
-pub fn rms_norm_backward(isa: Isa, dx: &mut [f32], dy: Mat, x: Mat, weight: &[f32], epsilon: f32) {
+pub fn normalize_backward(isa: Isa, dx: &mut [f32], dy: Mat, x: Mat, weight: &[f32], norm: Norm) {
     fill_rows(
         isa,
         dx,
@@ -88,10 +86,11 @@ pub fn rms_norm_backward(isa: Isa, dx: &mut [f32], dy: Mat, x: Mat, weight: &[f3
             for ((dx, dy), weight) in dx.iter_mut().zip(dy.row(row)).zip(weight) {
                 *dx = dy * weight;
             }
-            let scale = inverse_rms(x, epsilon);
-            let along_x = dot(dx, x) * scale * scale / x.len() as f32;
+            let (mean, scale) = spread(x, norm);
+            let along_ones = if norm.centred { sum_by(dx, |dx| dx) / x.len() as f32 } else { 0.0 };
+            let along_x = sum_pairs(dx, x, |dx, x| dx * (x - mean)) * scale * scale / x.len() as f32;
             for (dx, x) in dx.iter_mut().zip(x) {
-                *dx = (*dx - x * along_x) * scale;
+                *dx = (*dx - along_ones - (x - mean) * along_x) * scale;
             }
         },
     );
@@ -119,35 +118,89 @@ pub fn rotate(isa: Isa, out: &mut [f32], x: Mat, [cos, sin]: [Mat; 2], direction
     );
 }
 
+/// Each activation is `x × open(x)`. Returns `open(x)` and its derivative.
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+fn opening(activation: Activation, x: f32) -> (f32, f32) {
+    let sigmoid = |linear: f32, cubic: f32| {
+        let open = 1.0 / (1.0 + exp(-x * (linear + cubic * x * x)));
+        (open, open * (1.0 - open) * (linear + 3.0 * cubic * x * x))
+    };
+    match activation {
+        Activation::Silu => sigmoid(1.0, 0.0),
+        // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+        Activation::GeluTanh => sigmoid(1.595_769_1, 0.071_354_82),
+        Activation::Gelu => {
+            // The normal distribution's tail by Abramowitz and Stegun's 26.2.17, to 7.5e-8.
+            let (density, t) = (0.398_942_3 * exp(-0.5 * x * x), 1.0 / (1.0 + 0.231_641_9 * x.abs()));
+            let series =
+                0.319_381_54 + t * (-0.356_563_78 + t * (1.781_477_9 + t * (-1.821_255_9 + t * 1.330_274_5)));
+            let tail = density * series * t;
+            (if x < 0.0 { tail } else { 1.0 - tail }, density)
+        }
+    }
 }
 
-/// `out = silu(gate) × up`
-pub fn swiglu(isa: Isa, out: &mut [f32], gate: Mat, up: Mat) {
-    zip_rows(
+/// Runs `work` with a constant activation, so that its loops have no branch and vectorize.
+#[inline(always)]
+fn specialized(activation: Activation, mut work: impl FnMut(Activation)) {
+    match activation {
+        Activation::Silu => work(Activation::Silu),
+        Activation::Gelu => work(Activation::Gelu),
+        Activation::GeluTanh => work(Activation::GeluTanh),
+    }
+}
+
+/// `out = activation(gate) × up`
+pub fn activate(isa: Isa, out: &mut [f32], gate: Mat, up: Option<Mat>, activation: Activation) {
+    let ones = vec![1.0; if up.is_none() { gate.cols() } else { 0 }];
+    fill_rows(
         isa,
         out,
-        gate,
-        up,
+        gate.cols(),
         #[inline(always)]
-        |gate, up| gate * sigmoid(gate) * up,
+        |row, out| {
+            let (gate, up) = (gate.row(row), up.map_or(&ones[..], |up| up.row(row)));
+            specialized(
+                activation,
+                #[inline(always)]
+                |activation| {
+                    for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
+                        *out = gate * opening(activation, *gate).0 * up;
+                    }
+                },
+            );
+        },
     );
 }
 
-pub fn swiglu_backward(isa: Isa, [d_gate, d_up]: [&mut [f32]; 2], dy: Mat, gate: Mat, up: Mat) {
-    let cols = dy.cols();
+/// `d_up` is written even where there is no `up`.
+pub fn activate_backward(
+    isa: Isa,
+    [d_gate, d_up]: [&mut [f32]; 2],
+    [dy, gate]: [Mat; 2],
+    up: Option<Mat>,
+    activation: Activation,
+) {
+    let (cols, ones) = (dy.cols(), vec![1.0; if up.is_none() { dy.cols() } else { 0 }]);
     rows_of(d_gate, cols).zip(rows_of(d_up, cols)).enumerate().for_each(|(row, (d_gate, d_up))| {
+        let (dy, gate, up) = (dy.row(row), gate.row(row), up.map_or(&ones[..], |up| up.row(row)));
         isa.vectorize(
             #[inline(always)]
             || {
-                let inputs = dy.row(row).iter().zip(gate.row(row)).zip(up.row(row));
-                for ((d_gate, d_up), ((dy, gate), up)) in d_gate.iter_mut().zip(d_up).zip(inputs) {
-                    let open = sigmoid(*gate);
-                    *d_up = dy * gate * open;
-                    *d_gate = dy * up * open * (1.0 + gate * (1.0 - open));
-                }
+                specialized(
+                    activation,
+                    #[inline(always)]
+                    |activation| {
+                        let inputs = dy.iter().zip(gate).zip(up);
+                        for ((d_gate, d_up), ((dy, gate), up)) in
+                            d_gate.iter_mut().zip(&mut *d_up).zip(inputs)
+                        {
+                            let (open, slope) = opening(activation, *gate);
+                            *d_up = dy * gate * open;
+                            *d_gate = dy * up * (open + gate * slope);
+                        }
+                    },
+                );
             },
         );
     });

@@ -1,5 +1,7 @@
 //! The whole model and loop against PyTorch, on the fixtures.
 
+mod memory;
+
 use std::path::Path;
 
 use super::*;
@@ -8,7 +10,7 @@ use crate::data::Batch;
 use crate::files::tensors::TensorFiles;
 use crate::model::{Generation, Pass};
 use crate::ops;
-use crate::testing::{Expected, assert_close, assert_near, fixture};
+use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};
 
 const CASES: [(&str, &str); 6] = [
     ("llama", "none"),
@@ -19,9 +21,23 @@ const CASES: [(&str, &str); 6] = [
     ("mistral", "nf4"),
 ];
 
-/// Each form's setting, and how many times f32's error it may have.
-const FORMS: [(&str, f32); 3] =
-    [("model.kernels=fused", 1.0), ("model.kernels=portable", 1.0), ("model.compute_dtype=auto", 200.0)];
+/// bf16 has 8 bits, and f16 11, where f32 has 24. The 16-bit integers' error is about that of f16.
+const BF16_SLACK: f32 = 8.0 * F16_SLACK;
+const F16_SLACK: f32 = 500.0;
+
+/// Each form's settings, and how many times f32's error it may have.
+fn forms() -> Vec<(String, f32)> {
+    let types = [("f32", 1.0), ("bf16", BF16_SLACK), ("f16", F16_SLACK)];
+    let mut forms = vec![(String::new(), 1.0), ("model.compute_dtype=auto".to_owned(), 200.0)];
+    for device in ["model.kernels=portable".to_owned()].into_iter().chain(gpus().take(1).map(on_gpu)) {
+        forms.extend(types.map(|(dtype, slack)| (format!("{device} model.compute_dtype={dtype}"), slack)));
+    }
+    forms
+}
+
+fn on_gpu(index: usize) -> String {
+    format!("model.device_map=cuda:{index}")
+}
 
 /// The run that `scripts/make_fixtures.py` makes with transformers.
 fn job(family: &str, out: &Path, settings: &[&str]) -> Job {
@@ -36,16 +52,19 @@ fn job(family: &str, out: &Path, settings: &[&str]) -> Job {
     let train = "per_device_train_batch_size=3 gradient_accumulation_steps=2 max_steps=10 learning_rate=5e-3 \
                  lr_scheduler_type=cosine warmup_steps=2 weight_decay=1 max_grad_norm=0.3 optim=adamw_torch shuffle=false";
     train.split_whitespace().for_each(|setting| layers.set(&format!("train.{setting}")).unwrap());
-    ["model.compute_dtype=f32"].iter().chain(settings).for_each(|setting| layers.set(setting).unwrap());
+    let settings = ["model.compute_dtype=f32 model.device_map=cpu"].iter().chain(settings);
+    settings
+        .flat_map(|settings| settings.split_whitespace())
+        .for_each(|setting| layers.set(setting).unwrap());
     Job::prepare(layers.resolve().unwrap(), Existing::Refuse).unwrap()
 }
 
 fn for_each_case(check: impl Fn(&Job, &Model, &Expected, f32)) {
     for (family, quant) in CASES {
-        for (form, slack) in FORMS {
+        for (form, slack) in forms() {
             eprintln!("{family} in {quant}, {form}");
             let out = tempfile::tempdir().unwrap();
-            let job = job(family, out.path(), &[&format!("model.quant={quant}"), form]);
+            let job = job(family, out.path(), &[&format!("model.quant={quant}"), &form]);
             check(
                 &job,
                 &Model::load(&job.base).unwrap(),
@@ -54,6 +73,11 @@ fn for_each_case(check: impl Fn(&Job, &Model, &Expected, f32)) {
             );
         }
     }
+}
+
+/// Returns the loss.
+fn accumulate(job: &Job, model: &Model, rows: &[usize]) -> f64 {
+    job.accumulate_gradients(model, 1, (&job.train.examples, rows), job.method()).unwrap().read().unwrap()
 }
 
 fn gradients(job: &Job) -> Vec<(String, Vec<f32>)> {
@@ -84,7 +108,7 @@ fn generation_with_a_cache_matches_pytorch() {
 #[test]
 fn every_adapter_gradient_matches_pytorch() {
     for_each_case(|job, model, expected, slack| {
-        job.accumulate_gradients(model, 1, &[0, 1, 2, 3, 4, 5]).unwrap();
+        accumulate(job, model, &[0, 1, 2, 3, 4, 5]);
         assert_eq!(gradients(job).len(), 2 * 7 * 2);
         for (name, got) in gradients(job) {
             assert_near(&got, &expected.floats(&format!("grad.{name}")), 2e-5 * slack);
@@ -126,7 +150,7 @@ fn ten_steps_match_the_trainer_of_transformers() {
 /// The loss and the gradients of one step.
 fn step(settings: &[&str], rows: &[usize]) -> (f32, Vec<f32>) {
     let job = job("mistral", &tempfile::tempdir().unwrap().path().join("unused"), settings);
-    let loss = job.accumulate_gradients(&Model::load(&job.base).unwrap(), 1, rows).unwrap();
+    let loss = accumulate(&job, &Model::load(&job.base).unwrap(), rows);
     (loss as f32, gradients(&job).into_iter().flat_map(|(_, gradient)| gradient).collect())
 }
 
@@ -181,7 +205,7 @@ fn adapters_on_some_modules_get_the_gradients_that_they_have_among_all() {
         (recipe.lora.init_from, recipe.lora.target_modules) =
             (None, crate::config::Targets::Pattern(targets.into()));
         let job = Job::prepare(recipe, Existing::Refuse).unwrap();
-        job.accumulate_gradients(&Model::load(&job.base).unwrap(), 1, &[0, 1, 2]).unwrap();
+        accumulate(&job, &Model::load(&job.base).unwrap(), &[0, 1, 2]);
         gradients(&job)
             .into_iter()
             .filter(|(name, _)| name.contains("lora_B"))

@@ -1,0 +1,105 @@
+//! `peft doctor`
+
+use std::process::ExitCode;
+
+use candle_core::DType;
+use serde_json::json;
+
+use super::console::print;
+use crate::config::{Bytes, DeviceName, Recipe};
+use crate::error::Result;
+use crate::kernels::cuda::{self, survey::Survey};
+use crate::model::devices;
+use crate::ops::check::{self, Finding, Scope};
+use crate::ops::{Form, Place};
+
+/// The default form of a device first, then the others that a recipe can ask for.
+fn variants(place: &Place) -> Vec<Place> {
+    let fused = place.fused_form();
+    let others = match (place.dtype(), fused) {
+        (_, Form::Cpu { integers: true, .. }) => vec![(Form::fused(true), DType::F32)],
+        (_, Form::Cpu { .. } | Form::Portable) => Vec::new(),
+        (default, Form::Gpu(_)) => {
+            let types = [DType::F16, DType::F32].into_iter().filter(|dtype| *dtype != default);
+            types.map(|dtype| (fused.clone(), dtype)).chain([(Form::Portable, default)]).collect()
+        }
+    };
+    [place.clone()]
+        .into_iter()
+        .chain(others.into_iter().map(|(form, dtype)| place.variant(form, dtype)))
+        .collect()
+}
+
+fn describe(kernels: &str, findings: &[Finding]) -> String {
+    let failures = findings.iter().filter(|finding| !finding.passed);
+    let failures: String =
+        failures.map(|finding| format!("    FAILED {}: {finding}\n", finding.operation)).collect();
+    let passed = findings.iter().filter(|finding| finding.passed);
+    let worst = passed.clone().filter_map(|finding| finding.error).fold(0.0, f32::max);
+    let counts = format!("{} of {} operations pass", passed.count(), findings.len());
+    format!("  {kernels}: {counts}, off by {worst:.1e} at most\n{failures}")
+}
+
+/// The status is 1 if a check fails, or a GPU that the driver lists cannot be opened.
+pub fn run(as_json: bool) -> Result<ExitCode> {
+    let say = |text: String| if as_json { Ok(()) } else { print(text) };
+    let (survey, versions, count) = (Survey::take(), cuda::versions(), cuda::count());
+    let mut remedies = match &count {
+        _ if !cuda::IS_BUILT => survey.remedies(),
+        Err(error) => {
+            vec![format!("no GPU can be used: {}; {}", error.cause(), error.hint().unwrap_or_default())]
+        }
+        Ok(_) => Vec::new(),
+    };
+    say(format!(
+        "peft {}, built {} CUDA\n",
+        env!("CARGO_PKG_VERSION"),
+        if cuda::IS_BUILT { "with" } else { "without" }
+    ))?;
+    survey.driver.iter().try_for_each(|version| say(format!("NVIDIA kernel module {version}\n")))?;
+    versions.iter().try_for_each(|(name, version)| say(format!("{name} {version}\n")))?;
+
+    let (mut reports, mut passed) = (Vec::new(), true);
+    for name in [DeviceName::Cpu(0)].into_iter().chain((0..count.unwrap_or(0)).map(DeviceName::Cuda)) {
+        let place = match devices::open(&Recipe::default(), name) {
+            Ok(place) => place,
+            Err(error) => {
+                remedies
+                    .push(format!("{name} cannot be opened: {}; run `nvidia-smi` to see why", error.cause()));
+                passed = false;
+                continue;
+            }
+        };
+        let memory = place
+            .card()
+            .map(|card| format!(", {} of {} free", Bytes(card.free_bytes), Bytes(card.total_bytes)));
+        say(format!("\n{name}: {}{}\n", place.hardware(), memory.unwrap_or_default()))?;
+        let mut checks = Vec::new();
+        for variant in variants(&place) {
+            let findings = check::run(&variant, Scope::Thorough);
+            say(describe(&variant.kernels(), &findings))?;
+            passed &= findings.iter().all(|finding| finding.passed);
+            checks.push(json!({ "kernels": variant.kernels(), "operations": findings }));
+        }
+        let (hardware, kernels) = (place.hardware(), place.kernels());
+        reports.push(json!({ "name": name, "hardware": hardware, "card": place.card(), "kernels": kernels, "checks": checks }));
+    }
+    if !passed {
+        remedies
+            .push("training replaces a kernel that fails by its portable form, which is slower".to_owned());
+    }
+    remedies.iter().try_for_each(|remedy| say(format!("\nnote: {remedy}\n")))?;
+    if as_json {
+        let report = json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "built_with_cuda": cuda::IS_BUILT,
+            "machine": survey,
+            "libraries": versions.into_iter().collect::<std::collections::BTreeMap<_, _>>(),
+            "devices": reports,
+            "remedies": remedies,
+            "passed": passed,
+        });
+        print(format_args!("{report}\n"))?;
+    }
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

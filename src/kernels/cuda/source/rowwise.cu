@@ -1,0 +1,175 @@
+// Kernels that treat each token's row by itself. blockIdx.x is the row, and a thread takes WIDTH
+// neighbouring columns at a time; WIDTH divides the row's length.
+
+#define EACH(i) UNROLL for (int i = 0; i < WIDTH; i++)
+// The first of each of this thread's groups of columns.
+#define COLUMNS(col, cols) for (int col = threadIdx.x * WIDTH; col < (cols); col += blockDim.x * WIDTH)
+
+INLINE i64 row_start(int cols) { return (i64)blockIdx.x * cols; }
+
+// Any of the addends may be null.
+KERNEL add(Stored* out, const Stored* a, const Stored* b, const float* bias, int cols) {
+    COLUMNS(col, cols) {
+        float sum[WIDTH] = {}, left[WIDTH] = {}, right[WIDTH] = {};
+        if (bias) load_floats(sum, bias + col);
+        if (a) load(left, a + row_start(cols) + col);
+        if (b) load(right, b + row_start(cols) + col);
+        EACH(i) sum[i] += left[i] + right[i];
+        store(out + row_start(cols) + col, sum);
+    }
+}
+
+KERNEL dropout(Stored* out, const Stored* x, const u32* token_keys, u32 module_key, u32 threshold, float kept,
+               int cols) {
+    u32 token_key = token_keys[blockIdx.x];
+    COLUMNS(col, cols) {
+        float values[WIDTH];
+        load(values, x + row_start(cols) + col);
+        EACH(i) values[i] *= is_dropped(token_key, module_key, col + i, threshold) ? 0.0f : kept;
+        store(out + row_start(cols) + col, values);
+    }
+}
+
+KERNEL scale_rows(Stored* out, const Stored* x, const float* factors, int cols) {
+    COLUMNS(col, cols) {
+        float values[WIDTH];
+        load(values, x + row_start(cols) + col);
+        EACH(i) values[i] *= factors[blockIdx.x];
+        store(out + row_start(cols) + col, values);
+    }
+}
+
+// Row r is the sum of the rows of x that sources[starts[r]..starts[r + 1]] names.
+KERNEL sum_rows(Stored* out, const Stored* x, const u32* starts, const u32* sources, int cols) {
+    COLUMNS(col, cols) {
+        float sum[WIDTH] = {}, values[WIDTH];
+        for (u32 at = starts[blockIdx.x]; at < starts[blockIdx.x + 1]; at++) {
+            load(values, x + (i64)sources[at] * cols + col);
+            EACH(i) sum[i] += values[i];
+        }
+        store(out + row_start(cols) + col, sum);
+    }
+}
+
+// A row is normalized as (x - mean) * scale.
+struct Spread {
+    float mean, scale;
+};
+
+INLINE Spread spread_of(const Stored* row, int cols, bool centred, float epsilon) {
+    float mean = 0.0f, squares = 0.0f, values[WIDTH];
+    if (centred) {
+        COLUMNS(col, cols) {
+            load(values, row + col);
+            EACH(i) mean += values[i];
+        }
+        mean = across_block(mean, Sum()) / cols;
+    }
+    COLUMNS(col, cols) {
+        load(values, row + col);
+        EACH(i) squares += (values[i] - mean) * (values[i] - mean);
+    }
+    return {mean, 1.0f / sqrtf(across_block(squares, Sum()) / cols + epsilon)};
+}
+
+// LayerNorm if `centred`, else RMSNorm. The bias may be null.
+KERNEL normalize(Stored* out, const Stored* x, const float* weight, const float* bias, int centred, float epsilon,
+                 int cols) {
+    Spread spread = spread_of(x + row_start(cols), cols, centred, epsilon);
+    COLUMNS(col, cols) {
+        float values[WIDTH], weights[WIDTH], biases[WIDTH] = {};
+        load(values, x + row_start(cols) + col);
+        load_floats(weights, weight + col);
+        if (bias) load_floats(biases, bias + col);
+        EACH(i) values[i] = (values[i] - spread.mean) * spread.scale * weights[i] + biases[i];
+        store(out + row_start(cols) + col, values);
+    }
+}
+
+KERNEL normalize_backward(Stored* dx, const Stored* dy, const Stored* x, const float* weight, int centred,
+                          float epsilon, int cols) {
+    Spread spread = spread_of(x + row_start(cols), cols, centred, epsilon);
+    float normed[WIDTH], d_normed[WIDTH];
+    auto load_columns = [&](int col) {
+        float weights[WIDTH];
+        load(normed, x + row_start(cols) + col);
+        load(d_normed, dy + row_start(cols) + col);
+        load_floats(weights, weight + col);
+        EACH(i) normed[i] = (normed[i] - spread.mean) * spread.scale, d_normed[i] *= weights[i];
+    };
+    float along_ones = 0.0f, along_x = 0.0f;
+    COLUMNS(col, cols) {
+        load_columns(col);
+        EACH(i) along_ones += d_normed[i], along_x += d_normed[i] * normed[i];
+    }
+    along_ones = centred ? across_block(along_ones, Sum()) / cols : 0.0f;
+    along_x = across_block(along_x, Sum()) / cols;
+    COLUMNS(col, cols) {
+        load_columns(col);
+        EACH(i) d_normed[i] = (d_normed[i] - along_ones - normed[i] * along_x) * spread.scale;
+        store(dx + row_start(cols) + col, d_normed);
+    }
+}
+
+// Turns channels i and i + half of each head; a direction of -1 turns them back. WIDTH divides `half`.
+KERNEL rotate(Stored* out, const Stored* x, const float* cosines, const float* sines, float direction, int half,
+              int cols) {
+    COLUMNS(pair, cols / 2) {
+        i64 at = row_start(cols) + pair / half * 2 * half + pair % half;
+        float low[WIDTH], high[WIDTH], cosine[WIDTH], sine[WIDTH], turned[WIDTH];
+        load(low, x + at);
+        load(high, x + at + half);
+        load_floats(cosine, cosines + row_start(half) + pair % half);
+        load_floats(sine, sines + row_start(half) + pair % half);
+        EACH(i) turned[i] = low[i] * cosine[i] - high[i] * sine[i] * direction;
+        store(out + at, turned);
+        EACH(i) turned[i] = high[i] * cosine[i] + low[i] * sine[i] * direction;
+        store(out + at + half, turned);
+    }
+}
+
+// In the order of `Activation` in `kernels/mod.rs`.
+enum Activation { SILU, GELU, GELU_TANH };
+
+// Each activation is x * open(x).
+struct Opening {
+    float open, slope;
+};
+
+INLINE Opening opening(int activation, float x) {
+    if (activation == GELU) return {0.5f + 0.5f * erff(x * 0.70710678f), 0.39894228f * __expf(-0.5f * x * x)};
+    // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    float linear = activation == SILU ? 1.0f : 1.5957691f, cubic = activation == SILU ? 0.0f : 0.071354816f;
+    float open = 1.0f / (1.0f + __expf(-x * (linear + cubic * x * x)));
+    return {open, open * (1.0f - open) * (linear + 3.0f * cubic * x * x)};
+}
+
+// activation(gate) * up; `up` may be null.
+KERNEL activate(Stored* out, const Stored* gate, const Stored* up, int activation, int cols) {
+    COLUMNS(col, cols) {
+        i64 at = row_start(cols) + col;
+        float gates[WIDTH], ups[WIDTH];
+        load(gates, gate + at);
+        if (up) load(ups, up + at);
+        EACH(i) gates[i] *= opening(activation, gates[i]).open * (up ? ups[i] : 1.0f);
+        store(out + at, gates);
+    }
+}
+
+KERNEL activate_backward(Stored* d_gate, Stored* d_up, const Stored* dy, const Stored* gate, const Stored* up,
+                         int activation, int cols) {
+    COLUMNS(col, cols) {
+        i64 at = row_start(cols) + col;
+        float gates[WIDTH], ups[WIDTH], dys[WIDTH], d_gates[WIDTH], d_ups[WIDTH];
+        load(gates, gate + at);
+        load(dys, dy + at);
+        if (up) load(ups, up + at);
+        EACH(i) {
+            Opening here = opening(activation, gates[i]);
+            d_ups[i] = dys[i] * gates[i] * here.open;
+            d_gates[i] = dys[i] * (up ? ups[i] : 1.0f) * (here.open + gates[i] * here.slope);
+        }
+        store(d_gate + at, d_gates);
+        if (up) store(d_up + at, d_ups);
+    }
+}

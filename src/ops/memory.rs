@@ -1,0 +1,142 @@
+//! A place's memory: its account, its limit and its reusable buffers.
+
+use std::sync::{MutexGuard, PoisonError};
+
+use candle_core::{DType, Tensor};
+
+use super::Place;
+use crate::error::{Error, Result};
+
+#[derive(Default)]
+pub(super) struct Memory {
+    held_bytes: usize,
+    peak_bytes: usize,
+    peak_bytes_in_use: usize,
+    limit: Option<usize>,
+    idle: Vec<Idle>,
+}
+
+struct Idle {
+    buffer: Tensor,
+    used_since_trim: bool,
+}
+
+impl Memory {
+    fn release_idle(&mut self, unwanted: impl Fn(&Idle) -> bool) {
+        let released = self.idle.extract_if(.., |idle| unwanted(idle));
+        self.held_bytes -= released.map(|idle| bytes_of(&idle.buffer)).sum::<usize>();
+    }
+
+    /// Idle buffers make room, the longest idle first.
+    fn hold(&mut self, place: &str, bytes: usize) -> Result<()> {
+        while self.limit.is_some_and(|limit| self.held_bytes + bytes > limit) {
+            if self.idle.is_empty() {
+                return Err(Error::out_of_memory(format!("{place} is out of memory")));
+            }
+            self.held_bytes -= bytes_of(&self.idle.remove(0).buffer);
+        }
+        self.held_bytes += bytes;
+        self.note_peaks();
+        Ok(())
+    }
+
+    fn note_peaks(&mut self) {
+        let idle_bytes: usize = self.idle.iter().map(|idle| bytes_of(&idle.buffer)).sum();
+        self.peak_bytes = self.peak_bytes.max(self.held_bytes);
+        self.peak_bytes_in_use = self.peak_bytes_in_use.max(self.held_bytes - idle_bytes);
+    }
+}
+
+pub(super) fn bytes_of(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
+}
+
+impl Place {
+    fn account(&self) -> MutexGuard<'_, Memory> {
+        self.memory().lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// From now on, what would take more fails with [`Error::out_of_memory`].
+    pub fn limit_to(&self, bytes: usize) {
+        self.account().limit = Some(bytes);
+    }
+
+    pub fn limit(&self) -> Option<usize> {
+        self.account().limit
+    }
+
+    /// The most that weights, activations and buffers have taken at once.
+    pub fn peak_bytes(&self) -> usize {
+        self.account().peak_bytes
+    }
+
+    /// The same without idle buffers, since the last [`Self::settle`].
+    pub fn peak_bytes_in_use(&self) -> usize {
+        self.account().peak_bytes_in_use
+    }
+
+    /// Frees the buffers that were not used since the last call. Batches differ in size, and without
+    /// this a set of buffers would pile up for each.
+    pub fn trim(&self) {
+        let mut memory = self.account();
+        memory.release_idle(|idle| !idle.used_since_trim);
+        memory.idle.iter_mut().for_each(|idle| idle.used_since_trim = false);
+    }
+
+    /// Frees all idle buffers, and returns what is still held.
+    pub fn settle(&self) -> usize {
+        let mut memory = self.account();
+        memory.release_idle(|_| true);
+        memory.peak_bytes_in_use = memory.held_bytes;
+        memory.held_bytes
+    }
+
+    /// Enters `bytes` in the account until the lease ends.
+    pub fn charge(&self, bytes: usize) -> Result<Lease> {
+        self.account().hold(self.name(), bytes)?;
+        Ok(Lease { place: self.clone(), held: Held::Bytes(bytes) })
+    }
+
+    /// A flat buffer of at least `len` elements, with any contents.
+    pub(super) fn lend(&self, len: usize, dtype: DType) -> Result<(Tensor, Lease)> {
+        let mut memory = self.account();
+        let of_type = memory.idle.iter().enumerate().filter(|(_, idle)| idle.buffer.dtype() == dtype);
+        let sizes = of_type.map(|(index, idle)| (index, idle.buffer.elem_count()));
+        // Of equal fits, the last returned is likeliest to be in the cache.
+        let best =
+            sizes.rev().filter(|(_, size)| (len..=2 * len).contains(size)).min_by_key(|(_, size)| *size);
+        let buffer = match best {
+            Some((index, _)) => memory.idle.remove(index).buffer,
+            None => {
+                // Buffers left from a smaller batch will not be wanted before this one ends.
+                memory.release_idle(|idle| !idle.used_since_trim && idle.buffer.elem_count() < len);
+                let bytes = len * dtype.size_in_bytes();
+                memory.hold(self.name(), bytes)?;
+                Tensor::zeros(len, dtype, self.device()).inspect_err(|_| memory.held_bytes -= bytes)?
+            }
+        };
+        memory.note_peaks();
+        Ok((buffer.clone(), Lease { place: self.clone(), held: Held::Buffer(buffer) }))
+    }
+}
+
+/// A claim on a place's memory, given back when dropped.
+pub struct Lease {
+    pub(super) place: Place,
+    held: Held,
+}
+
+enum Held {
+    Bytes(usize),
+    Buffer(Tensor),
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut memory = self.place.account();
+        match &self.held {
+            Held::Bytes(bytes) => memory.held_bytes -= bytes,
+            Held::Buffer(buffer) => memory.idle.push(Idle { buffer: buffer.clone(), used_since_trim: true }),
+        }
+    }
+}

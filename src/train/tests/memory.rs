@@ -1,0 +1,130 @@
+//! What a lack of memory or of range makes a run do, and that its result stays the same.
+
+use super::*;
+use crate::model::Keep;
+use crate::train::loss_scale::LossScale;
+
+fn devices() -> impl Iterator<Item = String> {
+    [String::new()].into_iter().chain(gpus().take(1).map(on_gpu))
+}
+
+struct Trained {
+    weights: Vec<f32>,
+    progress: Progress,
+    keep: Keep,
+    peak_bytes: usize,
+}
+
+/// Two steps, on a device with `limit` bytes.
+fn train(settings: &str, limit: Option<usize>, progress: Progress) -> Result<Trained> {
+    let out = tempfile::tempdir().unwrap();
+    let job = job(
+        "mistral",
+        out.path(),
+        &["train.max_steps=2 train.warmup_steps=0 train.save_strategy=no", settings],
+    );
+    let model = Model::load(&job.base)?;
+    limit.iter().for_each(|limit| model.place.limit_to(*limit));
+    let optimizer = Optimizer::new(&job.recipe.train, job.adapter.parameters(), out.path())?;
+    model.place.settle();
+    let mut trainer = Trainer {
+        job: &job,
+        model: &model,
+        optimizer,
+        progress,
+        keep: job.method().keep,
+        listeners: Vec::new(),
+    };
+    trainer.run(&AtomicBool::new(false))?;
+    let weights = job.adapter.parameters().iter().flat_map(|(_, one)| one.value.to_vec().unwrap()).collect();
+    Ok(Trained {
+        weights,
+        progress: trainer.progress,
+        keep: trainer.keep,
+        peak_bytes: model.place.peak_bytes_in_use(),
+    })
+}
+
+#[test]
+fn less_and_less_memory_gives_the_same_adapter_and_at_last_an_error_that_says_what_fits() {
+    for device in devices() {
+        let settings = format!("{device} train.optim=paged_adamw_32bit");
+        let free = train(&settings, None, Progress::default()).unwrap();
+        let (mut limit, mut splits, mut offloaded) = (free.peak_bytes - 1, Vec::new(), false);
+        let error = loop {
+            match train(&settings, Some(limit), Progress::default()) {
+                Ok(tight) => {
+                    assert_close(&tight.weights, &free.weights, 1e-5);
+                    assert!(tight.peak_bytes <= limit);
+                    splits.push(tight.progress.max_tokens);
+                    offloaded |= tight.keep == Keep::InputsOnHost;
+                    limit = tight.peak_bytes - 1 - tight.peak_bytes / 100;
+                }
+                Err(error) => break error,
+            }
+        };
+        assert!(splits.last().unwrap().is_some() && splits.first() != splits.last(), "{splits:?}");
+        if !device.is_empty() {
+            assert!(
+                splits[0].is_none() && offloaded,
+                "the optimizer is paged out first, and activations last"
+            );
+        }
+        let error = train(&settings, Some(limit * 95 / 100), Progress::default()).err().unwrap_or(error);
+        assert!(error.is_out_of_memory() && error.cause().contains("needs about"), "{error}");
+        let advice = error.hint().unwrap().split('`').nth(1).unwrap().replace(' ', "");
+        assert!(advice.starts_with("data.max_length="), "{error}");
+        train(&format!("{settings} {advice}"), Some(limit * 95 / 100), Progress::default()).unwrap();
+    }
+}
+
+#[test]
+fn paging_and_offloading_change_no_bit() {
+    for device in gpus().take(1).map(on_gpu) {
+        let settings = format!("{device} model.compute_dtype=auto train.optim=paged_adamw_8bit");
+        let plain = train(&settings, None, Progress::default()).unwrap();
+        let paged = train(&settings, Some(plain.peak_bytes - 1), Progress::default()).unwrap();
+        let offloaded =
+            train(&format!("{settings} train.activation_offloading=true"), None, Progress::default())
+                .unwrap();
+        for other in [paged, offloaded] {
+            assert!(other.peak_bytes < plain.peak_bytes);
+            assert_close(&other.weights, &plain.weights, 0.0);
+        }
+    }
+}
+
+#[test]
+fn a_step_that_overflows_f16_is_run_again_with_a_smaller_scale() {
+    for device in ["model.kernels=portable".to_owned()].into_iter().chain(gpus().skip(1).map(on_gpu)) {
+        let starting_at = |factor| {
+            let mut scale = LossScale::default();
+            scale.factor = factor;
+            let progress = Progress { loss_scale: Some(scale), ..Progress::default() };
+            train(&format!("{device} model.compute_dtype=f16 train.max_steps=1"), None, progress).unwrap()
+        };
+        let overflowed = starting_at(2f64.powi(26));
+        let reached = overflowed.progress.loss_scale.unwrap().factor;
+        assert!((1024.0..2f64.powi(26)).contains(&reached), "{reached}");
+        assert_close(&overflowed.weights, &starting_at(reached).weights, 0.0);
+    }
+}
+
+#[test]
+#[cfg(all(feature = "emulator", not(feature = "cuda")))]
+fn the_host_never_waits_for_the_card_until_it_reads_the_loss() {
+    let out = tempfile::tempdir().unwrap();
+    let settings = "model.compute_dtype=auto lora.lora_dropout=0.1 train.activation_offloading=true";
+    let job = job("llama", out.path(), &[&on_gpu(0), settings, "train.optim=paged_adamw_8bit"]);
+    let model = Model::load(&job.base).unwrap();
+    let mut optimizer = Optimizer::new(&job.recipe.train, job.adapter.parameters(), out.path()).unwrap();
+    assert!(optimizer.page_out().unwrap());
+    // The emulated card finishes a copy only once the host has waited for something.
+    let witness = ops::Value::zeros(&model.place, [1, 1]).unwrap().offload().unwrap();
+    let method = gradients::Method { max_tokens: Some(40), ..job.method() };
+    let loss = job.accumulate_gradients(&model, 1, (&job.train.examples, &[0, 1, 2]), method).unwrap();
+    optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();
+    let ops::Stash::OnHost(witness, ..) = witness else { unreachable!() };
+    assert!(witness.is_busy());
+    assert!(loss.read().unwrap() > 0.0 && !witness.is_busy());
+}

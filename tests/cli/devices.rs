@@ -1,0 +1,73 @@
+//! Choosing a device, checking it, and running out of its memory.
+
+use serde_json::Value;
+
+use crate::workspace::{ADAPTER, Workspace};
+
+#[test]
+fn an_absent_gpu_is_refused_with_a_remedy() {
+    let message = Workspace::new().refuses("train --adapter lora.toml model.device_map=cuda:9");
+    assert!(message.contains("names cuda:9, but") && message.contains("\nhint: "), "{message}");
+}
+
+#[test]
+#[cfg(not(feature = "emulator"))]
+fn doctor_checks_every_operation() {
+    let report: Value = serde_json::from_str(&Workspace::new().run("doctor --json")).unwrap();
+    assert_eq!((&report["passed"], &report["devices"][0]["name"]), (&true.into(), &"cpu:0".into()));
+    let operations = report["devices"][0]["checks"][0]["operations"].as_array().unwrap();
+    assert!(
+        operations.iter().any(|one| one["operation"] == "attention" && one["error"].as_f64() > Some(0.0))
+    );
+}
+
+#[test]
+fn weights_that_do_not_fit_are_reported_with_what_would() {
+    let workspace = Workspace::new();
+    let mut command =
+        workspace.command("train --adapter lora.toml model.quant=none model.max_memory={cpu=\"100KiB\"}");
+    insta::assert_snapshot!(workspace.fails(1, &mut command));
+}
+
+#[test]
+fn a_split_that_memory_forced_is_kept_when_the_run_is_resumed() {
+    let workspace = Workspace::new();
+    let more = "train.per_device_train_batch_size=8 train.save_steps=2";
+    workspace.train(&format!("{more} train.output_dir=free"));
+    let limit = workspace.json("free/summary.json")["peak_bytes_by_device"]["cpu:0"].as_u64().unwrap() / 2;
+    workspace.train(&format!("{more} model.max_memory={{cpu={limit}}}"));
+    assert!(workspace.json("run/summary.json")["peak_bytes_by_device"]["cpu:0"].as_u64() <= Some(limit));
+    assert_ne!(workspace.json("run/checkpoint-2/state.json")["max_tokens"], Value::Null);
+
+    let unbroken = workspace.read(&format!("run/{ADAPTER}"));
+    assert!(unbroken != workspace.read(&format!("free/{ADAPTER}")));
+    std::fs::remove_dir_all(workspace.path("run/checkpoint-4")).unwrap();
+    workspace.train(&format!("{more} --resume"));
+    assert!(unbroken == workspace.read(&format!("run/{ADAPTER}")));
+}
+
+#[test]
+#[cfg(all(feature = "emulator", not(feature = "cuda")))]
+fn a_gpu_is_used_by_default_and_a_faulty_kernel_is_replaced() {
+    let workspace = Workspace::new();
+    let losses = |run: &str, more: &str, bug: &str| {
+        let line = format!("train --adapter lora.toml train.max_steps=2 train.output_dir={run} {more}");
+        let mut command = workspace.command(&line);
+        let output =
+            command.env_remove("PEFT_MODEL__DEVICE_MAP").env("PEFT_EMULATOR_BUG", bug).output().unwrap();
+        (workspace.metrics(run)[1]["loss"].as_f64().unwrap(), String::from_utf8(output.stderr).unwrap())
+    };
+    let (want, _) = losses("cpu", "model.device_map=cpu", "");
+    let (sound, log) = losses("sound", "", "");
+    assert!(
+        log.contains("cuda:0") && log.contains("CUDA kernels in bf16") && !log.contains("warning"),
+        "{log}"
+    );
+    let (mended, log) = losses("mended", "model.device_map=cuda:1", "* sine[i] * direction=>* sine[i]");
+    assert!(
+        log.contains("CUDA kernels in f16") && log.contains("the kernel for `rope` fails its check"),
+        "{log}"
+    );
+    [sound, mended].into_iter().for_each(|got| crate::workspace::assert_close(got, want, 5e-3 * want));
+    workspace.run("generate --from sound --prompt hi --max-new-tokens 2 model.device_map=cuda:0");
+}
