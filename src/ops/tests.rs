@@ -29,7 +29,16 @@ fn every_fused_form_matches_the_portable_one_across_tile_edges() {
 
 #[test]
 fn the_quick_check_passes() {
-    places().iter().for_each(|place| assert_all_pass(place, Scope::Quick { head_dim: 16 }));
+    let on_cpus = places().into_iter().filter(|place| !place.is_gpu());
+    on_cpus.for_each(|place| assert_all_pass(&place, Scope::Quick { head_dim: 16 }));
+}
+
+/// `scripts/check-cuda` plants its bugs under this one.
+#[test]
+#[cfg(any(feature = "cuda", feature = "emulator"))]
+fn the_quick_check_passes_on_a_gpu() {
+    let place = places().into_iter().find(|place| place.is_gpu() && place.dtype() != DType::F32);
+    assert_all_pass(&place.expect("a GPU"), Scope::Quick { head_dim: 16 });
 }
 
 #[test]
