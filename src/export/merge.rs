@@ -27,12 +27,7 @@ type Shapes = [(String, Vec<usize>)];
 /// Writes a whole model to the folder `output`, in `dtype` or else in the base's own type.
 pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBase) -> Result<()> {
     let (base, adapter) = (&bundle.base, bundle.require_adapter()?);
-    if output.exists() && output.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
-        return Err(Error::input(
-            format!("{} exists already", output.display()),
-            "remove it, or give another --output",
-        ));
-    }
+    check_output(output)?;
     let weights = base.weights()?;
     let (first_name, first_shape) = &weights.used[0];
     let dtype = dtype.map_or_else(|| weights.files.expect(first_name, first_shape), Ok)?;
@@ -65,6 +60,27 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
         files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
         files::write_json(&folder.join(hub::CONFIG), &config_in(base.config.clone(), dtype))
     })
+}
+
+fn check_output(output: &Path) -> Result<()> {
+    let refuse = |cause: &str, hint| Err(Error::input(format!("{} {cause}", output.display()), hint));
+    let extension = output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    if ["gguf", "safetensors"].contains(&extension.as_str()) {
+        return refuse(
+            "names a file, but the merged model is a folder of safetensors",
+            "give --output a folder's name; llama.cpp's convert_hf_to_gguf.py makes a GGUF file of that",
+        );
+    }
+    let is_filled = output.is_dir() && output.read_dir().map_or(true, |mut entries| entries.next().is_some());
+    match files::obstacle(output) {
+        Some(file) if file != output => {
+            refuse(&format!("is inside the file {}", file.display()), "give another --output")
+        }
+        file if file.is_some() || is_filled => {
+            refuse("exists already", "remove it, or give another --output")
+        }
+        _ => Ok(()),
+    }
 }
 
 fn is_finite(tensor: &Tensor) -> Result<bool> {

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::repository::Repository;
+use super::repository::{Repository, is_offline};
 use crate::error::{Error, Result};
 
 /// Every model has it, so it is the file by which a revision is resolved.
@@ -61,10 +61,14 @@ impl ModelFiles {
         self.fetch(name)?.ok_or_else(|| lacks(&self.name(), name))
     }
 
-    /// A file that many models lack. Without the network, one that is not cached counts as absent.
+    /// A file that many models lack, and that Python may never have asked for. Without the network, one
+    /// that is not cached counts as absent.
     pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
         match self.fetch(name) {
-            Err(_) if self.hub.as_ref().is_some_and(|(repository, _)| repository.is_unreachable()) => {
+            Err(error) if self.hub.as_ref().is_some_and(|(repository, _)| repository.is_unreachable()) => {
+                if !is_offline() {
+                    tracing::warn!("going on without {name}, which the model may have: {}", error.cause());
+                }
                 Ok(None)
             }
             found => found,

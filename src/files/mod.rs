@@ -6,7 +6,7 @@ pub mod tensors;
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -37,6 +37,18 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::input(format!("{}: {cause}", path.display()), "the file is damaged or incomplete; get it again")
+}
+
+/// Expands a leading `~/`, as a shell does.
+pub fn expand_home(path: &Path) -> PathBuf {
+    let parts = path.strip_prefix("~").ok().zip(std::env::home_dir());
+    parts.map_or_else(|| path.to_owned(), |(rest, home)| home.join(rest))
+}
+
+/// The file or broken link, at `folder` or above it, that keeps it from being a folder.
+pub fn obstacle(folder: &Path) -> Option<&Path> {
+    let nearest = folder.components().as_path().ancestors().find(|path| path.symlink_metadata().is_ok());
+    nearest.filter(|path| !path.is_dir())
 }
 
 pub fn create_folder(path: &Path) -> Result<()> {
@@ -81,14 +93,25 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
 pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let failed = |cause| Error::unwritable(path, cause);
     let path = std::path::absolute(path).map_err(failed)?;
-    let parent = path.parent().unwrap_or(&path);
+    // A folder that is there stays: it may be a shell's current one, a link or a mount point.
+    let stays = path.is_dir();
+    let parent = path.parent().filter(|_| !stays).unwrap_or(&path);
     create_folder(parent)?;
     let partial = tempfile::Builder::new().prefix(PARTIAL_FOLDER).tempdir_in(parent).map_err(failed)?;
     fill(partial.path())?;
-    fs::rename(partial.path(), &path).map_err(failed)?;
+    if stays { move_files(partial.path(), &path) } else { fs::rename(partial.path(), &path) }
+        .map_err(failed)?;
     // Only some systems can sync a folder.
     File::open(parent).and_then(|folder| folder.sync_all()).ok();
     Ok(())
+}
+
+/// A model's config goes last, so that a folder that has one is whole.
+fn move_files(from: &Path, to: &Path) -> std::io::Result<()> {
+    let mut names =
+        fs::read_dir(from)?.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()?;
+    names.sort_by_key(|name| name == hub::CONFIG);
+    names.iter().try_for_each(|name| fs::rename(from.join(name), to.join(name)))
 }
 
 /// How the names of folders that are still being written begin.

@@ -11,7 +11,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use ureq::{AgentBuilder, RedirectAuthHeaders, Request, Response};
 
 use super::hub::CONFIG;
-use super::{create_folder, write};
+use super::{create_folder, expand_home, write};
 use crate::error::{Error, Result};
 
 /// A transfer is given up after this many attempts in a row that brought nothing.
@@ -22,14 +22,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn path_variable(name: &str) -> Option<PathBuf> {
-    let value = PathBuf::from(variable(name)?);
-    Some(
-        value
-            .strip_prefix("~")
-            .ok()
-            .zip(env::home_dir())
-            .map_or(value.clone(), |(rest, home)| home.join(rest)),
-    )
+    Some(expand_home(Path::new(&variable(name)?)))
 }
 
 fn hf_home() -> PathBuf {
@@ -48,7 +41,7 @@ fn token() -> Option<String> {
     Some(token).filter(|token| !token.is_empty())
 }
 
-fn is_offline() -> bool {
+pub fn is_offline() -> bool {
     variable("HF_HUB_OFFLINE").is_some_and(|on| ["1", "true", "yes", "on"].contains(&&*on.to_lowercase()))
 }
 
