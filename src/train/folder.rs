@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::events::{Event, Listener};
 use super::{Existing, bundle, checkpoint};
 use crate::adapter;
-use crate::config::Recipe;
+use crate::config::{Layers, Recipe};
 use crate::data::tokenizer;
 use crate::error::{Error, Result};
 use crate::files::{self, PARTIAL_FOLDER, hub};
@@ -24,6 +24,18 @@ fn outputs(run: &Path) -> Vec<PathBuf> {
     names.map(|name| run.join(name)).filter(|path| path.exists()).chain(checkpoints).collect()
 }
 
+/// Whether a run began here. Other programs write files of these names too, but not a recipe with every key.
+fn has_begun(run: &Path) -> bool {
+    let mut layers = Layers::default();
+    let is_resolved = |layers: &Layers| {
+        let is_set = |key: &str| layers.keys().any(|set| set == key);
+        Recipe::default().entries().iter().all(|(key, default)| default.is_null() || is_set(key))
+    };
+    run.join(METRICS_FILE).exists()
+        && layers.file(&run.join(bundle::RECIPE_FILE), "").is_ok()
+        && is_resolved(&layers)
+}
+
 /// Refuses a folder in which training would destroy something unasked.
 pub fn check(recipe: &Recipe, existing: Existing) -> Result<()> {
     let run = &recipe.train.output_dir;
@@ -31,16 +43,21 @@ pub fn check(recipe: &Recipe, existing: Existing) -> Result<()> {
         Err(recipe.error("train.output_dir", format!("is {}, {cause}", run.display()), hint))
     };
     let elsewhere = "choose a new or empty folder";
-    if run.exists() && !run.is_dir() {
-        return refuse("which is a file".to_owned(), elsewhere);
+    match files::obstacle(run) {
+        Some(file) if file == run => return refuse("which is a file".to_owned(), elsewhere),
+        Some(file) => return refuse(format!("which is inside the file {}", file.display()), elsewhere),
+        None => {}
     }
     if run.join(hub::CONFIG).exists() {
         return refuse("which holds a model".to_owned(), elsewhere);
     }
     let (has_adapter, has_checkpoint) =
         (run.join(adapter::CONFIG_FILE).exists(), !checkpoint::list(run).is_empty());
-    let holds_run = has_adapter || has_checkpoint || run.join(METRICS_FILE).exists();
-    if let Some(foreign) = outputs(run).first().filter(|_| !holds_run) {
+    let holds_run = has_adapter || has_checkpoint || has_begun(run);
+    // A run that ends before it writes its recipe leaves empty metrics.
+    let metrics =
+        Some(run.join(METRICS_FILE)).filter(|path| path.metadata().is_ok_and(|file| file.len() > 0));
+    if let Some(foreign) = outputs(run).into_iter().chain(metrics).next().filter(|_| !holds_run) {
         return refuse(format!("where a run would replace {}", foreign.display()), elsewhere);
     }
     let start = recipe.lora.init_from.as_ref().and_then(|start| start.canonicalize().ok());
@@ -85,7 +102,8 @@ impl Metrics {
     pub fn rewind(&mut self, run: &Path, step: usize) -> Result<()> {
         let paths = fs::read_dir(run).into_iter().flatten().flatten();
         let partial = paths.filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL_FOLDER));
-        let stale = if step == 0 { outputs(run) } else { Vec::new() };
+        // A summary says that the run is finished. The adapter stays until there is a newer one.
+        let stale = if step == 0 { outputs(run) } else { vec![run.join(SUMMARY_FILE)] };
         partial.map(|entry| entry.path()).chain(stale).try_for_each(|path| files::remove(&path))?;
 
         let mut bytes = Vec::new();

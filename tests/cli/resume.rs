@@ -15,6 +15,18 @@ fn assert_same_run(workspace: &Workspace, one: &str, other: &str) {
     assert_eq!(workspace.metrics(one), workspace.metrics(other));
 }
 
+/// The exit status of a run that gets `signal` after its first logged step.
+#[cfg(unix)]
+fn resume_and_signal(workspace: &Workspace, settings: &str, signal: &str) -> Option<i32> {
+    let mut command = workspace.command(&format!("train --adapter lora.toml {settings} --resume"));
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
+    log.find(|line| line.as_ref().unwrap().starts_with("step ")).unwrap().unwrap();
+    let kill = format!("kill {signal} {}", child.id());
+    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    child.wait().unwrap().code()
+}
+
 #[cfg(unix)]
 #[test]
 fn a_stopped_and_resumed_run_equals_an_unbroken_one() {
@@ -22,18 +34,42 @@ fn a_stopped_and_resumed_run_equals_an_unbroken_one() {
     let settings = format!("{DEMANDING} train.max_steps=120");
     workspace.train(&format!("{settings} train.output_dir=unbroken"));
     for signal in ["-INT", "-TERM"] {
-        let mut command = workspace.command(&format!("train --adapter lora.toml {settings} --resume"));
-        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
-        let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
-        log.find(|line| line.as_ref().unwrap().starts_with("step ")).unwrap().unwrap();
-        let kill = format!("kill {signal} {}", child.id());
-        assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-        assert_eq!(child.wait().unwrap().code(), Some(130));
+        assert_eq!(resume_and_signal(&workspace, &settings, signal), Some(130));
         assert!(!workspace.path("run").join(ADAPTER).exists());
     }
     assert_eq!(workspace.checkpoints("run").len(), 2);
     workspace.train(&format!("{settings} --resume"));
     assert_same_run(&workspace, "run", "unbroken");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_run_killed_before_a_checkpoint_resumes_and_an_extended_one_has_no_old_summary() {
+    let (workspace, long) = (Workspace::new(), "train.max_steps=100000 train.save_steps=100000");
+    assert_eq!(resume_and_signal(&workspace, long, "-KILL"), None);
+    assert!(workspace.refuses("train --adapter lora.toml").contains("holds a run already"));
+    workspace.train("--resume");
+    assert_eq!(
+        (workspace.metrics("run").len(), &workspace.json("run/summary.json")["steps"]),
+        (4, &4.into())
+    );
+    assert_eq!(resume_and_signal(&workspace, long, "-INT"), Some(130));
+    assert!(!workspace.path("run/summary.json").exists() && workspace.path("run").join(ADAPTER).exists());
+}
+
+#[test]
+fn files_that_only_have_the_names_of_a_runs_are_not_replaced() {
+    let workspace = Workspace::new();
+    let (metrics, recipe) = (b"{\"step\": 1, \"loss\": 2}\n".to_vec(), workspace.read("lora.toml"));
+    for (name, contents) in
+        [("metrics.jsonl", metrics), ("recipe.toml", recipe), ("README.md", b"mine".to_vec())]
+    {
+        workspace.write(&format!("run/{name}"), contents);
+        for flag in ["--resume", "--overwrite"] {
+            let message = workspace.refuses(&format!("train --adapter lora.toml {flag}"));
+            assert!(message.contains("where a run would replace"), "{message}");
+        }
+    }
 }
 
 #[test]
