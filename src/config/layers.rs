@@ -8,7 +8,7 @@ use toml::{Table, Value};
 
 use super::Recipe;
 use crate::error::{Error, Result, closest};
-use crate::files::{line_at, read_text};
+use crate::files::{expand_home, line_at, read_text};
 
 /// Keys of the interface whose features this version lacks.
 const NOT_BUILT: &[&str] = &[
@@ -38,9 +38,23 @@ const OTHER_NAMES: &[(&str, &str)] = &[
     ("rank", "lora.r"),
     ("lora_r", "lora.r"),
     ("lr", "train.learning_rate"),
+    ("batch_size", "train.per_device_train_batch_size"),
+    ("micro_batch_size", "train.per_device_train_batch_size"),
+    ("train_batch_size", "train.per_device_train_batch_size"),
+    ("eval_batch_size", "train.per_device_eval_batch_size"),
     ("warmup_ratio", "train.warmup_steps"),
     ("evaluation_strategy", "train.eval_strategy"),
     ("max_seq_length", "data.max_length"),
+];
+
+/// Keys whose values are paths, which no shell has expanded.
+const PATH_KEYS: &[&str] = &[
+    "model.name_or_path",
+    "lora.init_from",
+    "data.train",
+    "data.eval",
+    "data.chat_template",
+    "train.output_dir",
 ];
 
 struct Setting {
@@ -93,6 +107,8 @@ impl Layers {
                     name.to_string(),
                     &text.to_string_lossy(),
                 );
+            } else if let Some(meant) = variable_meant(&name) {
+                tracing::warn!("{name} is ignored; did you mean {meant}, with two underscores?");
             }
         }
     }
@@ -149,7 +165,11 @@ impl Layers {
         let winners: BTreeMap<_, _> = self.0.iter().map(|setting| (setting.key.clone(), setting)).collect();
         let mut merged = Table::new();
         for setting in winners.values() {
-            insert(&mut merged, &setting.key, setting.typed()?.clone());
+            let mut value = setting.typed()?.clone();
+            if PATH_KEYS.contains(&setting.key.as_str()) {
+                expand_paths(&mut value);
+            }
+            insert(&mut merged, &setting.key, value);
         }
         let mut recipe: Recipe = merged.try_into().map_err(Error::failure)?;
         recipe.origins = winners.into_iter().map(|(key, setting)| (key, setting.origin.clone())).collect();
@@ -181,6 +201,21 @@ impl Setting {
             Error::input(format!("`{}` cannot be {}", self.key, self.value), format!("give {expected}"))
                 .at(&self.origin)
         })
+    }
+}
+
+/// The variable of the key that `name` spells with one underscore. Other programs have `PEFT_` variables too.
+fn variable_meant(name: &str) -> Option<String> {
+    let (section, key) = name.strip_prefix("PEFT_")?.split_once('_')?;
+    let is_key = Recipe::default().entries().contains_key(&format!("{section}.{key}").to_lowercase());
+    is_key.then(|| format!("PEFT_{section}__{key}"))
+}
+
+fn expand_paths(value: &mut Value) {
+    match value {
+        Value::String(path) => *path = expand_home(Path::new(path)).to_string_lossy().into_owned(),
+        Value::Array(paths) => paths.iter_mut().for_each(expand_paths),
+        _ => {}
     }
 }
 
