@@ -1,10 +1,11 @@
 //! PEFT's `adapter_config.json`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::{Module, targets};
 use crate::config::{self, MAX_RANK, Targets};
 use crate::error::{Error, Result};
 use crate::files::{damaged, read_json, write_json};
@@ -60,20 +61,41 @@ fn is_plain(key: &str, value: &Value) -> bool {
     }
 }
 
+fn no_adapter(folder: &Path) -> Error {
+    let cause = format!("there is no adapter in {}: it has no {CONFIG_FILE}", folder.display());
+    let hint = match newest_checkpoint(folder) {
+        Some(newest) => format!(
+            "its run is not finished: give {}, or carry on with `peft train --resume`",
+            newest.display()
+        ),
+        None => "give the folder of a finished run, of a checkpoint, or of a PEFT adapter".to_owned(),
+    };
+    Error::input(cause, hint)
+}
+
+/// Of ours, or of transformers' trainer, which names them alike.
+fn newest_checkpoint(run: &Path) -> Option<PathBuf> {
+    let step = |path: &Path| path.file_name()?.to_str()?.strip_prefix("checkpoint-")?.parse::<usize>().ok();
+    let paths = run.read_dir().ok()?.flatten().map(|entry| entry.path());
+    paths
+        .filter(|path| step(path).is_some() && path.join(CONFIG_FILE).is_file())
+        .max_by_key(|path| step(path))
+}
+
 impl Settings {
     pub fn from_recipe(lora: &config::Lora) -> Self {
         let targets = lora.target_modules.clone();
         Self { rank: lora.r, alpha: lora.lora_alpha, dropout: lora.lora_dropout, targets, base: None }
     }
 
+    pub fn check_targets(&self, modules: &[Module]) -> Result<()> {
+        targets::select(&self.targets, modules).map(drop)
+    }
+
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(CONFIG_FILE);
         if !path.is_file() {
-            let cause = format!("there is no adapter in {}: it has no {CONFIG_FILE}", folder.display());
-            return Err(Error::input(
-                cause,
-                "give the folder of a finished run, of a checkpoint, or of a PEFT adapter",
-            ));
+            return Err(no_adapter(folder));
         }
         let stored: Stored = read_json(&path)?;
         if let Some((key, value)) = stored.others.iter().find(|(key, value)| !is_plain(key, value)) {

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::args::RecipeArgs;
 use super::console::print;
+use crate::adapter;
 use crate::config::Recipe;
 use crate::data::{Example, Loader, Tokenizer};
 use crate::error::Result;
@@ -22,6 +23,9 @@ fn open_base(recipe: &Recipe) -> Result<(Base, Tokenizer)> {
 
 pub fn preview(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     let (base, tokenizer) = open_base(&recipe.clone().without_devices())?;
+    adapter::Settings::from_recipe(&recipe.lora)
+        .check_targets(&base.architecture.modules())
+        .map_err(|error| error.at(recipe.place_of("lora.target_modules")))?;
     let [train, _] = Loader::new(recipe, &tokenizer, &base.architecture)?.both()?;
     for example in train.examples.iter().take(rows) {
         if as_json {
