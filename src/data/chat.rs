@@ -45,6 +45,11 @@ impl Chat {
         self.messages.first().filter(|first| first["role"] == "system")?["content"].as_str()
     }
 
+    /// A question and `answer`, by which to learn a template's habits.
+    pub fn probe(answer: &str) -> Self {
+        Self::new(vec![turn("user", "a"), turn("assistant", answer)])
+    }
+
     /// Adds a system turn, unless there is one.
     pub fn default_system(&mut self, content: &str) {
         if self.system().is_none() && !content.is_empty() {
@@ -52,6 +57,12 @@ impl Chat {
             self.context_turns += 1;
         }
     }
+}
+
+/// Tables fill the field with null or an empty list where a message has no calls.
+pub fn calls_tools(message: &Value) -> bool {
+    let calls = &message["tool_calls"];
+    !calls.is_null() && calls.as_array().is_none_or(|calls| !calls.is_empty())
 }
 
 pub struct ChatTemplate {
@@ -85,18 +96,54 @@ impl ChatTemplate {
         })
     }
 
-    /// Where the assistant's turn `index` lies in `text`, the whole conversation: from the end of its
-    /// header to the end of its content. `earliest` is where the previous answer ended.
-    pub fn locate(&self, chat: &Chat, text: &str, index: usize, earliest: usize) -> Result<Range<usize>> {
+    /// Refuses a conversation whose `text` would be the same without its tools, or without a call of them.
+    pub fn check_tools(&self, chat: &Chat, text: &str) -> Result<()> {
+        let check = |without: Chat, what: String| match self.render(&without, &without.messages, false) {
+            Ok(same) if same == text => Err(Error::input(
+                format!("the chat template ignores {what}"),
+                "give a template that has tools in `data.chat_template`, or take them out of the data",
+            )),
+            _ => Ok(()),
+        };
+        for index in (0..chat.messages.len()).filter(|index| calls_tools(&chat.messages[*index])) {
+            let mut without = chat.clone();
+            without.messages[index].as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
+            check(without, format!("the `tool_calls` of message {}", index + 1))?;
+        }
+        if chat.variables.get("tools").is_some_and(|tools| !tools.is_null()) {
+            let mut without = chat.clone();
+            without.variables.remove("tools");
+            check(without, "this row's `tools`".to_owned())?;
+        }
+        Ok(())
+    }
+
+    /// What it writes after an answer, short of EOS and of white space at the end.
+    pub fn closing(&self) -> String {
+        let round = Chat::probe(MARK);
+        let text = self.render(&round, &round.messages, false).unwrap_or_default();
+        let after = text.split_once(MARK).map_or("", |(_, after)| after);
+        let eos = self.specials.get("eos_token").and_then(Value::as_str);
+        eos.and_then(|eos| after.split(eos).next()).unwrap_or(after).trim_end().to_owned()
+    }
+
+    /// Where the content of message `index` lies in `text`, the whole conversation.
+    pub fn content(&self, chat: &Chat, text: &str, index: usize) -> Result<Range<usize>> {
         let mut marked = chat.messages.clone();
-        marked[index] = turn("assistant", MARK);
+        marked[index] = turn(chat.messages[index]["role"].as_str().unwrap_or_default(), MARK);
         let marked = self.render(chat, &marked, false)?;
         let Some((before, after)) = marked.split_once(MARK) else {
             let cause = format!("the chat template leaves out message {} of this conversation", index + 1);
             return Err(Error::input(cause, "give another template in `data.chat_template`"));
         };
-        let content_start = common_len(text.chars(), before.chars());
-        let end = text.len() - common_len(text[content_start..].chars().rev(), after.chars().rev());
+        let start = common_len(text.chars(), before.chars());
+        Ok(start..text.len() - common_len(text[start..].chars().rev(), after.chars().rev()))
+    }
+
+    /// Where the assistant's turn `index` lies in `text`, the whole conversation: from the end of its
+    /// header to the end of its content. `earliest` is where the previous answer ended.
+    pub fn locate(&self, chat: &Chat, text: &str, index: usize, earliest: usize) -> Result<Range<usize>> {
+        let Range { start: content_start, end } = self.content(chat, text, index)?;
         if index == 0 {
             return Ok(content_start..end);
         }

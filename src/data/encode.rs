@@ -16,15 +16,24 @@ pub struct Encoded {
     pub labels: Vec<u32>,
     /// In a chat, the number of tokens up to the end of each answer.
     pub turn_ends: Vec<usize>,
+    /// The tokens before the first answer that is trained, whether or not they are trained too.
+    pub prompt_len: usize,
+    /// The messages that have weight 0.
+    muted: Vec<Range<usize>>,
 }
 
 impl Encoded {
     fn untrained(tokens: Vec<u32>) -> Self {
-        Self { labels: vec![Example::UNTRAINED; tokens.len()], tokens, turn_ends: Vec::new() }
+        Self { labels: vec![Example::UNTRAINED; tokens.len()], tokens, ..Self::default() }
     }
 
     fn train(&mut self, span: Range<usize>) {
         self.labels[span.clone()].copy_from_slice(&self.tokens[span]);
+    }
+
+    fn train_prompts_too(&mut self) {
+        self.train(0..self.tokens.len());
+        self.muted.iter().for_each(|span| self.labels[span.clone()].fill(Example::UNTRAINED));
     }
 }
 
@@ -41,6 +50,11 @@ impl Split {
             .iter()
             .position(|(start, end)| *end > byte || *start >= byte)
             .unwrap_or(self.tokens.len())
+    }
+
+    /// The number of tokens that start before `byte`.
+    fn tokens_before(&self, byte: usize) -> usize {
+        self.offsets.iter().take_while(|(start, _)| *start < byte).count()
     }
 }
 
@@ -60,13 +74,14 @@ impl Tokenizer {
     pub(super) fn encode(&self, content: &Content, train_on: TrainOn) -> Result<Encoded> {
         let mut encoded = match content {
             Content::Tokens { tokens, labels } => {
-                return Ok(Encoded { tokens: tokens.clone(), labels: labels.clone(), turn_ends: Vec::new() });
+                Encoded { tokens: tokens.clone(), labels: labels.clone(), ..Encoded::default() }
             }
             Content::Plain { prompt, completion } => self.encode_plain(prompt, completion)?,
             Content::Chat(chat) => self.encode_chat(chat, train_on)?,
         };
-        if train_on == TrainOn::All {
-            encoded.labels = encoded.tokens.clone();
+        encoded.prompt_len = encoded.labels.iter().take_while(|label| **label == Example::UNTRAINED).count();
+        if train_on == TrainOn::All && !matches!(content, Content::Tokens { .. }) {
+            encoded.train_prompts_too();
         }
         Ok(encoded)
     }
@@ -93,32 +108,68 @@ impl Tokenizer {
         }
         let template = self.chat_template()?;
         let text = template.render(chat, &chat.messages, false)?;
+        template.check_tools(chat, &text)?;
         let split = self.split(&text)?;
         let mut encoded = Encoded::untrained(split.tokens.clone());
-        let turns = chat.context_turns..chat.messages.len();
-        let answers: Vec<usize> =
-            turns.filter(|index| chat.messages[*index]["role"] == "assistant").collect();
+        let is_answer =
+            |index: &usize| *index >= chat.context_turns && chat.messages[*index]["role"] == "assistant";
+        let last_answer = (0..chat.messages.len()).rfind(is_answer);
         let mut earliest = 0;
-        for &index in &answers {
-            let bytes = template.locate(chat, &text, index, earliest)?;
-            earliest = bytes.end;
-            let end = match self.end_token_after(&text, &split, bytes.end) {
-                Some(end_token) => end_token + 1,
-                // Without an end token, the model would never learn to stop.
-                None if index + 1 == chat.messages.len() => {
-                    encoded.tokens.push(self.eos);
-                    encoded.labels.push(Example::UNTRAINED);
-                    encoded.tokens.len()
+        for (index, message) in chat.messages.iter().enumerate() {
+            let is_muted = message["weight"].as_f64() == Some(0.0);
+            if is_answer(&index) {
+                let bytes = template.locate(chat, &text, index, earliest)?;
+                earliest = bytes.end;
+                let end = match self.end_token_after(&text, &split, bytes.end) {
+                    Some(end_token) => end_token + 1,
+                    None if index + 1 == chat.messages.len() => {
+                        self.end_with_eos(&text, &split, &mut encoded)
+                    }
+                    None => self.end_of_closing(&text, &split, bytes.end, &template.closing()),
+                };
+                encoded.turn_ends.push(end);
+                let span = split.token_at(bytes.start).min(end)..end;
+                if is_muted {
+                    encoded.muted.push(span);
+                } else if train_on != TrainOn::Last || last_answer == Some(index) {
+                    encoded.train(span);
                 }
-                None => split.offsets.iter().take_while(|(start, _)| *start < bytes.end).count(),
-            };
-            encoded.turn_ends.push(end);
-            let wanted = train_on != TrainOn::Last || answers.last() == Some(&index);
-            if wanted && chat.messages[index]["weight"].as_f64() != Some(0.0) {
-                encoded.train(split.token_at(bytes.start).min(end)..end);
+            } else if is_muted && train_on == TrainOn::All {
+                let bytes = template.content(chat, &text, index)?;
+                let end_token = self.end_token_after(&text, &split, bytes.end);
+                let end = end_token.map_or_else(|| split.tokens_before(bytes.end), |end_token| end_token + 1);
+                encoded.muted.push(split.token_at(bytes.start).min(end)..end);
             }
         }
         Ok(encoded)
+    }
+
+    /// The number of tokens through the final EOS, which is added if need be: without one, the model would
+    /// never learn to stop.
+    fn end_with_eos(&self, text: &str, split: &Split, encoded: &mut Encoded) -> usize {
+        let end = split.tokens_before(text.trim_end().len());
+        if split.tokens[..end].last().is_some_and(|token| self.end_tokens.contains(token)) {
+            return end;
+        }
+        encoded.tokens.push(self.eos);
+        encoded.labels.push(Example::UNTRAINED);
+        encoded.tokens.len()
+    }
+
+    /// The number of tokens through the ordinary text `closing` at `byte`, and through an EOS after that.
+    fn end_of_closing(&self, text: &str, split: &Split, byte: usize, closing: &str) -> usize {
+        let end = byte + if text[byte..].starts_with(closing) { closing.len() } else { 0 };
+        let eos =
+            self.end_token_after(text, split, end).filter(|at| self.end_tokens.contains(&split.tokens[*at]));
+        eos.map_or_else(|| split.tokens_before(end), |eos| eos + 1)
+    }
+
+    /// What the chat template writes after an answer, if that is not a special token.
+    pub(super) fn ordinary_closing(&self) -> Option<String> {
+        let (template, round) = (self.chat_template().ok()?, Chat::probe("b"));
+        let text = template.render(&round, &round.messages, false).ok()?;
+        let end = template.content(&round, &text, 1).ok()?.end;
+        self.end_token_after(&text, &self.split(&text).ok()?, end).is_none().then(|| template.closing())
     }
 
     /// The special token that closes a turn whose content ends at `byte`, with only white space between.
@@ -142,8 +193,7 @@ impl Tokenizer {
 
     /// Where generation stops: at any end of text, and at the token that ends an answer in a chat.
     pub fn stop_tokens(&self) -> BTreeSet<u32> {
-        let round = Chat::new(vec![turn("user", "a"), turn("assistant", "b")]);
-        let encoded = self.encode_chat(&round, TrainOn::Assistant).unwrap_or_default();
+        let encoded = self.encode_chat(&Chat::probe("b"), TrainOn::Assistant).unwrap_or_default();
         let end_of_turn = encoded.turn_ends.last().and_then(|end| encoded.tokens.get(end.checked_sub(1)?));
         self.end_tokens.iter().chain(end_of_turn).copied().collect()
     }

@@ -6,11 +6,14 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
 use serde::Serialize;
+use serde_json::Value as Json;
 use serde_json::ser::{Formatter, PrettyFormatter};
 
 /// Far more instructions than a long chat needs, and few enough to stop an endless loop within seconds.
 const FUEL: u64 = 50_000_000;
 const NAME: &str = "template";
+/// The variable that holds all columns, for those whose names are not identifiers.
+pub const ROW: &str = "row";
 
 pub struct Template(Environment<'static>);
 
@@ -21,6 +24,8 @@ impl Template {
         environment
             .set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(describe)?);
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        // A row's nulls come as undefined.
+        environment.add_test("none", |value: &Value| value.is_none() || value.is_undefined());
         environment.set_formatter(|out, state, value| match value.kind() {
             ValueKind::None => Err(invalid("it prints a null; `{{ column or \"\" }}` would print nothing")),
             ValueKind::Seq | ValueKind::Map => {
@@ -61,6 +66,19 @@ impl Template {
         self.0.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(describe)
     }
 
+    /// `None` if it needs a value that is missing or null.
+    pub fn render_row(&self, columns: &serde_json::Map<String, Json>) -> Result<Option<String>, String> {
+        let columns: Vec<_> =
+            columns.iter().map(|(name, value)| (name.as_str(), without_nulls(value))).collect();
+        // A column of the same name comes later, and wins.
+        let row = (ROW, Value::from_pairs(columns.clone()));
+        let variables = Value::from_pairs([row].into_iter().chain(columns));
+        match self.0.get_template(NAME).and_then(|template| template.render(variables)) {
+            Err(error) if error.kind() == ErrorKind::UndefinedError => Ok(None),
+            rendered => rendered.map(Some).map_err(describe),
+        }
+    }
+
     /// The variables that it reads, sorted.
     pub fn variables(&self) -> Vec<String> {
         let template = self.0.get_template(NAME);
@@ -69,6 +87,18 @@ impl Template {
         names.retain(|name| self.0.globals().all(|(global, _)| global != name));
         names.sort();
         names
+    }
+}
+
+/// Filters and `~` would turn a null into the word `None`; what is undefined, they refuse.
+fn without_nulls(value: &Json) -> Value {
+    match value {
+        Json::Null => Value::UNDEFINED,
+        Json::Array(items) => items.iter().map(without_nulls).collect::<Vec<_>>().into(),
+        Json::Object(fields) => {
+            Value::from_pairs(fields.iter().map(|(name, field)| (name.as_str(), without_nulls(field))))
+        }
+        other => Serde(other).into(),
     }
 }
 

@@ -1,14 +1,15 @@
 //! What a row's columns mean: by the recipe's templates, or else by the columns' names.
 
-use serde_json::{Map, Value, json};
+use std::collections::BTreeSet;
+use std::path::Path;
 
-use super::chat::Chat;
-use super::jinja::Template;
+use serde_json::{Value, json};
+
+use super::chat::{Chat, calls_tools};
+use super::columns::{ColumnTemplate, Columns, propose};
 use super::{Example, source::Row};
 use crate::config::Recipe;
 use crate::error::{Error, Result, quoted};
-
-type Columns = Map<String, Value>;
 
 /// A row, whatever its columns were.
 pub enum Content {
@@ -35,7 +36,7 @@ pub enum Layout {
 }
 
 impl Layout {
-    pub fn name(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
             Self::Templates => "by the recipe's templates",
             Self::Tokenized => "as tokenized rows",
@@ -45,22 +46,23 @@ impl Layout {
             Self::Text => "as `text`",
         }
     }
-}
 
-struct ColumnTemplate {
-    /// Its key, and where that was set.
-    place: String,
-    template: Template,
-}
-
-impl ColumnTemplate {
-    fn render(&self, columns: &Columns) -> Result<String> {
-        self.template.render(columns).map_err(|cause| {
-            let absent = self.template.variables().into_iter().find(|name| !columns.contains_key(name));
-            let cause = absent.map_or(cause, |name| format!("the row has no column `{name}`"));
-            let hint = format!("mend the template or the row, whose columns are {}", quoted(columns.keys()));
-            Error::input(format!("the template at {} fails: {cause}", self.place), hint)
-        })
+    /// The columns that it reads, in a file whose first row is `first`.
+    fn columns(self, first: &Columns) -> Vec<&'static str> {
+        let of_chat = |own: &[&'static str]| [own, &["system", "tools", "chat_template_kwargs"]].concat();
+        match self {
+            Self::Templates => Vec::new(),
+            Self::Tokenized => {
+                vec!["input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"]
+            }
+            Self::Messages => of_chat(&["messages"]),
+            Self::PromptCompletion if first.get("prompt").is_some_and(Value::is_array) => {
+                of_chat(&["prompt", "completion"])
+            }
+            Self::PromptCompletion => vec!["prompt", "completion"],
+            Self::Alpaca => of_chat(&["instruction", "input", "output", "history"]),
+            Self::Text => vec!["text"],
+        }
     }
 }
 
@@ -80,23 +82,21 @@ impl Reader {
             let given = choices.iter().find_map(|(key, source)| Some((*key, source.as_deref()?)));
             let compiled = given.map(|(key, source)| {
                 let hint = "a template is Jinja, such as \"{{ question }}\"";
-                let template = Template::for_columns(source)
+                let template = ColumnTemplate::new(recipe.place_of(key), source)
                     .map_err(|cause| recipe.error(key, format!("is not a valid template: {cause}"), hint))?;
-                if !["data.system", "data.user", "data.prompt"].contains(&key)
-                    && template.variables().is_empty()
-                {
+                if !["data.system", "data.user", "data.prompt"].contains(&key) && template.is_constant() {
                     return Err(recipe.error(
                         key,
                         "uses no column, so every row would teach the same text",
                         hint,
                     ));
                 }
-                Ok(ColumnTemplate { place: recipe.place_of(key), template })
+                Ok(template)
             });
             compiled.transpose()
         };
         let asked = first(&[("data.user", &data.user), ("data.prompt", &data.prompt)])?;
-        if let Some(asked) = asked.as_ref().filter(|asked| asked.template.variables().is_empty()) {
+        if let Some(asked) = asked.as_ref().filter(|asked| asked.is_constant()) {
             tracing::warn!("{} uses no column, so every row gets the same prompt", asked.place);
         }
         Ok(Self {
@@ -123,15 +123,34 @@ impl Reader {
         let fits = |names: &[&str]| names.iter().all(|name| first.columns.contains_key(*name));
         let found = layouts.iter().find(|(names, _)| fits(names)).map(|(_, layout)| *layout);
         self.answered.as_ref().map(|_| Layout::Templates).or(found).ok_or_else(|| {
-            let mut names = first.columns.keys().map(String::as_str);
-            let [user, assistant] = [names.next().unwrap_or("question"), names.next_back().unwrap_or("answer")];
             let hint = format!(
                 "use the columns `messages`, `prompt` and `completion`, `instruction` and `output`, `text` or \
-                 `input_ids`; or say under [data] what yours mean:\n  user = \"{{{{ {user} }}}}\"\n  \
-                 assistant = \"{{{{ {assistant} }}}}\""
+                 `input_ids`; or say under [data] what yours mean:\n{}",
+                propose(&first.columns)
             );
             Error::input(format!("no known layout has the columns {}", quoted(first.columns.keys())), hint).at(&first.location)
         })
+    }
+
+    /// Logs how a file is read, with the columns that nothing reads and those that no row has.
+    pub fn announce(&self, file: &Path, layout: Layout, rows: &[Row]) {
+        let given: BTreeSet<&str> =
+            rows.iter().flat_map(|row| row.columns.keys()).map(String::as_str).collect();
+        let templates = || [&self.system, &self.asked, &self.answered].into_iter().flatten();
+        let mut used: BTreeSet<&str> = templates().flat_map(|template| template.reads(&given)).collect();
+        used.extend(rows.first().map(|first| layout.columns(&first.columns)).unwrap_or_default());
+        let unused = quoted(given.difference(&used));
+        let unused = if unused.is_empty() { unused } else { format!("; not used: {unused}") };
+        tracing::info!("{}: {} rows, read {}{unused}", file.display(), rows.len(), layout.name());
+        for template in templates() {
+            for name in template.reads(&given).difference(&given) {
+                tracing::warn!(
+                    "{} reads the column `{name}`, which no row of {} has",
+                    template.place,
+                    file.display()
+                );
+            }
+        }
     }
 
     pub fn read(&self, layout: Layout, columns: &Columns) -> Result<Content> {
@@ -231,11 +250,22 @@ fn messages(columns: &Columns, name: &str) -> Result<Vec<Value>> {
         if !message["weight"].is_null() && !matches!(message["weight"].as_f64(), Some(0.0 | 1.0)) {
             return Err(wrong(&field("weight"), message.get("weight"), "0 or 1"));
         }
-        let calls_tools = !message["tool_calls"].is_null() && message["content"].is_null();
-        message["content"] =
-            if calls_tools { "".into() } else { as_text(&field("content"), message.get("content"))?.into() };
+        message["content"] = match message.get("content") {
+            None | Some(Value::Null) if calls_tools(message) => "".into(),
+            Some(Value::Array(parts)) => joined(&field("content"), parts)?.into(),
+            content => as_text(&field("content"), content)?.into(),
+        };
     }
     Ok(list)
+}
+
+/// Content that comes in parts, as OpenAI's interface allows.
+fn joined(name: &str, parts: &[Value]) -> Result<String> {
+    let text = |(index, part): (usize, &Value)| match part.get("type") {
+        Some(kind) if kind == "text" => as_text(&format!("{name}[{index}].text"), part.get("text")),
+        kind => Err(wrong(&format!("{name}[{index}].type"), kind, "\"text\"")),
+    };
+    parts.iter().enumerate().map(text).collect()
 }
 
 /// Only the turns of `trained` may be trained.

@@ -1,18 +1,12 @@
 //! The length limits.
 
-use super::Example;
 use super::encode::Encoded;
 use crate::config::Data;
 
 impl Encoded {
-    /// The tokens before the first trained one.
-    fn prompt_len(&self) -> usize {
-        self.labels.iter().position(|label| *label != Example::UNTRAINED).unwrap_or(self.labels.len())
-    }
-
     /// The first limit that the row is over, as a message and a key.
     pub fn excess(&self, data: &Data) -> Option<(String, &'static str)> {
-        let (len, prompt) = (self.tokens.len(), self.prompt_len());
+        let (len, prompt) = (self.tokens.len(), self.prompt_len);
         let limits = [
             ("its prompt", prompt, data.max_prompt_length.map(usize::from), "data.max_prompt_length"),
             (
@@ -32,7 +26,7 @@ impl Encoded {
 
     /// A prompt keeps its end, which leads into the answer, and its `leading` BOS. All else keeps its start.
     pub fn truncate(&mut self, data: &Data, leading: &[u32]) {
-        let mut prompt = self.prompt_len();
+        let mut prompt = self.prompt_len;
         if let Some(limit) = data.max_prompt_length.map(usize::from).filter(|limit| prompt > *limit) {
             let kept =
                 if self.tokens.starts_with(leading) && leading.len() < limit { leading.len() } else { 0 };
@@ -50,5 +44,6 @@ impl Encoded {
             self.tokens.truncate(whole_turns.unwrap_or(limit));
             self.labels.truncate(self.tokens.len());
         }
+        self.prompt_len = prompt.min(self.tokens.len());
     }
 }

@@ -1,5 +1,7 @@
 //! Loads the training and evaluation sets, and accounts for every row that is cut or dropped.
 
+use std::sync::Once;
+
 use rayon::prelude::*;
 
 use super::layout::{Content, Layout, Reader};
@@ -40,11 +42,12 @@ pub struct Loader<'a> {
     tokenizer: &'a Tokenizer,
     model: &'a Architecture,
     reader: Reader,
+    template_warning: Once,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(recipe: &'a Recipe, tokenizer: &'a Tokenizer, model: &'a Architecture) -> Result<Self> {
-        Ok(Self { recipe, tokenizer, model, reader: Reader::new(recipe)? })
+        Ok(Self { recipe, tokenizer, model, reader: Reader::new(recipe)?, template_warning: Once::new() })
     }
 
     /// Finds a wrong path before anything is downloaded.
@@ -88,13 +91,16 @@ impl<'a> Loader<'a> {
         for path in source::expand(files).map_err(|error| error.at(self.recipe.place_of(key)))? {
             let rows = source::read(&path)?;
             let layout = self.reader.recognize(&rows[0])?;
-            tracing::info!("{}: {} rows, read {}", path.display(), rows.len(), layout.name());
+            self.reader.announce(&path, layout, &rows);
             let results: Vec<_> = rows
                 .into_par_iter()
                 .map(|row| self.prepare_row(layout, &row).map_err(|error| error.at(&row.location)))
                 .collect();
             // Collected in order, so that the first bad row is the one reported.
             prepared.extend(results.into_iter().collect::<Result<Vec<_>>>()?);
+        }
+        if prepared.iter().any(|row| row.prompting.chat) {
+            self.template_warning.call_once(|| self.warn_of_template());
         }
         self.report(key, &prepared)?;
         prepared.retain(|row| matches!(row.fate, Fate::Kept | Fate::Cut));
@@ -143,6 +149,24 @@ impl<'a> Loader<'a> {
         let example =
             Example { location: row.location.clone(), tokens: encoded.tokens, labels: encoded.labels };
         Ok(Prepared { example, fate, prompting, question })
+    }
+
+    fn warn_of_template(&self) {
+        if !self.tokenizer.has_chat_template {
+            tracing::warn!(
+                "the model has no chat template; a plain `### Instruction:` one is used, and saved with the adapter"
+            );
+        }
+        match self.tokenizer.ordinary_closing().as_deref() {
+            None => {}
+            Some("") => tracing::warn!(
+                "the chat template puts no end token after an answer; a chat's last one gets EOS"
+            ),
+            Some(closing) => tracing::warn!(
+                "the chat template does not fit the tokenizer: it ends an answer with {closing:?}, which is not a \
+                 special token; that is trained as text, and EOS ends a chat's last answer"
+            ),
+        }
     }
 
     fn report(&self, key: &str, rows: &[Prepared]) -> Result<()> {

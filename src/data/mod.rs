@@ -2,6 +2,7 @@
 
 mod batch;
 mod chat;
+mod columns;
 mod encode;
 mod jinja;
 mod layout;

@@ -50,6 +50,10 @@ fn load(rows: &[Value], settings: &[&str]) -> Loaded {
     load_file(json!(rows).to_string().as_bytes(), None, settings).unwrap()
 }
 
+fn load_with(template: &str, row: &Value) -> Result<Loaded> {
+    load_file(row.to_string().as_bytes(), Some(template), &[])
+}
+
 /// A conversation whose turns alternate, from the user's.
 fn chat(turns: &[&str]) -> Value {
     let roles = ["user", "assistant"].into_iter().cycle();
@@ -138,6 +142,115 @@ fn train_on_and_weights_choose_the_turns() {
     assert_eq!(all.trained(0), [all.text(0)]);
     row["messages"][3]["weight"] = 0.into();
     assert_eq!(load(&[row], &[]).trained(0), ["b<|im_end|>", "f<|im_end|>"]);
+}
+
+#[test]
+fn training_on_all_keeps_weights_and_the_limits_of_prompt_and_completion() {
+    let mut row = chat(&["a", "b", "c", "d", "e", "f"]);
+    for muted in [2, 3] {
+        row["messages"][muted]["weight"] = 0.into();
+    }
+    let all = load(&[row], &["data.train_on=all"]);
+    assert_eq!(
+        all.trained(0).concat(),
+        all.text(0).replace("\nc<|im_end|>", "\n").replace("\nd<|im_end|>", "\n")
+    );
+
+    let limits = ["data.max_prompt_length=4", "data.max_completion_length=3", "data.max_length=99"];
+    let (question, answer) = ("a question of some length", " an answer of some length");
+    for row in [chat(&[question, answer]), json!({ "prompt": question, "completion": answer })] {
+        let rows = [row];
+        let all = &load(&rows, &[&limits[..], &["data.train_on=all"]].concat()).train.examples[0];
+        assert_eq!((all.tokens.len(), &all.labels), (7, &all.tokens));
+        assert_eq!(all.tokens, load(&rows, &limits).train.examples[0].tokens);
+    }
+}
+
+#[test]
+fn an_end_marker_that_is_not_a_token_is_trained_on_every_turn_and_eos_comes_once() {
+    for (closing, ending, want) in [
+        ("[end]\n", "", ["b[end]", "d[end]\n</s>"]),
+        ("[end]\n", "</s>", ["b[end]", "d[end]\n</s>"]),
+        (" [end]</s>\n", "", ["b [end]</s>", "d [end]</s>"]),
+        ("\n", "", ["b", "d\n</s>"]),
+    ] {
+        let template = format!(
+            "{{% for m in messages %}}{{{{ m.role + ':\n' + m.content }}}}{closing}{{% endfor %}}\
+             {{{{ 'assistant:\n' if add_generation_prompt else '{ending}' }}}}"
+        );
+        let loaded = load_with(&template, &chat(&["a", "b", "c", "d"])).unwrap();
+        assert_eq!(loaded.trained(0), want, "{template}");
+        assert!(loaded.text(0).trim_end().ends_with(want[1]), "{template}");
+        assert!(loaded.tokenizer.ordinary_closing().is_some());
+    }
+    assert_eq!(load(&[chat(&["a", "b"])], &[]).tokenizer.ordinary_closing(), None);
+}
+
+#[test]
+fn tools_that_the_template_ignores_are_refused() {
+    let refusal =
+        |row: &Value| load_file(row.to_string().as_bytes(), None, &[]).err().map(|error| error.to_string());
+    let mut row = chat(&["a", "b"]);
+    (row["tools"], row["messages"][1]["tool_calls"]) = (json!([]), json!([]));
+    assert_eq!(refusal(&row), None);
+    row["tools"] = json!([{ "name": "order" }]);
+    assert!(refusal(&row).unwrap().contains("ignores this row's `tools`"));
+    row["messages"][1] = json!({ "role": "assistant", "content": null, "tool_calls": [{ "name": "order" }] });
+    assert!(refusal(&row).unwrap().contains("ignores the `tool_calls` of message 2"));
+}
+
+#[test]
+fn content_in_parts_is_joined() {
+    let mut row = chat(&["a", "b"]);
+    row["messages"][1]["content"] =
+        json!([{ "type": "text", "text": "b" }, { "type": "text", "text": " c" }]);
+    assert_eq!(load(&[row], &[]).trained(0), ["b c<|im_end|>"]);
+}
+
+#[test]
+fn a_template_is_read_from_a_tokenizers_json() {
+    let (stored, row) = (json!({ "chat_template": chat::DEFAULT_TEMPLATE }), chat(&["a", "b"]));
+    let loaded = load_with(&stored.to_string(), &row).unwrap();
+    assert_eq!(loaded.text(0), "### Instruction:\na\n\n### Response:\nb</s>");
+    assert!(load_with("{}", &row).is_err_and(|error| error.cause().contains("has no `chat_template`")));
+}
+
+fn rendered(template: &str, row: &Value) -> Result<String> {
+    columns::ColumnTemplate::new(String::new(), template).unwrap().render(row.as_object().unwrap())
+}
+
+#[test]
+fn a_null_is_never_printed_but_can_be_asked_about() {
+    let row = json!({ "a": null, "b": { "z": null, "c": [1, null] } });
+    for template in ["{{ a }}", "{{ a|trim }}", "{{ 'x' ~ a }}", "{{ a|string }}", "{{ row['a']|upper }}"] {
+        assert!(
+            rendered(template, &row).is_err_and(|error| error.cause().ends_with("`a` is null")),
+            "{template}"
+        );
+    }
+    assert!(rendered("{{ b.z|trim }}", &row).is_err());
+    for (template, want) in [
+        ("{% if a %}{{ a }}{% endif %}", ""),
+        ("{% if a is not none %}{{ a }}{% endif %}", ""),
+        ("{{ a or 'x' }}{{ a|default('y') }}", "xy"),
+        ("{{ b.c|join }}", "1"),
+        ("{{ b|tojson }}", r#"{"z": null, "c": [1, null]}"#),
+    ] {
+        assert_eq!(rendered(template, &row).unwrap(), want, "{template}");
+    }
+}
+
+#[test]
+fn proposed_templates_work_and_guess_only_from_telling_names() {
+    let proposed = |row: Value| {
+        let recipe: toml::Table = columns::propose(row.as_object().unwrap()).parse().unwrap();
+        ["user", "assistant"].map(|key| rendered(recipe[key].as_str().unwrap(), &row).unwrap_or_default())
+    };
+    assert_eq!(proposed(json!({ "instruction": "Q", "response": "A", "category": "x" })), ["Q", "A"]);
+    assert_eq!(proposed(json!({ "prompt": "Q", "chosen": "A", "rejected": "x" })), ["Q", "A"]);
+    assert_eq!(proposed(json!({ "answer_id": 1, "Question Text": "Q", "Answer": "A" })), ["Q", "A"]);
+    assert_eq!(proposed(json!({ "de": "x", "en": "y", "id": 1 })), ["", ""]);
+    assert_eq!(rendered("{{ row }}", &json!({ "row": 7 })).unwrap(), "7");
 }
 
 #[test]

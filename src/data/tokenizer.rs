@@ -46,7 +46,9 @@ impl Tokenizer {
         let mut sources = vec![(TOKENIZER_FILE, path)];
         let mut settings = [Value::Null, Value::Null, Value::Null];
         for (name, contents) in SETTINGS_FILES.into_iter().zip(&mut settings) {
-            if let Some(path) = model.optional(name)? {
+            // The first may hold the chat template: only the Hub's word that it is absent will do.
+            let found = if name == SETTINGS_FILES[0] { model.fetch(name) } else { model.optional(name) };
+            if let Some(path) = found? {
                 *contents = read_json(&path)?;
                 sources.push((name, path));
             }
@@ -67,7 +69,7 @@ impl Tokenizer {
         let file =
             template_file.map_or_else(|| model.optional(TEMPLATE_FILE), |path| Ok(Some(path.to_owned())))?;
         let source = file
-            .map(|path| read_text(&path))
+            .map(|path| read_template(&path))
             .transpose()?
             .or_else(|| stored_template(&config["chat_template"]));
         let has_chat_template = source.is_some();
@@ -119,6 +121,22 @@ fn special_tokens(files: [&Value; 2]) -> Map<String, Value> {
             Some((name.clone(), token.as_str().or(token["content"].as_str())?.into()))
         })
         .collect()
+}
+
+/// A Jinja file, or a JSON file such as `tokenizer_config.json`.
+fn read_template(path: &Path) -> Result<String> {
+    let text = read_text(path)?;
+    let settings = match serde_json::from_str::<Value>(&text) {
+        Ok(settings) => settings,
+        Err(cause) if path.extension().is_some_and(|extension| extension == "json") => {
+            return Err(damaged(path, cause));
+        }
+        Err(_) => return Ok(text),
+    };
+    stored_template(&settings["chat_template"]).ok_or_else(|| {
+        let cause = format!("{} is JSON, and has no `chat_template`", path.display());
+        Error::input(cause, format!("give a Jinja file, such as a model's {TEMPLATE_FILE}"))
+    })
 }
 
 /// One template, or the default of a list of named ones.

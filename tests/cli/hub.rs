@@ -45,6 +45,7 @@ fn answer(mut stream: TcpStream, requests: &Mutex<Vec<String>>) {
         lines.iter().find_map(|line| line.strip_prefix("Range: bytes=")?.trim_end_matches('-').parse().ok());
     let mut body = Vec::new();
     let head = match std::fs::read(fixture("mistral").join(name)) {
+        _ if path.starts_with("/silent/") => return,
         _ if path.starts_with("/owner/renamed/") => {
             format!("307 Moved\r\nLocation: {}", path.replace("renamed", "model"))
         }
@@ -98,6 +99,33 @@ fn a_model_is_downloaded_once_into_the_cache_that_python_uses() {
         workspace.eval_loss("--from offline model.name_or_path=mistral"),
         workspace.eval_loss("--from offline")
     );
+}
+
+#[test]
+fn a_file_that_cannot_be_asked_for_is_not_taken_as_absent() {
+    let (workspace, hub) = (Workspace::new(), Hub::start());
+    let model = "model.name_or_path=owner/model";
+    succeeds(&mut hub.train(&workspace, model));
+    let cached = |name: &str| workspace.path("hf/hub/models--owner--model").join(name);
+    std::fs::remove_dir_all(cached(".no_exist")).unwrap();
+    let offline = || workspace.command(&format!("preview --adapter lora.toml {model}"));
+    let cut_off = || {
+        let mut command = offline();
+        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", format!("{}/silent", hub.endpoint));
+        command
+    };
+    for (mut command, warns) in [(offline(), false), (cut_off(), true)] {
+        let output = command.output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{log}");
+        assert_eq!(log.contains("warning: going on without chat_template.jinja"), warns, "{log}");
+    }
+
+    std::fs::remove_file(cached(&format!("snapshots/{COMMIT}/tokenizer_config.json"))).unwrap();
+    assert!(workspace.fails(2, &mut offline()).contains("tokenizer_config.json of owner/model is not in"));
+    assert!(workspace.fails(1, &mut cut_off()).contains("cannot download tokenizer_config.json"));
+    workspace.write(&format!("hf/hub/models--owner--model/.no_exist/{COMMIT}/tokenizer_config.json"), "");
+    succeeds(&mut offline());
 }
 
 #[test]
