@@ -20,6 +20,7 @@ fn settings() {
     workspace.copy_fixture("llama-start", "start");
     let messages = [
         "train.learning_rat=1e-4 lora.alpha=8 train.max_length=9 lora.rank=2 trian.seed=1",
+        "train.batch_size=2 train.micro_batch_size=2",
         "lora.use_dora=true",
         "train.task=dpo",
         "model.quant=nf8",
@@ -49,6 +50,7 @@ fn settings() {
         "data.max_length=1",
         "data.max_length=19 data.overlong=error",
         "--config absent.toml",
+        "train.output_dir=lora.toml/run",
     ];
     insta::assert_snapshot!(messages.map(|more| train_refusal(&workspace, more, more)).join("\n"));
 }
@@ -74,7 +76,7 @@ fn recipe_files() {
 fn data_files() {
     let workspace = Workspace::new();
     let templates = "data.prompt={{q}} data.completion={{a}}";
-    let cases: [(&[u8], &str); 14] = [
+    let cases: [(&[u8], &str); 18] = [
         (b"", ""),
         (b"{\"text\": \"a\"}\n\n{\"text\": \"b\"\n{\"text\": \"c\"}\n", ""),
         (b"{\"text\": \"a\"}\n{\"text\": \"caf\xe9\"}\n", ""),
@@ -89,6 +91,10 @@ fn data_files() {
         (b"{\"q\": \"a\", \"A\": \"b\"}", templates),
         (b"{\"q\": \"a\", \"a\": null}", templates),
         (b"{\"text\": \"a\"}", "data.system=Hello"),
+        (br#"{"Question Text": "a", "reason": "b", "id": 1}"#, ""),
+        (br#"{"instruction": "a", "output": "b", "tools": [{}]}"#, ""),
+        (br#"{"messages": [{"role": "assistant", "tool_calls": [{}]}]}"#, ""),
+        (br#"{"messages": [{"role": "user", "content": [{"type": "image"}]}]}"#, ""),
     ];
     let messages = cases.map(|(contents, more)| {
         workspace.write("rows.jsonl", contents);
@@ -137,6 +143,9 @@ fn models_and_adapters() {
 fn other_commands() {
     let workspace = Workspace::new();
     workspace.train("train.output_dir=done");
+    for step in [9, 10] {
+        workspace.copy_fixture("llama-start", &format!("stopped/checkpoint-{step}"));
+    }
     let messages = [
         "init",
         "eval --adapter lora.toml",
@@ -145,6 +154,10 @@ fn other_commands() {
         "generate --from done --prompt Hi train.seed=1",
         "merge --from done --output llama",
         "merge --from llama --output merged",
+        "merge --from done --output model.gguf",
+        "merge --from done --output lora.toml/merged",
+        "generate --from stopped --prompt Hi",
+        "preview --adapter lora.toml lora.target_modules=[\"v_prog\"]",
     ];
     insta::assert_snapshot!(messages.map(|line| refusal(&workspace, line, line)).join("\n"));
 }

@@ -179,6 +179,67 @@ fn rows_that_are_cut_or_dropped_are_counted() {
 }
 
 #[test]
+fn what_is_ignored_or_stands_in_is_named() {
+    let workspace = Workspace::new();
+    std::fs::remove_file(workspace.path("llama/chat_template.jinja")).unwrap();
+    workspace.write("other.jinja", "{% for message in messages %}{{ message.content }}[end]{% endfor %}");
+    let alpaca =
+        json!([{ "instruction": "a", "output": "b" }, { "instruction": "a", "Input": "c", "output": "b" }]);
+    let pair = json!({ "system": "a", "prompt": "b", "completion": "c" });
+    let logs = [
+        (&alpaca, "data.eval=rows.jsonl"),
+        (&alpaca, "data.eval=rows.jsonl data.chat_template=other.jinja"),
+        (&pair, ""),
+        (&pair, "data.text={{row['prompt']}}{{sistem|default('')}}"),
+    ]
+    .map(|(rows, more)| {
+        workspace.write("rows.jsonl", rows.to_string());
+        format!("$ {more}\n{}", log(&mut workspace.command(&format!("preview --adapter lora.toml {more}"))))
+    });
+    insta::assert_snapshot!(logs.join("\n"));
+
+    let mut preview = workspace.command("preview --adapter lora.toml");
+    let log = log(preview.env("PEFT_TRAIN_MAX_STEPS", "1").env("PEFT_DEBUG_MODE", "1"));
+    assert!(log.contains("did you mean PEFT_TRAIN__MAX_STEPS") && !log.contains("DEBUG"), "{log}");
+}
+
+fn log(command: &mut std::process::Command) -> String {
+    let output = command.output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    log
+}
+
+#[cfg(unix)]
+#[test]
+fn paths_may_start_at_home() {
+    let workspace = Workspace::new();
+    let mut train = workspace.command(
+        "train --adapter lora.toml model.name_or_path=~/llama data.train=[\"~/rows.*\"] train.output_dir=~/out",
+    );
+    succeeds(train.env("HOME", workspace.path("")));
+    assert!(workspace.path("out").join(ADAPTER).exists() && !workspace.path("~").exists());
+}
+
+#[cfg(unix)]
+#[test]
+fn merging_fills_an_empty_folder_and_does_not_replace_it() {
+    use std::os::unix::fs::{MetadataExt, symlink};
+    let workspace = Workspace::new();
+    workspace.train("");
+    symlink("linked", workspace.path("link")).unwrap();
+    for (folder, output) in [("here", "."), ("linked", "../link")] {
+        let folder = workspace.path(folder);
+        std::fs::create_dir(&folder).unwrap();
+        let inode = folder.metadata().unwrap().ino();
+        succeeds(workspace.command(&format!("merge --from ../run --output {output}")).current_dir(&folder));
+        assert_eq!(folder.metadata().unwrap().ino(), inode);
+        assert!(folder.join("config.json").exists() && folder.join("model.safetensors").exists());
+        assert!(folder.read_dir().unwrap().all(|entry| entry.unwrap().path().is_file()));
+    }
+}
+
+#[test]
 fn the_shipped_recipes_and_layers_are_valid() {
     let (workspace, root) = (Workspace::new(), std::path::Path::new(env!("CARGO_MANIFEST_DIR")));
     let files =
