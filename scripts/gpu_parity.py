@@ -29,6 +29,7 @@ TRAINING = [
 DROPOUT = ["lora.lora_dropout=0.1", "model.dropout=0.1"]
 PORTABLE = "model.kernels=portable"
 PAGED = "the optimizer's state now lives in host memory"
+MEASURES = f"{PAGED}|micro-batches are now split|activations now wait in host memory"
 # cuBLAS's kernels, which racecheck would take long over.
 LIBRARY_KERNELS = ["gemm", "gemv", "nvjet", "cutlass", "cublas", "xmma"]
 
@@ -159,7 +160,7 @@ def repeats(rig: Rig) -> None:
                     raise
                 low = limit
                 continue
-            measures = run.log.count("is short of memory")
+            measures = len(re.findall(MEASURES, run.log))
             if measures == 1 and PAGED in run.log:
                 require(run.peak_bytes <= limit, f"{run.peak_bytes} bytes were taken, of {limit}")
                 return f"{identical(run, plain())} within {limit} bytes"
