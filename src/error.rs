@@ -16,6 +16,7 @@ pub struct Error {
 enum Kind {
     BadInput,
     OutOfMemory,
+    Abandoned,
     Failure,
 }
 
@@ -33,6 +34,11 @@ impl Error {
     /// A device is full. The caller may try again with less.
     pub fn out_of_memory(message: impl Display) -> Self {
         Self { kind: Kind::OutOfMemory, ..Self::failure(message) }
+    }
+
+    /// Work that waited for another thread or rank, which has failed and has the real cause.
+    pub fn abandoned() -> Self {
+        Self { kind: Kind::Abandoned, ..Self::failure("another part of the run has failed") }
     }
 
     pub fn with_hint(self, hint: impl Display) -> Self {
@@ -72,6 +78,10 @@ impl Error {
 
     pub fn is_bad_input(&self) -> bool {
         self.kind == Kind::BadInput
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.kind == Kind::Abandoned
     }
 
     pub fn is_out_of_memory(&self) -> bool {

@@ -14,6 +14,7 @@ mod quant;
 mod random;
 #[cfg(test)]
 mod testing;
+mod threads;
 mod train;
 
 pub use cli::main;

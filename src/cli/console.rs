@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
@@ -31,6 +32,13 @@ pub fn shell_word(path: &std::path::Path) -> String {
     if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
+static ONLY_ERRORS: AtomicBool = AtomicBool::new(false);
+
+/// For the ranks that leave the reporting to the leader.
+pub fn log_only_errors() {
+    ONLY_ERRORS.store(true, Ordering::Relaxed);
+}
+
 pub fn start_logging() {
     struct Plain;
 
@@ -45,6 +53,9 @@ pub fn start_logging() {
             mut out: Writer,
             event: &tracing::Event,
         ) -> fmt::Result {
+            if ONLY_ERRORS.load(Ordering::Relaxed) && *event.metadata().level() != tracing::Level::ERROR {
+                return Ok(());
+            }
             out.write_str(match *event.metadata().level() {
                 tracing::Level::ERROR => "error: ",
                 tracing::Level::WARN => "warning: ",
@@ -85,7 +96,7 @@ impl<'a> TrainingDisplay<'a> {
             "loss {:.4}  {:.0} tokens/s  {}  {:#} left",
             report.loss,
             report.tokens as f64 / report.seconds,
-            HumanBytes(peak_memory_bytes(self.model) as u64),
+            HumanBytes(peak_memory_bytes(self.model, true) as u64),
             HumanDuration(left.unwrap_or(Duration::MAX)),
         )
     }

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::kernels::cuda::{self, survey::Survey};
 use crate::model::devices;
 use crate::ops::check::{self, Finding, Scope};
-use crate::ops::{Form, Place};
+use crate::ops::{Form, Place, Ring};
 
 /// The default form of a device first, then the others that a recipe can ask for.
 fn variants(place: &Place) -> Vec<Place> {
@@ -59,9 +59,9 @@ pub fn run(as_json: bool) -> Result<ExitCode> {
     survey.driver.iter().try_for_each(|version| say(format!("NVIDIA kernel module {version}\n")))?;
     versions.iter().try_for_each(|(name, version)| say(format!("{name} {version}\n")))?;
 
-    let (mut reports, mut passed) = (Vec::new(), true);
+    let (mut reports, mut gpus, mut passed) = (Vec::new(), Vec::new(), true);
     for name in [DeviceName::Cpu(0)].into_iter().chain((0..count.unwrap_or(0)).map(DeviceName::Cuda)) {
-        let place = match devices::open(&Recipe::default(), name) {
+        let place = match devices::open(&Recipe::default(), [name; 2], 1) {
             Ok(place) => place,
             Err(error) => {
                 remedies
@@ -74,6 +74,7 @@ pub fn run(as_json: bool) -> Result<ExitCode> {
             .card()
             .map(|card| format!(", {} of {} free", Bytes(card.free_bytes), Bytes(card.total_bytes)));
         say(format!("\n{name}: {}{}\n", place.hardware(), memory.unwrap_or_default()))?;
+        gpus.extend(place.is_gpu().then(|| place.clone()));
         let mut checks = Vec::new();
         for variant in variants(&place) {
             let findings = check::run(&variant, Scope::Thorough);
@@ -88,14 +89,30 @@ pub fn run(as_json: bool) -> Result<ExitCode> {
         remedies
             .push("training replaces a kernel that fails by its portable form, which is slower".to_owned());
     }
+    let ring = match gpus.first().map(Ring::card_of) {
+        Some(Ok(_)) => Some(Ring::check(&gpus)),
+        Some(Err(error)) => {
+            remedies.push(format!("several GPUs would sum gradients through host memory: {error}"));
+            None
+        }
+        None => None,
+    };
+    if let Some(outcome) = &ring {
+        let verdict =
+            outcome.as_ref().map_or_else(|error| format!("FAILED: {error}"), |()| "passes".to_owned());
+        say(format!("\nNCCL over {} GPUs {verdict}\n", gpus.len()))?;
+        passed &= outcome.is_ok();
+    }
     remedies.iter().try_for_each(|remedy| say(format!("\nnote: {remedy}\n")))?;
     if as_json {
         let report = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "built_with_cuda": cuda::IS_BUILT,
+        "built_with_mpi": cfg!(feature = "mpi"),
             "machine": survey,
             "libraries": versions.into_iter().collect::<std::collections::BTreeMap<_, _>>(),
             "devices": reports,
+            "nccl_passed": ring.map(|outcome| outcome.is_ok()),
             "remedies": remedies,
             "passed": passed,
         });

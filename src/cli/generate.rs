@@ -24,10 +24,13 @@ pub fn run(bundle: &Bundle, prompt: Option<String>, limit: usize) -> Result<()> 
             "give some text with --prompt, or on standard input",
         ));
     }
-    let model = Model::load_checked(&bundle.base)?;
+    // A token has at least a byte.
+    let tokens = limit.saturating_add(prompt.as_ref().map_or(0, String::len)).min(1 << 20);
+    let (model, adapter) =
+        Model::for_inference(&bundle.recipe, &bundle.base, bundle.adapter.as_ref(), tokens)?;
     let answer = |text: &str| {
         let prompt = bundle.tokenizer.prompt(&bundle.prompting, text)?;
-        if !print_answer(&model, bundle.adapter.as_ref(), &bundle.tokenizer, &prompt, limit)? {
+        if !print_answer(&model, adapter.as_ref(), &bundle.tokenizer, &prompt, limit)? {
             tracing::warn!("the answer was cut at {limit} tokens; --max-new-tokens allows more");
         }
         Ok(())

@@ -12,6 +12,7 @@ use crate::data::{Example, Loader, Tokenizer};
 use crate::error::Result;
 use crate::model::{Base, Model};
 use crate::train::bundle::Bundle;
+use crate::train::team::Table;
 use crate::train::{evaluate, objective_of};
 
 fn open_base(recipe: &Recipe) -> Result<(Base, Tokenizer)> {
@@ -22,7 +23,7 @@ fn open_base(recipe: &Recipe) -> Result<(Base, Tokenizer)> {
 }
 
 pub fn preview(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
-    let (base, tokenizer) = open_base(&recipe.clone().without_devices())?;
+    let (base, tokenizer) = open_base(recipe)?;
     adapter::Settings::from_recipe(&recipe.lora)
         .check_targets(&base.architecture.modules())
         .map_err(|error| error.at(recipe.place_of("lora.target_modules")))?;
@@ -61,8 +62,7 @@ pub fn eval(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Resul
     let (recipe, base, tokenizer, adapter) = match from {
         Some(folder) => {
             let (file, later) = arguments.layers()?;
-            let Bundle { recipe, base, tokenizer, adapter, .. } =
-                Bundle::open(folder, file, later, std::convert::identity)?;
+            let Bundle { recipe, base, tokenizer, adapter, .. } = Bundle::open(folder, file, later)?;
             recipe.check()?;
             (recipe, base, tokenizer, adapter)
         }
@@ -76,8 +76,10 @@ pub fn eval(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Resul
         return Err(recipe.error("data.eval", "is missing", "set it, or `data.eval_fraction`"));
     }
     let examples = Loader::new(&recipe, &tokenizer, &base.architecture)?.eval()?.examples;
-    let (model, batch_size) = (Model::load_checked(&base)?, recipe.train.per_device_eval_batch_size);
-    let found = evaluate(objective_of(&recipe), &model, adapter.as_ref(), &examples, batch_size)?;
+    let longest = examples.iter().map(|example| example.tokens.len()).max().unwrap_or(0);
+    let (model, adapter) = Model::for_inference(&recipe, &base, adapter.as_ref(), longest)?;
+    let rows = (&examples[..], recipe.train.per_device_eval_batch_size);
+    let found = evaluate(objective_of(&recipe), &model, adapter.as_ref(), rows, &Table::new(1).member(0))?;
     match as_json {
         true => print(format_args!("{}\n", json!(found))),
         false => print(format_args!(

@@ -14,8 +14,8 @@ use candle_core::DType;
 use clap::Parser;
 
 use self::args::{Cli, Command, ModelFormat, SourceArgs, WeightType};
-use crate::config::{Layers, Quant, Recipe};
-use crate::error::Result;
+use crate::config::{Layers, Quant};
+use crate::error::{Error, Result};
 use crate::export::{self, MergeBase};
 use crate::train::Existing;
 use crate::train::bundle::Bundle;
@@ -27,18 +27,21 @@ use crate::train::bundle::Bundle;
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     console::start_logging();
-    run(command).unwrap_or_else(|error| {
-        let lacks_remedy = error.is_out_of_memory() && error.hint().is_none();
-        let error = if lacks_remedy {
-            error.with_hint(
-                "raise `model.max_memory`, free the device, or use less: a lower `lora.r`, a shorter text",
-            )
-        } else {
-            error
-        };
-        tracing::error!("{error}");
-        ExitCode::from(if error.is_bad_input() { 2 } else { 1 })
-    })
+    run(command).unwrap_or_else(|error| report(error).into())
+}
+
+fn status_of(error: &Error) -> u8 {
+    if error.is_bad_input() { 2 } else { 1 }
+}
+
+/// Prints an error, and returns its exit status.
+fn report(mut error: Error) -> u8 {
+    if error.is_out_of_memory() && error.hint().is_none() {
+        error = error
+            .with_hint("raise `model.max_memory`, free the device, or use a lower `lora.r` or shorter texts");
+    }
+    tracing::error!("{error}");
+    status_of(&error)
 }
 
 fn run(command: Command) -> Result<ExitCode> {
@@ -50,13 +53,13 @@ fn run(command: Command) -> Result<ExitCode> {
                 (_, true) => Existing::Overwrite,
                 _ => Existing::Refuse,
             };
-            return train::run(recipe.recipe()?, existing);
+            return train::run(&recipe, existing);
         }
         Command::Doctor { json } => return doctor::run(json),
         Command::Preview { recipe, rows, json } => inspect::preview(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => inspect::eval(&recipe, from.as_deref(), json)?,
         Command::Generate { source, prompt, max_new_tokens } => {
-            generate::run(&open(&source, std::convert::identity)?, prompt, max_new_tokens)?
+            generate::run(&open(&source)?, prompt, max_new_tokens)?
         }
         Command::Merge { source, output, format: ModelFormat::Safetensors, dtype, base } => {
             let dtype = dtype.map(|dtype| match dtype {
@@ -64,7 +67,7 @@ fn run(command: Command) -> Result<ExitCode> {
                 WeightType::F16 => DType::F16,
                 WeightType::Bf16 => DType::BF16,
             });
-            let bundle = open(&source, Recipe::without_devices)?;
+            let bundle = open(&source)?;
             export::merge(&bundle, &output, dtype, base)?;
             if bundle.recipe.model.quant != Quant::None {
                 tracing::info!(
@@ -83,6 +86,6 @@ fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn open(source: &SourceArgs, adjust: fn(Recipe) -> Recipe) -> Result<Bundle> {
-    Bundle::open(&source.from, Layers::default(), source.overrides()?, adjust)
+fn open(source: &SourceArgs) -> Result<Bundle> {
+    Bundle::open(&source.from, Layers::default(), source.overrides()?)
 }

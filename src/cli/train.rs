@@ -2,33 +2,67 @@
 
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use indicatif::HumanCount;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::console::{TrainingDisplay, print, shell_word};
+use super::args::RecipeArgs;
+use super::console::{self, TrainingDisplay, print, shell_word};
 use super::generate::print_answer;
-use crate::config::Recipe;
+use super::{report, status_of};
+use crate::adapter::Adapter;
+use crate::config::Bytes;
 use crate::data::Sample;
 use crate::error::{Error, Result};
-use crate::model::Model;
-use crate::train::{Existing, Job, Outcome};
+use crate::train::team::{self, Ranks, Team};
+use crate::train::{self, Existing, Job, Outcome, Replica};
 
 const STOPPED: u8 = 130;
 
-pub fn run(recipe: Recipe, existing: Existing) -> Result<ExitCode> {
-    let job = Job::prepare(recipe, existing)?;
-    let model = Model::load_checked(&job.base)?;
-    introduce(&job, &model);
-    let mut display = TrainingDisplay::new(&model);
-    let outcome = job.run(&model, &mut display, &*stop_on_signals()?)?;
+pub fn run(arguments: &RecipeArgs, existing: Existing) -> Result<ExitCode> {
+    let prepare = |ranks: Option<&dyn Ranks>| Job::prepare(arguments.recipe()?, existing, ranks);
+    let Some(ranks) = team::join()? else {
+        let (job, start) = prepare(None)?;
+        return carry_out(&job, start, None).map(ExitCode::from);
+    };
+    let team: &dyn Team = &*ranks;
+    if !team.leads() {
+        console::log_only_errors();
+    }
+    // All ranks are likely to meet the same bad input, and one message is enough.
+    let prepared = prepare(Some(&*ranks));
+    let statuses = team.gather(&prepared.as_ref().err().map(status_of))?;
+    let failure = statuses.iter().enumerate().find_map(|(rank, status)| Some((rank, (*status)?)));
+    let at_rank = |error: Error| if team.leads() { error } else { error.at(format!("rank {}", team.rank())) };
+    let status = match (prepared, failure) {
+        (Ok((job, start)), None) => {
+            carry_out(&job, start, Some(team)).unwrap_or_else(|error| ranks.abort(report(at_rank(error))))
+        }
+        (Err(error), Some((rank, _))) if rank == team.rank() => report(at_rank(error)),
+        (_, failure) => failure.map_or(1, |(_, status)| status),
+    };
+    ranks.finish();
+    Ok(status.into())
+}
+
+/// Returns the exit status.
+fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> {
+    introduce(job, &start);
+    let models = job.load_models()?;
+    let replicas = job.replicas(&models, start)?;
+    let (mut display, signals) = (TrainingDisplay::new(&models[0]), Signals::catch()?);
+    let outcome = train::train(&replicas, ranks, &mut display, &signals.stop)?;
     let losses = display.losses;
-    drop(display);
+    drop((display, signals));
     let Outcome::Finished(progress) = outcome else {
         tracing::info!("stopped; add --resume to the same command to carry on");
-        return Ok(STOPPED.into());
+        return Ok(STOPPED);
     };
+    if ranks.is_some_and(|team| !team.leads()) {
+        return Ok(0);
+    }
 
     print(format_args!("Trained {} steps in {:.0} s", progress.step, progress.seconds))?;
     losses.iter().try_for_each(|[first, last]| print(format_args!("; loss {first:.4} → {last:.4}")))?;
@@ -38,34 +72,91 @@ pub fn run(recipe: Recipe, existing: Existing) -> Result<ExitCode> {
         .try_for_each(|found| print(format_args!("; eval_loss {:.4}", found.eval_loss)))?;
     let folder = shell_word(&job.recipe.train.output_dir);
     print(format_args!("\nThe adapter is in {folder}; try it with: peft generate --from {folder}\n"))?;
-    job.eval.sample.iter().try_for_each(|sample| compare_answers(&job, &model, sample))?;
-    Ok(ExitCode::SUCCESS)
+    job.eval.sample.iter().try_for_each(|sample| compare_answers(&replicas[0], sample))?;
+    Ok(0)
 }
 
-/// The first signal asks for a checkpoint after this step; a second one ends the program at once.
-fn stop_on_signals() -> Result<Arc<AtomicBool>> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, stop.clone()).map_err(Error::failure)?;
-        signal_hook::flag::register(signal, stop.clone()).map_err(Error::failure)?;
+/// The first signal asks for a checkpoint after this step. A second one, or any once this is dropped,
+/// ends the program at once.
+struct Signals {
+    stop: Arc<AtomicBool>,
+    is_over: Arc<AtomicBool>,
+}
+
+impl Signals {
+    fn catch() -> Result<Self> {
+        let (stop, is_over): (Arc<AtomicBool>, Arc<AtomicBool>) = Default::default();
+        for signal in [SIGINT, SIGTERM] {
+            for ends_at_once in [&stop, &is_over] {
+                signal_hook::flag::register_conditional_default(signal, ends_at_once.clone())
+                    .map_err(Error::failure)?;
+            }
+            signal_hook::flag::register(signal, stop.clone()).map_err(Error::failure)?;
+        }
+        let signals = Self { stop: stop.clone(), is_over: is_over.clone() };
+        // A signal handler may not print.
+        std::thread::spawn(move || {
+            while !is_over.load(Ordering::Relaxed) {
+                if stop.load(Ordering::Relaxed) {
+                    return tracing::info!(
+                        "\nfinishing this step to save it; a second signal quits without saving"
+                    );
+                }
+                std::thread::sleep(Duration::from_millis(100));
+            }
+        });
+        Ok(signals)
     }
-    Ok(stop)
 }
 
-fn introduce(job: &Job, model: &Model) {
-    let (place, recipe) = (&model.place, &job.recipe);
-    let quant = format!("{:?}", recipe.model.quant).to_lowercase();
+impl Drop for Signals {
+    fn drop(&mut self) {
+        self.is_over.store(true, Ordering::Relaxed);
+    }
+}
+
+/// A line for each device of this process.
+fn device_table(job: &Job) -> Vec<String> {
+    let rows = job.placements.iter().flat_map(|placement| {
+        placement.places.iter().map(move |place| {
+            let weights = job.base.weight_bytes(placement.parts_on(place), job.base.quant, place.on_gpu_as());
+            let limit = place.limit().map_or(String::new(), |limit| format!(" of {}", Bytes(limit)));
+            let runs = format!("{}, {}", place.hardware(), place.kernels());
+            [place.name().to_owned(), placement.describe(place), format!("{}{limit}", Bytes(weights)), runs]
+        })
+    });
+    let rows: Vec<_> =
+        [["device", "holds", "weights", "runs on"].map(String::from)].into_iter().chain(rows).collect();
+    let [first, second, third] =
+        [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    rows.iter()
+        .map(|[name, holds, weights, runs]| {
+            format!("{name:first$}  {holds:second$}  {weights:third$}  {runs}")
+        })
+        .collect()
+}
+
+fn introduce(job: &Job, adapter: &Adapter) {
+    let (recipe, quant) = (&job.recipe, format!("{:?}", job.base.quant).to_lowercase());
     tracing::info!(
         "model: {} ({}), quantization {quant}",
         recipe.model.name_or_path,
-        model.architecture.family
+        job.base.architecture.family
     );
-    tracing::info!("device: {}, {}, {}", place.name(), place.hardware(), place.kernels());
+    device_table(job).iter().for_each(|line| tracing::info!("  {line}"));
     tracing::info!(
         "adapter: rank {}, {} weights",
         recipe.lora.r,
-        HumanCount(job.adapter.trained_weights() as u64)
+        HumanCount(adapter.trained_weights() as u64)
     );
+    if let Some(replicas @ 2..) = recipe.train.data_parallel.0 {
+        let (size, accumulation) =
+            (recipe.train.per_device_train_batch_size, recipe.train.gradient_accumulation_steps);
+        let total = recipe.train.rows_a_step();
+        tracing::info!(
+            "total batch: {total} rows = {replicas} replicas × {size} rows × {accumulation} micro-batches"
+        );
+    }
     let examples = &job.train.examples;
     let (tokens, trained) = examples
         .iter()
@@ -80,12 +171,10 @@ fn introduce(job: &Job, model: &Model) {
     );
 }
 
-fn compare_answers(job: &Job, model: &Model, sample: &Sample) -> Result<()> {
+fn compare_answers(Replica { job, model, adapter }: &Replica, sample: &Sample) -> Result<()> {
     let limit = (2 * sample.answer.len()).clamp(32, 96);
     print(format_args!("\nA held-out prompt:\n{}\n", sample.question.trim_end()))?;
-    for (heading, adapter) in
-        [("Before, the base model", None), ("After, with the adapter", Some(&job.adapter))]
-    {
+    for (heading, adapter) in [("Before, the base model", None), ("After, with the adapter", Some(adapter))] {
         print(format_args!("\n{heading}:\n"))?;
         if !print_answer(model, adapter, &job.tokenizer, &sample.prompt, limit)? {
             print(format_args!("[cut at {limit} tokens]\n"))?;

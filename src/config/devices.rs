@@ -1,8 +1,11 @@
 //! Devices and amounts of memory, as a recipe names them.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU16;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "Written", into = "String")]
@@ -61,32 +64,101 @@ impl From<DeviceName> for String {
     }
 }
 
+impl DeviceName {
+    pub fn is_gpu(self) -> bool {
+        matches!(self, Self::Cuda(_))
+    }
+
+    pub fn index(self) -> usize {
+        let (Self::Cpu(index) | Self::Cuda(index)) = self;
+        index
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Written", into = "String")]
+#[serde(try_from = "Value", into = "Value")]
 pub enum DeviceMap {
     #[default]
     Auto,
     One(DeviceName),
+    /// Its keys are checked once the model is known.
+    Table(BTreeMap<String, DeviceName>),
 }
 
-impl TryFrom<Written> for DeviceMap {
-    type Error = &'static str;
+/// TOML reads an unquoted `layers.0-3` as a table in a table.
+fn flatten(
+    prefix: &str,
+    entries: Map<String, Value>,
+    table: &mut BTreeMap<String, DeviceName>,
+) -> Result<(), String> {
+    for (key, value) in entries {
+        let key = format!("{prefix}{}", key.trim());
+        match value {
+            Value::Object(inner) => flatten(&format!("{key}."), inner, table)?,
+            device => {
+                let wrong = |_| format!("expected a device such as \"cpu\" or \"cuda:0\" for `{key}`");
+                if table.insert(key.clone(), serde_json::from_value(device).map_err(wrong)?).is_some() {
+                    return Err(format!("expected `{key}` only once"));
+                }
+            }
+        }
+    }
+    Ok(())
+}
 
-    fn try_from(written: Written) -> Result<Self, Self::Error> {
-        match written.text() {
-            text if text == "auto" => Ok(Self::Auto),
-            text => (Written::Text(text).try_into().map(Self::One))
-                .map_err(|_| "expected \"auto\", or a device such as \"cpu\" or \"cuda:0\""),
+impl TryFrom<Value> for DeviceMap {
+    type Error = String;
+
+    fn try_from(written: Value) -> Result<Self, String> {
+        let wrong =
+            |_| "expected \"auto\", a device such as \"cpu\" or \"cuda:0\", or a table of them".to_owned();
+        match written {
+            Value::String(text) if ["auto", "balanced"].contains(&&*text.trim().to_lowercase()) => {
+                Ok(Self::Auto)
+            }
+            // As Python prints `hf_device_map`.
+            Value::String(text) if text.trim_start().starts_with('{') => {
+                serde_json::from_str::<Value>(&text.replace('\'', "\"")).map_err(wrong)?.try_into()
+            }
+            Value::Object(entries) => {
+                let mut table = BTreeMap::new();
+                flatten("", entries, &mut table).map(|()| Self::Table(table))
+            }
+            device => serde_json::from_value(device).map(Self::One).map_err(wrong),
         }
     }
 }
 
-impl From<DeviceMap> for String {
+impl From<DeviceMap> for Value {
     fn from(map: DeviceMap) -> Self {
         match map {
-            DeviceMap::Auto => "auto".to_owned(),
-            DeviceMap::One(name) => name.into(),
+            DeviceMap::Auto => json!("auto"),
+            DeviceMap::One(name) => json!(name),
+            DeviceMap::Table(table) => json!(table),
         }
+    }
+}
+
+/// `train.data_parallel`: a number of replicas, or `None` for `auto`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "Value")]
+pub struct Replicas(pub Option<usize>);
+
+impl TryFrom<Written> for Replicas {
+    type Error = &'static str;
+
+    fn try_from(written: Written) -> Result<Self, Self::Error> {
+        match written.text() {
+            text if text == "auto" => Ok(Self(None)),
+            text => (text.parse::<NonZeroU16>().map(|count| Self(Some(count.get().into()))))
+                .map_err(|_| "expected \"auto\", or a number of replicas"),
+        }
+    }
+}
+
+impl From<Replicas> for Value {
+    fn from(replicas: Replicas) -> Self {
+        replicas.0.map_or(json!("auto"), |count| json!(count as i64))
     }
 }
 
@@ -123,7 +195,7 @@ impl fmt::Display for Bytes {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{from_value, json};
+    use serde_json::from_value;
 
     use super::*;
 

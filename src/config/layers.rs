@@ -27,7 +27,6 @@ const NOT_BUILT: &[&str] = &[
     "train.report_to",
     "train.metric_for_best_model",
     "train.packing",
-    "train.data_parallel",
     "train.beta",
     "train.class_weights",
     "train.l1_coef",

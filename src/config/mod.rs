@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use self::check::MAX_RANK;
-pub use self::devices::{Bytes, DeviceMap, DeviceName};
+pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::layers::Layers;
 pub use self::values::{Files, Steps, Targets};
 use crate::error::{Error, Result};
@@ -51,15 +51,6 @@ impl Recipe {
             ComputeDtype::Auto if self.train.fp16 => ("train.fp16", ComputeDtype::F16),
             asked => ("model.compute_dtype", asked),
         }
-    }
-
-    /// For work that is the same on any machine: on the CPU, in f32.
-    pub fn without_devices(mut self) -> Self {
-        (self.model.device_map, self.model.compute_dtype) =
-            (DeviceMap::One(DeviceName::Cpu(0)), ComputeDtype::F32);
-        (self.train.bf16, self.train.fp16) = (false, false);
-        self.model.max_memory.clear();
-        self
     }
 
     pub fn to_toml(&self) -> Result<String> {
@@ -172,6 +163,8 @@ pub struct Train {
     pub overwrite_output_dir: bool,
     pub per_device_train_batch_size: usize,
     pub gradient_accumulation_steps: usize,
+    /// A job resolves `auto`.
+    pub data_parallel: Replicas,
     pub num_train_epochs: f64,
     /// Unset unless positive, as in transformers.
     pub max_steps: i64,
@@ -209,6 +202,7 @@ impl Default for Train {
             overwrite_output_dir: false,
             per_device_train_batch_size: 4,
             gradient_accumulation_steps: 1,
+            data_parallel: Replicas(None),
             num_train_epochs: 1.0,
             max_steps: -1,
             learning_rate: 2e-4,
@@ -239,8 +233,10 @@ impl Default for Train {
 }
 
 impl Train {
+    /// Of all replicas.
     pub fn rows_a_step(&self) -> usize {
-        self.per_device_train_batch_size.saturating_mul(self.gradient_accumulation_steps)
+        let of_one = self.per_device_train_batch_size.saturating_mul(self.gradient_accumulation_steps);
+        of_one.saturating_mul(self.data_parallel.0.unwrap_or(1))
     }
 }
 
@@ -286,6 +282,11 @@ choices! {
 impl Optim {
     pub fn is_paged(self) -> bool {
         matches!(self, Self::PagedAdamw8bit | Self::PagedAdamw32bit)
+    }
+
+    /// Of the optimizer's state, roughly.
+    pub fn bytes_a_weight(self) -> usize {
+        if self.is_8bit() { 2 } else { 8 }
     }
 
     pub fn is_8bit(self) -> bool {

@@ -19,7 +19,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 pub use self::batch::{Batch, micro_batches, token_count};
 pub use self::load::{Loader, Sample};
-pub use self::order::{Cursor, Order};
+pub use self::order::{Cursor, Order, deal};
 pub use self::source::Location;
 pub use self::tokenizer::Tokenizer;
 

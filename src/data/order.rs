@@ -1,6 +1,7 @@
 //! The order of rows: a function of the recipe, the rows' lengths and the epoch alone.
 
 use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +42,21 @@ impl<'a> Order<'a> {
         }
         rows
     }
+}
+
+/// Gives each of `replicas` about equally many tokens of `rows`, which keep their order.
+pub fn deal(examples: &[Example], rows: &[usize], replicas: usize) -> Vec<Vec<usize>> {
+    let mut longest_first: Vec<usize> = (0..rows.len()).collect();
+    longest_first.sort_by_key(|at| Reverse(examples[rows[*at]].tokens.len()));
+    let mut loads: BinaryHeap<_> = (0..replicas).map(|rank| Reverse((0, rank))).collect();
+    let mut hands = vec![Vec::new(); replicas];
+    for at in longest_first {
+        let Some(mut lightest) = loads.peek_mut() else { break };
+        lightest.0.0 += examples[rows[at]].tokens.len();
+        hands[lightest.0.1].push(at);
+    }
+    hands.iter_mut().for_each(|hand| hand.sort_unstable());
+    hands.into_iter().map(|hand| hand.into_iter().map(|at| rows[at]).collect()).collect()
 }
 
 fn epoch(examples: &[Example], settings: &Train, epoch: usize) -> Vec<usize> {

@@ -8,7 +8,7 @@ use serde_json::{Map, json};
 use crate::error::{Error, Result};
 use crate::files::{self, hub, tensors};
 use crate::model::{INDEX_FILE, WEIGHTS_FILE};
-use crate::ops::Weight;
+use crate::ops::{Place, Weight};
 use crate::train::bundle::{Bundle, PROMPTING_FILE};
 
 const MAX_SHARD_BYTES: usize = 5_000_000_000;
@@ -31,14 +31,14 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
     let weights = base.weights()?;
     let (first_name, first_shape) = &weights.used[0];
     let dtype = dtype.map_or_else(|| weights.files.expect(first_name, first_shape), Ok)?;
-    let modules = base.architecture.modules();
+    let (modules, host) = (base.architecture.modules(), Place::host()?);
     let merged = |name: &str| -> Result<Tensor> {
         let mut tensor = weights.files.read(name)?;
         let linear = modules
             .iter()
             .find(|module| module.adaptable && name.strip_suffix(".weight") == Some(&module.path));
         if linear.is_some() && onto == MergeBase::Dequantized {
-            tensor = Weight::new(&base.place, tensor, base.format)?.expand()?.to_device(&Device::Cpu)?;
+            tensor = Weight::new(&host, tensor, base.format())?.expand()?;
         }
         if let Some(lora) = linear.and_then(|module| adapter.layer(&module.path)) {
             let delta = Tensor::from_vec(lora.delta()?.to_vec()?, tensor.shape(), &Device::Cpu)?;
@@ -55,7 +55,7 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
         Ok(tensor)
     };
     files::write_folder(output, |folder| {
-        write_shards(folder, &weights.used, dtype, MAX_SHARD_BYTES, |name| base.place.run(|| merged(name)))?;
+        write_shards(folder, &weights.used, dtype, MAX_SHARD_BYTES, merged)?;
         bundle.tokenizer.save(folder, bundle.prompting.chat)?;
         files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
         files::write_json(&folder.join(hub::CONFIG), &config_in(base.config.clone(), dtype))

@@ -2,17 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use candle_core::DType;
 use serde::Deserialize;
 
 use super::architecture::{Architecture, HEAD};
-use super::devices;
 use crate::config::{self, Quant, Recipe};
 use crate::error::{Error, Result};
 use crate::files::hub::{CONFIG, ModelFiles};
 use crate::files::tensors::TensorFiles;
 use crate::files::{damaged, read_json};
-use crate::ops::{Format, Place};
+use crate::ops::Format;
 use crate::quant::four_bit::{FP4, NF4};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -23,10 +21,8 @@ pub struct Base {
     /// `config.json` as it is.
     pub config: serde_json::Value,
     pub architecture: Architecture,
-    /// That of the blocks' linear layers.
-    pub format: Format,
     pub quant: Quant,
-    pub place: Place,
+    double_quant: bool,
 }
 
 /// A model's tensors, checked against its architecture.
@@ -34,15 +30,6 @@ pub struct Weights {
     pub files: TensorFiles,
     /// The names and shapes of those that the model uses.
     pub used: Vec<(String, Vec<usize>)>,
-}
-
-fn format_of(quant: Quant, double: bool) -> Format {
-    match quant {
-        Quant::Nf4 => Format::FourBit { levels: &NF4, double },
-        Quant::Fp4 => Format::FourBit { levels: &FP4, double },
-        Quant::Int8 => Format::Int8,
-        Quant::None => Format::Dense,
-    }
 }
 
 impl Base {
@@ -59,33 +46,21 @@ impl Base {
         let mut architecture = Architecture::parse(&config, &path)?;
         architecture.attention_dropout =
             settings.dropout.map_or(architecture.attention_dropout, |rate| rate as f32);
-        let (format, place) = (
-            format_of(settings.quant, settings.double_quant),
-            devices::open(recipe, devices::choose(recipe))?,
-        );
-        for name in settings.max_memory.keys().filter(|name| name.to_string() != place.name()) {
-            tracing::warn!(
-                "{} has no effect on {name}, which is not used",
-                recipe.place_of("model.max_memory")
-            );
-        }
-        Ok(Self { files, config, architecture, format, quant: settings.quant, place })
+        Ok(Self { files, config, architecture, quant: settings.quant, double_quant: settings.double_quant })
     }
 
-    /// What the matrices would take on the device under `quant`.
-    pub fn weight_bytes(&self, quant: Quant) -> usize {
-        let format = format_of(quant, !matches!(self.format, Format::FourBit { double: false, .. }));
-        let is_16_bit = ["dtype", "torch_dtype"]
-            .iter()
-            .any(|key| self.config[key].as_str().is_some_and(|name| name.ends_with("16")));
-        let (stored, on_gpu_as) = (
-            if is_16_bit { DType::BF16 } else { DType::F32 },
-            self.place.is_gpu().then_some(self.place.dtype()),
-        );
-        let modules = self.architecture.modules();
-        let linears = modules.iter().filter(|module| module.adaptable).map(|module| (format, module.shape));
-        let head = (Format::Dense, [self.architecture.vocabulary, self.architecture.hidden]);
-        linears.chain([head]).map(|(format, shape)| format.bytes(shape, stored, on_gpu_as)).sum()
+    /// That of the blocks' linear layers.
+    pub fn format(&self) -> Format {
+        self.format_under(self.quant)
+    }
+
+    pub(super) fn format_under(&self, quant: Quant) -> Format {
+        match quant {
+            Quant::Nf4 => Format::FourBit { levels: &NF4, double: self.double_quant },
+            Quant::Fp4 => Format::FourBit { levels: &FP4, double: self.double_quant },
+            Quant::Int8 => Format::Int8,
+            Quant::None => Format::Dense,
+        }
     }
 
     /// Downloads the weights if need be, and reads their headers.

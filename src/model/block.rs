@@ -56,7 +56,7 @@ impl Block {
             BLOCK_NORMS.iter().map(|norm| loader.norm(&format!("{path}{norm}"))).collect::<Result<_>>()?;
         let mut linears = Vec::new();
         for (module, bias) in loader.base.architecture.linears(index) {
-            let weight = loader.matrix(&module.path, loader.base.format)?;
+            let weight = loader.matrix(&module.path, loader.base.format())?;
             let bias = bias.then(|| loader.vector(&format!("{}.bias", module.path))).transpose()?;
             linears.push(Linear { path: module.path, weight, bias });
         }
@@ -65,12 +65,13 @@ impl Block {
 
     pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, pass: &'a Pass, x: Var) -> Result<Deferred<'a>> {
         let shape = &pass.model.architecture;
+        let rotation = pass.rotation_at(self.index);
         let [q, k, v, o, gate, up, down] = std::array::from_fn(|index| self.linears[index].under(pass));
 
         let normed = ops::normalize(tape, &x, &self.norms[0])?;
         let [queries, keys, values] = ops::project(tape, &normed, [q, k, v])?;
-        let queries = ops::rotate(tape, queries, &pass.rotation)?;
-        let mut context = [ops::rotate(tape, keys, &pass.rotation)?, values];
+        let queries = ops::rotate(tape, queries, rotation)?;
+        let mut context = [ops::rotate(tape, keys, rotation)?, values];
         if let Some(cache) = pass.cache {
             context = cache.0[self.index].extend(context)?;
         }

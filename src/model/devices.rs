@@ -1,5 +1,7 @@
 //! Opens the devices that a recipe names, with the kernels, the type and the memory that it asks for.
 
+use std::sync::Once;
+
 use candle_core::DType;
 
 use crate::config::{ComputeDtype, DeviceMap, DeviceName, Kernels, Recipe};
@@ -10,26 +12,34 @@ use crate::ops::{Form, Place};
 /// Left free on a GPU for what the account does not see: cuBLAS's workspace, code, and gaps between buffers.
 const RESERVED_BYTES: usize = 512 << 20;
 
-/// The device of `model.device_map`; for `auto`, the first GPU if there is one.
-pub fn choose(recipe: &Recipe) -> DeviceName {
-    match (&recipe.model.device_map, cuda::count()) {
-        (DeviceMap::One(name), _) => *name,
-        (DeviceMap::Auto, Ok(1..)) => DeviceName::Cuda(0),
-        (DeviceMap::Auto, Err(error)) if cuda::IS_BUILT || cuda::survey::has_nvidia_card() => {
-            tracing::warn!("the CPU is used, and no GPU: {error}");
-            DeviceName::Cpu(0)
-        }
-        (DeviceMap::Auto, _) => DeviceName::Cpu(0),
+/// The devices that `auto` chooses among, GPUs first: those of `model.max_memory`, else all GPUs, else the CPU.
+pub fn usable(recipe: &Recipe) -> Vec<DeviceName> {
+    if !recipe.model.max_memory.is_empty() {
+        return recipe.model.max_memory.keys().copied().collect();
     }
+    match cuda::count() {
+        Ok(count @ 1..) => return (0..count).map(DeviceName::Cuda).collect(),
+        Err(error) if cuda::IS_BUILT || cuda::survey::has_nvidia_card() => {
+            static ONCE: Once = Once::new();
+            ONCE.call_once(|| tracing::warn!("the CPU is used, and no GPU: {error}"));
+        }
+        _ => {}
+    }
+    vec![DeviceName::Cpu(0)]
 }
 
-pub fn open(recipe: &Recipe, name: DeviceName) -> Result<Place> {
+/// `like` is the first replica's device in the same role, whose limit applies where `name` has none.
+/// A CPU device takes one of `sharers` equal shares of the process's threads.
+pub fn open(recipe: &Recipe, [name, like]: [DeviceName; 2], sharers: usize) -> Result<Place> {
     let place = match name {
-        DeviceName::Cpu(index) => open_cpu(recipe, index)?,
+        DeviceName::Cpu(index) => {
+            open_cpu(recipe, index, (rayon::current_num_threads() / sharers.max(1)).max(1))?
+        }
         DeviceName::Cuda(index) => open_gpu(recipe, index)?,
     };
-    let available = place.card().map(|card| card.free_bytes.saturating_sub(RESERVED_BYTES));
-    let allowed = recipe.model.max_memory.get(&name).map(|bytes| bytes.0);
+    let (limits, available) =
+        (&recipe.model.max_memory, place.card().map(|card| card.free_bytes.saturating_sub(RESERVED_BYTES)));
+    let allowed = limits.get(&name).or(limits.get(&like)).map(|bytes| bytes.0);
     available.into_iter().chain(allowed).min().into_iter().for_each(|limit| place.limit_to(limit));
     Ok(place)
 }
@@ -43,25 +53,48 @@ fn storage_type(asked: ComputeDtype) -> Option<DType> {
     }
 }
 
-fn open_cpu(recipe: &Recipe, index: usize) -> Result<Place> {
-    let (key, asked) = recipe.compute_dtype();
-    if recipe.model.kernels == Kernels::Portable {
-        return Place::cpu(index, None, Form::Portable, storage_type(asked).unwrap_or(DType::F32));
+fn open_cpu(recipe: &Recipe, index: usize, threads: usize) -> Result<Place> {
+    let (_, asked) = recipe.compute_dtype();
+    match recipe.model.kernels {
+        Kernels::Portable => {
+            Place::cpu(index, Some(threads), Form::Portable, storage_type(asked).unwrap_or(DType::F32))
+        }
+        Kernels::Fused => {
+            Place::cpu(index, Some(threads), Form::fused(asked == ComputeDtype::F32), DType::F32)
+        }
     }
-    let place = Place::cpu(index, None, Form::fused(asked == ComputeDtype::F32), DType::F32)?;
-    if let ComputeDtype::Bf16 | ComputeDtype::F16 = asked {
-        let (setting, kernels) = (recipe.place_of(key), place.kernels());
+}
+
+/// Warns of the settings that have no effect on these places.
+pub fn warn_of_unused(recipe: &Recipe, places: &[&Place]) {
+    let (key, asked) = recipe.compute_dtype();
+    if let Some(place) =
+        places.iter().find(|place| storage_type(asked).is_some_and(|dtype| dtype != place.dtype()))
+    {
+        let (setting, name, kernels) = (recipe.place_of(key), place.name(), place.kernels());
+        tracing::warn!("{setting} is for GPUs; {name} uses {kernels}, which are faster there and more exact");
+    }
+    let is_unused = |name: &&DeviceName| places.iter().all(|place| place.name() != name.to_string());
+    if let Some(name) =
+        recipe.model.max_memory.keys().find(is_unused).filter(|_| recipe.model.device_map != DeviceMap::Auto)
+    {
+        tracing::warn!("{} has no effect on {name}, which is not used", recipe.place_of("model.max_memory"));
+    }
+    if recipe.train.activation_offloading && !places.iter().any(|place| place.can_offload()) {
         tracing::warn!(
-            "{setting} is for GPUs; {} uses {kernels}, which are faster there and more exact",
-            place.name()
+            "{} has no effect without a GPU's kernels",
+            recipe.place_of("train.activation_offloading")
         );
     }
-    Ok(place)
 }
 
 fn open_gpu(recipe: &Recipe, index: usize) -> Result<Place> {
     let absent = |cause: String, hint: &str| {
-        recipe.error("model.device_map", format!("names cuda:{index}, but {cause}"), hint)
+        let key =
+            if recipe.model.device_map == DeviceMap::Auto { "model.max_memory" } else { "model.device_map" };
+        let replicas = recipe.train.data_parallel.0.filter(|count| *count > 1);
+        let for_replicas = replicas.map_or(String::new(), |count| format!(" for {count} replicas"));
+        recipe.error(key, format!("needs cuda:{index}{for_replicas}, but {cause}"), hint)
     };
     match cuda::count() {
         Ok(count) if index < count => {}
@@ -69,7 +102,7 @@ fn open_gpu(recipe: &Recipe, index: usize) -> Result<Place> {
             return Err(absent(format!("this machine has {count} GPUs"), "`peft doctor` lists the devices"));
         }
         Err(error) => {
-            let hint = format!("set it to \"cpu\", or {}", error.hint().unwrap_or("run `peft doctor`"));
+            let hint = format!("use \"cpu\", or {}", error.hint().unwrap_or("run `peft doctor`"));
             return Err(absent(error.cause().to_owned(), &hint));
         }
     }

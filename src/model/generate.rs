@@ -39,10 +39,8 @@ impl<'a> Generation<'a> {
             outputs: vec![count as u32 - 1],
             dropout_keys: Vec::new(),
         };
-        let logits = self.model.place.run(|| {
-            let hidden = Pass::new(self.model, self.adapter, &input)?.continuing(&self.cache).infer()?;
-            ops::logits(&hidden, &self.model.head)
-        })?;
+        let hidden = Pass::new(self.model, self.adapter, &input)?.continuing(&self.cache).infer()?;
+        let logits = hidden.place().run(|| ops::logits(&hidden, &self.model.head))?;
         if logits.iter().any(|logit| !logit.is_finite()) {
             return Err(Error::input(
                 "the model's output is not finite",

@@ -6,11 +6,13 @@ use super::Base;
 use crate::error::Result;
 use crate::files::tensors::TensorFiles;
 use crate::kernels::Norm;
-use crate::ops::{Format, Normalizer, Value, Weight};
+use crate::ops::{Format, Normalizer, Place, Value, Weight};
 use crate::random::Key;
 
 pub(super) struct Loader<'a> {
     pub base: &'a Base,
+    /// Where the next tensors go.
+    pub place: Place,
     pub files: &'a TensorFiles,
     /// A hash of all that was read.
     pub fingerprint: Key,
@@ -26,7 +28,7 @@ impl Loader<'_> {
     /// The weight of the module at `path`.
     pub fn matrix(&mut self, path: &str, format: Format) -> Result<Weight> {
         let source = self.read(&format!("{path}.weight"))?;
-        Weight::new(&self.base.place, source, format)
+        Weight::new(&self.place, source, format)
     }
 
     /// The norm at `path`.
@@ -39,6 +41,6 @@ impl Loader<'_> {
     pub fn vector(&mut self, name: &str) -> Result<Value> {
         let values = self.read(name)?.to_dtype(DType::F32)?.to_vec1()?;
         let shape = [1, values.len()];
-        Value::from_vec(&self.base.place, values, shape)
+        Value::from_vec(&self.place, values, shape)
     }
 }

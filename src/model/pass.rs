@@ -1,11 +1,11 @@
 //! One batch's way through the model and back, a stage at a time.
 
-use super::Model;
-use super::block::Past;
+use super::block::{Block, Past};
+use super::{Lane, Model};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::kernels::{Dropout, Segment};
-use crate::ops::{self, Deferred, Recording, Rotation, Stash, Tape, Value, Var};
+use crate::ops::{self, Deferred, Parcel, Place, Recording, Rotation, Tape, Value, Var};
 use crate::random::Key;
 
 /// Segments of tokens laid end to end.
@@ -37,14 +37,20 @@ pub struct Pass<'a> {
     pub(super) adapter: Option<&'a Adapter>,
     pub(super) input: &'a Input,
     pub(super) cache: Option<&'a Cache>,
-    pub(super) rotation: Rotation,
+    /// For each of the model's places.
+    rotations: Vec<Rotation>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(model: &'a Model, adapter: Option<&'a Adapter>, input: &'a Input) -> Result<Self> {
         let shape = &model.architecture;
-        let rotation = shape.rope.rotation(&model.place, shape.head_dim, &input.positions)?;
-        Ok(Self { model, adapter, input, cache: None, rotation })
+        let rotation = |place| shape.rope.rotation(place, shape.head_dim, &input.positions);
+        let rotations = model.placement.places.iter().map(rotation).collect::<Result<_>>()?;
+        Ok(Self { model, adapter, input, cache: None, rotations })
+    }
+
+    pub(super) fn rotation_at(&self, stage: usize) -> &Rotation {
+        &self.rotations[self.model.placement.stages()[stage]]
     }
 
     /// The input continues the text in `cache`, and is added to it.
@@ -67,49 +73,68 @@ impl<'a> Pass<'a> {
         Ok(ops::normalize(tape, &wanted, &self.model.final_norm)?.into())
     }
 
+    fn place(&self, stage: usize) -> &Place {
+        self.model.placement.stage(stage)
+    }
+
+    /// Takes `x` to a stage's device, when its turn there has come.
+    fn carry(&self, x: Value, stage: usize, backward: bool, lane: &mut Lane) -> Result<Value> {
+        // It leaves before the turn ends, or it would queue behind the next micro-batch's work.
+        let parcel = x.depart(self.place(stage))?;
+        lane.reach(stage, backward)?;
+        parcel.arrive(self.place(stage))
+    }
+
     fn run(&self, stage: usize, x: Value) -> Result<Value> {
-        self.model.place.run(|| Tape::run(x, |tape, x| self.stage(stage, tape, x)))
+        self.place(stage).run(|| Tape::run(x, |tape, x| self.stage(stage, tape, x)))
     }
 
     fn record(&self, stage: usize, x: Value, input_gradient: bool) -> Result<(Deferred<'_>, Recording<'_>)> {
         Tape::record(x, input_gradient, |tape, x| self.stage(stage, tape, x))
     }
 
-    /// The final hidden states of the input's `outputs`.
+    /// The input of the stage `end`.
+    fn run_up_to(&self, end: usize, lane: &mut Lane) -> Result<Value> {
+        lane.reach(0, false)?;
+        let x = self.carry(self.model.embed(&self.input.tokens)?, 0, false, lane)?;
+        (0..end).try_fold(x, |x, stage| self.carry(self.run(stage, x)?, stage + 1, false, lane))
+    }
+
+    /// The final hidden states of the input's `outputs`, on the head's device.
     pub fn infer(&self) -> Result<Value> {
-        (0..=self.model.blocks.len())
-            .try_fold(self.model.embed(&self.input.tokens)?, |x, stage| self.run(stage, x))
+        self.run_up_to(self.model.blocks.len() + 1, &mut Lane::free())
     }
 
     /// As [`Self::infer`], keeping what the backward pass needs.
-    pub fn trace(&self, keep: Keep) -> Result<(Value, Trace<'_>)> {
+    pub fn trace(&self, keep: Keep, lane: &mut Lane) -> Result<(Value, Trace<'_>)> {
         let blocks = &self.model.blocks;
         // No gradient is needed before the first block that has an adapter.
+        let is_adapted =
+            |block: &Block| self.adapter.is_some_and(|adapter| adapter.weights_under(&block.path) > 0);
         let first =
-            blocks.iter().position(|block| self.adapter.is_some_and(|adapter| adapter.touches(&block.path)));
-        let first = first.ok_or_else(|| Error::failure("there is nothing to train"))?;
+            blocks.iter().position(is_adapted).ok_or_else(|| Error::failure("there is nothing to train"))?;
         let mut trace = Trace { pass: self, first, saved: Vec::new() };
-        let mut x =
-            (0..first).try_fold(self.model.embed(&self.input.tokens)?, |x, stage| self.run(stage, x))?;
+        let mut x = self.run_up_to(first, lane)?;
         for stage in first..=blocks.len() {
             // The last block's backward pass comes first, so running it again would save no memory.
             if keep != Keep::Everything && stage + 1 < blocks.len() {
                 let input =
-                    if keep == Keep::InputsOnHost { x.clone().offload()? } else { Stash::Here(x.clone()) };
+                    if keep == Keep::InputsOnHost { x.clone().offload()? } else { Parcel::Here(x.clone()) };
                 trace.saved.push(Saved::Input(input));
                 x = self.run(stage, x)?;
             } else {
-                let (output, recording) = self.model.place.run(|| self.record(stage, x, stage > first))?;
+                let (output, recording) = self.place(stage).run(|| self.record(stage, x, stage > first))?;
                 trace.saved.push(Saved::Recording(recording));
-                x = self.model.place.run(|| output.get())?.value;
+                x = self.place(stage).run(|| output.get())?.value;
             }
+            x = self.carry(x, stage + 1, false, lane)?;
         }
         Ok((x, trace))
     }
 }
 
 enum Saved<'a> {
-    Input(Stash),
+    Input(Parcel),
     Recording(Recording<'a>),
 }
 
@@ -123,15 +148,17 @@ pub struct Trace<'a> {
 
 impl Trace<'_> {
     /// Adds to the adapter's gradients, given the gradient of the final hidden states.
-    pub fn backward(self, d_hidden: Value) -> Result<()> {
+    pub fn backward(self, d_hidden: Value, lane: &mut Lane) -> Result<()> {
         let Self { pass, first, saved } = self;
         let mut gradient = Some(d_hidden);
         for (offset, saved) in saved.into_iter().enumerate().rev() {
+            let (stage, place) = (first + offset, pass.place(first + offset));
             let d_output = gradient.ok_or_else(|| Error::failure("a block passed no gradient back"))?;
-            gradient = pass.model.place.run(|| match saved {
+            let d_output = pass.carry(d_output, stage, true, lane)?;
+            gradient = place.run(|| match saved {
                 Saved::Recording(recording) => recording.backward(d_output),
                 Saved::Input(x) => {
-                    let (_, recording) = pass.record(first + offset, x.take()?, offset > 0)?;
+                    let (_, recording) = pass.record(stage, x.arrive(place)?, offset > 0)?;
                     recording.backward(d_output)
                 }
             })?;

@@ -105,11 +105,6 @@ pub struct AdamW<'a> {
 }
 
 impl<'a> AdamW<'a> {
-    /// The size of the state of parameters with these lengths.
-    pub fn state_bytes(lens: impl Iterator<Item = usize>, eight_bit: bool) -> usize {
-        lens.map(|len| Moments::choose(len, eight_bit).words(len) * size_of::<f32>()).sum()
-    }
-
     /// With a `paging` folder, the state may leave the device: a CPU's lies in a file there.
     pub fn new(
         place: &Place,

@@ -27,6 +27,13 @@ pub struct LogProbs {
     pub gradients: Option<Value>,
 }
 
+/// The memory that [`target_log_probs`] and its caller take, besides the head itself.
+pub fn head_bytes(tokens: usize, [vocabulary, channels]: [usize; 2], on_gpu_as: Option<DType>) -> usize {
+    let element = on_gpu_as.map_or(4, |dtype| dtype.size_in_bytes());
+    let on_gpu = |_| tokens.min(GPU_TOKEN_PART) * vocabulary * (4 + element);
+    on_gpu_as.map_or(tokens * VOCABULARY_PART * 4, on_gpu) + 4 * tokens * channels * element
+}
+
 /// All logits, for the few tokens from which text is generated.
 pub fn logits(hidden: &Value, head: &Weight) -> Result<Vec<f32>> {
     sum(None, &[Left::new(hidden).times_transposed(head)])?.to_vec()

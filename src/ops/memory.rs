@@ -83,12 +83,11 @@ impl Place {
         memory.idle.iter_mut().for_each(|idle| idle.used_since_trim = false);
     }
 
-    /// Frees all idle buffers, and returns what is still held.
-    pub fn settle(&self) -> usize {
+    /// Frees all idle buffers.
+    pub fn settle(&self) {
         let mut memory = self.account();
         memory.release_idle(|_| true);
         memory.peak_bytes_in_use = memory.held_bytes;
-        memory.held_bytes
     }
 
     /// Enters `bytes` in the account until the lease ends.

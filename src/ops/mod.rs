@@ -14,19 +14,23 @@ mod place;
 mod portable;
 mod product;
 mod project;
+mod ring;
 mod rowwise;
 mod tape;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod value;
 mod weight;
 
 pub use adamw::AdamW;
 pub use attention::attend;
-pub use log_probs::{logits, target_log_probs};
+pub use log_probs::{head_bytes, logits, target_log_probs};
 pub use place::{Form, Operation, Place};
 pub use project::{Lora, Projection, project, project_onto};
+pub use ring::Ring;
 pub use rowwise::{Normalizer, Rotation, activate, normalize, rotate, scale_rows, select_rows};
 pub use tape::{Deferred, Recording, Tape, Var};
-pub use value::{Parameter, Stash, Value};
+pub use transfer::Parcel;
+pub use value::{Parameter, Value};
 pub use weight::{Format, Weight};

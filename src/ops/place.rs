@@ -76,6 +76,11 @@ impl Place {
         Ok(Self::new(format!("cpu:{index}"), None, form, dtype, start_threads(threads)?))
     }
 
+    /// For values that are only read, written and copied.
+    pub fn host() -> Result<Self> {
+        Self::cpu(0, Some(1), Form::fused(true), DType::F32)
+    }
+
     pub fn cuda(index: usize, gpu: Gpu, fused: bool, dtype: DType) -> Result<Self> {
         let gpu = Arc::new(gpu);
         let form = if fused { Form::Gpu(gpu.clone()) } else { Form::Portable };
@@ -113,6 +118,11 @@ impl Place {
 
     pub fn is_gpu(&self) -> bool {
         self.0.card.is_some()
+    }
+
+    /// The type in which a GPU holds dense weights; a CPU keeps them as they are.
+    pub fn on_gpu_as(&self) -> Option<DType> {
+        self.is_gpu().then_some(self.dtype())
     }
 
     /// How activations are stored.

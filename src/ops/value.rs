@@ -9,7 +9,6 @@ use super::memory::{Lease, bytes_of};
 use super::{Form, Place};
 use crate::error::Result;
 use crate::kernels::cpu::Mat;
-use crate::kernels::cuda::Pinned;
 
 /// A contiguous matrix. Clones share their memory.
 ///
@@ -112,10 +111,13 @@ impl Value {
         Self::adopt(place, Tensor::cat(&[&self.tensor, &more.tensor], 0)?)
     }
 
-    /// Moves it to host memory, where its place is a GPU.
-    pub fn offload(self) -> Result<Stash> {
-        let Some(gpu) = self.place().gpu() else { return Ok(Stash::Here(self)) };
-        Ok(Stash::OnHost(gpu.stash(&self.tensor)?, self.place().clone(), self.shape()))
+    /// Of a value in f32.
+    pub fn overwrite(&self, values: &[f32]) -> Result<()> {
+        match self.place().fused_form() {
+            Form::Portable => self.assign(&Tensor::from_slice(values, &self.shape(), self.tensor.device())?),
+            Form::Cpu { .. } => self.write(|own| own.copy_from_slice(values)),
+            Form::Gpu(gpu) => gpu.overwrite(&self.tensor, values),
+        }
     }
 
     pub(super) fn write<R>(&self, change: impl FnOnce(&mut [f32]) -> R) -> Result<R> {
@@ -132,24 +134,6 @@ impl Value {
             Form::Portable => self.assign(&self.tensor.zeros_like()?),
             Form::Cpu { .. } => self.write(|values| values.fill(0.0)),
             Form::Gpu(gpu) => gpu.clear(&self.tensor),
-        }
-    }
-}
-
-/// Activations that are put by for the backward pass.
-pub enum Stash {
-    Here(Value),
-    OnHost(Pinned, Place, [usize; 2]),
-}
-
-impl Stash {
-    pub fn take(self) -> Result<Value> {
-        match self {
-            Self::Here(value) => Ok(value),
-            Self::OnHost(mut pinned, place, shape) => {
-                let value = Value::scratch(&place, shape)?;
-                place.gpu().map_or(Ok(()), |gpu| gpu.send(&mut pinned, 0, &value.tensor)).map(|()| value)
-            }
         }
     }
 }

@@ -84,7 +84,7 @@ fn quantize_on_gpu(gpu: &Gpu, source: &Tensor, levels: Option<&Levels>) -> Resul
 impl Weight {
     /// Quantizes a CPU tensor and moves it to `place`.
     pub fn new(place: &Place, source: Tensor, format: Format) -> Result<Self> {
-        let (shape, on_gpu_as) = (source.dims2()?.into(), place.is_gpu().then_some(place.dtype()));
+        let (shape, on_gpu_as) = (source.dims2()?.into(), place.on_gpu_as());
         let lease = place.charge(format.bytes(shape, source.dtype(), on_gpu_as))?;
         let quantize = |levels| match place.form(Operation::Quantize) {
             Form::Gpu(gpu) => {

@@ -26,15 +26,15 @@ pub(super) fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
 }
 
 /// The adapter's config comes last, so that a folder that has one is whole.
-pub(super) fn write(job: &Job, folder: &Path) -> Result<()> {
+pub(super) fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
     write_recipe(job, folder)?;
     job.tokenizer.save(folder, job.train.prompting.chat)?;
     files::write_json(&folder.join(PROMPTING_FILE), &job.train.prompting)?;
-    files::write(&folder.join(CARD_FILE), card(job))?;
-    job.adapter.save(folder, &job.base.files.name(), job.base.files.commit())
+    files::write(&folder.join(CARD_FILE), card(job, adapter))?;
+    adapter.save(folder, &job.base.files.name(), job.base.files.commit())
 }
 
-fn card(job: &Job) -> String {
+fn card(job: &Job, adapter: &Adapter) -> String {
     // As JSON, the name is a literal in YAML and in Python, whatever it holds.
     let base = json!(job.base.files.name());
     let Recipe { model, lora, .. } = &job.recipe;
@@ -76,7 +76,7 @@ tokenizer = AutoTokenizer.from_pretrained(".")
 "#,
         rank = lora.r,
         alpha = lora.lora_alpha,
-        weights = job.adapter.trained_weights(),
+        weights = adapter.trained_weights(),
         rows = job.train.examples.len(),
     )
 }
@@ -92,13 +92,7 @@ pub struct Bundle {
 
 impl Bundle {
     /// The folder's model settings replace those of `recipe`, and `overrides` come after both.
-    /// `adjust` has the last word.
-    pub fn open(
-        folder: &Path,
-        mut recipe: Layers,
-        overrides: Layers,
-        adjust: fn(Recipe) -> Recipe,
-    ) -> Result<Self> {
+    pub fn open(folder: &Path, mut recipe: Layers, overrides: Layers) -> Result<Self> {
         let has = |name: &str| folder.join(name).is_file();
         let is_model = has(hub::CONFIG) && !has(adapter::CONFIG_FILE);
         let mut own = Layers::default();
@@ -122,7 +116,7 @@ impl Bundle {
         }
         // A revision means nothing for a base in another place.
         own.retain(|key| key != "model.revision" || overrides.keys().all(|key| key != "model.name_or_path"));
-        let recipe = adjust(recipe.then(own).then(overrides).resolve()?);
+        let recipe = recipe.then(own).then(overrides).resolve()?;
         recipe.check_model()?;
 
         let base = Base::open(&recipe)?;
@@ -130,9 +124,7 @@ impl Bundle {
             has(TOKENIZER_FILE).then(|| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
         let tokenizer =
             Tokenizer::load(own_files.as_ref().unwrap_or(&base.files), recipe.data.chat_template.as_deref())?;
-        let adapter = (!is_model)
-            .then(|| Adapter::load(&base.place, folder, &base.architecture.modules()))
-            .transpose()?;
+        let adapter = (!is_model).then(|| Adapter::load(folder, &base.architecture.modules())).transpose()?;
         let stored: Option<PathBuf> = has(PROMPTING_FILE).then(|| folder.join(PROMPTING_FILE));
         let prompting = stored
             .map_or(Ok(Prompting { chat: tokenizer.has_chat_template, system: None }), |path| {

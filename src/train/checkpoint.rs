@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::optimizer::Optimizer;
 use super::trainer::Progress;
-use super::{Job, bundle};
+use super::{Job, Replica, bundle};
 use crate::adapter;
 use crate::config::{Layers, Recipe};
 use crate::error::{Error, Result};
@@ -34,6 +34,7 @@ const FREE_KEYS: &[&str] = &[
     "model.name_or_path",
     "model.revision",
     "train.activation_offloading",
+    "train.data_parallel",
     "train.eval_",
     "train.gradient_accumulation_steps",
     "train.gradient_checkpointing",
@@ -90,13 +91,14 @@ pub fn list(run: &Path) -> Vec<(usize, PathBuf)> {
 }
 
 /// Old checkpoints go only after the new one is whole.
-pub fn save(job: &Job, model: &Model, optimizer: &mut Optimizer, progress: &Progress) -> Result<PathBuf> {
+pub fn save(replica: &Replica, optimizer: &mut Optimizer, progress: &Progress) -> Result<PathBuf> {
+    let Replica { job, model, adapter } = replica;
     let settings = &job.recipe.train;
     let folder = settings.output_dir.join(format!("{PREFIX}{}", progress.step));
     // Only a damaged checkpoint, which resuming passed over, can be in the way.
     files::remove(&folder)?;
     files::write_folder(&folder, |folder| {
-        bundle::write(job, folder)?;
+        bundle::write(job, adapter, folder)?;
         optimizer.save(&folder.join(OPTIMIZER_FILE))?;
         let state = State {
             format_version: FORMAT_VERSION,

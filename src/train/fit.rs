@@ -1,121 +1,150 @@
-//! Fits a run into its device's memory, or says why it cannot be.
+//! Fits a run into its devices' memory, or says why it cannot be.
 
 use std::cmp::Reverse;
 
-use super::gradients::Method;
+use super::gradients::{Method, Share};
 use super::trainer::Trainer;
 use crate::config::{Bytes, Quant};
-use crate::data::{Example, micro_batches, token_count};
+use crate::data::{Example, token_count};
 use crate::error::{Error, Result};
 use crate::model::Keep;
+use crate::ops::Place;
 
 impl Trainer<'_> {
-    /// Runs the largest batch that the data can make, so that a lack of memory shows before step 1.
+    fn places(&self) -> &[Place] {
+        &self.replica.model.placement.places
+    }
+
+    /// Runs the largest batches that the data can make, so that a lack of memory shows before step 1.
     pub(super) fn rehearse(&mut self) -> Result<()> {
-        if self.model.place.limit().is_none() {
+        if self.places().iter().all(|place| place.limit().is_none()) {
             return Ok(());
         }
-        let (examples, settings) = (&self.job.train.examples, &self.job.recipe.train);
+        let (examples, settings) = (&self.replica.job.train.examples, &self.replica.job.recipe.train);
         let mut rows: Vec<usize> = (0..examples.len()).collect();
         rows.sort_by_key(|row| Reverse(examples[*row].tokens.len()));
-        rows.truncate(settings.rows_a_step());
+        rows.truncate(settings.rows_a_step() / self.team.size());
         loop {
-            let largest = self.largest_batch(&rows);
-            match self.try_out(examples, largest, self.method()) {
+            match self.try_out(examples, &self.largest_batches(&rows), self.method) {
                 Err(error) if error.is_out_of_memory() => self.make_room(&rows)?,
                 outcome => return outcome,
             }
         }
     }
 
-    fn largest_batch<'r>(&self, rows: &'r [usize]) -> &'r [usize] {
-        let (examples, size) = (&self.job.train.examples, self.job.recipe.train.per_device_train_batch_size);
-        let batches = micro_batches(examples, rows, size, self.progress.max_tokens);
-        batches.into_iter().min_by_key(|batch| Reverse(token_count(examples, batch))).unwrap_or(rows)
+    /// As many as are under way at once.
+    fn largest_batches<'r>(&self, rows: &'r [usize]) -> Vec<&'r [usize]> {
+        let mut batches = self.replica.split(rows, self.method);
+        batches.sort_by_key(|batch| Reverse(token_count(&self.replica.job.train.examples, batch)));
+        batches.truncate(self.method.depth);
+        batches
     }
 
-    fn try_out(&self, examples: &[Example], rows: &[usize], method: Method) -> Result<()> {
-        let outcome = self.job.accumulate_gradients(self.model, 0, (examples, rows), method).map(drop);
-        self.optimizer.clear_gradients().and(outcome)
+    fn try_out(&self, examples: &[Example], batches: &[&[usize]], method: Method) -> Result<()> {
+        let outcome = self
+            .replica
+            .accumulate_gradients(&Share { step: 0, examples, batches, gradient_scale: 1.0 }, method);
+        self.optimizer.clear_gradients().and(outcome.map(drop))
     }
 
     /// After `rows` ran out of memory: takes the next measure, the cheapest first.
     pub(super) fn make_room(&mut self, rows: &[usize]) -> Result<()> {
-        let (examples, place) = (&self.job.train.examples, &self.model.place);
+        let examples = &self.replica.job.train.examples;
         self.optimizer.clear_gradients()?;
-        place.settle();
-        let largest = self.largest_batch(rows);
+        self.replica.model.placement.settle();
+        let largest = self.largest_batches(rows)[0];
         let measure = if self.optimizer.page_out()? {
             "the optimizer's state now lives in host memory".to_owned()
         } else if largest.len() > 1 {
             let max_tokens = token_count(examples, largest).div_ceil(2);
-            self.progress.max_tokens = Some(max_tokens);
+            self.method.max_tokens = Some(max_tokens);
             format!("micro-batches are now split at {max_tokens} tokens")
-        } else if self.keep == Keep::Inputs && place.can_offload() {
-            self.keep = Keep::InputsOnHost;
+        } else if self.method.keep == Keep::Inputs && self.places().iter().any(Place::can_offload) {
+            self.method.keep = Keep::InputsOnHost;
             "checkpointed activations now wait in host memory".to_owned()
+        } else if self.method.depth > 1 {
+            // A resumed run must find the same groups, whatever its depth.
+            self.method.max_tokens =
+                Some(self.method.max_tokens.unwrap_or(usize::MAX).min(token_count(examples, largest)));
+            self.method.depth -= 1;
+            format!("only {} micro-batches at a time are now under way", self.method.depth)
         } else {
             return Err(self.explain_shortage(&examples[largest[0]])?);
         };
-        tracing::info!("{} is short of memory: {measure}; the updates stay the same", place.name());
+        tracing::info!("memory is short: {measure}; the updates stay the same");
         Ok(())
     }
 
-    /// What the first `len` tokens of `row` take, if they fit with all of them trained.
-    fn measure(&self, row: &Example, len: usize, keep: Keep) -> Result<Option<usize>> {
-        let (tokens, place) = (row.tokens[..len].to_vec(), &self.model.place);
-        place.settle();
+    /// What the first `len` tokens of `row` take on each device, if they fit with all of them trained.
+    fn measure(&self, row: &Example, len: usize, keep: Keep) -> Result<Option<Vec<usize>>> {
+        let tokens = row.tokens[..len].to_vec();
+        self.replica.model.placement.settle();
         let cut = Example { location: row.location.clone(), labels: tokens.clone(), tokens };
-        match self.try_out(&[cut], &[0], Method { keep, ..self.method() }) {
+        match self.try_out(&[cut], &[&[0]], Method { keep, ..self.method }) {
             Err(error) if error.is_out_of_memory() => Ok(None),
-            outcome => outcome.map(|()| Some(place.peak_bytes_in_use())),
+            outcome => outcome.map(|()| Some(self.places().iter().map(Place::peak_bytes_in_use).collect())),
         }
     }
 
     /// Finds by trial a length that fits. Memory is linear in the length, which gives the rest.
     fn explain_shortage(&self, row: &Example) -> Result<Error> {
-        let (place, recipe, len) = (&self.model.place, &self.job.recipe, row.tokens.len());
-        let (limit, mut fitting, mut too_long) = (place.limit().unwrap_or(0), None, len);
-        let mut fits_up_to = 1;
+        let (job, len, keep) = (self.replica.job, row.tokens.len(), self.method.keep);
+        let (mut fits_up_to, mut too_long, mut fitting) = (1, len, None);
         while too_long - fits_up_to > (too_long / 8).max(1) {
             let middle = fits_up_to.midpoint(too_long);
-            match self.measure(row, middle, self.keep)? {
+            match self.measure(row, middle, keep)? {
                 Some(bytes) => (fits_up_to, fitting) = (middle, Some(bytes)),
                 None => too_long = middle,
             }
         }
+        let mut needs: Vec<usize> = self.places().iter().map(Place::peak_bytes_in_use).collect();
         let mut remedies = Vec::new();
-        let mut missing = "more".to_owned();
-        if let Some(bytes) = fitting {
+        if let Some(bytes) = &fitting {
             let shorter = (fits_up_to / 2).max(2);
-            let growth = bytes.saturating_sub(self.measure(row, shorter, self.keep)?.unwrap_or(bytes));
-            let needed = bytes + growth * (len - fits_up_to) / (fits_up_to - shorter).max(1);
-            missing = format!("about {} more", Bytes(needed.saturating_sub(limit).max(1024)));
+            let fewer = self.measure(row, shorter, keep)?.unwrap_or(bytes.clone());
+            let grown = |(bytes, fewer): (&usize, usize)| {
+                bytes + bytes.saturating_sub(fewer) * (len - fits_up_to) / (fits_up_to - shorter).max(1)
+            };
+            needs = bytes.iter().zip(fewer).map(grown).collect();
             remedies.push(format!("`data.max_length = {fits_up_to}` fits"));
         }
-        if self.keep == Keep::Everything && self.measure(row, len, Keep::Inputs)?.is_some() {
+        let limits = self.places().iter().map(|place| (place, place.limit().unwrap_or(usize::MAX)));
+        let fullest = limits.zip(needs).max_by_key(|((_, limit), need)| *need as i128 - *limit as i128);
+        let ((place, limit), need) = fullest.ok_or_else(|| Error::failure("there is no device"))?;
+        if keep == Keep::Everything && self.measure(row, len, Keep::Inputs)?.is_some() {
             remedies.push("`train.gradient_checkpointing = true` fits".to_owned());
         }
-        let saved = self
-            .job
-            .base
-            .weight_bytes(recipe.model.quant)
-            .saturating_sub(self.job.base.weight_bytes(Quant::Nf4));
-        remedies.extend((saved > 0).then(|| format!("`model.quant = \"nf4\"` saves {}", Bytes(saved))));
-        if !recipe.train.optim.is_paged() {
-            remedies.push(format!(
-                "`train.optim = \"paged_adamw_8bit\"` saves {}",
-                Bytes(self.optimizer.state_bytes())
-            ));
-        }
-        // Each weight has its value and its gradient in f32, at least.
-        remedies.push(format!("half of `lora.r` saves {}", Bytes(4 * self.job.adapter.trained_weights())));
+        remedies.extend(self.savings(place));
+        let missing = fitting
+            .map_or(String::new(), |_| format!("about {} ", Bytes(need.saturating_sub(limit).max(1024))));
+        let (device, at) = (place.name(), &row.location);
         let cause = format!(
-            "{} has {}, and the row at {}, of {len} tokens, needs {missing}",
-            place.name(),
-            Bytes(limit),
-            row.location
+            "{device} has {}, and the row at {at}, of {len} tokens, needs {missing}more",
+            Bytes(limit)
         );
-        Ok(Error::out_of_memory(cause).with_hint(remedies.join("; ")))
+        let by_map = (job.placements[0].places.len() > 1).then(|| format!("or move layers off {device}"));
+        Ok(Error::out_of_memory(cause)
+            .with_hint(remedies.into_iter().chain(by_map).collect::<Vec<_>>().join("; ")))
+    }
+
+    /// The settings that would leave more room on `place`.
+    fn savings(&self, place: &Place) -> Vec<String> {
+        let (job, placement) = (self.replica.job, &self.replica.model.placement);
+        let weights = |quant| job.base.weight_bytes(placement.parts_on(place), quant, place.on_gpu_as());
+        let parameters = self.replica.adapter.parameters();
+        let trained: usize =
+            parameters.iter().filter(|(_, one)| one.value.place().is(place)).map(|(_, one)| one.len()).sum();
+        let optim = job.recipe.train.optim;
+        let savings = [
+            ("`model.quant = \"nf4\"`", weights(job.base.quant).saturating_sub(weights(Quant::Nf4))),
+            (
+                "`train.optim = \"paged_adamw_8bit\"`",
+                if optim.is_paged() { 0 } else { trained * optim.bytes_a_weight() },
+            ),
+            // Each weight has its value and its gradient in f32, at least.
+            ("half of `lora.r`", 4 * trained),
+        ];
+        let worthwhile = savings.into_iter().filter(|(_, bytes)| *bytes > 0);
+        worthwhile.map(|(setting, bytes)| format!("{setting} saves {}", Bytes(bytes))).collect()
     }
 }

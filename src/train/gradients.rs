@@ -1,11 +1,16 @@
 //! One step's passes through the model, which leave its gradients in the adapter.
 
-use super::Job;
-use crate::data::{Batch, Example, micro_batches};
+use super::Replica;
+use crate::data::{Batch, Example, micro_batches, token_count};
 use crate::error::{Error, Result};
-use crate::model::{Keep, Model, Pass};
+use crate::model::{Keep, Pass};
 use crate::ops::Value;
 use crate::random::Key;
+
+/// With this many micro-batches for each device of a pipeline, filling and draining it costs under a fifth.
+const BATCHES_A_DEVICE: usize = 4;
+/// A pipeline does not split below this: each pass has to expand all the weights.
+const MIN_PIPELINED_TOKENS: usize = 128;
 
 /// How a step is run. None of this changes its update, beyond rounding.
 #[derive(Debug, Clone, Copy)]
@@ -13,59 +18,53 @@ pub struct Method {
     pub keep: Keep,
     /// Micro-batches of more tokens are split.
     pub max_tokens: Option<usize>,
-    /// What the gradients are multiplied by.
-    pub loss_scale: f64,
+    /// How many micro-batches are under way at once.
+    pub depth: usize,
 }
 
-/// A step's loss, still on its device.
-pub struct PendingLoss<'a> {
-    job: &'a Job,
-    scores: Vec<Value>,
-    scale: f64,
+/// What one replica does of a step.
+pub struct Share<'a> {
+    pub step: usize,
+    pub examples: &'a [Example],
+    pub batches: &'a [&'a [usize]],
+    /// What the summed loss is multiplied by for its gradient.
+    pub gradient_scale: f64,
 }
 
-impl PendingLoss<'_> {
-    /// Waits for the device.
-    pub fn read(self) -> Result<f64> {
-        self.scores.iter().map(|scores| Ok(self.job.objective().loss(&scores.to_vec()?) * self.scale)).sum()
-    }
-}
-
-impl Job {
+impl Replica<'_> {
     /// The recipe's way, where memory is not short.
     pub(super) fn method(&self) -> Method {
-        let keep = match (self.recipe.train.gradient_checkpointing, self.recipe.train.activation_offloading) {
-            (false, _) => Keep::Everything,
-            (true, false) => Keep::Inputs,
-            (true, true) => Keep::InputsOnHost,
-        };
-        Method { keep, max_tokens: None, loss_scale: 1.0 }
+        Method { keep: self.job.keep(), max_tokens: None, depth: self.model.placement.depth() }
     }
 
-    /// Adds the gradient of a step's loss to the adapter's. The loss is normalized over the whole step,
-    /// so that how the step is split changes only rounding.
-    pub(super) fn accumulate_gradients(
-        &self,
-        model: &Model,
-        step: usize,
-        (examples, rows): (&[Example], &[usize]),
-        method: Method,
-    ) -> Result<PendingLoss<'_>> {
-        let (settings, objective) = (&self.recipe.train, self.objective());
-        let scale = 1.0 / rows.iter().map(|row| objective.weight(&examples[*row])).sum::<usize>() as f64;
-        let has_dropout = self.adapter.settings.dropout > 0.0 || model.architecture.attention_dropout > 0.0;
-        let dropout = has_dropout.then(|| Key::new(settings.seed).named("dropout").with(step as u64));
-        let mut loss = PendingLoss { job: self, scores: Vec::new(), scale };
-        for rows in micro_batches(examples, rows, settings.per_device_train_batch_size, method.max_tokens) {
-            let batch = Batch::new(examples, rows, dropout);
-            let pass = Pass::new(model, Some(&self.adapter), &batch.input)?;
-            let (hidden, trace) = pass.trace(method.keep)?;
+    pub(super) fn split<'r>(&self, rows: &'r [usize], method: Method) -> Vec<&'r [usize]> {
+        let (examples, size) = (&self.job.train.examples, self.job.recipe.train.per_device_train_batch_size);
+        let even = token_count(examples, rows).div_ceil(BATCHES_A_DEVICE * method.depth);
+        let for_overlap = (method.depth > 1).then_some(even.max(MIN_PIPELINED_TOKENS));
+        micro_batches(examples, rows, size, method.max_tokens.into_iter().chain(for_overlap).min())
+    }
+
+    /// Adds to the adapter's gradients. Returns each micro-batch's scores, without waiting for the device.
+    pub(super) fn accumulate_gradients(&self, share: &Share, method: Method) -> Result<Vec<Value>> {
+        let (Self { job, model, adapter }, Share { step, examples, batches, gradient_scale }) = (self, share);
+        let has_dropout = adapter.settings.dropout > 0.0 || model.architecture.attention_dropout > 0.0;
+        let dropout =
+            has_dropout.then(|| Key::new(job.recipe.train.seed).named("dropout").with(*step as u64));
+        model.placement.overlap(batches.len(), method.depth, |index, lane| {
+            let batch = Batch::new(examples, batches[index], dropout);
+            let pass = Pass::new(model, Some(adapter), &batch.input)?;
+            let (hidden, trace) = pass.trace(method.keep, lane)?;
             let (scores, gradient) =
-                objective.score(model, &batch, hidden, Some((scale * method.loss_scale) as f32))?;
-            trace.backward(gradient.ok_or_else(|| Error::failure("the objective gave no gradient"))?)?;
-            model.place.trim();
-            loss.scores.push(scores);
-        }
-        Ok(loss)
+                job.objective().score(model, &batch, hidden, Some(*gradient_scale as f32))?;
+            trace
+                .backward(gradient.ok_or_else(|| Error::failure("the objective gave no gradient"))?, lane)?;
+            model.placement.trim();
+            Ok(scores)
+        })
+    }
+
+    /// The summed loss. It waits for the device.
+    pub(super) fn read_loss(&self, scores: &[Value]) -> Result<f64> {
+        scores.iter().map(|scores| Ok(self.job.objective().loss(&scores.to_vec()?))).sum()
     }
 }

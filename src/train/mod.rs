@@ -9,29 +9,26 @@ mod gradients;
 mod loss_scale;
 mod objective;
 mod optimizer;
+mod replica;
 mod schedule;
+pub mod team;
 #[cfg(test)]
 mod tests;
 mod trainer;
-
-use std::sync::atomic::AtomicBool;
 
 use serde_json::json;
 
 use self::checkpoint::Checkpoint;
 pub use self::events::{Event, Listener, StepReport};
-use self::folder::{Metrics, SUMMARY_FILE, joined};
 pub use self::objective::{Evaluation, NextToken, Objective, evaluate};
-use self::optimizer::Optimizer;
+pub use self::replica::{Outcome, Replica, peak_memory_bytes, train};
 use self::schedule::Schedule;
-pub use self::trainer::Progress;
-use self::trainer::Trainer;
+use self::team::Ranks;
 use crate::adapter::{self, Adapter};
-use crate::config::{Recipe, Task};
+use crate::config::{DeviceMap, Recipe, Replicas, Task};
 use crate::data::{Dataset, Loader, Tokenizer};
 use crate::error::Result;
-use crate::files;
-use crate::model::{Base, Model};
+use crate::model::{Base, Keep, Placement, Seat, Workload, devices};
 use crate::random::Key;
 
 /// What to do with a run that `output_dir` holds already.
@@ -50,18 +47,18 @@ pub struct Job {
     pub tokenizer: Tokenizer,
     pub train: Dataset,
     pub eval: Dataset,
-    pub adapter: Adapter,
+    /// One for each of this process's replicas.
+    pub placements: Vec<Placement>,
     resumed: Option<Checkpoint>,
 }
 
-pub enum Outcome {
-    Finished(Progress),
-    /// Stopped on request, after saving a checkpoint.
-    Stopped,
-}
-
 impl Job {
-    pub fn prepare(mut recipe: Recipe, existing: Existing) -> Result<Self> {
+    /// Returns the adapter to start from too. `ranks` are the processes that a launcher started, if one did.
+    pub fn prepare(
+        mut recipe: Recipe,
+        existing: Existing,
+        ranks: Option<&dyn Ranks>,
+    ) -> Result<(Self, Adapter)> {
         recipe.check()?;
         recipe.warn_of_overridden();
         let overwrites = existing == Existing::Refuse && recipe.train.overwrite_output_dir;
@@ -69,41 +66,73 @@ impl Job {
         Loader::check_paths(&recipe)?;
 
         let base = Base::open(&recipe)?;
-        if recipe.train.activation_offloading && !base.place.can_offload() {
-            tracing::warn!(
-                "{} has no effect without a GPU's kernels",
-                recipe.place_of("train.activation_offloading")
-            );
-        }
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
         recipe.data.max_length = recipe.data.length_limit().try_into().ok();
-        let adapter = starting_adapter(&mut recipe, &base)?;
+        let mut adapter = starting_adapter(&mut recipe, &base)?;
         let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
         let [train, eval] = Loader::new(&recipe, &tokenizer, &base.architecture)?.both()?;
-        if train.prompting.chat && !tokenizer.has_chat_template {
+
+        let mut job = Self { recipe, base, tokenizer, train, eval, placements: Vec::new(), resumed: None };
+        job.placements = job.place(&adapter, ranks)?;
+        job.recipe.train.data_parallel =
+            Replicas(Some(ranks.map_or(job.placements.len(), |ranks| ranks.size())));
+        devices::warn_of_unused(
+            &job.recipe,
+            &job.placements.iter().flat_map(|one| &one.places).collect::<Vec<_>>(),
+        );
+        if existing == Existing::Resume {
+            job.resume(&mut adapter)?;
+        }
+        let (schedule, warmup) = (job.schedule(), job.recipe.train.warmup_steps);
+        if warmup.of(schedule.steps) > schedule.steps {
+            let setting = job.recipe.place_of("train.warmup_steps");
             tracing::warn!(
-                "the model has no chat template; a plain `### Instruction:` one is used, and saved with the adapter"
+                "{setting} is more than the run's {} steps, so the full rate is never reached",
+                schedule.steps
             );
         }
-
-        let mut job = Self { recipe, base, tokenizer, train, eval, adapter, resumed: None };
-        if existing == Existing::Resume {
-            job.resume()?;
-        }
-        Ok(job)
+        Ok((job, adapter))
     }
 
-    fn resume(&mut self) -> Result<()> {
+    fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
+        let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
+        let tokens = self.train.examples.iter().map(|example| example.tokens.len()).max().unwrap_or(0);
+        let training = Some((self.keep(), recipe.train.optim.bytes_a_weight()));
+        let at = |seat| {
+            Placement::new(recipe, &self.base, Workload { adapter: Some(adapter), tokens, training }, seat)
+        };
+        let local = |index, count| at(Seat { index, count, cpu_sharers: count, is_launched: false });
+        match (ranks, asked) {
+            (Some(ranks), Some(count)) if count != ranks.size() => {
+                let cause = format!("is {count}, but the launcher started {} ranks", ranks.size());
+                Err(recipe.error("train.data_parallel", cause, "remove it: each rank is one replica"))
+            }
+            (Some(ranks), _) => Ok(vec![at(ranks.seat())?]),
+            (None, Some(count)) => (0..count).map(|index| local(index, count)).collect(),
+            (None, None) => {
+                let (first, is_auto) = (at(Seat::ALONE)?, recipe.model.device_map == DeviceMap::Auto);
+                let gpus: Vec<_> = is_auto
+                    .then(|| devices::usable(recipe))
+                    .into_iter()
+                    .flatten()
+                    .filter(|one| one.is_gpu())
+                    .collect();
+                let fits_on_one = matches!((&first.places[..], &gpus[..]), ([only], [gpu, ..]) if only.name() == gpu.to_string());
+                let count = if fits_on_one { gpus.len() } else { 1 };
+                [Ok(first)].into_iter().chain((1..count).map(|index| local(index, count))).collect()
+            }
+        }
+    }
+
+    fn resume(&mut self, adapter: &mut Adapter) -> Result<()> {
         let Some(checkpoint) = Checkpoint::latest(&self.recipe.train.output_dir)? else {
             tracing::warn!("there is no checkpoint to resume; starting afresh");
             return Ok(());
         };
-        let same_targets =
-            adapter::Settings::read(&checkpoint.folder)?.targets == self.adapter.settings.targets;
-        checkpoint.check(self, same_targets)?;
-        self.adapter =
-            Adapter::load(&self.base.place, &checkpoint.folder, &self.base.architecture.modules())?;
+        checkpoint
+            .check(self, adapter::Settings::read(&checkpoint.folder)?.targets == adapter.settings.targets)?;
+        *adapter = Adapter::load(&checkpoint.folder, &self.base.architecture.modules())?;
         tracing::info!("resuming {}", checkpoint.folder.display());
         self.resumed = Some(checkpoint);
         Ok(())
@@ -117,40 +146,12 @@ impl Job {
         objective_of(&self.recipe)
     }
 
-    /// Trains on `model`, which is this job's base, and writes the run's folder.
-    pub fn run(&self, model: &Model, listener: &mut dyn Listener, stop: &AtomicBool) -> Result<Outcome> {
-        let run = &self.recipe.train.output_dir;
-        let mut metrics = Metrics::claim(run)?;
-        let mut optimizer = Optimizer::new(&self.recipe.train, self.adapter.parameters(), run)?;
-        let restored = self.resumed.as_ref().map(|checkpoint| checkpoint.restore(model, &mut optimizer));
-        let progress = restored.transpose()?.unwrap_or_default();
-        metrics.rewind(run, progress.step)?;
-        bundle::write_recipe(self, run)?;
-
-        let mut trainer = Trainer {
-            job: self,
-            model,
-            optimizer,
-            progress,
-            keep: self.method().keep,
-            listeners: vec![&mut metrics, listener],
-        };
-        if !trainer.run(stop)? {
-            return Ok(Outcome::Stopped);
+    fn keep(&self) -> Keep {
+        match (self.recipe.train.gradient_checkpointing, self.recipe.train.activation_offloading) {
+            (false, _) => Keep::Everything,
+            (true, false) => Keep::Inputs,
+            (true, true) => Keep::InputsOnHost,
         }
-        let Progress { step, tokens, seconds, evaluation, .. } = trainer.progress;
-        bundle::write(self, run)?;
-        let summary = json!({
-            "steps": step,
-            "tokens": tokens,
-            "train_seconds": seconds,
-            "tokens_per_second": tokens as f64 / seconds,
-            "peak_memory_bytes": peak_memory_bytes(model),
-            "peak_bytes_by_device": { model.place.name(): model.place.peak_bytes() },
-            "tokens_by_rank": [tokens],
-        });
-        files::write_json(&run.join(SUMMARY_FILE), &joined(summary, json!(evaluation)))?;
-        Ok(Outcome::Finished(trainer.progress))
     }
 }
 
@@ -160,27 +161,16 @@ pub fn objective_of(recipe: &Recipe) -> &'static dyn Objective {
     }
 }
 
-/// On a CPU, the process's peak resident memory where the system tells it. Else the device's own account.
-pub fn peak_memory_bytes(model: &Model) -> usize {
-    let resident = || {
-        let status = std::fs::read_to_string("/proc/self/status").ok()?;
-        status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<usize>().ok()
-    };
-    resident()
-        .filter(|_| !model.place.is_gpu())
-        .map_or(model.place.peak_bytes(), |kibibytes| kibibytes * 1024)
-}
-
 /// A new adapter, or that of `lora.init_from`, whose shape then goes into the recipe.
 fn starting_adapter(recipe: &mut Recipe, base: &Base) -> Result<Adapter> {
     let (asked, modules) = (adapter::Settings::from_recipe(&recipe.lora), base.architecture.modules());
     let at_targets = |error: crate::error::Error| error.at(recipe.place_of("lora.target_modules"));
     let Some(folder) = &recipe.lora.init_from else {
-        return Adapter::new(&base.place, asked, &modules, Key::new(recipe.train.seed).named("adapter"))
+        return Adapter::new(asked, &modules, Key::new(recipe.train.seed).named("adapter"))
             .map_err(at_targets);
     };
-    let mut adapter = Adapter::load(&base.place, folder, &modules)
-        .map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
+    let mut adapter =
+        Adapter::load(folder, &modules).map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
     let found = adapter.settings.clone();
     for (key, agrees, value) in [
         ("lora.r", asked.rank == found.rank, json!(found.rank)),

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use super::team::Team;
 use crate::adapter::Adapter;
-use crate::data::{Batch, Example, micro_batches};
+use crate::data::{Batch, Example, deal, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::{Model, Pass};
 use crate::ops::{self, Value};
@@ -43,8 +44,8 @@ impl Objective for NextToken {
         hidden: Value,
         gradient_scale: Option<f32>,
     ) -> Result<(Value, Option<Value>)> {
-        let log_probs = model
-            .place
+        let log_probs = hidden
+            .place()
             .run(|| ops::target_log_probs(&hidden, &model.head, &batch.targets, gradient_scale.is_some()))?;
         let scaled = |(gradients, scale): (Value, f32)| {
             ops::scale_rows(&gradients, &vec![-scale; batch.targets.len()])
@@ -69,10 +70,11 @@ pub fn evaluate(
     objective: &dyn Objective,
     model: &Model,
     adapter: Option<&Adapter>,
-    examples: &[Example],
-    batch_size: usize,
+    (examples, batch_size): (&[Example], usize),
+    team: &dyn Team,
 ) -> Result<Evaluation> {
-    let (rows, mut total): (Vec<usize>, f64) = ((0..examples.len()).collect(), 0.0);
+    let all: Vec<usize> = (0..examples.len()).collect();
+    let (rows, mut total) = (deal(examples, &all, team.size()).swap_remove(team.rank()), 0.0);
     let score = |rows| {
         let batch = Batch::new(examples, rows, None);
         objective.score(model, &batch, Pass::new(model, adapter, &batch.input)?.infer()?, None)?.0.to_vec()
@@ -81,7 +83,7 @@ pub fn evaluate(
     while let Some(rows) = batches.pop_front() {
         match score(rows) {
             Err(error) if error.is_out_of_memory() && rows.len() > 1 => {
-                model.place.settle();
+                model.placement.settle();
                 rows.rchunks(rows.len().div_ceil(2)).for_each(|half| batches.push_front(half));
             }
             Err(error) if error.is_out_of_memory() => {
@@ -92,7 +94,7 @@ pub fn evaluate(
             }
             scores => total += objective.loss(&scores?),
         }
-        model.place.trim();
+        model.placement.trim();
         if !total.is_finite() {
             let cause = format!(
                 "the evaluation loss is not finite, in the batch from {}",
@@ -101,6 +103,7 @@ pub fn evaluate(
             return Err(Error::failure(cause).with_hint("the weights are damaged, or training has diverged"));
         }
     }
-    let eval_loss = total / examples.iter().map(|example| objective.weight(example)).sum::<usize>() as f64;
+    let eval_loss =
+        team.total(total)? / examples.iter().map(|example| objective.weight(example)).sum::<usize>() as f64;
     Ok(Evaluation { eval_loss, eval_perplexity: eval_loss.exp().min(f64::MAX) })
 }

@@ -4,50 +4,55 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 
+use crate::adapter::Adapter;
 use crate::config::Train;
 use crate::error::Result;
 use crate::files::tensors::{self, TensorFiles};
 use crate::kernels::AdamStep;
-use crate::ops::{AdamW, Parameter};
+use crate::ops::{AdamW, Parameter, Place};
+
+type Named<'a> = Vec<(String, &'a Parameter)>;
 
 pub struct Optimizer<'a> {
     settings: &'a Train,
-    parameters: Vec<(String, &'a Parameter)>,
-    adamw: AdamW<'a>,
+    /// One for each device.
+    groups: Vec<(Named<'a>, AdamW<'a>)>,
 }
 
 impl<'a> Optimizer<'a> {
     /// On a CPU, paged state lies in `folder`.
-    pub fn new(settings: &'a Train, parameters: Vec<(String, &'a Parameter)>, folder: &Path) -> Result<Self> {
-        let all: Vec<_> = parameters.iter().map(|(_, parameter)| *parameter).collect();
-        let paging = settings.optim.is_paged().then_some(folder);
-        let adamw =
-            AdamW::new(all[0].value.place(), &all, settings.optim.is_8bit(), paging).map_err(|error| {
-                match error.is_out_of_memory() {
-                    true => error
-                        .at("the optimizer's state")
-                        .with_hint("set `train.optim = \"paged_adamw_8bit\"`"),
-                    false => error,
-                }
-            })?;
-        Ok(Self { settings, parameters, adamw })
+    pub fn new(settings: &'a Train, adapter: &'a Adapter, folder: &Path) -> Result<Self> {
+        Self::over(settings, adapter.parameters_by_place(), folder)
     }
 
-    pub fn state_bytes(&self) -> usize {
-        AdamW::state_bytes(self.parameters.iter().map(|(_, one)| one.len()), self.settings.optim.is_8bit())
+    fn over(settings: &'a Train, groups: Vec<(&Place, Named<'a>)>, folder: &Path) -> Result<Self> {
+        let group = |(place, named): (&Place, Named<'a>)| {
+            let parameters: Vec<_> = named.iter().map(|(_, parameter)| *parameter).collect();
+            let paging = settings.optim.is_paged().then_some(folder);
+            match AdamW::new(place, &parameters, settings.optim.is_8bit(), paging) {
+                Err(error) if error.is_out_of_memory() => Err(error
+                    .at("the optimizer's state")
+                    .with_hint("set `train.optim = \"paged_adamw_8bit\"`")),
+                adamw => Ok((named, adamw?)),
+            }
+        };
+        Ok(Self { settings, groups: groups.into_iter().map(group).collect::<Result<_>>()? })
     }
 
-    /// Moves paged state from a GPU to the host. Returns whether that freed any memory.
+    /// Moves paged state from the GPUs to the host. Returns whether that freed any memory.
     pub fn page_out(&mut self) -> Result<bool> {
-        self.adamw.page_out()
+        self.groups.iter_mut().try_fold(false, |freed, (_, adamw)| Ok(adamw.page_out()? || freed))
     }
 
     pub fn clear_gradients(&self) -> Result<()> {
-        self.parameters.iter().try_for_each(|(_, parameter)| parameter.clear_gradient())
+        self.groups
+            .iter()
+            .flat_map(|(named, _)| named)
+            .try_for_each(|(_, parameter)| parameter.clear_gradient())
     }
 
     pub fn gradient_norm(&self) -> Result<f64> {
-        self.adamw.squared_gradient_norm().map(f64::sqrt)
+        self.groups.iter().map(|(_, adamw)| adamw.squared_gradient_norm()).sum::<Result<f64>>().map(f64::sqrt)
     }
 
     /// Makes update number `step`, from 1, and clears the gradients, which are `loss_scale` times too large.
@@ -70,22 +75,39 @@ impl<'a> Optimizer<'a> {
             step_size: (learning_rate / (1.0 - adam_beta1.powf(step as f64))) as f32,
             variance_correction: (1.0 - adam_beta2.powf(step as f64)).sqrt() as f32,
         };
-        self.adamw.update(&constants)
+        self.groups.iter_mut().try_for_each(|(_, adamw)| adamw.update(&constants))
+    }
+
+    /// Each parameter's name, group and index there, in an order that no device map changes.
+    fn entries(&self) -> Vec<(String, usize, usize)> {
+        let groups = self.groups.iter().enumerate();
+        let mut entries: Vec<_> = groups
+            .flat_map(|(group, (named, _))| {
+                named.iter().enumerate().map(move |(at, (name, _))| (name.clone(), group, at))
+            })
+            .collect();
+        entries.sort();
+        entries
     }
 
     /// Writes each parameter's state under its name.
     pub fn save(&mut self, path: &Path) -> Result<()> {
-        let names = self.parameters.iter().map(|(name, _)| name.clone()).enumerate();
-        let shapes: Vec<_> = names.map(|(index, name)| (name, vec![self.adamw.state_len(index)])).collect();
+        let entries = self.entries();
+        let shapes: Vec<_> = entries
+            .iter()
+            .map(|(name, group, at)| (name.clone(), vec![self.groups[*group].1.state_len(*at)]))
+            .collect();
         tensors::write(path, DType::F32, &shapes, |index| {
-            Ok(Tensor::new(self.adamw.state(index)?, &Device::Cpu)?)
+            let (_, group, at) = entries[index];
+            Ok(Tensor::new(self.groups[group].1.state(at)?, &Device::Cpu)?)
         })
     }
 
     pub fn load(&mut self, path: &Path) -> Result<()> {
         let file = TensorFiles::open(&[path])?;
-        self.parameters.iter().enumerate().try_for_each(|(index, (name, _))| {
-            self.adamw.set_state(index, &file.read_floats(name, &[self.adamw.state_len(index)])?)
+        self.entries().into_iter().try_for_each(|(name, group, at)| {
+            let adamw = &mut self.groups[group].1;
+            adamw.set_state(at, &file.read_floats(&name, &[adamw.state_len(at)])?)
         })
     }
 }
@@ -94,7 +116,7 @@ impl<'a> Optimizer<'a> {
 mod tests {
     use super::*;
     use crate::config::Optim;
-    use crate::ops::{Place, Value};
+    use crate::ops::Value;
     use crate::testing::{Expected, assert_close, assert_near, places};
 
     #[test]
@@ -117,7 +139,8 @@ mod tests {
                 let mut parameter = Parameter::new(place, vec![0.0; len], [1, len]).unwrap();
                 (parameter.value, parameter.gradient) = (weights.clone(), value(row("grads", step)));
                 let mut optimizer =
-                    Optimizer::new(&settings, vec![("p".into(), &parameter)], folder.path()).unwrap();
+                    Optimizer::over(&settings, vec![(place, vec![("p".into(), &parameter)])], folder.path())
+                        .unwrap();
                 if step % 3 == 2 {
                     assert_eq!(optimizer.page_out().unwrap(), optim.is_paged() && place.can_offload());
                 }
@@ -131,7 +154,7 @@ mod tests {
                 if optim.is_8bit() {
                     let want = |names: [&str; 2]| names.map(|name| row(name, step)).concat();
                     let want_peaks = want(["bnb8.m_absmax", "bnb8.v_absmax"]);
-                    let state = optimizer.adamw.state(0).unwrap();
+                    let state = optimizer.groups[0].1.state(0).unwrap();
                     let (peaks, codes) = state.split_at(want_peaks.len());
                     peaks.iter().zip(want_peaks).for_each(|(got, want)| assert_near(&[*got], &[want], 1e-6));
                     let codes: Vec<f32> =

@@ -242,8 +242,10 @@ fn merging_fills_an_empty_folder_and_does_not_replace_it() {
 #[test]
 fn the_shipped_recipes_and_layers_are_valid() {
     let (workspace, root) = (Workspace::new(), std::path::Path::new(env!("CARGO_MANIFEST_DIR")));
-    let files =
-        |folder| std::fs::read_dir(root.join(folder)).unwrap().map(|entry| entry.unwrap().file_name());
+    let files = |folder| {
+        let names = std::fs::read_dir(root.join(folder)).unwrap().map(|entry| entry.unwrap().file_name());
+        names.filter(|name| name.to_string_lossy().ends_with(".toml"))
+    };
     let recipes = files("adapters").map(|name| format!("--adapter {}", name.display()));
     for recipe in
         recipes.chain(files("configs").map(|name| format!("--adapter lora.toml --config {}", name.display())))

@@ -7,7 +7,7 @@ use crate::workspace::{ADAPTER, Workspace};
 #[test]
 fn an_absent_gpu_is_refused_with_a_remedy() {
     let message = Workspace::new().refuses("train --adapter lora.toml model.device_map=cuda:9");
-    assert!(message.contains("names cuda:9, but") && message.contains("\nhint: "), "{message}");
+    assert!(message.contains("needs cuda:9, but") && message.contains("\nhint: "), "{message}");
 }
 
 #[test]
@@ -51,7 +51,9 @@ fn a_split_that_memory_forced_is_kept_when_the_run_is_resumed() {
 fn a_gpu_is_used_by_default_and_a_faulty_kernel_is_replaced() {
     let workspace = Workspace::new();
     let losses = |run: &str, more: &str, bug: &str| {
-        let line = format!("train --adapter lora.toml train.max_steps=2 train.output_dir={run} {more}");
+        let line = format!(
+            "train --adapter lora.toml train.max_steps=2 train.data_parallel=1 train.output_dir={run} {more}"
+        );
         let mut command = workspace.command(&line);
         let output =
             command.env_remove("PEFT_MODEL__DEVICE_MAP").env("PEFT_EMULATOR_BUG", bug).output().unwrap();

@@ -4,5 +4,8 @@ mod bad_input;
 mod commands;
 mod devices;
 mod hub;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod parallel;
 mod resume;
 mod workspace;

@@ -75,6 +75,28 @@ impl Workspace {
         lines
     }
 
+    /// Two runs have the same metrics and the same adapter, but for rounding.
+    pub fn assert_same_run(&self, run: &str, reference: &str) {
+        let (got, want) = (self.metrics(run), self.metrics(reference));
+        assert_eq!(got.len(), want.len());
+        for (got, want) in got.iter().zip(&want) {
+            for (key, want) in want.as_object().unwrap() {
+                assert_close(
+                    got[key].as_f64().unwrap(),
+                    want.as_f64().unwrap(),
+                    1e-5 * want.as_f64().unwrap(),
+                );
+            }
+        }
+        let [got, want] = [run, reference].map(|run| {
+            let bytes = self.read(&format!("{run}/{ADAPTER}"));
+            let data = &bytes[8 + usize::from_le_bytes(bytes[..8].try_into().unwrap())..];
+            data.as_chunks().0.iter().map(|value| f64::from(f32::from_le_bytes(*value))).collect::<Vec<_>>()
+        });
+        assert_eq!(got.len(), want.len());
+        got.iter().zip(want).for_each(|(got, want)| assert_close(*got, want, 1e-5));
+    }
+
     pub fn checkpoints(&self, run: &str) -> Vec<usize> {
         let names = fs::read_dir(self.path(run)).unwrap().map(|entry| entry.unwrap().file_name());
         let mut steps: Vec<_> =
@@ -85,7 +107,14 @@ impl Workspace {
 
     /// Words are split at spaces, and one of the form `section.key=value` gets its `--set`.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_peft"));
+        self.command_under(&[], line)
+    }
+
+    /// `launcher` is a program and its arguments, which come before `peft`.
+    pub fn command_under(&self, launcher: &[&str], line: &str) -> Command {
+        let words = [launcher, &[env!("CARGO_BIN_EXE_peft")]].concat();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]);
         for word in line.split_whitespace() {
             if word.contains('=') && !word.starts_with('-') {
                 command.arg("--set");

@@ -128,7 +128,7 @@ fn opening(activation: Activation, x: f32) -> (f32, f32) {
     match activation {
         Activation::Silu => sigmoid(1.0, 0.0),
         // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-        Activation::GeluTanh => sigmoid(1.595_769_1, 0.071_354_814),
+        Activation::GeluTanh => sigmoid(1.595_769, 0.071_354_814),
         Activation::Gelu => {
             // The normal distribution's tail by Abramowitz and Stegun's 26.2.17, to 7.5e-8.
             let (density, t) = (0.398_942_3 * exp(-0.5 * x * x), 1.0 / (1.0 + 0.231_641_9 * x.abs()));

@@ -12,9 +12,11 @@ use candle_core::cuda::cudarc::driver::{
 };
 use candle_core::{DType, Device, Storage, Tensor};
 
-use super::driver::{Argument, Card, Driver, Factor, Fence, Gemm, Geometry, Module, PinnedBytes};
-use super::nvrtc;
+use super::driver::{
+    Argument, Card, Communicator, Driver, Factor, Fence, Gemm, Geometry, Module, PinnedBytes,
+};
 use super::program::Program;
+use super::{nccl, nvrtc};
 use crate::error::{Error, Result};
 
 fn failed(DriverError(code): DriverError) -> Error {
@@ -50,7 +52,8 @@ pub fn versions() -> Vec<(&'static str, String)> {
         unsafe { cublas::sys::cublasGetProperty(part, &mut version) }.result().ok().map(|()| version)
     });
     let blas = major.zip(minor).map(|(major, minor)| format!("{major}.{minor}"));
-    let found = [("driver", driver), ("NVRTC", nvrtc::version()), ("cuBLAS", blas)];
+    let nccl = nccl::library().and_then(nccl::Nccl::version).ok();
+    let found = [("driver", driver), ("NVRTC", nvrtc::version()), ("cuBLAS", blas), ("NCCL", nccl)];
     found.into_iter().filter_map(|(name, version)| Some((name, version?))).collect()
 }
 
@@ -70,6 +73,7 @@ pub fn open(index: usize) -> Result<Box<dyn Driver>> {
     let shared = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     let card = Card {
         name: context.name().map_err(failed)?,
+        uuid: context.uuid().map_err(failed)?.bytes.map(|byte| format!("{byte:02x}")).concat(),
         capability: (major * 10 + minor) as u32,
         total_bytes,
         free_bytes,
@@ -86,7 +90,7 @@ struct RealCard {
 }
 
 /// The driver's calls apply to the calling thread's context.
-fn enter(stream: &CudaStream) -> Result<sys::CUstream> {
+pub fn enter(stream: &CudaStream) -> Result<sys::CUstream> {
     stream.context().bind_to_thread().map_err(failed)?;
     Ok(stream.cu_stream())
 }
@@ -182,6 +186,18 @@ impl Driver for RealCard {
         // SAFETY: these are the tensor's own bytes.
         unsafe { result::memset_d8_async(self.address(tensor)?, 0, len, enter(&self.stream)?) }
             .map_err(failed)
+    }
+
+    fn require_nccl(&self) -> Result<()> {
+        nccl::library().map(drop)
+    }
+
+    fn new_ring_id(&self) -> Result<Vec<u8>> {
+        nccl::library()?.new_id()
+    }
+
+    fn join_ring(&self, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+        nccl::library()?.join(&self.stream, id, rank, size)
     }
 
     fn pin(&self, len: usize) -> Result<PinnedBytes> {

@@ -9,6 +9,8 @@ use crate::error::Result;
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct Card {
     pub name: String,
+    /// The same in every process.
+    pub uuid: String,
     /// The compute capability times ten: 90 for an H100.
     pub capability: u32,
     pub total_bytes: usize,
@@ -88,6 +90,12 @@ pub trait Module: Send + Sync {
     ) -> Result<()>;
 }
 
+/// One card's link to the others of a ring.
+pub trait Communicator {
+    /// Queues replacing each f32 tensor by its sum over the ring.
+    fn sum(&self, driver: &dyn Driver, tensors: &[&Tensor]) -> Result<()>;
+}
+
 /// All work goes into one queue, which candle's operations on `device` share, and runs in order.
 pub trait Driver: Send + Sync {
     fn card(&self) -> &Card;
@@ -96,6 +104,9 @@ pub trait Driver: Send + Sync {
     fn address(&self, tensor: &Tensor) -> Result<u64>;
     fn gemm(&self, gemm: &Gemm) -> Result<()>;
     fn clear(&self, tensor: &Tensor) -> Result<()>;
+    fn require_nccl(&self) -> Result<()>;
+    fn new_ring_id(&self) -> Result<Vec<u8>>;
+    fn join_ring(&self, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Communicator>>;
     /// Aligned for any number, with any contents.
     fn pin(&self, len: usize) -> Result<PinnedBytes>;
 

@@ -7,13 +7,15 @@ use std::ffi::{CStr, c_char};
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Barrier, Mutex, PoisonError};
 
 use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use libloading::Library;
 
-use super::driver::{Argument, Card, Driver, Factor, Fence, Gemm, Geometry, Module, PinnedBytes};
+use super::driver::{
+    Argument, Card, Communicator, Driver, Factor, Fence, Gemm, Geometry, Module, PinnedBytes,
+};
 use super::program::Program;
 use crate::error::{Error, Result};
 
@@ -35,7 +37,14 @@ pub fn versions() -> Vec<(&'static str, String)> {
 pub fn open(index: usize) -> Result<Box<dyn Driver>> {
     let (capability, shared_kib) = CARDS[index];
     let (name, total_bytes, free_bytes) = ("an emulated GPU".to_owned(), MEMORY_BYTES, MEMORY_BYTES);
-    let card = Card { name, capability, total_bytes, free_bytes, shared_bytes: shared_kib << 10 };
+    let card = Card {
+        name,
+        uuid: index.to_string(),
+        capability,
+        total_bytes,
+        free_bytes,
+        shared_bytes: shared_kib << 10,
+    };
     Ok(Box::new(Emulator { card, waits: Arc::default() }))
 }
 
@@ -190,6 +199,24 @@ impl Driver for Emulator {
         write(self, tensor, &vec![0; tensor.elem_count() * tensor.dtype().size_in_bytes()])
     }
 
+    fn require_nccl(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn new_ring_id(&self) -> Result<Vec<u8>> {
+        let mut rings = RINGS.lock().unwrap_or_else(PoisonError::into_inner);
+        rings.push(None);
+        Ok((rings.len() - 1).to_le_bytes().to_vec())
+    }
+
+    fn join_ring(&self, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+        let mut rings = RINGS.lock().unwrap_or_else(PoisonError::into_inner);
+        let ring = id.try_into().ok().and_then(|id| rings.get_mut(usize::from_le_bytes(id)));
+        let ring = ring.ok_or_else(|| Error::failure("emulated rings do not reach across processes"))?;
+        let ring = ring.get_or_insert_with(|| Arc::new((Barrier::new(size), Mutex::new(vec![None; size]))));
+        Ok(Box::new(RingMember(ring.clone(), rank)))
+    }
+
     fn pin(&self, len: usize) -> Result<PinnedBytes> {
         Ok(Box::new(Words(vec![u64::MAX; len.div_ceil(8)])))
     }
@@ -201,6 +228,26 @@ impl Driver for Emulator {
     unsafe fn fetch(&self, from: &Tensor, to: &mut [u8]) -> Result<Box<dyn Fence>> {
         to.copy_from_slice(&read(self, from)?);
         Ok(self.fence())
+    }
+}
+
+/// What each member offers.
+type Ring = Arc<(Barrier, Mutex<Vec<Option<Tensor>>>)>;
+static RINGS: Mutex<Vec<Option<Ring>>> = Mutex::new(Vec::new());
+
+struct RingMember(Ring, usize);
+
+impl Communicator for RingMember {
+    fn sum(&self, driver: &dyn Driver, tensors: &[&Tensor]) -> Result<()> {
+        let (barrier, offers) = (&self.0.0, || self.0.1.lock().unwrap_or_else(PoisonError::into_inner));
+        tensors.iter().try_for_each(|tensor| {
+            offers()[self.1] = Some((*tensor).clone());
+            barrier.wait();
+            let sum =
+                Tensor::stack(&offers().iter().flatten().collect::<Vec<_>>(), 0).and_then(|all| all.sum(0));
+            barrier.wait();
+            write(driver, tensor, &read(driver, &sum?)?)
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! CUDA kernels: their sources, and the host code that computes their launches.
 //!
-//! Nothing here waits for the card, except to read a result. Only `card.rs` needs the CUDA toolkit.
+//! Nothing here waits for the card, except to read a result. Only `card.rs`, `nvrtc.rs` and `nccl.rs` need
+//! the CUDA toolkit.
 
 pub mod adamw;
 pub mod attention;
@@ -13,6 +14,9 @@ mod driver;
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 #[allow(unsafe_code)]
 mod emulator;
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+mod nccl;
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code)]
 mod nvrtc;
@@ -31,8 +35,8 @@ use candle_core::{DType, Device, Tensor};
 
 #[cfg(feature = "cuda")]
 use self::card as backend;
-pub use self::driver::Card;
 use self::driver::{Argument, Driver, Factor, Gemm, Geometry, Module};
+pub use self::driver::{Card, Communicator};
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use self::emulator as backend;
 pub use self::pinned::Pinned;
@@ -99,6 +103,22 @@ impl Gpu {
 
     pub fn clear(&self, tensor: &Tensor) -> Result<()> {
         self.driver.clear(tensor)
+    }
+
+    pub fn require_nccl(&self) -> Result<()> {
+        self.driver.require_nccl()
+    }
+
+    pub fn new_ring_id(&self) -> Result<Vec<u8>> {
+        self.driver.new_ring_id()
+    }
+
+    pub fn join_ring(&self, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+        self.driver.join_ring(id, rank, size)
+    }
+
+    pub fn sum_in_ring(&self, ring: &dyn Communicator, tensors: &[&Tensor]) -> Result<()> {
+        ring.sum(&*self.driver, tensors)
     }
 
     /// `out = scale × left · right`, or with `add` that is added to it. A factor's flag transposes it.

@@ -1,11 +1,13 @@
 //! What a lack of memory or of range makes a run do, and that its result stays the same.
 
 use super::*;
-use crate::model::Keep;
 use crate::train::loss_scale::LossScale;
+use crate::train::optimizer::Optimizer;
+use crate::train::team::{GradientSums, Table};
+use crate::train::trainer::{Progress, Trainer};
 
 fn devices() -> impl Iterator<Item = String> {
-    [String::new()].into_iter().chain(gpus().take(1).map(on_gpu))
+    [String::new(), super::maps::TWO_CPUS.to_owned()].into_iter().chain(gpus().take(1).map(on_gpu))
 }
 
 struct Trained {
@@ -15,33 +17,21 @@ struct Trained {
     peak_bytes: usize,
 }
 
-/// Two steps, on a device with `limit` bytes.
+/// Two steps, where the first device has `limit` bytes.
 fn train(settings: &str, limit: Option<usize>, progress: Progress) -> Result<Trained> {
-    let out = tempfile::tempdir().unwrap();
-    let job = job(
-        "mistral",
-        out.path(),
-        &["train.max_steps=2 train.warmup_steps=0 train.save_strategy=no", settings],
-    );
-    let model = Model::load(&job.base)?;
-    limit.iter().for_each(|limit| model.place.limit_to(*limit));
-    let optimizer = Optimizer::new(&job.recipe.train, job.adapter.parameters(), out.path())?;
-    model.place.settle();
-    let mut trainer = Trainer {
-        job: &job,
-        model: &model,
-        optimizer,
-        progress,
-        keep: job.method().keep,
-        listeners: Vec::new(),
-    };
-    trainer.run(&AtomicBool::new(false))?;
-    let weights = job.adapter.parameters().iter().flat_map(|(_, one)| one.value.to_vec().unwrap()).collect();
-    Ok(Trained {
-        weights,
-        progress: trainer.progress,
-        keep: trainer.keep,
-        peak_bytes: model.place.peak_bytes_in_use(),
+    let settings = ["train.max_steps=2 train.warmup_steps=0 train.save_strategy=no", settings];
+    with_replicas(recipe("mistral", &settings), |replicas| {
+        let (replica, table) = (&replicas[0], Table::new(1));
+        let (place, team, settings) =
+            (&replica.model.placement.places[0], &table.member(0), &replica.job.recipe.train);
+        limit.iter().for_each(|limit| place.limit_to(*limit));
+        let optimizer = Optimizer::new(settings, &replica.adapter, &settings.output_dir)?;
+        place.settle();
+        let (sums, method) = (GradientSums::new(team, &replica.adapter)?, replica.method());
+        let mut trainer = Trainer { replica, team, sums, optimizer, progress, method, listeners: Vec::new() };
+        trainer.run(&AtomicBool::new(false))?;
+        let (progress, keep) = (trainer.progress, trainer.method.keep);
+        Ok(Trained { weights: weights(replica), progress, keep, peak_bytes: place.peak_bytes_in_use() })
     })
 }
 
@@ -63,8 +53,8 @@ fn less_and_less_memory_gives_the_same_adapter_and_at_last_an_error_that_says_wh
                 Err(error) => break error,
             }
         };
-        assert!(splits.last().unwrap().is_some() && splits.first() != splits.last(), "{splits:?}");
-        if !device.is_empty() {
+        assert!(splits.last().unwrap().is_some() && splits.len() > 1, "{splits:?}");
+        if device.contains("cuda") {
             assert!(
                 splits[0].is_none() && offloaded,
                 "the optimizer is paged out first, and activations last"
@@ -113,18 +103,18 @@ fn a_step_that_overflows_f16_is_run_again_with_a_smaller_scale() {
 #[test]
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 fn the_host_never_waits_for_the_card_until_it_reads_the_loss() {
-    let out = tempfile::tempdir().unwrap();
     let settings = "model.compute_dtype=auto lora.lora_dropout=0.1 train.activation_offloading=true";
-    let job = job("llama", out.path(), &[&on_gpu(0), settings, "train.optim=paged_adamw_8bit"]);
-    let model = Model::load(&job.base).unwrap();
-    let mut optimizer = Optimizer::new(&job.recipe.train, job.adapter.parameters(), out.path()).unwrap();
-    assert!(optimizer.page_out().unwrap());
-    // The emulated card finishes a copy only once the host has waited for something.
-    let witness = ops::Value::zeros(&model.place, [1, 1]).unwrap().offload().unwrap();
-    let method = gradients::Method { max_tokens: Some(40), ..job.method() };
-    let loss = job.accumulate_gradients(&model, 1, (&job.train.examples, &[0, 1, 2]), method).unwrap();
-    optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();
-    let ops::Stash::OnHost(witness, ..) = witness else { unreachable!() };
-    assert!(witness.is_busy());
-    assert!(loss.read().unwrap() > 0.0 && !witness.is_busy());
+    with_replica(recipe("llama", &[&on_gpu(0), settings, "train.optim=paged_adamw_8bit"]), |replica| {
+        let (examples, settings) = (&replica.job.train.examples, &replica.job.recipe.train);
+        let mut optimizer = Optimizer::new(settings, &replica.adapter, &settings.output_dir).unwrap();
+        assert!(optimizer.page_out().unwrap());
+        // The emulated card finishes a copy only once the host has waited for something.
+        let witness = ops::Value::zeros(replica.model.placement.head(), [1, 1]).unwrap().offload().unwrap();
+        let share = Share { step: 1, examples, batches: &[&[0, 1], &[2]], gradient_scale: 0.1 };
+        let scores = replica.accumulate_gradients(&share, replica.method()).unwrap();
+        optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();
+        let ops::Parcel::OnHost(witness, ..) = witness else { unreachable!() };
+        assert!(witness.is_busy());
+        assert!(replica.read_loss(&scores).unwrap() > 0.0 && !witness.is_busy());
+    });
 }

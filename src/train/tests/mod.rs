@@ -1,14 +1,16 @@
 //! The whole model and loop against PyTorch, on the fixtures.
 
+mod maps;
 mod memory;
 
-use std::path::Path;
+use std::sync::atomic::AtomicBool;
 
+use super::gradients::Share;
 use super::*;
 use crate::config::Layers;
 use crate::data::Batch;
 use crate::files::tensors::TensorFiles;
-use crate::model::{Generation, Pass};
+use crate::model::{Generation, Model, Pass};
 use crate::ops;
 use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};
 
@@ -39,14 +41,13 @@ fn on_gpu(index: usize) -> String {
     format!("model.device_map=cuda:{index}")
 }
 
-/// The run that `scripts/make_fixtures.py` makes with transformers.
-fn job(family: &str, out: &Path, settings: &[&str]) -> Job {
+/// The run that `scripts/make_fixtures.py` makes with transformers. Settings are split at spaces.
+fn recipe(family: &str, settings: &[&str]) -> Recipe {
     let mut layers = Layers::default();
     let paths = [
         ("model.name_or_path", fixture(family)),
         ("lora.init_from", fixture(&format!("{family}-start"))),
         ("data.train", fixture("rows.jsonl")),
-        ("train.output_dir", out.to_owned()),
     ];
     paths.iter().for_each(|(key, path)| layers.imply(key, path, path.to_str().unwrap()));
     let train = "per_device_train_batch_size=3 gradient_accumulation_steps=2 max_steps=10 learning_rate=5e-3 \
@@ -56,50 +57,75 @@ fn job(family: &str, out: &Path, settings: &[&str]) -> Job {
     settings
         .flat_map(|settings| settings.split_whitespace())
         .for_each(|setting| layers.set(setting).unwrap());
-    Job::prepare(layers.resolve().unwrap(), Existing::Refuse).unwrap()
+    layers.resolve().unwrap()
 }
 
-fn for_each_case(check: impl Fn(&Job, &Model, &Expected, f32)) {
+/// The kernels are not checked first, so that no fault hides behind a portable form.
+fn with_replicas<T>(mut recipe: Recipe, work: impl FnOnce(&[Replica]) -> Result<T>) -> Result<T> {
+    let out = tempfile::tempdir().unwrap();
+    recipe.train.output_dir = out.path().to_owned();
+    let (job, start) = Job::prepare(recipe, Existing::Refuse, None)?;
+    let models = job
+        .placements
+        .iter()
+        .map(|placement| Model::load(&job.base, placement))
+        .collect::<Result<Vec<_>>>()?;
+    work(&job.replicas(&models, start)?)
+}
+
+fn with_replica<T>(recipe: Recipe, work: impl FnOnce(&Replica) -> T) -> T {
+    with_replicas(recipe, |replicas| Ok(work(&replicas[0]))).unwrap()
+}
+
+fn for_each_case(check: impl Fn(&Replica, &Expected, f32)) {
     for (family, quant) in CASES {
         for (form, slack) in forms() {
             eprintln!("{family} in {quant}, {form}");
-            let out = tempfile::tempdir().unwrap();
-            let job = job(family, out.path(), &[&format!("model.quant={quant}"), &form]);
-            check(
-                &job,
-                &Model::load(&job.base).unwrap(),
-                &Expected::load(&format!("{family}-{quant}")),
-                slack,
-            );
+            let expected = Expected::load(&format!("{family}-{quant}"));
+            with_replica(recipe(family, &[&format!("model.quant={quant}"), &form]), |replica| {
+                check(replica, &expected, slack)
+            });
         }
     }
 }
 
 /// Returns the loss.
-fn accumulate(job: &Job, model: &Model, rows: &[usize]) -> f64 {
-    job.accumulate_gradients(model, 1, (&job.train.examples, rows), job.method()).unwrap().read().unwrap()
+fn accumulate(replica: &Replica, rows: &[usize]) -> f64 {
+    let (examples, method) = (&replica.job.train.examples, replica.method());
+    let scale =
+        1.0 / rows.iter().map(|row| replica.job.objective().weight(&examples[*row])).sum::<usize>() as f64;
+    let share = Share { step: 1, examples, batches: &replica.split(rows, method), gradient_scale: scale };
+    replica.read_loss(&replica.accumulate_gradients(&share, method).unwrap()).unwrap() * scale
 }
 
-fn gradients(job: &Job) -> Vec<(String, Vec<f32>)> {
-    job.adapter.parameters().into_iter().map(|(name, one)| (name, one.gradient.to_vec().unwrap())).collect()
+fn gradients(replica: &Replica) -> Vec<(String, Vec<f32>)> {
+    replica
+        .adapter
+        .parameters()
+        .into_iter()
+        .map(|(name, one)| (name, one.gradient.to_vec().unwrap()))
+        .collect()
+}
+
+fn weights(replica: &Replica) -> Vec<f32> {
+    replica.adapter.parameters().iter().flat_map(|(_, one)| one.value.to_vec().unwrap()).collect()
 }
 
 #[test]
 fn logits_match_pytorch() {
-    for_each_case(|job, model, expected, slack| {
+    for_each_case(|Replica { job, model, adapter }, expected, slack| {
         let mut example = job.train.examples[0].clone();
         example.labels = vec![0; example.tokens.len() + 1];
         let input = Batch::new(&[example], &[0], None).input;
-        let hidden = Pass::new(model, Some(&job.adapter), &input).unwrap().infer().unwrap();
+        let hidden = Pass::new(model, Some(adapter), &input).unwrap().infer().unwrap();
         assert_near(&ops::logits(&hidden, &model.head).unwrap(), &expected.floats("logits"), 1e-5 * slack);
     });
 }
 
 #[test]
 fn generation_with_a_cache_matches_pytorch() {
-    for_each_case(|job, model, expected, _| {
-        let mut generation =
-            Generation::new(model, Some(&job.adapter), &job.train.examples[0].tokens).unwrap();
+    for_each_case(|Replica { job, model, adapter }, expected, _| {
+        let mut generation = Generation::new(model, Some(adapter), &job.train.examples[0].tokens).unwrap();
         let got: Vec<f32> = (0..12).map(|_| generation.next_token().unwrap() as f32).collect();
         assert_eq!(got, expected.floats("greedy"));
     });
@@ -107,10 +133,10 @@ fn generation_with_a_cache_matches_pytorch() {
 
 #[test]
 fn every_adapter_gradient_matches_pytorch() {
-    for_each_case(|job, model, expected, slack| {
-        accumulate(job, model, &[0, 1, 2, 3, 4, 5]);
-        assert_eq!(gradients(job).len(), 2 * 7 * 2);
-        for (name, got) in gradients(job) {
+    for_each_case(|replica, expected, slack| {
+        accumulate(replica, &[0, 1, 2, 3, 4, 5]);
+        assert_eq!(gradients(replica).len(), 2 * 7 * 2);
+        for (name, got) in gradients(replica) {
             assert_near(&got, &expected.floats(&format!("grad.{name}")), 2e-5 * slack);
         }
     });
@@ -130,16 +156,17 @@ impl Listener for Reports {
 
 #[test]
 fn ten_steps_match_the_trainer_of_transformers() {
-    for_each_case(|job, model, expected, slack| {
+    for_each_case(|replica, expected, slack| {
         let mut reports = Reports::default();
-        job.run(model, &mut reports, &AtomicBool::new(false)).unwrap();
+        train(std::slice::from_ref(replica), None, &mut reports, &AtomicBool::new(false)).unwrap();
         let column =
             |pick: fn(&StepReport) -> f64| reports.0.iter().map(|one| pick(one) as f32).collect::<Vec<_>>();
         assert_near(&column(|one| one.loss), &expected.floats("losses"), 2e-6 * slack);
         assert_near(&column(|one| one.grad_norm), &expected.floats("grad_norms"), 2e-5 * slack);
         assert_close(&column(|one| one.learning_rate), &expected.floats("learning_rates"), 1e-9);
-        let saved = TensorFiles::open(&[job.recipe.train.output_dir.join(adapter::WEIGHTS_FILE)]).unwrap();
-        for (name, parameter) in job.adapter.parameters() {
+        let saved =
+            TensorFiles::open(&[replica.job.recipe.train.output_dir.join(adapter::WEIGHTS_FILE)]).unwrap();
+        for (name, parameter) in replica.adapter.parameters() {
             let got = saved.read_floats(&name, &parameter.value.shape()).unwrap();
             // Adam moves a weight by about the learning rate however small its gradient, and so magnifies errors.
             assert_close(&got, &expected.floats(&format!("trained.{name}")), 2e-5 * slack);
@@ -149,9 +176,12 @@ fn ten_steps_match_the_trainer_of_transformers() {
 
 /// The loss and the gradients of one step.
 fn step(settings: &[&str], rows: &[usize]) -> (f32, Vec<f32>) {
-    let job = job("mistral", &tempfile::tempdir().unwrap().path().join("unused"), settings);
-    let loss = accumulate(&job, &Model::load(&job.base).unwrap(), rows);
-    (loss as f32, gradients(&job).into_iter().flat_map(|(_, gradient)| gradient).collect())
+    with_replica(recipe("mistral", settings), |replica| {
+        (
+            accumulate(replica, rows) as f32,
+            gradients(replica).into_iter().flat_map(|(_, gradient)| gradient).collect(),
+        )
+    })
 }
 
 const DROPOUT: [&str; 2] = ["lora.lora_dropout=0.2", "model.dropout=0.1"];
@@ -186,9 +216,9 @@ fn the_split_of_a_step_changes_only_rounding() {
 
 #[test]
 fn a_shared_start_changes_only_rounding() {
-    let job = job("mistral", &tempfile::tempdir().unwrap().path().join("unused"), &[]);
-    assert!(!Batch::new(&job.train.examples, &[0, 1, 2], None).input.segments[1].parent.is_empty());
-    let weights = [0, 1, 2].map(|row| job.train.examples[row].targets().count() as f32);
+    let examples = with_replica(recipe("mistral", &[]), |replica| replica.job.train.examples.clone());
+    assert!(!Batch::new(&examples, &[0, 1, 2], None).input.segments[1].parent.is_empty());
+    let weights = [0, 1, 2].map(|row| examples[row].targets().count() as f32);
     let alone = [0, 1, 2].map(|row| step(&[], &[row]).1);
     let mean = |at: usize| {
         (0..3).map(|row| alone[row][at] * weights[row]).sum::<f32>() / weights.iter().sum::<f32>()
@@ -200,16 +230,14 @@ fn a_shared_start_changes_only_rounding() {
 fn adapters_on_some_modules_get_the_gradients_that_they_have_among_all() {
     // A new adapter's B is zero, so the other adapters do not change the model.
     let run = |targets: &str| {
-        let out = tempfile::tempdir().unwrap();
-        let mut recipe = job("llama", out.path(), &[]).recipe;
+        let mut recipe = recipe("llama", &[]);
         (recipe.lora.init_from, recipe.lora.target_modules) =
             (None, crate::config::Targets::Pattern(targets.into()));
-        let job = Job::prepare(recipe, Existing::Refuse).unwrap();
-        accumulate(&job, &Model::load(&job.base).unwrap(), &[0, 1, 2]);
-        gradients(&job)
-            .into_iter()
-            .filter(|(name, _)| name.contains("lora_B"))
-            .collect::<std::collections::BTreeMap<_, _>>()
+        with_replica(recipe, |replica| {
+            accumulate(replica, &[0, 1, 2]);
+            let of_b = gradients(replica).into_iter().filter(|(name, _)| name.contains("lora_B"));
+            of_b.collect::<std::collections::BTreeMap<_, _>>()
+        })
     };
     let all = run("all-linear");
     for (targets, count) in [(r".*\.k_proj", 2), (r".*1\.mlp\.down_proj", 1), (r".*0\.mlp\.up_proj", 1)] {

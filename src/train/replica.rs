@@ -1,0 +1,177 @@
+//! Starts a job's replicas, and writes what the run leaves.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+
+use serde_json::json;
+
+use super::events::Listener;
+use super::folder::{Metrics, SUMMARY_FILE, joined};
+use super::optimizer::Optimizer;
+use super::team::{GradientSums, Table, Team};
+use super::trainer::{Progress, Trainer};
+use super::{Job, bundle};
+use crate::adapter::Adapter;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::{files, threads};
+
+/// One copy of the model and of the adapter.
+pub struct Replica<'a> {
+    pub job: &'a Job,
+    pub model: &'a Model,
+    pub adapter: Adapter,
+}
+
+pub enum Outcome {
+    Finished(Progress),
+    /// Stopped on request, after saving a checkpoint.
+    Stopped,
+}
+
+impl Job {
+    /// A model for each of this process's replicas.
+    pub fn load_models(&self) -> Result<Vec<Model>> {
+        // Downloaded once, before the threads start.
+        self.base.weights()?;
+        threads::together(self.placements.len(), |index| {
+            Model::load_checked(&self.base, &self.placements[index])
+        })
+    }
+
+    /// Puts a copy of the adapter that the run starts from on each model.
+    pub fn replicas<'a>(&'a self, models: &'a [Model], start: Adapter) -> Result<Vec<Replica<'a>>> {
+        let replica = |model: &'a Model| Ok(Replica { job: self, model, adapter: model.adopt(&start)? });
+        models.iter().map(replica).collect()
+    }
+}
+
+/// Trains `replicas`, which are all of them unless there are other `ranks`. `listener` hears the leader.
+pub fn train(
+    replicas: &[Replica],
+    ranks: Option<&dyn Team>,
+    listener: &mut (dyn Listener + Send),
+    stop: &AtomicBool,
+) -> Result<Outcome> {
+    if let Some(team) = ranks {
+        return replicas[0].run(team, team.leads().then_some(listener), stop);
+    }
+    let (table, listener) = (Table::new(replicas.len()), Mutex::new(listener));
+    let outcomes = threads::together(replicas.len(), |rank| {
+        let mut listener = (rank == 0).then(|| listener.lock().ok()).flatten();
+        replicas[rank].run(&table.member(rank), listener.as_deref_mut().map(|listener| &mut **listener), stop)
+    })?;
+    outcomes.into_iter().next().ok_or_else(|| Error::failure("there is no replica"))
+}
+
+impl Replica<'_> {
+    fn run(
+        &self,
+        team: &dyn Team,
+        listener: Option<&mut (dyn Listener + Send + '_)>,
+        stop: &AtomicBool,
+    ) -> Result<Outcome> {
+        let (job, run) = (self.job, &self.job.recipe.train.output_dir);
+        let mut metrics = team.leads().then(|| Metrics::claim(run)).transpose()?;
+        self.agree(team)?;
+        // Another machine may not have the folder.
+        let paging = if run.is_dir() { run.clone() } else { std::env::temp_dir() };
+        let mut optimizer = Optimizer::new(&job.recipe.train, &self.adapter, &paging)?;
+        let restored = job.resumed.as_ref().map(|checkpoint| checkpoint.restore(self.model, &mut optimizer));
+        let progress = restored.transpose()?.unwrap_or_default();
+        let sums = GradientSums::new(team, &self.adapter)?;
+        if let Some(metrics) = &mut metrics {
+            metrics.rewind(run, progress.step)?;
+            bundle::write_recipe(job, run)?;
+        }
+
+        let mut listeners: Vec<&mut dyn Listener> = Vec::new();
+        listeners.extend(metrics.as_mut().map(|metrics| metrics as &mut dyn Listener));
+        listeners.extend(listener.map(|listener| listener as &mut dyn Listener));
+        let mut trainer =
+            Trainer { replica: self, team, sums, optimizer, progress, method: self.method(), listeners };
+        if !trainer.run(stop)? {
+            return Ok(Outcome::Stopped);
+        }
+        let summary = self.summarize(team, &trainer.progress)?;
+        if team.leads() {
+            bundle::write(job, &self.adapter, run)?;
+            files::write_json(&run.join(SUMMARY_FILE), &summary)?;
+        }
+        Ok(Outcome::Finished(trainer.progress))
+    }
+
+    /// Ranks on other machines read their own files, and must have found the same there.
+    fn agree(&self, team: &dyn Team) -> Result<()> {
+        if team.size() == 1 {
+            return Ok(());
+        }
+        let (job, hash) = (self.job, |bytes: &[u8]| xxhash_rust::xxh3::xxh3_64(bytes));
+        let mut weights = 0;
+        for (_, parameter) in self.adapter.parameters() {
+            weights = hash(bytemuck::cast_slice(&parameter.value.to_vec()?)) ^ u64::rotate_left(weights, 1);
+        }
+        let facts = [
+            ("base model", self.model.fingerprint),
+            ("training rows", job.train.fingerprint()),
+            ("evaluation rows", job.eval.fingerprint()),
+            ("[train] settings", hash(json!(job.recipe.train).to_string().as_bytes())),
+            ("starting adapter or checkpoint", weights),
+        ];
+        let all = team.gather(&facts.map(|(_, hash)| hash))?;
+        for (rank, theirs) in all.iter().enumerate() {
+            if let Some(at) = (0..facts.len()).find(|at| theirs[*at] != all[0][*at]) {
+                let cause = format!("rank {rank} and rank 0 differ in their {}", facts[at].0);
+                return Err(Error::input(
+                    cause,
+                    "give all machines the same files; to resume, `train.output_dir` too",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn summarize(&self, team: &dyn Team, progress: &Progress) -> Result<serde_json::Value> {
+        let places = &self.model.placement.places;
+        let is_process = self.job.placements.len() == 1;
+        let suffix =
+            if is_process && !team.leads() { format!("@rank{}", team.rank()) } else { String::new() };
+        let by_device: Vec<_> =
+            places.iter().map(|place| (format!("{}{suffix}", place.name()), place.peak_bytes())).collect();
+        let peaks = team.gather(&(by_device, peak_memory_bytes(self.model, is_process || team.leads())))?;
+        let Progress { step, tokens, tokens_by_rank, seconds, .. } = progress;
+        let summary = json!({
+            "steps": step,
+            "tokens": tokens,
+            "train_seconds": seconds,
+            "tokens_per_second": *tokens as f64 / seconds,
+            "peak_memory_bytes": peaks.iter().map(|(_, total)| total).sum::<usize>(),
+            "peak_bytes_by_device": peaks.into_iter().flat_map(|(by_device, _)| by_device).collect::<BTreeMap<_, _>>(),
+            "tokens_by_rank": tokens_by_rank,
+        });
+        Ok(joined(summary, json!(progress.evaluation)))
+    }
+}
+
+/// The GPUs' own accounts. For CPUs, the process's peak resident memory where the system tells it, which
+/// is counted only `with_process`.
+pub fn peak_memory_bytes(model: &Model, with_process: bool) -> usize {
+    let resident = || {
+        let status = std::fs::read_to_string("/proc/self/status").ok()?;
+        status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<usize>().ok()
+    };
+    let [on_cpus, on_gpus] = [false, true].map(|is_gpu| {
+        model
+            .placement
+            .places
+            .iter()
+            .filter(|place| place.is_gpu() == is_gpu)
+            .map(|place| place.peak_bytes())
+            .sum::<usize>()
+    });
+    on_gpus
+        + resident()
+            .filter(|_| on_cpus > 0)
+            .map_or(on_cpus, |kibibytes| usize::from(with_process) * kibibytes * 1024)
+}

@@ -1,0 +1,80 @@
+//! Sums the adapters' gradients over the replicas: by NCCL between GPUs, else through host memory.
+
+use super::Team;
+use crate::adapter::Adapter;
+use crate::error::Result;
+use crate::ops::{Parameter, Place, Ring};
+
+pub struct GradientSums<'a> {
+    team: &'a dyn Team,
+    by_ring: Vec<(Ring, Vec<&'a Parameter>)>,
+    by_host: Vec<&'a Parameter>,
+}
+
+impl<'a> GradientSums<'a> {
+    /// The n-th devices of all replicas form a ring, if they are distinct GPUs with the same parameters.
+    pub fn new(team: &'a dyn Team, adapter: &'a Adapter) -> Result<Self> {
+        let mut sums = Self { team, by_ring: Vec::new(), by_host: Vec::new() };
+        if team.size() == 1 {
+            return Ok(sums);
+        }
+        let groups = adapter.parameters_by_place();
+        let outline = |(place, parameters): &(&Place, Vec<(String, &Parameter)>)| {
+            let names: String = parameters.iter().map(|(name, _)| name.as_str()).collect();
+            (
+                xxhash_rust::xxh3::xxh3_64(names.as_bytes()),
+                Ring::card_of(place).map_err(|error| error.cause().to_owned()),
+            )
+        };
+        let outlines = team.gather(&groups.iter().map(outline).collect::<Vec<_>>())?;
+        let mut ringed = Vec::new();
+        for (index, (place, parameters)) in groups.into_iter().enumerate() {
+            let cards = outlines.iter().map(|replica| match replica.get(index) {
+                Some((names, card)) if *names == outlines[team.rank()][index].0 => card.clone(),
+                _ => Err("the replicas have different maps".to_owned()),
+            });
+            let refusal = match cards.collect::<Result<std::collections::BTreeSet<String>, String>>() {
+                Ok(cards) if cards.len() == team.size() => None,
+                Ok(_) => Some("some replicas share a GPU".to_owned()),
+                Err(cause) => Some(cause),
+            };
+            let Some(refusal) = refusal else {
+                let id = if team.leads() { Ring::new_id(place)? } else { Vec::new() };
+                let ring = Ring::join(place, &team.gather_bytes(&id)?[0], team.rank(), team.size())?;
+                ringed.extend(parameters.iter().map(|(name, _)| name.clone()));
+                sums.by_ring.push((ring, parameters.into_iter().map(|(_, parameter)| parameter).collect()));
+                continue;
+            };
+            if place.is_gpu() && team.leads() {
+                tracing::warn!(
+                    "the gradients on {} are summed through host memory, which is slower: {refusal}",
+                    place.name()
+                );
+            }
+        }
+        // In the adapter's own order, which is the same under any map.
+        sums.by_host = adapter
+            .parameters()
+            .into_iter()
+            .filter(|(name, _)| !ringed.contains(name))
+            .map(|(_, one)| one)
+            .collect();
+        Ok(sums)
+    }
+
+    pub fn sum(&self) -> Result<()> {
+        self.by_ring.iter().try_for_each(|(ring, parameters)| ring.sum_gradients(parameters))?;
+        if self.by_host.is_empty() {
+            return Ok(());
+        }
+        let mut all = Vec::with_capacity(self.by_host.iter().map(|parameter| parameter.len()).sum());
+        self.by_host
+            .iter()
+            .try_for_each(|parameter| parameter.gradient.to_vec().map(|values| all.extend(values)))?;
+        self.team.sum(&mut all)?;
+        let mut rest = &all[..];
+        self.by_host
+            .iter()
+            .try_for_each(|one| one.gradient.overwrite(rest.split_off(..one.len()).unwrap_or_default()))
+    }
+}

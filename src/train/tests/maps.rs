@@ -1,0 +1,193 @@
+//! Models that span devices, and replicas, against one device.
+
+use super::*;
+use crate::config::{Bytes, DeviceName, Targets};
+use crate::model::Workload;
+use crate::train::team::Table;
+
+pub const TWO_CPUS: &str =
+    r#"model.device_map={embed="cpu:0",layers.0="cpu:0",layers.1="cpu:1",head="cpu:1"}"#;
+
+/// Three steps of 12, 2 and 12 rows. Returns the losses and gradient norms, the evaluation loss, the
+/// adapter, and a generated text.
+fn outcome(recipe: Recipe) -> [Vec<f32>; 4] {
+    let run = |replicas: &[Replica]| {
+        let (mut reports, Replica { job, model, adapter }) =
+            (Reports::default(), &replicas[replicas.len() - 1]);
+        train(replicas, None, &mut reports, &AtomicBool::new(false))?;
+        replicas.iter().for_each(|replica| assert_close(&weights(replica), &weights(&replicas[0]), 0.0));
+        let evaluation = evaluate(
+            job.objective(),
+            model,
+            Some(adapter),
+            (&job.train.examples, 4),
+            &Table::new(1).member(0),
+        )?;
+        let mut generation = Generation::new(model, Some(adapter), &job.train.examples[0].tokens)?;
+        Ok([
+            reports.0.iter().flat_map(|one| [one.loss as f32, one.grad_norm as f32]).collect(),
+            vec![evaluation.eval_loss as f32],
+            weights(&replicas[0]),
+            (0..4).map(|_| generation.next_token().unwrap() as f32).collect(),
+        ])
+    };
+    with_replicas(recipe, run).unwrap()
+}
+
+/// Adam magnifies the rounding of a gradient that is near its epsilon by `learning_rate / epsilon`.
+const STEPS: &str = "train.adam_epsilon=1e-5 train.max_steps=3 train.warmup_steps=0 train.save_strategy=no train.gradient_accumulation_steps=4";
+
+fn assert_same(got: &[Vec<f32>; 4], want: &[Vec<f32>; 4]) {
+    got.iter().zip(want).for_each(|(got, want)| assert_close(got, want, 1e-5));
+}
+
+/// Each part on any of three CPU devices, and of the GPUs.
+fn random_map(key: Key) -> String {
+    let devices: Vec<_> = (0..3).map(DeviceName::Cpu).chain(gpus().map(DeviceName::Cuda)).collect();
+    let entry =
+        |part: &str| format!(r#""{part}"="{}""#, devices[key.named(part).bits() as usize % devices.len()]);
+    format!(
+        "model.device_map={{{}}}",
+        ["embed", "layers.0", "layers.1", "model.norm", "lm_head"].map(entry).join(",")
+    )
+}
+
+#[test]
+fn any_map_gives_the_results_of_one_device() {
+    let mut tied = Vec::new();
+    for (case, (family, quant)) in CASES.into_iter().enumerate() {
+        let checkpointing = format!("train.gradient_checkpointing={}", case % 2 == 0);
+        let settings = [
+            STEPS,
+            &format!("model.quant={quant}"),
+            &checkpointing,
+            if case % 3 == 0 { DROPOUT[0] } else { "" },
+        ];
+        let want = outcome(recipe(family, &settings));
+        for map in (0..3).map(|draw| random_map(Key::new(case as u64).with(draw))) {
+            eprintln!("{family}, {map}");
+            assert_same(&outcome(recipe(family, &[&settings[..], &[&map]].concat())), &want);
+        }
+        tied.push(Base::open(&recipe(family, &[])).unwrap().architecture.tied);
+    }
+    assert!(tied.contains(&true) && tied.contains(&false));
+}
+
+#[test]
+fn a_pipeline_gives_the_bits_of_its_micro_batches_in_turn_even_with_no_adapter_on_its_first_device() {
+    for targets in ["all-linear", r".*\.1\.mlp\.up_proj"] {
+        let gradients_at = |depth| {
+            let mut recipe = recipe("llama", &[TWO_CPUS]);
+            (recipe.lora.init_from, recipe.lora.target_modules) = (None, Targets::Pattern(targets.into()));
+            with_replica(recipe, |replica| {
+                let rows: Vec<usize> = (0..9).collect();
+                let batches = &rows.chunks(1).collect::<Vec<_>>();
+                let share =
+                    Share { step: 1, examples: &replica.job.train.examples, batches, gradient_scale: 1.0 };
+                let scores = replica
+                    .accumulate_gradients(&share, gradients::Method { depth, ..replica.method() })
+                    .unwrap();
+                let gradients = gradients(replica).into_iter().map(|(_, gradient)| gradient);
+                scores
+                    .iter()
+                    .map(|scores| scores.to_vec().unwrap())
+                    .chain(gradients)
+                    .flatten()
+                    .collect::<Vec<_>>()
+            })
+        };
+        assert_near(&gradients_at(2), &gradients_at(1), 0.0);
+    }
+}
+
+#[test]
+fn one_large_micro_batch_is_split_so_that_all_devices_work() {
+    let counts = ["", TWO_CPUS].map(|map| {
+        let rows: Vec<usize> = (0..14).cycle().take(42).collect();
+        with_replica(recipe("llama", &[map, "train.per_device_train_batch_size=42"]), |replica| {
+            replica.split(&rows, replica.method()).len()
+        })
+    });
+    assert!(counts[0] == 1 && counts[1] >= 8, "{counts:?}");
+}
+
+#[test]
+fn replicas_give_the_results_of_their_total_batch_even_when_one_gets_no_row() {
+    let want = outcome(recipe("mistral", &[STEPS, DROPOUT[0]]));
+    let mut ways = vec![(2, String::new()), (4, String::new()), (2, TWO_CPUS.to_owned())];
+    if gpus().len() == 2 {
+        // By NCCL alone, and by NCCL for one layer beside the host's sum for the other.
+        ways.extend([(2, on_gpu(0)), (2, TWO_CPUS.replace("cpu:1", "cuda:0"))]);
+    }
+    for (count, map) in ways {
+        let split = format!("train.data_parallel={count} train.gradient_accumulation_steps={}", 4 / count);
+        assert_same(&outcome(recipe("mistral", &[STEPS, DROPOUT[0], &split, &map])), &want);
+    }
+}
+
+#[test]
+#[cfg(all(feature = "emulator", not(feature = "cuda")))]
+fn auto_takes_a_replica_on_each_gpu_or_else_one_over_all() {
+    let names = |settings: &str| {
+        with_replicas(recipe("llama", &["model.device_map=auto", settings]), |replicas| {
+            let places = replicas.iter().map(|replica| &replica.model.placement.places);
+            ops::Ring::check(&places.clone().flatten().cloned().collect::<Vec<_>>())?;
+            Ok(places
+                .map(|places| places.iter().map(ops::Place::name).collect::<Vec<_>>().join("+"))
+                .collect::<Vec<_>>())
+        })
+    };
+    assert_eq!(names("").unwrap(), ["cuda:0", "cuda:1"]);
+    assert_eq!(names("train.data_parallel=1").unwrap(), ["cuda:0"]);
+    assert!(names("train.data_parallel=3").unwrap_err().is_bad_input());
+    let limits =
+        (200..600).step_by(10).map(|kib| format!(r#"model.max_memory={{0="{kib}KiB",1="{kib}KiB"}}"#));
+    assert_eq!(limits.into_iter().find_map(|limit| names(&limit).ok()).unwrap(), ["cuda:0+cuda:1"]);
+}
+
+#[test]
+fn auto_balances_by_memory_and_uses_one_device_where_that_is_enough() {
+    let mut recipe = recipe("llama", &["model.device_map=auto"]);
+    let mut base = Base::open(&recipe).unwrap();
+    // The shape of Llama-3.1-8B; no weight is read.
+    let shape = &mut base.architecture;
+    (shape.blocks, shape.hidden, shape.intermediate, shape.vocabulary) = (32, 4096, 14_336, 128_256);
+    (shape.heads, shape.kv_heads, shape.head_dim) = (32, 8, 128);
+    base.config["dtype"] = "bfloat16".into();
+    let work = Workload { adapter: None, tokens: 1024, training: Some((Keep::Inputs, 2)) };
+    let mut shares = |gibibytes: &[usize]| {
+        let limits =
+            gibibytes.iter().enumerate().map(|(index, limit)| (DeviceName::Cpu(index), Bytes(limit << 30)));
+        recipe.model.max_memory = limits.collect();
+        let placement = Placement::new(&recipe, &base, work, Seat::ALONE)?;
+        Result::<_>::Ok(
+            placement.places.iter().map(|place| placement.parts_on(place).count()).collect::<Vec<_>>(),
+        )
+    };
+    assert_eq!(shares(&[8, 8]).unwrap(), [35]);
+    assert_eq!(shares(&[1, 8]).unwrap(), [35]);
+    let (even, uneven) = (shares(&[4, 4]).unwrap(), shares(&[3, 5]).unwrap());
+    // The head weighs as much as nine blocks.
+    assert!((18..=22).contains(&even[0]) && uneven[0] + 3 <= even[0], "{even:?}, {uneven:?}");
+    assert!(shares(&[2, 2]).unwrap_err().is_out_of_memory());
+}
+
+#[test]
+fn the_estimate_of_memory_is_near_the_account() {
+    for settings in ["", "train.gradient_checkpointing=false"] {
+        with_replica(recipe("llama", &[settings]), |replica| {
+            let (job, place) = (replica.job, replica.model.placement.head());
+            let mut row = job.train.examples[0].clone();
+            (row.tokens, row.labels) = (vec![5; 400], vec![5; 400]);
+            let share = Share { step: 1, examples: &[row], batches: &[&[0]], gradient_scale: 1.0 };
+            replica.accumulate_gradients(&share, replica.method()).unwrap();
+            let work =
+                Workload { adapter: Some(&replica.adapter), tokens: 400, training: Some((job.keep(), 0)) };
+            assert_near(
+                &[job.base.footprint(0..5, None, work, 1) as f32],
+                &[place.peak_bytes_in_use() as f32],
+                0.15,
+            );
+        });
+    }
+}
