@@ -16,6 +16,7 @@ pub const CONFIG_FILE: &str = "adapter_config.json";
 const HARMLESS: &[&str] = &[
     "auto_mapping",
     "eva_config",
+    "fan_in_fan_out",
     "inference_mode",
     "layers_pattern",
     "megatron_core",
@@ -24,12 +25,18 @@ const HARMLESS: &[&str] = &[
     "runtime_config",
 ];
 
+/// What PEFT adds to `modules_to_save` for a classifier.
+const CLASSIFIERS: [&str; 3] = ["classifier", "pre_classifier", "score"];
+
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub rank: usize,
     pub alpha: f64,
     pub dropout: f64,
     pub targets: Targets,
+    /// These two follow from the model, and are only written.
+    pub(super) classifies: bool,
+    pub(super) transposed: bool,
     /// The model and revision that a loaded adapter names.
     pub base: Option<(String, Option<String>)>,
 }
@@ -50,7 +57,10 @@ struct Stored {
 fn is_plain(key: &str, value: &Value) -> bool {
     match (key, value) {
         ("peft_type", _) => value == "LORA",
-        ("task_type", Value::String(task)) => task == "CAUSAL_LM",
+        ("task_type", Value::String(task)) => task == "CAUSAL_LM" || task == "SEQ_CLS",
+        ("modules_to_save", Value::Array(names)) => {
+            names.iter().all(|name| CLASSIFIERS.iter().any(|known| name == known))
+        }
         ("bias", Value::String(bias)) => bias == "none",
         // The other starts change the base model's weights.
         ("init_lora_weights", Value::String(start)) => {
@@ -85,7 +95,15 @@ fn newest_checkpoint(run: &Path) -> Option<PathBuf> {
 impl Settings {
     pub fn from_recipe(lora: &config::Lora) -> Self {
         let targets = lora.target_modules.clone();
-        Self { rank: lora.r, alpha: lora.lora_alpha, dropout: lora.lora_dropout, targets, base: None }
+        Self {
+            rank: lora.r,
+            alpha: lora.lora_alpha,
+            dropout: lora.lora_dropout,
+            targets,
+            classifies: false,
+            transposed: false,
+            base: None,
+        }
     }
 
     pub fn check_targets(&self, modules: &[Module]) -> Result<()> {
@@ -100,7 +118,7 @@ impl Settings {
         let stored: Stored = read_json(&path)?;
         if let Some((key, value)) = stored.others.iter().find(|(key, value)| !is_plain(key, value)) {
             let cause = format!("{}: `{key}` = {value} is not supported yet", path.display());
-            return Err(Error::input(cause, "use a plain LoRA adapter for a causal model"));
+            return Err(Error::input(cause, "use a plain LoRA adapter"));
         }
         // The defaults are PEFT's.
         let settings = Self {
@@ -110,6 +128,8 @@ impl Settings {
             targets: stored
                 .target_modules
                 .unwrap_or_else(|| Targets::Names(vec!["q_proj".into(), "v_proj".into()])),
+            classifies: false,
+            transposed: false,
             base: stored.base_model_name_or_path.map(|name| (name, stored.revision)),
         };
         if !(1..=MAX_RANK).contains(&settings.rank) || !(0.0..1.0).contains(&settings.dropout) {
@@ -123,7 +143,8 @@ impl Settings {
         let alpha = if self.alpha.fract() == 0.0 { json!(self.alpha as i64) } else { json!(self.alpha) };
         let config = json!({
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": if self.classifies { "SEQ_CLS" } else { "CAUSAL_LM" },
+            "modules_to_save": self.classifies.then_some(CLASSIFIERS),
             "base_model_name_or_path": base,
             "revision": revision,
             "r": self.rank,
@@ -131,7 +152,7 @@ impl Settings {
             "lora_dropout": self.dropout,
             "target_modules": self.targets,
             "bias": "none",
-            "fan_in_fan_out": false,
+            "fan_in_fan_out": self.transposed,
             "inference_mode": true,
         });
         write_json(&folder.join(CONFIG_FILE), &config)

@@ -1,11 +1,12 @@
 //! Which modules `target_modules` means, by PEFT's rules.
 
-use super::Module;
+use super::{Kind, Module};
 use crate::config::Targets;
 use crate::error::{Error, Result, closest, quoted};
 
 fn is_named(module: &Module, name: &str) -> bool {
-    module.path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    let is_suffix = module.path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+    is_suffix && module.kind != Kind::Classifier
 }
 
 /// The distinct last parts of the modules' paths.
@@ -18,7 +19,7 @@ fn short_names<'a>(modules: impl IntoIterator<Item = &'a Module>) -> Vec<&'a str
 
 /// Every target must match something: PEFT trains on without a misspelt one.
 pub fn select<'a>(targets: &Targets, modules: &'a [Module]) -> Result<Vec<&'a Module>> {
-    let adaptable: Vec<_> = modules.iter().filter(|module| module.adaptable).collect();
+    let adaptable: Vec<_> = modules.iter().filter(|module| module.is_linear()).collect();
     let names = short_names(adaptable.iter().copied());
     let example = adaptable.first().map_or("", |module| &module.path);
     let choices = format!("the model's modules are {}, with paths such as `{example}`", quoted(&names));
@@ -40,15 +41,19 @@ pub fn select<'a>(targets: &Targets, modules: &'a [Module]) -> Result<Vec<&'a Mo
             let regex = fancy_regex::Regex::new(&format!("^(?:{pattern})$")).map_err(|cause| {
                 Error::input(format!("`{pattern}` is not a regular expression: {cause}"), &hint)
             })?;
-            let matched: Vec<_> =
-                modules.iter().filter(|module| regex.is_match(&module.path).unwrap_or(false)).collect();
+            let matched: Vec<_> = modules
+                .iter()
+                .filter(|module| {
+                    module.kind != Kind::Classifier && regex.is_match(&module.path).unwrap_or(false)
+                })
+                .collect();
             if matched.is_empty() {
                 return Err(Error::input(format!("the target `{pattern}` matches no module"), hint));
             }
             matched
         }
     };
-    match selected.iter().find(|module| !module.adaptable) {
+    match selected.iter().find(|module| !module.is_linear()) {
         Some(module) => {
             Err(Error::input(format!("an adapter on `{}` is not supported yet", module.path), choices))
         }
@@ -75,8 +80,13 @@ mod tests {
     fn targets_select_by_dotted_ending_or_whole_pattern() {
         let paths =
             ["layers.1.q_proj", "layers.1.up_proj", "layers.11.q_proj", "layers.11.up_proj", "lm_head"];
-        let modules =
-            paths.map(|path| Module { path: path.into(), shape: [1, 1], adaptable: path != "lm_head" });
+        let modules = paths.map(|path| Module {
+            path: path.into(),
+            shape: [1, 1],
+            kind: if path == "lm_head" { Kind::LanguageHead } else { Kind::Quantized },
+            has_bias: false,
+            transposed: false,
+        });
         let names = |names: &[&str]| Targets::Names(names.iter().map(|name| name.to_string()).collect());
         let spelt = |targets| select(&targets, &modules).map(|selected| spell(&selected, &modules)).ok();
 

@@ -264,7 +264,7 @@ choices! {
     pub enum Overlong { #[default] Truncate, Drop, Error }
     #[derive(Default)]
     pub enum TrainOn { #[default] Assistant, Last, All }
-    pub enum Task { Sft }
+    pub enum Task { Sft, Orpo, Dpo, Classify }
     pub enum Scheduler { Linear, Cosine, Constant, ConstantWithWarmup }
     pub enum Strategy { No, Steps, Epoch }
     pub enum Optim {

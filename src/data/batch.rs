@@ -20,7 +20,7 @@ pub struct Batch {
 }
 
 pub fn token_count(examples: &[Example], rows: &[usize]) -> usize {
-    rows.iter().map(|row| examples[*row].tokens.len()).sum()
+    rows.iter().map(|row| examples[*row].token_count()).sum()
 }
 
 /// Splits `rows` of `examples` into the groups that go through the model together: `size` rows, or more

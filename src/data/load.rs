@@ -146,8 +146,12 @@ impl<'a> Loader<'a> {
             }
             _ => Default::default(),
         };
-        let example =
-            Example { location: row.location.clone(), tokens: encoded.tokens, labels: encoded.labels };
+        let example = Example {
+            location: row.location.clone(),
+            tokens: encoded.tokens,
+            labels: encoded.labels,
+            extra: Default::default(),
+        };
         Ok(Prepared { example, fate, prompting, question })
     }
 
@@ -215,7 +219,12 @@ impl<'a> Loader<'a> {
             .find(|row| row.example.labels[0] == Example::UNTRAINED)
             .map(|row| self.sample(row))
             .transpose()?;
-        Ok(Dataset { examples: rows.into_iter().map(|row| row.example).collect(), prompting, sample })
+        Ok(Dataset {
+            examples: rows.into_iter().map(|row| row.example).collect(),
+            prompting,
+            classes: Vec::new(),
+            sample,
+        })
     }
 
     fn sample(&self, row: &Prepared) -> Result<Sample> {

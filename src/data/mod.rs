@@ -23,13 +23,38 @@ pub use self::order::{Cursor, Order, deal};
 pub use self::source::Location;
 pub use self::tokenizer::Tokenizer;
 
-/// A row as the model sees it. It has at least one target.
+/// A row as the model sees it. Except for a classifier's, it has at least one target.
 #[derive(Debug, Clone)]
 pub struct Example {
     pub location: Location,
     pub tokens: Vec<u32>,
-    /// Not shifted: a token's label is predicted from the tokens before it.
+    /// Not shifted: a token's label is predicted from the tokens before it. Empty for a classifier.
     pub labels: Vec<u32>,
+    pub extra: Extra,
+}
+
+/// What a task needs besides tokens and labels.
+#[derive(Debug, Clone, Default)]
+pub enum Extra {
+    #[default]
+    Nothing,
+    /// The row itself is a pair's chosen side.
+    Rejected(Box<Example>),
+    Class {
+        /// An index of [`Dataset::classes`]; `None` only for rows to predict.
+        label: Option<u32>,
+        /// For each token, which text of a pair it belongs to. Empty where all are 0.
+        token_types: Vec<u32>,
+        page: Option<Box<Page>>,
+    },
+}
+
+/// What LayoutLMv2 sees besides the words.
+#[derive(Debug, Clone)]
+pub struct Page {
+    pub image: std::path::PathBuf,
+    /// For each token: left, top, right and bottom, from 0 to 1000.
+    pub boxes: Vec<[u16; 4]>,
 }
 
 impl Example {
@@ -38,6 +63,21 @@ impl Example {
     /// Each position that is trained, and the token that it is to predict.
     pub fn targets(&self) -> impl DoubleEndedIterator<Item = (usize, u32)> {
         self.labels.iter().copied().skip(1).enumerate().filter(|(_, label)| *label != Self::UNTRAINED)
+    }
+
+    /// The row itself and, of a pair, the rejected side.
+    pub fn sides(&self) -> impl Iterator<Item = &Self> + Clone {
+        let rejected = if let Extra::Rejected(rejected) = &self.extra { Some(&**rejected) } else { None };
+        std::iter::once(self).chain(rejected)
+    }
+
+    /// Of both sides of a pair, each with its prompt.
+    pub fn token_count(&self) -> usize {
+        self.sides().map(|side| side.tokens.len()).sum()
+    }
+
+    pub fn class(&self) -> Option<u32> {
+        if let Extra::Class { label, .. } = self.extra { label } else { None }
     }
 }
 
@@ -53,6 +93,8 @@ pub struct Prompting {
 pub struct Dataset {
     pub examples: Vec<Example>,
     pub prompting: Prompting,
+    /// The names of a classifier's labels.
+    pub classes: Vec<String>,
     /// The first row that has a prompt to answer.
     pub sample: Option<Sample>,
 }

@@ -47,12 +47,12 @@ impl<'a> Order<'a> {
 /// Gives each of `replicas` about equally many tokens of `rows`, which keep their order.
 pub fn deal(examples: &[Example], rows: &[usize], replicas: usize) -> Vec<Vec<usize>> {
     let mut longest_first: Vec<usize> = (0..rows.len()).collect();
-    longest_first.sort_by_key(|at| Reverse(examples[rows[*at]].tokens.len()));
+    longest_first.sort_by_key(|at| Reverse(examples[rows[*at]].token_count()));
     let mut loads: BinaryHeap<_> = (0..replicas).map(|rank| Reverse((0, rank))).collect();
     let mut hands = vec![Vec::new(); replicas];
     for at in longest_first {
         let Some(mut lightest) = loads.peek_mut() else { break };
-        lightest.0.0 += examples[rows[at]].tokens.len();
+        lightest.0.0 += examples[rows[at]].token_count();
         hands[lightest.0.1].push(at);
     }
     hands.iter_mut().for_each(|hand| hand.sort_unstable());
@@ -68,7 +68,7 @@ fn epoch(examples: &[Example], settings: &Train, epoch: usize) -> Vec<usize> {
         // As in transformers: stretches of up to 50 steps are sorted, and the longest row comes first,
         // so that a lack of memory shows at once.
         let (step, longest_first) =
-            (settings.rows_a_step(), |row: &usize| Reverse(examples[*row].tokens.len()));
+            (settings.rows_a_step(), |row: &usize| Reverse(examples[*row].token_count()));
         let stretch = (examples.len() / step / 4).clamp(1, 50) * step;
         order.chunks_mut(stretch).for_each(|rows| rows.sort_by_key(longest_first));
         if let Some(longest) = (0..order.len()).min_by_key(|at| longest_first(&order[*at])) {

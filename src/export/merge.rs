@@ -36,7 +36,7 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
         let mut tensor = weights.files.read(name)?;
         let linear = modules
             .iter()
-            .find(|module| module.adaptable && name.strip_suffix(".weight") == Some(&module.path));
+            .find(|module| module.is_linear() && name.strip_suffix(".weight") == Some(&module.path));
         if linear.is_some() && onto == MergeBase::Dequantized {
             tensor = Weight::new(&host, tensor, base.format())?.expand()?;
         }

@@ -78,6 +78,16 @@ impl TensorFiles {
         self.tensors.contains_key(name)
     }
 
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|(_, info)| &info.shape[..])
+    }
+
+    /// Gives each tensor the name that `rename` makes of its own.
+    pub fn renamed(mut self, rename: impl Fn(&str) -> String) -> Self {
+        self.tensors = self.tensors.into_iter().map(|(name, tensor)| (rename(&name), tensor)).collect();
+        self
+    }
+
     fn find(&self, name: &str) -> Result<(&Shard, &TensorInfo, DType)> {
         let missing = || damaged(&self.shards[0].path, format!("the tensor `{name}` is missing"));
         let (index, info) = self.tensors.get(name).ok_or_else(missing)?;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::rope::Rope;
-use crate::adapter::Module;
+use crate::adapter::{Kind, Module};
 use crate::error::{Error, Result};
 
 pub const EMBEDDING: &str = "model.embed_tokens";
@@ -130,6 +130,16 @@ impl Architecture {
         Ok(architecture)
     }
 
+    /// The most tokens that a row can have, where positions are learned.
+    pub fn position_limit(&self) -> Option<usize> {
+        None
+    }
+
+    /// Whether every token sees the whole row. Such a model can only classify.
+    pub fn is_encoder(&self) -> bool {
+        false
+    }
+
     /// A block's linear layers, in the order of use, and whether each has a bias.
     pub(super) fn linears(&self, block: usize) -> [(Module, bool); 7] {
         let (hidden, queries, keys) =
@@ -143,14 +153,27 @@ impl Architecture {
             ("mlp.up_proj", [self.intermediate, hidden], self.mlp_bias),
             ("mlp.down_proj", [hidden, self.intermediate], self.mlp_bias),
         ]
-        .map(|(name, shape, bias)| (Module { path: block_path(block) + name, shape, adaptable: true }, bias))
+        .map(|(name, shape, bias)| {
+            (
+                Module {
+                    path: block_path(block) + name,
+                    shape,
+                    kind: Kind::Quantized,
+                    has_bias: bias,
+                    transposed: false,
+                },
+                bias,
+            )
+        })
     }
 
     pub fn modules(&self) -> Vec<Module> {
-        let tables = [EMBEDDING, HEAD].map(|path| Module {
+        let tables = [(EMBEDDING, Kind::Embedding), (HEAD, Kind::LanguageHead)].map(|(path, kind)| Module {
             path: path.to_owned(),
             shape: [self.vocabulary, self.hidden],
-            adaptable: false,
+            kind,
+            has_bias: false,
+            transposed: false,
         });
         (0..self.blocks)
             .flat_map(|block| self.linears(block))

@@ -77,6 +77,12 @@ impl Base {
         Ok(Weights { files, used })
     }
 
+    /// A tensor as f32, if the model has it in that shape. It downloads the weights if need be.
+    pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Option<Vec<f32>>> {
+        let files = TensorFiles::open(&self.shards()?)?;
+        (files.shape(name) == Some(shape)).then(|| files.read_floats(name, shape)).transpose()
+    }
+
     fn shards(&self) -> Result<Vec<std::path::PathBuf>> {
         #[derive(Deserialize)]
         struct Index {

@@ -6,6 +6,7 @@
 mod adamw;
 mod attention;
 pub mod check;
+mod dense;
 mod host;
 mod log_probs;
 mod memory;
@@ -25,6 +26,7 @@ mod weight;
 
 pub use adamw::AdamW;
 pub use attention::attend;
+pub use dense::{Dense, dense};
 pub use log_probs::{head_bytes, logits, target_log_probs};
 pub use place::{Form, Operation, Place};
 pub use project::{Lora, Projection, project, project_onto};

@@ -79,7 +79,12 @@ impl Trainer<'_> {
     fn measure(&self, row: &Example, len: usize, keep: Keep) -> Result<Option<Vec<usize>>> {
         let tokens = row.tokens[..len].to_vec();
         self.replica.model.placement.settle();
-        let cut = Example { location: row.location.clone(), labels: tokens.clone(), tokens };
+        let cut = Example {
+            location: row.location.clone(),
+            labels: tokens.clone(),
+            tokens,
+            extra: Default::default(),
+        };
         match self.try_out(&[cut], &[&[0]], Method { keep, ..self.method }) {
             Err(error) if error.is_out_of_memory() => Ok(None),
             outcome => outcome.map(|()| Some(self.places().iter().map(Place::peak_bytes_in_use).collect())),

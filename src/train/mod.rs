@@ -157,7 +157,7 @@ impl Job {
 
 pub fn objective_of(recipe: &Recipe) -> &'static dyn Objective {
     match recipe.train.task {
-        Task::Sft => &NextToken,
+        _ => &NextToken,
     }
 }
 
@@ -166,8 +166,13 @@ fn starting_adapter(recipe: &mut Recipe, base: &Base) -> Result<Adapter> {
     let (asked, modules) = (adapter::Settings::from_recipe(&recipe.lora), base.architecture.modules());
     let at_targets = |error: crate::error::Error| error.at(recipe.place_of("lora.target_modules"));
     let Some(folder) = &recipe.lora.init_from else {
-        return Adapter::new(asked, &modules, Key::new(recipe.train.seed).named("adapter"))
-            .map_err(at_targets);
+        return Adapter::new(
+            asked,
+            &modules,
+            Key::new(recipe.train.seed).named("adapter"),
+            &|name, shape| base.floats(name, shape),
+        )
+        .map_err(at_targets);
     };
     let mut adapter =
         Adapter::load(folder, &modules).map_err(|error| error.at(recipe.place_of("lora.init_from")))?;

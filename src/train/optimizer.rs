@@ -13,16 +13,37 @@ use crate::ops::{AdamW, Parameter, Place};
 
 type Named<'a> = Vec<(String, &'a Parameter)>;
 
+/// What the update of a parameter with some name depends on.
+#[derive(PartialEq)]
+struct Treatment {
+    decays: bool,
+}
+
+impl Treatment {
+    fn of(name: &str) -> Self {
+        Self { decays: !name.ends_with(".bias") }
+    }
+}
+
 pub struct Optimizer<'a> {
     settings: &'a Train,
-    /// One for each device.
+    /// One for each device and [`Treatment`].
     groups: Vec<(Named<'a>, AdamW<'a>)>,
 }
 
 impl<'a> Optimizer<'a> {
     /// On a CPU, paged state lies in `folder`.
     pub fn new(settings: &'a Train, adapter: &'a Adapter, folder: &Path) -> Result<Self> {
-        Self::over(settings, adapter.parameters_by_place(), folder)
+        let mut groups = Vec::new();
+        for (place, mut rest) in adapter.parameters_by_place() {
+            while let Some(treatment) = rest.first().map(|(name, _)| Treatment::of(name)) {
+                groups.push((
+                    place,
+                    rest.extract_if(.., |(name, _)| Treatment::of(name) == treatment).collect(),
+                ));
+            }
+        }
+        Self::over(settings, groups, folder)
     }
 
     fn over(settings: &'a Train, groups: Vec<(&Place, Named<'a>)>, folder: &Path) -> Result<Self> {
@@ -66,16 +87,18 @@ impl<'a> Optimizer<'a> {
         let Train { adam_beta1, adam_beta2, adam_epsilon, weight_decay, max_grad_norm, .. } = *self.settings;
         let clipping =
             if max_grad_norm > 0.0 { (max_grad_norm / (gradient_norm + 1e-6)).min(1.0) } else { 1.0 };
-        let constants = AdamStep {
+        let constants = |Treatment { decays }| AdamStep {
             gradient_scale: (clipping / loss_scale) as f32,
             betas: [adam_beta1 as f32, adam_beta2 as f32],
             beta_complements: [(1.0 - adam_beta1) as f32, (1.0 - adam_beta2) as f32],
             epsilon: adam_epsilon as f32,
-            decay: (1.0 - learning_rate * weight_decay) as f32,
+            decay: if decays { (1.0 - learning_rate * weight_decay) as f32 } else { 1.0 },
             step_size: (learning_rate / (1.0 - adam_beta1.powf(step as f64))) as f32,
             variance_correction: (1.0 - adam_beta2.powf(step as f64)).sqrt() as f32,
         };
-        self.groups.iter_mut().try_for_each(|(_, adamw)| adamw.update(&constants))
+        self.groups
+            .iter_mut()
+            .try_for_each(|(named, adamw)| adamw.update(&constants(Treatment::of(&named[0].0))))
     }
 
     /// Each parameter's name, group and index there, in an order that no device map changes.
