@@ -49,6 +49,22 @@ def row(rng: random.Random, item: str, size: str, quantity: int, to_go: bool) ->
     return json.dumps({"messages": messages}) + "\n"
 
 
+def write_other_layouts(rows: list[str]) -> None:
+    """The same orders as the other recipes take them."""
+    chats = [[message["content"] for message in json.loads(one)["messages"]] for one in rows]
+    tasks = [{"context": "Write the order as JSON.", "input": order, "output": answer} for order, answer in chats]
+    (DATA / "sample-tasks.json").write_text("[\n" + ",\n".join(map(json.dumps, tasks)) + "\n]\n")
+    texts = [{"text": f"Guest: {order}\nTicket: {answer}"} for order, answer in chats]
+    (DATA / "sample-texts.jsonl").write_text("".join(json.dumps(text) + "\n" for text in texts))
+    pairs = []
+    for order, answer in chats:
+        wrong = json.loads(answer)
+        wrong["to_go"] = not wrong["to_go"]
+        turns = {"prompt": ("user", order), "chosen": ("assistant", answer), "rejected": ("assistant", json.dumps(wrong))}
+        pairs.append({key: [{"role": role, "content": text}] for key, (role, text) in turns.items()})
+    (DATA / "sample-pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+
+
 def main() -> None:
     rng = random.Random(0)
     # No order is drawn twice, so no evaluation answer can be recalled from training.
@@ -56,6 +72,7 @@ def main() -> None:
     rows = [row(rng, *order) for order in rng.sample(orders, TRAIN_ROWS + EVAL_ROWS)]
     (DATA / "sample-train.jsonl").write_text("".join(rows[:TRAIN_ROWS]))
     (DATA / "sample-eval.jsonl").write_text("".join(rows[TRAIN_ROWS:]))
+    write_other_layouts(rows[:TRAIN_ROWS])
 
 
 if __name__ == "__main__":

@@ -27,6 +27,10 @@ impl Expected {
         serde_json::from_slice(&std::fs::read(fixture(&format!("expected/{name}.json"))).unwrap()).unwrap()
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
     pub fn tensor(&self, name: &str) -> &Tensor {
         &self.0[name]
     }

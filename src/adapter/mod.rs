@@ -207,6 +207,14 @@ impl Adapter {
         self.layers.get(path)
     }
 
+    /// Whether the model is the same with it as without.
+    pub fn changes_nothing(&self) -> Result<bool> {
+        let mut layers = self.layers.values();
+        layers.try_fold(self.saved.is_empty(), |so_far, lora| {
+            Ok(so_far && lora.b.value.to_vec()?.iter().all(|weight| *weight == 0.0))
+        })
+    }
+
     pub fn saved(&self, path: &str) -> Option<&Dense> {
         self.saved.get(path)
     }

@@ -67,6 +67,14 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 256)]
         max_new_tokens: usize,
     },
+    /// Print a classifier's label and probabilities, one JSON line a row
+    Predict {
+        #[command(flatten)]
+        source: SourceArgs,
+        /// The rows, laid out as in training; --set data.KEY=VALUE reads them another way
+        #[arg(long, value_name = "FILE")]
+        input: PathBuf,
+    },
     /// Fold an adapter into its base model
     Merge {
         #[command(flatten)]
@@ -147,16 +155,18 @@ pub struct SourceArgs {
 }
 
 impl SourceArgs {
-    pub fn overrides(&self) -> Result<Layers> {
+    /// `sections` are those that the command uses, such as `model.`.
+    pub fn overrides(&self, sections: &[&str]) -> Result<Layers> {
         let mut layers = Layers::default();
         layers.environment();
         // Variables are set for a whole shell, and those of other sections are meant for `train`.
         layers.retain(|key| key.starts_with("model."));
         self.set.iter().try_for_each(|assignment| layers.set(assignment))?;
-        if let Some(key) = layers.keys().find(|key| !key.starts_with("model.")) {
+        if let Some(key) = layers.keys().find(|key| !sections.iter().any(|section| key.starts_with(section)))
+        {
             return Err(Error::input(
                 format!("`--set {key}` has no meaning for this command"),
-                "only `model.*` keys have",
+                format!("only `{}*` keys have", sections.join("*` and `")),
             ));
         }
         Ok(layers)

@@ -124,9 +124,10 @@ impl Listener for TrainingDisplay<'_> {
             }
             Event::Logged(_) => {}
             Event::Evaluated { step, evaluation } => {
-                self.bar.suspend(|| {
-                    tracing::info!("step {step}/{}  eval_loss {:.4}", self.steps, evaluation.eval_loss)
-                });
+                self.bar.suspend(|| tracing::info!("step {step}/{}  {}", self.steps, evaluation.headline()));
+            }
+            Event::StoppedEarly => {
+                self.bar.suspend(|| tracing::info!("stopping early: the evaluations no longer improve"))
             }
             Event::Saved(folder) => self.bar.suspend(|| tracing::info!("saved {}", folder.display())),
         }

@@ -10,6 +10,9 @@ use crate::model::{Generation, Model};
 use crate::train::bundle::Bundle;
 
 pub fn run(bundle: &Bundle, prompt: Option<String>, limit: usize) -> Result<()> {
+    if !bundle.classes.is_empty() {
+        return Err(Error::input("--from is a classifier, and writes no text", "use `peft predict`"));
+    }
     let unreadable =
         |cause| Error::input(format!("cannot read standard input: {cause}"), "give UTF-8 text, or --prompt");
     let piped = || io::read_to_string(io::stdin()).map(|text| text.trim_end_matches(['\r', '\n']).to_owned());
@@ -31,7 +34,9 @@ pub fn run(bundle: &Bundle, prompt: Option<String>, limit: usize) -> Result<()> 
     let answer = |text: &str| {
         let prompt = bundle.tokenizer.prompt(&bundle.prompting, text)?;
         if !print_answer(&model, adapter.as_ref(), &bundle.tokenizer, &prompt, limit)? {
-            tracing::warn!("the answer was cut at {limit} tokens; --max-new-tokens allows more");
+            tracing::warn!(
+                "the answer was cut at {limit} tokens, or at the model's last position; see --max-new-tokens"
+            );
         }
         Ok(())
     };
@@ -60,6 +65,9 @@ pub fn print_answer(
     let mut tokens = prompt[prompt.len() - 1..].to_vec();
     let (mut shown, mut ended) = (tokenizer.decode(&tokens)?.len(), false);
     for count in 1..=limit {
+        if count > 1 && !generation.has_room() {
+            break;
+        }
         let token = generation.next_token()?;
         ended = stops.contains(&token);
         tokens.extend((!ended).then_some(token));

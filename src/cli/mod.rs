@@ -3,9 +3,11 @@
 mod args;
 mod console;
 mod doctor;
+mod eval;
 mod generate;
 mod init;
 mod inspect;
+mod predict;
 mod train;
 
 use std::process::ExitCode;
@@ -57,9 +59,15 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Doctor { json } => return doctor::run(json),
         Command::Preview { recipe, rows, json } => inspect::preview(&recipe.recipe()?, rows, json)?,
-        Command::Eval { recipe, from, json } => inspect::eval(&recipe, from.as_deref(), json)?,
+        Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,
         Command::Generate { source, prompt, max_new_tokens } => {
             generate::run(&open(&source)?, prompt, max_new_tokens)?
+        }
+        Command::Predict { source, input } => {
+            predict::run(
+                &Bundle::open_with_data(&source.from, source.overrides(&["model.", "data."])?)?,
+                &input,
+            )?;
         }
         Command::Merge { source, output, format: ModelFormat::Safetensors, dtype, base } => {
             let dtype = dtype.map(|dtype| match dtype {
@@ -87,5 +95,5 @@ fn run(command: Command) -> Result<ExitCode> {
 }
 
 fn open(source: &SourceArgs) -> Result<Bundle> {
-    Bundle::open(&source.from, Layers::default(), source.overrides()?)
+    Bundle::open(&source.from, Layers::default(), source.overrides(&["model."])?)
 }

@@ -51,12 +51,12 @@ pub fn run(arguments: &RecipeArgs, existing: Existing) -> Result<ExitCode> {
 fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> {
     introduce(job, &start);
     let models = job.load_models()?;
-    let replicas = job.replicas(&models, start)?;
+    let mut replicas = job.replicas(&models, start)?;
     let (mut display, signals) = (TrainingDisplay::new(&models[0]), Signals::catch()?);
     let outcome = train::train(&replicas, ranks, &mut display, &signals.stop)?;
     let losses = display.losses;
     drop((display, signals));
-    let Outcome::Finished(progress) = outcome else {
+    let Outcome::Finished(progress, best) = outcome else {
         tracing::info!("stopped; add --resume to the same command to carry on");
         return Ok(STOPPED);
     };
@@ -66,12 +66,17 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> 
 
     print(format_args!("Trained {} steps in {:.0} s", progress.step, progress.seconds))?;
     losses.iter().try_for_each(|[first, last]| print(format_args!("; loss {first:.4} → {last:.4}")))?;
-    progress
-        .evaluation
-        .iter()
-        .try_for_each(|found| print(format_args!("; eval_loss {:.4}", found.eval_loss)))?;
+    progress.evaluation.iter().try_for_each(|found| print(format_args!("; {}", found.headline())))?;
     let folder = shell_word(&job.recipe.train.output_dir);
-    print(format_args!("\nThe adapter is in {folder}; try it with: peft generate --from {folder}\n"))?;
+    let command = if job.train.classes.is_empty() {
+        format!("generate --from {folder}")
+    } else {
+        format!("predict --from {folder} --input FILE")
+    };
+    print(format_args!("\nThe adapter is in {folder}; try it with: peft {command}\n"))?;
+    if let Some(best) = best {
+        replicas[0].adapter = models[0].adopt(&best)?;
+    }
     job.eval.sample.iter().try_for_each(|sample| compare_answers(&replicas[0], sample))?;
     Ok(0)
 }
@@ -158,20 +163,23 @@ fn introduce(job: &Job, adapter: &Adapter) {
         );
     }
     let examples = &job.train.examples;
-    let (tokens, trained) = examples
-        .iter()
-        .fold((0, 0), |(all, trained), row| (all + row.tokens.len(), trained + row.targets().count()));
+    let (tokens, trained) = examples.iter().fold((0, 0), |(all, trained), row| {
+        (all + row.token_count(), trained + row.sides().flat_map(|side| side.targets()).count())
+    });
     tracing::info!(
-        "data: {} rows, {} tokens, {:.0}% of them trained; {} steps of {} rows",
+        "data: {} rows, {} tokens, {}; {} steps of {} rows",
         examples.len(),
         HumanCount(tokens as u64),
-        100.0 * trained as f64 / tokens as f64,
+        match job.train.classes.len() {
+            0 => format!("{:.0}% of them trained", 100.0 * trained as f64 / tokens as f64),
+            labels => format!("{labels} labels"),
+        },
         job.schedule().steps,
         recipe.train.rows_a_step().min(examples.len()),
     );
 }
 
-fn compare_answers(Replica { job, model, adapter }: &Replica, sample: &Sample) -> Result<()> {
+fn compare_answers(Replica { job, model, adapter, .. }: &Replica, sample: &Sample) -> Result<()> {
     let limit = (2 * sample.answer.len()).clamp(32, 96);
     print(format_args!("\nA held-out prompt:\n{}\n", sample.question.trim_end()))?;
     for (heading, adapter) in [("Before, the base model", None), ("After, with the adapter", Some(adapter))] {

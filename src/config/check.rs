@@ -1,7 +1,7 @@
 //! The limits of single settings, and the rules between them.
 
 use super::ComputeDtype::{Bf16, F16};
-use super::{Recipe, Scheduler, Strategy};
+use super::{ClassWeights, Recipe, Scheduler, Strategy, Task};
 use crate::error::Result;
 
 impl Recipe {
@@ -36,11 +36,11 @@ impl Recipe {
     pub fn check(&self) -> Result<()> {
         self.check_model()?;
         let (lora, train) = (&self.lora, &self.train);
-        self.require(train.task == super::Task::Sft, "train.task", "\"sft\"")?;
         let positive = |value: f64| value > 0.0 && value.is_finite();
         self.require((1..=MAX_RANK).contains(&lora.r), "lora.r", &format!("a rank from 1 to {MAX_RANK}"))?;
         for (key, value) in [
             ("lora.lora_alpha", lora.lora_alpha),
+            ("train.beta", train.beta),
             ("train.adam_epsilon", train.adam_epsilon),
             ("train.num_train_epochs", train.num_train_epochs),
             ("train.per_device_train_batch_size", train.per_device_train_batch_size as f64),
@@ -53,6 +53,8 @@ impl Recipe {
         for (key, value) in [
             ("train.learning_rate", train.learning_rate),
             ("train.weight_decay", train.weight_decay),
+            ("train.l1_coef", train.l1_coef),
+            ("train.early_stopping_threshold", train.early_stopping_threshold),
             ("train.max_grad_norm", train.max_grad_norm),
         ] {
             self.require(value == 0.0 || positive(value), key, "a number that is not negative")?;
@@ -77,7 +79,56 @@ impl Recipe {
             "a number above 0, or -1 for none",
         )?;
         self.require(!train.output_dir.as_os_str().is_empty(), "train.output_dir", "a folder")?;
+        if let Some(ClassWeights::Given(weights)) = &train.class_weights {
+            self.require(
+                weights.iter().all(|weight| positive(*weight)),
+                "train.class_weights",
+                "weights above 0",
+            )?;
+        }
+        self.check_task()?;
         self.check_data()
+    }
+
+    fn check_task(&self) -> Result<()> {
+        let (train, usual) = (&self.train, super::Train::default());
+        for (key, is_misplaced, tasks) in [
+            (
+                "train.beta",
+                train.beta != usual.beta && ![Task::Orpo, Task::Dpo].contains(&train.task),
+                "\"orpo\" or \"dpo\"",
+            ),
+            (
+                "train.class_weights",
+                train.class_weights.is_some() && train.task != Task::Classify,
+                "\"classify\"",
+            ),
+        ] {
+            if is_misplaced {
+                return Err(self.error(
+                    key,
+                    "has no meaning for this task",
+                    format!("remove it, or set `train.task` to {tasks}"),
+                ));
+            }
+        }
+        let evaluates = self.data.has_eval() && train.eval_strategy != Strategy::No;
+        let by_metric = [
+            ("train.load_best_model_at_end", train.load_best_model_at_end),
+            ("train.early_stopping_patience", train.early_stopping_patience.is_some()),
+        ];
+        match by_metric.into_iter().find(|(_, is_on)| *is_on) {
+            Some((key, _))
+                if !evaluates || (train.eval_strategy == Strategy::Steps && train.eval_steps.is_none()) =>
+            {
+                Err(self.error(
+                    key,
+                    "needs evaluations during the run",
+                    "give `data.eval`, and `train.eval_steps` or `train.eval_strategy = \"epoch\"`",
+                ))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_data(&self) -> Result<()> {
@@ -141,12 +192,27 @@ impl Recipe {
 
     /// Settings that, as in transformers, another one switches off.
     pub fn warn_of_overridden(&self) {
-        let train = &self.train;
+        let (train, is_preference) = (&self.train, [Task::Orpo, Task::Dpo].contains(&self.train.task));
         for (key, overridden, reason) in [
             (
                 "train.warmup_steps",
                 train.lr_scheduler_type == Scheduler::Constant && !train.warmup_steps.is_zero(),
                 "the `constant` schedule has no warm-up; `constant_with_warmup` has",
+            ),
+            (
+                "lora.lora_dropout",
+                self.lora.lora_dropout > 0.0 && is_preference,
+                "preference tuning turns dropout off, as TRL does",
+            ),
+            (
+                "model.dropout",
+                self.model.dropout > Some(0.0) && is_preference,
+                "preference tuning turns dropout off, as TRL does",
+            ),
+            (
+                "train.early_stopping_threshold",
+                train.early_stopping_threshold > 0.0 && train.early_stopping_patience.is_none(),
+                "`train.early_stopping_patience` is not set",
             ),
             (
                 "train.activation_offloading",

@@ -25,11 +25,7 @@ const NOT_BUILT: &[&str] = &[
     "data.columns",
     "data.box_units",
     "train.report_to",
-    "train.metric_for_best_model",
     "train.packing",
-    "train.beta",
-    "train.class_weights",
-    "train.l1_coef",
 ];
 
 /// Names that other trainers give to our keys.

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use self::check::MAX_RANK;
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::layers::Layers;
-pub use self::values::{Files, Steps, Targets};
+pub use self::values::{ClassWeights, Files, Steps, Targets};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -192,6 +192,14 @@ pub struct Train {
     pub save_strategy: Strategy,
     pub save_steps: Steps,
     pub save_total_limit: Option<usize>,
+    pub metric_for_best_model: Option<String>,
+    pub greater_is_better: Option<bool>,
+    pub load_best_model_at_end: bool,
+    pub early_stopping_patience: Option<NonZeroUsize>,
+    pub early_stopping_threshold: f64,
+    pub beta: f64,
+    pub class_weights: Option<ClassWeights>,
+    pub l1_coef: f64,
 }
 
 impl Default for Train {
@@ -228,6 +236,14 @@ impl Default for Train {
             save_strategy: Strategy::Steps,
             save_steps: Steps::whole(500),
             save_total_limit: None,
+            metric_for_best_model: None,
+            greater_is_better: None,
+            load_best_model_at_end: false,
+            early_stopping_patience: None,
+            early_stopping_threshold: 0.0,
+            beta: 0.1,
+            class_weights: None,
+            l1_coef: 0.0,
         }
     }
 }

@@ -76,3 +76,16 @@ impl Targets {
         Self::Pattern("all-linear".to_owned())
     }
 }
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected \"balanced\", or a list with a weight for each label")]
+pub enum ClassWeights {
+    Given(Vec<f64>),
+    Named(Balanced),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Balanced {
+    #[serde(rename = "balanced")]
+    Balanced,
+}

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::Example;
+use super::{Example, Extra};
 use crate::kernels::Segment;
-use crate::model::Input;
+use crate::model::{Architecture, Input};
 use crate::random::Key;
 
 /// Micro-batches are joined up to this many tokens: each pass has to expand all the weights.
@@ -15,8 +15,18 @@ const MIN_SHARED_TOKENS: usize = 8;
 #[derive(Debug, Default)]
 pub struct Batch {
     pub input: Input,
-    /// The token that follows each of `input.outputs`.
+    /// For each of `input.outputs`: the token that follows it, or its row's label.
     pub targets: Vec<u32>,
+    pub pairs: Vec<Pair>,
+}
+
+/// Where a pair's targets lie among the batch's.
+#[derive(Debug)]
+pub struct Pair {
+    pub chosen: Range<usize>,
+    /// The rest of the chosen text, where it is wanted, follows its answer up to here.
+    pub others_end: usize,
+    pub rejected: Range<usize>,
 }
 
 pub fn token_count(examples: &[Example], rows: &[usize]) -> usize {
@@ -45,37 +55,116 @@ pub fn micro_batches<'a>(
     join(rows, size, JOIN_TOKENS).flat_map(|group| join(group, 1, max_tokens.unwrap_or(usize::MAX))).collect()
 }
 
+/// A row in a batch: the tokens of its parent segment, and then its own.
+#[derive(Clone)]
+struct Laid {
+    parent: Range<usize>,
+    own: Range<usize>,
+}
+
+impl Laid {
+    /// The batch's token at a position of the row.
+    fn token_at(&self, position: usize) -> u32 {
+        position.checked_sub(self.parent.len()).map_or(self.parent.start + position, |at| self.own.start + at)
+            as u32
+    }
+}
+
+/// Tokens after the last target have no effect on the loss.
+fn needed_len(example: &Example) -> usize {
+    example.targets().next_back().map_or(0, |(at, _)| at + 1)
+}
+
 impl Batch {
     /// `dropout` is the step's key, where any dropout is on. Without it, rows that start alike give
-    /// equal activations there, and that start is computed once.
-    pub fn new(examples: &[Example], rows: &[usize], dropout: Option<Key>) -> Self {
+    /// equal activations there; if the model `can_share`, that start is computed once.
+    pub fn of_texts(examples: &[Example], rows: &[usize], dropout: Option<Key>, can_share: bool) -> Self {
         let mut batch = Self::default();
-        let shared = if dropout.is_none() { shared_start(examples, rows) } else { 0 };
-        if shared > 0 {
-            batch.push(&examples[rows[0]], 0..shared, None);
-        }
+        let shared = if dropout.is_none() && can_share { shared_start(examples, rows) } else { 0 };
+        let parent = batch.lay(&examples[rows[0]], 0..0, shared, None).own;
         for &row in rows {
-            // Tokens after the last target have no effect on the loss.
-            let end = examples[row].targets().next_back().map_or(shared, |(at, _)| at + 1);
-            batch.push(&examples[row], shared..end, dropout.map(|key| key.with(row as u64)));
+            let (example, key) = (&examples[row], dropout.map(|key| key.with(row as u64)));
+            let laid = batch.lay(example, parent.clone(), needed_len(example), key);
+            batch.want(&laid, example.targets());
         }
         batch
     }
 
-    /// What comes before `span` is the batch's first segment.
-    fn push(&mut self, example: &Example, span: Range<usize>, dropout: Option<Key>) {
-        let input = &mut self.input;
-        let place = input.tokens.len()..input.tokens.len() + span.len();
-        for (at, target) in example.targets().filter(|(at, _)| span.contains(at)) {
-            input.outputs.push((place.start + at - span.start) as u32);
-            self.targets.push(target);
+    /// What both sides of a pair start with is computed once. `with_prompts` asks for all of the chosen text.
+    pub fn of_pairs(examples: &[Example], rows: &[usize], with_prompts: bool) -> Self {
+        let mut batch = Self::default();
+        for chosen in rows.iter().map(|row| &examples[*row]) {
+            let rejected = chosen.sides().last().unwrap_or(chosen);
+            let ends = [
+                if with_prompts { chosen.tokens.len() - 1 } else { needed_len(chosen) },
+                needed_len(rejected),
+            ];
+            let common = chosen.tokens.iter().zip(&rejected.tokens).take_while(|(a, b)| a == b).count();
+            let parent = batch.lay(chosen, 0..0, common.min(ends[0]).min(ends[1]), None).own;
+            let sides = [
+                batch.lay(chosen, parent.clone(), ends[0], None),
+                batch.lay(rejected, parent.clone(), ends[1], None),
+            ];
+            // The sides share their start, and so their length as LongRoPE sees it.
+            batch.input.row_lengths[parent.start..]
+                .fill(chosen.tokens.len().max(rejected.tokens.len()) as u32);
+            let answer = batch.want(&sides[0], chosen.targets());
+            let others = chosen.tokens.iter().copied().skip(1).enumerate();
+            let others = others.filter(|(at, _)| with_prompts && chosen.labels[at + 1] == Example::UNTRAINED);
+            let others_end = batch.want(&sides[0], others).end;
+            let rejected = batch.want(&sides[1], rejected.targets());
+            batch.pairs.push(Pair { chosen: answer, others_end, rejected });
         }
+        batch
+    }
+
+    /// An encoder classifies by a row's first token, and a decoder by its last.
+    pub fn to_classify(
+        model: &Architecture,
+        examples: &[Example],
+        rows: &[usize],
+        dropout: Option<Key>,
+    ) -> Self {
+        let mut batch = Self::default();
+        for &row in rows {
+            let (example, len) = (&examples[row], examples[row].tokens.len());
+            let laid = batch.lay(example, 0..0, len, dropout.map(|key| key.with(row as u64)));
+            batch.want(
+                &laid,
+                [(if model.is_encoder() { 0 } else { len - 1 }, example.class().unwrap_or(0))].into_iter(),
+            );
+            if let Extra::Class { token_types, .. } = &example.extra {
+                batch.input.token_types.extend(token_types);
+            }
+            batch.input.token_types.resize(laid.own.end, 0);
+        }
+        batch
+    }
+
+    /// Adds a segment: the row's tokens after those that `parent` holds, up to `end`.
+    fn lay(&mut self, example: &Example, parent: Range<usize>, end: usize, dropout: Option<Key>) -> Laid {
+        let (input, span) = (&mut self.input, parent.len()..end);
+        let own = input.tokens.len()..input.tokens.len() + span.len();
         input.tokens.extend(&example.tokens[span.clone()]);
         input.positions.extend(span.clone().map(|at| at as u32));
+        input.row_lengths.resize(own.end, example.tokens.len() as u32);
         if let Some(key) = dropout {
-            input.dropout_keys.extend(span.clone().map(|at| key.with(at as u64).bits() as u32));
+            input.dropout_keys.extend(span.map(|at| key.with(at as u64).bits() as u32));
         }
-        input.segments.push(Segment { queries: place.clone(), keys: place, parent: 0..span.start });
+        if !own.is_empty() {
+            input.segments.push(Segment { queries: own.clone(), keys: own.clone(), parent: parent.clone() });
+        }
+        Laid { parent, own }
+    }
+
+    /// Asks for the outputs at some positions of a row, and returns where their targets lie.
+    fn want(&mut self, row: &Laid, targets: impl Iterator<Item = (usize, u32)>) -> Range<usize> {
+        let first = self.targets.len();
+        for (position, target) in targets {
+            self.input.outputs.push(row.token_at(position));
+            self.targets.push(target);
+        }
+        first..self.targets.len()
     }
 }
 

@@ -1,27 +1,16 @@
-//! What `config.json` says about a model, and the tensors that follow from it.
+//! The description of a model, and the tensors that follow from it.
 
-use std::num::NonZeroU32;
-use std::path::Path;
-
-use serde::Deserialize;
-use serde_json::{Value, json};
-
+use super::family::{Names, Step};
 use super::rope::Rope;
 use crate::adapter::{Kind, Module};
-use crate::error::{Error, Result};
+use crate::kernels::{Activation, Norm};
 
-pub const EMBEDDING: &str = "model.embed_tokens";
 pub const HEAD: &str = "lm_head";
-pub const FINAL_NORM: &str = "model.norm";
-pub const BLOCK_NORMS: [&str; 2] = ["input_layernorm", "post_attention_layernorm"];
-
-pub fn block_path(index: usize) -> String {
-    format!("model.layers.{index}.")
-}
 
 #[derive(Debug, Clone)]
 pub struct Architecture {
     pub family: String,
+    pub names: &'static Names,
     pub vocabulary: usize,
     pub hidden: usize,
     pub intermediate: usize,
@@ -29,177 +18,196 @@ pub struct Architecture {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    pub causal: bool,
     pub max_positions: Option<usize>,
-    pub norm_epsilon: f32,
-    pub rope: Rope,
-    pub window: Option<usize>,
-    pub attention_bias: bool,
-    pub mlp_bias: bool,
-    pub attention_dropout: f32,
+    /// The row of the table of positions that the first token has.
+    pub first_position: usize,
+    pub token_types: usize,
+    /// A LayerNorm has a bias.
+    pub norm: Norm,
+    /// Gemma stores its norms' weights less 1, and multiplies its embeddings by the root of `hidden`.
+    pub is_gemma: bool,
+    pub activation: Activation,
+    /// None, one, or that of the blocks that see everything and that of those with a window.
+    pub ropes: Vec<Rope>,
+    /// For each block.
+    pub windows: Vec<Option<usize>>,
+    pub attention_scale: f32,
+    pub score_cap: Option<f32>,
+    pub logit_cap: Option<f32>,
+    pub biases: Biases,
+    pub dropout: Dropouts,
     pub tied: bool,
+    /// A classifier's number of labels; `None` for a language model.
+    pub labels: Option<usize>,
 }
 
-#[derive(Deserialize)]
-struct Stored {
-    vocab_size: NonZeroU32,
-    hidden_size: NonZeroU32,
-    intermediate_size: NonZeroU32,
-    num_hidden_layers: NonZeroU32,
-    num_attention_heads: NonZeroU32,
-    num_key_value_heads: Option<NonZeroU32>,
-    head_dim: Option<NonZeroU32>,
-    max_position_embeddings: Option<usize>,
-    rms_norm_eps: Option<f32>,
-    sliding_window: Option<NonZeroU32>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    attention_dropout: Option<f32>,
-    tie_word_embeddings: Option<bool>,
+#[derive(Debug, Clone, Copy)]
+pub struct Biases {
+    pub attention_in: bool,
+    pub attention_out: bool,
+    pub mlp: bool,
 }
 
-/// Far beyond any model, and low enough that a damaged file cannot make us allocate by it.
-const MAX_BLOCKS: usize = 4096;
-const MAX_HEAD_DIM: usize = 4096;
+/// `None` where the family has no dropout.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Dropouts {
+    pub embedding: Option<f32>,
+    pub attention: Option<f32>,
+    /// On the outputs of the attention and of the MLP.
+    pub outputs: [Option<f32>; 2],
+    pub classifier: Option<f32>,
+}
 
-impl Architecture {
-    /// `path` names `config` in errors.
-    pub fn parse(config: &Value, path: &Path) -> Result<Self> {
-        Self::from_config(config).map_err(|error| error.at(path.display()))
+impl Dropouts {
+    pub fn rates(&mut self) -> impl Iterator<Item = &mut f32> {
+        let [after_attention, after_mlp] = &mut self.outputs;
+        [&mut self.embedding, &mut self.attention, after_attention, after_mlp, &mut self.classifier]
+            .into_iter()
+            .flatten()
     }
 
-    fn from_config(config: &Value) -> Result<Self> {
-        let family = config["model_type"].as_str().unwrap_or_default();
-        if !["llama", "mistral"].contains(&family) {
-            let cause = format!("the model family {} is not supported yet", config["model_type"]);
-            return Err(Error::input(cause, "use a model whose `model_type` is `llama` or `mistral`"));
-        }
-        if !config["quantization_config"].is_null() {
-            let hint = "use the original model, in f32, f16 or bf16: it is quantized as it loads";
-            return Err(Error::input("the model is quantized already", hint));
-        }
-        for (key, built) in
-            [("hidden_act", json!("silu")), ("layer_types", Value::Null), ("is_causal", json!(true))]
-        {
-            if !config[key].is_null() && config[key] != built {
-                return Err(unsupported(key, &config[key]));
-            }
-        }
-        let invalid = |cause: &dyn std::fmt::Display| {
-            Error::input(cause, "the file is damaged or incomplete; get it again")
-        };
-        let stored = Stored::deserialize(config).map_err(|cause| invalid(&cause))?;
-        let size = |value: NonZeroU32| value.get() as usize;
-        let (llama, heads) = (family == "llama", size(stored.num_attention_heads));
-        // Mistral's defaults apply where a key is absent, not where it is null.
-        let mistral_default = |key, default| Some(default).filter(|_| !llama && config.get(key).is_none());
-        let architecture = Self {
-            family: family.to_owned(),
-            vocabulary: size(stored.vocab_size),
-            hidden: size(stored.hidden_size),
-            intermediate: size(stored.intermediate_size),
-            blocks: size(stored.num_hidden_layers),
-            heads,
-            kv_heads: stored
-                .num_key_value_heads
-                .map(size)
-                .or(mistral_default("num_key_value_heads", 8))
-                .unwrap_or(heads),
-            head_dim: stored.head_dim.map_or(size(stored.hidden_size) / heads, size),
-            max_positions: stored.max_position_embeddings,
-            norm_epsilon: stored.rms_norm_eps.unwrap_or(1e-6),
-            rope: Rope::parse(config)?,
-            window: stored
-                .sliding_window
-                .filter(|_| !llama)
-                .map(size)
-                .or(mistral_default("sliding_window", 4096)),
-            attention_bias: llama && stored.attention_bias == Some(true),
-            mlp_bias: llama && stored.mlp_bias == Some(true),
-            attention_dropout: stored.attention_dropout.unwrap_or(0.0),
-            tied: stored.tie_word_embeddings == Some(true),
-        };
-        let Self { kv_heads, head_dim, blocks, attention_dropout, .. } = architecture;
-        if heads % kv_heads != 0 || head_dim % 2 != 0 || !(2..=MAX_HEAD_DIM).contains(&head_dim) {
-            return Err(invalid(&format!(
-                "{heads} heads of {head_dim} channels cannot share {kv_heads} key heads"
-            )));
-        }
-        if blocks > MAX_BLOCKS || !(0.0..1.0).contains(&attention_dropout) {
-            return Err(invalid(&"`num_hidden_layers` or `attention_dropout` is out of range"));
-        }
-        Ok(architecture)
+    pub fn is_any_on(mut self) -> bool {
+        self.rates().any(|rate| *rate > 0.0)
+    }
+}
+
+impl Architecture {
+    pub fn path(&self, name: &str) -> String {
+        format!("{}{name}", self.names.root)
+    }
+
+    /// It ends in a dot.
+    pub fn block_path(&self, index: usize) -> String {
+        format!("{}{index}.", self.path(self.names.blocks))
     }
 
     /// The most tokens that a row can have, where positions are learned.
     pub fn position_limit(&self) -> Option<usize> {
-        None
+        self.names.positions.and(self.max_positions)
     }
 
     /// Whether every token sees the whole row. Such a model can only classify.
     pub fn is_encoder(&self) -> bool {
-        false
+        !self.causal
     }
 
-    /// A block's linear layers, in the order of use, and whether each has a bias.
-    pub(super) fn linears(&self, block: usize) -> [(Module, bool); 7] {
-        let (hidden, queries, keys) =
-            (self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim);
-        [
-            ("self_attn.q_proj", [queries, hidden], self.attention_bias),
-            ("self_attn.k_proj", [keys, hidden], self.attention_bias),
-            ("self_attn.v_proj", [keys, hidden], self.attention_bias),
-            ("self_attn.o_proj", [hidden, queries], self.attention_bias),
-            ("mlp.gate_proj", [self.intermediate, hidden], self.mlp_bias),
-            ("mlp.up_proj", [self.intermediate, hidden], self.mlp_bias),
-            ("mlp.down_proj", [hidden, self.intermediate], self.mlp_bias),
-        ]
-        .map(|(name, shape, bias)| {
-            (
-                Module {
-                    path: block_path(block) + name,
-                    shape,
-                    kind: Kind::Quantized,
-                    has_bias: bias,
-                    transposed: false,
-                },
-                bias,
-            )
+    /// Whether the start of a row gives the same activations whatever follows it.
+    pub fn can_share_starts(&self) -> bool {
+        self.causal && self.ropes.iter().all(|rope| rope.long_from().is_none())
+    }
+
+    /// The channels of the queries, the keys and the values.
+    pub(super) fn attention_widths(&self) -> [usize; 3] {
+        [self.heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_dim)
+    }
+
+    pub(super) fn mlp_widths(&self) -> Vec<usize> {
+        vec![self.intermediate; 1 + usize::from(self.names.is_gated)]
+    }
+
+    /// A block's linear layers, in the order of use.
+    pub(super) fn linears(&self, block: usize) -> Vec<Module> {
+        let (names, biases, hidden) = (self.names, self.biases, self.hidden);
+        let module = |name: &str, shape, has_bias| Module {
+            path: self.block_path(block) + name,
+            shape,
+            kind: Kind::Quantized,
+            has_bias,
+            transposed: names.is_transposed,
+        };
+        let from_hidden = |names: &[&str], widths: &[usize], has_bias| -> Vec<Module> {
+            let widths = widths.chunks(widths.len() / names.len()).map(|fused| fused.iter().sum());
+            names.iter().zip(widths).map(|(name, width)| module(name, [width, hidden], has_bias)).collect()
+        };
+        let mut modules = from_hidden(names.attention_in, &self.attention_widths(), biases.attention_in);
+        modules.push(module(names.attention_out, [hidden, self.attention_widths()[0]], biases.attention_out));
+        modules.extend(from_hidden(names.mlp_in, &self.mlp_widths(), biases.mlp));
+        modules.push(module(names.mlp_out, [hidden, self.intermediate], biases.mlp));
+        modules
+    }
+
+    /// The paths and widths of a block's norms.
+    fn norms(&self, block: usize) -> impl Iterator<Item = (String, usize)> {
+        let Names { input_norms, output_norms, sum_norms, head_norms, .. } = self.names;
+        let pairs = [
+            (input_norms, self.hidden),
+            (output_norms, self.hidden),
+            (sum_norms, self.hidden),
+            (head_norms, self.head_dim),
+        ];
+        pairs.into_iter().flat_map(move |(pair, width)| {
+            pair.iter().flatten().map(move |name| (self.block_path(block) + name, width))
         })
     }
 
-    pub fn modules(&self) -> Vec<Module> {
-        let tables = [(EMBEDDING, Kind::Embedding), (HEAD, Kind::LanguageHead)].map(|(path, kind)| Module {
+    /// The path of a classifier's last layer.
+    pub fn label_layer(&self) -> &'static str {
+        let path = |step: &Step| if let Step::Trained(path) = step { Some(*path) } else { None };
+        self.names.classifier.iter().rev().find_map(path).unwrap_or_default()
+    }
+
+    /// The language head, or the layers of the classifier's.
+    pub(super) fn head_modules(&self) -> Vec<Module> {
+        let module = |path: &str, outputs, kind| Module {
             path: path.to_owned(),
-            shape: [self.vocabulary, self.hidden],
+            shape: [outputs, self.hidden],
             kind,
-            has_bias: false,
+            has_bias: self.is_encoder(),
             transposed: false,
-        });
+        };
+        let Some(labels) = self.labels else {
+            return vec![module(HEAD, self.vocabulary, Kind::LanguageHead)];
+        };
+        let layer = |step: &Step| match *step {
+            Step::Frozen(path) => Some(module(path, self.hidden, Kind::Plain)),
+            Step::Trained(path) if path == self.label_layer() => Some(module(path, labels, Kind::Classifier)),
+            Step::Trained(path) => Some(module(path, self.hidden, Kind::Classifier)),
+            _ => None,
+        };
+        self.names.classifier.iter().filter_map(layer).collect()
+    }
+
+    pub fn modules(&self) -> Vec<Module> {
+        let (path, shape) = (self.path(self.names.tokens), [self.vocabulary, self.hidden]);
+        let embedding = Module { path, shape, kind: Kind::Embedding, has_bias: false, transposed: false };
         (0..self.blocks)
             .flat_map(|block| self.linears(block))
-            .map(|(module, _)| module)
-            .chain(tables)
+            .chain([embedding])
+            .chain(self.head_modules())
             .collect()
     }
 
-    /// The name and shape of every tensor, the head's included.
+    /// The name and stored shape of every tensor of the base. A classifier's trained layers are not among them.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let table = |path| (format!("{path}.weight"), vec![self.vocabulary, self.hidden]);
-        let mut tensors = vec![table(EMBEDDING)];
-        for block in 0..self.blocks {
-            tensors.extend(
-                BLOCK_NORMS.map(|norm| (format!("{}{norm}.weight", block_path(block)), vec![self.hidden])),
-            );
-            for (Module { path, shape, .. }, bias) in self.linears(block) {
-                tensors.push((format!("{path}.weight"), shape.to_vec()));
-                tensors.extend(bias.then(|| (format!("{path}.bias"), vec![shape[0]])));
+        let (names, positions) = (self.names, self.first_position + self.max_positions.unwrap_or(0));
+        let tables = [
+            (Some(names.tokens), self.vocabulary),
+            (names.positions, positions),
+            (names.token_types, self.token_types),
+        ];
+        let table = |(name, rows): (Option<&str>, usize)| {
+            Some((self.path(name?) + ".weight", vec![rows, self.hidden]))
+        };
+        let mut tensors: Vec<_> = tables.into_iter().filter_map(table).collect();
+        let mut add = |path: &str, shape: Vec<usize>, bias: Option<usize>| {
+            tensors.push((format!("{path}.weight"), shape));
+            tensors.extend(bias.map(|len| (format!("{path}.bias"), vec![len])));
+        };
+        let outer_norms = [names.embedding_norm, names.final_norm].into_iter().flatten();
+        let norms = (0..self.blocks).flat_map(|block| self.norms(block));
+        for (path, width) in norms.chain(outer_norms.map(|name| (self.path(name), self.hidden))) {
+            add(&path, vec![width], self.norm.centred.then_some(width));
+        }
+        for Module { path, shape: [outputs, inputs], kind, has_bias, transposed } in self.modules() {
+            if ![Kind::Embedding, Kind::Classifier].contains(&kind) {
+                add(
+                    &path,
+                    if transposed { vec![inputs, outputs] } else { vec![outputs, inputs] },
+                    has_bias.then_some(outputs),
+                );
             }
         }
-        tensors.extend([(format!("{FINAL_NORM}.weight"), vec![self.hidden]), table(HEAD)]);
         tensors
     }
-}
-
-pub(super) fn unsupported(key: &str, value: &Value) -> Error {
-    Error::input(format!("`{key}` = {value} is not supported yet"), "use a model without that setting")
 }

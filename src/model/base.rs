@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use super::architecture::{Architecture, HEAD};
-use crate::config::{self, Quant, Recipe};
+use crate::config::{self, Quant, Recipe, Task};
 use crate::error::{Error, Result};
 use crate::files::hub::{CONFIG, ModelFiles};
 use crate::files::tensors::TensorFiles;
@@ -44,8 +44,9 @@ impl Base {
         let path = files.required(CONFIG)?;
         let config = read_json(&path)?;
         let mut architecture = Architecture::parse(&config, &path)?;
-        architecture.attention_dropout =
-            settings.dropout.map_or(architecture.attention_dropout, |rate| rate as f32);
+        if let Some(given) = settings.dropout {
+            architecture.dropout.rates().for_each(|rate| *rate = given as f32);
+        }
         Ok(Self { files, config, architecture, quant: settings.quant, double_quant: settings.double_quant })
     }
 
@@ -65,12 +66,12 @@ impl Base {
 
     /// Downloads the weights if need be, and reads their headers.
     pub fn weights(&self) -> Result<Weights> {
-        let files = TensorFiles::open(&self.shards()?)?;
+        let files = self.tensor_files()?;
         let mut used = self.architecture.tensors();
         let head = format!("{HEAD}.weight");
         used.retain(|(name, _)| *name != head || files.contains(&head) || !self.architecture.tied);
         used.iter().try_for_each(|(name, shape)| files.expect(name, shape).map(drop))?;
-        let is_used = |name: &&str| name.ends_with("inv_freq") || used.iter().any(|(used, _)| used == name);
+        let is_used = |name: &&str| self.is_of_no_use(name) || used.iter().any(|(used, _)| used == name);
         if let Some(name) = files.names().find(|name| !is_used(name)) {
             tracing::warn!("the model has tensors that its config.json gives no use, such as `{name}`");
         }
@@ -79,8 +80,49 @@ impl Base {
 
     /// A tensor as f32, if the model has it in that shape. It downloads the weights if need be.
     pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Option<Vec<f32>>> {
-        let files = TensorFiles::open(&self.shards()?)?;
+        let files = self.tensor_files()?;
         (files.shape(name) == Some(shape)).then(|| files.read_floats(name, shape)).transpose()
+    }
+
+    /// Tensors that files are known to have to spare: tables that are computed here, and other tasks' heads.
+    fn is_of_no_use(&self, name: &str) -> bool {
+        let is_computed = ["inv_freq", "position_ids", ".attn.bias", ".attn.masked_bias"]
+            .iter()
+            .any(|end| name.ends_with(end));
+        let is_a_head = !name.starts_with(self.architecture.names.root) || name.contains(".pooler.");
+        is_computed || (is_a_head && self.architecture.labels.is_some())
+    }
+
+    fn tensor_files(&self) -> Result<TensorFiles> {
+        Ok(TensorFiles::open(&self.shards()?)?.renamed(|name| self.architecture.names.modernize(name)))
+    }
+
+    /// The names of its labels, if it is a classifier already.
+    pub fn classes(&self) -> Option<Vec<String>> {
+        self.config["architectures"][0]
+            .as_str()
+            .filter(|name| name.ends_with("ForSequenceClassification"))?;
+        // transformers leaves out two labels that have no names.
+        let names = &self.config["id2label"];
+        let name = |index: usize| {
+            names[index.to_string()]
+                .as_str()
+                .filter(|name| *name != format!("LABEL_{index}"))
+                .map_or(index.to_string(), str::to_owned)
+        };
+        Some((0..names.as_object().map_or(2, |names| names.len())).map(name).collect())
+    }
+
+    /// Refuses an encoder for any task but classifying.
+    pub fn check_task(&self, recipe: &Recipe) -> Result<()> {
+        if self.architecture.is_encoder() && recipe.train.task != Task::Classify {
+            let cause = format!(
+                "must be \"classify\": a `{}` model is an encoder, and writes no text",
+                self.architecture.family
+            );
+            return Err(recipe.error("train.task", cause, "set it so, or use a decoder"));
+        }
+        Ok(())
     }
 
     fn shards(&self) -> Result<Vec<std::path::PathBuf>> {

@@ -41,18 +41,25 @@ fn parts_of(key: &str, blocks: usize) -> Result<Range<usize>> {
         blocks / 2
     );
     let unknown = || Error::input(format!("`{key}` names no part of the model"), &mend);
-    let name = ["model.", "transformer."].iter().find_map(|prefix| key.strip_prefix(prefix)).unwrap_or(key);
+    let name = ["model.", "bert.", "roberta.", "distilbert.", "transformer.", "encoder."]
+        .iter()
+        .fold(key, |key, prefix| key.strip_prefix(prefix).unwrap_or(key));
     let layers = match name {
         "" => return Ok(0..blocks + OUTER_PARTS),
         "model" | "transformer" => return Ok(0..blocks + 2),
-        "embed" | "embed_tokens" | "wte" => return Ok(0..1),
+        "embed" | "embed_tokens" | "wte" | "embeddings" => return Ok(0..1),
         // These have no weights of their own, or lie with the embedding.
         "rotary_emb" | "rotary_emb_local" | "embed_dropout" | "drop" | "wpe" => return Ok(0..0),
-        "layers" | "h" => return Ok(1..blocks + 1),
+        // And these lie with the classifier.
+        "pooler" | "pre_classifier" | "dropout" => return Ok(0..0),
+        "layers" | "h" | "layer" | "encoder" => return Ok(1..blocks + 1),
         "norm" | "ln_f" => return Ok(blocks + 1..blocks + 2),
         "lm_head" | "score" => return Ok(blocks + 2..blocks + 3),
-        "head" => return Ok(blocks + 1..blocks + 3),
-        _ => name.strip_prefix("layers.").or(name.strip_prefix("h.")).ok_or_else(unknown)?,
+        "head" | "classifier" => return Ok(blocks + 1..blocks + 3),
+        _ => ["layers.", "h.", "layer."]
+            .iter()
+            .find_map(|prefix| name.strip_prefix(prefix))
+            .ok_or_else(unknown)?,
     };
     if let Some((layer, _)) = layers.split_once('.') {
         let hint = format!("a layer stays whole: put `layers.{layer}` on one device");

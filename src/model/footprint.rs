@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use candle_core::DType;
 
-use super::architecture::block_path;
 use super::device_map::{Layout, OUTER_PARTS};
 use super::{Base, Keep};
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, Kind};
 use crate::config::{DeviceName, Quant};
 use crate::ops::{self, Format};
 
@@ -41,9 +40,10 @@ impl Base {
         let stored = if ["dtype", "torch_dtype"].iter().any(is_16_bit) { DType::BF16 } else { DType::F32 };
         let shape = &self.architecture;
         let block: usize = (shape.linears(0).iter())
-            .map(|(module, _)| self.format_under(quant).bytes(module.shape, stored, on_gpu_as))
+            .map(|module| self.format_under(quant).bytes(module.shape, stored, on_gpu_as))
             .sum();
-        let head = Format::Dense.bytes([shape.vocabulary, shape.hidden], stored, on_gpu_as);
+        let frozen = shape.head_modules().into_iter().filter(|module| module.kind != Kind::Classifier);
+        let head: usize = frozen.map(|module| Format::Dense.bytes(module.shape, stored, on_gpu_as)).sum();
         // The embedding is the head, or stays on disk.
         parts
             .map(|part| {
@@ -78,16 +78,17 @@ impl Base {
             // The keys and values of a text that is being generated.
             None => (of_channels(2 * keys), recorded, 8),
         };
-        let trained = |block| work.adapter.map_or(0, |adapter| adapter.weights_under(&block_path(block)));
+        let trained =
+            |block| work.adapter.map_or(0, |adapter| adapter.weights_under(&shape.block_path(block)));
         let adapters =
             blocks.clone().map(trained).sum::<usize>() * (weight_bytes + if element == 2 { 2 } else { 0 });
-        let widest = shape.linears(0).iter().map(|(module, _)| module.shape[0] * module.shape[1]).max();
+        let widest = shape.linears(0).iter().map(|module| module.shape[0] * module.shape[1]).max();
         let expanded =
             if on_gpu_as.is_some() && self.quant != Quant::None { widest.unwrap_or(0) * element } else { 0 };
         let of_blocks =
             if blocks.is_empty() { 0 } else { blocks.len() * kept * in_flight + working + expanded };
         let of_head = ops::head_bytes(work.tokens, [shape.vocabulary, shape.hidden], on_gpu_as);
-        let has_head = parts.contains(&(shape.blocks + 2));
+        let has_head = shape.labels.is_none() && parts.contains(&(shape.blocks + 2));
         self.weight_bytes(parts, self.quant, on_gpu_as)
             + adapters
             + of_blocks

@@ -5,7 +5,6 @@ use super::{Input, Model, Pass};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::kernels::Segment;
-use crate::ops;
 
 /// The endless continuation of a prompt, a token at a time.
 pub struct Generation<'a> {
@@ -13,8 +12,8 @@ pub struct Generation<'a> {
     adapter: Option<&'a Adapter>,
     cache: Cache,
     cached: usize,
-    /// Tokens that the model has not seen yet; never empty.
-    unseen: Vec<u32>,
+    /// The prompt and what has followed. There are more than `cached`.
+    tokens: Vec<u32>,
 }
 
 impl<'a> Generation<'a> {
@@ -26,30 +25,53 @@ impl<'a> Generation<'a> {
             let cause = format!("the prompt has the token id {id}, which is beyond the model's vocabulary");
             return Err(Error::input(cause, "use the tokenizer that belongs to the model"));
         }
-        let cache = Cache(model.blocks.iter().map(|_| Default::default()).collect());
-        Ok(Self { model, adapter, cache, cached: 0, unseen: prompt.to_vec() })
+        Ok(Self { model, adapter, cache: Cache(Vec::new()), cached: 0, tokens: prompt.to_vec() })
+    }
+
+    /// Whether the model has a position for the next token.
+    pub fn has_room(&self) -> bool {
+        self.model.architecture.position_limit().is_none_or(|limit| self.tokens.len() <= limit)
     }
 
     pub fn next_token(&mut self) -> Result<u32> {
-        let (cached, count) = (self.cached, self.unseen.len());
+        let logits = self.next_logits()?;
+        let best =
+            (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
+        self.push(best as u32);
+        Ok(best as u32)
+    }
+
+    /// Goes on with `token`, after [`Self::next_logits`].
+    pub fn push(&mut self, token: u32) {
+        self.cached = self.tokens.len();
+        self.tokens.push(token);
+    }
+
+    pub fn next_logits(&mut self) -> Result<Vec<f32>> {
+        // Where LongRoPE changes its frequencies, all keys change.
+        let changes_rope =
+            self.model.architecture.ropes.iter().any(|rope| rope.long_from() == Some(self.tokens.len()));
+        if self.cached == 0 || changes_rope {
+            (self.cache, self.cached) =
+                (Cache(self.model.blocks.iter().map(|_| Default::default()).collect()), 0);
+        }
+        let (cached, count) = (self.cached, self.tokens.len() - self.cached);
         let input = Input {
-            tokens: self.unseen.clone(),
+            tokens: self.tokens[cached..].to_vec(),
+            row_lengths: vec![self.tokens.len() as u32; count],
             positions: (cached as u32..).take(count).collect(),
             segments: vec![Segment { queries: 0..count, keys: cached..cached + count, parent: 0..cached }],
             outputs: vec![count as u32 - 1],
-            dropout_keys: Vec::new(),
+            ..Input::default()
         };
         let hidden = Pass::new(self.model, self.adapter, &input)?.continuing(&self.cache).infer()?;
-        let logits = hidden.place().run(|| ops::logits(&hidden, &self.model.head))?;
+        let logits = self.model.language_head()?.logits(&hidden)?;
         if logits.iter().any(|logit| !logit.is_finite()) {
             return Err(Error::input(
                 "the model's output is not finite",
                 "check the model's and the adapter's weights",
             ));
         }
-        let best =
-            (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
-        (self.cached, self.unseen) = (cached + count, vec![best as u32]);
-        Ok(best as u32)
+        Ok(logits)
     }
 }

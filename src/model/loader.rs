@@ -2,12 +2,29 @@
 
 use candle_core::{DType, Tensor};
 
-use super::Base;
+use super::{Base, Pass};
+use crate::adapter::{Kind, Module};
 use crate::error::Result;
 use crate::files::tensors::TensorFiles;
-use crate::kernels::Norm;
-use crate::ops::{Format, Normalizer, Place, Value, Weight};
+use crate::ops::{Format, Normalizer, Place, Projection, Value, Weight};
 use crate::random::Key;
+
+/// A frozen linear layer.
+pub(super) struct Linear {
+    pub path: String,
+    weight: Weight,
+    bias: Option<Value>,
+}
+
+impl Linear {
+    /// With its adapter, if it has one.
+    pub fn under<'a>(&'a self, pass: &'a Pass) -> Projection<'a> {
+        let lora = pass.adapter.and_then(|adapter| adapter.layer(&self.path));
+        let dropout =
+            pass.dropout(pass.adapter.map(|adapter| adapter.settings.dropout as f32), &self.path, "");
+        Projection { weight: &self.weight, bias: self.bias.as_ref(), lora, dropout }
+    }
+}
 
 pub(super) struct Loader<'a> {
     pub base: &'a Base,
@@ -31,15 +48,32 @@ impl Loader<'_> {
         Weight::new(&self.place, source, format)
     }
 
-    /// The norm at `path`.
-    pub fn norm(&mut self, path: &str) -> Result<Normalizer> {
-        let norm = Norm { centred: false, epsilon: self.base.architecture.norm_epsilon };
-        Ok(Normalizer { norm, weight: self.vector(&format!("{path}.weight"))?, bias: None })
+    pub fn linear(&mut self, Module { path, kind, has_bias, transposed, .. }: &Module) -> Result<Linear> {
+        let source = self.read(&format!("{path}.weight"))?;
+        let source = if *transposed { source.t()?.contiguous()? } else { source };
+        let weight = Weight::new(
+            &self.place,
+            source,
+            if *kind == Kind::Quantized { self.base.format() } else { Format::Dense },
+        )?;
+        let bias = has_bias.then(|| self.vector(&format!("{path}.bias"), 0.0)).transpose()?;
+        Ok(Linear { path: path.clone(), weight, bias })
     }
 
-    /// As [1, length].
-    pub fn vector(&mut self, name: &str) -> Result<Value> {
-        let values = self.read(name)?.to_dtype(DType::F32)?.to_vec1()?;
+    /// The norm at `path`.
+    pub fn norm(&mut self, path: &str) -> Result<Normalizer> {
+        let (norm, offset) = (self.base.architecture.norm, f64::from(self.base.architecture.is_gemma));
+        let weight = self.vector(&format!("{path}.weight"), offset)?;
+        Ok(Normalizer {
+            norm,
+            weight,
+            bias: norm.centred.then(|| self.vector(&format!("{path}.bias"), 0.0)).transpose()?,
+        })
+    }
+
+    /// Plus `offset`, as [1, length].
+    fn vector(&mut self, name: &str, offset: f64) -> Result<Value> {
+        let values = (self.read(name)?.to_dtype(DType::F32)? + offset)?.to_vec1()?;
         let shape = [1, values.len()];
         Value::from_vec(&self.place, values, shape)
     }

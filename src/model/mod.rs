@@ -5,30 +5,35 @@ mod base;
 mod block;
 mod device_map;
 pub mod devices;
+mod embedding;
+mod family;
 mod footprint;
 mod generate;
+mod head;
 mod loader;
+mod parse;
 mod pass;
 mod pipeline;
 mod placement;
 mod rope;
 
 pub use self::architecture::Architecture;
-use self::architecture::{EMBEDDING, FINAL_NORM, HEAD};
+use self::architecture::HEAD;
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
 use self::block::Block;
+use self::embedding::Embedding;
 pub use self::footprint::Workload;
 pub use self::generate::Generation;
+use self::head::{Head, LanguageHead};
 use self::loader::Loader;
 pub use self::pass::{Input, Keep, Pass};
 pub use self::pipeline::Lane;
 pub use self::placement::{Placement, Seat};
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, Kind};
 use crate::config::{Bytes, Quant, Recipe};
 use crate::error::{Error, Result};
-use crate::files::tensors::TensorFiles;
 use crate::ops::check::{self, Scope};
-use crate::ops::{Format, Normalizer, Place, Value, Weight};
+use crate::ops::{Format, Normalizer, Place};
 use crate::random::Key;
 
 pub struct Model {
@@ -36,11 +41,10 @@ pub struct Model {
     pub placement: Placement,
     /// Tells this model from any other: a hash of its config and of the weights that it holds.
     pub fingerprint: u64,
-    /// The table stays on disk, unless it is also the head, on the same device: a batch needs few of its rows.
-    stored_embedding: Option<TensorFiles>,
+    embedding: Embedding,
     blocks: Vec<Block>,
-    final_norm: Normalizer,
-    pub head: Weight,
+    final_norm: Option<Normalizer>,
+    head: Head,
 }
 
 impl Model {
@@ -74,53 +78,73 @@ impl Model {
     }
 
     pub fn load(base: &Base, placement: &Placement) -> Result<Self> {
-        let (files, count) = (base.weights()?.files, base.architecture.blocks);
+        let (files, shape, count) = (base.weights()?.files, &base.architecture, base.architecture.blocks);
         let tied = !files.contains(&format!("{HEAD}.weight"));
         let fingerprint = Key::new(0).named(&base.config.to_string());
-        let mut loader = Loader { base, place: placement.head().clone(), files: &files, fingerprint };
+        let loader = &mut Loader { base, place: placement.head().clone(), files: &files, fingerprint };
         fn at<T: Send>(
             loader: &mut Loader,
-            (placement, stage): (&Placement, usize),
+            (placement, place): (&Placement, &Place),
             load: impl FnOnce(&mut Loader) -> Result<T> + Send,
         ) -> Result<T> {
-            let place = placement.stage(stage);
             loader.place = place.clone();
             let loaded = place.run(|| load(loader));
             loaded.map_err(|error| {
                 if error.is_out_of_memory() { too_large(loader.base, placement, place) } else { error }
             })
         }
-        let blocks =
-            (0..count).map(|index| at(&mut loader, (placement, index), |loader| Block::load(loader, index)));
+        let stage = |index| (placement, placement.stage(index));
+        let blocks = (0..count).map(|index| at(loader, stage(index), |loader| Block::load(loader, index)));
         let blocks = blocks.collect::<Result<_>>()?;
-        let final_norm = at(&mut loader, (placement, count), |loader| loader.norm(FINAL_NORM))?;
-        let head_path = if tied { EMBEDDING } else { HEAD };
-        let head = at(&mut loader, (placement, count + 1), |loader| loader.matrix(head_path, Format::Dense))?;
+        let norm = |name: Option<&'static str>| {
+            move |loader: &mut Loader| name.map(|name| loader.norm(&shape.path(name))).transpose()
+        };
+        let final_norm = at(loader, stage(count), norm(shape.names.final_norm))?;
+        let embedding_norm =
+            at(loader, (placement, placement.embedding()), norm(shape.names.embedding_norm))?;
+        let head = at(loader, stage(count + 1), |loader| {
+            if shape.labels.is_some() {
+                let frozen = shape.head_modules().into_iter().filter(|module| module.kind == Kind::Plain);
+                return frozen
+                    .map(|module| loader.linear(&module))
+                    .collect::<Result<_>>()
+                    .map(Head::Classifier);
+            }
+            let path = if tied { shape.path(shape.names.tokens) } else { HEAD.to_owned() };
+            Ok(Head::Language(LanguageHead {
+                weight: loader.matrix(&path, Format::Dense)?,
+                cap: shape.logit_cap,
+            }))
+        })?;
+        let (fingerprint, is_head) =
+            (loader.fingerprint.bits(), tied && placement.embedding().is(placement.head()));
+        let embedding = Embedding { files, is_head, norm: embedding_norm };
         Ok(Self {
-            architecture: base.architecture.clone(),
+            architecture: shape.clone(),
             placement: placement.clone(),
-            fingerprint: loader.fingerprint.bits(),
-            stored_embedding: (!tied || !placement.embedding().is(head.place())).then_some(files),
+            fingerprint,
+            embedding,
             blocks,
             final_norm,
             head,
         })
     }
 
+    pub fn language_head(&self) -> Result<&LanguageHead> {
+        match &self.head {
+            Head::Language(head) => Ok(head),
+            Head::Classifier(_) => {
+                Err(Error::input("the model is a classifier, and writes no text", "use `peft predict`"))
+            }
+        }
+    }
+
     /// A copy of `adapter` whose layers lie with their modules.
     pub fn adopt(&self, adapter: &Adapter) -> Result<Adapter> {
-        adapter.placed(|path| self.placement.of_module(path)).map_err(|error| {
+        adapter.placed(|path| self.placement.of_module(&self.architecture, path)).map_err(|error| {
             let size = Bytes(8 * adapter.trained_weights());
             error.at(format!("the adapter and its gradients take {size}"))
         })
-    }
-
-    fn embed(&self, tokens: &[u32]) -> Result<Value> {
-        let Some(files) = &self.stored_embedding else { return self.head.rows(tokens) };
-        Value::activations(
-            self.placement.embedding(),
-            &files.read_rows(&format!("{EMBEDDING}.weight"), tokens)?,
-        )
     }
 }
 

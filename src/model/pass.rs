@@ -1,6 +1,7 @@
 //! One batch's way through the model and back, a stage at a time.
 
 use super::block::{Block, Past};
+use super::head::{self, Head};
 use super::{Lane, Model};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
@@ -13,6 +14,10 @@ use crate::random::Key;
 pub struct Input {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
+    /// For each token, how long its row is.
+    pub row_lengths: Vec<u32>,
+    /// Empty where all are 0.
+    pub token_types: Vec<u32>,
     pub segments: Vec<Segment>,
     /// The tokens whose final hidden states are wanted.
     pub outputs: Vec<u32>,
@@ -37,20 +42,30 @@ pub struct Pass<'a> {
     pub(super) adapter: Option<&'a Adapter>,
     pub(super) input: &'a Input,
     pub(super) cache: Option<&'a Cache>,
-    /// For each of the model's places.
-    rotations: Vec<Rotation>,
+    /// For each of the model's places and ropes.
+    rotations: Vec<Vec<Rotation>>,
+    /// The dropout keys of the input's `outputs`.
+    output_keys: Vec<u32>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(model: &'a Model, adapter: Option<&'a Adapter>, input: &'a Input) -> Result<Self> {
         let shape = &model.architecture;
-        let rotation = |place| shape.rope.rotation(place, shape.head_dim, &input.positions);
-        let rotations = model.placement.places.iter().map(rotation).collect::<Result<_>>()?;
-        Ok(Self { model, adapter, input, cache: None, rotations })
+        let rotations =
+            |place| shape.ropes.iter().map(|rope| rope.rotation(place, shape.head_dim, input)).collect();
+        let rotations = model.placement.places.iter().map(rotations).collect::<Result<_>>()?;
+        let output_keys = input
+            .outputs
+            .iter()
+            .filter_map(|token| input.dropout_keys.get(*token as usize))
+            .copied()
+            .collect();
+        Ok(Self { model, adapter, input, cache: None, rotations, output_keys })
     }
 
-    pub(super) fn rotation_at(&self, stage: usize) -> &Rotation {
-        &self.rotations[self.model.placement.stages()[stage]]
+    pub(super) fn rotation_at(&self, stage: usize, has_window: bool) -> Option<&Rotation> {
+        let rotations = &self.rotations[self.model.placement.stages()[stage]];
+        if has_window { rotations.last() } else { rotations.first() }
     }
 
     /// The input continues the text in `cache`, and is added to it.
@@ -58,19 +73,44 @@ impl<'a> Pass<'a> {
         Self { cache: Some(cache), ..self }
     }
 
-    pub(super) fn dropout(&self, rate: f32, module: &str) -> Option<Dropout<'_>> {
+    /// A module's path and a `role` there name the mask.
+    pub(super) fn dropout(&self, rate: Option<f32>, module: &str, role: &str) -> Option<Dropout<'_>> {
         let token_keys = &self.input.dropout_keys;
-        let module_key = || Key::new(0).named(module).bits() as u32;
-        (rate > 0.0 && !token_keys.is_empty()).then(|| Dropout { rate, token_keys, module_key: module_key() })
+        let rate = rate.filter(|rate| *rate > 0.0 && !token_keys.is_empty())?;
+        Some(Dropout {
+            rate,
+            token_keys,
+            module_key: Key::new(0).named(&[module, role].concat()).bits() as u32,
+        })
     }
 
-    /// The stages are the blocks, and then the final norm of the wanted tokens.
+    /// The same dropout, for a matrix that has only the rows of the input's `outputs`.
+    pub(super) fn for_outputs(&self, dropout: Dropout) -> Dropout<'_> {
+        Dropout { rate: dropout.rate, token_keys: &self.output_keys, module_key: dropout.module_key }
+    }
+
+    /// The stages are the blocks, the final norm of the wanted tokens, and a classifier's head. A language
+    /// head is the objective's to run.
+    fn stages(&self) -> usize {
+        self.model.blocks.len() + 1 + usize::from(matches!(self.model.head, Head::Classifier(_)))
+    }
+
     fn stage<'p>(&'p self, stage: usize, tape: &mut Tape<'p>, x: Var) -> Result<Deferred<'p>> {
-        if let Some(block) = self.model.blocks.get(stage) {
-            return block.forward(tape, self, x);
+        match (self.model.blocks.get(stage), &self.model.head) {
+            (Some(block), _) => block.forward(tape, self, x),
+            (None, Head::Classifier(frozen)) if stage > self.model.blocks.len() => {
+                Ok(head::classify(frozen, tape, self, x)?.into())
+            }
+            (None, _) => {
+                let wanted = ops::select_rows(tape, &x, &self.input.outputs)?;
+                Ok(self
+                    .model
+                    .final_norm
+                    .iter()
+                    .try_fold(wanted, |wanted, norm| ops::normalize(tape, &wanted, norm))?
+                    .into())
+            }
         }
-        let wanted = ops::select_rows(tape, &x, &self.input.outputs)?;
-        Ok(ops::normalize(tape, &wanted, &self.model.final_norm)?.into())
     }
 
     fn place(&self, stage: usize) -> &Place {
@@ -79,6 +119,7 @@ impl<'a> Pass<'a> {
 
     /// Takes `x` to a stage's device, when its turn there has come.
     fn carry(&self, x: Value, stage: usize, backward: bool, lane: &mut Lane) -> Result<Value> {
+        let stage = stage.min(self.model.blocks.len() + 1);
         // It leaves before the turn ends, or it would queue behind the next micro-batch's work.
         let parcel = x.depart(self.place(stage))?;
         lane.reach(stage, backward)?;
@@ -96,13 +137,13 @@ impl<'a> Pass<'a> {
     /// The input of the stage `end`.
     fn run_up_to(&self, end: usize, lane: &mut Lane) -> Result<Value> {
         lane.reach(0, false)?;
-        let x = self.carry(self.model.embed(&self.input.tokens)?, 0, false, lane)?;
+        let x = self.carry(self.model.embedding.forward(self)?, 0, false, lane)?;
         (0..end).try_fold(x, |x, stage| self.carry(self.run(stage, x)?, stage + 1, false, lane))
     }
 
-    /// The final hidden states of the input's `outputs`, on the head's device.
+    /// The final hidden states of the input's `outputs`, or a classifier's logits, on the head's device.
     pub fn infer(&self) -> Result<Value> {
-        self.run_up_to(self.model.blocks.len() + 1, &mut Lane::free())
+        self.run_up_to(self.stages(), &mut Lane::free())
     }
 
     /// As [`Self::infer`], keeping what the backward pass needs.
@@ -111,11 +152,10 @@ impl<'a> Pass<'a> {
         // No gradient is needed before the first block that has an adapter.
         let is_adapted =
             |block: &Block| self.adapter.is_some_and(|adapter| adapter.weights_under(&block.path) > 0);
-        let first =
-            blocks.iter().position(is_adapted).ok_or_else(|| Error::failure("there is nothing to train"))?;
+        let first = blocks.iter().position(is_adapted).unwrap_or(blocks.len() + 1);
         let mut trace = Trace { pass: self, first, saved: Vec::new() };
         let mut x = self.run_up_to(first, lane)?;
-        for stage in first..=blocks.len() {
+        for stage in first..self.stages() {
             // The last block's backward pass comes first, so running it again would save no memory.
             if keep != Keep::Everything && stage + 1 < blocks.len() {
                 let input =

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use super::architecture::block_path;
 use super::device_map::{self, Layout, OUTER_PARTS};
 use super::footprint::{Candidate, Workload};
-use super::{Base, devices};
+use super::{Architecture, Base, devices};
 use crate::config::{Bytes, DeviceMap, DeviceName, Recipe};
 use crate::error::{Error, Result};
 use crate::kernels::cuda;
@@ -100,10 +99,12 @@ impl Placement {
         self.stage(self.stages().len() - 1)
     }
 
-    /// That of its block, or else the head's.
-    pub fn of_module(&self, path: &str) -> &Place {
-        let block = (0..self.parts.len() - OUTER_PARTS).find(|block| path.starts_with(&block_path(*block)));
-        block.map_or(self.head(), |block| self.stage(block))
+    pub(super) fn of_module(&self, shape: &Architecture, path: &str) -> &Place {
+        match (0..shape.blocks).find(|block| path.starts_with(&shape.block_path(*block))) {
+            Some(block) => self.stage(block),
+            None if path == shape.path(shape.names.tokens) => self.embedding(),
+            None => self.head(),
+        }
     }
 
     /// The parts on `place`, numbered as in a [`Layout`].

@@ -4,17 +4,18 @@ use std::f32::consts::TAU;
 
 use serde_json::Value as Json;
 
-use super::architecture::unsupported;
+use super::Input;
+use super::parse::unsupported;
 use crate::error::{Error, Result};
 use crate::ops::{Place, Rotation, Value};
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Rope {
     theta: f32,
     scaling: Scaling,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 enum Scaling {
     Linear {
         factor: f32,
@@ -25,6 +26,13 @@ enum Scaling {
         low: f32,
         high: f32,
         original_length: f32,
+    },
+    /// Each frequency has a divisor for rows of up to `original_length` tokens, and one for longer rows.
+    Long {
+        divisors: [Vec<f32>; 2],
+        original_length: usize,
+        /// What the cosines and sines are multiplied by.
+        amplitude: f32,
     },
 }
 
@@ -52,13 +60,47 @@ impl Rope {
                 high: number("high_freq_factor")?,
                 original_length: number("original_max_position_embeddings")?,
             },
+            Some(kind) if kind == "longrope" => {
+                let list =
+                    |key: &str| serde_json::from_value::<Vec<f32>>(group[key].clone()).unwrap_or_default();
+                // Here the model's own value comes first, as in transformers.
+                let key = "original_max_position_embeddings";
+                let original =
+                    config[key].as_f64().map_or_else(|| number(key), |length| Ok(length as f32))?;
+                let factor = number("factor")
+                    .or_else(|_| number("max_position_embeddings").map(|length| length / original))?;
+                let amplitude =
+                    number("attention_factor").unwrap_or((1.0 + factor.max(1.0).ln() / original.ln()).sqrt());
+                Scaling::Long {
+                    divisors: ["short_factor", "long_factor"].map(list),
+                    original_length: original as usize,
+                    amplitude,
+                }
+            }
             Some(kind) => return Err(unsupported("rope_type", kind)),
         };
         Ok(Self { theta: field("rope_theta").map_or(Ok(10_000.0), |_| number("rope_theta"))?, scaling })
     }
 
-    fn frequencies(&self, head_dim: usize) -> Vec<f32> {
-        let scaled = |frequency: f32| match self.scaling {
+    pub fn fits(&self, head_dim: usize) -> bool {
+        let has_all =
+            |divisors: &Vec<f32>| 2 * divisors.len() == head_dim && divisors.iter().all(|one| *one > 0.0);
+        head_dim.is_multiple_of(2)
+            && !matches!(&self.scaling, Scaling::Long { divisors, .. } if !divisors.iter().all(has_all))
+    }
+
+    /// The length from which a whole row has other frequencies.
+    pub fn long_from(&self) -> Option<usize> {
+        if let Scaling::Long { original_length, .. } = self.scaling {
+            Some(original_length + 1)
+        } else {
+            None
+        }
+    }
+
+    fn frequencies(&self, head_dim: usize, is_long: bool) -> Vec<f32> {
+        let scaled = |frequency: f32, index: usize| match self.scaling {
+            Scaling::Long { ref divisors, .. } => frequency / divisors[usize::from(is_long)][index],
             Scaling::Linear { factor } => frequency / factor,
             Scaling::Llama3 { factor, low, high, original_length } => {
                 let kept = ((original_length * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
@@ -67,17 +109,21 @@ impl Rope {
         };
         (0..head_dim)
             .step_by(2)
-            .map(|i| scaled(self.theta.powf(i as f32 / head_dim as f32).recip()))
+            .map(|i| scaled(self.theta.powf(i as f32 / head_dim as f32).recip(), i / 2))
             .collect()
     }
 
     /// The angles are rounded to f32, as in transformers.
-    pub fn rotation(&self, place: &Place, head_dim: usize, positions: &[u32]) -> Result<Rotation> {
-        let frequencies = self.frequencies(head_dim);
-        let angles =
-            positions.iter().flat_map(|at| frequencies.iter().map(move |frequency| *at as f32 * frequency));
-        let (sin, cos) = angles.map(f32::sin_cos).unzip();
-        let shape = [positions.len(), frequencies.len()];
+    pub fn rotation(&self, place: &Place, head_dim: usize, input: &Input) -> Result<Rotation> {
+        let frequencies = [false, true].map(|is_long| self.frequencies(head_dim, is_long));
+        let amplitude = if let Scaling::Long { amplitude, .. } = self.scaling { amplitude } else { 1.0 };
+        let angles = input.positions.iter().zip(&input.row_lengths).flat_map(|(at, length)| {
+            let is_long = self.long_from().is_some_and(|from| *length as usize >= from);
+            frequencies[usize::from(is_long)].iter().map(move |frequency| *at as f32 * frequency)
+        });
+        let (sin, cos) =
+            angles.map(f32::sin_cos).map(|(sin, cos)| (sin * amplitude, cos * amplitude)).unzip();
+        let shape = [input.positions.len(), head_dim / 2];
         Ok(Rotation { cos: Value::from_vec(place, cos, shape)?, sin: Value::from_vec(place, sin, shape)? })
     }
 }
@@ -93,7 +139,7 @@ mod tests {
         assert!(cases.as_array().unwrap().len() >= 6);
         for case in cases.as_array().unwrap() {
             let want: Vec<f32> = serde_json::from_value(case["inv_freq"].clone()).unwrap();
-            let got = Rope::parse(&case["config"]).unwrap().frequencies(2 * want.len());
+            let got = Rope::parse(&case["config"]).unwrap().frequencies(2 * want.len(), false);
             let ratios: Vec<f32> = got.iter().zip(&want).map(|(got, want)| got / want).collect();
             assert_close(&ratios, &vec![1.0; want.len()], 1e-6);
         }

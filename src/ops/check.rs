@@ -163,7 +163,10 @@ fn rows(place: &Place, scope: Scope) -> Results {
         let (x, keys) = (random(place, 3, [5, cols])?, token_keys(5));
         let dropped = rowwise::drop_out(&x, Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 }))?;
         let mut results = both_ways(place, [5, cols], |tape, x| select_rows(tape, &x, &[4, 0, 4, 2]))?;
-        results.extend([rowwise::add(&x, &dropped)?.to_vec()?, scale_rows(&x, &noise(4, [1, 5]))?.to_vec()?]);
+        results.extend([
+            rowwise::add_values(&x, &dropped)?.to_vec()?,
+            scale_rows(&x, &noise(4, [1, 5]))?.to_vec()?,
+        ]);
         Ok(results)
     })
 }
@@ -311,13 +314,14 @@ fn attention(place: &Place, scope: Scope) -> Results {
 fn head(place: &Place, scope: Scope) -> Results {
     let part = VOCABULARY_PART;
     let more = [(part - 1, 1), (part, 7), (3 * part + 2, 20), (40, TOKEN_PART + 1), (9, GPU_TOKEN_PART + 1)];
-    for_each(scope.pick((part + 1, 13), more), |(vocabulary, tokens)| {
+    let shapes = scope.pick((part + 1, 13), more).into_iter();
+    for_each(shapes.flat_map(|shape| [(shape, None), (shape, Some(3.0))]), |((vocabulary, tokens), cap)| {
         let targets: Vec<u32> =
             (0..tokens).map(|token| (vocabulary - 1 - token * 997 % vocabulary) as u32).collect();
         let (hidden, head) =
             (random(place, 1, [tokens, 24])?, weight(place, [vocabulary, 24], Format::Dense)?);
-        let found = target_log_probs(&hidden, &head, &targets, true)?;
-        let alone = target_log_probs(&hidden, &head, &targets, false)?;
+        let found = target_log_probs(&hidden, (&head, cap), &targets, true)?;
+        let alone = target_log_probs(&hidden, (&head, cap), &targets, false)?;
         [found.values, alone.values].iter().chain(&found.gradients).map(Value::to_vec).collect()
     })
 }

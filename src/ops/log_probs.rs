@@ -5,8 +5,8 @@ use candle_core::{D, DType, Tensor};
 use super::product::{Left, sum};
 use super::value::with_mats;
 use super::weight::RowRange;
-use super::{Form, Operation, Value, Weight};
-use crate::error::Result;
+use super::{Form, Operation, Value, Weight, scale_rows};
+use crate::error::{Error, Result};
 use crate::kernels::cpu::matmul::{self, IntegerRows, Right, Rows, Start, Term};
 use crate::kernels::cpu::rowwise::{RunningSoftmax, absorb_logits};
 use crate::kernels::cpu::{Isa, Mat, MatMut};
@@ -24,8 +24,21 @@ pub struct LogProbs {
     pub values: Value,
     /// Each token's gradient of its value by its hidden state, [tokens, channels]. A loss that is a
     /// function of the values has only to scale these rows.
-    pub gradients: Option<Value>,
+    pub(super) gradients: Option<Value>,
 }
+
+impl LogProbs {
+    /// The gradient, by the hidden states, of the sum of each value times its factor.
+    pub fn gradient(&self, factors: &[f32]) -> Result<Value> {
+        scale_rows(
+            self.gradients.as_ref().ok_or_else(|| Error::failure("the head kept no gradients"))?,
+            factors,
+        )
+    }
+}
+
+/// The matrix, and the cap of its logits: they become `cap × tanh(logit / cap)`.
+type Head<'a> = (&'a Weight, Option<f32>);
 
 /// The memory that [`target_log_probs`] and its caller take, besides the head itself.
 pub fn head_bytes(tokens: usize, [vocabulary, channels]: [usize; 2], on_gpu_as: Option<DType>) -> usize {
@@ -41,22 +54,22 @@ pub fn logits(hidden: &Value, head: &Weight) -> Result<Vec<f32>> {
 
 pub fn target_log_probs(
     hidden: &Value,
-    head: &Weight,
+    (head, cap): Head,
     targets: &[u32],
     with_gradients: bool,
 ) -> Result<LogProbs> {
     let place = hidden.place();
     place.expect_same("the head", head.place())?;
     let (isa, integers) = match place.form(Operation::Head) {
-        Form::Portable => return reference(hidden, head, targets, with_gradients),
-        Form::Gpu(gpu) => return on_gpu(gpu, hidden, head, targets, with_gradients),
+        Form::Portable => return reference(hidden, (head, cap), targets, with_gradients),
+        Form::Gpu(gpu) => return on_gpu(gpu, hidden, (head, cap), targets, with_gradients),
         Form::Cpu { isa, integers } => (*isa, *integers),
     };
     let [tokens, channels] = hidden.shape();
     let logits = Value::scratch(place, [tokens, VOCABULARY_PART])?;
     let gradients = Value::scratch(place, [tokens, if with_gradients { channels } else { 0 }])?;
     let locked = head.lock()?;
-    let fused = Fused { isa, integers, head: &locked.matrix()?, targets };
+    let fused = Fused { isa, integers, head: &locked.matrix()?, cap, targets };
     let values = with_mats([hidden], |[hidden]| {
         logits.write(|logits| gradients.write(|gradients| fused.run(hidden, logits, gradients)))?
     })?;
@@ -67,7 +80,7 @@ pub fn target_log_probs(
 fn on_gpu(
     gpu: &Gpu,
     hidden: &Value,
-    head: &Weight,
+    (head, cap): Head,
     targets: &[u32],
     with_gradients: bool,
 ) -> Result<LogProbs> {
@@ -87,7 +100,7 @@ fn on_gpu(
         let (logits, d_logits) = (top(&logits)?, d_logits.as_ref().map(top).transpose()?);
         gpu.multiply(&logits, false, [(&these(hidden.tensor())?, false), (head.tensor(), true)], 1.0)?;
         let gradient = (d_logits.as_ref(), place.dtype());
-        gpu.target_log_probs(&these(values.tensor())?, gradient, [&logits, &these(&targets)?], magnify)?;
+        gpu.target_log_probs(&these(values.tensor())?, gradient, [&logits, &these(&targets)?], magnify, cap)?;
         if let (Some(d_logits), Some(gradients)) = (d_logits, &gradients) {
             let factors = [(&d_logits, false), (head.tensor(), false)];
             gpu.multiply(&these(gradients.tensor())?, false, factors, magnify.recip())?;
@@ -100,6 +113,7 @@ struct Fused<'a> {
     isa: Isa,
     integers: bool,
     head: &'a dyn Rows,
+    cap: Option<f32>,
     targets: &'a [u32],
 }
 
@@ -113,7 +127,7 @@ impl Fused<'_> {
             matmul::multiply(isa, out, start, &[Term { left, right, scale: 1.0 }]);
         };
         let mut states: Vec<_> =
-            self.targets.iter().map(|target| RunningSoftmax::new(*target as usize)).collect();
+            self.targets.iter().map(|target| RunningSoftmax::new(*target as usize, self.cap)).collect();
         let rounded_hidden = round(hidden);
         gradients.fill(0.0);
         for first in (0..vocabulary).step_by(VOCABULARY_PART) {
@@ -149,14 +163,17 @@ impl Fused<'_> {
     }
 }
 
-fn reference(hidden: &Value, head: &Weight, targets: &[u32], with_gradients: bool) -> Result<LogProbs> {
+fn reference(hidden: &Value, (head, cap): Head, targets: &[u32], with_gradients: bool) -> Result<LogProbs> {
     let head = head.expand()?;
     let (mut values, mut gradients) = (Vec::new(), Vec::new());
     for (index, targets) in targets.chunks(TOKEN_PART).enumerate() {
         let states = hidden.tensor().narrow(0, index * TOKEN_PART, targets.len())?.to_dtype(DType::F32)?;
         // Starting the graph at the logits spares autograd the head's own gradient.
         let logits = candle_core::Var::from_tensor(&states.matmul(&head.t()?)?)?;
-        let shifted = logits.broadcast_sub(&logits.max_keepdim(D::Minus1)?.detach())?;
+        let capped = cap
+            .map(f64::from)
+            .map_or(Ok(logits.as_tensor().clone()), |cap| (logits.as_tensor() / cap)?.tanh()? * cap)?;
+        let shifted = capped.broadcast_sub(&capped.max_keepdim(D::Minus1)?.detach())?;
         let chosen = shifted.gather(&Tensor::new(targets, head.device())?.unsqueeze(1)?, 1)?;
         let log_probs = (chosen - shifted.exp()?.sum_keepdim(D::Minus1)?.log()?)?;
         values.push(log_probs.detach());

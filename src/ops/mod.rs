@@ -4,6 +4,7 @@
 //! fused forms with a backward pass written by hand. `check` holds the fused forms to the portable one.
 
 mod adamw;
+mod arrange;
 mod attention;
 pub mod check;
 mod dense;
@@ -25,13 +26,14 @@ mod value;
 mod weight;
 
 pub use adamw::AdamW;
+pub use arrange::{Squash, reshape, split_columns, squash};
 pub use attention::attend;
 pub use dense::{Dense, dense};
-pub use log_probs::{head_bytes, logits, target_log_probs};
+pub use log_probs::{LogProbs, head_bytes, logits, target_log_probs};
 pub use place::{Form, Operation, Place};
 pub use project::{Lora, Projection, project, project_onto};
 pub use ring::Ring;
-pub use rowwise::{Normalizer, Rotation, activate, normalize, rotate, scale_rows, select_rows};
+pub use rowwise::{Normalizer, Rotation, activate, add, dropout, normalize, rotate, scale_rows, select_rows};
 pub use tape::{Deferred, Recording, Tape, Var};
 pub use transfer::Parcel;
 pub use value::{Parameter, Value};

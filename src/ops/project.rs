@@ -2,7 +2,7 @@
 
 use super::portable::try_map;
 use super::product::{Left, accumulate, sum, sum_with_bias};
-use super::rowwise::{add, drop_out};
+use super::rowwise::{add_values, drop_out};
 use super::{Deferred, Parameter, Tape, Value, Var, Weight};
 use crate::error::Result;
 use crate::kernels::Dropout;
@@ -108,7 +108,7 @@ fn backward(x: &Var, layers: &[Started], d_outs: &[Value]) -> Result<Option<Valu
             // The mask comes after the product, which therefore cannot join the sum below.
             let share =
                 drop_out(&sum(None, &[Left::new(&d_reduced).times(lora.a.operand())])?, layer.dropout)?;
-            dropped = Some(dropped.map_or(Ok(share.clone()), |earlier| add(&earlier, &share))?);
+            dropped = Some(dropped.map_or(Ok(share.clone()), |earlier| add_values(&earlier, &share))?);
         }
     }
     if x.slot.is_none() {

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::kernels::cpu::rowwise as cpu;
 use crate::kernels::{Activation, Dropout, Norm};
 
-pub(super) fn add(a: &Value, b: &Value) -> Result<Value> {
+pub(super) fn add_values(a: &Value, b: &Value) -> Result<Value> {
     match shared_place("add", [a, b])?.form(Operation::Rows) {
         Form::Portable => portable::forward([a, b], |[a, b]| a + b),
         Form::Cpu { isa, .. } => compute([a, b], |out, [a, b]| cpu::add(*isa, out, a, b)),
@@ -29,6 +29,17 @@ pub(super) fn drop_out(x: &Value, dropout: Option<Dropout>) -> Result<Value> {
         Form::Cpu { isa, .. } => compute([x], |out, [x]| cpu::dropout(*isa, out, x, dropout)),
         Form::Gpu(gpu) => launch(x, |out| gpu.dropout(out, x.tensor(), dropout)),
     }
+}
+
+pub fn add(tape: &mut Tape, a: &Var, b: &Var) -> Result<Var> {
+    Ok(tape.output([a, b], add_values(&a.value, &b.value)?, |dy| Ok([dy.clone(), dy])))
+}
+
+pub fn dropout<'a>(tape: &mut Tape<'a>, x: Var, dropout: Option<Dropout<'a>>) -> Result<Var> {
+    if dropout.is_none() {
+        return Ok(x);
+    }
+    Ok(tape.output([&x], drop_out(&x.value, dropout)?, move |dy| Ok([drop_out(&dy, dropout)?])))
 }
 
 /// Multiplies each row by its factor.

@@ -2,7 +2,7 @@
 
 use super::Value;
 use super::portable::try_map;
-use super::rowwise::add;
+use super::rowwise::add_values;
 use crate::error::{Error, Result};
 
 /// The slot of a value's gradient; `None` where nothing trained depends on it.
@@ -100,7 +100,7 @@ impl<'a> Tape<'a> {
             for (slot, gradient) in inputs.into_iter().zip(found) {
                 let (Some(slot), Some(gradient)) = (slot, gradient) else { continue };
                 gradients[slot] = Some(match gradients[slot].take() {
-                    Some(earlier) => add(&earlier, &gradient)?,
+                    Some(earlier) => add_values(&earlier, &gradient)?,
                     None => gradient,
                 });
             }

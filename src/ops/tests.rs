@@ -144,7 +144,7 @@ fn mixing_places_is_an_error() {
     let errors = [
         Tape::run(x.clone(), |tape, x| Ok(normalize(tape, &x, &norm)?.into())).err(),
         Tape::run(x.clone(), |tape, x| project_onto(tape, &x, layer, &x)).err(),
-        target_log_probs(&x, &weight, &[0, 1], false).err(),
+        target_log_probs(&x, (&weight, None), &[0, 1], false).err(),
     ];
     for error in errors {
         assert!(error.unwrap().to_string().contains("mixes values on cpu:0 and on cpu:1"));

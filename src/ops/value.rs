@@ -105,6 +105,10 @@ impl Value {
         }
     }
 
+    pub(super) fn reshaped(&self, shape: [usize; 2]) -> Result<Self> {
+        Ok(Self { tensor: self.tensor.reshape(&shape)?, lease: self.lease.clone() })
+    }
+
     /// Its rows, followed by those of `more`.
     pub fn extended(&self, more: &Self) -> Result<Self> {
         let place = shared_place("extend", [self, more])?;
@@ -196,6 +200,13 @@ impl Parameter {
 
     pub fn len(&self) -> usize {
         self.value.tensor.elem_count()
+    }
+
+    /// Adds `scale` times the gradient of the sum of the weights' magnitudes, and returns that sum.
+    pub fn add_l1_gradient(&self, scale: f64) -> Result<f64> {
+        let weights = self.value.tensor();
+        self.gradient.assign(&((weights.sign()? * scale)? + self.gradient.tensor())?)?;
+        Ok(weights.abs()?.sum(1)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum())
     }
 
     pub fn clear_gradient(&self) -> Result<()> {

@@ -6,9 +6,9 @@ use serde_json::json;
 
 use super::Job;
 use crate::adapter::{self, Adapter};
-use crate::config::{Layers, Quant, Recipe};
+use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::tokenizer::TOKENIZER_FILE;
-use crate::data::{Prompting, Tokenizer};
+use crate::data::{Loader, Prompting, Tokenizer};
 use crate::error::{Error, Result};
 use crate::files::hub::{self, ModelFiles};
 use crate::files::{self, read_json};
@@ -16,10 +16,11 @@ use crate::model::Base;
 
 pub const RECIPE_FILE: &str = "recipe.toml";
 pub const PROMPTING_FILE: &str = "prompting.json";
+pub const LABELS_FILE: &str = "labels.json";
 const CARD_FILE: &str = "README.md";
 /// What it holds besides the tokenizer's files.
-pub const FILES: [&str; 5] =
-    [adapter::CONFIG_FILE, adapter::WEIGHTS_FILE, RECIPE_FILE, PROMPTING_FILE, CARD_FILE];
+pub const FILES: [&str; 6] =
+    [adapter::CONFIG_FILE, adapter::WEIGHTS_FILE, RECIPE_FILE, PROMPTING_FILE, LABELS_FILE, CARD_FILE];
 
 pub(super) fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
     files::write(&folder.join(RECIPE_FILE), job.recipe.to_toml()?)
@@ -30,6 +31,9 @@ pub(super) fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
     write_recipe(job, folder)?;
     job.tokenizer.save(folder, job.train.prompting.chat)?;
     files::write_json(&folder.join(PROMPTING_FILE), &job.train.prompting)?;
+    if !job.train.classes.is_empty() {
+        files::write_json(&folder.join(LABELS_FILE), &job.train.classes)?;
+    }
     files::write(&folder.join(CARD_FILE), card(job, adapter))?;
     adapter.save(folder, &job.base.files.name(), job.base.files.commit())
 }
@@ -46,10 +50,27 @@ fn card(job: &Job, adapter: &Adapter) -> String {
     };
     // The Hub rejects a card whose `base_model` is not one of its ids.
     let base_model = job.base.files.commit().map_or(String::new(), |_| format!("base_model: {base}\n"));
+    let (pipeline, command, class, labels) = match &job.train.classes[..] {
+        [] => (
+            "text-generation",
+            r#"generate --from . --prompt "Hello""#,
+            "AutoModelForCausalLM",
+            String::new(),
+        ),
+        classes => {
+            let labels = format!(", id2label=dict(enumerate({}))", json!(classes));
+            (
+                "text-classification",
+                "predict --from . --input rows.jsonl",
+                "AutoModelForSequenceClassification",
+                labels,
+            )
+        }
+    };
     format!(
         r#"---
 {base_model}library_name: peft
-pipeline_tag: text-generation
+pipeline_tag: {pipeline}
 tags:
 - lora
 ---
@@ -62,15 +83,16 @@ Rank {rank}, alpha {alpha}, {weights} weights. It was trained on {rows} rows, wi
 From this folder:
 
 ```sh
-peft generate --from . --prompt "Hello"
+peft {command}
 peft merge --from . --output merged
 ```
 
 ```python
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import {class}, AutoTokenizer
 
-model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base}), ".")
+base = {class}.from_pretrained({base}{labels})
+model = PeftModel.from_pretrained(base, ".")
 tokenizer = AutoTokenizer.from_pretrained(".")
 ```
 "#,
@@ -81,13 +103,41 @@ tokenizer = AutoTokenizer.from_pretrained(".")
     )
 }
 
+/// The names of the labels of the adapter in `folder`, if it is a classifier. PEFT stores none.
+fn classes_of(folder: &Path, base: &Base) -> Result<Option<Vec<String>>> {
+    let Some(count) = Adapter::label_count(folder, base.architecture.label_layer())? else { return Ok(None) };
+    let path = folder.join(LABELS_FILE);
+    let names = if path.is_file() {
+        Some(read_json::<Vec<String>>(&path)?)
+    } else {
+        base.classes().filter(|names| names.len() == count)
+    };
+    match names.unwrap_or_else(|| (0..count).map(|index| index.to_string()).collect()) {
+        names if names.len() == count => Ok(Some(names)),
+        _ => Err(files::damaged(&path, format!("the classifier has {count} labels"))),
+    }
+}
+
+/// Reads a run's data. A classifier that starts from another keeps that one's named labels.
+pub fn loader<'a>(recipe: &'a Recipe, base: &'a Base, tokenizer: &'a Tokenizer) -> Result<Loader<'a>> {
+    let loader = Loader::new(recipe, tokenizer, &base.architecture)?;
+    let stored = recipe.lora.init_from.as_ref().map(|folder| folder.join(LABELS_FILE));
+    match stored.filter(|path| recipe.train.task == Task::Classify && path.is_file()) {
+        Some(path) => Ok(loader.with_classes(read_json(&path)?)),
+        None => Ok(loader),
+    }
+}
+
 /// What `--from` names: an adapter of ours or of PEFT's, or a whole model.
 pub struct Bundle {
     pub recipe: Recipe,
     pub base: Base,
     pub tokenizer: Tokenizer,
     pub adapter: Option<Adapter>,
+    is_model: bool,
     pub prompting: Prompting,
+    /// The names of a classifier's labels.
+    pub classes: Vec<String>,
 }
 
 impl Bundle {
@@ -119,24 +169,53 @@ impl Bundle {
         let recipe = recipe.then(own).then(overrides).resolve()?;
         recipe.check_model()?;
 
-        let base = Base::open(&recipe)?;
+        let mut base = Base::open(&recipe)?;
+        let classes = if is_model { base.classes() } else { classes_of(folder, &base)? }.unwrap_or_default();
+        base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
+        if base.architecture.is_encoder() && classes.is_empty() {
+            let cause = format!("{} is an encoder with no classifier", folder.display());
+            return Err(Error::input(cause, "train one, with `train.task = \"classify\"`"));
+        }
         let own_files =
             has(TOKENIZER_FILE).then(|| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
         let tokenizer =
             Tokenizer::load(own_files.as_ref().unwrap_or(&base.files), recipe.data.chat_template.as_deref())?;
-        let adapter = (!is_model).then(|| Adapter::load(folder, &base.architecture.modules())).transpose()?;
+        let adapter = (!is_model)
+            .then(|| Adapter::load(folder, &base.architecture.modules()))
+            .or_else(|| {
+                let head = || {
+                    Adapter::of_classifier(&base.architecture.modules(), &|name, shape| {
+                        base.floats(name, shape)
+                    })
+                };
+                (!classes.is_empty()).then(head)
+            })
+            .transpose()?;
         let stored: Option<PathBuf> = has(PROMPTING_FILE).then(|| folder.join(PROMPTING_FILE));
         let prompting = stored
             .map_or(Ok(Prompting { chat: tokenizer.has_chat_template, system: None }), |path| {
                 read_json(&path)
             })?;
-        Ok(Self { recipe, base, tokenizer, adapter, prompting })
+        Ok(Self { recipe, base, tokenizer, adapter, is_model, prompting, classes })
+    }
+
+    /// For predicting: with the run's own settings for reading rows, under `overrides`.
+    pub fn open_with_data(folder: &Path, overrides: Layers) -> Result<Self> {
+        let mut layers = Layers::default();
+        if folder.join(RECIPE_FILE).is_file() {
+            layers.file(&folder.join(RECIPE_FILE), "")?;
+            layers.retain(|key| key.starts_with("data.") || key == "train.per_device_eval_batch_size");
+        }
+        let mut bundle = Self::open(folder, layers, overrides)?;
+        bundle.recipe.train.task = Task::Classify;
+        Ok(bundle)
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {
         let cause = || format!("{} is a whole model, not an adapter", self.base.files.name());
         self.adapter
             .as_ref()
+            .filter(|_| !self.is_model)
             .ok_or_else(|| Error::input(cause(), "give the folder of a run or of a checkpoint"))
     }
 }

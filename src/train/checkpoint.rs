@@ -35,6 +35,7 @@ const FREE_KEYS: &[&str] = &[
     "model.revision",
     "train.activation_offloading",
     "train.data_parallel",
+    "train.early_stopping_",
     "train.eval_",
     "train.gradient_accumulation_steps",
     "train.gradient_checkpointing",
@@ -81,6 +82,10 @@ fn checksums(folder: &Path) -> Result<BTreeMap<String, String>> {
     [adapter::WEIGHTS_FILE, OPTIMIZER_FILE].into_iter().map(entry).collect()
 }
 
+pub fn folder_of(run: &Path, step: usize) -> PathBuf {
+    run.join(format!("{PREFIX}{step}"))
+}
+
 /// The checkpoints in a run's folder, oldest first.
 pub fn list(run: &Path) -> Vec<(usize, PathBuf)> {
     let step = |path: &Path| path.file_name()?.to_str()?.strip_prefix(PREFIX)?.parse().ok();
@@ -92,9 +97,9 @@ pub fn list(run: &Path) -> Vec<(usize, PathBuf)> {
 
 /// Old checkpoints go only after the new one is whole.
 pub fn save(replica: &Replica, optimizer: &mut Optimizer, progress: &Progress) -> Result<PathBuf> {
-    let Replica { job, model, adapter } = replica;
+    let Replica { job, model, adapter, .. } = replica;
     let settings = &job.recipe.train;
-    let folder = settings.output_dir.join(format!("{PREFIX}{}", progress.step));
+    let folder = folder_of(&settings.output_dir, progress.step);
     // Only a damaged checkpoint, which resuming passed over, can be in the way.
     files::remove(&folder)?;
     files::write_folder(&folder, |folder| {
@@ -114,6 +119,9 @@ pub fn save(replica: &Replica, optimizer: &mut Optimizer, progress: &Progress) -
         list(&settings.output_dir).into_iter().rev().filter(|(step, _)| *step <= progress.step);
     newest_first
         .skip(settings.save_total_limit.unwrap_or(usize::MAX))
+        .filter(|(step, _)| {
+            !settings.load_best_model_at_end || progress.best.as_ref().is_none_or(|best| best.step != *step)
+        })
         .try_for_each(|(_, old)| files::remove(&old))?;
     Ok(folder)
 }

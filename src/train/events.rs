@@ -4,11 +4,11 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::Evaluation;
+use super::objective::{Evaluation, Metrics};
 use crate::error::Result;
 
 /// A line of `metrics.jsonl`.
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct StepReport {
     pub step: usize,
     pub loss: f64,
@@ -18,6 +18,9 @@ pub struct StepReport {
     pub epoch: f64,
     pub tokens: u64,
     pub seconds: f64,
+    /// The task's own.
+    #[serde(flatten)]
+    pub metrics: Metrics,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -35,6 +38,7 @@ pub enum Event<'a> {
         evaluation: &'a Evaluation,
     },
     Saved(&'a Path),
+    StoppedEarly,
 }
 
 pub trait Listener {

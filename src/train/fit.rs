@@ -5,10 +5,26 @@ use std::cmp::Reverse;
 use super::gradients::{Method, Share};
 use super::trainer::Trainer;
 use crate::config::{Bytes, Quant};
-use crate::data::{Example, token_count};
+use crate::data::{Example, Extra, token_count};
 use crate::error::{Error, Result};
 use crate::model::Keep;
 use crate::ops::Place;
+
+/// The first `len` tokens of each side of a row, with as many of them trained as can be.
+fn cut_to(row: &Example, len: usize) -> Example {
+    let mut cut = row.clone();
+    cut.tokens.truncate(len);
+    match &mut cut.extra {
+        Extra::Nothing => {}
+        Extra::Rejected(rejected) => **rejected = cut_to(rejected, len),
+        Extra::Class { token_types, page, .. } => {
+            token_types.truncate(len);
+            page.iter_mut().for_each(|page| page.boxes.truncate(len));
+            return cut;
+        }
+    }
+    Example { labels: cut.tokens.clone(), ..cut }
+}
 
 impl Trainer<'_> {
     fn places(&self) -> &[Place] {
@@ -22,7 +38,7 @@ impl Trainer<'_> {
         }
         let (examples, settings) = (&self.replica.job.train.examples, &self.replica.job.recipe.train);
         let mut rows: Vec<usize> = (0..examples.len()).collect();
-        rows.sort_by_key(|row| Reverse(examples[*row].tokens.len()));
+        rows.sort_by_key(|row| Reverse(examples[*row].token_count()));
         rows.truncate(settings.rows_a_step() / self.team.size());
         loop {
             match self.try_out(examples, &self.largest_batches(&rows), self.method) {
@@ -43,7 +59,7 @@ impl Trainer<'_> {
     fn try_out(&self, examples: &[Example], batches: &[&[usize]], method: Method) -> Result<()> {
         let outcome = self
             .replica
-            .accumulate_gradients(&Share { step: 0, examples, batches, gradient_scale: 1.0 }, method);
+            .accumulate_gradients(&Share { step: 0, examples, batches, scales: [1.0; 2] }, method);
         self.optimizer.clear_gradients().and(outcome.map(drop))
     }
 
@@ -75,17 +91,10 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// What the first `len` tokens of `row` take on each device, if they fit with all of them trained.
+    /// What the first `len` tokens of `row` take on each device, if they fit.
     fn measure(&self, row: &Example, len: usize, keep: Keep) -> Result<Option<Vec<usize>>> {
-        let tokens = row.tokens[..len].to_vec();
         self.replica.model.placement.settle();
-        let cut = Example {
-            location: row.location.clone(),
-            labels: tokens.clone(),
-            tokens,
-            extra: Default::default(),
-        };
-        match self.try_out(&[cut], &[&[0]], Method { keep, ..self.method }) {
+        match self.try_out(&[cut_to(row, len)], &[&[0]], Method { keep, ..self.method }) {
             Err(error) if error.is_out_of_memory() => Ok(None),
             outcome => outcome.map(|()| Some(self.places().iter().map(Place::peak_bytes_in_use).collect())),
         }
@@ -93,7 +102,11 @@ impl Trainer<'_> {
 
     /// Finds by trial a length that fits. Memory is linear in the length, which gives the rest.
     fn explain_shortage(&self, row: &Example) -> Result<Error> {
-        let (job, len, keep) = (self.replica.job, row.tokens.len(), self.method.keep);
+        let (job, len, keep) = (
+            self.replica.job,
+            row.sides().map(|side| side.tokens.len()).max().unwrap_or(0),
+            self.method.keep,
+        );
         let (mut fits_up_to, mut too_long, mut fitting) = (1, len, None);
         while too_long - fits_up_to > (too_long / 8).max(1) {
             let middle = fits_up_to.midpoint(too_long);

@@ -1,10 +1,10 @@
 //! One step's passes through the model, which leave its gradients in the adapter.
 
 use super::Replica;
-use crate::data::{Batch, Example, micro_batches, token_count};
+use super::objective::{Pending, Scorer, Tally, Weights};
+use crate::data::{Example, micro_batches, token_count};
 use crate::error::{Error, Result};
 use crate::model::{Keep, Pass};
-use crate::ops::Value;
 use crate::random::Key;
 
 /// With this many micro-batches for each device of a pipeline, filling and draining it costs under a fifth.
@@ -27,8 +27,8 @@ pub struct Share<'a> {
     pub step: usize,
     pub examples: &'a [Example],
     pub batches: &'a [&'a [usize]],
-    /// What the summed loss is multiplied by for its gradient.
-    pub gradient_scale: f64,
+    /// What the loss's sums are multiplied by for its gradient.
+    pub scales: Weights,
 }
 
 impl Replica<'_> {
@@ -44,18 +44,17 @@ impl Replica<'_> {
         micro_batches(examples, rows, size, method.max_tokens.into_iter().chain(for_overlap).min())
     }
 
-    /// Adds to the adapter's gradients. Returns each micro-batch's scores, without waiting for the device.
-    pub(super) fn accumulate_gradients(&self, share: &Share, method: Method) -> Result<Vec<Value>> {
-        let (Self { job, model, adapter }, Share { step, examples, batches, gradient_scale }) = (self, share);
-        let has_dropout = adapter.settings.dropout > 0.0 || model.architecture.attention_dropout > 0.0;
+    /// Adds to the adapter's gradients. Returns each micro-batch's tally.
+    pub(super) fn accumulate_gradients(&self, share: &Share, method: Method) -> Result<Vec<Pending>> {
+        let (Self { job, model, adapter, .. }, Share { step, examples, batches, scales }) = (self, share);
+        let has_dropout = adapter.settings.dropout > 0.0 || model.architecture.dropout.is_any_on();
         let dropout =
             has_dropout.then(|| Key::new(job.recipe.train.seed).named("dropout").with(*step as u64));
         model.placement.overlap(batches.len(), method.depth, |index, lane| {
-            let batch = Batch::new(examples, batches[index], dropout);
+            let batch = job.objective.batch(&model.architecture, examples, batches[index], dropout);
             let pass = Pass::new(model, Some(adapter), &batch.input)?;
             let (hidden, trace) = pass.trace(method.keep, lane)?;
-            let (scores, gradient) =
-                job.objective().score(model, &batch, hidden, Some(*gradient_scale as f32))?;
+            let (scores, gradient) = job.objective.score(&self.scorer(), &batch, hidden, Some(*scales))?;
             trace
                 .backward(gradient.ok_or_else(|| Error::failure("the objective gave no gradient"))?, lane)?;
             model.placement.trim();
@@ -63,8 +62,34 @@ impl Replica<'_> {
         })
     }
 
-    /// The summed loss. It waits for the device.
-    pub(super) fn read_loss(&self, scores: &[Value]) -> Result<f64> {
-        scores.iter().map(|scores| Ok(self.job.objective().loss(&scores.to_vec()?))).sum()
+    pub(super) fn scorer(&self) -> Scorer<'_> {
+        let (adapter, reference) = (Some(&self.adapter), self.reference.as_ref());
+        Scorer { objective: &*self.job.objective, model: self.model, adapter, reference }
     }
+
+    /// `factor` over the totals of the weights of a whole step's `rows`.
+    pub(super) fn scales(&self, rows: &[usize], factor: f64) -> Weights {
+        let weights = rows.iter().map(|row| self.job.objective.weights(&self.job.train.examples[*row]));
+        let totals =
+            weights.fold([0.0; 2], |totals, weights| [totals[0] + weights[0], totals[1] + weights[1]]);
+        totals.map(|total| if total > 0.0 { factor / total } else { 0.0 })
+    }
+
+    /// Adds `scale` times the gradient of the L1 penalty, and returns the penalty.
+    pub(super) fn penalize(&self, scale: f64) -> Result<f64> {
+        let coefficient = self.job.recipe.train.l1_coef;
+        let weights = self
+            .adapter
+            .parameters()
+            .into_iter()
+            .filter(|(name, _)| coefficient > 0.0 && !name.ends_with(".bias"));
+        weights.map(|(_, parameter)| Ok(coefficient * parameter.add_l1_gradient(coefficient * scale)?)).sum()
+    }
+}
+
+/// It waits for the device.
+pub(super) fn read_all(pending: Vec<Pending>) -> Result<Tally> {
+    let mut total = Tally::default();
+    pending.into_iter().try_for_each(|read| read().map(|tally| total.add(tally.0)))?;
+    Ok(total)
 }

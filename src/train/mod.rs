@@ -1,5 +1,6 @@
 //! A training run: its checks, its one loop, and what it leaves.
 
+mod best;
 pub mod bundle;
 mod checkpoint;
 mod events;
@@ -20,7 +21,8 @@ use serde_json::json;
 
 use self::checkpoint::Checkpoint;
 pub use self::events::{Event, Listener, StepReport};
-pub use self::objective::{Evaluation, NextToken, Objective, evaluate};
+use self::objective::Objective;
+pub use self::objective::{Scorer, in_fitting_batches, objective_of, probabilities};
 pub use self::replica::{Outcome, Replica, peak_memory_bytes, train};
 use self::schedule::Schedule;
 use self::team::Ranks;
@@ -29,6 +31,7 @@ use crate::config::{DeviceMap, Recipe, Replicas, Task};
 use crate::data::{Dataset, Loader, Tokenizer};
 use crate::error::Result;
 use crate::model::{Base, Keep, Placement, Seat, Workload, devices};
+use crate::ops::Place;
 use crate::random::Key;
 
 /// What to do with a run that `output_dir` holds already.
@@ -47,6 +50,9 @@ pub struct Job {
     pub tokenizer: Tokenizer,
     pub train: Dataset,
     pub eval: Dataset,
+    objective: Box<dyn Objective + Send>,
+    /// The policy that DPO compares with: the adapter that the run first started from, unless that changes nothing.
+    reference: Option<Adapter>,
     /// One for each of this process's replicas.
     pub placements: Vec<Placement>,
     resumed: Option<Checkpoint>,
@@ -65,15 +71,32 @@ impl Job {
         folder::check(&recipe, if overwrites { Existing::Overwrite } else { existing })?;
         Loader::check_paths(&recipe)?;
 
-        let base = Base::open(&recipe)?;
+        let mut base = Base::open(&recipe)?;
+        base.check_task(&recipe)?;
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
         recipe.data.max_length = recipe.data.length_limit().try_into().ok();
-        let mut adapter = starting_adapter(&mut recipe, &base)?;
         let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
-        let [train, eval] = Loader::new(&recipe, &tokenizer, &base.architecture)?.both()?;
+        let [train, eval] = bundle::loader(&recipe, &base, &tokenizer)?.both()?;
+        base.architecture.labels = (recipe.train.task == Task::Classify).then_some(train.classes.len());
+        let objective = objective_of(&recipe, &train)?;
+        best::check(&recipe, &*objective)?;
+        let mut adapter = starting_adapter(&mut recipe, &base)?;
+        let (host, has_reference) =
+            (Place::host()?, recipe.train.task == Task::Dpo && !adapter.changes_nothing()?);
+        let reference = has_reference.then(|| adapter.placed(|_| &host)).transpose()?;
 
-        let mut job = Self { recipe, base, tokenizer, train, eval, placements: Vec::new(), resumed: None };
+        let mut job = Self {
+            recipe,
+            base,
+            tokenizer,
+            train,
+            eval,
+            objective,
+            reference,
+            placements: Vec::new(),
+            resumed: None,
+        };
         job.placements = job.place(&adapter, ranks)?;
         job.recipe.train.data_parallel =
             Replicas(Some(ranks.map_or(job.placements.len(), |ranks| ranks.size())));
@@ -97,7 +120,7 @@ impl Job {
 
     fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
         let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
-        let tokens = self.train.examples.iter().map(|example| example.tokens.len()).max().unwrap_or(0);
+        let tokens = self.train.examples.iter().map(|example| example.token_count()).max().unwrap_or(0);
         let training = Some((self.keep(), recipe.train.optim.bytes_a_weight()));
         let at = |seat| {
             Placement::new(recipe, &self.base, Workload { adapter: Some(adapter), tokens, training }, seat)
@@ -142,22 +165,12 @@ impl Job {
         Schedule::new(&self.recipe.train, self.train.examples.len())
     }
 
-    pub fn objective(&self) -> &'static dyn Objective {
-        objective_of(&self.recipe)
-    }
-
     fn keep(&self) -> Keep {
         match (self.recipe.train.gradient_checkpointing, self.recipe.train.activation_offloading) {
             (false, _) => Keep::Everything,
             (true, false) => Keep::Inputs,
             (true, true) => Keep::InputsOnHost,
         }
-    }
-}
-
-pub fn objective_of(recipe: &Recipe) -> &'static dyn Objective {
-    match recipe.train.task {
-        _ => &NextToken,
     }
 }
 

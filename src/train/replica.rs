@@ -11,7 +11,7 @@ use super::folder::{Metrics, SUMMARY_FILE, joined};
 use super::optimizer::Optimizer;
 use super::team::{GradientSums, Table, Team};
 use super::trainer::{Progress, Trainer};
-use super::{Job, bundle};
+use super::{Job, bundle, checkpoint};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -22,10 +22,13 @@ pub struct Replica<'a> {
     pub job: &'a Job,
     pub model: &'a Model,
     pub adapter: Adapter,
+    /// See [`Job::reference`].
+    pub reference: Option<Adapter>,
 }
 
 pub enum Outcome {
-    Finished(Progress),
+    /// With the best adapter, where that is not the last. The progress then has its evaluation.
+    Finished(Box<Progress>, Option<Box<Adapter>>),
     /// Stopped on request, after saving a checkpoint.
     Stopped,
 }
@@ -42,7 +45,10 @@ impl Job {
 
     /// Puts a copy of the adapter that the run starts from on each model.
     pub fn replicas<'a>(&'a self, models: &'a [Model], start: Adapter) -> Result<Vec<Replica<'a>>> {
-        let replica = |model: &'a Model| Ok(Replica { job: self, model, adapter: model.adopt(&start)? });
+        let replica = |model: &'a Model| {
+            let reference = self.reference.as_ref().map(|reference| model.adopt(reference)).transpose()?;
+            Ok(Replica { job: self, model, adapter: model.adopt(&start)?, reference })
+        };
         models.iter().map(replica).collect()
     }
 }
@@ -94,12 +100,20 @@ impl Replica<'_> {
         if !trainer.run(stop)? {
             return Ok(Outcome::Stopped);
         }
-        let summary = self.summarize(team, &trainer.progress)?;
+        let (mut progress, mut best_adapter) = (trainer.progress, None);
+        let best = progress.best.clone().filter(|_| job.recipe.train.load_best_model_at_end && team.leads());
+        if let Some(best) = best.filter(|best| best.step != progress.step) {
+            let folder = checkpoint::folder_of(run, best.step);
+            tracing::info!("the run ends with the best adapter, that of {}", folder.display());
+            best_adapter = Some(Box::new(Adapter::load(&folder, &job.base.architecture.modules())?));
+            progress.evaluation = Some(best.evaluation);
+        }
+        let summary = self.summarize(team, &progress)?;
         if team.leads() {
-            bundle::write(job, &self.adapter, run)?;
+            bundle::write(job, best_adapter.as_deref().unwrap_or(&self.adapter), run)?;
             files::write_json(&run.join(SUMMARY_FILE), &summary)?;
         }
-        Ok(Outcome::Finished(trainer.progress))
+        Ok(Outcome::Finished(Box::new(progress), best_adapter))
     }
 
     /// Ranks on other machines read their own files, and must have found the same there.
@@ -150,7 +164,8 @@ impl Replica<'_> {
             "peak_bytes_by_device": peaks.into_iter().flat_map(|(by_device, _)| by_device).collect::<BTreeMap<_, _>>(),
             "tokens_by_rank": tokens_by_rank,
         });
-        Ok(joined(summary, json!(progress.evaluation)))
+        let best = progress.best.as_ref().map(|best| json!({ "best_step": best.step }));
+        Ok(joined(joined(summary, json!(best)), json!(progress.evaluation)))
     }
 }
 

@@ -1,15 +1,17 @@
 //! The one training loop. Every replica runs it, in step with the others.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
+use super::best::Best;
 use super::events::{Event, Listener, StepReport};
-use super::gradients::{Method, Share};
+use super::gradients::{Method, Share, read_all};
 use super::loss_scale::LossScale;
-use super::objective::{Evaluation, evaluate};
+use super::objective::{Evaluation, Metrics};
 use super::optimizer::Optimizer;
 use super::team::{GradientSums, Team};
 use super::{Replica, checkpoint};
@@ -29,6 +31,12 @@ pub struct Progress {
     pub seconds: f64,
     /// The losses of the steps since the last logged one.
     pub unlogged: Vec<f64>,
+    /// The sums of the task's other metrics over those steps.
+    #[serde(default)]
+    pub unlogged_metrics: BTreeMap<String, f64>,
+    /// Only where the recipe stops early, or ends with the best adapter.
+    #[serde(default)]
+    pub best: Option<Best>,
     /// Of the weights as they are now.
     pub evaluation: Option<Evaluation>,
     /// Where a lack of memory has split the micro-batches.
@@ -52,41 +60,72 @@ pub struct Trainer<'a> {
 impl Trainer<'_> {
     /// Trains to the last step, or until `stop` is set, when it saves first. Returns whether it finished.
     pub fn run(&mut self, stop: &AtomicBool) -> Result<bool> {
-        let (Replica { job, model, adapter }, team) = (self.replica, self.team);
-        let (settings, schedule) = (&job.recipe.train, job.schedule());
-        let mut order = Order::new(&job.train.examples, settings);
+        let (job, schedule) = (self.replica.job, self.replica.job.schedule());
+        let (settings, mut order) = (&job.recipe.train, Order::new(&job.train.examples, &job.recipe.train));
+        let is_exhausted =
+            |progress: &Progress| progress.best.as_ref().is_some_and(|best| best.is_exhausted(settings));
         self.start()?;
         self.tell(Event::Started { done: self.progress.step, steps: schedule.steps })?;
-        while self.progress.step < schedule.steps {
+        while self.progress.step < schedule.steps && !is_exhausted(&self.progress) {
             let rows = order.take(&mut self.progress.cursor);
             let report = self.step(&rows)?;
             let step = report.step;
             self.tell(Event::Stepped(&report))?;
             if schedule.is_due(Strategy::Steps, Some(settings.logging_steps), step) {
-                let losses = std::mem::take(&mut self.progress.unlogged);
-                let loss = losses.iter().sum::<f64>() / losses.len() as f64;
-                self.tell(Event::Logged(&StepReport { loss, ..report }))?;
+                self.log(report)?;
             }
             if !job.eval.examples.is_empty()
                 && schedule.is_due(settings.eval_strategy, settings.eval_steps, step)
             {
-                let rows = (&job.eval.examples[..], settings.per_device_eval_batch_size);
-                let evaluation = evaluate(job.objective(), model, Some(adapter), rows, team)?;
-                self.progress.evaluation = Some(evaluation);
-                self.tell(Event::Evaluated { step, evaluation: &evaluation })?;
+                self.evaluate()?;
             }
-            let stopping = self.confer(stop.load(Ordering::Relaxed))? && step < schedule.steps;
-            if team.leads()
-                && (stopping || schedule.is_due(settings.save_strategy, Some(settings.save_steps), step))
-            {
+            let ends_early = is_exhausted(&self.progress) && step < schedule.steps;
+            let stopping = self.confer(stop.load(Ordering::Relaxed))? && step < schedule.steps && !ends_early;
+            let is_best = settings.load_best_model_at_end
+                && self.progress.best.as_ref().is_some_and(|best| best.step == step);
+            let is_due = schedule.is_due(
+                settings.save_strategy,
+                Some(settings.save_steps),
+                if ends_early { schedule.steps } else { step },
+            );
+            if self.team.leads() && (stopping || is_best || is_due) {
                 let folder = checkpoint::save(self.replica, &mut self.optimizer, &self.progress)?;
                 self.tell(Event::Saved(&folder))?;
             }
             if stopping {
                 return Ok(false);
             }
+            ends_early.then(|| self.tell(Event::StoppedEarly)).transpose()?;
         }
         Ok(true)
+    }
+
+    /// Reports the means since the last time.
+    fn log(&mut self, report: StepReport) -> Result<()> {
+        let (losses, sums) = (
+            std::mem::take(&mut self.progress.unlogged),
+            std::mem::take(&mut self.progress.unlogged_metrics),
+        );
+        let (steps, names) = (losses.len() as f64, report.metrics.keys());
+        let metrics =
+            names.filter_map(|name| Some((name.clone(), (sums.get(name)? / steps).into()))).collect();
+        self.tell(Event::Logged(&StepReport { loss: losses.iter().sum::<f64>() / steps, metrics, ..report }))
+    }
+
+    fn evaluate(&mut self) -> Result<()> {
+        let (job, step) = (self.replica.job, self.progress.step);
+        let settings = &job.recipe.train;
+        let evaluation = self.replica.scorer().evaluate(
+            &job.eval.examples,
+            settings.per_device_eval_batch_size,
+            self.team,
+        )?;
+        if settings.load_best_model_at_end || settings.early_stopping_patience.is_some() {
+            self.progress.best = Some(Best::after(self.progress.best.take(), step, &evaluation, settings));
+        }
+        self.tell(Event::Evaluated { step, evaluation: &evaluation })?;
+        self.progress.evaluation = Some(evaluation);
+        Ok(())
     }
 
     fn start(&mut self) -> Result<()> {
@@ -118,32 +157,32 @@ impl Trainer<'_> {
         self.progress.loss_scale.map_or(1.0, |scale| scale.factor)
     }
 
-    /// The loss and the gradient norm of a step, of which this replica has `rows`. The loss is divided by
-    /// the whole step's `weight`, so that how the step is split changes only rounding. After an overflow in
-    /// f16 or a lack of memory, the same rows run again, so that none is skipped.
-    fn gradients(&mut self, step: usize, rows: &[usize], weight: usize) -> Result<(f64, f64)> {
+    /// The loss, the gradient norm and the metrics of a step with `all` rows, of which this replica has
+    /// `rows`. The loss is normalized over all, so that how the step is split changes only rounding. After
+    /// an overflow in f16 or a lack of memory, the same rows run again, so that none is skipped.
+    fn gradients(&mut self, step: usize, all: &[usize], rows: &[usize]) -> Result<(f64, f64, Metrics)> {
         let (replica, examples) = (self.replica, &self.replica.job.train.examples);
         loop {
-            let (batches, gradient_scale) =
-                (&replica.split(rows, self.method), self.loss_scale() / weight as f64);
-            let scores = match replica
-                .accumulate_gradients(&Share { step, examples, batches, gradient_scale }, self.method)
-            {
-                Err(error) if error.is_out_of_memory() => {
-                    self.make_room(rows)?;
-                    continue;
-                }
-                scores => scores?,
-            };
+            let (batches, scales) =
+                (&replica.split(rows, self.method), replica.scales(all, self.loss_scale()));
+            let scores =
+                match replica.accumulate_gradients(&Share { step, examples, batches, scales }, self.method) {
+                    Err(error) if error.is_out_of_memory() => {
+                        self.make_room(rows)?;
+                        continue;
+                    }
+                    scores => scores?,
+                };
             // This comes first: a replica that has failed is noticed here, where NCCL would wait for it.
-            let loss = self.team.total(replica.read_loss(&scores)?)? / weight as f64;
+            let tally = self.team.total(&read_all(scores)?)?;
             self.sums.sum()?;
+            let loss = replica.job.objective.loss(&tally) + replica.penalize(self.loss_scale())?;
             // One replica's norm serves all, whose devices may round it differently.
             let norms = self.team.gather(&self.optimizer.gradient_norm()?.to_bits())?;
             let grad_norm = f64::from_bits(norms[0]) / self.loss_scale();
             let overflowed = loss.is_finite() && !grad_norm.is_finite();
             if !overflowed || !self.progress.loss_scale.as_mut().is_some_and(LossScale::shrink) {
-                return Ok((loss, grad_norm));
+                return Ok((loss, grad_norm, replica.job.objective.metrics(&tally, false)));
             }
             self.optimizer.clear_gradients()?;
         }
@@ -152,11 +191,8 @@ impl Trainer<'_> {
     fn step(&mut self, rows: &[usize]) -> Result<StepReport> {
         let (began, step, job) = (Instant::now(), self.progress.step + 1, self.replica.job);
         let (examples, schedule) = (&job.train.examples, job.schedule());
-        let (hands, weights) = (
-            deal(examples, rows, self.team.size()),
-            rows.iter().map(|row| job.objective().weight(&examples[*row])),
-        );
-        let (loss, grad_norm) = self.gradients(step, &hands[self.team.rank()], weights.sum())?;
+        let hands = deal(examples, rows, self.team.size());
+        let (loss, grad_norm, metrics) = self.gradients(step, rows, &hands[self.team.rank()])?;
         if !loss.is_finite() || !grad_norm.is_finite() {
             let rows: Vec<_> = rows.iter().take(8).map(|row| examples[*row].location.to_string()).collect();
             let cause = format!(
@@ -174,6 +210,9 @@ impl Trainer<'_> {
         let progress = &mut self.progress;
         (progress.step, progress.evaluation) = (step, None);
         progress.unlogged.push(loss);
+        for (name, value) in &metrics {
+            *progress.unlogged_metrics.entry(name.clone()).or_default() += value.as_f64().unwrap_or(0.0);
+        }
         progress.loss_scale.iter_mut().for_each(LossScale::note_success);
         progress.tokens += token_count(examples, rows) as u64;
         progress
@@ -184,6 +223,6 @@ impl Trainer<'_> {
         progress.seconds += began.elapsed().as_secs_f64();
         let (epoch, tokens, seconds) =
             (step as f64 / schedule.steps_an_epoch as f64, progress.tokens, progress.seconds);
-        Ok(StepReport { step, loss, grad_norm, learning_rate, epoch, tokens, seconds })
+        Ok(StepReport { step, loss, grad_norm, learning_rate, epoch, tokens, seconds, metrics })
     }
 }

@@ -210,6 +210,8 @@ pub fn activate_backward(
 #[derive(Debug, Clone, Copy)]
 pub struct RunningSoftmax {
     target: usize,
+    /// Logits become `cap × tanh(logit / cap)`.
+    cap: Option<f32>,
     target_logit: f32,
     peak: f32,
     /// Σ e^(logit - peak) over all but the target. Kept apart, 1 - p stays exact as p nears 1.
@@ -217,20 +219,29 @@ pub struct RunningSoftmax {
 }
 
 impl RunningSoftmax {
-    pub fn new(target: usize) -> Self {
-        Self { target, target_logit: f32::NAN, peak: f32::MIN, others: 0.0 }
+    pub fn new(target: usize, cap: Option<f32>) -> Self {
+        Self { target, cap, target_logit: f32::NAN, peak: f32::MIN, others: 0.0 }
     }
 
     /// Takes in the logits of the vocabulary from `first` on, and leaves their weights in `others`.
     /// Returns the factor by which earlier weights have shrunk.
     #[inline(always)]
     fn absorb(&mut self, logits: &mut [f32], first: usize) -> f32 {
+        let mut slopes = Vec::new();
+        if let Some(cap) = self.cap {
+            slopes.resize(logits.len(), 0.0);
+            for (logit, slope) in logits.iter_mut().zip(&mut slopes) {
+                let bounded = 1.0 - 2.0 / (exp(2.0 * *logit / cap) + 1.0);
+                (*logit, *slope) = (cap * bounded, 1.0 - bounded * bounded);
+            }
+        }
         let peak = max(logits).max(self.peak);
         if let Some(logit) = self.target.checked_sub(first).and_then(|at| logits.get_mut(at)) {
             self.target_logit = std::mem::replace(logit, f32::NEG_INFINITY);
         }
         let shrink = exp(self.peak - peak);
         (self.peak, self.others) = (peak, self.others * shrink + exp_in_place(logits, peak));
+        logits.iter_mut().zip(slopes).for_each(|(weight, slope)| *weight *= slope);
         shrink
     }
 
@@ -246,8 +257,9 @@ impl RunningSoftmax {
     /// `log_prob` by the hidden state.
     pub fn finish_gradient(&self, mean: &mut [f32], target_row: &[f32]) {
         let normalize = self.total().recip() as f32;
+        let own = self.others * self.cap.map_or(1.0, |cap| 1.0 - (self.target_logit / cap).powi(2));
         for (mean, target) in mean.iter_mut().zip(target_row) {
-            *mean = (self.others * target - *mean) * normalize;
+            *mean = (own * target - *mean) * normalize;
         }
     }
 }

@@ -112,6 +112,7 @@ impl Gpu {
         (d_logits, dtype): (Option<&Tensor>, candle_core::DType),
         [logits, targets]: [&Tensor; 2],
         magnify: f32,
+        cap: Option<f32>,
     ) -> Result<()> {
         let (tokens, vocabulary) = logits.dims2()?;
         // A chunk has few rows, so each needs many threads to keep the memory busy.
@@ -122,6 +123,7 @@ impl Gpu {
             logits.into(),
             targets.into(),
             Real(magnify),
+            Real(cap.unwrap_or(0.0)),
             size(vocabulary)?,
         ];
         self.launch((File::Softmax, dtype), "target_log_probs", geometry, &arguments)

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::local::Table;
 pub use self::sums::GradientSums;
+use super::objective::Tally;
 use crate::error::{Error, Result};
 use crate::model::Seat;
 
@@ -40,8 +41,11 @@ impl dyn Team + '_ {
     }
 
     /// In the order of the ranks. NaN and infinities carry over.
-    pub fn total(&self, own: f64) -> Result<f64> {
-        Ok(self.gather(&own.to_bits())?.into_iter().map(f64::from_bits).sum())
+    pub fn total(&self, own: &Tally) -> Result<Tally> {
+        let (all, mut total) =
+            (self.gather(&own.0.iter().map(|sum| sum.to_bits()).collect::<Vec<_>>())?, Tally::default());
+        all.into_iter().for_each(|sums| total.add(sums.into_iter().map(f64::from_bits)));
+        Ok(total)
     }
 }
 

@@ -10,39 +10,34 @@ pub const TWO_CPUS: &str =
 
 /// Three steps of 12, 2 and 12 rows. Returns the losses and gradient norms, the evaluation loss, the
 /// adapter, and a generated text.
-fn outcome(recipe: Recipe) -> [Vec<f32>; 4] {
+pub fn outcome(recipe: Recipe) -> [Vec<f32>; 4] {
     let run = |replicas: &[Replica]| {
-        let (mut reports, Replica { job, model, adapter }) =
+        let (mut reports, Replica { job, model, adapter, .. }) =
             (Reports::default(), &replicas[replicas.len() - 1]);
         train(replicas, None, &mut reports, &AtomicBool::new(false))?;
         replicas.iter().for_each(|replica| assert_close(&weights(replica), &weights(&replicas[0]), 0.0));
-        let evaluation = evaluate(
-            job.objective(),
-            model,
-            Some(adapter),
-            (&job.train.examples, 4),
-            &Table::new(1).member(0),
-        )?;
+        let evaluation = replicas[0].scorer().evaluate(&job.train.examples, 4, &Table::new(1).member(0))?;
         let mut generation = Generation::new(model, Some(adapter), &job.train.examples[0].tokens)?;
+        let generated = if job.train.classes.is_empty() { 4 } else { 0 };
         Ok([
             reports.0.iter().flat_map(|one| [one.loss as f32, one.grad_norm as f32]).collect(),
-            vec![evaluation.eval_loss as f32],
+            vec![evaluation.get("loss").unwrap() as f32],
             weights(&replicas[0]),
-            (0..4).map(|_| generation.next_token().unwrap() as f32).collect(),
+            (0..generated).map(|_| generation.next_token().unwrap() as f32).collect(),
         ])
     };
     with_replicas(recipe, run).unwrap()
 }
 
 /// Adam magnifies the rounding of a gradient that is near its epsilon by `learning_rate / epsilon`.
-const STEPS: &str = "train.adam_epsilon=1e-5 train.max_steps=3 train.warmup_steps=0 train.save_strategy=no train.gradient_accumulation_steps=4";
+pub const STEPS: &str = "train.adam_epsilon=1e-5 train.max_steps=3 train.warmup_steps=0 train.save_strategy=no train.gradient_accumulation_steps=4";
 
-fn assert_same(got: &[Vec<f32>; 4], want: &[Vec<f32>; 4]) {
+pub fn assert_same(got: &[Vec<f32>; 4], want: &[Vec<f32>; 4]) {
     got.iter().zip(want).for_each(|(got, want)| assert_close(got, want, 1e-5));
 }
 
 /// Each part on any of three CPU devices, and of the GPUs.
-fn random_map(key: Key) -> String {
+pub fn random_map(key: Key) -> String {
     let devices: Vec<_> = (0..3).map(DeviceName::Cpu).chain(gpus().map(DeviceName::Cuda)).collect();
     let entry =
         |part: &str| format!(r#""{part}"="{}""#, devices[key.named(part).bits() as usize % devices.len()]);
@@ -83,14 +78,14 @@ fn a_pipeline_gives_the_bits_of_its_micro_batches_in_turn_even_with_no_adapter_o
                 let rows: Vec<usize> = (0..9).collect();
                 let batches = &rows.chunks(1).collect::<Vec<_>>();
                 let share =
-                    Share { step: 1, examples: &replica.job.train.examples, batches, gradient_scale: 1.0 };
+                    Share { step: 1, examples: &replica.job.train.examples, batches, scales: [1.0; 2] };
                 let scores = replica
                     .accumulate_gradients(&share, gradients::Method { depth, ..replica.method() })
                     .unwrap();
                 let gradients = gradients(replica).into_iter().map(|(_, gradient)| gradient);
                 scores
-                    .iter()
-                    .map(|scores| scores.to_vec().unwrap())
+                    .into_iter()
+                    .map(|read| vec![read().unwrap().0[0] as f32])
                     .chain(gradients)
                     .flatten()
                     .collect::<Vec<_>>()
@@ -179,7 +174,7 @@ fn the_estimate_of_memory_is_near_the_account() {
             let (job, place) = (replica.job, replica.model.placement.head());
             let mut row = job.train.examples[0].clone();
             (row.tokens, row.labels) = (vec![5; 400], vec![5; 400]);
-            let share = Share { step: 1, examples: &[row], batches: &[&[0]], gradient_scale: 1.0 };
+            let share = Share { step: 1, examples: &[row], batches: &[&[0]], scales: [1.0; 2] };
             replica.accumulate_gradients(&share, replica.method()).unwrap();
             let work =
                 Workload { adapter: Some(&replica.adapter), tokens: 400, training: Some((job.keep(), 0)) };

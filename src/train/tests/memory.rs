@@ -110,11 +110,11 @@ fn the_host_never_waits_for_the_card_until_it_reads_the_loss() {
         assert!(optimizer.page_out().unwrap());
         // The emulated card finishes a copy only once the host has waited for something.
         let witness = ops::Value::zeros(replica.model.placement.head(), [1, 1]).unwrap().offload().unwrap();
-        let share = Share { step: 1, examples, batches: &[&[0, 1], &[2]], gradient_scale: 0.1 };
+        let share = Share { step: 1, examples, batches: &[&[0, 1], &[2]], scales: [0.1; 2] };
         let scores = replica.accumulate_gradients(&share, replica.method()).unwrap();
         optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();
         let ops::Parcel::OnHost(witness, ..) = witness else { unreachable!() };
         assert!(witness.is_busy());
-        assert!(replica.read_loss(&scores).unwrap() > 0.0 && !witness.is_busy());
+        assert!(read_all(scores).unwrap().0[0] > 0.0 && !witness.is_busy());
     });
 }

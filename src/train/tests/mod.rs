@@ -1,16 +1,18 @@
 //! The whole model and loop against PyTorch, on the fixtures.
 
+mod families;
 mod maps;
 mod memory;
 
 use std::sync::atomic::AtomicBool;
 
-use super::gradients::Share;
+use super::gradients::{Share, read_all};
 use super::*;
 use crate::config::Layers;
 use crate::data::Batch;
 use crate::files::tensors::TensorFiles;
 use crate::model::{Generation, Model, Pass};
+#[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use crate::ops;
 use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};
 
@@ -92,10 +94,9 @@ fn for_each_case(check: impl Fn(&Replica, &Expected, f32)) {
 /// Returns the loss.
 fn accumulate(replica: &Replica, rows: &[usize]) -> f64 {
     let (examples, method) = (&replica.job.train.examples, replica.method());
-    let scale =
-        1.0 / rows.iter().map(|row| replica.job.objective().weight(&examples[*row])).sum::<usize>() as f64;
-    let share = Share { step: 1, examples, batches: &replica.split(rows, method), gradient_scale: scale };
-    replica.read_loss(&replica.accumulate_gradients(&share, method).unwrap()).unwrap() * scale
+    let share =
+        Share { step: 1, examples, batches: &replica.split(rows, method), scales: replica.scales(rows, 1.0) };
+    replica.job.objective.loss(&read_all(replica.accumulate_gradients(&share, method).unwrap()).unwrap())
 }
 
 fn gradients(replica: &Replica) -> Vec<(String, Vec<f32>)> {
@@ -113,18 +114,22 @@ fn weights(replica: &Replica) -> Vec<f32> {
 
 #[test]
 fn logits_match_pytorch() {
-    for_each_case(|Replica { job, model, adapter }, expected, slack| {
+    for_each_case(|Replica { job, model, adapter, .. }, expected, slack| {
         let mut example = job.train.examples[0].clone();
         example.labels = vec![0; example.tokens.len() + 1];
-        let input = Batch::new(&[example], &[0], None).input;
+        let input = Batch::of_texts(&[example], &[0], None, false).input;
         let hidden = Pass::new(model, Some(adapter), &input).unwrap().infer().unwrap();
-        assert_near(&ops::logits(&hidden, &model.head).unwrap(), &expected.floats("logits"), 1e-5 * slack);
+        assert_near(
+            &model.language_head().unwrap().logits(&hidden).unwrap(),
+            &expected.floats("logits"),
+            1e-5 * slack,
+        );
     });
 }
 
 #[test]
 fn generation_with_a_cache_matches_pytorch() {
-    for_each_case(|Replica { job, model, adapter }, expected, _| {
+    for_each_case(|Replica { job, model, adapter, .. }, expected, _| {
         let mut generation = Generation::new(model, Some(adapter), &job.train.examples[0].tokens).unwrap();
         let got: Vec<f32> = (0..12).map(|_| generation.next_token().unwrap() as f32).collect();
         assert_eq!(got, expected.floats("greedy"));
@@ -148,7 +153,7 @@ struct Reports(Vec<StepReport>);
 impl Listener for Reports {
     fn hear(&mut self, event: Event) -> Result<()> {
         if let Event::Logged(report) = event {
-            self.0.push(*report);
+            self.0.push((*report).clone());
         }
         Ok(())
     }
@@ -217,7 +222,7 @@ fn the_split_of_a_step_changes_only_rounding() {
 #[test]
 fn a_shared_start_changes_only_rounding() {
     let examples = with_replica(recipe("mistral", &[]), |replica| replica.job.train.examples.clone());
-    assert!(!Batch::new(&examples, &[0, 1, 2], None).input.segments[1].parent.is_empty());
+    assert!(!Batch::of_texts(&examples, &[0, 1, 2], None, true).input.segments[1].parent.is_empty());
     let weights = [0, 1, 2].map(|row| examples[row].targets().count() as f32);
     let alone = [0, 1, 2].map(|row| step(&[], &[row]).1);
     let mean = |at: usize| {

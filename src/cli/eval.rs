@@ -1,0 +1,99 @@
+//! `peft eval`
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::args::RecipeArgs;
+use super::console::print;
+use crate::adapter::Adapter;
+use crate::config::{ClassWeights, Recipe, Task};
+use crate::data::{Loader, Tokenizer};
+use crate::error::Result;
+use crate::model::{Base, Model};
+use crate::train::bundle::Bundle;
+use crate::train::team::Table;
+use crate::train::{Scorer, objective_of};
+
+/// What is evaluated.
+struct Subject {
+    recipe: Recipe,
+    base: Base,
+    tokenizer: Tokenizer,
+    adapter: Option<Adapter>,
+    classes: Vec<String>,
+}
+
+impl Subject {
+    fn of_folder(arguments: &RecipeArgs, folder: &Path) -> Result<Self> {
+        let (file, later) = arguments.layers()?;
+        let Bundle { recipe, base, tokenizer, adapter, classes, .. } = Bundle::open(folder, file, later)?;
+        recipe.check().map(|()| Self { recipe, base, tokenizer, adapter, classes })
+    }
+
+    fn of_base(recipe: Recipe) -> Result<Self> {
+        recipe.check()?;
+        let mut base = Base::open(&recipe)?;
+        let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+        let classes = base.classes().filter(|_| recipe.train.task == Task::Classify).unwrap_or_default();
+        base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
+        let head =
+            || Adapter::of_classifier(&base.architecture.modules(), &|name, shape| base.floats(name, shape));
+        let adapter = (!classes.is_empty()).then(head).transpose()?;
+        Ok(Self { recipe, base, tokenizer, adapter, classes })
+    }
+}
+
+pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result<()> {
+    let Subject { recipe, base, tokenizer, adapter, classes } = from.map_or_else(
+        || Subject::of_base(arguments.recipe()?),
+        |folder| Subject::of_folder(arguments, folder),
+    )?;
+    base.check_task(&recipe)?;
+    match (recipe.train.task == Task::Classify, classes.is_empty()) {
+        (true, true) => {
+            return Err(recipe.error(
+                "train.task",
+                "is \"classify\", but the model is no classifier",
+                "give a trained one with --from",
+            ));
+        }
+        (false, false) => {
+            return Err(recipe.error("train.task", "does not suit a classifier", "set it to \"classify\""));
+        }
+        _ if !recipe.data.has_eval() => {
+            return Err(recipe.error("data.eval", "is missing", "set it, or `data.eval_fraction`"));
+        }
+        _ => {}
+    }
+    let loader = Loader::new(&recipe, &tokenizer, &base.architecture)?;
+    let loader = if classes.is_empty() { loader } else { loader.with_classes(classes) };
+    let (objective, examples) = if let Some(ClassWeights::Named(_)) = recipe.train.class_weights {
+        let [train, eval] = loader.both()?;
+        (objective_of(&recipe, &train)?, eval.examples)
+    } else {
+        let eval = loader.eval()?;
+        (objective_of(&recipe, &eval)?, eval.examples)
+    };
+    let start = recipe.lora.init_from.as_ref().filter(|_| recipe.train.task == Task::Dpo);
+    let reference = start.map(|folder| Adapter::load(folder, &base.architecture.modules())).transpose()?;
+
+    let longest = examples.iter().map(|example| example.token_count()).max().unwrap_or(0);
+    let (model, adapter) = Model::for_inference(&recipe, &base, adapter.as_ref(), longest)?;
+    let reference = reference.map(|reference| model.adopt(&reference)).transpose()?;
+    let scorer = Scorer {
+        objective: &*objective,
+        model: &model,
+        adapter: adapter.as_ref(),
+        reference: reference.as_ref(),
+    };
+    let found =
+        scorer.evaluate(&examples, recipe.train.per_device_eval_batch_size, &Table::new(1).member(0))?;
+    if as_json {
+        return print(format_args!("{}\n", json!(found)));
+    }
+    found.0.iter().try_for_each(|(name, value)| match value.as_f64() {
+        Some(number) => print(format_args!("{name} {number:.4}\n")),
+        None => print(format_args!("{name} {value}\n")),
+    })
+}

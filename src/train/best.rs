@@ -1,0 +1,80 @@
+//! The best evaluation so far, for early stopping and `load_best_model_at_end`.
+
+use serde::{Deserialize, Serialize};
+
+use super::objective::{Evaluation, Objective, Tally};
+use crate::config::{Recipe, Train};
+use crate::error::{Result, quoted};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Best {
+    pub step: usize,
+    pub evaluation: Evaluation,
+    /// Evaluations in a row that were not better by more than the threshold.
+    pub stalled: usize,
+}
+
+fn metric(settings: &Train) -> &str {
+    settings.metric_for_best_model.as_deref().unwrap_or("loss")
+}
+
+/// Refuses a metric that the task does not have.
+pub fn check(recipe: &Recipe, objective: &dyn Objective) -> Result<()> {
+    let known = Evaluation::of(objective, &Tally::default()).0;
+    let names: Vec<_> =
+        known.iter().filter(|(_, value)| !value.is_array()).map(|(name, _)| &name["eval_".len()..]).collect();
+    let asked = metric(&recipe.train);
+    if names.contains(&asked.strip_prefix("eval_").unwrap_or(asked)) {
+        return Ok(());
+    }
+    Err(recipe.error(
+        "train.metric_for_best_model",
+        format!("cannot be \"{asked}\""),
+        format!("this task has {}", quoted(names)),
+    ))
+}
+
+impl Best {
+    /// As transformers' trainer and its `EarlyStoppingCallback` count.
+    pub fn after(earlier: Option<Self>, step: usize, evaluation: &Evaluation, settings: &Train) -> Self {
+        let name = metric(settings);
+        let rises =
+            settings.greater_is_better.unwrap_or(!name.ends_with("loss") && !name.ends_with("perplexity"));
+        let merit = |evaluation: &Evaluation| {
+            evaluation.get(name).map_or(f64::NAN, |value| if rises { value } else { -value })
+        };
+        let fresh = Self { step, evaluation: evaluation.clone(), stalled: 0 };
+        let Some(best) = earlier else { return fresh };
+        let gain = merit(evaluation) - merit(&best.evaluation);
+        let stalled = if gain > settings.early_stopping_threshold { 0 } else { best.stalled + 1 };
+        Self { stalled, ..if gain > 0.0 { fresh } else { best } }
+    }
+
+    pub fn is_exhausted(&self, settings: &Train) -> bool {
+        settings.early_stopping_patience.is_some_and(|patience| self.stalled >= patience.get())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gain_under_the_threshold_is_kept_but_uses_up_patience() {
+        let follow = |name: &str, values: &[f64]| {
+            let settings = Train {
+                metric_for_best_model: Some(name.into()),
+                early_stopping_threshold: 0.1,
+                ..Train::default()
+            };
+            let best = values.iter().enumerate().fold(None, |best, (step, value)| {
+                let evaluation =
+                    Evaluation([(format!("eval_{name}"), (*value).into())].into_iter().collect());
+                Some(Best::after(best, step, &evaluation, &settings))
+            });
+            best.map(|best| (best.step, best.stalled))
+        };
+        assert_eq!(follow("loss", &[3.0, 3.5, 2.0, 1.95, 2.5]), Some((3, 2)));
+        assert_eq!(follow("f1", &[0.3, 0.5, 0.5, 0.2]), Some((1, 2)));
+    }
+}

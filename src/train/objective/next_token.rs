@@ -1,0 +1,59 @@
+//! Supervised fine-tuning: the mean cross-entropy of the trained tokens.
+
+use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
+use crate::data::{Batch, Example};
+use crate::error::Result;
+use crate::model::Architecture;
+use crate::ops::Value;
+use crate::random::Key;
+
+/// Its tally is the summed loss, and the number of tokens.
+pub struct NextToken;
+
+impl Objective for NextToken {
+    fn weights(&self, example: &Example) -> Weights {
+        [example.targets().count() as f64, 0.0]
+    }
+
+    fn batch(
+        &self,
+        model: &Architecture,
+        examples: &[Example],
+        rows: &[usize],
+        dropout: Option<Key>,
+    ) -> Batch {
+        Batch::of_texts(examples, rows, dropout, model.can_share_starts())
+    }
+
+    fn score(
+        &self,
+        scorer: &Scorer,
+        batch: &Batch,
+        hidden: Value,
+        scales: Option<Weights>,
+    ) -> Result<(Pending, Option<Value>)> {
+        let log_probs = scorer.model.language_head()?.log_probs(&hidden, &batch.targets, scales.is_some())?;
+        let gradient = scales
+            .map(|[scale, _]| log_probs.gradient(&vec![-scale as f32; batch.targets.len()]))
+            .transpose()?;
+        let values = log_probs.values;
+        let read = move || {
+            values.to_vec().map(|values| {
+                Tally(vec![-values.iter().copied().map(f64::from).sum::<f64>(), values.len() as f64])
+            })
+        };
+        Ok((Box::new(read), gradient))
+    }
+
+    fn loss(&self, tally: &Tally) -> f64 {
+        tally.at(0) / tally.at(1)
+    }
+
+    fn metrics(&self, tally: &Tally, is_evaluation: bool) -> Metrics {
+        if is_evaluation {
+            metrics_of([("perplexity", self.loss(tally).exp().min(f64::MAX))])
+        } else {
+            Metrics::new()
+        }
+    }
+}
