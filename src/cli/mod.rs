@@ -6,6 +6,7 @@ mod doctor;
 mod generate;
 mod init;
 mod inspect;
+mod preview;
 mod train;
 
 use std::process::ExitCode;
@@ -56,7 +57,7 @@ fn run(command: Command) -> Result<ExitCode> {
             return train::run(&recipe, existing);
         }
         Command::Doctor { json } => return doctor::run(json),
-        Command::Preview { recipe, rows, json } => inspect::preview(&recipe.recipe()?, rows, json)?,
+        Command::Preview { recipe, rows, json } => preview::run(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => inspect::eval(&recipe, from.as_deref(), json)?,
         Command::Generate { source, prompt, max_new_tokens } => {
             generate::run(&open(&source)?, prompt, max_new_tokens)?

@@ -110,33 +110,7 @@ impl Recipe {
                 "set `data.eval` or `data.eval_fraction`",
             ));
         }
-        let templates = [
-            ("data.user", &data.user, "data.assistant", &data.assistant),
-            ("data.assistant", &data.assistant, "data.user", &data.user),
-            ("data.prompt", &data.prompt, "data.completion", &data.completion),
-            ("data.completion", &data.completion, "data.prompt", &data.prompt),
-        ];
-        for (key, template, partner_key, partner) in templates {
-            if template.is_some() && partner.is_none() {
-                return Err(self.error(
-                    key,
-                    format!("needs `{partner_key}` too"),
-                    "add it, such as \"{{ column }}\"",
-                ));
-            }
-        }
-        let layouts = [
-            ("data.user", data.user.as_ref().or(data.system.as_ref())),
-            ("data.prompt", data.prompt.as_ref()),
-            ("data.text", data.text.as_ref()),
-        ];
-        if let [_, (key, _), ..] =
-            layouts.iter().filter(|(_, template)| template.is_some()).collect::<Vec<_>>()[..]
-        {
-            let hint = "keep one kind: system / user / assistant, or prompt / completion, or text";
-            return Err(self.error(key, "is set beside another kind of template", hint));
-        }
-        Ok(())
+        self.check_columns()
     }
 
     /// Settings that, as in transformers, another one switches off.

@@ -1,6 +1,7 @@
 //! The recipe: layers of settings, checked once into types.
 
 mod check;
+mod data;
 mod devices;
 mod layers;
 mod values;
@@ -139,7 +140,16 @@ pub struct Data {
     pub assistant: Option<String>,
     pub prompt: Option<String>,
     pub completion: Option<String>,
+    pub chosen: Option<String>,
+    pub rejected: Option<String>,
     pub text: Option<String>,
+    pub text_pair: Option<String>,
+    /// The column of a classifier's label.
+    pub label: Option<String>,
+    pub labels: Option<Vec<String>>,
+    /// Of a table that has no header.
+    pub columns: Option<Vec<String>>,
+    pub box_units: Option<BoxUnits>,
 }
 
 impl Data {
@@ -259,6 +269,7 @@ choices! {
         #[serde(alias = "fp16", alias = "float16")]
         F16,
     }
+    pub enum BoxUnits { Pixels, Normalized }
     pub enum Kernels { Fused, Portable }
     #[derive(Default)]
     pub enum Overlong { #[default] Truncate, Drop, Error }

@@ -162,6 +162,6 @@ impl ChatTemplate {
 }
 
 /// The length in bytes of what two runs of characters start with in common.
-fn common_len(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
+pub fn common_len(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
     a.zip(b).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
 }

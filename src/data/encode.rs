@@ -27,7 +27,7 @@ impl Encoded {
         Self { labels: vec![Example::UNTRAINED; tokens.len()], tokens, ..Self::default() }
     }
 
-    fn train(&mut self, span: Range<usize>) {
+    pub fn train(&mut self, span: Range<usize>) {
         self.labels[span.clone()].copy_from_slice(&self.tokens[span]);
     }
 
@@ -58,11 +58,13 @@ impl Split {
     }
 }
 
+pub fn untokenizable(cause: tokenizers::Error) -> Error {
+    Error::input(format!("cannot tokenize this: {cause}"), "mend the text")
+}
+
 impl Tokenizer {
     fn split(&self, text: &str) -> Result<Split> {
-        let encoding = self.inner.encode(text, false);
-        let encoding = encoding
-            .map_err(|cause| Error::input(format!("cannot tokenize this: {cause}"), "mend the text"))?;
+        let encoding = self.inner.encode(text, false).map_err(untokenizable)?;
         Ok(Split { tokens: encoding.get_ids().to_vec(), offsets: encoding.get_offsets().to_vec() })
     }
 
@@ -93,8 +95,9 @@ impl Tokenizer {
         }
         let start = self.missing_start(&split.tokens);
         let mut tokens = [start, &split.tokens].concat();
-        if completion.is_empty() || tokens.last() != Some(&self.eos) {
-            tokens.push(self.eos);
+        let eos = self.eos.clone()?;
+        if completion.is_empty() || tokens.last() != Some(&eos) {
+            tokens.push(eos);
         }
         let first = if prompt.is_empty() { 0 } else { start.len() + split.token_at(prompt.len()) };
         let mut encoded = Encoded::untrained(tokens);
@@ -123,7 +126,7 @@ impl Tokenizer {
                 let end = match self.end_token_after(&text, &split, bytes.end) {
                     Some(end_token) => end_token + 1,
                     None if index + 1 == chat.messages.len() => {
-                        self.end_with_eos(&text, &split, &mut encoded)
+                        self.end_with_eos(&text, &split, &mut encoded)?
                     }
                     None => self.end_of_closing(&text, &split, bytes.end, &template.closing()),
                 };
@@ -146,14 +149,14 @@ impl Tokenizer {
 
     /// The number of tokens through the final EOS, which is added if need be: without one, the model would
     /// never learn to stop.
-    fn end_with_eos(&self, text: &str, split: &Split, encoded: &mut Encoded) -> usize {
+    fn end_with_eos(&self, text: &str, split: &Split, encoded: &mut Encoded) -> Result<usize> {
         let end = split.tokens_before(text.trim_end().len());
         if split.tokens[..end].last().is_some_and(|token| self.end_tokens.contains(token)) {
-            return end;
+            return Ok(end);
         }
-        encoded.tokens.push(self.eos);
+        encoded.tokens.push(self.eos.clone()?);
         encoded.labels.push(Example::UNTRAINED);
-        encoded.tokens.len()
+        Ok(encoded.tokens.len())
     }
 
     /// The number of tokens through the ordinary text `closing` at `byte`, and through an EOS after that.

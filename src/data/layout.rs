@@ -1,14 +1,11 @@
 //! What a row's columns mean: by the recipe's templates, or else by the columns' names.
 
-use std::collections::BTreeSet;
-use std::path::Path;
-
 use serde_json::{Value, json};
 
+use super::Example;
 use super::chat::{Chat, calls_tools};
-use super::columns::{ColumnTemplate, Columns, propose};
-use super::{Example, source::Row};
-use crate::config::Recipe;
+use super::columns::{ColumnTemplate, Columns};
+use crate::config::{BoxUnits, Recipe, Task};
 use crate::error::{Error, Result, quoted};
 
 /// A row, whatever its columns were.
@@ -33,51 +30,47 @@ pub enum Layout {
     PromptCompletion,
     Alpaca,
     Text,
-}
-
-impl Layout {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Templates => "by the recipe's templates",
-            Self::Tokenized => "as tokenized rows",
-            Self::Messages => "as `messages`",
-            Self::PromptCompletion => "as `prompt` and `completion`",
-            Self::Alpaca => "as Alpaca rows",
-            Self::Text => "as `text`",
-        }
-    }
-
-    /// The columns that it reads, in a file whose first row is `first`.
-    fn columns(self, first: &Columns) -> Vec<&'static str> {
-        let of_chat = |own: &[&'static str]| [own, &["system", "tools", "chat_template_kwargs"]].concat();
-        match self {
-            Self::Templates => Vec::new(),
-            Self::Tokenized => {
-                vec!["input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"]
-            }
-            Self::Messages => of_chat(&["messages"]),
-            Self::PromptCompletion if first.get("prompt").is_some_and(Value::is_array) => {
-                of_chat(&["prompt", "completion"])
-            }
-            Self::PromptCompletion => vec!["prompt", "completion"],
-            Self::Alpaca => of_chat(&["instruction", "input", "output", "history"]),
-            Self::Text => vec!["text"],
-        }
-    }
+    /// Each part by its template, or else from its column.
+    Pair,
+    TokenizedPair,
+    /// The columns of a classifier's one or two texts.
+    Texts(&'static str, Option<&'static str>),
+    Page,
+    TokenizedClass,
 }
 
 /// Turns rows into contents.
 pub struct Reader {
-    system: Option<ColumnTemplate>,
+    pub task: Task,
+    pub system: Option<ColumnTemplate>,
     /// The templates of what is asked and of what is answered; `text` is an answer alone.
-    asked: Option<ColumnTemplate>,
-    answered: Option<ColumnTemplate>,
-    as_chat: bool,
+    pub asked: Option<ColumnTemplate>,
+    pub answered: Option<ColumnTemplate>,
+    /// That of the rejected answer, or of a classifier's second text.
+    pub second: Option<ColumnTemplate>,
+    pub as_chat: bool,
+    pub label: Option<String>,
+    pub of_pages: bool,
+    pub box_units: Option<BoxUnits>,
 }
 
 impl Reader {
-    pub fn new(recipe: &Recipe) -> Result<Self> {
+    pub fn new(recipe: &Recipe, of_pages: bool) -> Result<Self> {
         let data = &recipe.data;
+        if of_pages && data.text.is_some() {
+            return Err(recipe.error(
+                "data.text",
+                "is set, but this model reads a page's `words`",
+                "remove it",
+            ));
+        }
+        if !of_pages && data.box_units.is_some() {
+            return Err(recipe.error(
+                "data.box_units",
+                "is set, but only LayoutLMv2 reads boxes",
+                "remove it",
+            ));
+        }
         let first = |choices: &[(&str, &Option<String>)]| {
             let given = choices.iter().find_map(|(key, source)| Some((*key, source.as_deref()?)));
             let compiled = given.map(|(key, source)| {
@@ -100,63 +93,28 @@ impl Reader {
             tracing::warn!("{} uses no column, so every row gets the same prompt", asked.place);
         }
         Ok(Self {
+            task: recipe.train.task,
             system: first(&[("data.system", &data.system)])?,
             asked,
             answered: first(&[
                 ("data.assistant", &data.assistant),
                 ("data.completion", &data.completion),
+                ("data.chosen", &data.chosen),
                 ("data.text", &data.text),
             ])?,
+            second: first(&[("data.rejected", &data.rejected), ("data.text_pair", &data.text_pair)])?,
             as_chat: data.user.is_some(),
+            label: data.label.clone(),
+            of_pages,
+            box_units: data.box_units,
         })
     }
 
-    /// The layout of a file, by its first row. The more telling columns win.
-    pub fn recognize(&self, first: &Row) -> Result<Layout> {
-        let layouts: [(&[&str], Layout); 5] = [
-            (&["input_ids"], Layout::Tokenized),
-            (&["messages"], Layout::Messages),
-            (&["prompt", "completion"], Layout::PromptCompletion),
-            (&["instruction", "output"], Layout::Alpaca),
-            (&["text"], Layout::Text),
-        ];
-        let fits = |names: &[&str]| names.iter().all(|name| first.columns.contains_key(*name));
-        let found = layouts.iter().find(|(names, _)| fits(names)).map(|(_, layout)| *layout);
-        self.answered.as_ref().map(|_| Layout::Templates).or(found).ok_or_else(|| {
-            let hint = format!(
-                "use the columns `messages`, `prompt` and `completion`, `instruction` and `output`, `text` or \
-                 `input_ids`; or say under [data] what yours mean:\n{}",
-                propose(&first.columns)
-            );
-            Error::input(format!("no known layout has the columns {}", quoted(first.columns.keys())), hint).at(&first.location)
-        })
-    }
-
-    /// Logs how a file is read, with the columns that nothing reads and those that no row has.
-    pub fn announce(&self, file: &Path, layout: Layout, rows: &[Row]) {
-        let given: BTreeSet<&str> =
-            rows.iter().flat_map(|row| row.columns.keys()).map(String::as_str).collect();
-        let templates = || [&self.system, &self.asked, &self.answered].into_iter().flatten();
-        let mut used: BTreeSet<&str> = templates().flat_map(|template| template.reads(&given)).collect();
-        used.extend(rows.first().map(|first| layout.columns(&first.columns)).unwrap_or_default());
-        let unused = quoted(given.difference(&used));
-        let unused = if unused.is_empty() { unused } else { format!("; not used: {unused}") };
-        tracing::info!("{}: {} rows, read {}{unused}", file.display(), rows.len(), layout.name());
-        for template in templates() {
-            for name in template.reads(&given).difference(&given) {
-                tracing::warn!(
-                    "{} reads the column `{name}`, which no row of {} has",
-                    template.place,
-                    file.display()
-                );
-            }
-        }
-    }
-
+    /// A row of supervised fine-tuning.
     pub fn read(&self, layout: Layout, columns: &Columns) -> Result<Content> {
         let render =
             |template: &Option<ColumnTemplate>| template.as_ref().map(|one| one.render(columns)).transpose();
-        let mut content = match layout {
+        let content = match layout {
             Layout::Templates => {
                 let (prompt, completion) =
                     (render(&self.asked)?.unwrap_or_default(), render(&self.answered)?.unwrap_or_default());
@@ -176,9 +134,13 @@ impl Reader {
                 Content::Plain { prompt: text(columns, "prompt")?, completion: text(columns, "completion")? }
             }
             Layout::Alpaca => alpaca(columns)?,
-            Layout::Text => Content::Plain { prompt: String::new(), completion: text(columns, "text")? },
+            _ => Content::Plain { prompt: String::new(), completion: text(columns, "text")? },
         };
-        match (&mut content, render(&self.system)?) {
+        self.with_system(content, columns)
+    }
+
+    pub fn with_system(&self, mut content: Content, columns: &Columns) -> Result<Content> {
+        match (&mut content, self.system.as_ref().map(|system| system.render(columns)).transpose()?) {
             (Content::Chat(chat), Some(system)) => chat.default_system(&system),
             (_, Some(_)) => {
                 return Err(Error::input(
@@ -196,7 +158,7 @@ pub fn turn(role: &str, content: &str) -> Value {
     json!({ "role": role, "content": content })
 }
 
-fn wrong(name: &str, value: Option<&Value>, wanted: &str) -> Error {
+pub fn wrong(name: &str, value: Option<&Value>, wanted: &str) -> Error {
     let found = match value {
         None => "is missing".to_owned(),
         Some(Value::Array(_)) => "is a list of something else".to_owned(),
@@ -206,7 +168,7 @@ fn wrong(name: &str, value: Option<&Value>, wanted: &str) -> Error {
     Error::input(format!("`{name}` must be {wanted}, but {found}"), "mend or remove the row")
 }
 
-fn as_text(name: &str, value: Option<&Value>) -> Result<String> {
+pub fn as_text(name: &str, value: Option<&Value>) -> Result<String> {
     match value {
         Some(Value::String(text)) => Ok(text.clone()),
         Some(Value::Number(number)) => Ok(number.to_string()),
@@ -214,11 +176,11 @@ fn as_text(name: &str, value: Option<&Value>) -> Result<String> {
     }
 }
 
-fn text(columns: &Columns, name: &str) -> Result<String> {
+pub fn text(columns: &Columns, name: &str) -> Result<String> {
     as_text(name, columns.get(name))
 }
 
-fn present<'a>(columns: &'a Columns, name: &str) -> Option<&'a Value> {
+pub fn present<'a>(columns: &'a Columns, name: &str) -> Option<&'a Value> {
     columns.get(name).filter(|value| !value.is_null() && *value != "")
 }
 
@@ -238,7 +200,7 @@ fn alpaca(columns: &Columns) -> Result<Content> {
     chat(columns, Vec::new(), turns)
 }
 
-fn messages(columns: &Columns, name: &str) -> Result<Vec<Value>> {
+pub fn messages(columns: &Columns, name: &str) -> Result<Vec<Value>> {
     const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
     let list = columns.get(name).and_then(Value::as_array).filter(|list| list.iter().all(Value::is_object));
     let mut list = list.ok_or_else(|| wrong(name, columns.get(name), "a list of messages"))?.clone();
@@ -269,7 +231,7 @@ fn joined(name: &str, parts: &[Value]) -> Result<String> {
 }
 
 /// Only the turns of `trained` may be trained.
-fn chat(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Content> {
+pub fn chat(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Content> {
     let mut chat = Chat { context_turns: context.len(), ..Chat::new([context, trained].concat()) };
     if let Some(given) = present(columns, "tools") {
         let parsed = given.as_str().map_or(Some(given.clone()), |text| serde_json::from_str(text).ok());
@@ -290,45 +252,57 @@ fn chat(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<C
     Ok(Content::Chat(chat))
 }
 
-fn tokenized(columns: &Columns) -> Result<Content> {
-    let numbers = |name: &str, wanted: &str| {
-        let number = |item: &Value| match item.as_i64()? {
-            -100 if name == "labels" => Some(Example::UNTRAINED),
-            other => u32::try_from(other).ok().filter(|id| *id != Example::UNTRAINED),
-        };
-        let list = columns
-            .get(name)
-            .and_then(Value::as_array)
-            .and_then(|list| list.iter().map(number).collect::<Option<Vec<_>>>());
-        list.ok_or_else(|| wrong(name, columns.get(name), wanted))
-    };
-    let tokens = numbers("input_ids", "a list of token ids")?;
-    let parallel = |name: &str, wanted: &str| {
-        let list = present(columns, name).map(|_| numbers(name, wanted)).transpose()?;
-        match list {
-            Some(list) if list.len() != tokens.len() => {
-                let cause = format!("`{name}` has {} entries, and `input_ids` {}", list.len(), tokens.len());
+/// The columns of a tokenized row, each of which has an entry for every token.
+pub struct TokenColumns<'a> {
+    columns: &'a Columns,
+    pub tokens: Vec<u32>,
+}
+
+impl<'a> TokenColumns<'a> {
+    pub fn new(columns: &'a Columns) -> Result<Self> {
+        Ok(Self { columns, tokens: numbers(columns, "input_ids", "a list of token ids")? })
+    }
+
+    pub fn parallel(&self, name: &str, wanted: &str) -> Result<Option<Vec<u32>>> {
+        match present(self.columns, name).map(|_| numbers(self.columns, name, wanted)).transpose()? {
+            Some(list) if list.len() != self.tokens.len() => {
+                let cause =
+                    format!("`{name}` has {} entries, and `input_ids` {}", list.len(), self.tokens.len());
                 Err(Error::input(cause, "give one entry for each token, not shifted"))
             }
             list => Ok(list),
         }
+    }
+
+    /// Padding is left out: no other token attends to it.
+    pub fn unpadded<T: Copy>(&self, entries: &[T]) -> Result<Vec<T>> {
+        let Some(real) = self.parallel("attention_mask", "a list of 0 and 1")? else {
+            return Ok(entries.to_vec());
+        };
+        Ok(entries.iter().zip(real).filter(|(_, real)| *real != 0).map(|(entry, _)| *entry).collect())
+    }
+}
+
+fn numbers(columns: &Columns, name: &str, wanted: &str) -> Result<Vec<u32>> {
+    let number = |item: &Value| match item.as_i64()? {
+        -100 if name == "labels" => Some(Example::UNTRAINED),
+        other => u32::try_from(other).ok().filter(|id| *id != Example::UNTRAINED),
     };
-    let mut labels = parallel("labels", "a list of token ids and -100")?.unwrap_or_else(|| tokens.clone());
+    let list = columns.get(name).and_then(Value::as_array).and_then(|list| list.iter().map(number).collect());
+    list.ok_or_else(|| wrong(name, columns.get(name), wanted))
+}
+
+pub fn tokenized(columns: &Columns) -> Result<Content> {
+    let given = TokenColumns::new(columns)?;
+    let mut labels =
+        given.parallel("labels", "a list of token ids and -100")?.unwrap_or_else(|| given.tokens.clone());
     for name in ["completion_mask", "assistant_masks"] {
-        let mask = parallel(name, "a list of 0 and 1")?.unwrap_or_default();
+        let mask = given.parallel(name, "a list of 0 and 1")?.unwrap_or_default();
         labels
             .iter_mut()
             .zip(mask)
             .filter(|(_, on)| *on == 0)
             .for_each(|(label, _)| *label = Example::UNTRAINED);
     }
-    // Padding is left out: no other token attends to it.
-    let real = parallel("attention_mask", "a list of 0 and 1")?;
-    let pairs = tokens
-        .iter()
-        .zip(labels)
-        .enumerate()
-        .filter(|(at, _)| real.as_ref().is_none_or(|real| real[*at] != 0));
-    let (tokens, labels) = pairs.map(|(_, (token, label))| (*token, label)).unzip();
-    Ok(Content::Tokens { tokens, labels })
+    Ok(Content::Tokens { tokens: given.unpadded(&given.tokens)?, labels: given.unpadded(&labels)? })
 }

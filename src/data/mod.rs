@@ -2,17 +2,25 @@
 
 mod batch;
 mod chat;
+mod class;
 mod columns;
 mod encode;
 mod jinja;
+mod labels;
 mod layout;
 mod limits;
 mod load;
 mod order;
+mod page;
+mod pair;
+mod prepare;
+mod recognize;
 mod source;
+mod table;
 #[cfg(test)]
 mod tests;
 pub mod tokenizer;
+mod wordpiece;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
@@ -76,6 +84,24 @@ impl Example {
         self.sides().map(|side| side.tokens.len()).sum()
     }
 
+    fn hash_into(&self, hash: &mut Xxh3) {
+        let mut put = |part: &[u32]| hash.update(bytemuck::cast_slice(part));
+        [&[self.tokens.len() as u32][..], &self.tokens, &self.labels].into_iter().for_each(&mut put);
+        match &self.extra {
+            Extra::Nothing => {}
+            Extra::Rejected(rejected) => rejected.hash_into(hash),
+            Extra::Class { label, token_types, page } => {
+                put(&[label.unwrap_or(u32::MAX), token_types.len() as u32]);
+                put(token_types);
+                if let Some(page) = page {
+                    hash.update(bytemuck::cast_slice(&page.boxes));
+                    // Not its folder: a run may be resumed with the data in another place.
+                    hash.update(page.image.file_name().unwrap_or_default().as_encoded_bytes());
+                }
+            }
+        }
+    }
+
     pub fn class(&self) -> Option<u32> {
         if let Extra::Class { label, .. } = self.extra { label } else { None }
     }
@@ -100,14 +126,11 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// A hash of the tokens and labels, in their order.
+    /// A hash of all that the rows hold, in their order.
     pub fn fingerprint(&self) -> u64 {
         let mut hash = Xxh3::new();
-        for example in &self.examples {
-            for part in [&[example.tokens.len() as u32][..], &example.tokens, &example.labels] {
-                hash.update(bytemuck::cast_slice(part));
-            }
-        }
+        self.examples.iter().for_each(|example| example.hash_into(&mut hash));
+        self.classes.iter().for_each(|name| hash.update(format!("{name}\n").as_bytes()));
         hash.digest()
     }
 }

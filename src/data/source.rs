@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::table;
 use crate::config::Files;
 use crate::error::{Error, Result};
 use crate::files::{line_at, read_text};
@@ -17,6 +18,13 @@ pub struct Location {
     line: usize,
     /// Its number in a JSON list, which may be all on one line.
     item: Option<usize>,
+}
+
+impl Location {
+    /// That of its file.
+    pub(super) fn folder(&self) -> &Path {
+        self.file.parent().unwrap_or(&self.file)
+    }
 }
 
 impl fmt::Display for Location {
@@ -49,27 +57,38 @@ pub fn expand(files: &Files) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Reads JSON Lines or a JSON list, told apart by their content. There is at least one row.
-pub fn read(path: &Path) -> Result<Vec<Row>> {
-    const FORMATS: &str = "give JSON Lines (an object on each line) or a JSON list of objects";
+const FORMATS: &str =
+    "give JSON Lines (an object on each line), a JSON list of objects, or a .csv or .tsv file";
+
+/// There is at least one row. `names` are those of the columns of a table that has no header.
+pub fn read(path: &Path, names: Option<&[String]>) -> Result<Vec<Row>> {
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    if path.is_dir() || ["csv", "tsv", "parquet", "arrow", "gz", "zst", "xlsx"].contains(&extension.as_str())
-    {
+    if path.is_dir() || ["parquet", "arrow", "gz", "zst", "xlsx"].contains(&extension.as_str()) {
         return Err(Error::input(
             format!("{}: this kind of data is not supported yet", path.display()),
             FORMATS,
         ));
     }
     let (text, file) = (read_text(path)?, Arc::<Path>::from(path));
-    let is_list = text.trim_start().starts_with('[');
-    let items = split(&text, is_list).map_err(|(line, cause)| {
-        let hint =
-            format!("mend the row, in which text needs double quotes and `\\n` for a line break; {FORMATS}");
-        Error::input(format!("{}:{line}: this is not valid JSON: {cause}", path.display()), hint)
-    })?;
-    if items.is_empty() {
+    let row = |(line, columns)| Row { location: Location { file: file.clone(), line, item: None }, columns };
+    let rows = match table::separator_of(path) {
+        Some(separator) => table::read(path, &text, separator, names)?.into_iter().map(row).collect(),
+        None => read_json(&file, &text)?,
+    };
+    if rows.is_empty() {
         return Err(Error::input(format!("{} has no rows", path.display()), FORMATS));
     }
+    Ok(rows)
+}
+
+/// JSON Lines or a JSON list, told apart by their content.
+fn read_json(file: &Arc<Path>, text: &str) -> Result<Vec<Row>> {
+    let is_list = text.trim_start().starts_with('[');
+    let items = split(text, is_list).map_err(|(line, cause)| {
+        let hint =
+            format!("mend the row, in which text needs double quotes and `\\n` for a line break; {FORMATS}");
+        Error::input(format!("{}:{line}: this is not valid JSON: {cause}", file.display()), hint)
+    })?;
     let (mut offset, mut line) = (0, 1);
     let rows = items.into_iter().enumerate().map(|(index, item)| {
         let start = item.get().as_ptr().addr() - text.as_ptr().addr();

@@ -6,23 +6,26 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::chat::{ChatTemplate, DEFAULT_TEMPLATE};
+use super::wordpiece;
 use crate::error::{Error, Result};
 use crate::files::hub::{CONFIG, ModelFiles};
 use crate::files::{self, damaged, read_json, read_text};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
+const VOCABULARY_FILE: &str = "vocab.txt";
 const SETTINGS_FILES: [&str; 3] =
     ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"];
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// All that [`Tokenizer::save`] may write.
-pub const FILES: [&str; 5] =
-    [TOKENIZER_FILE, SETTINGS_FILES[0], SETTINGS_FILES[1], SETTINGS_FILES[2], TEMPLATE_FILE];
+pub const FILES: [&str; 6] =
+    [TOKENIZER_FILE, VOCABULARY_FILE, SETTINGS_FILES[0], SETTINGS_FILES[1], SETTINGS_FILES[2], TEMPLATE_FILE];
 
 pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
     /// What the tokenizer puts before a text: BOS, or nothing.
     pub(super) leading: Vec<u32>,
-    pub(super) eos: u32,
+    /// An encoder has none, and needs none.
+    pub(super) eos: Result<u32>,
     /// Every id that the model's files call an end of text.
     pub(super) end_tokens: BTreeSet<u32>,
     /// A broken template matters only once a chat is rendered.
@@ -30,20 +33,15 @@ pub struct Tokenizer {
     /// False where the default template stands in.
     pub has_chat_template: bool,
     sources: Vec<(&'static str, PathBuf)>,
+    /// `tokenizer_config.json` with the class added, where the model leaves that to its `config.json`.
+    completed_config: Option<Value>,
 }
 
 impl Tokenizer {
     /// `template_file` replaces the model's own chat template.
     pub fn load(model: &ModelFiles, template_file: Option<&Path>) -> Result<Self> {
-        let path = model.required(TOKENIZER_FILE)?;
-        let mut inner = tokenizers::Tokenizer::from_file(&path).map_err(|cause| damaged(&path, cause))?;
-        // Some files switch these on, which would cut and pad rows unseen.
-        inner.with_padding(None).with_truncation(None).map_err(|cause| damaged(&path, cause))?;
-        let probe = inner.encode("a", true).map_err(|cause| damaged(&path, cause))?;
-        let added = probe.get_ids().iter().zip(probe.get_special_tokens_mask());
-        let leading: Vec<u32> = added.take_while(|(_, special)| **special == 1).map(|(id, _)| *id).collect();
-
-        let mut sources = vec![(TOKENIZER_FILE, path)];
+        let (name, path) = model.first_of(&[TOKENIZER_FILE, VOCABULARY_FILE])?;
+        let mut sources = vec![(name, path.clone())];
         let mut settings = [Value::Null, Value::Null, Value::Null];
         for (name, contents) in SETTINGS_FILES.into_iter().zip(&mut settings) {
             // The first may hold the chat template: only the Hub's word that it is absent will do.
@@ -57,14 +55,30 @@ impl Tokenizer {
         let model_config = model.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
         let listed_ends = [&generation, &model_config].map(|file| ids(&file["eos_token_id"])).concat();
 
+        let completed_config = with_class(&config, &model_config);
         let mut specials = special_tokens([&config, &special_map]);
+        let mut inner = if name == TOKENIZER_FILE {
+            tokenizers::Tokenizer::from_file(&path).map_err(|cause| damaged(&path, cause))?
+        } else {
+            let added =
+                model.optional("added_tokens.json")?.map_or(Ok(Value::Null), |path| read_json(&path))?;
+            wordpiece::build(&path, completed_config.as_ref().unwrap_or(&config), &specials, &added)?
+        };
+        // Some files switch these on, which would cut and pad rows unseen.
+        inner.with_padding(None).with_truncation(None).map_err(|cause| damaged(&path, cause))?;
+        let probe = inner.encode("a", true).map_err(|cause| damaged(&path, cause))?;
+        let added = probe.get_ids().iter().zip(probe.get_special_tokens_mask());
+        let leading: Vec<u32> = added.take_while(|(_, special)| **special == 1).map(|(id, _)| *id).collect();
+
         let named_eos =
             specials.get("eos_token").and_then(Value::as_str).and_then(|name| inner.token_to_id(name));
         let eos = named_eos.or(listed_ends.first().copied()).ok_or_else(|| {
             let cause = format!("the tokenizer of {} has no end-of-text token", model.name());
             Error::input(cause, "set `eos_token` in its tokenizer_config.json")
-        })?;
-        specials.entry("eos_token").or_insert(inner.id_to_token(eos).into());
+        });
+        if let Ok(eos) = eos {
+            specials.entry("eos_token").or_insert(inner.id_to_token(eos).into());
+        }
 
         let file =
             template_file.map_or_else(|| model.optional(TEMPLATE_FILE), |path| Ok(Some(path.to_owned())))?;
@@ -79,8 +93,8 @@ impl Tokenizer {
         if let (Some(path), Err(error)) = (template_file, &chat) {
             return Err(error.clone().at(path.display()));
         }
-        let end_tokens = listed_ends.into_iter().chain([eos]).collect();
-        Ok(Self { inner, leading, eos, end_tokens, chat, has_chat_template, sources })
+        let end_tokens = listed_ends.into_iter().chain(eos.clone()).collect();
+        Ok(Self { inner, leading, eos, end_tokens, chat, has_chat_template, sources, completed_config })
     }
 
     pub(super) fn chat_template(&self) -> Result<&ChatTemplate> {
@@ -97,6 +111,12 @@ impl Tokenizer {
     /// With `chats`, the default template is saved too: whoever uses the result needs it.
     pub fn save(&self, folder: &Path, chats: bool) -> Result<()> {
         self.sources.iter().try_for_each(|(name, path)| files::copy(path, &folder.join(name)))?;
+        if self.sources[0].0 != TOKENIZER_FILE {
+            files::write_json(&folder.join(TOKENIZER_FILE), &self.inner)?;
+        }
+        self.completed_config
+            .iter()
+            .try_for_each(|config| files::write_json(&folder.join(SETTINGS_FILES[0]), config))?;
         match &self.chat {
             Ok(template) if chats || self.has_chat_template => {
                 files::write(&folder.join(TEMPLATE_FILE), &template.source)
@@ -104,6 +124,23 @@ impl Tokenizer {
             _ => Ok(()),
         }
     }
+}
+
+/// An adapter's folder has no `config.json`, by which transformers would know the tokenizer's class.
+fn with_class(config: &Value, model_config: &Value) -> Option<Value> {
+    let class =
+        model_config["tokenizer_class"].as_str().or(match model_config["model_type"].as_str()? {
+            "bert" => Some("BertTokenizer"),
+            "distilbert" => Some("DistilBertTokenizer"),
+            "roberta" => Some("RobertaTokenizer"),
+            "xlm-roberta" => Some("XLMRobertaTokenizer"),
+            "layoutlmv2" => Some("LayoutLMv2Tokenizer"),
+            "gpt2" => Some("GPT2Tokenizer"),
+            _ => None,
+        })?;
+    let mut entries = config.as_object().cloned().unwrap_or_default();
+    entries.insert("tokenizer_class".to_owned(), class.into());
+    config["tokenizer_class"].is_null().then(|| entries.into())
 }
 
 /// One id, or a list of them.

@@ -61,6 +61,14 @@ impl ModelFiles {
         self.fetch(name)?.ok_or_else(|| lacks(&self.name(), name))
     }
 
+    /// The first of these files that the model has. One that is here already spares asking for the others.
+    pub fn first_of<'n>(&self, names: &[&'n str]) -> Result<(&'n str, PathBuf)> {
+        let cached = names.iter().filter_map(|name| Some(Ok((*name, self.local(name)?))));
+        let fetched =
+            names.iter().filter_map(|name| Some(self.fetch(name).transpose()?.map(|path| (*name, path))));
+        cached.chain(fetched).next().unwrap_or_else(|| Err(lacks(&self.name(), names[0])))
+    }
+
     /// A file that many models lack, and that Python may never have asked for. Without the network, one
     /// that is not cached counts as absent.
     pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
@@ -90,8 +98,7 @@ impl ModelFiles {
 }
 
 fn lacks(model: &str, name: &str) -> Error {
-    let hint =
-        "a model needs config.json, tokenizer.json and weights in safetensors, as transformers saves them";
+    let hint = "a model needs config.json, tokenizer.json or vocab.txt, and weights in safetensors or pytorch_model.bin";
     Error::input(format!("the model {model} has no {name}"), hint)
 }
 

@@ -68,7 +68,7 @@ impl Job {
         let base = Base::open(&recipe)?;
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
-        recipe.data.max_length = recipe.data.length_limit().try_into().ok();
+        recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
         let mut adapter = starting_adapter(&mut recipe, &base)?;
         let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
         let [train, eval] = Loader::new(&recipe, &tokenizer, &base.architecture)?.both()?;
