@@ -6,8 +6,8 @@ mod doctor;
 mod eval;
 mod generate;
 mod init;
-mod inspect;
 mod predict;
+mod preview;
 mod train;
 
 use std::process::ExitCode;
@@ -58,7 +58,7 @@ fn run(command: Command) -> Result<ExitCode> {
             return train::run(&recipe, existing);
         }
         Command::Doctor { json } => return doctor::run(json),
-        Command::Preview { recipe, rows, json } => inspect::preview(&recipe.recipe()?, rows, json)?,
+        Command::Preview { recipe, rows, json } => preview::run(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,
         Command::Generate { source, prompt, max_new_tokens } => {
             generate::run(&open(&source)?, prompt, max_new_tokens)?

@@ -18,12 +18,6 @@ const NOT_BUILT: &[&str] = &[
     "lora.alpha_pattern",
     "lora.modules_to_save",
     "lora.init_lora_weights",
-    "data.chosen",
-    "data.rejected",
-    "data.text_pair",
-    "data.label",
-    "data.columns",
-    "data.box_units",
     "train.report_to",
     "train.packing",
 ];

@@ -75,7 +75,7 @@ impl Job {
         base.check_task(&recipe)?;
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
-        recipe.data.max_length = recipe.data.length_limit().try_into().ok();
+        recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
         let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
         let [train, eval] = bundle::loader(&recipe, &base, &tokenizer)?.both()?;
         base.architecture.labels = (recipe.train.task == Task::Classify).then_some(train.classes.len());
