@@ -190,6 +190,7 @@ def write_confusions(rng: random.Random) -> None:
 
 
 def main() -> None:
+    reference.use_nearest_codes()
     torch.manual_seed(0)
     rng = random.Random(0)
     shutil.rmtree(MODELS, ignore_errors=True)

@@ -71,6 +71,11 @@ impl Base {
         // What a block's backward pass needs, and what that pass adds.
         let recorded = of_channels(4 * shape.hidden + 2 * queries + 2 * keys + 3 * shape.intermediate);
         let transient = of_channels(3 * shape.hidden + queries + 2 * keys + 2 * shape.intermediate);
+        let has_head = shape.labels.is_none() && parts.contains(&(shape.blocks + 2));
+        let of_head =
+            usize::from(has_head) * ops::head_bytes(work.tokens, [shape.vocabulary, shape.hidden], on_gpu_as);
+        // The head is done before a block's backward pass begins.
+        let transient = transient.saturating_sub(of_head);
         let (kept, working, weight_bytes) = match work.training {
             Some((Keep::Everything, state)) => (recorded, transient, 8 + state),
             Some((Keep::Inputs, state)) => (of_channels(shape.hidden), recorded + transient, 8 + state),
@@ -87,12 +92,7 @@ impl Base {
             if on_gpu_as.is_some() && self.quant != Quant::None { widest.unwrap_or(0) * element } else { 0 };
         let of_blocks =
             if blocks.is_empty() { 0 } else { blocks.len() * kept * in_flight + working + expanded };
-        let of_head = ops::head_bytes(work.tokens, [shape.vocabulary, shape.hidden], on_gpu_as);
-        let has_head = shape.labels.is_none() && parts.contains(&(shape.blocks + 2));
-        self.weight_bytes(parts, self.quant, on_gpu_as)
-            + adapters
-            + of_blocks
-            + usize::from(has_head) * of_head
+        self.weight_bytes(parts, self.quant, on_gpu_as) + adapters + of_blocks + of_head
     }
 
     /// Fills the candidates in turn, each up to its `budget`.

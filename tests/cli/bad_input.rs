@@ -22,7 +22,7 @@ fn settings() {
         "train.learning_rat=1e-4 lora.alpha=8 train.max_length=9 lora.rank=2 trian.seed=1",
         "train.batch_size=2 train.micro_batch_size=2",
         "lora.use_dora=true",
-        "train.task=dpo",
+        "train.task=kto",
         "model.quant=nf8",
         "model.device_map=mps",
         "model.device_map={embed=\"cpu\",layers.0=\"cpu:1\"}",
@@ -114,7 +114,7 @@ fn models_and_adapters() {
     let (config, adapter) = ("llama/config.json", "start/adapter_config.json");
     let mut messages = [
         (config, "model_type", json!("gpt_neox")),
-        (config, "hidden_act", json!("gelu")),
+        (config, "hidden_act", json!("relu2")),
         (config, "rope_parameters", json!({ "rope_type": "yarn" })),
         (config, "num_key_value_heads", json!(3)),
         (config, "hidden_size", json!(0)),

@@ -246,7 +246,8 @@ fn the_shipped_recipes_and_layers_are_valid() {
         let names = std::fs::read_dir(root.join(folder)).unwrap().map(|entry| entry.unwrap().file_name());
         names.filter(|name| name.to_string_lossy().ends_with(".toml"))
     };
-    let recipes = files("adapters").map(|name| format!("--adapter {}", name.display()));
+    // The other recipes are trained in the tests of their tasks.
+    let recipes = ["--adapter lora.toml", "--adapter attention-only.toml"].map(String::from).into_iter();
     for recipe in
         recipes.chain(files("configs").map(|name| format!("--adapter lora.toml --config {}", name.display())))
     {

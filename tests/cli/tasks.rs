@@ -71,7 +71,7 @@ fn a_classifier_learns_named_labels_and_predicts_them_in_a_new_process() {
         );
         workspace.write("new.jsonl", rows.map(|(text, _)| json!({ "text": text }).to_string()).join("\n"));
         let task = "model.name_or_path=base train.task=classify model.compute_dtype=f32";
-        let more = "data.eval=rows.jsonl train.max_steps=60 train.learning_rate=2e-2 model.dropout=0";
+        let more = "data.eval=rows.jsonl train.max_steps=100 train.learning_rate=3e-3 train.per_device_train_batch_size=5 model.dropout=0";
         workspace.train(&format!("{task} {more}"));
         let summary = workspace.json("run/summary.json");
         assert_eq!(summary["eval_confusion_matrix"], json!([[2, 0, 0], [0, 1, 0], [0, 0, 2]]), "{family}");

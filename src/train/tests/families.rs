@@ -32,11 +32,15 @@ fn preference(task: Task, more: &[&str]) -> Recipe {
     recipe
 }
 
-fn assert_gradients(replica: &Replica, expected: &Expected, share: f32) {
-    let found = gradients(replica);
-    assert_eq!(found.len(), expected.names().filter(|name| name.starts_with("grad.")).count());
-    for (name, got) in found {
-        assert_near(&got, &expected.floats(&format!("grad.{name}")), share);
+/// In f32, each tensor is held to its own size. Rounded activations leave an error that follows the size of
+/// the terms, which cancel in some tensors, so there all are held to the largest gradient.
+fn assert_gradients(replica: &Replica, expected: &Expected, slack: f32) {
+    let pair = |(name, got)| (got, expected.floats(&format!("grad.{name}")));
+    let (got, want): (Vec<_>, Vec<_>) = gradients(replica).into_iter().map(pair).unzip();
+    assert_eq!(got.len(), expected.names().filter(|name| name.starts_with("grad.")).count());
+    assert_near(&got.concat(), &want.concat(), 2e-5 * slack);
+    if slack == 1.0 {
+        got.iter().zip(&want).for_each(|(got, want)| assert_near(got, want, 2e-5));
     }
 }
 
@@ -49,7 +53,7 @@ fn decoders_match_transformers_in_loss_gradients_and_generation() {
         let expected = Expected::load(family);
         with_replica(decoder(family, &[&form]), |replica| {
             assert_near(&[accumulate(replica, &ROWS) as f32], &expected.floats("loss"), 2e-6 * slack);
-            assert_gradients(replica, &expected, 2e-5 * slack);
+            assert_gradients(replica, &expected, slack);
             let prompt = &replica.job.train.examples[0].tokens;
             let mut generation = Generation::new(replica.model, Some(&replica.adapter), prompt).unwrap();
             for want in expected.floats("next_logits").chunks(replica.model.architecture.vocabulary) {
@@ -74,7 +78,7 @@ fn classifiers_match_transformers_in_logits_loss_and_gradients() {
             assert_near(&logits.to_vec().unwrap(), &expected.floats("logits"), 1e-5 * slack);
             let loss = accumulate(replica, &ROWS) + replica.penalize(1.0).unwrap();
             assert_near(&[loss as f32], &expected.floats("loss"), 2e-6 * slack);
-            assert_gradients(replica, &expected, 2e-5 * slack);
+            assert_gradients(replica, &expected, slack);
         });
     }
 }
