@@ -8,6 +8,7 @@ pub mod devices;
 mod footprint;
 mod generate;
 mod loader;
+mod pages;
 mod pass;
 mod pipeline;
 mod placement;
