@@ -36,7 +36,7 @@ TINY: Json = {
     "num_attention_heads": 2,
     "coordinate_size": 6,
     "shape_size": 4,
-    "max_position_embeddings": 128,
+    "max_position_embeddings": 512,
 }
 NARROW: Json = hf.LayoutLMv2Config.get_default_detectron2_config() | {
     "MODEL.RESNETS.DEPTH": 50,
@@ -48,7 +48,9 @@ NARROW: Json = hf.LayoutLMv2Config.get_default_detectron2_config() | {
 }
 PUBLISHED: Json = {"has_visual_segment_embedding": True}
 MODELS: dict[str, Json] = {
-    "layoutlmv2": TINY | PUBLISHED | {"image_feature_pool_shape": [7, 7, 8], "detectron2_config_args": NARROW},
+    "layoutlmv2": TINY
+    | PUBLISHED
+    | {"image_feature_pool_shape": [7, 7, 8], "detectron2_config_args": NARROW},
     # LayoutXLM's switches, a plain ResNet, and a grid that does not divide the feature map.
     "layoutlmv2-plain": TINY
     | {
@@ -97,7 +99,11 @@ def encode(folder: Path, rows: list[Json]) -> Tensors:
     images = [Image.open(folder / row["image"]).convert("RGB") for row in rows]
     pixels = LayoutLMv2ImageProcessorPil(apply_ocr=False)(images, return_tensors="pt").pixel_values
     labels = torch.tensor([row["label"] for row in rows])
-    return {**tokenizer(words, boxes=boxes, padding=True, return_tensors="pt"), "image": pixels, "labels": labels}
+    return {
+        **tokenizer(words, boxes=boxes, padding=True, return_tensors="pt"),
+        "image": pixels,
+        "labels": labels,
+    }
 
 
 def randomize(model: Any, spread: float) -> None:

@@ -6,6 +6,7 @@ mod devices;
 mod hub;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod pages;
 mod parallel;
 mod resume;
 mod workspace;

@@ -3,6 +3,7 @@
 //! All of it is frozen and comes before the first block, so it is computed on the host.
 
 mod backbone;
+mod pass;
 mod picture;
 mod relative;
 mod resnet;
@@ -17,6 +18,8 @@ use std::sync::{Mutex, PoisonError};
 use candle_core::{D, DType, Device, Tensor};
 
 use self::backbone::Conv;
+pub use self::pass::PagePass;
+pub use self::picture::check_preprocessor;
 use self::relative::RelativeBias;
 use self::resnet::ResNet;
 pub use self::shape::PageShape;

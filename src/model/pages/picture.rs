@@ -3,13 +3,34 @@
 use std::path::Path;
 
 use image::{ImageReader, RgbImage};
+use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
+use crate::files::hub::ModelFiles;
+use crate::files::read_json;
+use crate::model::parse::unsupported;
 
 /// Every page is squeezed to a square of this many pixels a side.
 pub const SIDE: usize = 224;
 /// Pillow's weights are fixed-point numbers with this many bits of fraction.
 const FRACTION_BITS: u32 = 22;
+const PILLOW_BILINEAR: u8 = 2;
+
+/// Refuses a model whose images are to be prepared in another way.
+pub fn check_preprocessor(files: &ModelFiles) -> Result<()> {
+    let Some(path) = files.optional("preprocessor_config.json")? else { return Ok(()) };
+    let given: Value = read_json(&path)?;
+    for (key, built) in [
+        ("do_resize", &[json!(true)][..]),
+        ("resample", &[json!(PILLOW_BILINEAR)]),
+        ("size", &[json!(SIDE), json!({ "height": SIDE, "width": SIDE })]),
+    ] {
+        if !given[key].is_null() && !built.contains(&given[key]) {
+            return Err(unsupported(key, &given[key]).at(path.display()));
+        }
+    }
+    Ok(())
+}
 
 /// [SIDE, SIDE, 3]: red, green and blue.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
