@@ -18,18 +18,8 @@ const NOT_BUILT: &[&str] = &[
     "lora.alpha_pattern",
     "lora.modules_to_save",
     "lora.init_lora_weights",
-    "data.chosen",
-    "data.rejected",
-    "data.text_pair",
-    "data.label",
-    "data.columns",
-    "data.box_units",
     "train.report_to",
-    "train.metric_for_best_model",
     "train.packing",
-    "train.beta",
-    "train.class_weights",
-    "train.l1_coef",
 ];
 
 /// Names that other trainers give to our keys.

@@ -1,6 +1,7 @@
 //! The recipe: layers of settings, checked once into types.
 
 mod check;
+mod data;
 mod devices;
 mod layers;
 mod values;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use self::check::MAX_RANK;
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::layers::Layers;
-pub use self::values::{Files, Steps, Targets};
+pub use self::values::{ClassWeights, Files, Steps, Targets};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -139,7 +140,16 @@ pub struct Data {
     pub assistant: Option<String>,
     pub prompt: Option<String>,
     pub completion: Option<String>,
+    pub chosen: Option<String>,
+    pub rejected: Option<String>,
     pub text: Option<String>,
+    pub text_pair: Option<String>,
+    /// The column of a classifier's label.
+    pub label: Option<String>,
+    pub labels: Option<Vec<String>>,
+    /// Of a table that has no header.
+    pub columns: Option<Vec<String>>,
+    pub box_units: Option<BoxUnits>,
 }
 
 impl Data {
@@ -192,6 +202,14 @@ pub struct Train {
     pub save_strategy: Strategy,
     pub save_steps: Steps,
     pub save_total_limit: Option<usize>,
+    pub metric_for_best_model: Option<String>,
+    pub greater_is_better: Option<bool>,
+    pub load_best_model_at_end: bool,
+    pub early_stopping_patience: Option<NonZeroUsize>,
+    pub early_stopping_threshold: f64,
+    pub beta: f64,
+    pub class_weights: Option<ClassWeights>,
+    pub l1_coef: f64,
 }
 
 impl Default for Train {
@@ -228,6 +246,14 @@ impl Default for Train {
             save_strategy: Strategy::Steps,
             save_steps: Steps::whole(500),
             save_total_limit: None,
+            metric_for_best_model: None,
+            greater_is_better: None,
+            load_best_model_at_end: false,
+            early_stopping_patience: None,
+            early_stopping_threshold: 0.0,
+            beta: 0.1,
+            class_weights: None,
+            l1_coef: 0.0,
         }
     }
 }
@@ -259,6 +285,7 @@ choices! {
         #[serde(alias = "fp16", alias = "float16")]
         F16,
     }
+    pub enum BoxUnits { Pixels, Normalized }
     pub enum Kernels { Fused, Portable }
     #[derive(Default)]
     pub enum Overlong { #[default] Truncate, Drop, Error }

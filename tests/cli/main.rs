@@ -9,4 +9,5 @@ mod mpi;
 mod pages;
 mod parallel;
 mod resume;
+mod tasks;
 mod workspace;
