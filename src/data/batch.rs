@@ -128,7 +128,8 @@ impl Batch {
         let mut batch = Self::default();
         for &row in rows {
             let (example, len) = (&examples[row], examples[row].tokens.len());
-            let laid = batch.lay(example, 0..0, len, dropout.map(|key| key.with(row as u64)));
+            let key = dropout.map(|key| key.with(row as u64));
+            let laid = batch.lay(example, 0..0, len, key);
             batch.want(
                 &laid,
                 [(if model.is_encoder() { 0 } else { len - 1 }, example.class().unwrap_or(0))].into_iter(),
@@ -137,6 +138,9 @@ impl Batch {
                 batch.input.token_types.extend(token_types);
             }
             batch.input.token_types.resize(laid.own.end, 0);
+            if let (Some(shape), Extra::Class { page: Some(page), .. }) = (&model.pages, &example.extra) {
+                shape.complete(&mut batch.input, &page.image, &page.boxes, key);
+            }
         }
         batch
     }

@@ -1,6 +1,7 @@
 //! The description of a model, and the tensors that follow from it.
 
-use super::family::{Names, Step};
+use super::family::{Names, Step, fused_biases};
+use super::pages::PageShape;
 use super::rope::Rope;
 use crate::adapter::{Kind, Module};
 use crate::kernels::{Activation, Norm};
@@ -40,6 +41,8 @@ pub struct Architecture {
     pub tied: bool,
     /// A classifier's number of labels; `None` for a language model.
     pub labels: Option<usize>,
+    /// Of a model that reads pages.
+    pub pages: Option<PageShape>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -149,9 +152,10 @@ impl Architecture {
 
     /// The language head, or the layers of the classifier's.
     pub(super) fn head_modules(&self) -> Vec<Module> {
+        let inputs = self.hidden * if self.pages.is_some() { PageShape::SUMMARY_PARTS } else { 1 };
         let module = |path: &str, outputs, kind| Module {
             path: path.to_owned(),
-            shape: [outputs, self.hidden],
+            shape: [outputs, inputs],
             kind,
             has_bias: self.is_encoder(),
             transposed: false,
@@ -208,6 +212,9 @@ impl Architecture {
                 );
             }
         }
+        tensors.extend(self.pages.iter().flat_map(PageShape::tensors));
+        let fused_biases = self.modules().into_iter().filter_map(|module| fused_biases(&module.path));
+        tensors.extend(fused_biases.flatten().map(|name| (name, vec![1, 1, self.hidden])));
         tensors
     }
 }

@@ -1,10 +1,12 @@
 //! A base model before its weights are loaded: all that bad input can be found by.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
 
 use serde::Deserialize;
 
 use super::architecture::{Architecture, HEAD};
+use super::pages::{self, Pages};
 use crate::config::{self, Quant, Recipe, Task};
 use crate::error::{Error, Result};
 use crate::files::hub::{CONFIG, ModelFiles};
@@ -23,6 +25,7 @@ pub struct Base {
     pub architecture: Architecture,
     pub quant: Quant,
     double_quant: bool,
+    pages: OnceLock<Result<Arc<Pages>>>,
 }
 
 /// A model's tensors, checked against its architecture.
@@ -47,7 +50,17 @@ impl Base {
         if let Some(given) = settings.dropout {
             architecture.dropout.rates().for_each(|rate| *rate = given as f32);
         }
-        Ok(Self { files, config, architecture, quant: settings.quant, double_quant: settings.double_quant })
+        if architecture.pages.is_some() {
+            pages::check_preprocessor(&files)?;
+        }
+        let (quant, double_quant) = (settings.quant, settings.double_quant);
+        Ok(Self { files, config, architecture, quant, double_quant, pages: OnceLock::new() })
+    }
+
+    /// Loaded once, so that replicas share the backbone and what it has computed.
+    pub(super) fn pages(&self, files: &TensorFiles) -> Result<Option<Arc<Pages>>> {
+        let shared = |shape| self.pages.get_or_init(|| Pages::load(shape, files).map(Arc::new)).clone();
+        self.architecture.pages.as_ref().map(shared).transpose()
     }
 
     /// That of the blocks' linear layers.
@@ -86,9 +99,10 @@ impl Base {
 
     /// Tensors that files are known to have to spare: tables that are computed here, and other tasks' heads.
     fn is_of_no_use(&self, name: &str) -> bool {
-        let is_computed = ["inv_freq", "position_ids", ".attn.bias", ".attn.masked_bias"]
-            .iter()
-            .any(|end| name.ends_with(end));
+        let is_computed =
+            ["inv_freq", "position_ids", ".attn.bias", ".attn.masked_bias", "num_batches_tracked"]
+                .iter()
+                .any(|end| name.ends_with(end));
         let is_a_head = !name.starts_with(self.architecture.names.root) || name.contains(".pooler.");
         is_computed || (is_a_head && self.architecture.labels.is_some())
     }

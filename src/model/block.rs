@@ -165,7 +165,7 @@ impl Block {
             causal: shape.causal,
             window,
             score_cap: shape.score_cap,
-            bias: None,
+            bias: pass.pages.as_ref().and_then(|pages| pages.attention_bias.as_deref()),
             dropout: pass.dropout(shape.dropout.attention, &self.path, ""),
         };
         let [keys, values] = context;

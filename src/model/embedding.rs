@@ -51,11 +51,18 @@ impl Embedding {
                 .collect();
             others = (others + rows(table, &types)?.to_dtype(DType::F32)?)?;
         }
+        if let Some(pages) = &pass.pages {
+            others = (others + pages.box_embeddings()?)?;
+        }
         let others = Var::constant(Value::activations(place, &others)?);
         place.run(|| {
             Tape::run(tokens, |tape, tokens| {
                 let sum = ops::add(tape, &tokens, &others)?;
                 let normed = self.norm.iter().try_fold(sum, |sum, norm| ops::normalize(tape, &sum, norm))?;
+                let normed = pass
+                    .pages
+                    .iter()
+                    .try_fold(normed, |words, pages| pages.insert_visual_tokens(tape, &words))?;
                 Ok(ops::dropout(tape, normed, pass.dropout(shape.dropout.embedding, "embedding", ""))?.into())
             })
         })

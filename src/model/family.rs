@@ -137,6 +137,17 @@ pub const DISTILBERT: Names = Names {
     ..BERT
 };
 
+pub const LAYOUTLMV2: Names =
+    Names { root: "layoutlmv2.", classifier: &[Step::Dropout, Step::Trained("classifier")], ..BERT };
+
+/// With `fast_qkv`.
+pub const LAYOUTLMV2_FUSED: Names = Names { attention_in: &["attention.self.qkv_linear"], ..LAYOUTLMV2 };
+
+/// LayoutLMv2's fused layer has no bias of its own: those of its queries and its values lie beside it.
+pub fn fused_biases(path: &str) -> Option<[String; 2]> {
+    path.strip_suffix("qkv_linear").map(|parent| ["q_bias", "v_bias"].map(|name| format!("{parent}{name}")))
+}
+
 impl Names {
     /// The name that a stored tensor has today. Old files lack the root, or call a norm's parts `gamma` and `beta`.
     pub fn modernize(&self, stored: &str) -> String {
@@ -144,7 +155,7 @@ impl Names {
         let inner = [Some(self.tokens), self.positions, Some(self.blocks), self.final_norm, Some("pooler")];
         let lacks_root =
             inner.into_iter().flatten().any(|path| stored.split('.').next() == Some(first(path)));
-        let root = if lacks_root { self.root } else { "" };
+        let root = if lacks_root || stored.starts_with("visual") { self.root } else { "" };
         let renamed = |(old, new)| stored.strip_suffix(old).map(|path| format!("{root}{path}{new}"));
         [(".gamma", ".weight"), (".beta", ".bias")]
             .into_iter()

@@ -67,7 +67,8 @@ impl Base {
         let (shape, element) = (&self.architecture, on_gpu_as.map_or(4, |dtype| dtype.size_in_bytes()));
         let blocks = parts.start.max(1) - 1..parts.end.min(shape.blocks + 1).saturating_sub(1);
         let (queries, keys) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-        let of_channels = |channels: usize| work.tokens * channels * element;
+        let tokens = work.tokens + shape.pages.as_ref().map_or(0, |pages| pages.cells());
+        let of_channels = |channels: usize| tokens * channels * element;
         // What a block's backward pass needs, and what that pass adds.
         let recorded = of_channels(4 * shape.hidden + 2 * queries + 2 * keys + 3 * shape.intermediate);
         let transient = of_channels(3 * shape.hidden + queries + 2 * keys + 2 * shape.intermediate);

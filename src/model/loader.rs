@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Tensor};
 
+use super::family::fused_biases;
 use super::{Base, Pass};
 use crate::adapter::{Kind, Module};
 use crate::error::Result;
@@ -56,8 +57,19 @@ impl Loader<'_> {
             source,
             if *kind == Kind::Quantized { self.base.format() } else { Format::Dense },
         )?;
-        let bias = has_bias.then(|| self.vector(&format!("{path}.bias"), 0.0)).transpose()?;
+        let bias = match fused_biases(path) {
+            Some(names) => Some(self.fused_bias(&names)?),
+            None => has_bias.then(|| self.vector(&format!("{path}.bias"), 0.0)).transpose()?,
+        };
         Ok(Linear { path: path.clone(), weight, bias })
+    }
+
+    /// Of the queries, the keys, which have none, and the values.
+    fn fused_bias(&mut self, [queries, values]: &[String; 2]) -> Result<Value> {
+        let [queries, values] =
+            [self.read(queries)?.to_dtype(DType::F32)?, self.read(values)?.to_dtype(DType::F32)?];
+        let bias = Tensor::cat(&[&queries, &queries.zeros_like()?, &values], 2)?.flatten_all()?;
+        Value::from_vec(&self.place, bias.to_vec1()?, [1, bias.elem_count()])
     }
 
     /// The norm at `path`.

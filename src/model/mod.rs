@@ -18,6 +18,8 @@ mod pipeline;
 mod placement;
 mod rope;
 
+use std::sync::Arc;
+
 pub use self::architecture::Architecture;
 use self::architecture::HEAD;
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
@@ -27,6 +29,7 @@ pub use self::footprint::Workload;
 pub use self::generate::Generation;
 use self::head::{Head, LanguageHead};
 use self::loader::Loader;
+use self::pages::Pages;
 pub use self::pass::{Input, Keep, Pass};
 pub use self::pipeline::Lane;
 pub use self::placement::{Placement, Seat};
@@ -43,6 +46,7 @@ pub struct Model {
     /// Tells this model from any other: a hash of its config and of the weights that it holds.
     pub fingerprint: u64,
     embedding: Embedding,
+    pages: Option<Arc<Pages>>,
     blocks: Vec<Block>,
     final_norm: Option<Normalizer>,
     head: Head,
@@ -81,7 +85,9 @@ impl Model {
     pub fn load(base: &Base, placement: &Placement) -> Result<Self> {
         let (files, shape, count) = (base.weights()?.files, &base.architecture, base.architecture.blocks);
         let tied = !files.contains(&format!("{HEAD}.weight"));
+        let pages = base.pages(&files)?;
         let fingerprint = Key::new(0).named(&base.config.to_string());
+        let fingerprint = pages.iter().fold(fingerprint, |key, pages| key.with(pages.fingerprint));
         let loader = &mut Loader { base, place: placement.head().clone(), files: &files, fingerprint };
         fn at<T: Send>(
             loader: &mut Loader,
@@ -125,6 +131,7 @@ impl Model {
             placement: placement.clone(),
             fingerprint,
             embedding,
+            pages,
             blocks,
             final_norm,
             head,

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::architecture::{Architecture, Biases, Dropouts};
 use super::family::{self, Names};
+use super::pages::PageShape;
 use super::rope::Rope;
 use crate::error::{Error, Result, quoted};
 use crate::kernels::{Activation, Norm};
@@ -25,6 +26,7 @@ const FAMILIES: &[(&str, Reader)] = &[
     ("roberta", roberta),
     ("xlm-roberta", roberta),
     ("distilbert", distilbert),
+    ("layoutlmv2", layoutlmv2),
 ];
 
 /// Far beyond any model, and low enough that a damaged file cannot make us allocate by it.
@@ -35,7 +37,7 @@ pub(super) fn unsupported(key: &str, value: &Value) -> Error {
     Error::input(format!("`{key}` = {value} is not supported yet"), "use a model without that setting")
 }
 
-fn invalid(cause: impl std::fmt::Display) -> Error {
+pub(super) fn invalid(cause: impl std::fmt::Display) -> Error {
     Error::input(cause, "the file is damaged or incomplete; get it again")
 }
 
@@ -195,6 +197,7 @@ fn common(
         dropout: Dropouts::default(),
         tied: config.flag("tie_word_embeddings")?,
         labels: None,
+        pages: None,
     })
 }
 
@@ -394,6 +397,15 @@ fn roberta(config: &Config) -> Result<Architecture> {
     let usable = base.max_positions.filter(|rows| *rows > first_position).map(|rows| rows - first_position);
     let usable = usable.ok_or_else(|| invalid("`pad_token_id` leaves no positions"))?;
     Ok(Architecture { names: &family::ROBERTA, first_position, max_positions: Some(usable), ..base })
+}
+
+fn layoutlmv2(config: &Config) -> Result<Architecture> {
+    let (mut base, is_fused) =
+        (bert(config)?, config.with_defaults(json!({ "fast_qkv": true })).flag("fast_qkv")?);
+    base.biases.attention_in = !is_fused;
+    base.dropout.classifier = base.dropout.embedding;
+    let names = if is_fused { &family::LAYOUTLMV2_FUSED } else { &family::LAYOUTLMV2 };
+    Ok(Architecture { names, pages: Some(PageShape::parse(&config.0)?), ..base })
 }
 
 fn distilbert(config: &Config) -> Result<Architecture> {

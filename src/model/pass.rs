@@ -1,7 +1,10 @@
 //! One batch's way through the model and back, a stage at a time.
 
+use std::path::PathBuf;
+
 use super::block::{Block, Past};
 use super::head::{self, Head};
+use super::pages::PagePass;
 use super::{Lane, Model};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
@@ -23,6 +26,9 @@ pub struct Input {
     pub outputs: Vec<u32>,
     /// A key for each token; empty where dropout is off.
     pub dropout_keys: Vec<u32>,
+    /// Of pages: a box for each token, and an image for each segment.
+    pub boxes: Vec<[u16; 4]>,
+    pub images: Vec<PathBuf>,
 }
 
 /// What a forward pass keeps for the backward pass.
@@ -42,6 +48,7 @@ pub struct Pass<'a> {
     pub(super) adapter: Option<&'a Adapter>,
     pub(super) input: &'a Input,
     pub(super) cache: Option<&'a Cache>,
+    pub(super) pages: Option<PagePass<'a>>,
     /// For each of the model's places and ropes.
     rotations: Vec<Vec<Rotation>>,
     /// The dropout keys of the input's `outputs`.
@@ -60,7 +67,9 @@ impl<'a> Pass<'a> {
             .filter_map(|token| input.dropout_keys.get(*token as usize))
             .copied()
             .collect();
-        Ok(Self { model, adapter, input, cache: None, rotations, output_keys })
+        let of_pages = |pages| model.placement.embedding().run(|| PagePass::new(pages, input));
+        let pages = model.pages.as_deref().map(of_pages).transpose()?;
+        Ok(Self { model, adapter, input, cache: None, pages, rotations, output_keys })
     }
 
     pub(super) fn rotation_at(&self, stage: usize, has_window: bool) -> Option<&Rotation> {
@@ -100,6 +109,10 @@ impl<'a> Pass<'a> {
             (Some(block), _) => block.forward(tape, self, x),
             (None, Head::Classifier(frozen)) if stage > self.model.blocks.len() => {
                 Ok(head::classify(frozen, tape, self, x)?.into())
+            }
+            (None, _) if let Some(pages) = &self.pages => {
+                let dropout = self.dropout(self.model.architecture.dropout.embedding, "embedding", "summary");
+                Ok(pages.summarize(tape, &x, dropout)?.into())
             }
             (None, _) => {
                 let wanted = ops::select_rows(tape, &x, &self.input.outputs)?;

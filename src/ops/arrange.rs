@@ -1,9 +1,11 @@
 //! Small operations that plain candle operations serve on every device.
 
+use std::ops::Range;
+
 use candle_core::Tensor;
 
 use super::portable::{self, try_map};
-use super::{Tape, Value, Var};
+use super::{Tape, Value, Var, scale_rows};
 use crate::error::Result;
 
 /// The same values, row after row, in another shape.
@@ -24,6 +26,26 @@ pub fn split_columns<const N: usize>(tape: &mut Tape, x: &Var, widths: [usize; N
         Ok([Some(Value::adopt(d_parts[0].place(), Tensor::cat(&d_parts.each_ref().map(Value::tensor), 1)?)?)])
     });
     Ok(std::array::from_fn(|index| Var { value: parts[index].clone(), slot: slots[index] }))
+}
+
+/// Zeros in the rows that are not `kept`.
+pub fn mask_rows(tape: &mut Tape, x: &Var, kept: &[bool]) -> Result<Var> {
+    let factors: Vec<f32> = kept.iter().map(|is_kept| f32::from(*is_kept)).collect();
+    Ok(tape.output([x], scale_rows(&x.value, &factors)?, move |dy| Ok([scale_rows(&dy, &factors)?])))
+}
+
+/// A row for each span: the mean of its rows, or zeros if it is empty.
+pub fn mean_rows(tape: &mut Tape, x: &Var, spans: &[Range<usize>]) -> Result<Var> {
+    let rows = x.value.shape()[0];
+    let mut shares = vec![0.0; spans.len() * rows];
+    for (shares, span) in shares.chunks_mut(rows).zip(spans) {
+        shares[span.clone()].fill((span.len() as f32).recip());
+    }
+    let shares = Value::from_vec(x.value.place(), shares, [spans.len(), rows])?;
+    let means = portable::forward([&shares, &x.value], |[shares, x]| shares.matmul(x))?;
+    Ok(tape.output([x], means, move |dy| {
+        Ok([portable::forward([&shares, &dy], |[shares, dy]| shares.t()?.matmul(dy))?])
+    }))
 }
 
 #[derive(Debug, Clone, Copy)]

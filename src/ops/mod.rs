@@ -26,7 +26,7 @@ mod value;
 mod weight;
 
 pub use adamw::AdamW;
-pub use arrange::{Squash, reshape, split_columns, squash};
+pub use arrange::{Squash, mask_rows, mean_rows, reshape, split_columns, squash};
 pub use attention::attend;
 pub use dense::{Dense, dense};
 pub use log_probs::{LogProbs, head_bytes, logits, target_log_probs};

@@ -120,7 +120,8 @@ fn a_merged_model_predicts_as_the_adapter_does() {
     workspace.train("model.quant=none model.compute_dtype=f32 train.max_steps=3");
     workspace.run("merge --from run --output merged --dtype f32");
     let [adapted, merged] = ["run", "merged"].map(|from| {
-        let line = format!("predict --from {from} --input eval.jsonl model.quant=none model.compute_dtype=f32");
+        let line =
+            format!("predict --from {from} --input eval.jsonl model.quant=none model.compute_dtype=f32");
         serde_json::from_str::<Value>(workspace.run(&line).lines().next().unwrap()).unwrap()
     });
     let first = |line: &Value| line["probabilities"][CLASSES[0]].as_f64().unwrap();
@@ -141,7 +142,8 @@ fn the_recipe_runs_on_the_sample_pages_with_only_the_model_swapped() {
     let (workspace, root) = (Workspace::new(), Path::new(env!("CARGO_MANIFEST_DIR")));
     workspace.copy_fixture("layoutlmv2", "model");
     for entry in fs::read_dir(root.join("data/pages")).unwrap().map(Result::unwrap) {
-        workspace.write(&format!("data/pages/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
+        workspace
+            .write(&format!("data/pages/{}", entry.file_name().display()), fs::read(entry.path()).unwrap());
     }
     workspace.write("pages.toml", fs::read(root.join("adapters/layoutlmv2-classify.toml")).unwrap());
     workspace.run("train --adapter pages.toml model.name_or_path=model");

@@ -83,14 +83,25 @@ impl<'a> PagePass<'a> {
     }
 
     /// The classifier's input, [pages, 3 × hidden], from the last block's `output`. `dropout` is the embeddings'.
-    pub fn summarize<'t>(&self, tape: &mut Tape<'t>, output: &Var, dropout: Option<Dropout<'t>>) -> Result<Var> {
+    pub fn summarize<'t>(
+        &self,
+        tape: &mut Tape<'t>,
+        output: &Var,
+        dropout: Option<Dropout<'t>>,
+    ) -> Result<Var> {
         let visual = Var::constant(Value::activations(output.value.place(), &self.visual)?);
         let initial = ops::dropout(tape, visual, dropout)?;
-        let firsts = self.input.segments.iter().map(|segment| segment.queries.start..segment.queries.start + 1);
-        let of_output: Vec<_> = firsts.zip(self.cells()).flat_map(|(first, cells)| [first, 0..0, cells]).collect();
+        let firsts =
+            self.input.segments.iter().map(|segment| segment.queries.start..segment.queries.start + 1);
+        let of_output: Vec<_> =
+            firsts.zip(self.cells()).flat_map(|(first, cells)| [first, 0..0, cells]).collect();
         let of_initial: Vec<_> = self.cells().flat_map(|cells| [0..0, cells, 0..0]).collect();
         let parts = [ops::mean_rows(tape, output, &of_output)?, ops::mean_rows(tape, &initial, &of_initial)?];
         let summary = ops::add(tape, &parts[0], &parts[1])?;
-        ops::reshape(tape, &summary, [self.input.images.len(), PageShape::SUMMARY_PARTS * self.pages.shape.hidden])
+        ops::reshape(
+            tape,
+            &summary,
+            [self.input.images.len(), PageShape::SUMMARY_PARTS * self.pages.shape.hidden],
+        )
     }
 }

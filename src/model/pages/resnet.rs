@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
+use crate::model::parse::{invalid, unsupported};
 
 const ARGUMENTS: &str = "detectron2_config_args";
 const PATH: &str = "layoutlmv2.visual.backbone";
@@ -111,13 +112,8 @@ impl Arguments {
     }
 
     fn unsupported(&self, key: &str) -> Error {
-        let cause = format!("`{key}` = {} in `{ARGUMENTS}` is not supported", self.0[key]);
-        Error::input(cause, "use a model without that setting")
+        unsupported(key, &self.0[key]).at(format!("`{ARGUMENTS}`"))
     }
-}
-
-pub fn invalid(cause: impl std::fmt::Display) -> Error {
-    Error::input(cause, "the file is damaged or incomplete; get it again")
 }
 
 impl ResNet<ConvShape> {

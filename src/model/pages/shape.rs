@@ -5,8 +5,9 @@ use serde_json::Value;
 
 use super::picture::SIDE;
 use super::relative::{Axis, Buckets};
-use super::resnet::{ConvShape, ResNet, invalid};
+use super::resnet::{ConvShape, ResNet};
 use crate::error::Result;
+use crate::model::parse::invalid;
 
 pub const POSITIONS: &str = "layoutlmv2.embeddings.position_embeddings.weight";
 pub const PROJECTION: &str = "layoutlmv2.visual_proj";

@@ -3,6 +3,7 @@
 mod families;
 mod maps;
 mod memory;
+mod pages;
 
 use std::sync::atomic::AtomicBool;
 
