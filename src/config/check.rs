@@ -36,7 +36,6 @@ impl Recipe {
     pub fn check(&self) -> Result<()> {
         self.check_model()?;
         let (lora, train) = (&self.lora, &self.train);
-        self.require(train.task == super::Task::Sft, "train.task", "\"sft\"")?;
         let positive = |value: f64| value > 0.0 && value.is_finite();
         self.require((1..=MAX_RANK).contains(&lora.r), "lora.r", &format!("a rank from 1 to {MAX_RANK}"))?;
         for (key, value) in [

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use toml::de::DeTable;
 use toml::{Table, Value};
 
-use super::Recipe;
+use super::{Recipe, pasted};
 use crate::error::{Error, Result, closest};
 use crate::files::{expand_home, line_at, read_text};
 
@@ -18,9 +18,7 @@ const NOT_BUILT: &[&str] = &[
     "lora.alpha_pattern",
     "lora.modules_to_save",
     "lora.init_lora_weights",
-    "train.report_to",
     "train.metric_for_best_model",
-    "train.packing",
     "train.beta",
     "train.class_weights",
     "train.l1_coef",
@@ -35,7 +33,6 @@ const OTHER_NAMES: &[(&str, &str)] = &[
     ("micro_batch_size", "train.per_device_train_batch_size"),
     ("train_batch_size", "train.per_device_train_batch_size"),
     ("eval_batch_size", "train.per_device_eval_batch_size"),
-    ("warmup_ratio", "train.warmup_steps"),
     ("evaluation_strategy", "train.eval_strategy"),
     ("max_seq_length", "data.max_length"),
 ];
@@ -75,6 +72,7 @@ impl Layers {
         };
         let (spans, values) =
             (DeTable::parse(&text).map_err(invalid)?, text.parse::<Table>().map_err(invalid)?);
+        let earlier = self.0.len();
         for (section, entries) in spans.get_ref() {
             let (name, value) = (section.get_ref(), &values[&**section.get_ref()]);
             let Some(entries) = entries.get_ref().as_table() else {
@@ -85,7 +83,7 @@ impl Layers {
                 self.push(format!("{name}.{key}"), place(key.span().start), value[&**key.get_ref()].clone());
             }
         }
-        Ok(())
+        check_agreement(&self.0[earlier..])
     }
 
     /// Adds the variables named `PEFT_SECTION__KEY`.
@@ -136,24 +134,46 @@ impl Layers {
 
     fn push(&mut self, key: String, origin: String, value: Value) {
         let other_reading = value.as_str().and_then(|text| text.trim().to_lowercase().parse().ok());
-        self.0.push(Setting { key, origin, value, other_reading });
+        self.push_readings(Setting { key, origin, value, other_reading });
     }
 
     fn push_text(&mut self, key: String, origin: String, text: &str) {
         match text.parse() {
             Ok(Value::Datetime(_)) | Err(_) => self.push(key, origin, text.into()),
-            Ok(value) => self.0.push(Setting { key, origin, value, other_reading: Some(text.into()) }),
+            Ok(value) => self.push_readings(Setting { key, origin, value, other_reading: Some(text.into()) }),
         }
+    }
+
+    /// A setting under one of Python's names becomes ours here, so that it overrides ours and is overridden.
+    fn push_readings(&mut self, setting: Setting) {
+        let Some(ours) = pasted::translate(&setting.key, &setting.value) else { return self.0.push(setting) };
+        self.0.extend(ours.into_iter().map(|(key, value)| Setting {
+            key: key.to_owned(),
+            origin: format!("{} (as `{}`)", setting.origin, setting.key),
+            value,
+            other_reading: setting.other_reading.clone(),
+        }));
     }
 
     pub fn resolve(self) -> Result<Recipe> {
         let known = Recipe::default().entries();
-        let mut unknown = self.0.iter().filter(|setting| !known.contains_key(&setting.key)).map(|setting| {
-            let (cause, hint) = explain_unknown(&setting.key, &known);
-            Error::input(cause, hint).at(&setting.origin)
-        });
-        if let Some(first) = unknown.next() {
-            return Err(unknown.fold(first, Error::and));
+        let (mut unknown, mut meaningless) = (Vec::new(), Vec::new());
+        for Setting { key, origin, value, .. } in
+            self.0.iter().filter(|setting| !known.contains_key(&setting.key))
+        {
+            if let Some(remedy) = pasted::remedy(key, value) {
+                meaningless.push(format!("\n  {origin}: `{key}`: {remedy}"));
+            } else {
+                let (cause, hint) = explain_unknown(key, &known);
+                unknown.push(Error::input(cause, hint).at(origin));
+            }
+        }
+        if !meaningless.is_empty() {
+            let cause = format!("these settings have no meaning here:{}", meaningless.concat());
+            unknown.push(Error::input(cause, "change or delete each, as its line says"));
+        }
+        if let Some(error) = unknown.into_iter().reduce(Error::and) {
+            return Err(error);
         }
         let winners: BTreeMap<_, _> = self.0.iter().map(|setting| (setting.key.clone(), setting)).collect();
         let mut merged = Table::new();
@@ -195,6 +215,19 @@ impl Setting {
                 .at(&self.origin)
         })
     }
+}
+
+/// One file may set a key under two names, but not to two values: neither line comes "later" to its reader.
+fn check_agreement(settings: &[Setting]) -> Result<()> {
+    for (at, one) in settings.iter().enumerate() {
+        let differs = |other: &&Setting| other.key == one.key && !pasted::are_equal(&other.value, &one.value);
+        if let Some(other) = settings[..at].iter().find(differs) {
+            let cause =
+                format!("`{}` is {} here, and {} at {}", one.key, one.value, other.value, other.origin);
+            return Err(Error::input(cause, "keep one of them").at(&one.origin));
+        }
+    }
+    Ok(())
 }
 
 /// The variable of the key that `name` spells with one underscore. Other programs have `PEFT_` variables too.

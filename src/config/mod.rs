@@ -4,6 +4,7 @@ mod check;
 mod data;
 mod devices;
 mod layers;
+mod pasted;
 mod values;
 
 use std::collections::BTreeMap;

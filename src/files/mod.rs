@@ -1,8 +1,9 @@
-//! Reading and writing files: text, safetensors and the Hub's cache.
+//! Reading and writing files: text, tensors and the Hub's cache.
 
 pub mod hub;
 mod repository;
 pub mod tensors;
+mod torch;
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};

@@ -1,4 +1,5 @@
-//! Safetensors files, a tensor at a time. They are read, not mapped: mapped pages count as resident memory.
+//! Safetensors and PyTorch files, a tensor at a time. They are read, not mapped: mapped pages count as
+//! resident memory.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -9,11 +10,17 @@ use std::sync::{Mutex, PoisonError};
 use candle_core::{DType, Device, Tensor, WithDType};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
-use super::{damaged, write_with};
+use super::{damaged, torch, write_with};
 use crate::error::{Error, Result};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub(super) struct Stored {
+    pub info: TensorInfo,
+    /// In elements, of a tensor that does not lie row by row. Weights that came from TensorFlow lie transposed.
+    pub strides: Option<Vec<usize>>,
+}
 
 struct Shard {
     path: PathBuf,
@@ -22,8 +29,17 @@ struct Shard {
 }
 
 impl Shard {
-    fn open(path: &Path) -> Result<(Self, Metadata)> {
-        let mut file = File::open(path).map_err(|cause| Error::unreadable(path, cause))?;
+    fn open(path: &Path) -> Result<(Self, Vec<(String, Stored)>)> {
+        let file = File::open(path).map_err(|cause| Error::unreadable(path, cause))?;
+        let (data_start, tensors) = match path.extension().is_some_and(|extension| extension == "bin") {
+            true => (0, torch::index(&file).map_err(|cause| damaged(path, cause))?),
+            false => Self::read_header(path, &file)?,
+        };
+        Ok((Self { path: path.to_owned(), file: Mutex::new(file), data_start }, tensors))
+    }
+
+    /// Where a safetensors file's data starts, and its tensors.
+    fn read_header(path: &Path, mut file: &File) -> Result<(u64, Vec<(String, Stored)>)> {
         let size = file.metadata().map_err(|cause| Error::unreadable(path, cause))?.len();
         let mut length = [0; 8];
         file.read_exact(&mut length).map_err(|cause| damaged(path, cause))?;
@@ -39,7 +55,25 @@ impl Shard {
         if size != promised {
             return Err(damaged(path, format!("it has {size} bytes, but its header describes {promised}")));
         }
-        Ok((Self { path: path.to_owned(), file: Mutex::new(file), data_start }, header))
+        let stored =
+            |(name, info): (String, &TensorInfo)| (name, Stored { info: info.clone(), strides: None });
+        Ok((data_start, header.tensors().into_iter().map(stored).collect()))
+    }
+
+    /// Fills `bytes` with a tensor, row by row.
+    fn read_whole(&self, Stored { info, strides }: &Stored, bytes: &mut [u8]) -> Result<()> {
+        let (start, end) = info.data_offsets;
+        let Some(strides) = strides else { return self.read_at(start, bytes) };
+        let (mut span, width) = (vec![0; end - start], info.dtype.bitsize() / 8);
+        self.read_at(start, &mut span)?;
+        let place = |index: usize| {
+            let axes = info.shape.iter().zip(strides).rev();
+            axes.fold((index, 0), |(rest, at), (size, stride)| (rest / size, at + rest % size * stride)).1
+        };
+        for (index, element) in bytes.chunks_exact_mut(width).enumerate() {
+            element.copy_from_slice(&span[place(index) * width..][..width]);
+        }
+        Ok(())
     }
 
     fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
@@ -53,7 +87,7 @@ impl Shard {
 /// The tensors of one file, or of the shards of one model.
 pub struct TensorFiles {
     shards: Vec<Shard>,
-    tensors: BTreeMap<String, (usize, TensorInfo)>,
+    tensors: BTreeMap<String, (usize, Stored)>,
 }
 
 impl TensorFiles {
@@ -61,10 +95,8 @@ impl TensorFiles {
     pub fn open(paths: &[impl AsRef<Path>]) -> Result<Self> {
         let mut files = Self { shards: Vec::new(), tensors: BTreeMap::new() };
         for (index, path) in paths.iter().enumerate() {
-            let (shard, header) = Shard::open(path.as_ref())?;
-            files
-                .tensors
-                .extend(header.tensors().into_iter().map(|(name, info)| (name, (index, info.clone()))));
+            let (shard, tensors) = Shard::open(path.as_ref())?;
+            files.tensors.extend(tensors.into_iter().map(|(name, stored)| (name, (index, stored))));
             files.shards.push(shard);
         }
         Ok(files)
@@ -79,7 +111,7 @@ impl TensorFiles {
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.tensors.get(name).map(|(_, info)| &info.shape[..])
+        self.tensors.get(name).map(|(_, stored)| &stored.info.shape[..])
     }
 
     /// Gives each tensor the name that `rename` makes of its own.
@@ -88,11 +120,11 @@ impl TensorFiles {
         self
     }
 
-    fn find(&self, name: &str) -> Result<(&Shard, &TensorInfo, DType)> {
+    fn find(&self, name: &str) -> Result<(&Shard, &Stored, DType)> {
         let missing = || damaged(&self.shards[0].path, format!("the tensor `{name}` is missing"));
-        let (index, info) = self.tensors.get(name).ok_or_else(missing)?;
+        let (index, stored) = self.tensors.get(name).ok_or_else(missing)?;
         let shard = &self.shards[*index];
-        let dtype = match info.dtype {
+        let dtype = match stored.info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
@@ -101,12 +133,12 @@ impl TensorFiles {
                 return Err(Error::input(cause, "use weights in f32, f16 or bf16"));
             }
         };
-        Ok((shard, info, dtype))
+        Ok((shard, stored, dtype))
     }
 
     /// Checks that a tensor is there with the right shape, and returns its type.
     pub fn expect(&self, name: &str, shape: &[usize]) -> Result<DType> {
-        let (shard, info, dtype) = self.find(name)?;
+        let (shard, Stored { info, .. }, dtype) = self.find(name)?;
         if info.shape != shape {
             let cause =
                 format!("{}: `{name}` has the shape {:?}, not {shape:?}", shard.path.display(), info.shape);
@@ -121,10 +153,10 @@ impl TensorFiles {
 
     /// A tensor, and a hash of its bytes.
     pub fn read_hashed(&self, name: &str) -> Result<(Tensor, u64)> {
-        let (shard, info, dtype) = self.find(name)?;
+        let (shard, stored, dtype) = self.find(name)?;
         let mut hash = 0;
-        let tensor = filled(dtype, &info.shape, |bytes| {
-            shard.read_at(info.data_offsets.0, bytes)?;
+        let tensor = filled(dtype, &stored.info.shape, |bytes| {
+            shard.read_whole(stored, bytes)?;
             hash = xxhash_rust::xxh3::xxh3_64(bytes);
             Ok(())
         })?;
@@ -138,7 +170,10 @@ impl TensorFiles {
 
     /// Some rows of a matrix; the caller knows them to exist.
     pub fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor> {
-        let (shard, info, dtype) = self.find(name)?;
+        let (shard, Stored { info, strides }, dtype) = self.find(name)?;
+        if strides.is_some() {
+            return Ok(self.read(name)?.index_select(&Tensor::new(rows, &Device::Cpu)?, 0)?);
+        }
         let row_bytes = info.shape[1] * dtype.size_in_bytes();
         filled(dtype, &[rows.len(), info.shape[1]], |bytes| {
             let mut rows = bytes.chunks_mut(row_bytes).zip(rows);
@@ -191,4 +226,49 @@ pub fn write(
         (0..shapes.len())
             .try_for_each(|index| put(&safetensors::View::data(&produce(index)?.to_dtype(dtype)?)))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{assert_close, fixture};
+
+    const FORMATS: [&str; 3] = ["zip", "legacy", "python2"];
+
+    #[test]
+    fn pytorchs_files_hold_what_safetensors_does() {
+        let reference = TensorFiles::open(&[fixture("expected/pickled.safetensors")]).unwrap();
+        for format in FORMATS {
+            let file = TensorFiles::open(&[fixture(&format!("pickled/{format}.bin"))]).unwrap();
+            assert!(file.names().eq(reference.names()), "{format}");
+            for name in file.names().filter(|name| !["ids", "mask"].contains(name)) {
+                let floats =
+                    |file: &TensorFiles| file.read_floats(name, reference.shape(name).unwrap()).unwrap();
+                assert_close(&floats(&file), &floats(&reference), 0.0);
+                assert_eq!(file.read_hashed(name).unwrap().1, reference.read_hashed(name).unwrap().1);
+            }
+            for name in ["transposed", "lower_rows"] {
+                let rows =
+                    |file: &TensorFiles| file.read_rows(name, &[2, 0]).unwrap().to_vec2::<f32>().unwrap();
+                assert_eq!(rows(&file), rows(&reference));
+            }
+            assert!(file.read("ids").is_err_and(|error| error.cause().contains("I64")));
+        }
+    }
+
+    #[test]
+    fn a_pytorch_file_that_is_cut_short_is_bad_input() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("pytorch_model.bin");
+        for format in FORMATS {
+            let whole = std::fs::read(fixture(&format!("pickled/{format}.bin"))).unwrap();
+            for len in (0..whole.len() - 1).step_by(41) {
+                std::fs::write(&path, &whole[..len]).unwrap();
+                assert!(
+                    TensorFiles::open(&[&path]).is_err_and(|error| error.is_bad_input()),
+                    "{format}: {len}"
+                );
+            }
+        }
+    }
 }

@@ -89,20 +89,18 @@ impl Base {
             weight_map: BTreeMap<String, String>,
         }
         let files = &self.files;
-        let whole = if files.local(INDEX_FILE).is_some() {
-            files.local(WEIGHTS_FILE)
-        } else {
-            files.fetch(WEIGHTS_FILE)?
-        };
-        if let Some(whole) = whole {
-            return Ok(vec![whole]);
+        let (name, path) = files.first_of(&[
+            WEIGHTS_FILE,
+            INDEX_FILE,
+            "pytorch_model.bin",
+            "pytorch_model.bin.index.json",
+        ])?;
+        if !name.ends_with(".index.json") {
+            return Ok(vec![path]);
         }
-        let Some(index) = files.fetch(INDEX_FILE)? else {
-            return files.required(WEIGHTS_FILE).map(|whole| vec![whole]);
-        };
-        let names: BTreeSet<String> = read_json::<Index>(&index)?.weight_map.into_values().collect();
+        let names: BTreeSet<String> = read_json::<Index>(&path)?.weight_map.into_values().collect();
         if names.is_empty() {
-            return Err(damaged(&index, "it lists no tensors"));
+            return Err(damaged(&path, "it lists no tensors"));
         }
         names.iter().map(|name| files.required(name)).collect()
     }

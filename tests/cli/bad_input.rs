@@ -19,10 +19,9 @@ fn settings() {
     let workspace = Workspace::new();
     workspace.copy_fixture("llama-start", "start");
     let messages = [
-        "train.learning_rat=1e-4 lora.alpha=8 train.max_length=9 lora.rank=2 trian.seed=1",
+        "train.learning_rat=1e-4 lora.alpha=8 lora.max_length=9 lora.rank=2 trian.seed=1",
         "train.batch_size=2 train.micro_batch_size=2",
         "lora.use_dora=true",
-        "train.task=dpo",
         "model.quant=nf8",
         "model.device_map=mps",
         "model.device_map={embed=\"cpu\",layers.0=\"cpu:1\"}",

@@ -8,4 +8,5 @@ mod hub;
 mod mpi;
 mod parallel;
 mod resume;
+mod rows;
 mod workspace;

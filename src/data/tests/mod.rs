@@ -1,3 +1,6 @@
+mod tables;
+mod tasks;
+
 use serde_json::{Value, json};
 
 use super::*;

@@ -1,0 +1,58 @@
+//! CSV and TSV files.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::super::table;
+use crate::error::Result;
+
+fn read(name: &str, text: &str, names: Option<&[String]>) -> Result<Value> {
+    let path = Path::new(name);
+    Ok(json!(table::read(path, text, table::separator_of(path).unwrap(), names)?))
+}
+
+#[test]
+fn tables_as_programs_save_them_give_the_same_rows_with_their_lines() {
+    let rows = |lines: [usize; 2]| json!([[lines[0], { "text": "Say \"hi\", then; go", "id": "007" }], [lines[1], { "text": " NA", "id": "1.50" }]]);
+    for (name, text, lines) in [
+        ("a.csv", "text,id\n\"Say \"\"hi\"\", then; go\",007\n NA,1.50", [2, 3]),
+        ("a.CSV", "text, id\r\n\r\n\"Say \"\"hi\"\", then; go\",007\r\n,\r\n NA,1.50\r\n", [3, 5]),
+        ("a.csv", ",text,id\n0,\"Say \"\"hi\"\", then; go\",007\n1, NA,1.50\n", [2, 3]),
+        ("a.csv", "text;id\n\"Say \"\"hi\"\", then; go\";007\n NA;1.50\n", [2, 3]),
+        ("a.tsv", "text\tid\nSay \"hi\", then; go\t007\n NA\t1.50\n", [2, 3]),
+        ("a.tsv", "text\tid\n\"Say \"\"hi\"\", then; go\"\t007\n NA\t1.50\n", [2, 3]),
+    ] {
+        assert_eq!(read(name, text, None).unwrap(), rows(lines), "{text}");
+    }
+    let broken_line = json!([[2, { "text": "a\nb" }], [4, { "text": "c" }]]);
+    assert_eq!(read("a.csv", "text\n\"a\nb\"\nc\n", None).unwrap(), broken_line);
+}
+
+#[test]
+fn quotes_in_a_plain_tsv_are_text() {
+    let names = ["label", "text"].map(str::to_owned);
+    for cells in [["\"Go", "on", "she said \"no\""], ["\"Go\"", "on", "now"], ["\"Go\" on", "a", "b"]] {
+        let text = cells.map(|cell| format!("1\t{cell}\n")).concat();
+        let want: Vec<Value> =
+            cells.iter().zip(1..).map(|(cell, line)| json!([line, { "label": "1", "text": cell }])).collect();
+        assert_eq!(read("a.tsv", &text, Some(&names)).unwrap(), json!(want));
+    }
+}
+
+#[test]
+fn what_could_be_misread_is_refused_with_its_line() {
+    let names = ["text", "label"].map(str::to_owned);
+    for (text, names, want) in [
+        ("label,text\n0,a\n1,\"b\n0,c\n", None, "a.csv:3: a cell opens a quote"),
+        ("text,label\n\"Go\" on,0\n", None, "a.csv:2: a cell opens a quote"),
+        ("text,label\na, b,0\n", None, "a.csv:2: this row has 3 cells"),
+        ("text,label\na\n", None, "a.csv:2: this row has 1 cells"),
+        ("text,text\na,b\n", None, "a.csv:1: two columns are named `text`"),
+        ("text,label\na,0\ntext,label\n", None, "a.csv:3: this row repeats the names"),
+        ("Text,Label\na,0\n", Some(&names[..]), "a.csv:1: this row repeats the names"),
+    ] {
+        let error = read("a.csv", text, names).unwrap_err();
+        assert!(error.cause().starts_with(want), "{error}");
+    }
+}

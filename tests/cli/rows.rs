@@ -1,0 +1,99 @@
+//! Rows of each task through `peft preview`, publishers' other files, and settings pasted from Python.
+
+use crate::workspace::{ADAPTER, Workspace};
+
+const PAIRS: &str = "q,chosen,rejected\nIs the tea hot?,\" Yes, it is.\", No.\n";
+const CLASSES: &str = "The tea is hot.\twarm\nThe \"lemonade\" is not.\tcold\n";
+const OF_PAIRS: &str = "train.task=orpo data.train=pairs.csv data.prompt={{q}}";
+const OF_CLASSES: &str =
+    r#"train.task=classify data.train=classes.tsv data.columns=["s","kind"] data.text={{s}} data.label=kind"#;
+
+fn workspace() -> Workspace {
+    let workspace = Workspace::new();
+    workspace.write("pairs.csv", PAIRS);
+    workspace.write("classes.tsv", CLASSES);
+    workspace
+}
+
+#[test]
+fn pairs_and_classes_are_shown_and_their_json_reads_back() {
+    let workspace = workspace();
+    let shown = [OF_PAIRS, OF_CLASSES].map(|settings| {
+        let preview = |more: &str| workspace.run(&format!("preview --adapter lora.toml {settings} {more}"));
+        let tokens = preview("--json");
+        workspace.write("tokens.jsonl", &tokens);
+        assert_eq!(preview("--json data.train=tokens.jsonl"), tokens);
+        preview("") + &tokens
+    });
+    insta::assert_snapshot!(shown.concat());
+}
+
+#[test]
+fn keys_and_rows_that_do_not_fit_the_task_are_refused() {
+    let workspace = workspace();
+    let messages = [
+        "data.chosen={{a}}".to_owned(),
+        "train.task=dpo".to_owned(),
+        "train.task=classify data.train=pairs.csv".to_owned(),
+        format!("{OF_PAIRS} data.train_on=all"),
+        format!("{OF_PAIRS} data.max_length=3"),
+        format!("{OF_CLASSES} data.label=class"),
+        format!("{OF_CLASSES} data.labels=[\"hot\",\"cold\"]"),
+        format!("{OF_CLASSES} data.box_units=pixels"),
+        format!("{OF_CLASSES} data.columns=[\"s\"]"),
+    ]
+    .map(|more| format!("$ {more}\n{}", workspace.refuses(&format!("preview --adapter lora.toml {more}"))));
+    insta::assert_snapshot!(messages.join("\n"));
+}
+
+#[test]
+fn pythons_names_train_as_ours_do() {
+    let workspace = Workspace::new();
+    workspace.write(
+        "pasted.toml",
+        r#"[model]
+torch_dtype = "torch.float32"
+bnb_4bit_quant_type = "fp4"
+[train]
+evaluation_strategy = "no"
+warmup_ratio = 0.5
+max_seq_length = 40
+max_prompt_length = 9
+activation_checkpointing = false
+train_sampling_strategy = "random"
+"#,
+    );
+    workspace.train("--config pasted.toml train.max_length=30");
+    let pasted = [workspace.read("run/recipe.toml"), workspace.read(&format!("run/{ADAPTER}"))];
+    workspace.train(
+        "--overwrite model.compute_dtype=f32 model.quant=fp4 train.eval_strategy=no train.warmup_steps=0.5 \
+         data.max_length=30 data.max_prompt_length=9 train.gradient_checkpointing=false train.group_by_length=false",
+    );
+    assert!(pasted == [workspace.read("run/recipe.toml"), workspace.read(&format!("run/{ADAPTER}"))]);
+}
+
+#[test]
+fn one_error_lists_all_settings_without_meaning() {
+    let workspace = Workspace::new();
+    let messages = [
+        "[model]\nload_in_4bit = true\n[lora]\nbias = \"none\"\ntask_type = \"CAUSAL_LM\"\n[train]\ndo_train = true\n\
+         remove_unused_columns = false\nlogging_dir = \"logs\"\nreport_to = \"none\"\nlerning_rate = 1e-4",
+        "[lora]\nbias = \"all\"\n[train]\nreport_to = [\"wandb\"]\nwarmup_ratio = 1.0",
+        "[train]\nwarmup_ratio = 0.1\nwarmup_steps = 5",
+        "[train]\nevaluation_strategy = \"often\"",
+    ]
+    .map(|text| {
+        workspace.write("pasted.toml", text);
+        workspace.refuses("train --adapter lora.toml --config pasted.toml")
+    });
+    insta::assert_snapshot!(messages.join("\n"));
+}
+
+#[test]
+fn a_model_in_pytorchs_shards_is_the_same_model() {
+    let workspace = Workspace::new();
+    let want = workspace.eval_loss("");
+    std::fs::remove_file(workspace.path("llama/model.safetensors")).unwrap();
+    workspace.copy_fixture("pickled/llama", "llama");
+    assert_eq!(workspace.eval_loss(""), want);
+}
