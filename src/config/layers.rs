@@ -18,10 +18,6 @@ const NOT_BUILT: &[&str] = &[
     "lora.alpha_pattern",
     "lora.modules_to_save",
     "lora.init_lora_weights",
-    "train.metric_for_best_model",
-    "train.beta",
-    "train.class_weights",
-    "train.l1_coef",
 ];
 
 /// Names that other trainers give to our keys.

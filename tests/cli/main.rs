@@ -9,4 +9,5 @@ mod mpi;
 mod parallel;
 mod resume;
 mod rows;
+mod tasks;
 mod workspace;
