@@ -51,7 +51,7 @@ PAIRS = [
 class Python2Pickler(pickle._Pickler):
     """Writes strings and ordered dictionaries as Python 2 did."""
 
-    dispatch: ClassVar[Any] = dict(pickle._Pickler.dispatch)  # type: ignore[misc]
+    dispatch: ClassVar[Any] = dict(pickle._Pickler.dispatch)
 
     def save_short_string(self: Any, text: str) -> None:
         self.write(pickle.SHORT_BINSTRING + bytes([len(text)]) + text.encode())
@@ -125,7 +125,8 @@ def text_cases() -> list[Json]:
         files, tokenizer = from_vocabulary("bert", settings)
         for limit in (64, 10):
             rows = [
-                {"text": text, "text_pair": pair} | dict(tokenizer(text, pair, truncation=True, max_length=limit))
+                {"text": text, "text_pair": pair}
+                | dict(tokenizer(text, pair, truncation=True, max_length=limit))
                 for text, pair in TEXTS
             ]
             cases.append({"files": files, "limit": limit, "rows": rows})
