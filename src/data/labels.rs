@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use serde_json::Value;
+use tokenizers::NormalizedString;
 
 use super::Location;
 use super::columns::Columns;
@@ -64,6 +65,7 @@ pub fn discover(labels: &[(&Label, &Location)]) -> Result<Vec<String>> {
     };
     let seen = numbers.into_iter().map(index).collect::<Result<BTreeSet<u32>>>()?;
     let Some(highest) = seen.last() else {
+        check_spellings(labels)?;
         let names: BTreeSet<&String> = names.into_iter().map(|(label, _)| &label.text).collect();
         return Ok(names.into_iter().cloned().collect());
     };
@@ -74,6 +76,20 @@ pub fn discover(labels: &[(&Label, &Location)]) -> Result<Vec<String>> {
         );
     }
     Ok((0..=*highest).map(|index| index.to_string()).collect())
+}
+
+/// Refuses names that differ only in case, in a final period or in their Unicode form: they would be two classes.
+fn check_spellings(labels: &[(&Label, &Location)]) -> Result<()> {
+    let mut firsts = HashMap::new();
+    for (label, location) in labels {
+        let plain = NormalizedString::from(label.text.trim_end_matches('.')).nfkc().get().to_lowercase();
+        let (first, first_at) = *firsts.entry(plain).or_insert((&label.text, location));
+        if *first != label.text {
+            let cause = format!("the label {:?} is spelt {first:?} at {first_at}", label.text);
+            return Err(Error::input(cause, format!("spell it one way, {NAME_THEM}")).at(location));
+        }
+    }
+    Ok(())
 }
 
 /// Finds labels among the classes.

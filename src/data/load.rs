@@ -283,6 +283,7 @@ fn warn_of_changes(rows: &[Prepared]) {
     ] {
         warn(what, &|row| row.fate == fate);
     }
+    warn("have an empty text", &|row| row.is_kept() && row.is_blank);
     warn("have the same tokens on both sides, and so show no preference", &|row| {
         row.is_kept() && row.example.sides().skip(1).any(|rejected| rejected.tokens == row.example.tokens)
     });

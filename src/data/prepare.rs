@@ -28,6 +28,8 @@ pub struct Prepared {
     pub label: Option<Label>,
     /// The words of a page whose boxes were clamped.
     pub clamped: Vec<String>,
+    /// Whether a text to classify is empty, as in a spreadsheet's row of totals.
+    pub is_blank: bool,
 }
 
 impl Prepared {
@@ -39,6 +41,7 @@ impl Prepared {
             question: None,
             label: None,
             clamped: Vec::new(),
+            is_blank: false,
         }
     }
 
@@ -109,8 +112,9 @@ impl Loader<'_> {
         let extra = Extra::Class { label: None, token_types, page: encoded.page.map(Box::new) };
         let example =
             Example { location: row.location.clone(), tokens: encoded.ids, labels: Vec::new(), extra };
+        let is_blank = subject.is_blank();
         let clamped = if let Subject::Page(page) = subject { page.clamped } else { Vec::new() };
-        Ok(Prepared { clamped, ..Prepared::new(example, fate) })
+        Ok(Prepared { clamped, is_blank, ..Prepared::new(example, fate) })
     }
 
     fn limited(&self, mut encoded: Encoded, location: &Location) -> Result<(Example, Fate)> {

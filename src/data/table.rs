@@ -51,6 +51,9 @@ pub fn read(
         let hint = "give each column a name of its own; `data.columns` names those of a file with no header";
         return Err(at(first, Error::input(format!("two columns are named `{name}`"), hint)));
     }
+    if names.is_none() && first.cells.iter().skip(1).any(|name| name.starts_with(' ')) {
+        tracing::warn!("{}: a space after a separator is kept as part of the text", path.display());
+    }
     let rows = records.iter().skip(usize::from(names.is_none()));
     rows.map(|record| Ok((record.line, record.named(&header).map_err(|error| at(record, error))?))).collect()
 }
@@ -95,7 +98,7 @@ fn separator_in(text: &str, promised: u8, names: Option<&[String]>) -> u8 {
         let first = reader(text, *separator, true).into_records().next().and_then(Result::ok);
         first.is_some_and(|first| names.map_or(first.len() > 1, |names| first.len() == names.len()))
     };
-    [promised, b';', b'\t'].into_iter().find(fits).unwrap_or(promised)
+    [promised, b';', b'\t', b','].into_iter().find(fits).unwrap_or(promised)
 }
 
 /// The records that are not blank.

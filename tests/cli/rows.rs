@@ -47,6 +47,25 @@ fn keys_and_rows_that_do_not_fit_the_task_are_refused() {
 }
 
 #[test]
+fn the_models_positions_bound_the_length_and_odd_rows_are_counted() {
+    let workspace = Workspace::new();
+    workspace.copy_fixture("families/bert", "bert");
+    let positions = workspace.json("bert/config.json")["max_position_embeddings"].as_u64().unwrap();
+    workspace.write("long.csv", format!("text, label\n{}, 0\n, 1\n", "tea ".repeat(1100)));
+    let line =
+        "preview --adapter lora.toml --json model.name_or_path=bert train.task=classify data.train=long.csv";
+    let output = workspace.command(line).output().unwrap();
+    let [rows, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    let first: serde_json::Value = serde_json::from_str(rows.lines().next().expect(&log)).unwrap();
+    assert_eq!(first["input_ids"].as_array().unwrap().len() as u64, positions);
+    for warning in ["1 of 2 rows cut", "1 of 2 rows have an empty text", "a space after a separator"] {
+        assert!(log.contains(warning), "{log}");
+    }
+    let refusal = workspace.refuses(&format!("{line} data.max_length={}", positions + 1));
+    assert!(refusal.contains(&format!("give at most {positions}")), "{refusal}");
+}
+
+#[test]
 fn pythons_names_train_as_ours_do() {
     let workspace = Workspace::new();
     workspace.write(

@@ -224,6 +224,8 @@ fn labels_are_numbers_or_sorted_names_and_one_list_serves_both_sets() {
         (json!([0, 1, null]), json!([0]), &[]),
         (json!([0, 1, "n/a"]), json!([0]), &[]),
         (json!(["a", "b"]), json!(["c"]), &[]),
+        (json!(["a", "b", "A."]), json!(["a"]), &[]),
+        (json!(["é", "b", "e\u{301}"]), json!(["b"]), &[]),
         (json!(["a", "a"]), json!(["a"]), &[]),
         (json!([1, 0]), json!([1]), &stars),
     ] {
