@@ -9,5 +9,6 @@ mod mpi;
 mod pages;
 mod parallel;
 mod resume;
+mod rows;
 mod tasks;
 mod workspace;
