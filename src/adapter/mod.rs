@@ -1,20 +1,18 @@
 //! LoRA weights, and the files in which PEFT keeps them.
 
+mod files;
 mod settings;
+mod start;
+mod svd;
 mod targets;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use candle_core::{DType, Device, Tensor};
-
-pub use self::settings::{CONFIG_FILE, Settings};
+pub use self::files::WEIGHTS_FILE;
+pub use self::settings::{CONFIG_FILE, START_FILE, Settings};
+pub use self::start::{Shifts, as_quantized};
 use crate::error::{Error, Result};
-use crate::files::tensors::{self, TensorFiles};
-use crate::ops::{Dense, Lora, Parameter, Place};
-use crate::random::Key;
-
-pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+use crate::ops::{Dense, Lora, Magnitude, Parameter, Place};
 
 /// A part of the base model that has a weight matrix.
 #[derive(Debug, Clone)]
@@ -46,6 +44,12 @@ impl Module {
     pub fn is_linear(&self) -> bool {
         matches!(self.kind, Kind::Quantized | Kind::Plain)
     }
+
+    /// [outputs, inputs] as its adapter sees them: an embedding's inputs are the tokens.
+    fn mapping(&self) -> [usize; 2] {
+        let [rows, cols] = self.shape;
+        if self.kind == Kind::Embedding { [cols, rows] } else { [rows, cols] }
+    }
 }
 
 /// Gives the base model's tensor of a name and a shape as f32, if it has that.
@@ -57,6 +61,10 @@ pub struct Adapter {
     layers: BTreeMap<String, Lora>,
     /// Modules that are trained whole.
     saved: BTreeMap<String, Dense>,
+    /// The path of the model's embedding.
+    embedding: Option<String>,
+    /// Where a start came from the base's weights, what it added to each layer.
+    starts: Shifts,
 }
 
 /// Which of a module's tensors, and how PEFT's file names it.
@@ -64,15 +72,25 @@ pub struct Adapter {
 enum Part {
     A,
     B,
+    EmbeddingA,
+    EmbeddingB,
+    Magnitude,
     Weight,
     Bias,
 }
 
 impl Part {
+    fn sides(of_embedding: bool) -> [Self; 2] {
+        if of_embedding { [Self::EmbeddingA, Self::EmbeddingB] } else { [Self::A, Self::B] }
+    }
+
     fn suffix(self) -> &'static str {
         match self {
             Self::A => "lora_A.weight",
             Self::B => "lora_B.weight",
+            Self::EmbeddingA => "lora_embedding_A",
+            Self::EmbeddingB => "lora_embedding_B",
+            Self::Magnitude => "lora_magnitude_vector",
             Self::Weight => "weight",
             Self::Bias => "bias",
         }
@@ -82,33 +100,19 @@ impl Part {
         format!("base_model.model.{path}.{}", self.suffix())
     }
 
-    /// A bias is one row here, and a vector in files.
+    /// A bias or a magnitude is one row here, and a vector in files.
     fn stored_shape(self, shape: &[usize; 2]) -> &[usize] {
-        &shape[usize::from(self == Self::Bias)..]
+        &shape[usize::from(matches!(self, Self::Bias | Self::Magnitude))..]
     }
 }
 
-/// The spread of a new classifier's weights in transformers, 0.02, as the bound of a uniform distribution.
-const CLASSIFIER_BOUND: f32 = 0.0346;
+/// Gives the values of a part of the module at a path, in a shape.
+type Values<'a> = &'a dyn Fn(&str, Part, [usize; 2]) -> Result<Vec<f32>>;
 
 impl Adapter {
-    /// A new adapter, which changes nothing yet: B is zero. A classifier's head is the base's, if it has one.
-    pub fn new(settings: Settings, modules: &[Module], key: Key, base: BaseTensors) -> Result<Self> {
-        Self::build(settings, modules, |path, part, shape @ [rows, cols]| {
-            let random = |bound| key.named(&part.name(path)).uniform(rows * cols, bound);
-            let stored = || base(&format!("{path}.{}", part.suffix()), part.stored_shape(&shape));
-            Ok(match part {
-                Part::A => random((cols as f32).sqrt().recip()),
-                Part::B => vec![0.0; rows * cols],
-                Part::Weight => stored()?.unwrap_or_else(|| random(CLASSIFIER_BOUND)),
-                Part::Bias => stored()?.unwrap_or_else(|| vec![0.0; cols]),
-            })
-        })
-    }
-
     /// Only the head of a base model that is a classifier already.
     pub fn of_classifier(modules: &[Module], base: BaseTensors) -> Result<Self> {
-        let saved = Self::build_saved(modules, &|path, part, shape| {
+        let saved = Self::build_saved(&[], modules, &|path, part, shape| {
             let name = format!("{path}.{}", part.suffix());
             let missing = || {
                 Error::input(
@@ -118,65 +122,37 @@ impl Adapter {
             };
             base(&name, part.stored_shape(&shape))?.ok_or_else(missing)
         })?;
-        Ok(Self { settings: Settings::from_recipe(&Default::default()), layers: BTreeMap::new(), saved })
+        let settings = Settings::from_recipe(&Default::default());
+        Ok(Self { settings, layers: BTreeMap::new(), saved, embedding: None, starts: Shifts::default() })
     }
 
-    /// Unlike PEFT, this fails on a tensor that is missing or left over.
-    pub fn load(folder: &Path, modules: &[Module]) -> Result<Self> {
-        let settings = Settings::read(folder)?;
-        targets::select(&settings.targets, modules)
-            .map_err(|error| error.at(folder.join(CONFIG_FILE).display()))?;
-        let path = folder.join(WEIGHTS_FILE);
-        let file = TensorFiles::open(&[&path])?;
-        let read =
-            |path: &str, part: Part, shape| file.read_floats(&part.name(path), part.stored_shape(&shape));
-        let adapter = Self::build(settings, modules, read)?;
-        let used: Vec<String> = adapter.parameters().into_iter().map(|(name, _)| name).collect();
-        if let Some(unused) = file.names().find(|name| !used.iter().any(|used| used == name)) {
-            let cause = format!("{}: the tensor `{unused}` belongs to no targeted module", path.display());
-            return Err(Error::input(cause, "check that the adapter was made for this base model and task"));
-        }
-        Ok(adapter)
-    }
-
-    /// How many labels the classifier in `folder` has, whose last layer is at `path`; `None` for other adapters.
-    pub fn label_count(folder: &Path, path: &str) -> Result<Option<usize>> {
-        let file = TensorFiles::open(&[folder.join(WEIGHTS_FILE)])?;
-        Ok(file.shape(&Part::Weight.name(path)).and_then(|shape| shape.first().copied()))
-    }
-
-    fn build(
-        mut settings: Settings,
-        modules: &[Module],
-        values: impl Fn(&str, Part, [usize; 2]) -> Result<Vec<f32>>,
-    ) -> Result<Self> {
-        let selected = targets::select(&settings.targets, modules)?;
+    fn build(mut settings: Settings, modules: &[Module], values: Values) -> Result<Self> {
+        let selected = settings.adapted(modules)?;
         settings.targets = targets::spell(&selected, modules);
         settings.classifies = modules.iter().any(|module| module.kind == Kind::Classifier);
         settings.transposed = selected.iter().any(|module| module.transposed);
         let (mut layers, place) = (BTreeMap::new(), &Place::host()?);
-        for Module { path, shape: [outputs, inputs], .. } in selected {
-            let parameter = |part, shape| Parameter::new(place, values(path, part, shape)?, shape);
-            let (a, b) = (
-                parameter(Part::A, [settings.rank, *inputs])?,
-                parameter(Part::B, [*outputs, settings.rank])?,
-            );
-            layers.insert(path.clone(), Lora { a, b, scale: (settings.alpha / settings.rank as f64) as f32 });
+        for (module, (rank, scale)) in selected.iter().zip(settings.ranks_and_scales(&selected)?) {
+            let parameter = |part, shape| Parameter::new(place, values(&module.path, part, shape)?, shape);
+            let ([outputs, inputs], [a, b]) = (module.mapping(), Part::sides(module.kind == Kind::Embedding));
+            let (a, b) = (parameter(a, [rank, inputs])?, parameter(b, [outputs, rank])?);
+            let lengths = settings.dora.then(|| parameter(Part::Magnitude, [1, outputs])).transpose()?;
+            layers.insert(module.path.clone(), Lora { a, b, scale, magnitude: lengths.map(Magnitude::new) });
         }
-        Ok(Self { settings, layers, saved: Self::build_saved(modules, &values)? })
+        let saved = Self::build_saved(&settings.saved, modules, values)?;
+        let embedding = modules.iter().find(|module| module.kind == Kind::Embedding);
+        let embedding = embedding.map(|module| module.path.clone());
+        Ok(Self { settings, layers, saved, embedding, starts: Shifts::default() })
     }
 
-    fn build_saved(
-        modules: &[Module],
-        values: &dyn Fn(&str, Part, [usize; 2]) -> Result<Vec<f32>>,
-    ) -> Result<BTreeMap<String, Dense>> {
+    fn build_saved(names: &[String], modules: &[Module], values: Values) -> Result<BTreeMap<String, Dense>> {
         let place = &Place::host()?;
         let dense = |Module { path, shape, has_bias, .. }: &Module| {
             let parameter = |part, shape| Parameter::new(place, values(path, part, shape)?, shape);
             let bias = has_bias.then(|| parameter(Part::Bias, [1, shape[0]])).transpose()?;
             Ok((path.clone(), Dense { weight: parameter(Part::Weight, *shape)?, bias }))
         };
-        modules.iter().filter(|module| module.kind == Kind::Classifier).map(dense).collect()
+        targets::trained_whole(names, modules)?.into_iter().map(dense).collect()
     }
 
     /// A copy with each layer on the place of its module. New and loaded adapters are on the host.
@@ -184,8 +160,10 @@ impl Adapter {
         let copy = |path: &str, one: &Parameter| {
             Parameter::new(place_of(path), one.value.to_vec()?, one.value.shape())
         };
-        let layer = |(path, Lora { a, b, scale }): (&String, &Lora)| {
-            Ok((path.clone(), Lora { a: copy(path, a)?, b: copy(path, b)?, scale: *scale }))
+        let layer = |(path, Lora { a, b, scale, magnitude }): (&String, &Lora)| {
+            let magnitude =
+                magnitude.as_ref().map(|one| copy(path, &one.lengths).map(Magnitude::new)).transpose()?;
+            Ok((path.clone(), Lora { a: copy(path, a)?, b: copy(path, b)?, scale: *scale, magnitude }))
         };
         let dense = |(path, Dense { weight, bias }): (&String, &Dense)| {
             let bias = bias.as_ref().map(|bias| copy(path, bias)).transpose()?;
@@ -195,12 +173,36 @@ impl Adapter {
             settings: self.settings.clone(),
             layers: self.layers.iter().map(layer).collect::<Result<_>>()?,
             saved: self.saved.iter().map(dense).collect::<Result<_>>()?,
+            embedding: self.embedding.clone(),
+            starts: self.starts.clone(),
         })
     }
 
     /// Whether `settings` choose the modules that this adapter is on.
     pub fn has_targets_of(&self, settings: &Settings, modules: &[Module]) -> Result<bool> {
-        Ok(targets::spell(&targets::select(&settings.targets, modules)?, modules) == self.settings.targets)
+        let asked = Settings { targets: settings.targets.clone(), ..self.settings.clone() };
+        Ok(targets::spell(&asked.adapted(modules)?, modules) == self.settings.targets)
+    }
+
+    /// Whether the model that it is trained on gives exactly the same without it. DoRA's lengths undo the
+    /// rows' norms only up to rounding.
+    pub fn changes_nothing(&self) -> Result<bool> {
+        if self.settings.dora || !self.saved.is_empty() {
+            return Ok(false);
+        }
+        let is_zero =
+            |side: &Parameter| side.value.to_vec().map(|values| values.iter().all(|one| *one == 0.0));
+        self.layers.values().try_fold(true, |all, lora| Ok(all && (is_zero(&lora.b)? || is_zero(&lora.a)?)))
+    }
+
+    /// Whether the module at `path` has an adapter or is trained whole.
+    pub fn trains(&self, path: &str) -> bool {
+        self.layers.contains_key(path) || self.saved.contains_key(path)
+    }
+
+    /// Whether the parameter of this name is a whole embedding table.
+    pub fn is_embedding(&self, name: &str) -> bool {
+        self.embedding.as_ref().is_some_and(|path| Part::Weight.name(path) == name)
     }
 
     pub fn layer(&self, path: &str) -> Option<&Lora> {
@@ -212,10 +214,11 @@ impl Adapter {
     }
 
     fn parts(&self) -> impl Iterator<Item = (&str, Part, &Parameter)> {
-        let sides = self
-            .layers
-            .iter()
-            .flat_map(|(path, lora)| [(&**path, Part::A, &lora.a), (path, Part::B, &lora.b)]);
+        let sides = self.layers.iter().flat_map(|(path, lora)| {
+            let [a, b] = Part::sides(self.embedding.as_ref() == Some(path));
+            let lengths = lora.magnitude.iter().map(|one| (&**path, Part::Magnitude, &one.lengths));
+            [(&**path, a, &lora.a), (path, b, &lora.b)].into_iter().chain(lengths)
+        });
         sides.chain(self.saved.iter().flat_map(|(path, Dense { weight, bias })| {
             [(&**path, Part::Weight, weight)]
                 .into_iter()
@@ -250,18 +253,5 @@ impl Adapter {
             .filter(|(path, ..)| path.starts_with(prefix))
             .map(|(.., parameter)| parameter.len())
             .sum()
-    }
-
-    /// `base` and `revision` say which model it belongs to.
-    pub fn save(&self, folder: &Path, base: &str, revision: Option<&str>) -> Result<()> {
-        let parameters = self.parameters();
-        let shapes: Vec<_> = self
-            .parts()
-            .map(|(path, part, one)| (part.name(path), part.stored_shape(&one.value.shape()).to_vec()))
-            .collect();
-        tensors::write(&folder.join(WEIGHTS_FILE), DType::F32, &shapes, |index| {
-            Ok(Tensor::new(parameters[index].1.value.to_vec()?, &Device::Cpu)?)
-        })?;
-        self.settings.write(folder, base, revision)
     }
 }

@@ -2,15 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Module, targets};
-use crate::config::{self, MAX_RANK, Targets};
+use super::targets::{self, CLASSIFIERS};
+use super::{Kind, Module};
+use crate::config::{self, Init, MAX_RANK, Patterns, Quant, Recipe, Targets};
 use crate::error::{Error, Result};
-use crate::files::{damaged, read_json, write_json};
+use crate::files::{self, damaged, read_json, write_json};
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
+/// Beside an adapter whose start came from the base's weights: how to take its matrices apart again.
+pub const START_FILE: &str = "adapter_start.json";
 
 /// Fields that may have any value, because they do not change what a saved adapter computes.
 const HARMLESS: &[&str] = &[
@@ -25,20 +28,40 @@ const HARMLESS: &[&str] = &[
     "runtime_config",
 ];
 
-/// What PEFT adds to `modules_to_save` for a classifier.
-const CLASSIFIERS: [&str; 3] = ["classifier", "pre_classifier", "score"];
-
 #[derive(Debug, Clone)]
 pub struct Settings {
-    pub rank: usize,
-    pub alpha: f64,
+    pub sizes: Sizes,
     pub dropout: f64,
     pub targets: Targets,
+    pub rslora: bool,
+    pub dora: bool,
+    /// `modules_to_save`, without a classifier's head.
+    pub saved: Vec<String>,
+    pub init: Init,
+    /// The quantization whose error LoftQ's start makes up for.
+    pub(super) corrected: Option<Quant>,
     /// These two follow from the model, and are only written.
     pub(super) classifies: bool,
     pub(super) transposed: bool,
     /// The model and revision that a loaded adapter names.
     pub base: Option<(String, Option<String>)>,
+}
+
+/// The ranks and the alphas.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Sizes {
+    pub r: usize,
+    pub lora_alpha: f64,
+    pub rank_pattern: Patterns<usize>,
+    pub alpha_pattern: Patterns<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredStart {
+    init_lora_weights: Init,
+    corrected: Option<Quant>,
+    /// Those of training.
+    sizes: Sizes,
 }
 
 #[derive(Deserialize)]
@@ -47,20 +70,22 @@ struct Stored {
     lora_alpha: Option<f64>,
     lora_dropout: Option<f64>,
     target_modules: Option<Targets>,
+    use_rslora: Option<bool>,
+    use_dora: Option<bool>,
+    rank_pattern: Option<Patterns<usize>>,
+    alpha_pattern: Option<Patterns<f64>>,
+    modules_to_save: Option<Vec<String>>,
     base_model_name_or_path: Option<String>,
     revision: Option<String>,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
 
-/// Whether a field leaves the adapter a plain LoRA. One that is unknown does so only while it is off.
+/// Whether a field is one that needs no attention. One that is unknown is so only while it is off.
 fn is_plain(key: &str, value: &Value) -> bool {
     match (key, value) {
         ("peft_type", _) => value == "LORA",
         ("task_type", Value::String(task)) => task == "CAUSAL_LM" || task == "SEQ_CLS",
-        ("modules_to_save", Value::Array(names)) => {
-            names.iter().all(|name| CLASSIFIERS.iter().any(|known| name == known))
-        }
         ("bias", Value::String(bias)) => bias == "none",
         // The other starts change the base model's weights.
         ("init_lora_weights", Value::String(start)) => {
@@ -92,22 +117,99 @@ fn newest_checkpoint(run: &Path) -> Option<PathBuf> {
         .max_by_key(|path| step(path))
 }
 
+/// A classifier's head is saved whether it is named or not.
+fn without_classifiers(names: &[String]) -> Vec<String> {
+    let mut names: Vec<_> =
+        names.iter().filter(|name| !CLASSIFIERS.contains(&name.as_str())).cloned().collect();
+    names.sort();
+    names.dedup();
+    names
+}
+
 impl Settings {
     pub fn from_recipe(lora: &config::Lora) -> Self {
-        let targets = lora.target_modules.clone();
+        let config::Lora { r, lora_alpha, rank_pattern, alpha_pattern, .. } = lora.clone();
         Self {
-            rank: lora.r,
-            alpha: lora.lora_alpha,
+            sizes: Sizes { r, lora_alpha, rank_pattern, alpha_pattern },
             dropout: lora.lora_dropout,
-            targets,
+            targets: lora.target_modules.clone(),
+            rslora: lora.use_rslora,
+            dora: lora.use_dora,
+            saved: without_classifiers(&lora.modules_to_save),
+            init: lora.init_lora_weights,
+            corrected: None,
             classifies: false,
             transposed: false,
             base: None,
         }
     }
 
-    pub fn check_targets(&self, modules: &[Module]) -> Result<()> {
-        targets::select(&self.targets, modules).map(drop)
+    /// The recipe's keys that describe an adapter of these settings, with the rest from `lora`.
+    pub fn to_recipe(&self, lora: &config::Lora) -> config::Lora {
+        let Sizes { r, lora_alpha, rank_pattern, alpha_pattern } = self.sizes.clone();
+        config::Lora {
+            r,
+            lora_alpha,
+            rank_pattern,
+            alpha_pattern,
+            lora_dropout: self.dropout,
+            target_modules: self.targets.clone(),
+            use_rslora: self.rslora,
+            use_dora: self.dora,
+            modules_to_save: self.saved.clone(),
+            init_lora_weights: self.init,
+            ..lora.clone()
+        }
+    }
+
+    /// The modules that get an adapter. As in PEFT, one that is trained whole gets none.
+    pub(super) fn adapted<'a>(&self, modules: &'a [Module]) -> Result<Vec<&'a Module>> {
+        let (mut selected, whole) =
+            (targets::select(&self.targets, modules)?, targets::trained_whole(&self.saved, modules)?);
+        selected.retain(|module| whole.iter().all(|other| other.path != module.path));
+        if selected.is_empty() {
+            return Err(Error::input("every target is in `modules_to_save`", "target other modules too"));
+        }
+        match selected.iter().find(|module| self.dora && module.kind == Kind::Embedding) {
+            Some(module) => Err(Error::input(
+                format!("DoRA on the embedding `{}` is not supported", module.path),
+                "put the embedding in `modules_to_save`, or turn `use_dora` off",
+            )),
+            None => Ok(selected),
+        }
+    }
+
+    /// The rank and the scale of the adapter on each of `modules`.
+    pub(super) fn ranks_and_scales(&self, modules: &[&Module]) -> Result<Vec<(usize, f32)>> {
+        let Sizes { r, lora_alpha, rank_pattern: ranks, alpha_pattern: alphas } = &self.sizes;
+        let of_module = |(rank, alpha): (Option<usize>, Option<usize>)| {
+            let rank = rank.map_or(*r, |index| ranks.0[index].1);
+            (rank, (alpha.map_or(*lora_alpha, |index| alphas.0[index].1) / self.divisor(rank)) as f32)
+        };
+        let matched = targets::first_matches(ranks, modules)?.into_iter();
+        Ok(matched.zip(targets::first_matches(alphas, modules)?).map(of_module).collect())
+    }
+
+    /// Checks a recipe's `[lora]` against a model. It is stricter than PEFT, whose adapters still load.
+    pub fn check(recipe: &Recipe, modules: &[Module]) -> Result<()> {
+        let (lora, at) = (&recipe.lora, |key| move |error: Error| error.at(recipe.place_of(key)));
+        let settings = Self::from_recipe(lora);
+        let classifies = modules.iter().any(|module| module.kind == Kind::Classifier);
+        let names = if classifies { &settings.saved } else { &lora.modules_to_save };
+        let whole = targets::trained_whole(names, modules).map_err(at("lora.modules_to_save"))?;
+        let targeted = targets::select(&settings.targets, modules).map_err(at("lora.target_modules"))?;
+        let is_both = |one: &&&Module| !one.is_linear() && whole.iter().any(|other| other.path == one.path);
+        if let Some(module) = targeted.iter().find(is_both) {
+            let cause = format!("has `{}`, which is a target too", module.path);
+            return Err(recipe.error("lora.modules_to_save", cause, "keep it in one of the two lists"));
+        }
+        let adapted = settings.adapted(modules).map_err(at("lora.target_modules"))?;
+        targets::check_patterns(&lora.rank_pattern, &adapted).map_err(at("lora.rank_pattern"))?;
+        targets::check_patterns(&lora.alpha_pattern, &adapted).map_err(at("lora.alpha_pattern"))
+    }
+
+    fn divisor(&self, rank: usize) -> f64 {
+        if self.rslora { (rank as f64).sqrt() } else { rank as f64 }
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -118,43 +220,93 @@ impl Settings {
         let stored: Stored = read_json(&path)?;
         if let Some((key, value)) = stored.others.iter().find(|(key, value)| !is_plain(key, value)) {
             let cause = format!("{}: `{key}` = {value} is not supported yet", path.display());
-            return Err(Error::input(cause, "use a plain LoRA adapter"));
+            let converted = "have PEFT save it with `path_initial_model_for_weight_conversion`";
+            let hint = if key == "init_lora_weights" { converted } else { "use an adapter without it" };
+            return Err(Error::input(cause, hint));
         }
+        let is_gaussian = stored.others.get("init_lora_weights").is_some_and(|init| init == "gaussian");
         // The defaults are PEFT's.
-        let settings = Self {
-            rank: stored.r.unwrap_or(8),
-            alpha: stored.lora_alpha.unwrap_or(8.0),
-            dropout: stored.lora_dropout.unwrap_or(0.0),
-            targets: stored
+        let mut settings = Self::from_recipe(&config::Lora {
+            r: stored.r.unwrap_or(8),
+            lora_alpha: stored.lora_alpha.unwrap_or(8.0),
+            lora_dropout: stored.lora_dropout.unwrap_or(0.0),
+            target_modules: stored
                 .target_modules
                 .unwrap_or_else(|| Targets::Names(vec!["q_proj".into(), "v_proj".into()])),
-            classifies: false,
-            transposed: false,
-            base: stored.base_model_name_or_path.map(|name| (name, stored.revision)),
-        };
-        if !(1..=MAX_RANK).contains(&settings.rank) || !(0.0..1.0).contains(&settings.dropout) {
+            use_rslora: stored.use_rslora.unwrap_or(false),
+            use_dora: stored.use_dora.unwrap_or(false),
+            rank_pattern: stored.rank_pattern.unwrap_or_default(),
+            alpha_pattern: stored.alpha_pattern.unwrap_or_default(),
+            modules_to_save: stored.modules_to_save.unwrap_or_default(),
+            init_lora_weights: if is_gaussian { Init::Gaussian } else { Init::Uniform },
+            ..Default::default()
+        });
+        settings.base = stored.base_model_name_or_path.map(|name| (name, stored.revision));
+        if folder.join(START_FILE).is_file() {
+            let start: StoredStart = read_json(&folder.join(START_FILE))?;
+            (settings.init, settings.corrected, settings.sizes) =
+                (start.init_lora_weights, start.corrected, start.sizes);
+        }
+        let Sizes { r, rank_pattern, .. } = &settings.sizes;
+        let ranks_fit = rank_pattern.values().chain([*r]).all(|rank| (1..=MAX_RANK).contains(&rank));
+        if !ranks_fit || !(0.0..1.0).contains(&settings.dropout) {
             return Err(damaged(&path, "`r` or `lora_dropout` is out of range"));
         }
         Ok(settings)
     }
 
-    /// Writes only fields that every release of PEFT knows.
+    /// With the start in the file, every rank is twice that of training, and every scale the same.
+    fn stored_sizes(&self) -> Sizes {
+        let Sizes { r, lora_alpha, rank_pattern, alpha_pattern } = &self.sizes;
+        let times = if self.init.decomposes() { 2 } else { 1 };
+        Sizes {
+            r: r * times,
+            lora_alpha: lora_alpha * self.divisor(times),
+            rank_pattern: rank_pattern.map(|rank| rank * times),
+            alpha_pattern: alpha_pattern.map(|alpha| alpha * self.divisor(times)),
+        }
+    }
+
+    fn write_start(&self, path: &Path) -> Result<()> {
+        let start = StoredStart {
+            init_lora_weights: self.init,
+            corrected: self.corrected,
+            sizes: self.sizes.clone(),
+        };
+        if self.init.decomposes() { write_json(path, &start) } else { files::remove(path) }
+    }
+
+    /// Fields that older releases of PEFT do not know are written only where they are needed.
     pub(super) fn write(&self, folder: &Path, base: &str, revision: Option<&str>) -> Result<()> {
-        let alpha = if self.alpha.fract() == 0.0 { json!(self.alpha as i64) } else { json!(self.alpha) };
-        let config = json!({
+        self.write_start(&folder.join(START_FILE))?;
+        let Sizes { r, lora_alpha: alpha, rank_pattern, alpha_pattern } = self.stored_sizes();
+        let classifiers = CLASSIFIERS.into_iter().filter(|_| self.classifies);
+        let saved: Vec<_> = self.saved.iter().map(String::as_str).chain(classifiers).collect();
+        let mut config = json!({
             "peft_type": "LORA",
             "task_type": if self.classifies { "SEQ_CLS" } else { "CAUSAL_LM" },
-            "modules_to_save": self.classifies.then_some(CLASSIFIERS),
+            "modules_to_save": (!saved.is_empty()).then_some(saved),
             "base_model_name_or_path": base,
             "revision": revision,
-            "r": self.rank,
-            "lora_alpha": alpha,
+            "r": r,
+            "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) },
             "lora_dropout": self.dropout,
             "target_modules": self.targets,
             "bias": "none",
             "fan_in_fan_out": self.transposed,
             "inference_mode": true,
         });
+        for (key, is_needed, value) in [
+            ("use_rslora", self.rslora, json!(true)),
+            ("use_dora", self.dora, json!(true)),
+            ("rank_pattern", !rank_pattern.0.is_empty(), json!(rank_pattern)),
+            ("alpha_pattern", !alpha_pattern.0.is_empty(), json!(alpha_pattern)),
+            ("init_lora_weights", self.init == Init::Gaussian, json!(self.init)),
+        ] {
+            if is_needed {
+                config[key] = value;
+            }
+        }
         write_json(&folder.join(CONFIG_FILE), &config)
     }
 }

@@ -1,12 +1,18 @@
-//! Which modules `target_modules` means, by PEFT's rules.
+//! Which modules `target_modules`, `modules_to_save` and the patterns mean, by PEFT's rules.
 
 use super::{Kind, Module};
-use crate::config::Targets;
+use crate::config::{Patterns, Targets};
 use crate::error::{Error, Result, closest, quoted};
 
+/// What PEFT adds to `modules_to_save` for a classifier.
+pub const CLASSIFIERS: [&str; 3] = ["classifier", "pre_classifier", "score"];
+
+fn ends_with(path: &str, name: &str) -> bool {
+    path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
 fn is_named(module: &Module, name: &str) -> bool {
-    let is_suffix = module.path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-    is_suffix && module.kind != Kind::Classifier
+    ends_with(&module.path, name) && module.kind != Kind::Classifier
 }
 
 /// The distinct last parts of the modules' paths.
@@ -53,13 +59,64 @@ pub fn select<'a>(targets: &Targets, modules: &'a [Module]) -> Result<Vec<&'a Mo
             matched
         }
     };
-    match selected.iter().find(|module| !module.is_linear()) {
-        Some(module) => {
-            Err(Error::input(format!("an adapter on `{}` is not supported yet", module.path), choices))
-        }
-        None if selected.is_empty() => Err(Error::input("the list of targets is empty", choices)),
-        None => Ok(selected),
+    if selected.is_empty() {
+        return Err(Error::input("the list of targets is empty", choices));
     }
+    Ok(selected)
+}
+
+/// The name by which a module is trained whole. BERT's pooler is its one layer.
+fn whole_path(module: &Module) -> &str {
+    module.path.strip_suffix(".dense").filter(|parent| ends_with(parent, "pooler")).unwrap_or(&module.path)
+}
+
+/// The modules of `modules_to_save`, and a classifier's head.
+pub fn trained_whole<'a>(names: &[String], modules: &'a [Module]) -> Result<Vec<&'a Module>> {
+    let means =
+        |name: &str, module: &Module| ends_with(&module.path, name) || ends_with(whole_path(module), name);
+    let can_be_saved = |module: &Module| {
+        matches!(module.kind, Kind::Embedding | Kind::LanguageHead) || whole_path(module) != module.path
+    };
+    for name in names {
+        let meant: Vec<_> = modules.iter().filter(|module| means(name, module)).collect();
+        if meant.is_empty() || !meant.into_iter().all(can_be_saved) {
+            let possible = modules.iter().filter(|module| can_be_saved(module));
+            let possible: Vec<_> =
+                possible.filter_map(|module| whole_path(module).rsplit('.').next()).collect();
+            return Err(Error::input(
+                format!("`{name}` is not a module that can be trained whole"),
+                format!("`modules_to_save` can have {}", quoted(&possible)),
+            ));
+        }
+    }
+    let is_whole =
+        |module: &&Module| module.kind == Kind::Classifier || names.iter().any(|name| means(name, module));
+    Ok(modules.iter().filter(is_whole).collect())
+}
+
+/// For each of `modules`, the index of the first of `patterns` that means it.
+pub fn first_matches<T>(patterns: &Patterns<T>, modules: &[&Module]) -> Result<Vec<Option<usize>>> {
+    let compile = |(pattern, _): &(String, T)| {
+        fancy_regex::Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$")).map_err(|cause| {
+            let hint = "a pattern stands for a module's path, or for its ending after a dot";
+            Error::input(format!("`{pattern}` is not a regular expression: {cause}"), hint)
+        })
+    };
+    let regexes = patterns.0.iter().map(compile).collect::<Result<Vec<_>>>()?;
+    let first =
+        |module: &&Module| regexes.iter().position(|regex| regex.is_match(&module.path).unwrap_or(false));
+    Ok(modules.iter().map(first).collect())
+}
+
+/// Every pattern must decide something.
+pub fn check_patterns<T>(patterns: &Patterns<T>, modules: &[&Module]) -> Result<()> {
+    let used = first_matches(patterns, modules)?;
+    let Some(idle) = (0..patterns.0.len()).find(|index| !used.contains(&Some(*index))) else { return Ok(()) };
+    let names = quoted(&short_names(modules.iter().copied()));
+    Err(Error::input(
+        format!("the pattern `{}` applies to no target", patterns.0[idle].0),
+        format!("the targets are {names}; put narrow patterns before wide ones"),
+    ))
 }
 
 /// The shortest list by which PEFT finds exactly `selected`.
@@ -93,7 +150,7 @@ mod tests {
         assert_eq!(spelt(Targets::all_linear()), Some(names(&["q_proj", "up_proj"])));
         assert_eq!(spelt(names(&["1.q_proj"])), Some(names(&["layers.1.q_proj"])));
         assert_eq!(spelt(Targets::Pattern(r"(?!.*up).*_proj".into())), Some(names(&["q_proj"])));
-        for refused in [names(&["proj"]), names(&["q_proj", "k_proj"]), names(&[]), names(&["lm_head"])] {
+        for refused in [names(&["proj"]), names(&["q_proj", "k_proj"]), names(&[])] {
             assert_eq!(spelt(refused), None);
         }
         assert_eq!(spelt(Targets::Pattern("q_proj".into())), None);

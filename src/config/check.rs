@@ -5,7 +5,7 @@ use super::{Recipe, Scheduler, Strategy};
 use crate::error::Result;
 
 impl Recipe {
-    fn require(&self, holds: bool, key: &str, what: &str) -> Result<()> {
+    pub(super) fn require(&self, holds: bool, key: &str, what: &str) -> Result<()> {
         if holds {
             return Ok(());
         }
@@ -39,6 +39,7 @@ impl Recipe {
         self.require(train.task == super::Task::Sft, "train.task", "\"sft\"")?;
         let positive = |value: f64| value > 0.0 && value.is_finite();
         self.require((1..=MAX_RANK).contains(&lora.r), "lora.r", &format!("a rank from 1 to {MAX_RANK}"))?;
+        self.check_variants()?;
         for (key, value) in [
             ("lora.lora_alpha", lora.lora_alpha),
             ("train.adam_epsilon", train.adam_epsilon),

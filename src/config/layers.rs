@@ -12,12 +12,6 @@ use crate::files::{expand_home, line_at, read_text};
 
 /// Keys of the interface whose features this version lacks.
 const NOT_BUILT: &[&str] = &[
-    "lora.use_rslora",
-    "lora.use_dora",
-    "lora.rank_pattern",
-    "lora.alpha_pattern",
-    "lora.modules_to_save",
-    "lora.init_lora_weights",
     "data.chosen",
     "data.rejected",
     "data.text_pair",

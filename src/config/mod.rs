@@ -4,6 +4,7 @@ mod check;
 mod devices;
 mod layers;
 mod values;
+mod variants;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -16,6 +17,7 @@ pub use self::check::MAX_RANK;
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::layers::Layers;
 pub use self::values::{Files, Steps, Targets};
+pub use self::variants::{Init, Patterns};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -75,6 +77,7 @@ pub struct Model {
     pub revision: String,
     pub quant: Quant,
     pub double_quant: bool,
+    pub additional_tokens: Vec<String>,
     /// Read it through [`Recipe::compute_dtype`].
     pub compute_dtype: ComputeDtype,
     pub kernels: Kernels,
@@ -90,6 +93,7 @@ impl Default for Model {
             revision: "main".to_owned(),
             quant: Quant::Nf4,
             double_quant: true,
+            additional_tokens: Vec::new(),
             compute_dtype: ComputeDtype::Auto,
             kernels: Kernels::Fused,
             device_map: DeviceMap::Auto,
@@ -106,6 +110,13 @@ pub struct Lora {
     pub lora_alpha: f64,
     pub lora_dropout: f64,
     pub target_modules: Targets,
+    pub use_rslora: bool,
+    pub use_dora: bool,
+    pub rank_pattern: Patterns<usize>,
+    pub alpha_pattern: Patterns<f64>,
+    pub modules_to_save: Vec<String>,
+    pub init_lora_weights: Init,
+    pub loraplus_lr_ratio: f64,
     pub init_from: Option<PathBuf>,
 }
 
@@ -116,6 +127,13 @@ impl Default for Lora {
             lora_alpha: 32.0,
             lora_dropout: 0.0,
             target_modules: Targets::all_linear(),
+            use_rslora: false,
+            use_dora: false,
+            rank_pattern: Patterns::default(),
+            alpha_pattern: Patterns::default(),
+            modules_to_save: Vec::new(),
+            init_lora_weights: Init::Uniform,
+            loraplus_lr_ratio: 1.0,
             init_from: None,
         }
     }

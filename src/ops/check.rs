@@ -248,6 +248,7 @@ fn products(place: &Place, scope: Scope) -> Results {
             a: parameter(place, 7, [8, shape[1]])?,
             b: parameter(place, 8, [shape[0], 8])?,
             scale: 0.5,
+            magnitude: None,
         };
         let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
         let mut results = both_ways(place, [tokens, shape[1]], |tape, x| {

@@ -100,6 +100,7 @@ fn a_projections_backward_pass_is_that_of_autograd() -> Result<()> {
             a: parameter(place, 7, [3, shape[1]])?,
             b: parameter(place, 8, [shape[0], 3])?,
             scale: 0.5,
+            magnitude: None,
         };
         let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
         let mut got =

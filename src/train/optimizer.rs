@@ -5,7 +5,7 @@ use std::path::Path;
 use candle_core::{DType, Device, Tensor};
 
 use crate::adapter::Adapter;
-use crate::config::Train;
+use crate::config::{Recipe, Train};
 use crate::error::Result;
 use crate::files::tensors::{self, TensorFiles};
 use crate::kernels::AdamStep;
@@ -14,47 +14,61 @@ use crate::ops::{AdamW, Parameter, Place};
 type Named<'a> = Vec<(String, &'a Parameter)>;
 
 /// What the update of a parameter with some name depends on.
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 struct Treatment {
     decays: bool,
+    /// Its learning rate, as a multiple of the schedule's.
+    pace: f64,
+    /// As in transformers, an embedding's state is never in 8 bits: most of its rows have no gradient.
+    is_embedding: bool,
 }
 
 impl Treatment {
-    fn of(name: &str) -> Self {
-        Self { decays: !name.ends_with(".bias") }
+    /// LoRA+ speeds up what PEFT's does: B, and all vectors.
+    fn of(name: &str, adapter: &Adapter, loraplus_ratio: f64) -> Self {
+        let is_faster =
+            [".lora_B.weight", ".lora_magnitude_vector", ".bias"].iter().any(|end| name.ends_with(end));
+        Self {
+            decays: !name.ends_with(".bias"),
+            pace: if is_faster { loraplus_ratio } else { 1.0 },
+            is_embedding: adapter.is_embedding(name),
+        }
     }
 }
 
 pub struct Optimizer<'a> {
     settings: &'a Train,
     /// One for each device and [`Treatment`].
-    groups: Vec<(Named<'a>, AdamW<'a>)>,
+    groups: Vec<(Named<'a>, AdamW<'a>, Treatment)>,
 }
 
 impl<'a> Optimizer<'a> {
     /// On a CPU, paged state lies in `folder`.
-    pub fn new(settings: &'a Train, adapter: &'a Adapter, folder: &Path) -> Result<Self> {
+    pub fn new(recipe: &'a Recipe, adapter: &'a Adapter, folder: &Path) -> Result<Self> {
+        let treat = |name: &str| Treatment::of(name, adapter, recipe.lora.loraplus_lr_ratio);
         let mut groups = Vec::new();
         for (place, mut rest) in adapter.parameters_by_place() {
-            while let Some(treatment) = rest.first().map(|(name, _)| Treatment::of(name)) {
+            while let Some(treatment) = rest.first().map(|(name, _)| treat(name)) {
                 groups.push((
                     place,
-                    rest.extract_if(.., |(name, _)| Treatment::of(name) == treatment).collect(),
+                    rest.extract_if(.., |(name, _)| treat(name) == treatment).collect(),
+                    treatment,
                 ));
             }
         }
-        Self::over(settings, groups, folder)
+        Self::over(&recipe.train, groups, folder)
     }
 
-    fn over(settings: &'a Train, groups: Vec<(&Place, Named<'a>)>, folder: &Path) -> Result<Self> {
-        let group = |(place, named): (&Place, Named<'a>)| {
+    fn over(settings: &'a Train, groups: Vec<(&Place, Named<'a>, Treatment)>, folder: &Path) -> Result<Self> {
+        let group = |(place, named, treatment): (&Place, Named<'a>, Treatment)| {
             let parameters: Vec<_> = named.iter().map(|(_, parameter)| *parameter).collect();
             let paging = settings.optim.is_paged().then_some(folder);
-            match AdamW::new(place, &parameters, settings.optim.is_8bit(), paging) {
+            match AdamW::new(place, &parameters, settings.optim.is_8bit() && !treatment.is_embedding, paging)
+            {
                 Err(error) if error.is_out_of_memory() => Err(error
                     .at("the optimizer's state")
                     .with_hint("set `train.optim = \"paged_adamw_8bit\"`")),
-                adamw => Ok((named, adamw?)),
+                adamw => Ok((named, adamw?, treatment)),
             }
         };
         Ok(Self { settings, groups: groups.into_iter().map(group).collect::<Result<_>>()? })
@@ -62,18 +76,22 @@ impl<'a> Optimizer<'a> {
 
     /// Moves paged state from the GPUs to the host. Returns whether that freed any memory.
     pub fn page_out(&mut self) -> Result<bool> {
-        self.groups.iter_mut().try_fold(false, |freed, (_, adamw)| Ok(adamw.page_out()? || freed))
+        self.groups.iter_mut().try_fold(false, |freed, (_, adamw, _)| Ok(adamw.page_out()? || freed))
     }
 
     pub fn clear_gradients(&self) -> Result<()> {
         self.groups
             .iter()
-            .flat_map(|(named, _)| named)
+            .flat_map(|(named, ..)| named)
             .try_for_each(|(_, parameter)| parameter.clear_gradient())
     }
 
     pub fn gradient_norm(&self) -> Result<f64> {
-        self.groups.iter().map(|(_, adamw)| adamw.squared_gradient_norm()).sum::<Result<f64>>().map(f64::sqrt)
+        self.groups
+            .iter()
+            .map(|(_, adamw, _)| adamw.squared_gradient_norm())
+            .sum::<Result<f64>>()
+            .map(f64::sqrt)
     }
 
     /// Makes update number `step`, from 1, and clears the gradients, which are `loss_scale` times too large.
@@ -87,25 +105,23 @@ impl<'a> Optimizer<'a> {
         let Train { adam_beta1, adam_beta2, adam_epsilon, weight_decay, max_grad_norm, .. } = *self.settings;
         let clipping =
             if max_grad_norm > 0.0 { (max_grad_norm / (gradient_norm + 1e-6)).min(1.0) } else { 1.0 };
-        let constants = |Treatment { decays }| AdamStep {
+        let constants = |Treatment { decays, pace, .. }| AdamStep {
             gradient_scale: (clipping / loss_scale) as f32,
             betas: [adam_beta1 as f32, adam_beta2 as f32],
             beta_complements: [(1.0 - adam_beta1) as f32, (1.0 - adam_beta2) as f32],
             epsilon: adam_epsilon as f32,
-            decay: if decays { (1.0 - learning_rate * weight_decay) as f32 } else { 1.0 },
-            step_size: (learning_rate / (1.0 - adam_beta1.powf(step as f64))) as f32,
+            decay: if decays { (1.0 - learning_rate * pace * weight_decay) as f32 } else { 1.0 },
+            step_size: (learning_rate * pace / (1.0 - adam_beta1.powf(step as f64))) as f32,
             variance_correction: (1.0 - adam_beta2.powf(step as f64)).sqrt() as f32,
         };
-        self.groups
-            .iter_mut()
-            .try_for_each(|(named, adamw)| adamw.update(&constants(Treatment::of(&named[0].0))))
+        self.groups.iter_mut().try_for_each(|(_, adamw, treatment)| adamw.update(&constants(*treatment)))
     }
 
     /// Each parameter's name, group and index there, in an order that no device map changes.
     fn entries(&self) -> Vec<(String, usize, usize)> {
         let groups = self.groups.iter().enumerate();
         let mut entries: Vec<_> = groups
-            .flat_map(|(group, (named, _))| {
+            .flat_map(|(group, (named, ..))| {
                 named.iter().enumerate().map(move |(at, (name, _))| (name.clone(), group, at))
             })
             .collect();
@@ -150,6 +166,7 @@ mod tests {
     fn follow_fixed_gradients(place: &Place) {
         let (expected, folder) = (Expected::load("adamw"), tempfile::tempdir().unwrap());
         let len = expected.floats("start").len();
+        let plain = Treatment { decays: true, pace: 1.0, is_embedding: false };
         let row = |name: &str, step: usize| {
             expected.floats(name).chunks(expected.tensor(name).dims()[1]).nth(step).unwrap().to_vec()
         };
@@ -161,9 +178,12 @@ mod tests {
             for step in 0..6 {
                 let mut parameter = Parameter::new(place, vec![0.0; len], [1, len]).unwrap();
                 (parameter.value, parameter.gradient) = (weights.clone(), value(row("grads", step)));
-                let mut optimizer =
-                    Optimizer::over(&settings, vec![(place, vec![("p".into(), &parameter)])], folder.path())
-                        .unwrap();
+                let mut optimizer = Optimizer::over(
+                    &settings,
+                    vec![(place, vec![("p".into(), &parameter)], plain)],
+                    folder.path(),
+                )
+                .unwrap();
                 if step % 3 == 2 {
                     assert_eq!(optimizer.page_out().unwrap(), optim.is_paged() && place.can_offload());
                 }

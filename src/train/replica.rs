@@ -77,7 +77,7 @@ impl Replica<'_> {
         self.agree(team)?;
         // Another machine may not have the folder.
         let paging = if run.is_dir() { run.clone() } else { std::env::temp_dir() };
-        let mut optimizer = Optimizer::new(&job.recipe.train, &self.adapter, &paging)?;
+        let mut optimizer = Optimizer::new(&job.recipe, &self.adapter, &paging)?;
         let restored = job.resumed.as_ref().map(|checkpoint| checkpoint.restore(self.model, &mut optimizer));
         let progress = restored.transpose()?.unwrap_or_default();
         let sums = GradientSums::new(team, &self.adapter)?;

@@ -25,7 +25,7 @@ fn train(settings: &str, limit: Option<usize>, progress: Progress) -> Result<Tra
         let (place, team, settings) =
             (&replica.model.placement.places[0], &table.member(0), &replica.job.recipe.train);
         limit.iter().for_each(|limit| place.limit_to(*limit));
-        let optimizer = Optimizer::new(settings, &replica.adapter, &settings.output_dir)?;
+        let optimizer = Optimizer::new(&replica.job.recipe, &replica.adapter, &settings.output_dir)?;
         place.settle();
         let (sums, method) = (GradientSums::new(team, &replica.adapter)?, replica.method());
         let mut trainer = Trainer { replica, team, sums, optimizer, progress, method, listeners: Vec::new() };
@@ -106,7 +106,8 @@ fn the_host_never_waits_for_the_card_until_it_reads_the_loss() {
     let settings = "model.compute_dtype=auto lora.lora_dropout=0.1 train.activation_offloading=true";
     with_replica(recipe("llama", &[&on_gpu(0), settings, "train.optim=paged_adamw_8bit"]), |replica| {
         let (examples, settings) = (&replica.job.train.examples, &replica.job.recipe.train);
-        let mut optimizer = Optimizer::new(settings, &replica.adapter, &settings.output_dir).unwrap();
+        let mut optimizer =
+            Optimizer::new(&replica.job.recipe, &replica.adapter, &settings.output_dir).unwrap();
         assert!(optimizer.page_out().unwrap());
         // The emulated card finishes a copy only once the host has waited for something.
         let witness = ops::Value::zeros(replica.model.placement.head(), [1, 1]).unwrap().offload().unwrap();

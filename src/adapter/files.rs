@@ -1,0 +1,153 @@
+//! PEFT's `adapter_model.safetensors`.
+//!
+//! A start that came from the base's weights is stored with the adapter, as `[B, −B₀]·[A; A₀]`. On the
+//! untouched base, that takes the start out again.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_core::{DType, Device, Tensor};
+
+use super::start::{Shift, Shifts};
+use super::{Adapter, BaseTensors, CONFIG_FILE, Module, Part, Settings};
+use crate::error::{Error, Result};
+use crate::files::tensors::{self, TensorFiles};
+use crate::ops::Parameter;
+
+pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+
+/// A copy of a table may have been stored in bf16, whose 8 bits give this share of the largest value.
+const TABLE_TOLERANCE: f32 = 1.0 / 256.0;
+
+/// PEFT's name for its copy of an embedding or a head that has an adapter.
+fn table_name(path: &str) -> String {
+    Part::Weight.name(&format!("{path}.base_layer"))
+}
+
+impl Part {
+    /// The axis that is as long as the rank.
+    fn rank_axis(self) -> Option<usize> {
+        match self {
+            Self::A | Self::EmbeddingA => Some(0),
+            Self::B | Self::EmbeddingB => Some(1),
+            _ => None,
+        }
+    }
+
+    fn shape_with_start(self, mut shape: [usize; 2]) -> [usize; 2] {
+        self.rank_axis().into_iter().for_each(|axis| shape[axis] *= 2);
+        shape
+    }
+}
+
+/// The trained half of a matrix that is stored with its start, or else the other.
+fn read_half(file: &TensorFiles, path: &str, part: Part, shape: [usize; 2], trained: bool) -> Result<Tensor> {
+    let (name, axis) = (part.name(path), part.rank_axis().unwrap_or(0));
+    file.expect(&name, &part.shape_with_start(shape))?;
+    let first = if trained { 0 } else { shape[axis] };
+    Ok(file.read(&name)?.to_dtype(DType::F32)?.narrow(axis, first, shape[axis])?.contiguous()?)
+}
+
+impl Adapter {
+    /// Unlike PEFT, this fails on a tensor that is missing or left over.
+    pub fn load(folder: &Path, modules: &[Module]) -> Result<Self> {
+        let settings = Settings::read(folder)?;
+        settings.adapted(modules).map_err(|error| error.at(folder.join(CONFIG_FILE).display()))?;
+        let (path, has_start) = (folder.join(WEIGHTS_FILE), settings.init.decomposes());
+        let file = TensorFiles::open(&[&path])?;
+        let mut adapter = Self::build(settings, modules, &|path, part, shape| match part.rank_axis() {
+            Some(_) if has_start => {
+                Ok(read_half(&file, path, part, shape, true)?.flatten_all()?.to_vec1()?)
+            }
+            _ => file.read_floats(&part.name(path), part.stored_shape(&shape)),
+        })?;
+        if has_start {
+            adapter.starts = adapter.read_starts(&file)?;
+        }
+        let tables = modules.iter().filter(|module| !module.is_linear());
+        let copies = tables.flat_map(|module| adapter.copy_names(module));
+        let used: Vec<String> =
+            adapter.parameters().into_iter().map(|(name, _)| name).chain(copies).collect();
+        if let Some(unused) = file.names().find(|name| !used.iter().any(|used| used == name)) {
+            let cause = format!("{}: the tensor `{unused}` belongs to no targeted module", path.display());
+            return Err(Error::input(cause, "check that the adapter was made for this base model and task"));
+        }
+        Ok(adapter)
+    }
+
+    fn read_starts(&self, file: &TensorFiles) -> Result<Shifts> {
+        let mut starts = BTreeMap::new();
+        for (path, lora) in &self.layers {
+            let [a, b] = Part::sides(self.embedding.as_ref() == Some(path));
+            let a = read_half(file, path, a, lora.a.value.shape(), false)?;
+            let b = read_half(file, path, b, lora.b.value.shape(), false)?.neg()?;
+            starts.insert(path.clone(), Shift { a, b, scale: lora.scale });
+        }
+        Ok(Shifts::new(starts))
+    }
+
+    /// The names under which PEFT may keep a copy of a frozen embedding or head.
+    fn copy_names(&self, module: &Module) -> Vec<String> {
+        let plain = (!self.trains(&module.path)).then(|| Part::Weight.name(&module.path));
+        self.layer(&module.path).map(|_| table_name(&module.path)).into_iter().chain(plain).collect()
+    }
+
+    /// PEFT would use the copies of frozen tables that it finds in `folder`, so they must be the base's.
+    pub fn check_tables(&self, folder: &Path, modules: &[Module], base: BaseTensors) -> Result<()> {
+        let path = folder.join(WEIGHTS_FILE);
+        let file = TensorFiles::open(&[&path])?;
+        for module in modules.iter().filter(|module| !module.is_linear()) {
+            for name in self.copy_names(module).into_iter().filter(|name| file.contains(name)) {
+                let (copy, own) = (file.read_floats(&name, &module.shape)?, module.weight_in(base)?);
+                let limit = TABLE_TOLERANCE * own.iter().fold(0.0, |peak: f32, one| peak.max(one.abs()));
+                if !copy.iter().zip(own).all(|(copy, own)| (copy - own).abs() <= limit) {
+                    let cause = format!("{}: `{name}` differs from the base model's table", path.display());
+                    return Err(Error::input(cause, "give the model that the adapter was trained on"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// How many labels the classifier in `folder` has, whose last layer is at `path`; `None` for other adapters.
+    pub fn label_count(folder: &Path, path: &str) -> Result<Option<usize>> {
+        let file = TensorFiles::open(&[folder.join(WEIGHTS_FILE)])?;
+        Ok(file.shape(&Part::Weight.name(path)).and_then(|shape| shape.first().copied()))
+    }
+
+    fn stored_shape(&self, part: Part, parameter: &Parameter) -> Vec<usize> {
+        let shape = parameter.value.shape();
+        let shape = if self.settings.init.decomposes() { part.shape_with_start(shape) } else { shape };
+        part.stored_shape(&shape).to_vec()
+    }
+
+    fn stored(&self, (path, part, parameter): (&str, Part, &Parameter)) -> Result<Tensor> {
+        let own = Tensor::from_vec(parameter.value.to_vec()?, &parameter.value.shape(), &Device::Cpu)?;
+        Ok(match (part.rank_axis(), self.starts.of(path)) {
+            (Some(0), Some(start)) => Tensor::cat(&[&own, &start.a], 0)?,
+            (Some(_), Some(start)) => Tensor::cat(&[&own, &start.b.neg()?], 1)?.contiguous()?,
+            _ => own,
+        })
+    }
+
+    /// `base` and `revision` say which model it belongs to. `grown` are the tables that have more rows than
+    /// in that model, which PEFT needs copies of.
+    pub fn save(
+        &self,
+        folder: &Path,
+        (base, revision): (&str, Option<&str>),
+        (grown, tensors): (&[Module], BaseTensors),
+    ) -> Result<()> {
+        let parts: Vec<_> = self.parts().collect();
+        let copies: Vec<_> =
+            grown.iter().filter_map(|module| Some((self.copy_names(module).pop()?, module))).collect();
+        let own = parts.iter().map(|(path, part, one)| (part.name(path), self.stored_shape(*part, one)));
+        let copied = copies.iter().map(|(name, module)| (name.clone(), module.shape.to_vec()));
+        let shapes: Vec<_> = own.chain(copied).collect();
+        tensors::write(&folder.join(WEIGHTS_FILE), DType::F32, &shapes, |index| match parts.get(index) {
+            Some(part) => self.stored(*part),
+            None => Ok(Tensor::new(copies[index - parts.len()].1.weight_in(tensors)?, &Device::Cpu)?),
+        })?;
+        self.settings.write(folder, base, revision)
+    }
+}

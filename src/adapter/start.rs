@@ -1,0 +1,175 @@
+//! The weights that a new adapter starts from.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+
+use super::{Adapter, BaseTensors, Kind, Module, Part, Settings, svd};
+use crate::config::{Init, Quant};
+use crate::error::{Error, Result};
+use crate::ops::{Format, Lora, Parameter, Place, Weight};
+use crate::random::Key;
+
+/// The spread of a new classifier's weights in transformers, 0.02, as the bound of a uniform distribution.
+const CLASSIFIER_BOUND: f32 = 0.0346;
+
+/// `scale × B·A`, on the host.
+pub(super) struct Shift {
+    pub a: Tensor,
+    pub b: Tensor,
+    pub scale: f32,
+}
+
+impl Shift {
+    fn taken_from(&self, weight: &Tensor) -> Result<Tensor> {
+        Ok((weight.to_dtype(DType::F32)? - (&self.b * f64::from(self.scale))?.matmul(&self.a)?)?)
+    }
+}
+
+/// What to take from some layers' weights, because an adapter's start holds it instead.
+#[derive(Clone, Default)]
+pub struct Shifts(Arc<BTreeMap<String, Shift>>);
+
+impl Shifts {
+    pub(super) fn new(shifts: BTreeMap<String, Shift>) -> Self {
+        Self(Arc::new(shifts))
+    }
+
+    pub(super) fn of(&self, path: &str) -> Option<&Shift> {
+        self.0.get(path)
+    }
+
+    /// What is left of the linear layer at `path`, whose `weight` is [outputs, inputs].
+    pub fn apply(&self, path: &str, weight: Tensor) -> Result<Tensor> {
+        self.of(path).map_or(Ok(weight.clone()), |shift| shift.taken_from(&weight))
+    }
+}
+
+/// A matrix on the host, after a round trip through `format`.
+pub fn as_quantized(weight: &Tensor, format: Format) -> Result<Tensor> {
+    let rows: Vec<u32> = (0..weight.dim(0)? as u32).collect();
+    let values = Weight::new(&Place::host()?, weight.contiguous()?, format)?.rows(&rows)?.to_vec()?;
+    Ok(Tensor::from_vec(values, weight.shape(), &Device::Cpu)?)
+}
+
+/// By the method of Box and Muller.
+fn normal(key: Key, count: usize, spread: f32) -> Vec<f32> {
+    let (radii, angles) = (key.with(0).uniform(count, 0.5), key.with(1).uniform(count, std::f32::consts::PI));
+    let value = |(radius, angle): (f32, f32)| spread * (-2.0 * (0.5 - radius).ln()).sqrt() * angle.cos();
+    radii.into_iter().zip(angles).map(value).collect()
+}
+
+fn overwrite(parameter: &Parameter, values: &Tensor) -> Result<()> {
+    parameter.value.overwrite(&values.flatten_all()?.to_vec1()?)
+}
+
+impl Module {
+    /// Its weight, as its file has it.
+    pub(super) fn weight_in(&self, base: BaseTensors) -> Result<Vec<f32>> {
+        let (name, [rows, cols]) = (format!("{}.weight", self.path), self.shape);
+        let shape = if self.transposed { [cols, rows] } else { [rows, cols] };
+        base(&name, &shape)?.ok_or_else(|| {
+            let cause = format!("the model has no `{name}` of the shape {shape:?}");
+            Error::input(cause, "check that its weights belong to its config.json")
+        })
+    }
+
+    /// Its weight, in its shape.
+    fn matrix_in(&self, base: BaseTensors) -> Result<Tensor> {
+        let (values, [rows, cols]) = (self.weight_in(base)?, self.shape);
+        Ok(match self.transposed {
+            true => Tensor::from_vec(values, (cols, rows), &Device::Cpu)?.t()?.contiguous()?,
+            false => Tensor::from_vec(values, (rows, cols), &Device::Cpu)?,
+        })
+    }
+}
+
+impl Adapter {
+    /// A new adapter for a base whose blocks are held as `quant`, in `format`. A classifier's head is the
+    /// base's, if it has one.
+    pub fn new(
+        mut settings: Settings,
+        modules: &[Module],
+        key: Key,
+        base: BaseTensors,
+        (quant, format): (Quant, Format),
+    ) -> Result<Self> {
+        let init = settings.init;
+        settings.corrected = (init == Init::Loftq).then_some(quant);
+        let mut adapter = Self::build(settings, modules, &|path, part, shape @ [rows, cols]| {
+            let (key, count) = (key.named(&part.name(path)), rows * cols);
+            let stored = || base(&format!("{path}.{}", part.suffix()), part.stored_shape(&shape));
+            let table =
+                || modules.iter().find(|module| module.path == path && module.kind != Kind::Classifier);
+            Ok(match part {
+                Part::A if init == Init::Gaussian => normal(key, count, (rows as f32).recip()),
+                Part::A => key.uniform(count, (cols as f32).sqrt().recip()),
+                Part::EmbeddingB => normal(key, count, 1.0),
+                Part::B | Part::EmbeddingA | Part::Magnitude => vec![0.0; count],
+                Part::Weight => match table() {
+                    Some(module) => module.weight_in(base)?,
+                    None => stored()?.unwrap_or_else(|| key.uniform(count, CLASSIFIER_BOUND)),
+                },
+                Part::Bias => stored()?.unwrap_or_else(|| vec![0.0; cols]),
+            })
+        })?;
+        if init.decomposes() || adapter.settings.dora {
+            adapter.fit(modules, key, base, format)?;
+        }
+        Ok(adapter)
+    }
+
+    /// Sets what depends on the base's weights, which it reads one at a time.
+    fn fit(&mut self, modules: &[Module], key: Key, base: BaseTensors, format: Format) -> Result<()> {
+        let (init, mut starts) = (self.settings.init, BTreeMap::new());
+        for module in modules {
+            let Some(lora) = self.layers.get(&module.path) else { continue };
+            let format = if module.kind == Kind::Quantized { format } else { Format::Dense };
+            let (mut weight, mut start) = (module.matrix_in(base)?, no_shift(lora)?);
+            let key = key.named(&module.path);
+            match init {
+                Init::Pissa if module.is_linear() => {
+                    start = take_largest_part(lora, &weight, module, key)?;
+                    weight = start.taken_from(&weight)?;
+                }
+                Init::Loftq if module.kind == Kind::Quantized => {
+                    start =
+                        take_largest_part(lora, &(&weight - as_quantized(&weight, format)?)?, module, key)?;
+                }
+                _ => {}
+            }
+            if let Some(magnitude) = &lora.magnitude {
+                let total = lora.added_to(&as_quantized(&weight, format)?)?;
+                overwrite(&magnitude.lengths, &total.sqr()?.sum(1)?.sqrt()?)?;
+            }
+            starts.extend(init.decomposes().then(|| (module.path.clone(), start)));
+        }
+        self.starts = Shifts::new(starts);
+        Ok(())
+    }
+
+    /// What a base that is held as `quant` must give up for this adapter. LoftQ's start is what its own
+    /// quantization loses anyway.
+    pub fn shifts(&self, quant: Quant) -> Shifts {
+        if self.settings.corrected == Some(quant) { Shifts::default() } else { self.starts.clone() }
+    }
+}
+
+fn no_shift(lora: &Lora) -> Result<Shift> {
+    let zeros = |like: &Parameter| Tensor::zeros(&like.value.shape(), DType::F32, &Device::Cpu);
+    Ok(Shift { a: zeros(&lora.a)?, b: zeros(&lora.b)?, scale: lora.scale })
+}
+
+/// Makes `lora` the best approximation of `matrix` that its rank allows.
+fn take_largest_part(lora: &Lora, matrix: &Tensor, module: &Module, key: Key) -> Result<Shift> {
+    let (rank, most) = (lora.a.value.shape()[0], module.shape[0].min(module.shape[1]));
+    if rank > most {
+        let cause = format!("`{}` has only {most} singular vectors, and its rank is {rank}", module.path);
+        return Err(Error::input(cause, "lower `lora.r`, or this module's in `lora.rank_pattern`"));
+    }
+    let [b, a] = svd::factors(&(matrix / f64::from(lora.scale))?, rank, key)?;
+    overwrite(&lora.a, &a)?;
+    overwrite(&lora.b, &b)?;
+    Ok(Shift { a, b, scale: lora.scale })
+}

@@ -1,0 +1,111 @@
+//! The values that choose a variant of LoRA, and their limits.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+
+use super::{MAX_RANK, Quant, Recipe};
+use crate::error::Result;
+
+/// PEFT's `init_lora_weights`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "Value")]
+pub enum Init {
+    #[default]
+    Uniform,
+    Gaussian,
+    Pissa,
+    Loftq,
+}
+
+impl Init {
+    /// Whether the adapter starts as a part of the base's weights.
+    pub fn decomposes(self) -> bool {
+        matches!(self, Self::Pissa | Self::Loftq)
+    }
+}
+
+impl From<Init> for Value {
+    fn from(init: Init) -> Self {
+        match init {
+            Init::Uniform => true.into(),
+            Init::Gaussian => "gaussian".into(),
+            Init::Pissa => "pissa".into(),
+            Init::Loftq => "loftq".into(),
+        }
+    }
+}
+
+impl TryFrom<Value> for Init {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let mut all = [Self::Uniform, Self::Gaussian, Self::Pissa, Self::Loftq].into_iter();
+        all.find(|init| Value::from(*init) == value).ok_or(r#"expected true, "gaussian", "pissa" or "loftq""#)
+    }
+}
+
+/// PEFT's `rank_pattern` or `alpha_pattern`. The first entry that matches wins, so the order is kept.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Patterns<T>(pub Vec<(String, T)>);
+
+impl<T: Copy> Patterns<T> {
+    pub fn values(&self) -> impl Iterator<Item = T> {
+        self.0.iter().map(|(_, value)| *value)
+    }
+
+    pub fn map(&self, change: impl Fn(T) -> T) -> Self {
+        Self(self.0.iter().map(|(pattern, value)| (pattern.clone(), change(*value))).collect())
+    }
+}
+
+impl<T: Serialize> Serialize for Patterns<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(pattern, value)| (pattern, value)))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Patterns<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct InOrder<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for InOrder<T> {
+            type Value = Patterns<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str(r#"a table such as { q_proj = 8, "layers.0.mlp.up_proj" = 4 }"#)
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+                std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Patterns)
+            }
+        }
+
+        deserializer.deserialize_map(InOrder(PhantomData))
+    }
+}
+
+impl Recipe {
+    pub(super) fn check_variants(&self) -> Result<()> {
+        let (lora, positive) = (&self.lora, |value: f64| value > 0.0 && value.is_finite());
+        self.require(
+            lora.rank_pattern.values().all(|rank| (1..=MAX_RANK).contains(&rank)),
+            "lora.rank_pattern",
+            &format!("ranks from 1 to {MAX_RANK}"),
+        )?;
+        self.require(lora.alpha_pattern.values().all(positive), "lora.alpha_pattern", "numbers above 0")?;
+        self.require(positive(lora.loraplus_lr_ratio), "lora.loraplus_lr_ratio", "a number above 0")?;
+        let makes_loftq = lora.init_lora_weights == Init::Loftq && lora.init_from.is_none();
+        if makes_loftq && self.model.quant == Quant::None {
+            return Err(self.error(
+                "lora.init_lora_weights",
+                "is \"loftq\", which makes up for quantization, but `model.quant` is \"none\"",
+                "quantize the model, or remove the key",
+            ));
+        }
+        Ok(())
+    }
+}
