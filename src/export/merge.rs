@@ -5,10 +5,14 @@ use std::path::Path;
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, json};
 
+use super::config::merged_config;
+use crate::adapter::{Adapter, Kind, Module, as_quantized};
+use crate::config::Quant;
+use crate::files::tensors::TensorFiles;
 use crate::error::{Error, Result};
 use crate::files::{self, hub, tensors};
-use crate::model::{INDEX_FILE, WEIGHTS_FILE};
-use crate::ops::{Place, Weight};
+use crate::model::{Base, INDEX_FILE, WEIGHTS_FILE};
+use crate::ops::Dense;
 use crate::train::bundle::{Bundle, PROMPTING_FILE};
 
 const MAX_SHARD_BYTES: usize = 5_000_000_000;
@@ -31,20 +35,13 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
     let weights = base.weights()?;
     let (first_name, first_shape) = &weights.used[0];
     let dtype = dtype.map_or_else(|| weights.files.expect(first_name, first_shape), Ok)?;
-    let (modules, host) = (base.architecture.modules(), Place::host()?);
+    let modules = base.architecture.modules();
+    let is_table = |module: &&Module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead);
+    let unties =
+        bundle.classes.is_empty() && modules.iter().filter(is_table).any(|table| adapter.trains(&table.path));
+    let merger = Merger { base, adapter, files: &weights.files, modules: &modules, onto };
     let merged = |name: &str| -> Result<Tensor> {
-        let mut tensor = weights.files.read(name)?;
-        let linear = modules
-            .iter()
-            .find(|module| module.is_linear() && name.strip_suffix(".weight") == Some(&module.path));
-        if linear.is_some() && onto == MergeBase::Dequantized {
-            tensor = Weight::new(&host, tensor, base.format())?.expand()?;
-        }
-        if let Some(lora) = linear.and_then(|module| adapter.layer(&module.path)) {
-            let delta = Tensor::from_vec(lora.delta()?.to_vec()?, tensor.shape(), &Device::Cpu)?;
-            tensor = (tensor.to_dtype(DType::F32)? + delta)?;
-        }
-        let tensor = tensor.to_dtype(dtype)?;
+        let tensor = merger.tensor(name)?.to_dtype(dtype)?;
         if !is_finite(&tensor)? {
             let cause = format!("the merged `{name}` is not finite in {}", dtype.as_str());
             return Err(Error::input(
@@ -55,11 +52,63 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
         Ok(tensor)
     };
     files::write_folder(output, |folder| {
-        write_shards(folder, &weights.used, dtype, MAX_SHARD_BYTES, merged)?;
+        write_shards(folder, &with_new_tensors(&weights.used, &modules, unties), dtype, MAX_SHARD_BYTES, merged)?;
         bundle.tokenizer.save(folder, bundle.prompting.chat)?;
         files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
-        files::write_json(&folder.join(hub::CONFIG), &config_in(base.config.clone(), dtype))
+        files::write_json(&folder.join(hub::CONFIG), &merged_config(bundle, dtype, unties))
     })
+}
+
+/// The base's tensors, and those of a classifier's head or of a head that was the embedding.
+fn with_new_tensors(used: &Shapes, modules: &[Module], unties: bool) -> Vec<(String, Vec<usize>)> {
+    let mut all = used.to_vec();
+    for Module { path, shape, kind, has_bias, .. } in modules {
+        let name = format!("{path}.weight");
+        let is_needed = *kind == Kind::Classifier || (unties && *kind == Kind::LanguageHead);
+        if is_needed && used.iter().all(|(known, _)| *known != name) {
+            all.push((name, shape.to_vec()));
+            all.extend(has_bias.then(|| (format!("{path}.bias"), vec![shape[0]])));
+        }
+    }
+    all
+}
+
+struct Merger<'a> {
+    base: &'a Base,
+    adapter: &'a Adapter,
+    files: &'a TensorFiles,
+    modules: &'a [Module],
+    onto: MergeBase,
+}
+
+impl Merger<'_> {
+    fn tensor(&self, name: &str) -> Result<Tensor> {
+        let (path, part) = name.rsplit_once('.').unwrap_or_default();
+        if let Some(Dense { weight, bias }) = self.adapter.saved(path) {
+            let trained = bias.as_ref().filter(|_| part == "bias").unwrap_or(weight);
+            return Ok(Tensor::new(trained.value.to_vec()?, &Device::Cpu)?);
+        }
+        let stored = self.files.read(&self.base.stored_name(self.files, name))?;
+        match self.modules.iter().find(|module| module.path == path && part == "weight") {
+            // An embedding's adapter maps tokens to channels, and so sees its table transposed too.
+            Some(module) if module.transposed || module.kind == Kind::Embedding => {
+                Ok(self.weight(module, stored.t()?.contiguous()?)?.t()?.contiguous()?)
+            }
+            Some(module) => self.weight(module, stored),
+            None => Ok(stored),
+        }
+    }
+
+    /// Both are [outputs, inputs].
+    fn weight(&self, module: &Module, stored: Tensor) -> Result<Tensor> {
+        let is_quantized = module.kind == Kind::Quantized && self.onto == MergeBase::Dequantized;
+        let quant = if is_quantized { self.base.quant } else { Quant::None };
+        let mut weight = self.adapter.shifts(quant).apply(&module.path, stored)?;
+        if quant != Quant::None {
+            weight = as_quantized(&weight, self.base.format())?;
+        }
+        self.adapter.layer(&module.path).map_or(Ok(weight.clone()), |lora| lora.merged_into(&weight))
+    }
 }
 
 fn check_output(output: &Path) -> Result<()> {
@@ -86,18 +135,6 @@ fn check_output(output: &Path) -> Result<()> {
 fn is_finite(tensor: &Tensor) -> Result<bool> {
     // Zero times anything finite is zero; times anything else it is NaN.
     Ok((tensor * 0.0)?.sum_all()?.to_dtype(DType::F32)?.to_scalar::<f32>()? == 0.0)
-}
-
-fn config_in(mut config: serde_json::Value, dtype: DType) -> serde_json::Value {
-    let name = match dtype {
-        DType::F16 => "float16",
-        DType::BF16 => "bfloat16",
-        _ => "float32",
-    };
-    // transformers 4 reads the first, and transformers 5 the second.
-    config["torch_dtype"] = name.into();
-    config["dtype"] = name.into();
-    config
 }
 
 fn write_shards(

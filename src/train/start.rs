@@ -1,0 +1,94 @@
+//! The adapter that a run starts from, and what the base must become for it.
+
+use std::path::Path;
+
+use crate::adapter::{Adapter, Kind, Settings};
+use crate::config::Recipe;
+use crate::data::Tokenizer;
+use crate::error::Result;
+use crate::model::Base;
+use crate::random::Key;
+
+/// The keys that an adapter to start from decides, besides its targets.
+const SHAPE_KEYS: [&str; 8] = [
+    "lora.r",
+    "lora.lora_alpha",
+    "lora.use_rslora",
+    "lora.use_dora",
+    "lora.rank_pattern",
+    "lora.alpha_pattern",
+    "lora.modules_to_save",
+    "lora.init_lora_weights",
+];
+
+/// Gives the tokenizer `model.additional_tokens`, and the base's tables a row for each.
+pub fn add_tokens(recipe: &Recipe, base: &mut Base, tokenizer: &mut Tokenizer) -> Result<()> {
+    let added = tokenizer.add(&recipe.model.additional_tokens);
+    base.grow_to(added.map_err(|error| error.at(recipe.place_of("model.additional_tokens")))?);
+    Ok(())
+}
+
+/// Loads an adapter, and makes `base` the model that it was trained on.
+pub fn load_adapter(folder: &Path, base: &mut Base) -> Result<Adapter> {
+    let modules = base.architecture.modules();
+    let adapter = Adapter::load(folder, &modules)?;
+    adapter.check_tables(folder, &modules, &|name, shape| base.floats(name, shape))?;
+    base.shifts = adapter.shifts(base.quant);
+    Ok(adapter)
+}
+
+/// A new adapter, or that of `lora.init_from`, whose shape then goes into the recipe.
+pub(super) fn starting_adapter(recipe: &mut Recipe, base: &mut Base) -> Result<Adapter> {
+    let adapter = match recipe.lora.init_from.clone() {
+        Some(folder) => continued_adapter(recipe, &folder, base)?,
+        None => new_adapter(recipe, base)?,
+    };
+    check_added_tokens(recipe, base, &adapter).map(|()| adapter)
+}
+
+fn new_adapter(recipe: &Recipe, base: &mut Base) -> Result<Adapter> {
+    let (modules, key) = (base.architecture.modules(), Key::new(recipe.train.seed).named("adapter"));
+    Settings::check(recipe, &modules)?;
+    let (settings, held_as) = (Settings::from_recipe(&recipe.lora), (base.quant, base.format()));
+    let adapter = Adapter::new(settings, &modules, key, &|name, shape| base.floats(name, shape), held_as)?;
+    base.shifts = adapter.shifts(base.quant);
+    Ok(adapter)
+}
+
+fn continued_adapter(recipe: &mut Recipe, folder: &Path, base: &mut Base) -> Result<Adapter> {
+    let mut adapter = load_adapter(folder, base).map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
+    let asked = Settings::from_recipe(&recipe.lora);
+    if recipe.is_set("lora.lora_dropout") {
+        adapter.settings.dropout = asked.dropout;
+    }
+    let same_targets = !recipe.is_set("lora.target_modules")
+        || (adapter.has_targets_of(&asked, &base.architecture.modules()))
+            .map_err(|error| error.at(recipe.place_of("lora.target_modules")))?;
+    let [asked, found] = [&asked, &adapter.settings].map(|settings| {
+        recipe.lora = settings.to_recipe(&recipe.lora);
+        recipe.entries()
+    });
+    let differing = SHAPE_KEYS.into_iter().find(|key| recipe.is_set(key) && asked[*key] != found[*key]);
+    if let Some(key) = differing.or((!same_targets).then_some("lora.target_modules")) {
+        let cause = format!("differs from the adapter in {}, which has {}", folder.display(), found[key]);
+        return Err(recipe.error(key, cause, "remove the key, or set it to that value"));
+    }
+    Ok(adapter)
+}
+
+/// New rows are all alike until they are trained.
+fn check_added_tokens(recipe: &Recipe, base: &Base, adapter: &Adapter) -> Result<()> {
+    let (key, modules) = ("model.additional_tokens", base.architecture.modules());
+    let frozen = |kind| {
+        let table = modules.iter().find(|module| module.kind == kind && !adapter.trains(&module.path))?;
+        let name = table.path.rsplit('.').next().filter(|_| !recipe.model.additional_tokens.is_empty())?;
+        Some(format!("put \"{name}\" in `lora.modules_to_save` or in `lora.target_modules`"))
+    };
+    if let Some(hint) = frozen(Kind::Embedding) {
+        return Err(recipe.error(key, "needs an embedding that is trained", hint));
+    }
+    if let Some(hint) = frozen(Kind::LanguageHead) {
+        tracing::warn!("the head is frozen, so the model will not learn to write `{key}`; to change that, {hint}");
+    }
+    Ok(())
+}
