@@ -154,6 +154,23 @@ impl Adapter {
     pub fn shifts(&self, quant: Quant) -> Shifts {
         if self.settings.corrected == Some(quant) { Shifts::default() } else { self.starts.clone() }
     }
+
+    /// The start that came from the base's weights, as an adapter on the host; `None` for other starts.
+    pub fn start_alone(&self) -> Result<Option<Self>> {
+        let place = &Place::host()?;
+        let parameter =
+            |side: &Tensor| Parameter::new(place, side.flatten_all()?.to_vec1()?, side.dims2()?.into());
+        let layer = |(path, Shift { a, b, scale }): (&String, &Shift)| {
+            Ok((path.clone(), Lora { a: parameter(a)?, b: parameter(b)?, scale: *scale, magnitude: None }))
+        };
+        Ok(self.settings.init.decomposes().then_some(Self {
+            settings: self.settings.clone(),
+            layers: self.starts.0.iter().map(layer).collect::<Result<_>>()?,
+            saved: BTreeMap::new(),
+            embedding: self.embedding.clone(),
+            starts: self.starts.clone(),
+        }))
+    }
 }
 
 fn no_shift(lora: &Lora) -> Result<Shift> {

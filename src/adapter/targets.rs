@@ -112,7 +112,7 @@ pub fn first_matches<T>(patterns: &Patterns<T>, modules: &[&Module]) -> Result<V
 pub fn check_patterns<T>(patterns: &Patterns<T>, modules: &[&Module]) -> Result<()> {
     let used = first_matches(patterns, modules)?;
     let Some(idle) = (0..patterns.0.len()).find(|index| !used.contains(&Some(*index))) else { return Ok(()) };
-    let names = quoted(&short_names(modules.iter().copied()));
+    let names = quoted(short_names(modules.iter().copied()));
     Err(Error::input(
         format!("the pattern `{}` applies to no target", patterns.0[idle].0),
         format!("the targets are {names}; put narrow patterns before wide ones"),

@@ -11,20 +11,7 @@ use crate::error::{Error, Result, closest};
 use crate::files::{expand_home, line_at, read_text};
 
 /// Keys of the interface whose features this version lacks.
-const NOT_BUILT: &[&str] = &[
-    "data.chosen",
-    "data.rejected",
-    "data.text_pair",
-    "data.label",
-    "data.columns",
-    "data.box_units",
-    "train.report_to",
-    "train.metric_for_best_model",
-    "train.packing",
-    "train.beta",
-    "train.class_weights",
-    "train.l1_coef",
-];
+const NOT_BUILT: &[&str] = &["train.report_to", "train.packing"];
 
 /// Names that other trainers give to our keys.
 const OTHER_NAMES: &[(&str, &str)] = &[

@@ -14,7 +14,10 @@ impl Tokenizer {
     /// Makes each of `tokens` a special token with one id, and returns how many rows a table needs for them.
     pub fn add(&mut self, tokens: &[String]) -> Result<usize> {
         let refuse = |token: &str, cause: &str| {
-            Error::input(format!("the token {} {cause}", json!(token)), "list distinct texts, such as \"<tool>\"")
+            Error::input(
+                format!("the token {} {cause}", json!(token)),
+                "list distinct texts, such as \"<tool>\"",
+            )
         };
         for (index, token) in tokens.iter().enumerate() {
             if token.is_empty() || tokens[..index].contains(token) {

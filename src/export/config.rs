@@ -28,9 +28,11 @@ pub fn merged_config(bundle: &Bundle, dtype: DType, unties: bool) -> Value {
 
 fn describe_classifier(config: &mut Value, family: &str, classes: &[String]) {
     let labels = || classes.iter().cloned().enumerate();
-    config["architectures"] = [format!("{}ForSequenceClassification", class_prefix(family))].as_slice().into();
+    config["architectures"] =
+        [format!("{}ForSequenceClassification", class_prefix(family))].as_slice().into();
     config["problem_type"] = "single_label_classification".into();
-    config["id2label"] = labels().map(|(id, name)| (id.to_string(), name.into())).collect::<Map<_, _>>().into();
+    config["id2label"] =
+        labels().map(|(id, name)| (id.to_string(), name.into())).collect::<Map<_, _>>().into();
     config["label2id"] = labels().map(|(id, name)| (name, id.into())).collect::<Map<_, _>>().into();
     for stale in ["num_labels", "_num_labels"] {
         config.as_object_mut().map(|config| config.shift_remove(stale));

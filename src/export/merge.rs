@@ -8,8 +8,8 @@ use serde_json::{Map, json};
 use super::config::merged_config;
 use crate::adapter::{Adapter, Kind, Module, as_quantized};
 use crate::config::Quant;
-use crate::files::tensors::TensorFiles;
 use crate::error::{Error, Result};
+use crate::files::tensors::TensorFiles;
 use crate::files::{self, hub, tensors};
 use crate::model::{Base, INDEX_FILE, WEIGHTS_FILE};
 use crate::ops::Dense;
@@ -33,8 +33,9 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
     let (base, adapter) = (&bundle.base, bundle.require_adapter()?);
     check_output(output)?;
     let weights = base.weights()?;
-    let (first_name, first_shape) = &weights.used[0];
-    let dtype = dtype.map_or_else(|| weights.files.expect(first_name, first_shape), Ok)?;
+    let first = &weights.used[0].0;
+    let stored_dtype = || weights.files.expect(first, weights.files.shape(first).unwrap_or_default());
+    let dtype = dtype.map_or_else(stored_dtype, Ok)?;
     let modules = base.architecture.modules();
     let is_table = |module: &&Module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead);
     let unties =
@@ -52,7 +53,13 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
         Ok(tensor)
     };
     files::write_folder(output, |folder| {
-        write_shards(folder, &with_new_tensors(&weights.used, &modules, unties), dtype, MAX_SHARD_BYTES, merged)?;
+        write_shards(
+            folder,
+            &with_new_tensors(&weights.used, &modules, unties),
+            dtype,
+            MAX_SHARD_BYTES,
+            merged,
+        )?;
         bundle.tokenizer.save(folder, bundle.prompting.chat)?;
         files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
         files::write_json(&folder.join(hub::CONFIG), &merged_config(bundle, dtype, unties))
@@ -88,7 +95,7 @@ impl Merger<'_> {
             let trained = bias.as_ref().filter(|_| part == "bias").unwrap_or(weight);
             return Ok(Tensor::new(trained.value.to_vec()?, &Device::Cpu)?);
         }
-        let stored = self.files.read(&self.base.stored_name(self.files, name))?;
+        let stored = self.base.read(self.files, name)?;
         match self.modules.iter().find(|module| module.path == path && part == "weight") {
             // An embedding's adapter maps tokens to channels, and so sees its table transposed too.
             Some(module) if module.transposed || module.kind == Kind::Embedding => {

@@ -5,7 +5,7 @@ use candle_core::{DType, Tensor};
 use super::dora::{Magnitude, Rescaled};
 use super::portable::{self, try_map};
 use super::product::{Left, accumulate, sum, sum_with_bias};
-use super::rowwise::{add, drop_out};
+use super::rowwise::{add_values, drop_out};
 use super::{Deferred, Parameter, Tape, Value, Var, Weight};
 use crate::error::Result;
 use crate::kernels::Dropout;
@@ -141,7 +141,7 @@ fn backward(x: &Var, layers: &[Started], d_outs: &[Value]) -> Result<Option<Valu
             *d_out = d_adapted;
         } else if x.slot.is_some() {
             let share = started.through_dropout(lora, [d_out, &d_adapted, &d_reduced])?;
-            dropped = Some(dropped.map_or(Ok(share.clone()), |earlier| add(&earlier, &share))?);
+            dropped = Some(dropped.map_or(Ok(share.clone()), |earlier| add_values(&earlier, &share))?);
         }
     }
     if x.slot.is_none() {

@@ -22,7 +22,9 @@ impl TrainedEmbedding<'_> {
     /// The tokens' vectors. `frozen` gives those of the base.
     pub fn rows(self, tokens: &[u32], frozen: impl FnOnce() -> Result<Value>) -> Result<Value> {
         match self {
-            Self::Whole(Dense { weight, .. }) => gather(weight.value.place(), weight.operand().tensor(), tokens),
+            Self::Whole(Dense { weight, .. }) => {
+                gather(weight.value.place(), weight.operand().tensor(), tokens)
+            }
             Self::Adapted(lora) => {
                 let reduced = columns_of_a(lora, tokens)?;
                 let reduced = Left::new(&reduced);
@@ -52,7 +54,8 @@ fn columns_of_a(lora: &Lora, tokens: &[u32]) -> Result<Value> {
 
 /// Adds each of `gradients`' lines along `axis` to the line of its token, in place and in order.
 fn scatter(table: &Parameter, axis: usize, tokens: &[u32], gradients: &Tensor) -> Result<()> {
-    let places = Tensor::new(tokens, gradients.device())?.unsqueeze(1 - axis)?.broadcast_as(gradients.shape())?;
+    let places =
+        Tensor::new(tokens, gradients.device())?.unsqueeze(1 - axis)?.broadcast_as(gradients.shape())?;
     Ok(table.gradient.tensor().scatter_add_set(&places.contiguous()?, &gradients.contiguous()?, axis)?)
 }
 
@@ -68,7 +71,8 @@ impl<'a> TrainedHead<'a> {
         match self {
             Self::Whole(layer) => dense(tape, x, layer).map(Deferred::from),
             Self::Adapted(layer) => {
-                let dropout = layer.dropout.map(|all| Dropout { token_keys: &all.token_keys[first..], ..all });
+                let dropout =
+                    layer.dropout.map(|all| Dropout { token_keys: &all.token_keys[first..], ..all });
                 project(tape, x, [Projection { dropout, ..layer }]).map(|[logits]| logits.into())
             }
         }
@@ -90,7 +94,13 @@ impl<'a> TrainedHead<'a> {
 
     /// Of the sum of each log-probability times its factor: adds to the head's gradients, and returns that
     /// of `hidden`.
-    pub fn backward(self, hidden: &Value, targets: &[u32], cap: Option<f32>, factors: &[f32]) -> Result<Value> {
+    pub fn backward(
+        self,
+        hidden: &Value,
+        targets: &[u32],
+        cap: Option<f32>,
+        factors: &[f32],
+    ) -> Result<Value> {
         in_parts(hidden, |first, x| {
             let these = first..first + x.shape()[0];
             let factors = Value::from_vec(hidden.place(), factors[these.clone()].to_vec(), [these.len(), 1])?;

@@ -1,5 +1,6 @@
 //! A training run: its checks, its one loop, and what it leaves.
 
+mod best;
 pub mod bundle;
 mod checkpoint;
 mod events;
@@ -11,25 +12,26 @@ mod objective;
 mod optimizer;
 mod replica;
 mod schedule;
+mod start;
 pub mod team;
 #[cfg(test)]
 mod tests;
 mod trainer;
 
-use serde_json::json;
-
 use self::checkpoint::Checkpoint;
 pub use self::events::{Event, Listener, StepReport};
-pub use self::objective::{Evaluation, NextToken, Objective, evaluate};
+use self::objective::Objective;
+pub use self::objective::{Scorer, in_fitting_batches, objective_of, probabilities};
 pub use self::replica::{Outcome, Replica, peak_memory_bytes, train};
 use self::schedule::Schedule;
+pub use self::start::add_tokens;
 use self::team::Ranks;
 use crate::adapter::{self, Adapter};
 use crate::config::{DeviceMap, Recipe, Replicas, Task};
 use crate::data::{Dataset, Loader, Tokenizer};
 use crate::error::Result;
 use crate::model::{Base, Keep, Placement, Seat, Workload, devices};
-use crate::random::Key;
+use crate::ops::Place;
 
 /// What to do with a run that `output_dir` holds already.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +49,9 @@ pub struct Job {
     pub tokenizer: Tokenizer,
     pub train: Dataset,
     pub eval: Dataset,
+    objective: Box<dyn Objective + Send>,
+    /// The policy that DPO compares with: the adapter that the run first started from, unless that changes nothing.
+    reference: Option<Adapter>,
     /// One for each of this process's replicas.
     pub placements: Vec<Placement>,
     resumed: Option<Checkpoint>,
@@ -65,15 +70,33 @@ impl Job {
         folder::check(&recipe, if overwrites { Existing::Overwrite } else { existing })?;
         Loader::check_paths(&recipe)?;
 
-        let base = Base::open(&recipe)?;
+        let mut base = Base::open(&recipe)?;
+        base.check_task(&recipe)?;
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
-        recipe.data.max_length = recipe.data.length_limit().try_into().ok();
-        let mut adapter = starting_adapter(&mut recipe, &base)?;
-        let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
-        let [train, eval] = Loader::new(&recipe, &tokenizer, &base.architecture)?.both()?;
+        recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
+        let mut tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+        add_tokens(&recipe, &mut base, &mut tokenizer)?;
+        let [train, eval] = bundle::loader(&recipe, &base, &tokenizer)?.both()?;
+        base.architecture.labels = (recipe.train.task == Task::Classify).then_some(train.classes.len());
+        let objective = objective_of(&recipe, &train)?;
+        best::check(&recipe, &*objective)?;
+        let mut adapter = start::starting_adapter(&mut recipe, &mut base)?;
+        let (host, has_reference) =
+            (Place::host()?, recipe.train.task == Task::Dpo && !adapter.changes_nothing()?);
+        let reference = has_reference.then(|| adapter.placed(|_| &host)).transpose()?;
 
-        let mut job = Self { recipe, base, tokenizer, train, eval, placements: Vec::new(), resumed: None };
+        let mut job = Self {
+            recipe,
+            base,
+            tokenizer,
+            train,
+            eval,
+            objective,
+            reference,
+            placements: Vec::new(),
+            resumed: None,
+        };
         job.placements = job.place(&adapter, ranks)?;
         job.recipe.train.data_parallel =
             Replicas(Some(ranks.map_or(job.placements.len(), |ranks| ranks.size())));
@@ -97,7 +120,7 @@ impl Job {
 
     fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
         let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
-        let tokens = self.train.examples.iter().map(|example| example.tokens.len()).max().unwrap_or(0);
+        let tokens = self.train.examples.iter().map(|example| example.token_count()).max().unwrap_or(0);
         let training = Some((self.keep(), recipe.train.optim.bytes_a_weight()));
         let at = |seat| {
             Placement::new(recipe, &self.base, Workload { adapter: Some(adapter), tokens, training }, seat)
@@ -132,7 +155,7 @@ impl Job {
         };
         checkpoint
             .check(self, adapter::Settings::read(&checkpoint.folder)?.targets == adapter.settings.targets)?;
-        *adapter = Adapter::load(&checkpoint.folder, &self.base.architecture.modules())?;
+        *adapter = start::load_adapter(&checkpoint.folder, &mut self.base)?;
         tracing::info!("resuming {}", checkpoint.folder.display());
         self.resumed = Some(checkpoint);
         Ok(())
@@ -142,10 +165,6 @@ impl Job {
         Schedule::new(&self.recipe.train, self.train.examples.len())
     }
 
-    pub fn objective(&self) -> &'static dyn Objective {
-        objective_of(&self.recipe)
-    }
-
     fn keep(&self) -> Keep {
         match (self.recipe.train.gradient_checkpointing, self.recipe.train.activation_offloading) {
             (false, _) => Keep::Everything,
@@ -153,49 +172,4 @@ impl Job {
             (true, true) => Keep::InputsOnHost,
         }
     }
-}
-
-pub fn objective_of(recipe: &Recipe) -> &'static dyn Objective {
-    match recipe.train.task {
-        _ => &NextToken,
-    }
-}
-
-/// A new adapter, or that of `lora.init_from`, whose shape then goes into the recipe.
-fn starting_adapter(recipe: &mut Recipe, base: &Base) -> Result<Adapter> {
-    let (asked, modules) = (adapter::Settings::from_recipe(&recipe.lora), base.architecture.modules());
-    let at_targets = |error: crate::error::Error| error.at(recipe.place_of("lora.target_modules"));
-    let Some(folder) = &recipe.lora.init_from else {
-        return Adapter::new(
-            asked,
-            &modules,
-            Key::new(recipe.train.seed).named("adapter"),
-            &|name, shape| base.floats(name, shape),
-        )
-        .map_err(at_targets);
-    };
-    let mut adapter =
-        Adapter::load(folder, &modules).map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
-    let found = adapter.settings.clone();
-    for (key, agrees, value) in [
-        ("lora.r", asked.rank == found.rank, json!(found.rank)),
-        ("lora.lora_alpha", asked.alpha == found.alpha, json!(found.alpha)),
-        (
-            "lora.target_modules",
-            adapter.has_targets_of(&asked, &modules).map_err(at_targets)?,
-            json!(found.targets),
-        ),
-    ] {
-        if recipe.is_set(key) && !agrees {
-            let cause = format!("differs from the adapter in {}, which has {value}", folder.display());
-            return Err(recipe.error(key, cause, "remove the key, or set it to that value"));
-        }
-    }
-    if recipe.is_set("lora.lora_dropout") {
-        adapter.settings.dropout = asked.dropout;
-    }
-    let lora = &mut recipe.lora;
-    (lora.r, lora.lora_alpha, lora.target_modules) = (found.rank, found.alpha, found.targets);
-    lora.lora_dropout = adapter.settings.dropout;
-    Ok(adapter)
 }

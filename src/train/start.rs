@@ -56,7 +56,8 @@ fn new_adapter(recipe: &Recipe, base: &mut Base) -> Result<Adapter> {
 }
 
 fn continued_adapter(recipe: &mut Recipe, folder: &Path, base: &mut Base) -> Result<Adapter> {
-    let mut adapter = load_adapter(folder, base).map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
+    let mut adapter =
+        load_adapter(folder, base).map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
     let asked = Settings::from_recipe(&recipe.lora);
     if recipe.is_set("lora.lora_dropout") {
         adapter.settings.dropout = asked.dropout;
@@ -88,7 +89,9 @@ fn check_added_tokens(recipe: &Recipe, base: &Base, adapter: &Adapter) -> Result
         return Err(recipe.error(key, "needs an embedding that is trained", hint));
     }
     if let Some(hint) = frozen(Kind::LanguageHead) {
-        tracing::warn!("the head is frozen, so the model will not learn to write `{key}`; to change that, {hint}");
+        tracing::warn!(
+            "the head is frozen, so the model will not learn to write `{key}`; to change that, {hint}"
+        );
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ fn settings() {
     let messages = [
         "train.learning_rat=1e-4 lora.alpha=8 train.max_length=9 lora.rank=2 trian.seed=1",
         "train.batch_size=2 train.micro_batch_size=2",
-        "lora.use_dora=true",
+        "train.packing=true",
         "train.task=dpo",
         "model.quant=nf8",
         "model.device_map=mps",
@@ -46,7 +46,13 @@ fn settings() {
         "train.eval_steps=5",
         "lora.target_modules=[\"q_proj\",\"v_prog\"]",
         "lora.target_modules=q_proj",
-        "lora.target_modules=[\"lm_head\"]",
+        "lora.modules_to_save=[\"norm\"]",
+        "lora.rank_pattern={query=4}",
+        "lora.rank_pattern={q_proj=0}",
+        "lora.alpha_pattern=2",
+        "lora.init_lora_weights=olora",
+        "lora.loraplus_lr_ratio=0",
+        "model.additional_tokens=[\"<x>\"]",
         "lora.init_from=start lora.r=8",
         "lora.init_from=llama",
         "data.train=missing.jsonl",
@@ -121,6 +127,7 @@ fn models_and_adapters() {
         (config, "intermediate_size", json!(96)),
         (config, "tie_word_embeddings", json!(false)),
         (adapter, "use_dora", json!(true)),
+        (adapter, "init_lora_weights", json!("pissa")),
         (adapter, "target_modules", json!(["q_proj"])),
     ]
     .map(|(file, key, value)| {
