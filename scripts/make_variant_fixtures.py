@@ -43,13 +43,22 @@ def trained(model: Any) -> Tensors:
     return {stored(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
+def through_nf4(weight: torch.Tensor) -> torch.Tensor:
+    """Flat: on some CPUs, bitsandbytes expands a matrix wrongly if its blocks cross its rows."""
+    packed = bnb.functional.quantize_4bit(weight.flatten(), quant_type="nf4", compress_statistics=True)
+    return bnb.functional.dequantize_4bit(*packed).reshape(weight.shape)
+
+
 def adapt(family: str, quant: str, options: Json) -> Any:
     if family.endswith("bert"):
         kind, task = hf.AutoModelForSequenceClassification, "SEQ_CLS"
         base = kind.from_pretrained(FIXTURES / family, num_labels=3, dtype=torch.float32, attn_implementation="eager")
     else:
-        base, task = reference.load_base(str(FIXTURES / family), quant, attn_implementation="eager"), "CAUSAL_LM"
+        base, task = reference.load_base(str(FIXTURES / family), attn_implementation="eager"), "CAUSAL_LM"
         base.lm_head.weight = torch.nn.Parameter(base.lm_head.weight.clone())  # Or merging would change both tables.
+    for module in base.base_model.modules():
+        if quant == "nf4" and isinstance(module, torch.nn.Linear):
+            module.weight.data = through_nf4(module.weight.data)
     return get_peft_model(base, LoraConfig(task_type=task, r=2, lora_alpha=4, **options)).eval()
 
 
@@ -93,7 +102,7 @@ def write_case(name: str, family: str, quant: str, options: Json) -> None:
         adapted = [path for path in model.base_model.targeted_module_names if ".0." not in path]
         merged = model.merge_and_unload().state_dict()
         found |= {f"merged.{path}.weight": merged[f"{path}.weight"].clone() for path in adapted}
-    else:  # PEFT would quantize the merged weights again.
+    else:
         found |= loraplus_step(model)
     write_tensors(f"variant-{name}", found)
 
@@ -103,8 +112,7 @@ def write_starts() -> None:
     options: Json = {"target_modules": ["down_proj"], "init_lora_weights": "pissa"}
     pissa = adapt("llama", "none", options).base_model.model.model.layers[1].mlp.down_proj
     weight = reference.load_base(str(FIXTURES / "llama")).model.layers[1].mlp.down_proj.weight.data
-    packed = bnb.functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
-    left, values, right = torch.linalg.svd(weight - bnb.functional.dequantize_4bit(*packed), full_matrices=False)
+    left, values, right = torch.linalg.svd(weight - through_nf4(weight), full_matrices=False)
     starts = {"pissa": pissa.get_delta_weight("default").detach(), "loftq": left[:, :2] * values[:2] @ right[:2]}
     write_tensors("variant-starts", starts | {"pissa.a": pissa.lora_A["default"].weight.detach().abs()})
 
