@@ -79,8 +79,10 @@ def gradients(model: Any) -> Tensors:
 
 
 def write_language_model(family: str, rows: list[Json]) -> None:
-    quant = "nf4" if family == "gpt2" else "none"  # GPT-2's matrices are transposed before they are quantized.
-    base = reference.load_base(str(MODELS / family), quant, attn_implementation="eager")
+    base = reference.load_base(str(MODELS / family), attn_implementation="eager")
+    for module in base.modules():
+        if isinstance(module, hf.Conv1D):  # GPT-2 is tested in NF4: its matrices are transposed for that.
+            module.weight.data = reference.through_nf4(module.weight.data.T).T.contiguous()
     model = write_start(family, base, "CAUSAL_LM")
     # A row at a time: LongRoPE goes by the batch's longest row.
     counts = [sum(label != -100 for label in row["labels"][1:]) for row in rows]

@@ -20,6 +20,12 @@ def use_nearest_codes() -> None:
     bnb.functional.quantize_blockwise = exact
 
 
+def through_nf4(weight: torch.Tensor) -> torch.Tensor:
+    """Flat: on some CPUs, bitsandbytes expands a matrix wrongly if its blocks cross its rows."""
+    packed = bnb.functional.quantize_4bit(weight.flatten(), quant_type="nf4", compress_statistics=True)
+    return bnb.functional.dequantize_4bit(*packed).reshape(weight.shape)
+
+
 def load_base(
     name: str,
     quant: str = "none",

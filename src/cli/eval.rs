@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::model::{Base, Model};
 use crate::train::bundle::Bundle;
 use crate::train::team::Table;
-use crate::train::{Scorer, objective_of};
+use crate::train::{Scorer, add_tokens, objective_of};
 
 /// What is evaluated.
 struct Subject {
@@ -34,7 +34,8 @@ impl Subject {
     fn of_base(recipe: Recipe) -> Result<Self> {
         recipe.check()?;
         let mut base = Base::open(&recipe)?;
-        let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+        let mut tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+        add_tokens(&recipe, &mut base, &mut tokenizer)?;
         let classes = base.classes().filter(|_| recipe.train.task == Task::Classify).unwrap_or_default();
         base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
         let head =
@@ -42,6 +43,22 @@ impl Subject {
         let adapter = (!classes.is_empty()).then(head).transpose()?;
         Ok(Self { recipe, base, tokenizer, adapter, classes })
     }
+}
+
+/// The policy that DPO started from, where that is not the model without its adapter.
+fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Result<Option<Adapter>> {
+    if recipe.train.task != Task::Dpo {
+        return Ok(None);
+    }
+    let Some(folder) = &recipe.lora.init_from else { return adapter.map_or(Ok(None), Adapter::start_alone) };
+    let start = Adapter::load(folder, &base.architecture.modules())?;
+    let decomposition = |adapter: &Adapter| Some(adapter.settings.init).filter(|init| init.decomposes());
+    if decomposition(&start) != adapter.and_then(decomposition) {
+        let cause =
+            "needs other base weights than what is evaluated: only one of them has a PiSSA or LoftQ start";
+        return Err(recipe.error("lora.init_from", cause, "give --from an adapter that was trained from it"));
+    }
+    Ok(Some(start))
 }
 
 pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result<()> {
@@ -75,8 +92,7 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
         let eval = loader.eval()?;
         (objective_of(&recipe, &eval)?, eval.examples)
     };
-    let start = recipe.lora.init_from.as_ref().filter(|_| recipe.train.task == Task::Dpo);
-    let reference = start.map(|folder| Adapter::load(folder, &base.architecture.modules())).transpose()?;
+    let reference = reference_of(&recipe, &base, adapter.as_ref())?;
 
     let longest = examples.iter().map(|example| example.token_count()).max().unwrap_or(0);
     let (model, adapter) = Model::for_inference(&recipe, &base, adapter.as_ref(), longest)?;

@@ -8,18 +8,17 @@ use crate::config::Recipe;
 use crate::data::{Example, Extra, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
-use crate::train::bundle;
+use crate::train::{add_tokens, bundle};
 
 pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     recipe.check()?;
     let mut base = Base::open(recipe)?;
     base.check_task(recipe)?;
-    let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+    let mut tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+    add_tokens(recipe, &mut base, &mut tokenizer)?;
     let [train, _] = bundle::loader(recipe, &base, &tokenizer)?.both()?;
     base.architecture.labels = Some(train.classes.len()).filter(|labels| *labels > 0);
-    adapter::Settings::from_recipe(&recipe.lora)
-        .check_targets(&base.architecture.modules())
-        .map_err(|error| error.at(recipe.place_of("lora.target_modules")))?;
+    adapter::Settings::check(recipe, &base.architecture.modules())?;
     train.examples.iter().take(rows).try_for_each(|example| match as_json {
         true => print(format_args!("{}\n", tokenized(example))),
         false => print(format_args!("{}", shown(example, &train.classes, &tokenizer)?)),

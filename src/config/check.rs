@@ -5,7 +5,7 @@ use super::{ClassWeights, Recipe, Scheduler, Strategy, Task};
 use crate::error::Result;
 
 impl Recipe {
-    fn require(&self, holds: bool, key: &str, what: &str) -> Result<()> {
+    pub(super) fn require(&self, holds: bool, key: &str, what: &str) -> Result<()> {
         if holds {
             return Ok(());
         }
@@ -38,6 +38,7 @@ impl Recipe {
         let (lora, train) = (&self.lora, &self.train);
         let positive = |value: f64| value > 0.0 && value.is_finite();
         self.require((1..=MAX_RANK).contains(&lora.r), "lora.r", &format!("a rank from 1 to {MAX_RANK}"))?;
+        self.check_variants()?;
         for (key, value) in [
             ("lora.lora_alpha", lora.lora_alpha),
             ("train.beta", train.beta),

@@ -10,16 +10,6 @@ use super::{Recipe, pasted};
 use crate::error::{Error, Result, closest};
 use crate::files::{expand_home, line_at, read_text};
 
-/// Keys of the interface whose features this version lacks.
-const NOT_BUILT: &[&str] = &[
-    "lora.use_rslora",
-    "lora.use_dora",
-    "lora.rank_pattern",
-    "lora.alpha_pattern",
-    "lora.modules_to_save",
-    "lora.init_lora_weights",
-];
-
 /// Names that other trainers give to our keys.
 const OTHER_NAMES: &[(&str, &str)] = &[
     ("rank", "lora.r"),
@@ -249,9 +239,6 @@ fn insert(recipe: &mut Table, key: &str, value: Value) {
 }
 
 fn explain_unknown(key: &str, known: &BTreeMap<String, serde_json::Value>) -> (String, String) {
-    if NOT_BUILT.contains(&key) {
-        return (format!("`{key}` is not supported yet"), "remove it".to_owned());
-    }
     fn bare(key: &str) -> &str {
         key.rsplit('.').next().unwrap_or(key)
     }

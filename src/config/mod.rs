@@ -6,6 +6,7 @@ mod devices;
 mod layers;
 mod pasted;
 mod values;
+mod variants;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -18,6 +19,7 @@ pub use self::check::MAX_RANK;
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::layers::Layers;
 pub use self::values::{ClassWeights, Files, Steps, Targets};
+pub use self::variants::{Init, Patterns};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -77,6 +79,7 @@ pub struct Model {
     pub revision: String,
     pub quant: Quant,
     pub double_quant: bool,
+    pub additional_tokens: Vec<String>,
     /// Read it through [`Recipe::compute_dtype`].
     pub compute_dtype: ComputeDtype,
     pub kernels: Kernels,
@@ -92,6 +95,7 @@ impl Default for Model {
             revision: "main".to_owned(),
             quant: Quant::Nf4,
             double_quant: true,
+            additional_tokens: Vec::new(),
             compute_dtype: ComputeDtype::Auto,
             kernels: Kernels::Fused,
             device_map: DeviceMap::Auto,
@@ -108,6 +112,13 @@ pub struct Lora {
     pub lora_alpha: f64,
     pub lora_dropout: f64,
     pub target_modules: Targets,
+    pub use_rslora: bool,
+    pub use_dora: bool,
+    pub rank_pattern: Patterns<usize>,
+    pub alpha_pattern: Patterns<f64>,
+    pub modules_to_save: Vec<String>,
+    pub init_lora_weights: Init,
+    pub loraplus_lr_ratio: f64,
     pub init_from: Option<PathBuf>,
 }
 
@@ -118,6 +129,13 @@ impl Default for Lora {
             lora_alpha: 32.0,
             lora_dropout: 0.0,
             target_modules: Targets::all_linear(),
+            use_rslora: false,
+            use_dora: false,
+            rank_pattern: Patterns::default(),
+            alpha_pattern: Patterns::default(),
+            modules_to_save: Vec::new(),
+            init_lora_weights: Init::Uniform,
+            loraplus_lr_ratio: 1.0,
             init_from: None,
         }
     }

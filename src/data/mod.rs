@@ -1,5 +1,6 @@
 //! Files to rows, rows to tokens, tokens to batches.
 
+mod added;
 mod batch;
 mod chat;
 mod class;

@@ -32,6 +32,8 @@ pub struct Tokenizer {
     chat: Result<ChatTemplate>,
     /// False where the default template stands in.
     pub has_chat_template: bool,
+    /// The ids of the recipe's own tokens.
+    pub(super) added: Vec<u32>,
     sources: Vec<(&'static str, PathBuf)>,
     /// `tokenizer_config.json` with the class added, where the model leaves that to its `config.json`.
     completed_config: Option<Value>,
@@ -94,7 +96,17 @@ impl Tokenizer {
             return Err(error.clone().at(path.display()));
         }
         let end_tokens = listed_ends.into_iter().chain(eos.clone()).collect();
-        Ok(Self { inner, leading, eos, end_tokens, chat, has_chat_template, sources, completed_config })
+        Ok(Self {
+            inner,
+            leading,
+            eos,
+            end_tokens,
+            chat,
+            has_chat_template,
+            added: Vec::new(),
+            sources,
+            completed_config,
+        })
     }
 
     pub(super) fn chat_template(&self) -> Result<&ChatTemplate> {
@@ -117,6 +129,7 @@ impl Tokenizer {
         self.completed_config
             .iter()
             .try_for_each(|config| files::write_json(&folder.join(SETTINGS_FILES[0]), config))?;
+        self.save_added(folder)?;
         match &self.chat {
             Ok(template) if chats || self.has_chat_template => {
                 files::write(&folder.join(TEMPLATE_FILE), &template.source)

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
+use candle_core::DType;
 use serde::Deserialize;
 
 use super::architecture::{Architecture, HEAD};
 use super::pages::{self, Pages};
+use crate::adapter::Shifts;
 use crate::config::{self, Quant, Recipe, Task};
 use crate::error::{Error, Result};
 use crate::files::hub::{CONFIG, ModelFiles};
@@ -26,6 +28,10 @@ pub struct Base {
     pub quant: Quant,
     double_quant: bool,
     pages: OnceLock<Result<Arc<Pages>>>,
+    /// What an adapter's start takes from the linear layers, before they are quantized.
+    pub shifts: Shifts,
+    /// The rows of the tables in its files; added tokens make the architecture's more.
+    pub(super) stored_vocabulary: usize,
 }
 
 /// A model's tensors, checked against its architecture.
@@ -54,7 +60,17 @@ impl Base {
             pages::check_preprocessor(&files)?;
         }
         let (quant, double_quant) = (settings.quant, settings.double_quant);
-        Ok(Self { files, config, architecture, quant, double_quant, pages: OnceLock::new() })
+        let (shifts, stored_vocabulary) = (Shifts::default(), architecture.vocabulary);
+        Ok(Self {
+            files,
+            config,
+            architecture,
+            quant,
+            double_quant,
+            shifts,
+            stored_vocabulary,
+            pages: OnceLock::new(),
+        })
     }
 
     /// Loaded once, so that replicas share the backbone and what it has computed.
@@ -83,7 +99,8 @@ impl Base {
         let mut used = self.architecture.tensors();
         let head = format!("{HEAD}.weight");
         used.retain(|(name, _)| *name != head || files.contains(&head) || !self.architecture.tied);
-        used.iter().try_for_each(|(name, shape)| files.expect(name, shape).map(drop))?;
+        used.iter()
+            .try_for_each(|(name, shape)| files.expect(name, &self.stored_shape(name, shape)).map(drop))?;
         let is_used = |name: &&str| self.is_of_no_use(name) || used.iter().any(|(used, _)| used == name);
         if let Some(name) = files.names().find(|name| !is_used(name)) {
             tracing::warn!("the model has tensors that its config.json gives no use, such as `{name}`");
@@ -94,7 +111,9 @@ impl Base {
     /// A tensor as f32, if the model has it in that shape. It downloads the weights if need be.
     pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Option<Vec<f32>>> {
         let files = self.tensor_files()?;
-        (files.shape(name) == Some(shape)).then(|| files.read_floats(name, shape)).transpose()
+        let is_there = files.shape(&self.stored_name(&files, name)) == Some(&self.stored_shape(name, shape));
+        let read = || Ok(self.read(&files, name)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?);
+        is_there.then(read).transpose()
     }
 
     /// Tensors that files are known to have to spare: tables that are computed here, and other tasks' heads.

@@ -3,36 +3,76 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::Pass;
+use super::growth::NewRows;
 use super::head::Head;
 use crate::error::{Error, Result};
 use crate::files::tensors::TensorFiles;
-use crate::ops::{self, Normalizer, Tape, Value, Var};
+use crate::ops::{self, Deferred, Normalizer, Tape, TrainedEmbedding, Value, Var};
 
 pub(super) struct Embedding {
     /// The tables stay on disk: a batch needs few of their rows.
     pub files: TensorFiles,
+    pub new_rows: Option<NewRows>,
     /// Whether the tokens' rows come from the head instead, which is the same table, on the same device.
     pub is_head: bool,
     pub norm: Option<Normalizer>,
 }
 
+/// What the pass's adapter trains of the tokens' table.
+pub(super) fn trained<'a>(pass: &Pass<'a>) -> Option<TrainedEmbedding<'a>> {
+    let (shape, adapter) = (&pass.model.architecture, pass.adapter?);
+    let path = shape.path(shape.names.tokens);
+    adapter.layer(&path).map(TrainedEmbedding::Adapted).or(adapter.saved(&path).map(TrainedEmbedding::Whole))
+}
+
+/// Gemma multiplies its tokens' vectors. It is its own backward pass.
+fn scaled(pass: &Pass, x: Value) -> Result<Value> {
+    let shape = &pass.model.architecture;
+    if !shape.is_gemma {
+        return Ok(x);
+    }
+    // transformers rounds this factor to the model's type.
+    let factor = Tensor::new((shape.hidden as f32).sqrt(), &Device::Cpu)?.to_dtype(x.place().dtype())?;
+    ops::scale_rows(&x, &vec![factor.to_dtype(DType::F32)?.to_scalar()?; x.shape()[0]])
+}
+
 impl Embedding {
-    pub fn forward<'a>(&'a self, pass: &'a Pass) -> Result<Value> {
+    pub fn forward(&self, pass: &Pass) -> Result<Value> {
+        let place = pass.model.placement.embedding();
+        place.run(|| Tape::run(self.tokens(pass)?, |tape, tokens| self.finish(tape, pass, tokens)))
+    }
+
+    /// Adds to the gradients of a table that is trained. It runs the forward pass again.
+    pub fn backward(&self, pass: &Pass, table: TrainedEmbedding, d_output: Value) -> Result<()> {
+        let place = pass.model.placement.embedding();
+        let d_output = d_output.depart(place)?.arrive(place)?;
+        place.run(|| {
+            let (_, recording) =
+                Tape::record(self.tokens(pass)?, true, |tape, x| self.finish(tape, pass, x))?;
+            let lost = || Error::failure("the embedding passed no gradient back");
+            table
+                .backward(&pass.input.tokens, &scaled(pass, recording.backward(d_output)?.ok_or_else(lost)?)?)
+        })
+    }
+
+    fn tokens(&self, pass: &Pass) -> Result<Value> {
+        let (shape, tokens) = (&pass.model.architecture, &pass.input.tokens);
+        let read = |rows: &[u32]| self.files.read_rows(&(shape.path(shape.names.tokens) + ".weight"), rows);
+        let frozen = || match (&pass.model.head, &self.new_rows) {
+            (Head::Language(head), _) if self.is_head => head.weight.rows(tokens),
+            (_, new_rows) => {
+                let rows = new_rows.as_ref().map_or_else(|| read(tokens), |new| new.among(tokens, read))?;
+                Value::activations(pass.model.placement.embedding(), &rows)
+            }
+        };
+        scaled(pass, trained(pass).map_or_else(frozen, |table| table.rows(tokens, frozen))?)
+    }
+
+    /// Adds the positions and the types, where the model has tables of them.
+    fn finish<'a>(&'a self, tape: &mut Tape<'a>, pass: &'a Pass, tokens: Var) -> Result<Deferred<'a>> {
         let (shape, input, place) = (&pass.model.architecture, pass.input, pass.model.placement.embedding());
         let rows = |table: &str, rows: &[u32]| self.files.read_rows(&(shape.path(table) + ".weight"), rows);
-        let mut tokens = match &pass.model.head {
-            Head::Language(head) if self.is_head => head.weight.rows(&input.tokens)?,
-            _ => Value::activations(place, &rows(shape.names.tokens, &input.tokens)?)?,
-        };
-        if shape.is_gemma {
-            // transformers rounds this factor to the model's type.
-            let factor = Tensor::new((shape.hidden as f32).sqrt(), &Device::Cpu)?.to_dtype(place.dtype())?;
-            tokens = ops::scale_rows(
-                &tokens,
-                &vec![factor.to_dtype(DType::F32)?.to_scalar()?; input.tokens.len()],
-            )?;
-        }
-        let Some(table) = shape.names.positions else { return Ok(tokens) };
+        let Some(table) = shape.names.positions else { return Ok(tokens.into()) };
 
         let limit = shape.position_limit().unwrap_or(usize::MAX);
         if input.positions.iter().any(|position| *position as usize >= limit) {
@@ -55,16 +95,10 @@ impl Embedding {
             others = (others + pages.box_embeddings()?)?;
         }
         let others = Var::constant(Value::activations(place, &others)?);
-        place.run(|| {
-            Tape::run(tokens, |tape, tokens| {
-                let sum = ops::add(tape, &tokens, &others)?;
-                let normed = self.norm.iter().try_fold(sum, |sum, norm| ops::normalize(tape, &sum, norm))?;
-                let normed = pass
-                    .pages
-                    .iter()
-                    .try_fold(normed, |words, pages| pages.insert_visual_tokens(tape, &words))?;
-                Ok(ops::dropout(tape, normed, pass.dropout(shape.dropout.embedding, "embedding", ""))?.into())
-            })
-        })
+        let sum = ops::add(tape, &tokens, &others)?;
+        let normed = self.norm.iter().try_fold(sum, |sum, norm| ops::normalize(tape, &sum, norm))?;
+        let normed =
+            pass.pages.iter().try_fold(normed, |words, pages| pages.insert_visual_tokens(tape, &words))?;
+        Ok(ops::dropout(tape, normed, pass.dropout(shape.dropout.embedding, "embedding", ""))?.into())
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::DType;
 
+use super::architecture::HEAD;
 use super::device_map::{Layout, OUTER_PARTS};
 use super::{Base, Keep};
 use crate::adapter::{Adapter, Kind};
@@ -86,8 +87,11 @@ impl Base {
         };
         let trained =
             |block| work.adapter.map_or(0, |adapter| adapter.weights_under(&shape.block_path(block)));
-        let adapters =
-            blocks.clone().map(trained).sum::<usize>() * (weight_bytes + if element == 2 { 2 } else { 0 });
+        let tables = [(0, shape.path(shape.names.tokens)), (shape.blocks + 2, HEAD.to_owned())];
+        let of_tables = (tables.iter().filter(|(part, _)| parts.contains(part)))
+            .map(|(_, path)| work.adapter.map_or(0, |adapter| adapter.weights_under(path)));
+        let adapters = blocks.clone().map(trained).chain(of_tables).sum::<usize>()
+            * (weight_bytes + if element == 2 { 2 } else { 0 });
         let widest = shape.linears(0).iter().map(|module| module.shape[0] * module.shape[1]).max();
         let expanded =
             if on_gpu_as.is_some() && self.quant != Quant::None { widest.unwrap_or(0) * element } else { 0 };

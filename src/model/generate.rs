@@ -65,7 +65,8 @@ impl<'a> Generation<'a> {
             ..Input::default()
         };
         let hidden = Pass::new(self.model, self.adapter, &input)?.continuing(&self.cache).infer()?;
-        let logits = self.model.language_head()?.logits(&hidden)?;
+        let logits =
+            self.model.language_head()?.logits(&Pass::for_head(self.model, self.adapter, &input), &hidden)?;
         if logits.iter().any(|logit| !logit.is_finite()) {
             return Err(Error::input(
                 "the model's output is not finite",

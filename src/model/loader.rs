@@ -40,7 +40,7 @@ impl Loader<'_> {
     fn read(&mut self, name: &str) -> Result<Tensor> {
         let (tensor, hash) = self.files.read_hashed(name)?;
         self.fingerprint = self.fingerprint.with(hash);
-        Ok(tensor)
+        self.base.grown(name, tensor)
     }
 
     /// The weight of the module at `path`.
@@ -54,7 +54,7 @@ impl Loader<'_> {
         let source = if *transposed { source.t()?.contiguous()? } else { source };
         let weight = Weight::new(
             &self.place,
-            source,
+            self.base.shifts.apply(path, source)?,
             if *kind == Kind::Quantized { self.base.format() } else { Format::Dense },
         )?;
         let bias = match fused_biases(path) {

@@ -9,6 +9,7 @@ mod embedding;
 mod family;
 mod footprint;
 mod generate;
+mod growth;
 mod head;
 mod loader;
 mod pages;
@@ -27,6 +28,7 @@ use self::block::Block;
 use self::embedding::Embedding;
 pub use self::footprint::Workload;
 pub use self::generate::Generation;
+use self::growth::NewRows;
 use self::head::{Head, LanguageHead};
 use self::loader::Loader;
 use self::pages::Pages;
@@ -125,7 +127,8 @@ impl Model {
         })?;
         let (fingerprint, is_head) =
             (loader.fingerprint.bits(), tied && placement.embedding().is(placement.head()));
-        let embedding = Embedding { files, is_head, norm: embedding_norm };
+        let embedding =
+            Embedding { new_rows: NewRows::of(base, &files)?, files, is_head, norm: embedding_norm };
         Ok(Self {
             architecture: shape.clone(),
             placement: placement.clone(),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::block::{Block, Past};
 use super::head::{self, Head};
 use super::pages::PagePass;
-use super::{Lane, Model};
+use super::{Lane, Model, embedding};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::kernels::{Dropout, Segment};
@@ -61,15 +61,20 @@ impl<'a> Pass<'a> {
         let rotations =
             |place| shape.ropes.iter().map(|rope| rope.rotation(place, shape.head_dim, input)).collect();
         let rotations = model.placement.places.iter().map(rotations).collect::<Result<_>>()?;
+        let of_pages = |pages| model.placement.embedding().run(|| PagePass::new(pages, input));
+        let pages = model.pages.as_deref().map(of_pages).transpose()?;
+        Ok(Self { rotations, pages, ..Self::for_head(model, adapter, input) })
+    }
+
+    /// Only for the language head, which needs no rotations.
+    pub fn for_head(model: &'a Model, adapter: Option<&'a Adapter>, input: &'a Input) -> Self {
         let output_keys = input
             .outputs
             .iter()
             .filter_map(|token| input.dropout_keys.get(*token as usize))
             .copied()
             .collect();
-        let of_pages = |pages| model.placement.embedding().run(|| PagePass::new(pages, input));
-        let pages = model.pages.as_deref().map(of_pages).transpose()?;
-        Ok(Self { model, adapter, input, cache: None, pages, rotations, output_keys })
+        Self { model, adapter, input, cache: None, pages: None, rotations: Vec::new(), output_keys }
     }
 
     pub(super) fn rotation_at(&self, stage: usize, has_window: bool) -> Option<&Rotation> {
@@ -165,7 +170,8 @@ impl<'a> Pass<'a> {
         // No gradient is needed before the first block that has an adapter.
         let is_adapted =
             |block: &Block| self.adapter.is_some_and(|adapter| adapter.weights_under(&block.path) > 0);
-        let first = blocks.iter().position(is_adapted).unwrap_or(blocks.len() + 1);
+        let embeds = embedding::trained(self).is_some();
+        let first = if embeds { 0 } else { blocks.iter().position(is_adapted).unwrap_or(blocks.len() + 1) };
         let mut trace = Trace { pass: self, first, saved: Vec::new() };
         let mut x = self.run_up_to(first, lane)?;
         for stage in first..self.stages() {
@@ -176,7 +182,8 @@ impl<'a> Pass<'a> {
                 trace.saved.push(Saved::Input(input));
                 x = self.run(stage, x)?;
             } else {
-                let (output, recording) = self.place(stage).run(|| self.record(stage, x, stage > first))?;
+                let (output, recording) =
+                    self.place(stage).run(|| self.record(stage, x, embeds || stage > first))?;
                 trace.saved.push(Saved::Recording(recording));
                 x = self.place(stage).run(|| output.get())?.value;
             }
@@ -203,7 +210,7 @@ impl Trace<'_> {
     /// Adds to the adapter's gradients, given the gradient of the final hidden states.
     pub fn backward(self, d_hidden: Value, lane: &mut Lane) -> Result<()> {
         let Self { pass, first, saved } = self;
-        let mut gradient = Some(d_hidden);
+        let (mut gradient, table) = (Some(d_hidden), embedding::trained(pass));
         for (offset, saved) in saved.into_iter().enumerate().rev() {
             let (stage, place) = (first + offset, pass.place(first + offset));
             let d_output = gradient.ok_or_else(|| Error::failure("a block passed no gradient back"))?;
@@ -211,11 +218,13 @@ impl Trace<'_> {
             gradient = place.run(|| match saved {
                 Saved::Recording(recording) => recording.backward(d_output),
                 Saved::Input(x) => {
-                    let (_, recording) = pass.record(stage, x.arrive(place)?, offset > 0)?;
+                    let (_, recording) =
+                        pass.record(stage, x.arrive(place)?, table.is_some() || offset > 0)?;
                     recording.backward(d_output)
                 }
             })?;
         }
-        Ok(())
+        let lost = || Error::failure("no gradient reached the embedding");
+        table.map_or(Ok(()), |table| pass.model.embedding.backward(pass, table, gradient.ok_or_else(lost)?))
     }
 }

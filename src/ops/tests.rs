@@ -100,6 +100,7 @@ fn a_projections_backward_pass_is_that_of_autograd() -> Result<()> {
             a: parameter(place, 7, [3, shape[1]])?,
             b: parameter(place, 8, [shape[0], 3])?,
             scale: 0.5,
+            magnitude: None,
         };
         let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
         let mut got =
@@ -161,4 +162,37 @@ fn buffers_are_reused_and_those_of_past_batches_freed() {
         place.trim();
     }
     assert_eq!(place.peak_bytes(), 3000 * size_of::<f32>());
+}
+
+#[test]
+fn doras_passes_with_dropout_are_those_of_pefts_formula_under_autograd() -> Result<()> {
+    let (place, tokens, [outputs, inputs], keys) = (&place(Form::fused(true)), 29, [37, 70], token_keys(29));
+    let dropout = Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 });
+    let (weight, bias) =
+        (weight(place, [outputs, inputs], Format::Int8)?, random_f32(place, 6, [1, outputs])?);
+    let (a, b) = (parameter(place, 7, [3, inputs])?, parameter(place, 8, [outputs, 3])?);
+    let lengths = parameter(place, 9, [1, outputs])?;
+    let (trained, d_lengths) = ([&a, &b, &lengths].map(|one| one.value.clone()), lengths.gradient.clone());
+    let lora = Lora { a, b, scale: 0.5, magnitude: Some(Magnitude::new(lengths)) };
+    let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
+    let mut got = both_ways(place, [tokens, inputs], |tape, x| project(tape, &x, [layer]).map(|[y]| y))?;
+    got.extend([lora.a.gradient.to_vec()?, lora.b.gradient.to_vec()?, d_lengths.to_vec()?]);
+
+    let ones = Value::from_vec(place, vec![1.0; tokens * inputs], [tokens, inputs])?;
+    let (mask, frozen, x) =
+        (rowwise::drop_out(&ones, dropout)?, weight.expand()?, random(place, 1, [tokens, inputs])?);
+    let form = |[x, a, b, lengths]: [&Tensor; 4]| {
+        let (delta, dropped) = ((b.matmul(a)? * 0.5)?, (x * mask.tensor())?);
+        let gains = (lengths / (&frozen + &delta)?.sqr()?.sum_keepdim(1)?.sqrt()?.t()?.detach())?;
+        let extra = (dropped.matmul(&frozen.t()?)?.broadcast_mul(&(&gains - 1.0)?)?
+            + dropped.matmul(&delta.t()?)?.broadcast_mul(&gains)?)?;
+        x.matmul(&frozen.t()?)?.broadcast_add(bias.tensor())? + extra
+    };
+    let all = [&x, &trained[0], &trained[1], &trained[2]];
+    let gradients = portable::backward(all, &random(place, 2, [tokens, outputs])?, form)?;
+    assert_eq!(got.len(), 5);
+    for (got, want) in got.iter().zip([portable::forward(all, form)?].iter().chain(&gradients)) {
+        assert_near(got, &want.to_vec()?, 1e-5);
+    }
+    Ok(())
 }

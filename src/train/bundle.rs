@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::Job;
+use super::start::{add_tokens, load_adapter};
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::tokenizer::TOKENIZER_FILE;
@@ -19,8 +20,15 @@ pub const PROMPTING_FILE: &str = "prompting.json";
 pub const LABELS_FILE: &str = "labels.json";
 const CARD_FILE: &str = "README.md";
 /// What it holds besides the tokenizer's files.
-pub const FILES: [&str; 6] =
-    [adapter::CONFIG_FILE, adapter::WEIGHTS_FILE, RECIPE_FILE, PROMPTING_FILE, LABELS_FILE, CARD_FILE];
+pub const FILES: [&str; 7] = [
+    adapter::CONFIG_FILE,
+    adapter::WEIGHTS_FILE,
+    adapter::START_FILE,
+    RECIPE_FILE,
+    PROMPTING_FILE,
+    LABELS_FILE,
+    CARD_FILE,
+];
 
 pub(super) fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
     files::write(&folder.join(RECIPE_FILE), job.recipe.to_toml()?)
@@ -35,7 +43,9 @@ pub(super) fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
         files::write_json(&folder.join(LABELS_FILE), &job.train.classes)?;
     }
     files::write(&folder.join(CARD_FILE), card(job, adapter))?;
-    adapter.save(folder, &job.base.files.name(), job.base.files.commit())
+    let base = &job.base;
+    let origin = (&*base.files.name(), base.files.commit());
+    adapter.save(folder, origin, (&base.grown_tables(), &|name, shape| base.floats(name, shape)))
 }
 
 fn card(job: &Job, adapter: &Adapter) -> String {
@@ -67,6 +77,11 @@ fn card(job: &Job, adapter: &Adapter) -> String {
             )
         }
     };
+    let resize = job
+        .base
+        .grown_tables()
+        .first()
+        .map_or(String::new(), |table| format!("\nbase.resize_token_embeddings({})", table.shape[0]));
     format!(
         r#"---
 {base_model}library_name: peft
@@ -91,7 +106,7 @@ peft merge --from . --output merged
 from peft import PeftModel
 from transformers import {class}, AutoTokenizer
 
-base = {class}.from_pretrained({base}{labels})
+base = {class}.from_pretrained({base}{labels}){resize}
 model = PeftModel.from_pretrained(base, ".")
 tokenizer = AutoTokenizer.from_pretrained(".")
 ```
@@ -178,10 +193,11 @@ impl Bundle {
         }
         let own_files =
             has(TOKENIZER_FILE).then(|| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
-        let tokenizer =
+        let mut tokenizer =
             Tokenizer::load(own_files.as_ref().unwrap_or(&base.files), recipe.data.chat_template.as_deref())?;
+        add_tokens(&recipe, &mut base, &mut tokenizer)?;
         let adapter = (!is_model)
-            .then(|| Adapter::load(folder, &base.architecture.modules()))
+            .then(|| load_adapter(folder, &mut base))
             .or_else(|| {
                 let head = || {
                     Adapter::of_classifier(&base.architecture.modules(), &|name, shape| {

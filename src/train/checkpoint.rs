@@ -79,7 +79,8 @@ fn checksums(folder: &Path) -> Result<BTreeMap<String, String>> {
         let path = folder.join(name);
         Ok((name.to_owned(), hex(checksum(&path).map_err(|cause| Error::unreadable(&path, cause))?)))
     };
-    [adapter::WEIGHTS_FILE, OPTIMIZER_FILE].into_iter().map(entry).collect()
+    let start = folder.join(adapter::START_FILE).exists().then_some(adapter::START_FILE);
+    [adapter::WEIGHTS_FILE, OPTIMIZER_FILE].into_iter().chain(start).map(entry).collect()
 }
 
 pub fn folder_of(run: &Path, step: usize) -> PathBuf {

@@ -3,7 +3,7 @@
 use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
 use crate::data::{Batch, Example};
 use crate::error::Result;
-use crate::model::Architecture;
+use crate::model::{Architecture, Pass};
 use crate::ops::Value;
 use crate::random::Key;
 
@@ -32,7 +32,9 @@ impl Objective for NextToken {
         hidden: Value,
         scales: Option<Weights>,
     ) -> Result<(Pending, Option<Value>)> {
-        let log_probs = scorer.model.language_head()?.log_probs(&hidden, &batch.targets, scales.is_some())?;
+        let pass = Pass::for_head(scorer.model, scorer.adapter, &batch.input);
+        let log_probs =
+            scorer.model.language_head()?.log_probs(&pass, &hidden, &batch.targets, scales.is_some())?;
         let gradient = scales
             .map(|[scale, _]| log_probs.gradient(&vec![-scale as f32; batch.targets.len()]))
             .transpose()?;

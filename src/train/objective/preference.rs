@@ -84,10 +84,11 @@ impl Objective for Preference {
         let head = scorer.model.language_head()?;
         let mut reference = vec![0.0; batch.targets.len()];
         if !self.is_orpo {
-            let hidden = Pass::new(scorer.model, scorer.reference, &batch.input)?.infer()?;
-            reference = head.log_probs(&hidden, &batch.targets, false)?.values.to_vec()?;
+            let pass = Pass::new(scorer.model, scorer.reference, &batch.input)?;
+            reference = head.log_probs(&pass, &pass.infer()?, &batch.targets, false)?.values.to_vec()?;
         }
-        let log_probs = head.log_probs(&hidden, &batch.targets, scales.is_some())?;
+        let pass = Pass::for_head(scorer.model, scorer.adapter, &batch.input);
+        let log_probs = head.log_probs(&pass, &hidden, &batch.targets, scales.is_some())?;
         let (values, [pair_scale, token_scale]) = (log_probs.values.to_vec()?, scales.unwrap_or_default());
         let total = |values: &[f32]| values.iter().copied().map(f64::from).sum::<f64>();
         let (mut tally, mut factors) = (Tally::default(), vec![0.0; values.len()]);

@@ -4,8 +4,11 @@ mod families;
 mod maps;
 mod memory;
 mod pages;
+mod variants;
 
 use std::sync::atomic::AtomicBool;
+
+use serde_json::json;
 
 use super::gradients::{Share, read_all};
 use super::*;
@@ -15,6 +18,7 @@ use crate::files::tensors::TensorFiles;
 use crate::model::{Generation, Model, Pass};
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use crate::ops;
+use crate::random::Key;
 use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};
 
 const CASES: [(&str, &str); 6] = [
@@ -119,9 +123,9 @@ fn logits_match_pytorch() {
         let mut example = job.train.examples[0].clone();
         example.labels = vec![0; example.tokens.len() + 1];
         let input = Batch::of_texts(&[example], &[0], None, false).input;
-        let hidden = Pass::new(model, Some(adapter), &input).unwrap().infer().unwrap();
+        let pass = Pass::new(model, Some(adapter), &input).unwrap();
         assert_near(
-            &model.language_head().unwrap().logits(&hidden).unwrap(),
+            &model.language_head().unwrap().logits(&pass, &pass.infer().unwrap()).unwrap(),
             &expected.floats("logits"),
             1e-5 * slack,
         );
