@@ -43,6 +43,7 @@ ROUNDS = [
         {
             "doctor": gpu_parity.doctor,
             "parity": gpu_parity.parity,
+            "maps": gpu_parity.maps,
             "repeats": gpu_parity.repeats,
             "sanitizer": gpu_parity.sanitizer,
             "weights": gpu_bench.weights,
@@ -71,6 +72,8 @@ def library_folders() -> list[Path]:
 def find_libraries(binary: str) -> dict[str, str]:
     """The variables under which the loader finds all that `binary` links."""
     path = list(filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    # NCCL is not linked, but loaded when it is needed.
+    path += [str(one) for one in library_folders() if (one / "libnccl.so.2").exists()][:1]
     while True:
         variables = {"LD_LIBRARY_PATH": os.pathsep.join(path)} if path else {}
         listing = subprocess.run(["ldd", binary], env=os.environ | variables, capture_output=True, text=True)

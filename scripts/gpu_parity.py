@@ -70,7 +70,8 @@ def doctor(rig: Rig) -> str:
     # It also passes on a machine with no GPU.
     cards = [device["hardware"] for device in report["devices"] if device["name"] == rig.device]
     require(cards, f"{rig.device} is not listed: {remedies}")
-    return f"{len(findings)} operations; {rig.device} is {cards[0]}"
+    require(report["nccl_passed"], f"NCCL was not checked: {remedies}")
+    return f"{len(findings)} operations and NCCL; {rig.device} is {cards[0]}"
 
 
 def read_adapter(folder: Path) -> dict[str, list[float]]:
@@ -112,6 +113,29 @@ def against_cpu(rig: Rig, label: str, family: str, dtype: str, *more: str) -> st
     require(f"{kernels} in {dtype}" in got.log, f"the run did not use {kernels} in {dtype}")
     start = dict(one.split("=", 1) for one in settings)["lora.init_from"]
     return agree(got, want, Path(start), dtype)
+
+
+def maps(rig: Rig) -> None:
+    """One layer on the card and one on the CPU, in a pipeline; and a replica on each of two cards."""
+    card = f'"{rig.device}"'
+    for label, (first, second) in {"card, then CPU": (card, '"cpu"'), "CPU, then card": ('"cpu"', card)}.items():
+        table = f"model.device_map={{embed={first},layers.0={first},layers.1={second},head={second}}}"
+        rig.check(label, partial(against_cpu, rig, label, "llama", "f32", table))
+
+    def replicas() -> str:
+        settings = [*model(rig, "llama"), "model.compute_dtype=f32"]
+        halves = ["train.data_parallel=2", "train.gradient_accumulation_steps=1"]
+        try:
+            got = rig.train("replicas", *settings, *halves)
+        except CommandError as error:
+            if "but this machine has" in error.output:
+                raise UnavailableError("there is no second card") from error
+            raise
+        require("through host memory" not in got.log, "NCCL was not used")
+        want = rig.train("replicas-cpu", *settings, "model.device_map=cpu")
+        return agree(got, want, FIXTURES / "llama-start", "f32")
+
+    rig.check("two replicas, by NCCL", replicas)
 
 
 def parity(rig: Rig) -> None:
