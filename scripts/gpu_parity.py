@@ -118,7 +118,10 @@ def against_cpu(rig: Rig, label: str, family: str, dtype: str, *more: str) -> st
 def maps(rig: Rig) -> None:
     """One layer on the card and one on the CPU, in a pipeline; and a replica on each of two cards."""
     card = f'"{rig.device}"'
-    for label, (first, second) in {"card, then CPU": (card, '"cpu"'), "CPU, then card": ('"cpu"', card)}.items():
+    for label, (first, second) in {
+        "card, then CPU": (card, '"cpu"'),
+        "CPU, then card": ('"cpu"', card),
+    }.items():
         table = f"model.device_map={{embed={first},layers.0={first},layers.1={second},head={second}}}"
         rig.check(label, partial(against_cpu, rig, label, "llama", "f32", table))
 

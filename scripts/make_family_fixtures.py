@@ -20,7 +20,12 @@ from make_fixtures import EXPECTED, FIXTURES, VOCAB, Tensors, collate, write_cas
 
 MODELS = FIXTURES / "families"
 IDS: Json = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
-USUAL: Json = IDS | {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
+USUAL: Json = IDS | {
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 DECODER: Json = USUAL | {"num_key_value_heads": 2, "max_position_embeddings": 128}
 GEMMA: Json = DECODER | {"head_dim": 12, "sliding_window": 6, "query_pre_attn_scalar": 10}
 ENCODER: Json = USUAL | {"max_position_embeddings": 80}
@@ -32,7 +37,8 @@ LONG_ROPE: Json = {
     "long_factor": [1.5, 2.0, 4.0, 8.0],
 }
 DECODERS: dict[str, Json] = {
-    "phi3": DECODER | {"sliding_window": 9, "original_max_position_embeddings": 24, "rope_parameters": LONG_ROPE},
+    "phi3": DECODER
+    | {"sliding_window": 9, "original_max_position_embeddings": 24, "rope_parameters": LONG_ROPE},
     "qwen2": DECODER | {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
     "qwen3": DECODER | {"head_dim": 12, "tie_word_embeddings": True},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
@@ -43,7 +49,8 @@ ENCODERS: dict[str, Json] = {
     "bert": ENCODER,
     "roberta": ENCODER | {"type_vocab_size": 1},
     "xlm-roberta": ENCODER | {"type_vocab_size": 1},
-    "distilbert": IDS | {"dim": 32, "hidden_dim": 40, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 80},
+    "distilbert": IDS
+    | {"dim": 32, "hidden_dim": 40, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 80},
 }
 ROWS, LABELS, CLASS_WEIGHTS, L1 = 6, 3, [0.5, 2.0, 1.0], 1e-3
 
@@ -60,7 +67,9 @@ def write_model(family: str) -> None:
 
 
 def write_start(name: str, model: Any, task: str) -> Any:
-    adapted = get_peft_model(model, LoraConfig(task_type=task, r=2, lora_alpha=4, target_modules="all-linear"))
+    adapted = get_peft_model(
+        model, LoraConfig(task_type=task, r=2, lora_alpha=4, target_modules="all-linear")
+    )
     for key, weight in adapted.named_parameters():
         if weight.requires_grad and "lora_A" not in key:  # At zero, B would hide A's gradient.
             weight.data.normal_(std=0.1)
@@ -75,7 +84,9 @@ def write_start(name: str, model: Any, task: str) -> Any:
 
 def gradients(model: Any) -> Tensors:
     trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
-    return {f"grad.{name.replace('.modules_to_save', '').replace('.default', '')}": w.grad for name, w in trained}
+    return {
+        f"grad.{name.replace('.modules_to_save', '').replace('.default', '')}": w.grad for name, w in trained
+    }
 
 
 def write_language_model(family: str, rows: list[Json]) -> None:
@@ -86,7 +97,9 @@ def write_language_model(family: str, rows: list[Json]) -> None:
     model = write_start(family, base, "CAUSAL_LM")
     # A row at a time: LongRoPE goes by the batch's longest row.
     counts = [sum(label != -100 for label in row["labels"][1:]) for row in rows]
-    losses = [model(**collate([row])).loss * count / sum(counts) for row, count in zip(rows, counts, strict=True)]
+    losses = [
+        model(**collate([row])).loss * count / sum(counts) for row, count in zip(rows, counts, strict=True)
+    ]
     torch.stack(losses).sum().backward()
     ids = torch.tensor([rows[0]["input_ids"]])
     found = {"loss": torch.stack(losses).sum().detach()[None], **gradients(model)}
@@ -103,13 +116,17 @@ def write_classifier(family: str, rows: list[Json]) -> None:
     base = kind.from_pretrained(folder, num_labels=LABELS, dtype=torch.float32, attn_implementation="eager")
     model = write_start(f"{family}-classify", base, "SEQ_CLS")
     inputs = [{key: torch.tensor([row[key]]) for key in ("input_ids", "token_type_ids")} for row in rows]
-    logits = torch.cat([model(**(one if family == "bert" else {"input_ids": one["input_ids"]})).logits for one in inputs])
+    logits = torch.cat(
+        [model(**(one if family == "bert" else {"input_ids": one["input_ids"]})).logits for one in inputs]
+    )
     labels = torch.tensor([row["label"] for row in rows])
     loss = torch.nn.functional.cross_entropy(logits, labels, torch.tensor(CLASS_WEIGHTS))
     penalized = [w for name, w in model.named_parameters() if w.requires_grad and not name.endswith("bias")]
     loss = loss + L1 * sum(weight.abs().sum() for weight in penalized)
     loss.backward()
-    write_tensors(f"{family}-classify", {"loss": loss.detach()[None], "logits": logits.detach(), **gradients(model)})
+    write_tensors(
+        f"{family}-classify", {"loss": loss.detach()[None], "logits": logits.detach(), **gradients(model)}
+    )
 
 
 class TokenizedOrpo(ORPOTrainer):
@@ -172,7 +189,10 @@ def make_pair(rng: random.Random, shared: int) -> Json:
 
     prompt, start = [0, *tokens(rng.randrange(1, 14))], tokens(shared)
     answers = {name: [*start, *tokens(rng.randrange(9)), 1] for name in ("chosen", "rejected")}
-    return {name: {"input_ids": prompt + ids, "labels": [-100] * len(prompt) + ids} for name, ids in answers.items()}
+    return {
+        name: {"input_ids": prompt + ids, "labels": [-100] * len(prompt) + ids}
+        for name, ids in answers.items()
+    }
 
 
 def write_confusions(rng: random.Random) -> None:
@@ -202,7 +222,11 @@ def main() -> None:
     for family in DECODERS:
         write_language_model(family, rows[:ROWS])
     classes = [
-        {"input_ids": ids, "token_type_ids": [int(at > len(ids) // 2) for at in range(len(ids))], "label": i % LABELS}
+        {
+            "input_ids": ids,
+            "token_type_ids": [int(at > len(ids) // 2) for at in range(len(ids))],
+            "label": i % LABELS,
+        }
         for i, ids in enumerate(row["input_ids"] for row in rows)
     ]
     write_rows("classes.jsonl", classes)

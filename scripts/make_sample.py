@@ -52,7 +52,9 @@ def row(rng: random.Random, item: str, size: str, quantity: int, to_go: bool) ->
 def write_other_layouts(rows: list[str]) -> None:
     """The same orders as the other recipes take them."""
     chats = [[message["content"] for message in json.loads(one)["messages"]] for one in rows]
-    tasks = [{"context": "Write the order as JSON.", "input": order, "output": answer} for order, answer in chats]
+    tasks = [
+        {"context": "Write the order as JSON.", "input": order, "output": answer} for order, answer in chats
+    ]
     (DATA / "sample-tasks.json").write_text("[\n" + ",\n".join(map(json.dumps, tasks)) + "\n]\n")
     texts = [{"text": f"Guest: {order}\nTicket: {answer}"} for order, answer in chats]
     (DATA / "sample-texts.jsonl").write_text("".join(json.dumps(text) + "\n" for text in texts))
@@ -60,7 +62,11 @@ def write_other_layouts(rows: list[str]) -> None:
     for order, answer in chats:
         wrong = json.loads(answer)
         wrong["to_go"] = not wrong["to_go"]
-        turns = {"prompt": ("user", order), "chosen": ("assistant", answer), "rejected": ("assistant", json.dumps(wrong))}
+        turns = {
+            "prompt": ("user", order),
+            "chosen": ("assistant", answer),
+            "rejected": ("assistant", json.dumps(wrong)),
+        }
         pairs.append({key: [{"role": role, "content": text}] for key, (role, text) in turns.items()})
     (DATA / "sample-pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 

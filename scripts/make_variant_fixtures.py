@@ -16,14 +16,25 @@ from make_fixtures import FIXTURES, Tensors, collate, write_json, write_tensors
 ADAPTERS = FIXTURES / "variants"
 SOME = ["k_proj", "v_proj", "down_proj"]
 # The first pattern that matches wins, so the order is not the alphabet's.
-PATTERNS: Json = {"rank_pattern": {r"layers\.1\..*v_proj": 5, ".*v_proj": 3}, "alpha_pattern": {"down_proj": 1.5}}
+PATTERNS: Json = {
+    "rank_pattern": {r"layers\.1\..*v_proj": 5, ".*v_proj": 3},
+    "alpha_pattern": {"down_proj": 1.5},
+}
 CASES: dict[str, tuple[str, str, Json]] = {
     "rslora": ("llama", "none", {"target_modules": SOME, "use_rslora": True} | PATTERNS),
     "dora": ("llama", "nf4", {"target_modules": SOME, "use_dora": True}),
     "dora-gpt2": ("families/gpt2", "none", {"target_modules": ["c_proj", "lm_head"], "use_dora": True}),
     "tables": ("families/gemma2", "none", {"target_modules": ["embed_tokens", "lm_head"]}),
-    "saved": ("families/qwen3", "none", {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
-    "bert": ("families/bert", "none", {"target_modules": ["word_embeddings", "value"], "modules_to_save": ["pooler"]}),
+    "saved": (
+        "families/qwen3",
+        "none",
+        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+    ),
+    "bert": (
+        "families/bert",
+        "none",
+        {"target_modules": ["word_embeddings", "value"], "modules_to_save": ["pooler"]},
+    ),
 }
 # More trained tokens than the head takes at a time.
 ROWS = 9
@@ -37,7 +48,11 @@ def trained(model: Any) -> Tensors:
     """Under their names in the adapter's file."""
 
     def stored(name: str) -> str:
-        return name.replace(".modules_to_save", "").replace("vector.default.weight", "vector").replace(".default", "")
+        return (
+            name.replace(".modules_to_save", "")
+            .replace("vector.default.weight", "vector")
+            .replace(".default", "")
+        )
 
     return {stored(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
 
@@ -45,10 +60,14 @@ def trained(model: Any) -> Tensors:
 def adapt(family: str, quant: str, options: Json) -> Any:
     if family.endswith("bert"):
         kind, task = hf.AutoModelForSequenceClassification, "SEQ_CLS"
-        base = kind.from_pretrained(FIXTURES / family, num_labels=3, dtype=torch.float32, attn_implementation="eager")
+        base = kind.from_pretrained(
+            FIXTURES / family, num_labels=3, dtype=torch.float32, attn_implementation="eager"
+        )
     else:
         base, task = reference.load_base(str(FIXTURES / family), attn_implementation="eager"), "CAUSAL_LM"
-        base.lm_head.weight = torch.nn.Parameter(base.lm_head.weight.clone())  # Or merging would change both tables.
+        base.lm_head.weight = torch.nn.Parameter(
+            base.lm_head.weight.clone()
+        )  # Or merging would change both tables.
     for module in base.base_model.modules():
         if quant == "nf4" and isinstance(module, torch.nn.Linear):
             module.weight.data = reference.through_nf4(module.weight.data)
@@ -66,7 +85,9 @@ def save(model: Any, name: str, options: Json) -> None:
 def logits_and_loss(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if model.active_peft_config.task_type == "CAUSAL_LM":
         rows = read_rows("rows.jsonl")
-        return model(input_ids=torch.tensor([rows[0]["input_ids"]])).logits[0, -1], model(**collate(rows)).loss
+        return model(input_ids=torch.tensor([rows[0]["input_ids"]])).logits[0, -1], model(
+            **collate(rows)
+        ).loss
     rows = read_rows("classes.jsonl")
     inputs = [{key: torch.tensor([row[key]]) for key in ("input_ids", "token_type_ids")} for row in rows]
     logits = torch.cat([model(**one).logits for one in inputs])
@@ -83,7 +104,9 @@ def loraplus_step(model: Any) -> Tensors:
 
 def write_case(name: str, family: str, quant: str, options: Json) -> None:
     model = adapt(family, quant, options)
-    found = {f"new.{key}": weight.detach().clone() for key, weight in trained(model).items() if "magnitude" in key}
+    found = {
+        f"new.{key}": weight.detach().clone() for key, weight in trained(model).items() if "magnitude" in key
+    }
     for weight in trained(model).values():  # At zero, one matrix would hide the other's gradient.
         weight.data += 0.1 * torch.randn_like(weight)
     save(model, name, options)
@@ -106,7 +129,10 @@ def write_starts() -> None:
     pissa = adapt("llama", "none", options).base_model.model.model.layers[1].mlp.down_proj
     weight = reference.load_base(str(FIXTURES / "llama")).model.layers[1].mlp.down_proj.weight.data
     left, values, right = torch.linalg.svd(weight - reference.through_nf4(weight), full_matrices=False)
-    starts = {"pissa": pissa.get_delta_weight("default").detach(), "loftq": left[:, :2] * values[:2] @ right[:2]}
+    starts = {
+        "pissa": pissa.get_delta_weight("default").detach(),
+        "loftq": left[:, :2] * values[:2] @ right[:2],
+    }
     write_tensors("variant-starts", starts | {"pissa.a": pissa.lora_A["default"].weight.detach().abs()})
 
 
