@@ -182,17 +182,23 @@ impl Driver for Emulator {
         if !is_supported || !fits(a, m, k) || !fits(b, k, n) {
             return Err(Error::failure("cuBLAS would refuse the types or the sizes of this product"));
         }
-        let floats = |tensor: &Tensor| tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>();
-        let (left, right, mut out) = (floats(a.tensor)?, floats(b.tensor)?, floats(c)?);
-        let at = |factor: &Factor, row: usize, col: usize| match factor.transposed {
-            true => col + row * factor.leading as usize,
-            false => row + col * factor.leading as usize,
+        // By columns, as `op(factor)` is defined.
+        let columns = |factor: &Factor, rows: usize, cols: usize| -> Result<Tensor> {
+            let (values, leading) = (
+                factor.tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?,
+                factor.leading as usize,
+            );
+            let at = |row: usize, col: usize| {
+                values[if factor.transposed { col + row * leading } else { row + col * leading }]
+            };
+            Ok(Tensor::from_iter((0..rows * cols).map(|index| at(index % rows, index / rows)), &Device::Cpu)?
+                .reshape((cols, rows))?)
         };
-        for (row, col) in (0..m).flat_map(|row| (0..n).map(move |col| (row, col))) {
-            let sum: f32 = (0..k).map(|inner| left[at(a, row, inner)] * right[at(b, inner, col)]).sum();
-            out[row + col * m] = alpha * sum + if *beta == 0.0 { 0.0 } else { beta * out[row + col * m] };
+        let mut out = (columns(b, k, n)?.matmul(&columns(a, m, k)?)? * f64::from(*alpha))?;
+        if *beta != 0.0 {
+            out = (out + (c.to_dtype(DType::F32)?.reshape((n, m))? * f64::from(*beta))?)?;
         }
-        write(self, c, &read(self, &Tensor::new(out, &Device::Cpu)?.to_dtype(c.dtype())?)?)
+        write(self, c, &read(self, &out.to_dtype(c.dtype())?)?)
     }
 
     fn clear(&self, tensor: &Tensor) -> Result<()> {
@@ -272,7 +278,7 @@ impl Guarded {
 
     fn is_intact(&self) -> bool {
         let guards = [&self.bytes[..self.inner.start], &self.bytes[self.inner.end..]];
-        guards.iter().all(|guard| guard.iter().fold(0xff, |all, byte| all & byte) == 0xff)
+        guards.iter().all(|guard| guard[0] == 0xff && guard[1..] == guard[..guard.len() - 1])
     }
 }
 
