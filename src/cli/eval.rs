@@ -34,7 +34,7 @@ impl Subject {
     fn of_base(recipe: Recipe) -> Result<Self> {
         recipe.check()?;
         let mut base = Base::open(&recipe)?;
-        let mut tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+        let mut tokenizer = Tokenizer::load(&base.files, &recipe.data)?;
         add_tokens(&recipe, &mut base, &mut tokenizer)?;
         let classes = base.classes().filter(|_| recipe.train.task == Task::Classify).unwrap_or_default();
         base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
@@ -94,7 +94,7 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
     };
     let reference = reference_of(&recipe, &base, adapter.as_ref())?;
 
-    let longest = examples.iter().map(|example| example.token_count()).max().unwrap_or(0);
+    let longest = examples.longest();
     let (model, adapter) = Model::for_inference(&recipe, &base, adapter.as_ref(), longest)?;
     let reference = reference.map(|reference| model.adopt(&reference)).transpose()?;
     let scorer = Scorer {

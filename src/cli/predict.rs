@@ -20,7 +20,7 @@ pub fn run(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle, in
     let examples = Loader::new(recipe, tokenizer, &base.architecture)?
         .with_classes(classes.clone())
         .for_prediction(input)?;
-    let longest = examples.iter().map(|example| example.tokens.len()).max().unwrap_or(0);
+    let longest = examples.longest();
     let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), longest)?;
     let rows: Vec<usize> = (0..examples.len()).collect();
     in_fitting_batches(&model, (&examples, &rows), recipe.train.per_device_eval_batch_size, |rows| {
@@ -32,7 +32,7 @@ pub fn run(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle, in
                     "the model's output is not finite",
                     "check the model's and the adapter's weights",
                 );
-                return Err(error.at(&examples[*row].location));
+                return Err(error.at(&examples.get(*row).location));
             }
             let (best, shares) = probabilities(logits);
             let shares: Map<_, _> = classes.iter().cloned().zip(shares.into_iter().map(Into::into)).collect();

@@ -14,14 +14,15 @@ pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     recipe.check()?;
     let mut base = Base::open(recipe)?;
     base.check_task(recipe)?;
-    let mut tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+    let mut tokenizer = Tokenizer::load(&base.files, &recipe.data)?;
     add_tokens(recipe, &mut base, &mut tokenizer)?;
     let [train, _] = bundle::loader(recipe, &base, &tokenizer)?.both()?;
     base.architecture.labels = Some(train.classes.len()).filter(|labels| *labels > 0);
     adapter::Settings::check(recipe, &base.architecture.modules())?;
+    tracing::info!("{}", train.check());
     train.examples.iter().take(rows).try_for_each(|example| match as_json {
-        true => print(format_args!("{}\n", tokenized(example))),
-        false => print(format_args!("{}", shown(example, &train.classes, &tokenizer)?)),
+        true => print(format_args!("{}\n", tokenized(&example))),
+        false => print(format_args!("{}", shown(&example, &train.classes, &tokenizer)?)),
     })
 }
 

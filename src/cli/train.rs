@@ -162,20 +162,12 @@ fn introduce(job: &Job, adapter: &Adapter) {
             "total batch: {total} rows = {replicas} replicas × {size} rows × {accumulation} micro-batches"
         );
     }
-    let examples = &job.train.examples;
-    let (tokens, trained) = examples.iter().fold((0, 0), |(all, trained), row| {
-        (all + row.token_count(), trained + row.sides().flat_map(|side| side.targets()).count())
-    });
+    tracing::info!("{}", job.train.check());
+    let units = if job.train.packs.is_some() { "packs" } else { "rows" };
     tracing::info!(
-        "data: {} rows, {} tokens, {}; {} steps of {} rows",
-        examples.len(),
-        HumanCount(tokens as u64),
-        match job.train.classes.len() {
-            0 => format!("{:.0}% of them trained", 100.0 * trained as f64 / tokens as f64),
-            labels => format!("{labels} labels"),
-        },
+        "{} steps of {} {units}",
         job.schedule().steps,
-        recipe.train.rows_a_step().min(examples.len()),
+        recipe.train.rows_a_step().min(job.train.units())
     );
 }
 

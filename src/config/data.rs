@@ -10,6 +10,19 @@ impl Recipe {
         self.check_keys_of_task()?;
         self.check_templates()?;
         let data = &self.data;
+        let is_encoding =
+            |label: &String| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()).is_some();
+        self.require(
+            data.encoding.as_ref().is_none_or(is_encoding),
+            "data.encoding",
+            "a name such as \"utf-8\", \"windows-1251\" or \"shift_jis\"",
+        )?;
+        let is_date = |text: &String| text.parse::<jiff::civil::Date>().is_ok();
+        self.require(
+            data.template_date.as_ref().is_none_or(is_date),
+            "data.template_date",
+            "a date such as \"2026-07-26\"",
+        )?;
         for (key, names, least) in [("data.columns", &data.columns, 1), ("data.labels", &data.labels, 2)] {
             let is_valid = |names: &Vec<String>| {
                 names.len() >= least && names.iter().collect::<BTreeSet<_>>().len() == names.len()
@@ -40,6 +53,7 @@ impl Recipe {
             ("data.max_completion_length", data.max_completion_length.is_some(), answers),
             ("data.train_on", data.train_on == TrainOn::Last, answers),
             ("data.train_on", data.train_on == TrainOn::All, sft),
+            ("data.messages", data.messages.is_some(), sft),
             ("data.assistant", data.assistant.is_some(), sft),
             ("data.completion", data.completion.is_some(), sft),
             ("data.text", data.text.is_some(), (!pairs.0, "\"sft\" or \"classify\"")),
@@ -78,12 +92,14 @@ impl Recipe {
             }
         }
         let layouts = [
-            ("data.user", data.user.as_ref().or(data.system.as_ref())),
+            ("data.user", data.user.as_ref().or(data.system.as_ref().filter(|_| data.messages.is_none()))),
+            ("data.messages", data.messages.as_ref()),
             ("data.prompt", data.prompt.as_ref()),
             ("data.text", data.text.as_ref()),
         ];
         if let Some((key, _)) = layouts.iter().filter(|(_, template)| template.is_some()).nth(1) {
-            let hint = "keep one kind: system / user / assistant, or prompt / completion, or text";
+            let hint =
+                "keep one kind: system / user / assistant, or messages, or prompt / completion, or text";
             return Err(self.error(key, "is set beside another kind of template", hint));
         }
         Ok(())

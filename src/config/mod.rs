@@ -152,8 +152,17 @@ pub struct Data {
     pub max_prompt_length: Option<NonZeroUsize>,
     pub max_completion_length: Option<NonZeroUsize>,
     pub overlong: Overlong,
+    pub skip_bad_rows: bool,
+    /// Of the text files, where it is not to be told from their bytes.
+    pub encoding: Option<String>,
+    /// What a row of a plain text file is.
+    pub sample_by: Option<SampleBy>,
     pub train_on: TrainOn,
     pub chat_template: Option<PathBuf>,
+    /// Read it through [`Self::template_date`].
+    pub template_date: Option<String>,
+    /// The column of a chat's messages.
+    pub messages: Option<String>,
     pub system: Option<String>,
     pub user: Option<String>,
     pub assistant: Option<String>,
@@ -177,6 +186,14 @@ impl Data {
         self.max_length
             .or(parts.map(|(prompt, rest)| prompt.saturating_add(rest.get())))
             .map_or(1024, usize::from)
+    }
+
+    /// The date that a chat template is told.
+    pub fn template_date(&self) -> jiff::civil::Date {
+        self.template_date
+            .as_ref()
+            .and_then(|date| date.parse().ok())
+            .unwrap_or_else(|| jiff::Zoned::now().date())
     }
 
     pub fn has_eval(&self) -> bool {
@@ -212,6 +229,7 @@ pub struct Train {
     pub fp16: bool,
     pub group_by_length: bool,
     pub shuffle: bool,
+    pub packing: bool,
     pub seed: u64,
     pub logging_steps: Steps,
     pub per_device_eval_batch_size: usize,
@@ -257,6 +275,7 @@ impl Default for Train {
             fp16: false,
             group_by_length: true,
             shuffle: true,
+            packing: false,
             seed: 42,
             logging_steps: Steps::whole(1),
             per_device_eval_batch_size: 8,
@@ -305,6 +324,7 @@ choices! {
         F16,
     }
     pub enum BoxUnits { Pixels, Normalized }
+    pub enum SampleBy { Line, Paragraph, Document }
     pub enum Kernels { Fused, Portable }
     #[derive(Default)]
     pub enum Overlong { #[default] Truncate, Drop, Error }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Example, Extra};
+use super::{Example, Examples, Extra};
 use crate::kernels::Segment;
 use crate::model::{Architecture, Input};
 use crate::random::Key;
@@ -29,14 +29,10 @@ pub struct Pair {
     pub rejected: Range<usize>,
 }
 
-pub fn token_count(examples: &[Example], rows: &[usize]) -> usize {
-    rows.iter().map(|row| examples[*row].token_count()).sum()
-}
-
 /// Splits `rows` of `examples` into the groups that go through the model together: `size` rows, or more
 /// where they are short. A group of over `max_tokens` is split again, down to single rows.
 pub fn micro_batches<'a>(
-    examples: &[Example],
+    examples: &Examples,
     rows: &'a [usize],
     size: usize,
     max_tokens: Option<usize>,
@@ -46,7 +42,7 @@ pub fn micro_batches<'a>(
         for start in (0..rows.len()).step_by(size) {
             let end = rows.len().min(start.saturating_add(size));
             match groups.last_mut() {
-                Some(last) if token_count(examples, &rows[last.start..end]) <= up_to => last.end = end,
+                Some(last) if examples.token_count(&rows[last.start..end]) <= up_to => last.end = end,
                 _ => groups.push(start..end),
             }
         }
@@ -78,12 +74,13 @@ fn needed_len(example: &Example) -> usize {
 impl Batch {
     /// `dropout` is the step's key, where any dropout is on. Without it, rows that start alike give
     /// equal activations there; if the model `can_share`, that start is computed once.
-    pub fn of_texts(examples: &[Example], rows: &[usize], dropout: Option<Key>, can_share: bool) -> Self {
+    pub fn of_texts(examples: &Examples, rows: &[usize], dropout: Option<Key>, can_share: bool) -> Self {
         let mut batch = Self::default();
-        let shared = if dropout.is_none() && can_share { shared_start(examples, rows) } else { 0 };
-        let parent = batch.lay(&examples[rows[0]], 0..0, shared, None).own;
-        for &row in rows {
-            let (example, key) = (&examples[row], dropout.map(|key| key.with(row as u64)));
+        let examples: Vec<Example> = rows.iter().map(|row| examples.get(*row)).collect();
+        let shared = if dropout.is_none() && can_share { shared_start(&examples) } else { 0 };
+        let parent = batch.lay(&examples[0], 0..0, shared, None).own;
+        for (example, row) in examples.iter().zip(rows) {
+            let key = dropout.map(|key| key.with(*row as u64));
             let laid = batch.lay(example, parent.clone(), needed_len(example), key);
             batch.want(&laid, example.targets());
         }
@@ -91,9 +88,10 @@ impl Batch {
     }
 
     /// What both sides of a pair start with is computed once. `with_prompts` asks for all of the chosen text.
-    pub fn of_pairs(examples: &[Example], rows: &[usize], with_prompts: bool) -> Self {
+    pub fn of_pairs(examples: &Examples, rows: &[usize], with_prompts: bool) -> Self {
         let mut batch = Self::default();
-        for chosen in rows.iter().map(|row| &examples[*row]) {
+        for &row in rows {
+            let chosen = &examples.get(row);
             let rejected = chosen.sides().last().unwrap_or(chosen);
             let ends = [
                 if with_prompts { chosen.tokens.len() - 1 } else { needed_len(chosen) },
@@ -121,14 +119,14 @@ impl Batch {
     /// An encoder classifies by a row's first token, and a decoder by its last.
     pub fn to_classify(
         model: &Architecture,
-        examples: &[Example],
+        examples: &Examples,
         rows: &[usize],
         dropout: Option<Key>,
     ) -> Self {
         let mut batch = Self::default();
         for &row in rows {
-            let (example, len) = (&examples[row], examples[row].tokens.len());
-            let key = dropout.map(|key| key.with(row as u64));
+            let example = &examples.get(row);
+            let (len, key) = (example.tokens.len(), dropout.map(|key| key.with(row as u64)));
             let laid = batch.lay(example, 0..0, len, key);
             batch.want(
                 &laid,
@@ -173,10 +171,9 @@ impl Batch {
 }
 
 /// How many tokens all rows start with, before any has a target.
-fn shared_start(examples: &[Example], rows: &[usize]) -> usize {
-    let common = |row: &usize| {
-        let (first, example) = (&examples[rows[0]], &examples[*row]);
-        let equal = first.tokens.iter().zip(&example.tokens).take_while(|(a, b)| a == b).count();
+fn shared_start(rows: &[Example]) -> usize {
+    let common = |example: &Example| {
+        let equal = rows[0].tokens.iter().zip(&example.tokens).take_while(|(a, b)| a == b).count();
         example.targets().next().map_or(0, |(at, _)| at.min(equal))
     };
     rows.iter().map(common).min().filter(|shared| rows.len() > 1 && *shared >= MIN_SHARED_TOKENS).unwrap_or(0)

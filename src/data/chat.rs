@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use jiff::civil::Date;
 use serde_json::{Map, Value};
 
 use super::jinja::Template;
@@ -17,7 +18,7 @@ pub const DEFAULT_TEMPLATE: &str = "\
 {{- bos_token if add_bos_token }}
 {%- for message in messages %}
 {%- if message.role not in headings or message.tool_calls %}
-{{- raise_exception('the default chat template has no tools; give one that has in data.chat_template') }}
+{{- raise_exception('this template has only system, user and assistant turns') }}
 {%- endif %}
 {{- '### ' + headings[message.role] + ':\\n' + message.content }}
 {{- eos_token if message.role == 'assistant' else '\\n\\n' }}
@@ -59,28 +60,25 @@ impl Chat {
     }
 }
 
-/// Tables fill the field with null or an empty list where a message has no calls.
-pub fn calls_tools(message: &Value) -> bool {
-    let calls = &message["tool_calls"];
-    !calls.is_null() && calls.as_array().is_none_or(|calls| !calls.is_empty())
-}
-
 pub struct ChatTemplate {
     pub source: String,
     template: Template,
     /// `bos_token`, `eos_token` and their like.
-    specials: Map<String, Value>,
+    pub specials: Map<String, Value>,
+    pub has_tools: bool,
 }
 
 impl ChatTemplate {
-    pub fn new(source: String, specials: Map<String, Value>) -> Result<Self> {
-        let template = Template::for_chats(&source).map_err(|cause| {
+    /// `today` is the date that it is told.
+    pub fn new(source: String, specials: Map<String, Value>, today: Date) -> Result<Self> {
+        let template = Template::for_chats(&source, today).map_err(|cause| {
             Error::input(
                 format!("the chat template is not valid: {cause}"),
                 "give a working one in `data.chat_template`",
             )
         })?;
-        Ok(Self { source, template, specials })
+        let template = Self { source, template, specials, has_tools: false };
+        Ok(Self { has_tools: template.writes_tools(), ..template })
     }
 
     /// With `prompting`, the text ends where the assistant is to go on.
@@ -94,28 +92,6 @@ impl ChatTemplate {
             let hint = "change the conversation, or give another template in `data.chat_template`";
             Error::input(format!("the chat template refuses this conversation: {cause}"), hint)
         })
-    }
-
-    /// Refuses a conversation whose `text` would be the same without its tools, or without a call of them.
-    pub fn check_tools(&self, chat: &Chat, text: &str) -> Result<()> {
-        let check = |without: Chat, what: String| match self.render(&without, &without.messages, false) {
-            Ok(same) if same == text => Err(Error::input(
-                format!("the chat template ignores {what}"),
-                "give a template that has tools in `data.chat_template`, or take them out of the data",
-            )),
-            _ => Ok(()),
-        };
-        for index in (0..chat.messages.len()).filter(|index| calls_tools(&chat.messages[*index])) {
-            let mut without = chat.clone();
-            without.messages[index].as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
-            check(without, format!("the `tool_calls` of message {}", index + 1))?;
-        }
-        if chat.variables.get("tools").is_some_and(|tools| !tools.is_null()) {
-            let mut without = chat.clone();
-            without.variables.remove("tools");
-            check(without, "this row's `tools`".to_owned())?;
-        }
-        Ok(())
     }
 
     /// What it writes after an answer, short of EOS and of white space at the end.

@@ -19,12 +19,6 @@ pub enum Subject {
     Tokens(Tokens),
 }
 
-impl Subject {
-    pub fn is_blank(&self) -> bool {
-        matches!(self, Self::Texts(first, second) if second.iter().chain([first]).any(|text| text.trim().is_empty()))
-    }
-}
-
 pub struct Tokens {
     pub ids: Vec<u32>,
     pub types: Vec<u32>,

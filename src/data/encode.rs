@@ -194,6 +194,28 @@ impl Tokenizer {
         Ok(self.split(&self.chat_template()?.render(&chat, &chat.messages, true)?)?.tokens)
     }
 
+    /// The text of `prompt` without what [`Self::prompt`] puts around a question, where it has that.
+    pub(super) fn question_in(&self, prompting: &Prompting, prompt: &[u32]) -> Result<String> {
+        const STAND_IN: &str = "zqzq";
+        let text = self.decode(prompt)?;
+        let frame =
+            self.prompt(prompting, STAND_IN).and_then(|frame| self.decode(&frame)).unwrap_or_default();
+        let inner = frame
+            .split_once(STAND_IN)
+            .and_then(|(before, after)| text.strip_prefix(before)?.strip_suffix(after));
+        Ok(inner.unwrap_or(&text).to_owned())
+    }
+
+    /// The added tokens that the chat template writes around turns, each with its text.
+    pub fn template_tokens(&self) -> Vec<(u32, String)> {
+        let tokens = self.encode_chat(&Chat::probe("b"), TrainOn::Assistant).unwrap_or_default().tokens;
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        BTreeSet::from_iter(tokens)
+            .into_iter()
+            .filter_map(|id| Some((id, added.get(&id)?.content.clone())))
+            .collect()
+    }
+
     /// Where generation stops: at any end of text, and at the token that ends an answer in a chat.
     pub fn stop_tokens(&self) -> BTreeSet<u32> {
         let encoded = self.encode_chat(&Chat::probe("b"), TrainOn::Assistant).unwrap_or_default();

@@ -9,8 +9,8 @@ use serde::Serialize;
 use serde_json::Value as Json;
 use serde_json::ser::{Formatter, PrettyFormatter};
 
-/// Far more instructions than a long chat needs, and few enough to stop an endless loop within seconds.
-const FUEL: u64 = 50_000_000;
+/// Far more instructions than a long chat needs, and few enough to stop an endless loop within a second.
+const FUEL: u64 = 5_000_000;
 const NAME: &str = "template";
 /// The variable that holds all columns, for those whose names are not identifiers.
 pub const ROW: &str = "row";
@@ -24,7 +24,12 @@ impl Template {
         environment
             .set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(describe)?);
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        // A row's nulls come as undefined.
+        // A row's nulls come as undefined, from `get` too.
+        environment.set_unknown_method_callback(|state, value, method, arguments| {
+            let found =
+                minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)?;
+            Ok(if found.is_none() { Value::UNDEFINED } else { found })
+        });
         environment.add_test("none", |value: &Value| value.is_none() || value.is_undefined());
         environment.set_formatter(|out, state, value| match value.kind() {
             ValueKind::None => Err(invalid("it prints a null; `{{ column or \"\" }}` would print nothing")),
@@ -37,15 +42,14 @@ impl Template {
     }
 
     /// A template in the environment that transformers gives it.
-    pub fn for_chats(source: &str) -> Result<Self, String> {
+    pub fn for_chats(source: &str, today: jiff::civil::Date) -> Result<Self, String> {
         let mut environment = python_like();
         environment.set_syntax(
             SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(describe)?,
         );
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-        let now = jiff::Zoned::now();
         environment.add_function("strftime_now", move |format: String| {
-            jiff::fmt::strtime::format(format, &now).map_err(invalid)
+            jiff::fmt::strtime::format(format, today.at(0, 0, 0, 0)).map_err(invalid)
         });
         // These tags only mark the answers, which we find without them.
         let tags = fancy_regex::Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -118,19 +122,15 @@ fn invalid(message: impl ToString) -> minijinja::Error {
 }
 
 fn describe(error: minijinja::Error) -> String {
-    let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    let cause = match error.kind() {
+        ErrorKind::OutOfFuel => format!("it takes more than {FUEL} instructions"),
+        kind => error.detail().map_or_else(|| kind.to_string(), str::to_owned),
+    };
     error.line().map_or(cause.clone(), |line| format!("{cause} (its line {line})"))
 }
 
 /// Python's `json.dumps`: spaces after separators, and nothing escaped for HTML.
 fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
-    fn dump(value: &serde_json::Value, formatter: impl Formatter) -> Result<String, minijinja::Error> {
-        let mut bytes = Vec::new();
-        value
-            .serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, formatter))
-            .map_err(invalid)?;
-        String::from_utf8(bytes).map_err(invalid)
-    }
     let mut value = serde_json::to_value(&value).map_err(invalid)?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         value.sort_all_objects();
@@ -144,6 +144,17 @@ fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
         Some(width) => dump(&value, PrettyFormatter::with_indent(&vec![b' '; width.into()])),
         None => dump(&value, Spaced),
     }
+}
+
+fn dump(value: &Json, formatter: impl Formatter) -> Result<String, minijinja::Error> {
+    let mut bytes = Vec::new();
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, formatter)).map_err(invalid)?;
+    String::from_utf8(bytes).map_err(invalid)
+}
+
+/// As a template's `tojson` writes it.
+pub fn python_json(value: &Json) -> String {
+    dump(value, Spaced).unwrap_or_default()
 }
 
 struct Spaced;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokenizers::NormalizedString;
 
@@ -11,9 +12,10 @@ use super::layout::wrong;
 use crate::error::{Error, Result, quoted};
 
 /// A larger number is an id or an amount, and would make a head of that size.
-const MAX_CLASSES: u32 = 100_000;
+pub const MAX_CLASSES: u32 = 100_000;
 const NAME_THEM: &str = "or list all labels as names in `data.labels`";
 
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Label {
     /// Tables hold numbers as text, so `1`, `1.0` and `"1"` are one label.
     text: String,
@@ -34,6 +36,10 @@ impl Label {
             other => return Err(wrong(name, other, "a label's number or name")),
         };
         Ok(Self { text, is_index })
+    }
+
+    pub fn checksum(&self) -> u64 {
+        self.index().map_or_else(|| xxhash_rust::xxh3::xxh3_64(self.text.as_bytes()), u64::from)
     }
 
     fn index(&self) -> Option<u32> {

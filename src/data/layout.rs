@@ -1,12 +1,15 @@
 //! What a row's columns mean: by the recipe's templates, or else by the columns' names.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 use super::Example;
-use super::chat::{Chat, calls_tools};
+use super::chat::Chat;
 use super::columns::{ColumnTemplate, Columns};
+use super::messages::{self, messages, unwrapped};
 use crate::config::{BoxUnits, Recipe, Task};
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 
 /// A row, whatever its columns were.
 pub enum Content {
@@ -22,16 +25,67 @@ pub enum Content {
     },
 }
 
+impl Content {
+    /// What the row itself says. Plain text has no prompt, and a turn that calls tools needs no text.
+    pub fn texts(&self) -> Vec<&str> {
+        match self {
+            Self::Plain { prompt, completion } if prompt.is_empty() => vec![completion],
+            Self::Plain { prompt, completion } => vec![prompt, completion],
+            Self::Chat(chat) => {
+                let says = |message: &&Value| message["content"] != "" || message["tool_calls"].is_null();
+                chat.messages.iter().filter(says).filter_map(|message| message["content"].as_str()).collect()
+            }
+            Self::Tokens { .. } => Vec::new(),
+        }
+    }
+}
+
+/// The columns of one round of a chat. The user says what is asked, a blank line and the context, if any.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Round {
+    pub asked: &'static str,
+    pub answered: &'static str,
+}
+
+impl Round {
+    /// The columns that may hold its context; Alpaca's and Dolly's come first.
+    pub fn contexts(self) -> &'static [&'static str] {
+        if self.asked == "instruction" { &["input", "context"] } else { &["context"] }
+    }
+
+    /// The turns up to the answer.
+    pub fn prompt(self, columns: &Columns) -> Result<Vec<Value>> {
+        let mut turns = Vec::new();
+        if let Some(history) = present(columns, "history") {
+            let rounds: Vec<[String; 2]> = serde_json::from_value(unwrapped(history))
+                .map_err(|_| wrong("history", Some(history), "a list of [question, answer] pairs"))?;
+            turns.extend(
+                rounds
+                    .iter()
+                    .flat_map(|[asked, answered]| [turn("user", asked), turn("assistant", answered)]),
+            );
+        }
+        let contexts = self.contexts().iter().filter(|name| present(columns, name).is_some());
+        let parts = [&self.asked].into_iter().chain(contexts).map(|name| text(columns, name));
+        turns.push(turn("user", &parts.collect::<Result<Vec<_>>>()?.join("\n\n")));
+        Ok(turns)
+    }
+}
+
+/// The columns that may hold a chat's system message.
+pub const SYSTEM: [&str; 2] = ["system", "system_prompt"];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
     Templates,
     Tokenized,
-    Messages,
+    /// In this column, unless the recipe names one.
+    Messages(&'static str),
     PromptCompletion,
-    Alpaca,
+    Round(Round),
     Text,
-    /// Each part by its template, or else from its column.
-    Pair,
+    /// Each part by its template, or else from its column. The prompt's is named, if there is one.
+    Pair(Option<&'static str>),
     TokenizedPair,
     /// The columns of a classifier's one or two texts.
     Texts(&'static str, Option<&'static str>),
@@ -50,6 +104,9 @@ pub struct Reader {
     pub second: Option<ColumnTemplate>,
     pub as_chat: bool,
     pub label: Option<String>,
+    pub messages: Option<String>,
+    /// The names that are looked for, by their plain spelling.
+    pub spellings: HashMap<String, Vec<String>>,
     pub of_pages: bool,
     pub box_units: Option<BoxUnits>,
 }
@@ -71,11 +128,11 @@ impl Reader {
                 "remove it",
             ));
         }
-        let first = |choices: &[(&str, &Option<String>)]| {
+        let first = |choices: &[(&'static str, &Option<String>)]| {
             let given = choices.iter().find_map(|(key, source)| Some((*key, source.as_deref()?)));
             let compiled = given.map(|(key, source)| {
                 let hint = "a template is Jinja, such as \"{{ question }}\"";
-                let template = ColumnTemplate::new(recipe.place_of(key), source)
+                let template = ColumnTemplate::new(key, recipe.place_of(key), source)
                     .map_err(|cause| recipe.error(key, format!("is not a valid template: {cause}"), hint))?;
                 if !["data.system", "data.user", "data.prompt"].contains(&key) && template.is_constant() {
                     return Err(recipe.error(
@@ -92,7 +149,7 @@ impl Reader {
         if let Some(asked) = asked.as_ref().filter(|asked| asked.is_constant()) {
             tracing::warn!("{} uses no column, so every row gets the same prompt", asked.place);
         }
-        Ok(Self {
+        let reader = Self {
             task: recipe.train.task,
             system: first(&[("data.system", &data.system)])?,
             asked,
@@ -107,7 +164,10 @@ impl Reader {
             label: data.label.clone(),
             of_pages,
             box_units: data.box_units,
-        })
+            messages: data.messages.clone(),
+            spellings: HashMap::new(),
+        };
+        Ok(Self { spellings: reader.wanted_spellings(), ..reader })
     }
 
     /// A row of supervised fine-tuning.
@@ -126,14 +186,19 @@ impl Reader {
                 }
             }
             Layout::Tokenized => tokenized(columns)?,
-            Layout::Messages => chat(columns, Vec::new(), messages(columns, "messages")?)?,
+            Layout::Messages(usual) => {
+                chat(columns, Vec::new(), messages(columns, self.messages.as_deref().unwrap_or(usual))?)?
+            }
             Layout::PromptCompletion if columns.get("prompt").is_some_and(Value::is_array) => {
                 chat(columns, messages(columns, "prompt")?, messages(columns, "completion")?)?
             }
             Layout::PromptCompletion => {
                 Content::Plain { prompt: text(columns, "prompt")?, completion: text(columns, "completion")? }
             }
-            Layout::Alpaca => alpaca(columns)?,
+            Layout::Round(round) => {
+                let answer = turn("assistant", &text(columns, round.answered)?);
+                chat(columns, Vec::new(), [round.prompt(columns)?, vec![answer]].concat())?
+            }
             _ => Content::Plain { prompt: String::new(), completion: text(columns, "text")? },
         };
         self.with_system(content, columns)
@@ -171,7 +236,7 @@ pub fn wrong(name: &str, value: Option<&Value>, wanted: &str) -> Error {
 pub fn as_text(name: &str, value: Option<&Value>) -> Result<String> {
     match value {
         Some(Value::String(text)) => Ok(text.clone()),
-        Some(Value::Number(number)) => Ok(number.to_string()),
+        Some(value @ (Value::Number(_) | Value::Bool(_))) => Ok(value.to_string()),
         other => Err(wrong(name, other, "text")),
     }
 }
@@ -184,70 +249,19 @@ pub fn present<'a>(columns: &'a Columns, name: &str) -> Option<&'a Value> {
     columns.get(name).filter(|value| !value.is_null() && *value != "")
 }
 
-fn alpaca(columns: &Columns) -> Result<Content> {
-    let optional = |name| present(columns, name).map(|_| text(columns, name)).transpose();
-    let mut turns = Vec::new();
-    if let Some(history) = present(columns, "history") {
-        let rounds: Vec<[String; 2]> = serde_json::from_value(history.clone())
-            .map_err(|_| wrong("history", Some(history), "a list of [question, answer] pairs"))?;
-        turns.extend(
-            rounds.iter().flat_map(|[asked, answered]| [turn("user", asked), turn("assistant", answered)]),
-        );
-    }
-    let request = text(columns, "instruction")?
-        + &optional("input")?.map_or(String::new(), |input| format!("\n\n{input}"));
-    turns.extend([turn("user", &request), turn("assistant", &text(columns, "output")?)]);
-    chat(columns, Vec::new(), turns)
-}
-
-pub fn messages(columns: &Columns, name: &str) -> Result<Vec<Value>> {
-    const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
-    let list = columns.get(name).and_then(Value::as_array).filter(|list| list.iter().all(Value::is_object));
-    let mut list = list.ok_or_else(|| wrong(name, columns.get(name), "a list of messages"))?.clone();
-    for (index, message) in list.iter_mut().enumerate() {
-        let field = |field: &str| format!("{name}[{index}].{field}");
-        if !ROLES.iter().any(|role| message["role"] == *role) {
-            return Err(wrong(&field("role"), message.get("role"), &format!("one of {}", quoted(ROLES))));
-        }
-        if !message["weight"].is_null() && !matches!(message["weight"].as_f64(), Some(0.0 | 1.0)) {
-            return Err(wrong(&field("weight"), message.get("weight"), "0 or 1"));
-        }
-        message["content"] = match message.get("content") {
-            None | Some(Value::Null) if calls_tools(message) => "".into(),
-            Some(Value::Array(parts)) => joined(&field("content"), parts)?.into(),
-            content => as_text(&field("content"), content)?.into(),
-        };
-    }
-    Ok(list)
-}
-
-/// Content that comes in parts, as OpenAI's interface allows.
-fn joined(name: &str, parts: &[Value]) -> Result<String> {
-    let text = |(index, part): (usize, &Value)| match part.get("type") {
-        Some(kind) if kind == "text" => as_text(&format!("{name}[{index}].text"), part.get("text")),
-        kind => Err(wrong(&format!("{name}[{index}].type"), kind, "\"text\"")),
-    };
-    parts.iter().enumerate().map(text).collect()
-}
-
 /// Only the turns of `trained` may be trained.
 pub fn chat(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Content> {
     let mut chat = Chat { context_turns: context.len(), ..Chat::new([context, trained].concat()) };
-    if let Some(given) = present(columns, "tools") {
-        let parsed = given.as_str().map_or(Some(given.clone()), |text| serde_json::from_str(text).ok());
-        let tools = parsed.filter(Value::is_array).ok_or_else(|| wrong("tools", Some(given), "a list"))?;
-        chat.variables.insert("tools".to_owned(), if tools == json!([]) { Value::Null } else { tools });
-    }
+    chat.variables
+        .insert("tools".to_owned(), messages::tools(columns, columns.contains_key("conversations"))?);
     if let Some(given) = present(columns, "chat_template_kwargs") {
-        chat.variables.extend(
-            given
-                .as_object()
-                .cloned()
-                .ok_or_else(|| wrong("chat_template_kwargs", Some(given), "an object"))?,
-        );
+        let Value::Object(variables) = unwrapped(given) else {
+            return Err(wrong("chat_template_kwargs", Some(given), "an object"));
+        };
+        chat.variables.extend(variables);
     }
-    if present(columns, "system").is_some() {
-        chat.default_system(&text(columns, "system")?);
+    if let Some(name) = SYSTEM.into_iter().find(|name| present(columns, name).is_some()) {
+        chat.default_system(&text(columns, name)?);
     }
     Ok(Content::Chat(chat))
 }

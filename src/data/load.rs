@@ -3,17 +3,21 @@
 use std::path::Path;
 use std::sync::Once;
 
-use rayon::prelude::*;
+use xxhash_rust::xxh3::Xxh3;
 
+use super::findings::Finding;
 use super::labels::{self, Classes};
-use super::layout::{Layout, Reader};
-use super::prepare::{Fate, Prepared};
-use super::source::{self, Location, Row};
-use super::{Dataset, Example, Extra, Prompting, Tokenizer, table};
-use crate::config::{Data, Files, Overlong, Recipe, Task};
-use crate::error::{Error, Result, quoted};
+use super::layout::Reader;
+use super::source::{self, Format};
+use super::tokenize::Purpose;
+use super::{Dataset, Example, Examples, Packs, Prompting, Tokenizer, check};
+use crate::config::{Data, Files, Recipe, Task};
+use crate::error::{Result, quoted};
 use crate::model::Architecture;
 use crate::random::Key;
+
+/// A sample is looked for among so many rows.
+const SAMPLED_ROWS: usize = 100;
 
 /// A held-out prompt and the answer that the data gives.
 #[derive(Debug, Clone)]
@@ -72,35 +76,64 @@ impl<'a> Loader<'a> {
 
     /// Finds a wrong path before anything is downloaded.
     pub fn check_paths(recipe: &Recipe) -> Result<()> {
-        let mut has_table = false;
+        let mut formats = Vec::new();
         for (key, files) in [("data.train", &recipe.data.train), ("data.eval", &recipe.data.eval)] {
             let paths = source::expand(files).map_err(|error| error.at(recipe.place_of(key)))?;
-            has_table |= paths.iter().any(|path| table::separator_of(path).is_some());
+            formats.extend(paths.iter().filter_map(|path| Format::named_by(path)));
         }
+        let has_plain = formats.contains(&Format::Plain);
+        let has_table = has_plain || formats.iter().any(|format| matches!(format, Format::Table(_)));
         if recipe.data.columns.is_some() && !has_table {
             tracing::warn!("{} has no effect: no file is a .csv or a .tsv", recipe.place_of("data.columns"));
+        }
+        if recipe.data.sample_by.is_some() && !has_plain {
+            tracing::warn!("{} has no effect: no file is a .txt", recipe.place_of("data.sample_by"));
         }
         Ok(())
     }
 
     /// The training set, and the evaluation set, which may be empty.
     pub fn both(&self) -> Result<[Dataset; 2]> {
-        let data = &self.data;
-        let mut train = self.prepare("data.train", &data.train)?;
-        let classes = self.classes(&train)?;
-        let Some(fraction) = data.eval_fraction else {
-            return Ok([self.gather(train, &classes)?, self.eval_files(&classes)?]);
+        let (all, warnings) = self.read("data.train", &self.data.train)?;
+        let classes = self.classes(&all)?;
+        let [mut train, eval] = match self.data.eval_fraction {
+            None => [self.gather(all, &classes, warnings)?, self.eval_files(&classes)?],
+            Some(fraction) => {
+                let [kept, held_out] = self.hold_out(&all, fraction)?;
+                [self.gather(kept, &classes, warnings)?, self.gather(held_out, &classes, Vec::new())?]
+            }
         };
-        let count = (train.len() as f64 * fraction).ceil() as usize;
-        if count >= train.len() {
-            let cause = format!("leaves none of the {} rows to train on", train.len());
+        let overlap = check::overlap(&train.examples, &eval.examples);
+        overlap.iter().for_each(|warning| tracing::warn!("{warning}"));
+        train.warnings.extend(eval.warnings.iter().cloned().chain(overlap));
+        if self.recipe.train.packing {
+            self.pack(&mut train);
+        }
+        Ok([train, eval])
+    }
+
+    fn hold_out(&self, all: &Examples, fraction: f64) -> Result<[Examples; 2]> {
+        let count = (all.len() as f64 * fraction).ceil() as usize;
+        if count >= all.len() {
+            let cause = format!("leaves none of the {} rows to train on", all.len());
             return Err(self.recipe.error("data.eval_fraction", cause, "lower it, or add rows"));
         }
-        let mut ranks =
-            Key::new(self.recipe.train.seed).named("held out").permutation(train.len()).into_iter();
-        let held_out = train.extract_if(.., |_| ranks.next().is_some_and(|rank| rank < count)).collect();
         tracing::info!("holding out {count} rows for evaluation");
-        Ok([self.gather(train, &classes)?, self.gather(held_out, &classes)?])
+        let ranks = Key::new(self.recipe.train.seed).named("held out").permutation(all.len());
+        Ok([false, true].map(|is_held_out| all.subset(|row| (ranks[row] < count) == is_held_out)))
+    }
+
+    fn pack(&self, train: &mut Dataset) {
+        let sides = if matches!(self.recipe.train.task, Task::Orpo | Task::Dpo) { 2 } else { 1 };
+        let capacity = self.data.length_limit().saturating_mul(sides).min(u32::MAX as usize);
+        let pack = if self.recipe.train.shuffle { Packs::tightest } else { Packs::in_order };
+        let packs = train.packs.insert(pack(&train.examples, capacity));
+        tracing::info!(
+            "packed {} rows into {} packs of up to {capacity} tokens",
+            train.examples.len(),
+            packs.count()
+        );
+        train.fingerprint ^= capacity as u64;
     }
 
     pub fn eval(&self) -> Result<Dataset> {
@@ -111,22 +144,18 @@ impl<'a> Loader<'a> {
     }
 
     /// A classifier's example for each row of a file, in order. Labels are not read, and long rows are cut.
-    pub fn for_prediction(&self, path: &Path) -> Result<Vec<Example>> {
-        let rows = self.prepare_file(path, |layout, row| {
-            let prepared = Some(self.prepare_subject(layout, row, Overlong::Truncate)?);
-            prepared
-                .filter(Prepared::is_kept)
-                .ok_or_else(|| Error::input("this row has no text", "mend or remove it"))
-        })?;
-        warn_of_changes(&rows);
-        Ok(rows.into_iter().map(|row| row.example).collect())
+    pub fn for_prediction(&self, path: &Path) -> Result<Examples> {
+        let examples = self.tokenize(&[path.to_owned()], Purpose::Predicting)?;
+        warn_of_findings(&examples);
+        Ok(examples)
     }
 
     fn eval_files(&self, classes: &[String]) -> Result<Dataset> {
-        match &self.data.eval {
-            files if files.0.is_empty() => self.gather(Vec::new(), classes),
-            files => self.gather(self.prepare("data.eval", files)?, classes),
-        }
+        let (examples, warnings) = match &self.data.eval {
+            files if files.0.is_empty() => (Examples::of(&[])?, Vec::new()),
+            files => self.read("data.eval", files)?,
+        };
+        self.gather(examples, classes, warnings)
     }
 
     /// `None` where only the training rows can tell.
@@ -141,13 +170,13 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn classes(&self, train: &[Prepared]) -> Result<Vec<String>> {
+    fn classes(&self, train: &Examples) -> Result<Vec<String>> {
         if let Some(known) = self.known_classes()? {
             return Ok(known.to_vec());
         }
         let given: Vec<_> =
-            train.iter().filter_map(|row| Some((row.label.as_ref()?, &row.example.location))).collect();
-        let classes = labels::discover(&given)?;
+            train.summary().labels.iter().map(|(label, spot)| (label, train.locate(*spot))).collect();
+        let classes = labels::discover(&given.iter().map(|(label, at)| (*label, at)).collect::<Vec<_>>())?;
         if classes.len() < 2 {
             let hint = "add rows of another class, or name the right column in `data.label`";
             return Err(self.recipe.error(
@@ -160,35 +189,15 @@ impl<'a> Loader<'a> {
         Ok(classes)
     }
 
-    /// The rows that are kept, of which there is at least one.
-    fn prepare(&self, key: &str, files: &Files) -> Result<Vec<Prepared>> {
-        let mut prepared = Vec::new();
-        for path in source::expand(files).map_err(|error| error.at(self.recipe.place_of(key)))? {
-            prepared.extend(self.prepare_file(&path, |layout, row| self.prepare_row(layout, row))?);
-        }
-        if prepared.iter().any(|row| row.prompting.chat) {
+    /// The rows that are kept, of which there is at least one, and the warnings that were logged.
+    fn read(&self, key: &str, files: &Files) -> Result<(Examples, Vec<String>)> {
+        let paths = source::expand(files).map_err(|error| error.at(self.recipe.place_of(key)))?;
+        let examples = self.tokenize(&paths, Purpose::Training)?;
+        if examples.summary().prompting.chat {
             self.template_warning.call_once(|| self.warn_of_template());
         }
-        warn_of_changes(&prepared);
-        self.check_kept(key, &prepared)?;
-        prepared.retain(Prepared::is_kept);
-        Ok(prepared)
-    }
-
-    fn prepare_file(
-        &self,
-        path: &Path,
-        prepare: impl Fn(Layout, &Row) -> Result<Prepared> + Sync,
-    ) -> Result<Vec<Prepared>> {
-        let rows = source::read(path, self.data.columns.as_deref())?;
-        let layout = self.reader.recognize(&rows[0])?;
-        self.reader.announce(path, layout, &rows);
-        let results: Vec<_> = rows
-            .into_par_iter()
-            .map(|row| prepare(layout, &row).map_err(|error| error.at(&row.location)))
-            .collect();
-        // Collected in order, so that the first bad row is the one reported.
-        results.into_iter().collect()
+        let warnings = warn_of_findings(&examples);
+        self.check_kept(key, &examples).map(|()| (examples, warnings))
     }
 
     fn warn_of_template(&self) {
@@ -209,21 +218,27 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn check_kept(&self, key: &str, rows: &[Prepared]) -> Result<()> {
-        let kept = rows.iter().filter(|row| row.is_kept()).flat_map(|row| row.example.sides());
-        let Some(longest) = kept.map(|side| side.tokens.len()).max() else {
-            let hint = match rows.iter().all(|row| row.fate == Fate::NothingToTrain) {
-                true if self.recipe.train.task == Task::Classify => "a row needs some text".to_owned(),
-                true => "a row needs an answer: an assistant's turn, a completion, or labels other than -100"
-                    .to_owned(),
-                false => format!(
+    fn check_kept(&self, key: &str, examples: &Examples) -> Result<()> {
+        let summary = examples.summary();
+        let has = |finding| summary.findings.count(finding) > 0;
+        if examples.is_empty() {
+            let hint = if has(Finding::TooLong) || has(Finding::CutToNothing) {
+                format!(
                     "raise `data.max_length` from {}, or the other length limits",
                     self.data.length_limit()
-                ),
+                )
+            } else if has(Finding::Broken) {
+                "remove `data.skip_bad_rows` to see how to mend the first".to_owned()
+            } else if self.recipe.train.task == Task::Classify {
+                "a row needs some text".to_owned()
+            } else {
+                "a row needs an answer: an assistant's turn, a completion, or labels other than -100"
+                    .to_owned()
             };
             return Err(self.recipe.error(key, "has no row left to use", hint));
-        };
-        if let Some(limit) = self.model.max_positions.filter(|limit| longest > *limit) {
+        }
+        if let Some(limit) = self.model.max_positions.filter(|limit| summary.longest > *limit) {
+            let longest = summary.longest;
             tracing::warn!(
                 "a row has {longest} tokens, but the model was made for {limit}; lower `data.max_length`"
             );
@@ -231,69 +246,45 @@ impl<'a> Loader<'a> {
         Ok(())
     }
 
-    fn gather(&self, mut rows: Vec<Prepared>, classes: &[String]) -> Result<Dataset> {
-        let known = Classes::new(classes);
-        for Prepared { example, label: given, .. } in &mut rows {
-            if let (Extra::Class { label, .. }, Some(given)) = (&mut example.extra, given) {
-                *label = Some(known.index_of(given).map_err(|error| error.at(&example.location))?);
-            }
-        }
-        let chats: Vec<&Prompting> = rows.iter().map(|row| &row.prompting).filter(|one| one.chat).collect();
-        let system = chats
-            .first()
-            .filter(|first| chats.iter().all(|other| other == *first))
-            .and_then(|first| first.system.clone());
-        let prompting = Prompting { chat: !chats.is_empty(), system };
-        let sample = rows
-            .iter()
-            .find(|row| row.example.labels.first() == Some(&Example::UNTRAINED))
-            .map(|row| self.sample(row))
-            .transpose()?;
+    fn gather(&self, examples: Examples, classes: &[String], warnings: Vec<String>) -> Result<Dataset> {
+        let (known, summary) = (Classes::new(classes), examples.summary());
+        let class_of =
+            |(label, spot): &(_, _)| known.index_of(label).map_err(|error| error.at(examples.locate(*spot)));
+        let class_of_label = summary.labels.iter().map(class_of).collect::<Result<_>>()?;
+        let prompting = summary.prompting.clone();
+        let asking =
+            examples.iter().take(SAMPLED_ROWS).find(|row| row.labels.first() == Some(&Example::UNTRAINED));
+        let sample = asking.map(|row| self.sample(&row, &prompting)).transpose()?;
+        let mut hash = Xxh3::new();
+        examples.entries().for_each(|entry| hash.update(&entry.hash.to_le_bytes()));
+        classes.iter().for_each(|name| hash.update(format!("{name}\n").as_bytes()));
+        let (examples, classes) = (examples.with_classes(class_of_label), classes.to_vec());
         Ok(Dataset {
-            examples: rows.into_iter().map(|row| row.example).collect(),
+            examples,
+            packs: None,
             prompting,
-            classes: classes.to_vec(),
+            classes,
             sample,
+            fingerprint: hash.digest(),
+            warnings,
         })
     }
 
-    fn sample(&self, row: &Prepared) -> Result<Sample> {
+    fn sample(&self, Example { tokens, labels, .. }: &Example, prompting: &Prompting) -> Result<Sample> {
         let is_trained = |label: &&u32| **label != Example::UNTRAINED;
-        let Example { tokens, labels, .. } = &row.example;
         let prompt = &tokens[..labels.iter().take_while(|label| !is_trained(label)).count()];
         let answer = labels[prompt.len()..].iter().take_while(is_trained).copied().collect();
-        let question = row.question.clone().map_or_else(|| self.tokenizer.decode(prompt), Ok)?;
-        Ok(Sample { question, prompt: prompt.to_vec(), answer })
+        Ok(Sample {
+            question: self.tokenizer.question_in(prompting, prompt)?,
+            prompt: prompt.to_vec(),
+            answer,
+        })
     }
 }
 
-fn warn_of_changes(rows: &[Prepared]) {
-    let warn = |what: &str, is_met: &dyn Fn(&Prepared) -> bool| {
-        let met: Vec<&Location> =
-            rows.iter().filter(|row| is_met(row)).map(|row| &row.example.location).collect();
-        if let Some(first) = met.first() {
-            tracing::warn!("{} of {} rows {what}; the first is at {first}", met.len(), rows.len());
-        }
-    };
-    for (fate, what) in [
-        (Fate::Cut, "cut to the length limits"),
-        (Fate::TooLong, "dropped for being over the length limits"),
-        (Fate::CutToNothing, "dropped because the length limits leave nothing of the answer"),
-        (Fate::NothingToTrain, "dropped for having no token to train"),
-    ] {
-        warn(what, &|row| row.fate == fate);
-    }
-    warn("have an empty text", &|row| row.is_kept() && row.is_blank);
-    warn("have the same tokens on both sides, and so show no preference", &|row| {
-        row.is_kept() && row.example.sides().skip(1).any(|rejected| rejected.tokens == row.example.tokens)
-    });
-    let mut clamped =
-        rows.iter().flat_map(|row| row.clamped.iter().map(|word| (word, &row.example.location)));
-    if let Some((word, location)) = clamped.next() {
-        tracing::warn!(
-            "{} boxes clamped to the page's edge; the first is {word} at {location}; if they are many, check \
-             `data.box_units`",
-            1 + clamped.count()
-        );
-    }
+fn warn_of_findings(examples: &Examples) -> Vec<String> {
+    let summary = examples.summary();
+    let warnings = summary.findings.describe(summary.rows_read, |spot| examples.locate(spot));
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    warnings
 }

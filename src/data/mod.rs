@@ -2,33 +2,44 @@
 
 mod added;
 mod batch;
+mod cache;
 mod chat;
+mod check;
 mod class;
 mod columns;
 mod encode;
+mod examples;
+mod findings;
 mod jinja;
 mod labels;
 mod layout;
 mod limits;
 mod load;
+mod messages;
 mod order;
+mod packs;
 mod page;
 mod pair;
 mod prepare;
 mod recognize;
+mod record;
 mod source;
-mod table;
+mod store;
 #[cfg(test)]
 mod tests;
+mod tokenize;
 pub mod tokenizer;
+mod tools;
 mod wordpiece;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-pub use self::batch::{Batch, micro_batches, token_count};
+pub use self::batch::{Batch, micro_batches};
+pub use self::examples::Examples;
 pub use self::load::{Loader, Sample};
 pub use self::order::{Cursor, Order, deal};
+use self::packs::Packs;
 pub use self::source::Location;
 pub use self::tokenizer::Tokenizer;
 
@@ -85,6 +96,13 @@ impl Example {
         self.sides().map(|side| side.tokens.len()).sum()
     }
 
+    /// Of all that it holds but its location.
+    fn hash(&self) -> u64 {
+        let mut hash = Xxh3::new();
+        self.hash_into(&mut hash);
+        hash.digest()
+    }
+
     fn hash_into(&self, hash: &mut Xxh3) {
         let mut put = |part: &[u32]| hash.update(bytemuck::cast_slice(part));
         [&[self.tokens.len() as u32][..], &self.tokens, &self.labels].into_iter().for_each(&mut put);
@@ -116,22 +134,35 @@ pub struct Prompting {
     pub system: Option<String>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone)]
 pub struct Dataset {
-    pub examples: Vec<Example>,
+    pub examples: Examples,
+    /// Only of a training set, under `train.packing`.
+    pub packs: Option<Packs>,
     pub prompting: Prompting,
     /// The names of a classifier's labels.
     pub classes: Vec<String>,
     /// The first row that has a prompt to answer.
     pub sample: Option<Sample>,
+    /// A hash of all that the rows hold, in their order.
+    pub fingerprint: u64,
+    /// What the check of its rows has found.
+    warnings: Vec<String>,
 }
 
 impl Dataset {
-    /// A hash of all that the rows hold, in their order.
-    pub fn fingerprint(&self) -> u64 {
-        let mut hash = Xxh3::new();
-        self.examples.iter().for_each(|example| example.hash_into(&mut hash));
-        self.classes.iter().for_each(|name| hash.update(format!("{name}\n").as_bytes()));
-        hash.digest()
+    /// What a batch size counts: its packs, or else its rows.
+    pub fn units(&self) -> usize {
+        self.packs.as_ref().map_or(self.examples.len(), Packs::count)
+    }
+
+    /// Its longest rows, as many as `units` of them can hold.
+    pub fn longest_rows(&self, units: usize) -> Vec<usize> {
+        let mut rows: Vec<usize> = (0..self.examples.len()).collect();
+        rows.sort_unstable_by_key(|row| (std::cmp::Reverse(self.examples.tokens(*row)), *row));
+        let Some(packs) = &self.packs else { return rows.into_iter().take(units).collect() };
+        let mut room = packs.capacity.saturating_mul(units);
+        rows.retain(|row| room.checked_sub(self.examples.tokens(*row)).map(|left| room = left).is_some());
+        rows
     }
 }

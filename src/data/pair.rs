@@ -5,11 +5,20 @@ use serde_json::Value;
 use super::Tokenizer;
 use super::columns::{ColumnTemplate, Columns};
 use super::encode::Encoded;
-use super::layout::{Content, Layout, Reader, chat, messages, present, text, tokenized, turn, wrong};
+use super::layout::{Content, Layout, Reader, Round, chat, present, text, tokenized, turn, wrong};
+use super::messages::messages;
 use crate::config::TrainOn;
 use crate::error::{Error, Result};
 
 pub const SIDES: [&str; 2] = ["chosen", "rejected"];
+
+/// The columns that may hold a pair's prompt, the likeliest first. From `instruction` on, each is a user's turn.
+pub const PROMPTS: [&str; 6] = ["prompt", "conversations", "messages", "instruction", "question", "input"];
+
+/// How a chat's question is read from the column `asked`, if that holds one.
+pub fn round_of(asked: &'static str) -> Option<Round> {
+    PROMPTS[3..].contains(&asked).then_some(Round { asked, answered: SIDES[0] })
+}
 
 /// A prompt or a side.
 enum Part {
@@ -22,7 +31,7 @@ impl Part {
     fn read(template: Option<&ColumnTemplate>, columns: &Columns, name: &str) -> Result<Self> {
         match template {
             Some(template) => template.render(columns).map(Self::Text),
-            None if columns.get(name).is_some_and(Value::is_array) => {
+            None if columns.get(name).is_some_and(|part| part.is_array() || part.is_object()) => {
                 messages(columns, name).map(Self::Turns)
             }
             None => text(columns, name).map(Self::Text),
@@ -39,14 +48,8 @@ impl Reader {
                 other => Err(wrong(name, other, "an object with `input_ids`")),
             }));
         }
-        let has_prompt = self.asked.is_some() || present(columns, "prompt").is_some();
-        let prompt = match has_prompt
-            .then(|| Part::read(self.asked.as_ref(), columns, "prompt"))
-            .transpose()?
-        {
-            Some(Part::Text(question)) if self.as_chat => Some(Part::Turns(vec![turn("user", &question)])),
-            other => other,
-        };
+        let column = if let Layout::Pair(column) = layout { column } else { None };
+        let prompt = self.read_prompt(column, columns)?;
         let chosen = Part::read(self.answered.as_ref(), columns, SIDES[0])?;
         let rejected = Part::read(self.second.as_ref(), columns, SIDES[1])?;
         let sides = match (prompt, chosen, rejected) {
@@ -71,6 +74,27 @@ impl Reader {
             }
         };
         both(sides.map(|side| self.with_system(side, columns)))
+    }
+
+    fn read_prompt(&self, column: Option<&'static str>, columns: &Columns) -> Result<Option<Part>> {
+        if let Some(template) = &self.asked {
+            let asked = template.render(columns)?;
+            return Ok(Some(if self.as_chat {
+                Part::Turns(vec![turn("user", &asked)])
+            } else {
+                Part::Text(asked)
+            }));
+        }
+        let name = column.unwrap_or(PROMPTS[0]);
+        Ok(match round_of(name) {
+            Some(round) if !columns.get(name).is_some_and(Value::is_array) => {
+                Some(Part::Turns(round.prompt(columns)?))
+            }
+            _ if present(columns, name).is_none() => None,
+            // Some data sets repeat the whole chosen side as `messages`.
+            _ if name != PROMPTS[0] && columns.get(name) == columns.get(SIDES[0]) => None,
+            _ => Some(Part::read(None, columns, name)?),
+        })
     }
 }
 

@@ -2,11 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use serde_json::{Map, Value};
+use fancy_regex::Regex;
+use jiff::civil::Date;
+use serde_json::{Map, Value, json};
 
 use super::chat::{ChatTemplate, DEFAULT_TEMPLATE};
 use super::wordpiece;
+use crate::config::Data;
 use crate::error::{Error, Result};
 use crate::files::hub::{CONFIG, ModelFiles};
 use crate::files::{self, damaged, read_json, read_text};
@@ -37,11 +41,15 @@ pub struct Tokenizer {
     sources: Vec<(&'static str, PathBuf)>,
     /// `tokenizer_config.json` with the class added, where the model leaves that to its `config.json`.
     completed_config: Option<Value>,
+    today: Date,
+    /// It matches any special token.
+    specials: OnceLock<Option<Regex>>,
 }
 
 impl Tokenizer {
-    /// `template_file` replaces the model's own chat template.
-    pub fn load(model: &ModelFiles, template_file: Option<&Path>) -> Result<Self> {
+    /// `data` may replace the model's own chat template, and the date that it is told.
+    pub fn load(model: &ModelFiles, data: &Data) -> Result<Self> {
+        let (template_file, today) = (data.chat_template.as_deref(), data.template_date());
         let (name, path) = model.first_of(&[TOKENIZER_FILE, VOCABULARY_FILE])?;
         let mut sources = vec![(name, path.clone())];
         let mut settings = [Value::Null, Value::Null, Value::Null];
@@ -91,7 +99,7 @@ impl Tokenizer {
         let has_chat_template = source.is_some();
         // The saved template must work in other programs, which would not set the variable.
         let default = || format!("{{%- set add_bos_token = {} %}}\n{DEFAULT_TEMPLATE}", !leading.is_empty());
-        let chat = ChatTemplate::new(source.unwrap_or_else(default), specials);
+        let chat = ChatTemplate::new(source.unwrap_or_else(default), specials, today);
         if let (Some(path), Err(error)) = (template_file, &chat) {
             return Err(error.clone().at(path.display()));
         }
@@ -106,11 +114,47 @@ impl Tokenizer {
             added: Vec::new(),
             sources,
             completed_config,
+            today,
+            specials: OnceLock::new(),
         })
     }
 
     pub(super) fn chat_template(&self) -> Result<&ChatTemplate> {
         self.chat.as_ref().map_err(Error::clone)
+    }
+
+    /// The date that the chat template writes, if it writes one.
+    pub fn template_date(&self) -> Option<String> {
+        self.chat
+            .as_ref()
+            .ok()
+            .filter(|chat| chat.source.contains("strftime_now"))
+            .map(|_| self.today.to_string())
+    }
+
+    /// All that a row's tokens depend on here.
+    pub(super) fn identity(&self) -> Result<Value> {
+        let checksum = |(_, path): &(_, PathBuf)| {
+            std::fs::File::open(path)
+                .and_then(files::checksum)
+                .map_err(|cause| Error::unreadable(path, cause))
+        };
+        let sources = self.sources.iter().map(checksum).collect::<Result<Vec<_>>>()?;
+        let added = std::collections::BTreeMap::from_iter(self.inner.get_added_tokens_decoder());
+        let chat = self.chat.as_ref().ok().map(|chat| (&chat.source, &chat.specials));
+        Ok(json!([sources, added, self.end_tokens, chat, self.template_date()]))
+    }
+
+    pub(super) fn special_token_in<'t>(&self, text: &'t str) -> Option<&'t str> {
+        let any = self.specials.get_or_init(|| {
+            let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+            let specials: Vec<_> = added
+                .filter(|token| token.special)
+                .map(|token| fancy_regex::escape(&token.content))
+                .collect();
+            Regex::new(&specials.join("|")).ok().filter(|_| !specials.is_empty())
+        });
+        any.as_ref()?.find(text).ok()?.map(|found| found.as_str())
     }
 
     /// The text of `tokens`, special ones included.

@@ -3,6 +3,7 @@
 pub mod hub;
 mod repository;
 pub mod tensors;
+pub mod text;
 mod torch;
 
 use std::fs::{self, File};
@@ -12,24 +13,8 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::text::{line_at, read_text};
 use crate::error::{Error, Result};
-
-/// UTF-8, or whatever a byte-order mark announces.
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
-    let (text, encoding, damaged) = encoding_rs::UTF_8.decode(&bytes);
-    if damaged {
-        let line = line_at(&text, text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0));
-        let cause = format!("{}:{line}: this is not {} text", path.display(), encoding.name());
-        return Err(Error::input(cause, "save the file as UTF-8"));
-    }
-    Ok(text.into_owned())
-}
-
-/// The number, from 1, of the line that holds the byte at `offset`.
-pub fn line_at(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
-}
 
 /// Reads a file that a program wrote.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -38,6 +23,27 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::input(format!("{}: {cause}", path.display()), "the file is damaged or incomplete; get it again")
+}
+
+/// XXH3 of all that `contents` gives.
+pub fn checksum(mut contents: impl std::io::Read) -> std::io::Result<u64> {
+    let (mut hash, mut buffer) = (xxhash_rust::xxh3::Xxh3::new(), vec![0; 1 << 18]);
+    loop {
+        match contents.read(&mut buffer)? {
+            0 => return Ok(hash.digest()),
+            count => hash.update(&buffer[..count]),
+        }
+    }
+}
+
+/// The path that an environment variable holds, unless it is empty.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| expand_home(Path::new(&value)))
+}
+
+/// The user's folder for caches.
+pub fn caches() -> PathBuf {
+    path_variable("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"))
 }
 
 /// Expands a leading `~/`, as a shell does.

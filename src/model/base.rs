@@ -126,7 +126,7 @@ impl Base {
         is_computed || (is_a_head && self.architecture.labels.is_some())
     }
 
-    fn tensor_files(&self) -> Result<TensorFiles> {
+    pub(super) fn tensor_files(&self) -> Result<TensorFiles> {
         Ok(TensorFiles::open(&self.shards()?)?.renamed(|name| self.architecture.names.modernize(name)))
     }
 

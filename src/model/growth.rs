@@ -45,6 +45,14 @@ impl Base {
         name.strip_suffix(".weight") == Some(HEAD) || name == self.embedding_name()
     }
 
+    /// Those of the embedding's `rows` that are in the model's files, as f32.
+    pub fn stored_embeddings(&self, rows: &[u32]) -> Result<Vec<(u32, Vec<f32>)>> {
+        let rows: Vec<u32> =
+            rows.iter().copied().filter(|row| (*row as usize) < self.stored_vocabulary).collect();
+        let table = self.tensor_files()?.read_rows(&self.embedding_name(), &rows)?;
+        Ok(rows.into_iter().zip(table.to_dtype(DType::F32)?.to_vec2()?).collect())
+    }
+
     /// A tied head is stored as the embedding.
     pub(super) fn stored_name(&self, files: &TensorFiles, name: &str) -> String {
         if self.is_table(name) && !files.contains(name) { self.embedding_name() } else { name.to_owned() }

@@ -34,6 +34,13 @@ pub(super) fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
     files::write(&folder.join(RECIPE_FILE), job.recipe.to_toml()?)
 }
 
+/// The date that the chat template of the run in `folder` was told. Another would change its rows.
+pub(super) fn template_date(folder: &Path) -> Option<String> {
+    let mut layers = Layers::default();
+    layers.file(&folder.join(RECIPE_FILE), "").ok()?;
+    layers.resolve().ok()?.data.template_date
+}
+
 /// The adapter's config comes last, so that a folder that has one is whole.
 pub(super) fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
     write_recipe(job, folder)?;
@@ -193,8 +200,7 @@ impl Bundle {
         }
         let own_files =
             has(TOKENIZER_FILE).then(|| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
-        let mut tokenizer =
-            Tokenizer::load(own_files.as_ref().unwrap_or(&base.files), recipe.data.chat_template.as_deref())?;
+        let mut tokenizer = Tokenizer::load(own_files.as_ref().unwrap_or(&base.files), &recipe.data)?;
         add_tokens(&recipe, &mut base, &mut tokenizer)?;
         let adapter = (!is_model)
             .then(|| load_adapter(folder, &mut base))

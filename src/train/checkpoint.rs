@@ -110,7 +110,7 @@ pub fn save(replica: &Replica, optimizer: &mut Optimizer, progress: &Progress) -
             format_version: FORMAT_VERSION,
             progress: progress.clone(),
             total_steps: job.schedule().steps,
-            data_fingerprint: hex(job.train.fingerprint()),
+            data_fingerprint: hex(job.train.fingerprint),
             base_fingerprint: hex(model.fingerprint),
             checksums: checksums(folder)?,
         };
@@ -196,7 +196,7 @@ impl Checkpoint {
             (batches[0] != batches[1], format!("the rows a step, from {} to {}", batches[0], batches[1])),
             (!same_targets, "the modules that `lora.target_modules` selects".to_owned()),
             (
-                self.state.data_fingerprint != hex(job.train.fingerprint()),
+                self.state.data_fingerprint != hex(job.train.fingerprint),
                 "the training rows' tokens".to_owned(),
             ),
         ];

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::gradients::{Method, Share};
 use super::trainer::Trainer;
 use crate::config::{Bytes, Quant};
-use crate::data::{Example, Extra, token_count};
+use crate::data::{Example, Examples, Extra};
 use crate::error::{Error, Result};
 use crate::model::Keep;
 use crate::ops::Place;
@@ -37,9 +37,7 @@ impl Trainer<'_> {
             return Ok(());
         }
         let (examples, settings) = (&self.replica.job.train.examples, &self.replica.job.recipe.train);
-        let mut rows: Vec<usize> = (0..examples.len()).collect();
-        rows.sort_by_key(|row| Reverse(examples[*row].token_count()));
-        rows.truncate(settings.rows_a_step() / self.team.size());
+        let rows = self.replica.job.train.longest_rows(settings.rows_a_step() / self.team.size());
         loop {
             match self.try_out(examples, &self.largest_batches(&rows), self.method) {
                 Err(error) if error.is_out_of_memory() => self.make_room(&rows)?,
@@ -51,12 +49,12 @@ impl Trainer<'_> {
     /// As many as are under way at once.
     fn largest_batches<'r>(&self, rows: &'r [usize]) -> Vec<&'r [usize]> {
         let mut batches = self.replica.split(rows, self.method);
-        batches.sort_by_key(|batch| Reverse(token_count(&self.replica.job.train.examples, batch)));
+        batches.sort_by_key(|batch| Reverse(self.replica.job.train.examples.token_count(batch)));
         batches.truncate(self.method.depth);
         batches
     }
 
-    fn try_out(&self, examples: &[Example], batches: &[&[usize]], method: Method) -> Result<()> {
+    fn try_out(&self, examples: &Examples, batches: &[&[usize]], method: Method) -> Result<()> {
         let outcome = self
             .replica
             .accumulate_gradients(&Share { step: 0, examples, batches, scales: [1.0; 2] }, method);
@@ -72,7 +70,7 @@ impl Trainer<'_> {
         let measure = if self.optimizer.page_out()? {
             "the optimizer's state now lives in host memory".to_owned()
         } else if largest.len() > 1 {
-            let max_tokens = token_count(examples, largest).div_ceil(2);
+            let max_tokens = examples.token_count(largest).div_ceil(2);
             self.method.max_tokens = Some(max_tokens);
             format!("micro-batches are now split at {max_tokens} tokens")
         } else if self.method.keep == Keep::Inputs && self.places().iter().any(Place::can_offload) {
@@ -81,11 +79,11 @@ impl Trainer<'_> {
         } else if self.method.depth > 1 {
             // A resumed run must find the same groups, whatever its depth.
             self.method.max_tokens =
-                Some(self.method.max_tokens.unwrap_or(usize::MAX).min(token_count(examples, largest)));
+                Some(self.method.max_tokens.unwrap_or(usize::MAX).min(examples.token_count(largest)));
             self.method.depth -= 1;
             format!("only {} micro-batches at a time are now under way", self.method.depth)
         } else {
-            return Err(self.explain_shortage(&examples[largest[0]])?);
+            return Err(self.explain_shortage(&examples.get(largest[0]))?);
         };
         tracing::info!("memory is short: {measure}; the updates stay the same");
         Ok(())
@@ -94,7 +92,7 @@ impl Trainer<'_> {
     /// What the first `len` tokens of `row` take on each device, if they fit.
     fn measure(&self, row: &Example, len: usize, keep: Keep) -> Result<Option<Vec<usize>>> {
         self.replica.model.placement.settle();
-        match self.try_out(&[cut_to(row, len)], &[&[0]], Method { keep, ..self.method }) {
+        match self.try_out(&Examples::of(&[cut_to(row, len)])?, &[&[0]], Method { keep, ..self.method }) {
             Err(error) if error.is_out_of_memory() => Ok(None),
             outcome => outcome.map(|()| Some(self.places().iter().map(Place::peak_bytes_in_use).collect())),
         }

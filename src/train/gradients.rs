@@ -2,7 +2,7 @@
 
 use super::Replica;
 use super::objective::{Pending, Scorer, Tally, Weights};
-use crate::data::{Example, micro_batches, token_count};
+use crate::data::{Examples, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::{Keep, Pass};
 use crate::random::Key;
@@ -25,7 +25,7 @@ pub struct Method {
 /// What one replica does of a step.
 pub struct Share<'a> {
     pub step: usize,
-    pub examples: &'a [Example],
+    pub examples: &'a Examples,
     pub batches: &'a [&'a [usize]],
     /// What the loss's sums are multiplied by for its gradient.
     pub scales: Weights,
@@ -39,9 +39,11 @@ impl Replica<'_> {
 
     pub(super) fn split<'r>(&self, rows: &'r [usize], method: Method) -> Vec<&'r [usize]> {
         let (examples, size) = (&self.job.train.examples, self.job.recipe.train.per_device_train_batch_size);
-        let even = token_count(examples, rows).div_ceil(BATCHES_A_DEVICE * method.depth);
+        let even = examples.token_count(rows).div_ceil(BATCHES_A_DEVICE * method.depth);
         let for_overlap = (method.depth > 1).then_some(even.max(MIN_PIPELINED_TOKENS));
-        micro_batches(examples, rows, size, method.max_tokens.into_iter().chain(for_overlap).min())
+        let of_packs = self.job.train.packs.as_ref().map(|packs| packs.capacity.saturating_mul(size));
+        let max_tokens = [method.max_tokens, for_overlap, of_packs].into_iter().flatten().min();
+        micro_batches(examples, rows, if of_packs.is_some() { usize::MAX } else { size }, max_tokens)
     }
 
     /// Adds to the adapter's gradients. Returns each micro-batch's tally.
@@ -69,7 +71,7 @@ impl Replica<'_> {
 
     /// `factor` over the totals of the weights of a whole step's `rows`.
     pub(super) fn scales(&self, rows: &[usize], factor: f64) -> Weights {
-        let weights = rows.iter().map(|row| self.job.objective.weights(&self.job.train.examples[*row]));
+        let weights = rows.iter().map(|row| self.job.objective.weights(&self.job.train.examples.get(*row)));
         let totals =
             weights.fold([0.0; 2], |totals, weights| [totals[0] + weights[0], totals[1] + weights[1]]);
         totals.map(|total| if total > 0.0 { factor / total } else { 0.0 })

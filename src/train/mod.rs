@@ -17,6 +17,7 @@ pub mod team;
 #[cfg(test)]
 mod tests;
 mod trainer;
+mod untrained;
 
 use self::checkpoint::Checkpoint;
 pub use self::events::{Event, Listener, StepReport};
@@ -75,7 +76,11 @@ impl Job {
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
         recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
-        let mut tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+        if existing == Existing::Resume && recipe.data.template_date.is_none() {
+            recipe.data.template_date = bundle::template_date(&recipe.train.output_dir);
+        }
+        let mut tokenizer = Tokenizer::load(&base.files, &recipe.data)?;
+        recipe.data.template_date = tokenizer.template_date();
         add_tokens(&recipe, &mut base, &mut tokenizer)?;
         let [train, eval] = bundle::loader(&recipe, &base, &tokenizer)?.both()?;
         base.architecture.labels = (recipe.train.task == Task::Classify).then_some(train.classes.len());
@@ -120,7 +125,7 @@ impl Job {
 
     fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
         let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
-        let tokens = self.train.examples.iter().map(|example| example.token_count()).max().unwrap_or(0);
+        let tokens = self.train.examples.longest();
         let training = Some((self.keep(), recipe.train.optim.bytes_a_weight()));
         let at = |seat| {
             Placement::new(recipe, &self.base, Workload { adapter: Some(adapter), tokens, training }, seat)
@@ -162,7 +167,7 @@ impl Job {
     }
 
     pub fn schedule(&self) -> Schedule<'_> {
-        Schedule::new(&self.recipe.train, self.train.examples.len())
+        Schedule::new(&self.recipe.train, self.train.units())
     }
 
     fn keep(&self) -> Keep {

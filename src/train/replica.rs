@@ -45,6 +45,7 @@ impl Job {
 
     /// Puts a copy of the adapter that the run starts from on each model.
     pub fn replicas<'a>(&'a self, models: &'a [Model], start: Adapter) -> Result<Vec<Replica<'a>>> {
+        self.check_template_tokens(&start)?;
         let replica = |model: &'a Model| {
             let reference = self.reference.as_ref().map(|reference| model.adopt(reference)).transpose()?;
             Ok(Replica { job: self, model, adapter: model.adopt(&start)?, reference })
@@ -128,8 +129,8 @@ impl Replica<'_> {
         }
         let facts = [
             ("base model", self.model.fingerprint),
-            ("training rows", job.train.fingerprint()),
-            ("evaluation rows", job.eval.fingerprint()),
+            ("training rows", job.train.fingerprint),
+            ("evaluation rows", job.eval.fingerprint),
             ("[train] settings", hash(json!(job.recipe.train).to_string().as_bytes())),
             ("starting adapter or checkpoint", weights),
         ];

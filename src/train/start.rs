@@ -77,12 +77,19 @@ fn continued_adapter(recipe: &mut Recipe, folder: &Path, base: &mut Base) -> Res
     Ok(adapter)
 }
 
+/// The short name of the embedding or of the head, unless the adapter trains it.
+pub(super) fn frozen_table(base: &Base, adapter: &Adapter, kind: Kind) -> Option<String> {
+    let modules = base.architecture.modules();
+    let table = modules.iter().find(|module| module.kind == kind && !adapter.trains(&module.path))?;
+    table.path.rsplit('.').next().map(str::to_owned)
+}
+
 /// New rows are all alike until they are trained.
 fn check_added_tokens(recipe: &Recipe, base: &Base, adapter: &Adapter) -> Result<()> {
-    let (key, modules) = ("model.additional_tokens", base.architecture.modules());
+    let key = "model.additional_tokens";
     let frozen = |kind| {
-        let table = modules.iter().find(|module| module.kind == kind && !adapter.trains(&module.path))?;
-        let name = table.path.rsplit('.').next().filter(|_| !recipe.model.additional_tokens.is_empty())?;
+        let name =
+            frozen_table(base, adapter, kind).filter(|_| !recipe.model.additional_tokens.is_empty())?;
         Some(format!("put \"{name}\" in `lora.modules_to_save` or in `lora.target_modules`"))
     };
     if let Some(hint) = frozen(Kind::Embedding) {

@@ -16,7 +16,7 @@ use super::optimizer::Optimizer;
 use super::team::{GradientSums, Team};
 use super::{Replica, checkpoint};
 use crate::config::Strategy;
-use crate::data::{Cursor, Order, deal, token_count};
+use crate::data::{Cursor, Order, deal};
 use crate::error::{Error, Result};
 
 /// With the adapter and the optimizer's state, all that a run carries from step to step.
@@ -61,7 +61,7 @@ impl Trainer<'_> {
     /// Trains to the last step, or until `stop` is set, when it saves first. Returns whether it finished.
     pub fn run(&mut self, stop: &AtomicBool) -> Result<bool> {
         let (job, schedule) = (self.replica.job, self.replica.job.schedule());
-        let (settings, mut order) = (&job.recipe.train, Order::new(&job.train.examples, &job.recipe.train));
+        let (settings, mut order) = (&job.recipe.train, Order::new(&job.train, &job.recipe.train));
         let is_exhausted =
             |progress: &Progress| progress.best.as_ref().is_some_and(|best| best.is_exhausted(settings));
         self.start()?;
@@ -194,7 +194,8 @@ impl Trainer<'_> {
         let hands = deal(examples, rows, self.team.size());
         let (loss, grad_norm, metrics) = self.gradients(step, rows, &hands[self.team.rank()])?;
         if !loss.is_finite() || !grad_norm.is_finite() {
-            let rows: Vec<_> = rows.iter().take(8).map(|row| examples[*row].location.to_string()).collect();
+            let rows: Vec<_> =
+                rows.iter().take(8).map(|row| examples.get(*row).location.to_string()).collect();
             let cause = format!(
                 "step {step} has the loss {loss} and the gradient norm {grad_norm}; its rows: {}",
                 rows.join(", ")
@@ -214,12 +215,12 @@ impl Trainer<'_> {
             *progress.unlogged_metrics.entry(name.clone()).or_default() += value.as_f64().unwrap_or(0.0);
         }
         progress.loss_scale.iter_mut().for_each(LossScale::note_success);
-        progress.tokens += token_count(examples, rows) as u64;
+        progress.tokens += examples.token_count(rows) as u64;
         progress
             .tokens_by_rank
             .iter_mut()
             .zip(&hands)
-            .for_each(|(tokens, hand)| *tokens += token_count(examples, hand) as u64);
+            .for_each(|(tokens, hand)| *tokens += examples.token_count(hand) as u64);
         progress.seconds += began.elapsed().as_secs_f64();
         let (epoch, tokens, seconds) =
             (step as f64 / schedule.steps_an_epoch as f64, progress.tokens, progress.seconds);

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod commands;
+mod data;
 mod devices;
 mod hub;
 #[cfg(feature = "mpi")]

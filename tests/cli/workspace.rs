@@ -128,7 +128,7 @@ impl Workspace {
             command.env_remove(name);
         }
         command.env("HF_HOME", self.path("hf")).env("HF_HUB_OFFLINE", "1");
-        command.env("PEFT_MODEL__DEVICE_MAP", "cpu");
+        command.env("PEFT_MODEL__DEVICE_MAP", "cpu").env("PEFT_CACHE", self.path("cache"));
         command.current_dir(self.0.path()).stdin(Stdio::null());
         command
     }

@@ -1,3 +1,6 @@
+mod files;
+mod layouts;
+mod properties;
 mod tables;
 mod tasks;
 
@@ -7,7 +10,6 @@ use super::*;
 use crate::config::{Layers, Train};
 use crate::error::Result;
 use crate::model::Base;
-use crate::random::Key;
 use crate::testing::{Expected, fixture};
 
 struct Loaded {
@@ -19,24 +21,34 @@ struct Loaded {
 impl Loaded {
     /// Each run of trained tokens of a row, as text.
     fn trained(&self, row: usize) -> Vec<String> {
-        let runs = self.train.examples[row].labels.split(|label| *label == Example::UNTRAINED);
+        let labels = self.train.examples.get(row).labels;
+        let runs = labels.split(|label| *label == Example::UNTRAINED);
         runs.filter(|run| !run.is_empty()).map(|run| self.tokenizer.decode(run).unwrap()).collect()
     }
 
+    fn texts(&self) -> Vec<String> {
+        (0..self.train.examples.len()).map(|row| self.text(row)).collect()
+    }
+
     fn text(&self, row: usize) -> String {
-        self.tokenizer.decode(&self.train.examples[row].tokens).unwrap()
+        self.tokenizer.decode(&self.train.examples.get(row).tokens).unwrap()
     }
 }
 
 fn load_file(contents: &[u8], template: Option<&str>, settings: &[&str]) -> Result<Loaded> {
+    load_named("rows", contents, template, settings)
+}
+
+fn load_named(name: &str, contents: &[u8], template: Option<&str>, settings: &[&str]) -> Result<Loaded> {
     let folder = tempfile::tempdir().unwrap();
     let mut layers = Layers::default();
     layers.imply("model.name_or_path", folder.path(), fixture("llama").to_str().unwrap());
-    for (key, contents) in
-        [("data.train", Some(contents)), ("data.chat_template", template.map(str::as_bytes))]
-    {
+    for (key, name, contents) in [
+        ("data.train", name, Some(contents)),
+        ("data.chat_template", "template", template.map(str::as_bytes)),
+    ] {
         if let Some(contents) = contents {
-            let path = folder.path().join(key);
+            let path = folder.path().join(name);
             std::fs::write(&path, contents).unwrap();
             layers.imply(key, &path, path.to_str().unwrap());
         }
@@ -44,7 +56,7 @@ fn load_file(contents: &[u8], template: Option<&str>, settings: &[&str]) -> Resu
     settings.iter().try_for_each(|setting| layers.set(setting))?;
     let recipe = layers.resolve()?;
     let base = Base::open(&recipe)?;
-    let tokenizer = Tokenizer::load(&base.files, recipe.data.chat_template.as_deref())?;
+    let tokenizer = Tokenizer::load(&base.files, &recipe.data)?;
     let [train, eval] = Loader::new(&recipe, &tokenizer, &base.architecture)?.both()?;
     Ok(Loaded { tokenizer, train, eval })
 }
@@ -71,22 +83,8 @@ fn chats_get_the_tokens_of_transformers_and_train_exactly_the_answers() {
         let row = json!({ "messages": case["messages"], "tools": case["tools"] });
         let loaded = load_file(row.to_string().as_bytes(), case["template"].as_str(), &[]).unwrap();
         assert_eq!(json!(loaded.text(0)), case["text"]);
-        assert_eq!(json!(loaded.train.examples[0].tokens), case["input_ids"]);
+        assert_eq!(json!(loaded.train.examples.get(0).tokens), case["input_ids"]);
         assert_eq!(json!(loaded.trained(0)), case["trained"], "{}", case["name"]);
-    }
-}
-
-#[test]
-fn answers_are_found_whatever_they_repeat() {
-    let pieces = ["", "yes", " ", "\n", "assistant\n", "user", "é", "{{ 1 }}", "yes yes"];
-    for seed in 0..60 {
-        let pick = |at: u64| pieces[Key::new(seed).with(at).bits() as usize % pieces.len()];
-        let turns: Vec<String> = (0..6).map(|turn| format!("{}{}", pick(turn), pick(turn + 6))).collect();
-        // The header's own newline would join an answer's first white space in one token.
-        let turns: Vec<&str> = turns.iter().map(|turn| turn.trim_start()).collect();
-        let want: Vec<String> =
-            turns.iter().skip(1).step_by(2).map(|answer| format!("{answer}<|im_end|>")).collect();
-        assert_eq!(load(&[chat(&turns)], &[]).trained(0), want, "{turns:?}");
     }
 }
 
@@ -163,9 +161,9 @@ fn training_on_all_keeps_weights_and_the_limits_of_prompt_and_completion() {
     let (question, answer) = ("a question of some length", " an answer of some length");
     for row in [chat(&[question, answer]), json!({ "prompt": question, "completion": answer })] {
         let rows = [row];
-        let all = &load(&rows, &[&limits[..], &["data.train_on=all"]].concat()).train.examples[0];
+        let all = &load(&rows, &[&limits[..], &["data.train_on=all"]].concat()).train.examples.get(0);
         assert_eq!((all.tokens.len(), &all.labels), (7, &all.tokens));
-        assert_eq!(all.tokens, load(&rows, &limits).train.examples[0].tokens);
+        assert_eq!(all.tokens, load(&rows, &limits).train.examples.get(0).tokens);
     }
 }
 
@@ -190,19 +188,6 @@ fn an_end_marker_that_is_not_a_token_is_trained_on_every_turn_and_eos_comes_once
 }
 
 #[test]
-fn tools_that_the_template_ignores_are_refused() {
-    let refusal =
-        |row: &Value| load_file(row.to_string().as_bytes(), None, &[]).err().map(|error| error.to_string());
-    let mut row = chat(&["a", "b"]);
-    (row["tools"], row["messages"][1]["tool_calls"]) = (json!([]), json!([]));
-    assert_eq!(refusal(&row), None);
-    row["tools"] = json!([{ "name": "order" }]);
-    assert!(refusal(&row).unwrap().contains("ignores this row's `tools`"));
-    row["messages"][1] = json!({ "role": "assistant", "content": null, "tool_calls": [{ "name": "order" }] });
-    assert!(refusal(&row).unwrap().contains("ignores the `tool_calls` of message 2"));
-}
-
-#[test]
 fn content_in_parts_is_joined() {
     let mut row = chat(&["a", "b"]);
     row["messages"][1]["content"] =
@@ -219,7 +204,7 @@ fn a_template_is_read_from_a_tokenizers_json() {
 }
 
 fn rendered(template: &str, row: &Value) -> Result<String> {
-    columns::ColumnTemplate::new(String::new(), template).unwrap().render(row.as_object().unwrap())
+    columns::ColumnTemplate::new("", String::new(), template).unwrap().render(row.as_object().unwrap())
 }
 
 #[test]
@@ -231,7 +216,7 @@ fn a_null_is_never_printed_but_can_be_asked_about() {
             "{template}"
         );
     }
-    assert!(rendered("{{ b.z|trim }}", &row).is_err());
+    assert!(rendered("{{ b.z|trim }}", &row).is_err() && rendered("{{ row.get('x')|trim }}", &row).is_err());
     for (template, want) in [
         ("{% if a %}{{ a }}{% endif %}", ""),
         ("{% if a is not none %}{{ a }}{% endif %}", ""),
@@ -259,7 +244,7 @@ fn proposed_templates_work_and_guess_only_from_telling_names() {
 #[test]
 fn tokenized_rows_lose_only_their_padding() {
     let row = json!({ "input_ids": [1, 5, 6, 1, 1], "labels": [-100, -100, 9, 1, 1], "attention_mask": [0, 1, 1, 1, 0] });
-    let example = &load(&[row], &[]).train.examples[0];
+    let example = &load(&[row], &[]).train.examples.get(0);
     assert_eq!(
         (&example.tokens[..], example.targets().collect::<Vec<_>>()),
         (&[5, 6, 1][..], vec![(0, 9), (1, 1)])
@@ -271,12 +256,7 @@ fn limits_cut_what_they_should() {
     let row = json!({ "input_ids": [0, 11, 12, 13, 14, 21, 22, 23], "labels": [-100, -100, -100, -100, -100, 21, 22, 23] });
     let short = json!({ "input_ids": [0, 5] });
     let kept = |settings: &[&str]| -> Vec<Vec<u32>> {
-        load(&[row.clone(), short.clone()], settings)
-            .train
-            .examples
-            .into_iter()
-            .map(|one| one.tokens)
-            .collect()
+        load(&[row.clone(), short.clone()], settings).train.examples.iter().map(|one| one.tokens).collect()
     };
     assert_eq!(kept(&["data.max_length=6"])[0], [0, 11, 12, 13, 14, 21]);
     assert_eq!(kept(&["data.max_prompt_length=3", "data.max_completion_length=2"])[0], [0, 13, 14, 21, 22]);
@@ -285,23 +265,8 @@ fn limits_cut_what_they_should() {
     assert_eq!(kept(&["data.max_length=8", "data.overlong=error"]).len(), 2);
 
     let rounds = [chat(&["a", "b", "c", "a long second answer"])];
-    let limit = format!("data.max_length={}", load(&rounds, &[]).train.examples[0].tokens.len() - 3);
+    let limit = format!("data.max_length={}", load(&rounds, &[]).train.examples.get(0).tokens.len() - 3);
     assert!(load(&rounds, &[&limit]).text(0).ends_with("assistant\nb<|im_end|>"));
-}
-
-#[test]
-fn files_as_people_save_them_read_like_clean_ones() {
-    let clean = "{\"text\": \"café\"}\n{\"text\": \"007\"}\n";
-    let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for saved in [
-        format!("\u{feff}\r\n{}\r\n", clean.replace('\n', "\r\n\r\n")).into_bytes(),
-        utf16,
-        b"[\n {\"text\": \"caf\\u00e9\"},\n {\n  \"text\": \"007\"\n }\n]".to_vec(),
-        clean.trim_end().into(),
-    ] {
-        let loaded = load_file(&saved, None, &[]).unwrap();
-        assert_eq!([loaded.text(0), loaded.text(1)], ["<s>café</s>", "<s>007</s>"]);
-    }
 }
 
 #[test]
@@ -309,7 +274,7 @@ fn held_out_rows_are_not_trained() {
     let rows: Vec<Value> = (0..20).map(|number| json!({ "input_ids": [0, number] })).collect();
     let Loaded { train, eval, .. } = load(&rows, &["data.eval_fraction=0.21"]);
     let mut numbers: Vec<u32> =
-        train.examples.iter().chain(&eval.examples).map(|row| row.tokens[1]).collect();
+        train.examples.iter().chain(eval.examples.iter()).map(|row| row.tokens[1]).collect();
     assert_eq!((train.examples.len(), eval.examples.len()), (15, 5));
     assert!(!numbers.is_sorted());
     numbers.sort_unstable();
@@ -319,10 +284,10 @@ fn held_out_rows_are_not_trained() {
 #[test]
 fn each_epoch_has_every_row_once_and_grouping_puts_like_lengths_together() {
     let rows: Vec<Value> = (0..203).map(|row| json!({ "input_ids": vec![1; 2 + row] })).collect();
-    let examples = load(&rows, &[]).train.examples;
+    let train = load(&rows, &[]).train;
     let spread = |group_by_length| {
         let (settings, mut cursor) = (Train { group_by_length, ..Train::default() }, Cursor::default());
-        let mut order = Order::new(&examples, &settings);
+        let mut order = Order::new(&train, &settings);
         let epochs = [0, 1].map(|_| (0..51).map(|_| order.take(&mut cursor)).collect::<Vec<_>>());
         assert_eq!(cursor, Cursor { epoch: 2, row: 0 });
         assert_ne!(epochs[0], epochs[1]);

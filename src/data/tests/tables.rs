@@ -1,15 +1,24 @@
 //! CSV and TSV files.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
-use super::super::table;
+use super::super::source::{self, DataFile};
+use crate::config::Data;
 use crate::error::Result;
 
+/// Each row after its line.
 fn read(name: &str, text: &str, names: Option<&[String]>) -> Result<Value> {
-    let path = Path::new(name);
-    Ok(json!(table::read(path, text, table::separator_of(path).unwrap(), names)?))
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), text).unwrap();
+    let settings = Data { columns: names.map(<[String]>::to_vec), ..Data::default() };
+    let is_header = |names: &[String]| names.iter().any(|name| name == "text");
+    let items =
+        source::read(&DataFile::open(&folder.path().join(name))?, &settings, &is_header, &mut Vec::new())?;
+    let row = |item: source::Item| {
+        let line = item.position.line;
+        Ok(json!([line, item.row.parse(|_| true).map_err(|error| error.at(format!("{name}:{line}")))?]))
+    };
+    items.map(|item| row(item?)).collect()
 }
 
 #[test]
@@ -18,6 +27,8 @@ fn tables_as_programs_save_them_give_the_same_rows_with_their_lines() {
     for (name, text, lines) in [
         ("a.csv", "text,id\n\"Say \"\"hi\"\", then; go\",007\n NA,1.50", [2, 3]),
         ("a.CSV", "text, id\r\n\r\n\"Say \"\"hi\"\", then; go\",007\r\n,\r\n NA,1.50\r\n", [3, 5]),
+        ("a.csv", "sep=;\nMy rows;\n\ntext;id\n\"Say \"\"hi\"\", then; go\";007;\n NA;1.50\n", [5, 6]),
+        ("a.csv", "text, id\r\"Say \"\"hi\"\", then; go\", 007\r NA, 1.50", [2, 3]),
         ("a.csv", ",text,id\n0,\"Say \"\"hi\"\", then; go\",007\n1, NA,1.50\n", [2, 3]),
         ("a.csv", "text;id\n\"Say \"\"hi\"\", then; go\";007\n NA;1.50\n", [2, 3]),
         ("a.tsv", "text\tid\nSay \"hi\", then; go\t007\n NA\t1.50\n", [2, 3]),
@@ -48,11 +59,12 @@ fn what_could_be_misread_is_refused_with_its_line() {
         ("text,label\n\"Go\" on,0\n", None, "a.csv:2: a cell opens a quote"),
         ("text,label\na, b,0\n", None, "a.csv:2: this row has 3 cells"),
         ("text,label\na\n", None, "a.csv:2: this row has 1 cells"),
+        ("text, label\na, \"b\"\n", None, "a.csv:2: a space comes before"),
         ("text,text\na,b\n", None, "a.csv:1: two columns are named `text`"),
         ("text,label\na,0\ntext,label\n", None, "a.csv:3: this row repeats the names"),
         ("Text,Label\na,0\n", Some(&names[..]), "a.csv:1: this row repeats the names"),
     ] {
         let error = read("a.csv", text, names).unwrap_err();
-        assert!(error.cause().starts_with(want), "{error}");
+        assert!(error.cause().contains(want), "{error}");
     }
 }

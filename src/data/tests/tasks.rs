@@ -21,7 +21,7 @@ fn sides(loaded: &Loaded) -> Vec<[String; 2]> {
         let trained: Vec<u32> = side.targets().map(|(_, token)| token).collect();
         [&side.tokens, &trained].map(|tokens| loaded.tokenizer.decode(tokens).unwrap())
     };
-    loaded.train.examples[0].sides().map(side).collect()
+    loaded.train.examples.get(0).sides().map(side).collect()
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn each_form_of_a_conversational_pair_trains_only_the_last_answers() {
 fn a_prompt_that_is_not_given_is_trls() {
     for case in Expected::json("task-rows")["pairs"].as_array().unwrap() {
         let [found, given] =
-            ["row", "split"].map(|form| load(&[case[form].clone()], &[DPO]).train.fingerprint());
+            ["row", "split"].map(|form| load(&[case[form].clone()], &[DPO]).train.fingerprint);
         assert_eq!(found, given, "{case}");
     }
 }
@@ -81,7 +81,7 @@ fn both_sides_keep_one_prompt_and_a_pair_goes_with_either_side() {
     for limit in ["data.max_length=99", "data.max_prompt_length=3"] {
         let loaded = load(std::slice::from_ref(&straddling), &[DPO, limit]);
         let prompt = |side: &Example| side.tokens[..=side.targets().next().unwrap().0].to_vec();
-        let prompts: Vec<_> = loaded.train.examples[0].sides().map(prompt).collect();
+        let prompts: Vec<_> = loaded.train.examples.get(0).sides().map(prompt).collect();
         assert_eq!(prompts[0], prompts[1]);
     }
     let side = |prompt: usize| json!({ "input_ids": vec![7; prompt + 1], "labels": ([vec![-100; prompt], vec![7]].concat()) });
@@ -138,12 +138,12 @@ impl Classifier {
     fn first(&self, row: &Value, settings: &[&str]) -> Result<Example> {
         let mut row = row.clone();
         row["label"] = 1.into();
-        Ok(self.load(&json!([row]), settings)?[0].examples[0].clone())
+        Ok(self.load(&json!([row]), settings)?[0].examples.get(0))
     }
 }
 
 fn tokenizer_in(folder: &Path) -> Tokenizer {
-    Tokenizer::load(&ModelFiles::locate(folder.to_str().unwrap(), "main").unwrap(), None).unwrap()
+    Tokenizer::load(&ModelFiles::locate(folder.to_str().unwrap(), "main").unwrap(), &Default::default()).unwrap()
 }
 
 fn types_and_page(example: &Example) -> (Vec<u32>, Option<&Page>) {
@@ -202,7 +202,8 @@ fn labels_are_numbers_or_sorted_names_and_one_list_serves_both_sets() {
         let eval = format!("data.eval={}", classifier.write("eval.json", &labelled(&eval).to_string()));
         let sets = classifier.load(&labelled(&train), &[settings, &[&eval]].concat()).ok()?;
         assert_eq!(sets[0].classes, sets[1].classes);
-        let indices: Vec<_> = sets.iter().flat_map(|set| &set.examples).map(Example::class).collect();
+        let indices: Vec<_> =
+            sets.iter().flat_map(|set| set.examples.iter()).map(|row| row.class()).collect();
         Some(json!([sets[0].classes, indices]))
     };
     let (names, stars) = (["data.labels=[\"pos\", \"neg\"]"], ["data.labels=[\"1\", \"2\", \"-1\"]"]);
@@ -241,7 +242,7 @@ fn a_trained_classifiers_names_are_kept_and_every_row_is_predicted() {
         classifier.open(&json!([]), &[&eval, "data.max_length=4", "data.overlong=drop"]);
     let loader =
         Loader::new(&recipe, &tokenizer, &architecture).unwrap().with_classes(vec!["b".into(), "a".into()]);
-    assert_eq!(loader.eval().unwrap().examples[0].class(), Some(1));
+    assert_eq!(loader.eval().unwrap().examples.get(0).class(), Some(1));
     let input = classifier.write("new.csv", "text,label\nthe tea is hot,-1\ntea,\n");
     let examples = loader.for_prediction(Path::new(&input)).unwrap();
     let found: Vec<_> = examples.iter().map(|one| (one.tokens.len(), one.class())).collect();
@@ -288,9 +289,9 @@ fn boxes_beyond_the_page_are_clamped_and_inverted_ones_are_named() {
 }
 
 #[test]
-fn the_fingerprint_covers_what_each_task_adds() {
-    let row = load(&[json!({ "text": "Tea" })], &[]).train.examples.remove(0);
-    let other = load(&[json!({ "text": "Mocha" })], &[]).train.examples.remove(0);
+fn the_store_and_the_fingerprint_cover_what_each_task_adds() {
+    let row = load(&[json!({ "text": "Tea" })], &[]).train.examples.get(0);
+    let other = load(&[json!({ "text": "Mocha" })], &[]).train.examples.get(0);
     let class = |label, token_types: &[u32], page: Option<(&str, u16)>| Extra::Class {
         label: Some(label),
         token_types: token_types.to_vec(),
@@ -308,7 +309,10 @@ fn the_fingerprint_covers_what_each_task_adds() {
         class(0, &[], Some(("a.png", 1))),
     ];
     let hashes = extras.map(|extra| {
-        Dataset { examples: vec![Example { extra, ..row.clone() }], ..Dataset::default() }.fingerprint()
+        let example = Example { extra, ..row.clone() };
+        let stored = Examples::of(std::slice::from_ref(&example)).unwrap().get(0);
+        assert_eq!(format!("{stored:?}"), format!("{example:?}"));
+        stored.hash()
     });
     assert_eq!(std::collections::BTreeSet::from(hashes).len(), hashes.len());
 }

@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 
 use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
 use crate::config::{ClassWeights, Recipe};
-use crate::data::{Batch, Dataset, Example};
+use crate::data::{Batch, Dataset, Example, Examples};
 use crate::error::Result;
 use crate::model::Architecture;
 use crate::ops::Value;
@@ -48,7 +48,7 @@ impl Classify {
                 train
                     .examples
                     .iter()
-                    .filter_map(Example::class)
+                    .filter_map(|row| row.class())
                     .for_each(|label| counts[label as usize] += 1);
                 counts
                     .iter()
@@ -68,7 +68,7 @@ impl Objective for Classify {
     fn batch(
         &self,
         model: &Architecture,
-        examples: &[Example],
+        examples: &Examples,
         rows: &[usize],
         dropout: Option<Key>,
     ) -> Batch {

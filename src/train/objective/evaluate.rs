@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use super::{Metrics, Scorer, Tally};
-use crate::data::{Example, deal, micro_batches};
+use crate::data::{Examples, deal, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::{Model, Pass};
 use crate::train::team::Team;
@@ -34,7 +34,7 @@ impl Evaluation {
 /// Runs `work` on all `rows`, in their order. A batch that runs out of memory is halved.
 pub fn in_fitting_batches(
     model: &Model,
-    (examples, rows): (&[Example], &[usize]),
+    (examples, rows): (&Examples, &[usize]),
     batch_size: usize,
     mut work: impl FnMut(&[usize]) -> Result<()>,
 ) -> Result<()> {
@@ -46,7 +46,7 @@ pub fn in_fitting_batches(
                 rows.rchunks(rows.len().div_ceil(2)).for_each(|half| batches.push_front(half));
             }
             Err(error) if error.is_out_of_memory() => {
-                let row = &examples[rows[0]];
+                let row = &examples.get(rows[0]);
                 return Err(error
                     .at(&row.location)
                     .with_hint(format!("set `data.max_length` below {}", row.tokens.len())));
@@ -60,7 +60,7 @@ pub fn in_fitting_batches(
 
 impl Scorer<'_> {
     /// Over all of `examples` at once, so that `batch_size` and the team change only rounding.
-    pub fn evaluate(&self, examples: &[Example], batch_size: usize, team: &dyn Team) -> Result<Evaluation> {
+    pub fn evaluate(&self, examples: &Examples, batch_size: usize, team: &dyn Team) -> Result<Evaluation> {
         let Self { objective, model, adapter, .. } = *self;
         let (all, mut tally): (Vec<usize>, _) = ((0..examples.len()).collect(), Tally::default());
         in_fitting_batches(
@@ -75,7 +75,7 @@ impl Scorer<'_> {
                 if !objective.loss(&found).is_finite() {
                     let cause = format!(
                         "the evaluation loss is not finite, in the batch from {}",
-                        examples[rows[0]].location
+                        examples.get(rows[0]).location
                     );
                     return Err(
                         Error::failure(cause).with_hint("the weights are damaged, or training has diverged")

@@ -9,7 +9,7 @@ pub use self::classify::probabilities;
 pub use self::evaluate::{Evaluation, in_fitting_batches};
 use crate::adapter::Adapter;
 use crate::config::{Recipe, Task};
-use crate::data::{Batch, Dataset, Example};
+use crate::data::{Batch, Dataset, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Model};
 use crate::ops::Value;
@@ -46,13 +46,8 @@ pub trait Objective: Sync {
     fn weights(&self, example: &Example) -> Weights;
 
     /// `dropout` is the step's key, where any dropout is on.
-    fn batch(
-        &self,
-        model: &Architecture,
-        examples: &[Example],
-        rows: &[usize],
-        dropout: Option<Key>,
-    ) -> Batch;
+    fn batch(&self, model: &Architecture, examples: &Examples, rows: &[usize], dropout: Option<Key>)
+    -> Batch;
 
     /// Given `scales`, it also returns the gradient by `outputs` of the loss's sums, so scaled.
     fn score(

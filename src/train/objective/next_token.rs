@@ -1,7 +1,7 @@
 //! Supervised fine-tuning: the mean cross-entropy of the trained tokens.
 
 use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
-use crate::data::{Batch, Example};
+use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
 use crate::ops::Value;
@@ -18,7 +18,7 @@ impl Objective for NextToken {
     fn batch(
         &self,
         model: &Architecture,
-        examples: &[Example],
+        examples: &Examples,
         rows: &[usize],
         dropout: Option<Key>,
     ) -> Batch {

@@ -1,7 +1,7 @@
 //! ORPO and DPO, with TRL's losses and its names for their metrics.
 
 use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
-use crate::data::{Batch, Example};
+use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
 use crate::ops::Value;
@@ -70,7 +70,7 @@ impl Objective for Preference {
     }
 
     /// Dropout is off, as in TRL.
-    fn batch(&self, _: &Architecture, examples: &[Example], rows: &[usize], _: Option<Key>) -> Batch {
+    fn batch(&self, _: &Architecture, examples: &Examples, rows: &[usize], _: Option<Key>) -> Batch {
         Batch::of_pairs(examples, rows, self.is_orpo)
     }
 

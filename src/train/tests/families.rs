@@ -54,7 +54,7 @@ fn decoders_match_transformers_in_loss_gradients_and_generation() {
         with_replica(decoder(family, &[&form]), |replica| {
             assert_near(&[accumulate(replica, &ROWS) as f32], &expected.floats("loss"), 2e-6 * slack);
             assert_gradients(replica, &expected, slack);
-            let prompt = &replica.job.train.examples[0].tokens;
+            let prompt = &replica.job.train.examples.get(0).tokens;
             let mut generation = Generation::new(replica.model, Some(&replica.adapter), prompt).unwrap();
             for want in expected.floats("next_logits").chunks(replica.model.architecture.vocabulary) {
                 assert_near(&generation.next_logits().unwrap(), want, 1e-5 * slack);
@@ -111,11 +111,11 @@ fn a_pairs_common_start_is_computed_once() {
     with_replica(preference(Task::Dpo, &[]), |replica| {
         let examples = &replica.job.train.examples;
         let prompt =
-            examples[3].labels.iter().filter(|label| **label == crate::data::Example::UNTRAINED).count();
+            examples.get(3).labels.iter().filter(|label| **label == crate::data::Example::UNTRAINED).count();
         // Its answers start with five equal tokens, and no side's last token is needed.
         assert_eq!(
             Batch::of_pairs(examples, &[3], false).input.tokens.len(),
-            examples[3].token_count() - prompt - 5 - 2
+            examples.tokens(3) - prompt - 5 - 2
         );
     });
 }

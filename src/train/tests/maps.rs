@@ -17,7 +17,7 @@ pub fn outcome(recipe: Recipe) -> [Vec<f32>; 4] {
         train(replicas, None, &mut reports, &AtomicBool::new(false))?;
         replicas.iter().for_each(|replica| assert_close(&weights(replica), &weights(&replicas[0]), 0.0));
         let evaluation = replicas[0].scorer().evaluate(&job.train.examples, 4, &Table::new(1).member(0))?;
-        let mut generation = Generation::new(model, Some(adapter), &job.train.examples[0].tokens)?;
+        let mut generation = Generation::new(model, Some(adapter), &job.train.examples.get(0).tokens)?;
         let generated = if job.train.classes.is_empty() { 4 } else { 0 };
         Ok([
             reports.0.iter().flat_map(|one| [one.loss as f32, one.grad_norm as f32]).collect(),
@@ -172,9 +172,9 @@ fn the_estimate_of_memory_is_near_the_account() {
     for settings in ["", "train.gradient_checkpointing=false"] {
         with_replica(recipe("llama", &[settings]), |replica| {
             let (job, place) = (replica.job, replica.model.placement.head());
-            let mut row = job.train.examples[0].clone();
+            let mut row = job.train.examples.get(0);
             (row.tokens, row.labels) = (vec![5; 400], vec![5; 400]);
-            let share = Share { step: 1, examples: &[row], batches: &[&[0]], scales: [1.0; 2] };
+            let share = Share { step: 1, examples: &crate::data::Examples::of(&[row]).unwrap(), batches: &[&[0]], scales: [1.0; 2] };
             replica.accumulate_gradients(&share, replica.method()).unwrap();
             let work =
                 Workload { adapter: Some(&replica.adapter), tokens: 400, training: Some((job.keep(), 0)) };

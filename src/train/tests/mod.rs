@@ -120,9 +120,9 @@ fn weights(replica: &Replica) -> Vec<f32> {
 #[test]
 fn logits_match_pytorch() {
     for_each_case(|Replica { job, model, adapter, .. }, expected, slack| {
-        let mut example = job.train.examples[0].clone();
+        let mut example = job.train.examples.get(0);
         example.labels = vec![0; example.tokens.len() + 1];
-        let input = Batch::of_texts(&[example], &[0], None, false).input;
+        let input = Batch::of_texts(&crate::data::Examples::of(&[example]).unwrap(), &[0], None, false).input;
         let pass = Pass::new(model, Some(adapter), &input).unwrap();
         assert_near(
             &model.language_head().unwrap().logits(&pass, &pass.infer().unwrap()).unwrap(),
@@ -135,7 +135,8 @@ fn logits_match_pytorch() {
 #[test]
 fn generation_with_a_cache_matches_pytorch() {
     for_each_case(|Replica { job, model, adapter, .. }, expected, _| {
-        let mut generation = Generation::new(model, Some(adapter), &job.train.examples[0].tokens).unwrap();
+        let mut generation =
+            Generation::new(model, Some(adapter), &job.train.examples.get(0).tokens).unwrap();
         let got: Vec<f32> = (0..12).map(|_| generation.next_token().unwrap() as f32).collect();
         assert_eq!(got, expected.floats("greedy"));
     });
@@ -228,7 +229,7 @@ fn the_split_of_a_step_changes_only_rounding() {
 fn a_shared_start_changes_only_rounding() {
     let examples = with_replica(recipe("mistral", &[]), |replica| replica.job.train.examples.clone());
     assert!(!Batch::of_texts(&examples, &[0, 1, 2], None, true).input.segments[1].parent.is_empty());
-    let weights = [0, 1, 2].map(|row| examples[row].targets().count() as f32);
+    let weights = [0, 1, 2].map(|row| examples.get(row).targets().count() as f32);
     let alone = [0, 1, 2].map(|row| step(&[], &[row]).1);
     let mean = |at: usize| {
         (0..3).map(|row| alone[row][at] * weights[row]).sum::<f32>() / weights.iter().sum::<f32>()

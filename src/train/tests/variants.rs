@@ -44,12 +44,12 @@ fn logits(model: &Model, adapter: Option<&Adapter>, example: &Example) -> Vec<f3
     if model.architecture.labels.is_none() {
         return Generation::new(model, adapter, &example.tokens).unwrap().next_logits().unwrap();
     }
-    let batch = Batch::to_classify(&model.architecture, std::slice::from_ref(example), &[0], None);
+    let batch = Batch::to_classify(&model.architecture, &crate::data::Examples::of(std::slice::from_ref(example)).unwrap(), &[0], None);
     Pass::new(model, adapter, &batch.input).unwrap().infer().unwrap().to_vec().unwrap()
 }
 
 fn first_logits(replica: &Replica) -> Vec<f32> {
-    logits(replica.model, Some(&replica.adapter), &replica.job.train.examples[0])
+    logits(replica.model, Some(&replica.adapter), &replica.job.train.examples.get(0))
 }
 
 /// As `--from` opens it.
@@ -106,7 +106,7 @@ fn merged_weights_match_peft_and_load_as_the_same_model() {
         eprintln!("{}", case.0);
         let expected = Expected::load(&format!("variant-{}", case.0));
         with_replica(variant(case, &[]), |replica| {
-            let [_, merged] = assert_exports(replica, &replica.job.train.examples[0]);
+            let [_, merged] = assert_exports(replica, &replica.job.train.examples.get(0));
             let file = TensorFiles::open(&[merged.join(crate::model::WEIGHTS_FILE)]).unwrap();
             for key in expected.names() {
                 let Some(name) = key.strip_prefix("merged.") else { continue };
@@ -225,7 +225,7 @@ fn a_start_from_the_weights_is_exported_for_the_untouched_base() {
         let start = format!("lora.init_lora_weights={init} model.quant={quant}");
         with_replica(fresh(family, &[STEPS, &start, more]), |replica| {
             train_alone(replica);
-            let (example, unquantized) = (&replica.job.train.examples[0], ["model.quant=none"]);
+            let (example, unquantized) = (&replica.job.train.examples.get(0), ["model.quant=none"]);
             let [run, _] = assert_exports(replica, example);
             let want = logits_from(&run, &unquantized, example);
             merge(&open(&run, &[]), &run.join("original"), Some(DType::F32), MergeBase::Original).unwrap();
@@ -281,7 +281,7 @@ fn added_tokens_are_learned_and_travel_with_the_adapter_and_the_merged_model() {
         recipe.data.train.0 = vec![rows.display().to_string()];
         with_replica(recipe, |replica| {
             train_alone(replica);
-            let mut prompt = replica.job.train.examples[0].clone();
+            let mut prompt = replica.job.train.examples.get(0);
             assert!(prompt.tokens.ends_with(&[320, 321, 1]));
             prompt.tokens.truncate(prompt.tokens.len() - 2);
             assert_eq!(probabilities(&logits(replica.model, Some(&replica.adapter), &prompt)).0, 321);

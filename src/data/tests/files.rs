@@ -1,0 +1,174 @@
+//! Every format, and every way of saving it, gives the tokens of the clean file.
+
+use std::io::Write;
+
+use serde_json::json;
+
+use super::super::source::{MAX_ROW_BYTES, expand};
+use super::{Loaded, load, load_named};
+use crate::config::Files;
+use crate::testing::{Expected, fixture};
+
+const LINES: &str = "{\"question\": \"Café’s “price”?\", \"answer\": \"£1.50\"}\n\
+                     {\"question\": \"007\", \"answer\": \"null\"}\n\
+                     {\"question\": \"Two\\nlines\", \"answer\": \"1.50\"}\n";
+const TABLE: &str = "question,answer\nCafé’s “price”?,£1.50\n007,null\n\"Two\nlines\",1.50\n";
+
+fn read(name: &str, contents: impl AsRef<[u8]>, settings: &[&str]) -> Loaded {
+    load_named(name, contents.as_ref(), None, settings).unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn refusal(name: &str, contents: impl AsRef<[u8]>, settings: &[&str]) -> String {
+    let error = load_named(name, contents.as_ref(), None, settings).err().unwrap();
+    assert!(error.is_bad_input(), "{error}");
+    error.to_string()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(order).collect()
+}
+
+#[test]
+fn files_as_people_save_them_read_like_clean_ones() {
+    let asked = |(question, answer)| super::chat(&[question, answer]);
+    let want = load(&[("Café’s “price”?", "£1.50"), ("007", "null"), ("Two\nlines", "1.50")].map(asked), &[])
+        .texts();
+    let listed = format!("[\n{}\n]", LINES.trim_end().replace("}\n", "},\n"));
+    for (name, text) in [
+        ("a.jsonl", LINES.to_owned()),
+        ("a.txt", LINES.to_owned()),
+        ("a.jsonl", LINES.replace("\"1.50\"", "1.50").replace("question", "Question ")),
+        ("a.jsonl", LINES.replace("{", "\n{\n  ").replace("}", "\n},")),
+        ("a.jsonl", LINES.replace("}\n", "}")),
+        ("a.json", listed.replace('\n', "")),
+        ("a.json", listed),
+        ("a.csv", TABLE.to_owned()),
+        ("a.CSV", format!("Our questions,\n,\n{}", TABLE.replace("question,answer", "QUESTION ,Answer"))),
+        ("a.csv", TABLE.replace(',', ";")),
+        ("a.tsv", TABLE.replace(',', "\t")),
+        ("a.txt", TABLE.replace(',', "\t")),
+    ] {
+        let (start, rest) = text.as_bytes().split_at(20);
+        for (way, saved) in [
+            text.clone().into_bytes(),
+            format!("\u{feff}{}\r\n", text.replace('\n', "\r\n")).into_bytes(),
+            utf16(&format!("\u{feff}{text}"), u16::to_le_bytes),
+            utf16(&text, u16::to_be_bytes),
+            encoding_rs::WINDOWS_1252.encode(&text).0.into_owned(),
+            [gzip(start), gzip(rest)].concat(),
+            zstd::encode_all(text.as_bytes(), 1).unwrap(),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            assert_eq!(read(name, saved, &[]).texts(), want, "{name}, saved in way {way}:\n{text}");
+        }
+    }
+    assert_eq!(read("a.csv.gz", gzip(TABLE.as_bytes()), &[]).texts(), want);
+    let templates = ["data.user={{ question }}", "data.assistant={{ answer }}"];
+    assert_eq!(
+        read("a", LINES.replace("\"1.50\"", "1.50").replace("answer", "Answer"), &templates).texts(),
+        want
+    );
+}
+
+#[test]
+fn a_number_that_a_template_computes_with_stays_a_number() {
+    let template = ["data.text={{ price }} {{ 'high' if score > 2 else 'low' }}"];
+    assert_eq!(read("a", r#"{"price": 1.50, "score": 1.50}"#, &template).texts(), ["<s>1.50 low</s>"]);
+}
+
+#[test]
+fn another_code_page_must_be_named() {
+    let russian = encoding_rs::WINDOWS_1251.encode("text\nЗдравствуйте\n").0;
+    assert!(refusal("a.csv", &russian, &[]).contains("is not in UTF-8, UTF-16 or Windows-1252"));
+    assert_eq!(read("a.csv", &russian, &["data.encoding=cp1251"]).texts(), ["<s>Здравствуйте</s>"]);
+    let mixed = ["text\ncafé\n".as_bytes(), b"caf\xe9\n"].concat();
+    assert!(refusal("a.csv", mixed, &[]).contains("a.csv:3: this is not UTF-8"));
+}
+
+#[test]
+fn plain_text_is_split_into_lines_paragraphs_or_documents() {
+    let rows =
+        |settings: &[&str]| read("a.txt", "\r\none\r\n two\r\n \r\n\r\nthree", settings).texts().concat();
+    assert_eq!(rows(&[]), "<s>one</s><s> two</s><s>three</s>");
+    assert_eq!(rows(&["data.sample_by=paragraph"]), "<s>one\n two</s><s>three</s>");
+    assert_eq!(rows(&["data.sample_by=document"]), "<s>one\n two\n \n\nthree</s>");
+}
+
+#[test]
+fn parquet_as_pyarrow_writes_it_gives_each_row_its_own_keys() {
+    let rows = Expected::json("parquet-rows");
+    let want = read("a.json", rows.to_string(), &[]).texts();
+    assert!(want[0].contains("city") && !want[0].contains("minutes") && want[1].contains("minutes"));
+    for compression in ["snappy", "zstd"] {
+        let bytes = std::fs::read(fixture(&format!("parquet/{compression}.parquet"))).unwrap();
+        assert_eq!(read("a.parquet", &bytes, &[]).texts(), want);
+        assert_eq!(read("a", gzip(&bytes), &[]).texts(), want);
+        assert!(refusal("a.parquet", &bytes[..bytes.len() - 9], &[]).contains("as Parquet"));
+    }
+}
+
+#[test]
+fn a_broken_row_is_an_error_with_its_line_unless_it_is_skipped_and_counted() {
+    let (deep, long) =
+        (format!("{{\"text\": {}}}", "[".repeat(500)), json!({ "text": "a".repeat(MAX_ROW_BYTES) }));
+    for (broken, cause) in [
+        ("{\"text\": \"cut", "not valid JSON"),
+        ("{\"text\": \"b\"", "not valid JSON"),
+        ("{\"text\": \"b\"} c\"}", "not valid JSON"),
+        ("{'text': 'b'}", "not valid JSON"),
+        ("7", "not an object"),
+        ("{\"text\": [1]}", "`text` must be text"),
+        (&deep, "nested"),
+        (&long.to_string(), "more than 4 MiB"),
+    ] {
+        let text = format!("{{\"text\": \"a\"}}\n\n{broken}\n{{\"text\": \"c\"}}\n");
+        let message = refusal("a.jsonl", &text, &[]);
+        assert!(message.contains("a.jsonl:3: ") && message.contains(cause), "{message}");
+        let loaded = read("a.jsonl", &text, &["data.skip_bad_rows=true"]);
+        assert_eq!(loaded.texts(), ["<s>a</s>", "<s>c</s>"]);
+        let warning = &loaded.train.check().warnings[0];
+        assert!(warning.starts_with("1 of 3 rows skipped") && warning.contains("a.jsonl:3;"), "{warning}");
+    }
+}
+
+#[test]
+fn damage_that_hides_how_many_rows_are_lost_is_never_skipped() {
+    let many = gzip(LINES.repeat(9).as_bytes());
+    for (name, contents, cause) in [
+        ("a.json", &b"[{\"text\": \"a\"}, {\"text\": \"b\"}"[..], "ends before its list does"),
+        (
+            "a.json",
+            b"[{\"text\": \"a\"}, {\"text\": \"b}, {\"text\": \"c\"}]",
+            "(row 2): this is not valid JSON",
+        ),
+        ("a.json", b"[{\"text\": \"a\"}]\n[{\"text\": \"b\"}]", "more follows the list"),
+        ("a.csv", b"text\na\n\"b\nc\nd\n", "a.csv:3: a cell opens a quote"),
+        ("a.jsonl.gz", &many[..many.len() - 20], "damaged or incomplete"),
+        ("a.csv", b"PK\x03\x04", "spreadsheet"),
+    ] {
+        let message = refusal(name, contents, &["data.skip_bad_rows=true"]);
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_folder_gives_its_data_files_in_order() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().join("my [rows]");
+    std::fs::create_dir_all(root.join("more")).unwrap();
+    for name in
+        ["b.csv", "a.jsonl.gz", "more/c.parquet", "README.txt", ".hidden.json", "dataset_info.json", "d.png"]
+    {
+        std::fs::write(root.join(name), "").unwrap();
+    }
+    let found = expand(&Files(vec![root.display().to_string()])).unwrap();
+    assert_eq!(found, ["a.jsonl.gz", "b.csv", "more/c.parquet"].map(|name| root.join(name)));
+}
