@@ -8,6 +8,7 @@ mod generate;
 mod init;
 mod predict;
 mod preview;
+mod signals;
 mod train;
 
 use std::process::ExitCode;

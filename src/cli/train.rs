@@ -1,16 +1,13 @@
 //! `peft train`
 
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use indicatif::HumanCount;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::args::RecipeArgs;
 use super::console::{self, TrainingDisplay, print, shell_word};
 use super::generate::print_answer;
+use super::signals::Signals;
 use super::{report, status_of};
 use crate::adapter::Adapter;
 use crate::config::Bytes;
@@ -49,6 +46,10 @@ pub fn run(arguments: &RecipeArgs, existing: Existing) -> Result<ExitCode> {
 
 /// Returns the exit status.
 fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> {
+    if job.is_finished {
+        tracing::info!("the run in {} is finished already", job.recipe.train.output_dir.display());
+        return Ok(0);
+    }
     introduce(job, &start);
     let models = job.load_models()?;
     let mut replicas = job.replicas(&models, start)?;
@@ -79,45 +80,6 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> 
     }
     job.eval.sample.iter().try_for_each(|sample| compare_answers(&replicas[0], sample))?;
     Ok(0)
-}
-
-/// The first signal asks for a checkpoint after this step. A second one, or any once this is dropped,
-/// ends the program at once.
-struct Signals {
-    stop: Arc<AtomicBool>,
-    is_over: Arc<AtomicBool>,
-}
-
-impl Signals {
-    fn catch() -> Result<Self> {
-        let (stop, is_over): (Arc<AtomicBool>, Arc<AtomicBool>) = Default::default();
-        for signal in [SIGINT, SIGTERM] {
-            for ends_at_once in [&stop, &is_over] {
-                signal_hook::flag::register_conditional_default(signal, ends_at_once.clone())
-                    .map_err(Error::failure)?;
-            }
-            signal_hook::flag::register(signal, stop.clone()).map_err(Error::failure)?;
-        }
-        let signals = Self { stop: stop.clone(), is_over: is_over.clone() };
-        // A signal handler may not print.
-        std::thread::spawn(move || {
-            while !is_over.load(Ordering::Relaxed) {
-                if stop.load(Ordering::Relaxed) {
-                    return tracing::info!(
-                        "\nfinishing this step to save it; a second signal quits without saving"
-                    );
-                }
-                std::thread::sleep(Duration::from_millis(100));
-            }
-        });
-        Ok(signals)
-    }
-}
-
-impl Drop for Signals {
-    fn drop(&mut self) {
-        self.is_over.store(true, Ordering::Relaxed);
-    }
 }
 
 /// A line for each device of this process.

@@ -70,7 +70,7 @@ impl Recipe {
         for (key, steps) in [
             ("train.logging_steps", Some(train.logging_steps)),
             ("train.eval_steps", train.eval_steps),
-            ("train.save_steps", Some(train.save_steps)),
+            ("train.save_steps", train.save_steps),
         ] {
             self.require(!steps.is_some_and(|steps| steps.is_zero()), key, "a number above 0")?;
         }
@@ -201,8 +201,7 @@ impl Recipe {
             ),
             (
                 "train.save_steps",
-                train.save_strategy != Strategy::Steps
-                    && train.save_steps != super::Train::default().save_steps,
+                train.save_strategy != Strategy::Steps,
                 "`train.save_strategy` is not \"steps\"",
             ),
         ] {

@@ -219,7 +219,8 @@ pub struct Train {
     /// Unset, evaluation comes at the end alone.
     pub eval_steps: Option<Steps>,
     pub save_strategy: Strategy,
-    pub save_steps: Steps,
+    /// Unset, checkpoints go by the clock.
+    pub save_steps: Option<Steps>,
     pub save_total_limit: Option<usize>,
     pub metric_for_best_model: Option<String>,
     pub greater_is_better: Option<bool>,
@@ -263,7 +264,7 @@ impl Default for Train {
             eval_strategy: Strategy::Steps,
             eval_steps: None,
             save_strategy: Strategy::Steps,
-            save_steps: Steps::whole(500),
+            save_steps: None,
             save_total_limit: None,
             metric_for_best_model: None,
             greater_is_better: None,

@@ -64,15 +64,45 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// Makes `path` appear whole or not at all.
+/// Makes a folder vanish at once. If this is cut short, what is left has a name that says so.
+pub fn discard(folder: &Path) -> Result<()> {
+    let name = folder.file_name().unwrap_or_default().display();
+    let aside = folder.with_file_name(format!("{PARTIAL_FOLDER}{name}"));
+    rename_folder(folder, &aside)?;
+    remove(&aside)
+}
+
+/// Replaces what is at `to`.
+pub fn rename_folder(from: &Path, to: &Path) -> Result<()> {
+    remove(to)?;
+    fs::rename(from, to).and_then(|()| sync_parent(to)).map_err(|cause| Error::unwritable(to, cause))
+}
+
+/// Puts the name of `path` on the disk, which syncing the file itself does not.
+fn sync_parent(path: &Path) -> std::io::Result<()> {
+    use std::io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    match File::open(parent).and_then(|folder| folder.sync_all()) {
+        // Only some systems can sync a folder.
+        Err(cause) if [InvalidInput, PermissionDenied, Unsupported].contains(&cause.kind()) => Ok(()),
+        synced => synced,
+    }
+}
+
+/// Where the file `path` lies while it is written.
+pub fn partial_file(path: &Path) -> PathBuf {
+    path.with_added_extension("partial")
+}
+
+/// Makes `path` appear whole or not at all. It is on the disk when this returns.
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let failed = |cause| Error::unwritable(path, cause);
-    let partial = path.with_added_extension("partial");
+    let partial = partial_file(path);
     let write = || {
         let mut file = BufWriter::new(File::create(&partial).map_err(failed)?);
         fill(&mut file)?;
         file.flush().and_then(|()| file.get_ref().sync_all()).map_err(failed)?;
-        fs::rename(&partial, path).map_err(failed)
+        fs::rename(&partial, path).and_then(|()| sync_parent(path)).map_err(failed)
     };
     write().inspect_err(|_| drop(fs::remove_file(&partial)))
 }
@@ -101,10 +131,8 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
     let partial = tempfile::Builder::new().prefix(PARTIAL_FOLDER).tempdir_in(parent).map_err(failed)?;
     fill(partial.path())?;
     if stays { move_files(partial.path(), &path) } else { fs::rename(partial.path(), &path) }
-        .map_err(failed)?;
-    // Only some systems can sync a folder.
-    File::open(parent).and_then(|folder| folder.sync_all()).ok();
-    Ok(())
+        .and_then(|()| sync_parent(partial.path()))
+        .map_err(failed)
 }
 
 /// A model's config goes last, so that a folder that has one is whole.
@@ -115,5 +143,5 @@ fn move_files(from: &Path, to: &Path) -> std::io::Result<()> {
     names.iter().try_for_each(|name| fs::rename(from.join(name), to.join(name)))
 }
 
-/// How the names of folders that are still being written begin.
+/// How the names of folders that are being written or removed begin.
 pub const PARTIAL_FOLDER: &str = ".partial-";

@@ -1,14 +1,15 @@
-//! A run's `output_dir`: who may write there, and its metrics.
+//! A run's `output_dir`: who may write there, and what is written in which order.
 
 use std::fs::{self, File, TryLockError};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
 use super::events::{Event, Listener};
-use super::{Existing, bundle, checkpoint};
-use crate::adapter;
+use super::trainer::Progress;
+use super::{Existing, Job, bundle, checkpoint};
+use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Recipe};
 use crate::data::tokenizer;
 use crate::error::{Error, Result};
@@ -16,24 +17,53 @@ use crate::files::{self, PARTIAL_FOLDER, hub};
 
 const METRICS_FILE: &str = "metrics.jsonl";
 pub const SUMMARY_FILE: &str = "summary.json";
+/// Every release writes these into a run's recipe, and no person writes them all. Never add to them: the
+/// folders of earlier releases must still be recognised.
+const TELLTALE_KEYS: [&str; 8] = [
+    "model.double_quant",
+    "model.kernels",
+    "model.revision",
+    "data.overlong",
+    "train.adam_epsilon",
+    "train.group_by_length",
+    "train.overwrite_output_dir",
+    "train.per_device_eval_batch_size",
+];
+
+/// The files that a run writes, apart from its metrics. The first two say that it is finished, and whole.
+fn files_of(run: &Path) -> impl Iterator<Item = PathBuf> {
+    [SUMMARY_FILE].into_iter().chain(bundle::FILES).chain(tokenizer::FILES).map(|name| run.join(name))
+}
 
 /// The files and folders of `run` that a run would write, apart from its metrics.
 fn outputs(run: &Path) -> Vec<PathBuf> {
-    let names = [SUMMARY_FILE].into_iter().chain(bundle::FILES).chain(tokenizer::FILES);
     let checkpoints = checkpoint::list(run).into_iter().map(|(_, path)| path);
-    names.map(|name| run.join(name)).filter(|path| path.exists()).chain(checkpoints).collect()
+    files_of(run).filter(|path| path.exists()).chain(checkpoints).collect()
 }
 
-/// Whether a run began here. Other programs write files of these names too, but not a recipe with every key.
+/// Whether a run began here. Other programs write files of these names too, but not such a recipe.
 fn has_begun(run: &Path) -> bool {
     let mut layers = Layers::default();
-    let is_resolved = |layers: &Layers| {
-        let is_set = |key: &str| layers.keys().any(|set| set == key);
-        Recipe::default().entries().iter().all(|(key, default)| default.is_null() || is_set(key))
-    };
     run.join(METRICS_FILE).exists()
         && layers.file(&run.join(bundle::RECIPE_FILE), "").is_ok()
-        && is_resolved(&layers)
+        && TELLTALE_KEYS.iter().all(|key| layers.keys().any(|set| set == *key))
+}
+
+pub fn is_finished(run: &Path) -> bool {
+    [SUMMARY_FILE, adapter::CONFIG_FILE, adapter::WEIGHTS_FILE].iter().all(|name| run.join(name).exists())
+}
+
+fn in_use(run: &Path) -> Error {
+    let cause = format!("another run is training in {}", run.display());
+    Error::input(cause, "wait for it, or choose another `train.output_dir`")
+}
+
+/// Says early, and without writing, what [`Folder::claim`] would say after the data is read.
+pub fn check_unclaimed(run: &Path) -> Result<()> {
+    match File::open(run.join(METRICS_FILE)).map(|file| file.try_lock_shared()) {
+        Ok(Err(TryLockError::WouldBlock)) => Err(in_use(run)),
+        _ => Ok(()),
+    }
 }
 
 /// Refuses a folder in which training would destroy something unasked.
@@ -70,65 +100,137 @@ pub fn check(recipe: &Recipe, existing: Existing) -> Result<()> {
             "which holds a run already".to_owned(),
             "carry it on with --resume, replace it with --overwrite, or choose another folder",
         ),
-        Existing::Resume if has_adapter && !has_checkpoint => refuse(
-            "which holds a finished run with no checkpoint to resume".to_owned(),
+        Existing::Resume if has_adapter && !has_checkpoint && !has_begun(run) => refuse(
+            "which holds an adapter with no checkpoint to resume".to_owned(),
             "replace it with --overwrite, or start from it with `lora.init_from` and another folder",
         ),
         _ => Ok(()),
     }
 }
 
-/// The open `metrics.jsonl`. Its lock keeps a second run out of the folder.
-pub struct Metrics {
-    path: PathBuf,
-    file: File,
+/// A run's folder, which a lock on its `metrics.jsonl` keeps other runs out of.
+pub struct Folder {
+    run: PathBuf,
+    metrics: File,
+    is_new: bool,
 }
 
-impl Metrics {
-    pub fn claim(run: &Path) -> Result<Self> {
+impl Folder {
+    pub fn claim(recipe: &Recipe, existing: Existing) -> Result<Self> {
+        let run = &recipe.train.output_dir;
+        let (path, is_new) = (run.join(METRICS_FILE), !run.exists());
         files::create_folder(run)?;
-        let path = run.join(METRICS_FILE);
-        let file = File::options().create(true).read(true).append(true).open(&path);
-        let file = file.map_err(|cause| Error::unwritable(&path, cause))?;
-        // Some network file systems have no locks; they go unguarded.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            let cause = format!("another run is training in {}", run.display());
-            return Err(Error::input(cause, "wait for it, or choose another `train.output_dir`"));
+        let metrics = File::options().create(true).read(true).append(true).open(&path);
+        let metrics = metrics.map_err(|cause| Error::unwritable(&path, cause))?;
+        match metrics.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Err(in_use(run)),
+            Err(TryLockError::Error(cause)) => {
+                tracing::warn!(
+                    "cannot lock {}, so a second run there would go unnoticed: {cause}",
+                    run.display()
+                );
+            }
         }
-        Ok(Self { path, file })
+        // Another run may have come and gone while the data was read.
+        check(recipe, existing)?;
+        Ok(Self { run: run.clone(), metrics, is_new })
     }
 
-    /// Takes the folder back to how it was after `step`; for step 0, that is empty. Other files stay.
-    pub fn rewind(&mut self, run: &Path, step: usize) -> Result<()> {
-        let paths = fs::read_dir(run).into_iter().flatten().flatten();
-        let partial = paths.filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL_FOLDER));
-        // A summary says that the run is finished. The adapter stays until there is a newer one.
-        let stale = if step == 0 { outputs(run) } else { vec![run.join(SUMMARY_FILE)] };
-        partial.map(|entry| entry.path()).chain(stale).try_for_each(|path| files::remove(&path))?;
+    /// Removes what a killed run was in the middle of.
+    pub fn sweep(&self) -> Result<()> {
+        let entries = fs::read_dir(&self.run).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL_FOLDER));
+        let partial_files = files_of(&self.run).map(|path| files::partial_file(&path));
+        folders.map(|entry| entry.path()).chain(partial_files).try_for_each(|path| files::remove(&path))
+    }
 
+    /// Takes the folder back to how it was at `progress`; at step 0, that is empty. Other files stay.
+    pub fn begin(&self, job: &Job, progress: &Progress) -> Result<()> {
+        if progress.step == 0 {
+            self.clear(job)?;
+        }
+        // A summary says that the run is finished. The adapter stays until there is a newer one.
+        files::remove(&self.run.join(SUMMARY_FILE))?;
+        // Resuming has passed over these.
+        for (_, damaged) in checkpoint::list(&self.run).iter().filter(|(step, _)| *step > progress.step) {
+            let aside = damaged.with_extension("damaged");
+            files::rename_folder(damaged, &aside)?;
+            tracing::warn!("{} is now {}, which you may delete", damaged.display(), aside.display());
+        }
+        self.rewind_metrics(progress)?;
+        bundle::write_recipe(job, &self.run)
+    }
+
+    /// A recipe stays throughout, so that the folder is still known for a run's if this is cut short.
+    fn clear(&self, job: &Job) -> Result<()> {
+        if !has_begun(&self.run) {
+            bundle::write_recipe(job, &self.run)?;
+        }
+        let mut stale = files_of(&self.run).filter(|path| !path.ends_with(bundle::RECIPE_FILE));
+        stale.try_for_each(|path| files::remove(&path))?;
+        checkpoint::list(&self.run).iter().try_for_each(|(_, checkpoint)| files::discard(checkpoint))
+    }
+
+    fn rewind_metrics(&self, progress: &Progress) -> Result<()> {
         let mut bytes = Vec::new();
-        std::io::Read::read_to_end(&mut self.file, &mut bytes)
-            .map_err(|cause| Error::unreadable(&self.path, cause))?;
-        let is_kept = |line: &&[u8]| {
-            let logged = serde_json::from_slice::<Value>(line).ok().and_then(|line| line["step"].as_u64());
-            line.ends_with(b"\n") && logged.is_some_and(|logged| logged <= step as u64)
+        (self.metrics.metadata().and_then(|file| (&self.metrics).take(file.len()).read_to_end(&mut bytes)))
+            .map_err(|cause| Error::unreadable(&self.run.join(METRICS_FILE), cause))?;
+        let is_covered = |line: Value| {
+            // The last step's evaluation goes if it is to be made again.
+            let is_void = line.get("eval_loss").is_some() && progress.evaluation.is_none();
+            line["step"]
+                .as_u64()
+                .is_some_and(|step| step.saturating_add(is_void.into()) <= progress.step as u64)
         };
+        let is_kept =
+            |line: &&[u8]| line.ends_with(b"\n") && serde_json::from_slice(line).is_ok_and(is_covered);
         let kept: usize =
             bytes.split_inclusive(|byte| *byte == b'\n').take_while(is_kept).map(<[u8]>::len).sum();
-        self.file.set_len(kept as u64).map_err(|cause| Error::unwritable(&self.path, cause))
+        if kept == bytes.len() {
+            return Ok(());
+        }
+        self.metrics.set_len(kept as u64).map_err(|cause| self.unwritable_metrics(cause))
+    }
+
+    pub fn sync_metrics(&self) -> Result<()> {
+        self.metrics.sync_all().map_err(|cause| self.unwritable_metrics(cause))
+    }
+
+    fn unwritable_metrics(&self, cause: std::io::Error) -> Error {
+        Error::unwritable(&self.run.join(METRICS_FILE), cause)
+    }
+
+    /// The summary comes last. A resumed run's adapter has the config of the one that it replaces, so the
+    /// folder holds one or the other at any moment.
+    pub fn finish(&self, job: &Job, adapter: &Adapter, summary: &Value) -> Result<()> {
+        self.sync_metrics()?;
+        bundle::write(job, adapter, &self.run)?;
+        files::write_json(&self.run.join(SUMMARY_FILE), summary)
     }
 }
 
-impl Listener for Metrics {
+impl Drop for Folder {
+    /// A run that never began leaves no folder.
+    fn drop(&mut self) {
+        if self.is_new && outputs(&self.run).is_empty() {
+            fs::remove_file(self.run.join(METRICS_FILE)).and_then(|()| fs::remove_dir(&self.run)).ok();
+        }
+        // Closing is not enough while a child process is being started, which shares the file.
+        self.metrics.unlock().ok();
+    }
+}
+
+impl Listener for &Folder {
     fn hear(&mut self, event: Event) -> Result<()> {
         let line = match event {
             Event::Logged(report) => json!(report),
             Event::Evaluated { step, evaluation } => joined(json!({ "step": step }), json!(evaluation)),
             _ => return Ok(()),
         };
-        self.file
+        (&self.metrics)
             .write_all(format!("{line}\n").as_bytes())
-            .map_err(|cause| Error::unwritable(&self.path, cause))
+            .map_err(|cause| self.unwritable_metrics(cause))
     }
 }
 

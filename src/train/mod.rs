@@ -11,6 +11,7 @@ mod loss_scale;
 mod objective;
 mod optimizer;
 mod replica;
+mod resume;
 mod schedule;
 mod start;
 pub mod team;
@@ -20,13 +21,14 @@ mod trainer;
 
 use self::checkpoint::Checkpoint;
 pub use self::events::{Event, Listener, StepReport};
+use self::folder::Folder;
 use self::objective::Objective;
 pub use self::objective::{Scorer, in_fitting_batches, objective_of, probabilities};
 pub use self::replica::{Outcome, Replica, peak_memory_bytes, train};
 use self::schedule::Schedule;
 pub use self::start::add_tokens;
 use self::team::Ranks;
-use crate::adapter::{self, Adapter};
+use crate::adapter::Adapter;
 use crate::config::{DeviceMap, Recipe, Replicas, Task};
 use crate::data::{Dataset, Loader, Tokenizer};
 use crate::error::Result;
@@ -41,7 +43,7 @@ pub enum Existing {
     Overwrite,
 }
 
-/// A run whose inputs have all been checked. No weight of the base is loaded, and nothing written.
+/// A run whose inputs have all been checked. It holds its folder; no weight of the base is loaded.
 pub struct Job {
     /// Resolved: the base is pinned, and the adapter's shape is that of `lora.init_from`.
     pub recipe: Recipe,
@@ -54,7 +56,13 @@ pub struct Job {
     reference: Option<Adapter>,
     /// One for each of this process's replicas.
     pub placements: Vec<Placement>,
+    /// Of the adapter of `lora.init_from`.
+    start_fingerprint: Option<u64>,
+    /// Of MPI's ranks, only the leader has it.
+    folder: Option<Folder>,
     resumed: Option<Checkpoint>,
+    /// Whether `--resume` found this very run finished, with no checkpoint.
+    pub is_finished: bool,
 }
 
 impl Job {
@@ -67,7 +75,10 @@ impl Job {
         recipe.check()?;
         recipe.warn_of_overridden();
         let overwrites = existing == Existing::Refuse && recipe.train.overwrite_output_dir;
-        folder::check(&recipe, if overwrites { Existing::Overwrite } else { existing })?;
+        let existing = if overwrites { Existing::Overwrite } else { existing };
+        let leads = ranks.is_none_or(|ranks| ranks.rank() == 0);
+        leads.then(|| folder::check_unclaimed(&recipe.train.output_dir)).transpose()?;
+        folder::check(&recipe, existing)?;
         Loader::check_paths(&recipe)?;
 
         let mut base = Base::open(&recipe)?;
@@ -85,6 +96,8 @@ impl Job {
         let (host, has_reference) =
             (Place::host()?, recipe.train.task == Task::Dpo && !adapter.changes_nothing()?);
         let reference = has_reference.then(|| adapter.placed(|_| &host)).transpose()?;
+        let start_fingerprint =
+            recipe.lora.init_from.as_ref().map(|_| start::fingerprint(&adapter)).transpose()?;
 
         let mut job = Self {
             recipe,
@@ -95,7 +108,10 @@ impl Job {
             objective,
             reference,
             placements: Vec::new(),
+            start_fingerprint,
+            folder: None,
             resumed: None,
+            is_finished: false,
         };
         job.placements = job.place(&adapter, ranks)?;
         job.recipe.train.data_parallel =
@@ -104,6 +120,7 @@ impl Job {
             &job.recipe,
             &job.placements.iter().flat_map(|one| &one.places).collect::<Vec<_>>(),
         );
+        job.folder = leads.then(|| Folder::claim(&job.recipe, existing)).transpose()?;
         if existing == Existing::Resume {
             job.resume(&mut adapter)?;
         }
@@ -146,19 +163,6 @@ impl Job {
                 [Ok(first)].into_iter().chain((1..count).map(|index| local(index, count))).collect()
             }
         }
-    }
-
-    fn resume(&mut self, adapter: &mut Adapter) -> Result<()> {
-        let Some(checkpoint) = Checkpoint::latest(&self.recipe.train.output_dir)? else {
-            tracing::warn!("there is no checkpoint to resume; starting afresh");
-            return Ok(());
-        };
-        checkpoint
-            .check(self, adapter::Settings::read(&checkpoint.folder)?.targets == adapter.settings.targets)?;
-        *adapter = start::load_adapter(&checkpoint.folder, &mut self.base)?;
-        tracing::info!("resuming {}", checkpoint.folder.display());
-        self.resumed = Some(checkpoint);
-        Ok(())
     }
 
     pub fn schedule(&self) -> Schedule<'_> {

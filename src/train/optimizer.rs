@@ -68,7 +68,7 @@ impl<'a> Optimizer<'a> {
                 Err(error) if error.is_out_of_memory() => Err(error
                     .at("the optimizer's state")
                     .with_hint("set `train.optim = \"paged_adamw_8bit\"`")),
-                adamw => Ok((named, adamw?, treatment)),
+                adamw => Ok((named, adamw.map_err(|error| error.at("the optimizer's state"))?, treatment)),
             }
         };
         Ok(Self { settings, groups: groups.into_iter().map(group).collect::<Result<_>>()? })

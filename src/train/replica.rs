@@ -3,19 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 use serde_json::json;
 
 use super::events::Listener;
-use super::folder::{Metrics, SUMMARY_FILE, joined};
+use super::folder::joined;
 use super::optimizer::Optimizer;
 use super::team::{GradientSums, Table, Team};
 use super::trainer::{Progress, Trainer};
-use super::{Job, bundle, checkpoint};
+use super::{Job, checkpoint, start};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::{files, threads};
+use crate::threads;
 
 /// One copy of the model and of the adapter.
 pub struct Replica<'a> {
@@ -79,25 +80,23 @@ impl Replica<'_> {
         stop: &AtomicBool,
     ) -> Result<Outcome> {
         let (job, run) = (self.job, &self.job.recipe.train.output_dir);
-        let mut metrics = team.leads().then(|| Metrics::claim(run)).transpose()?;
+        let mut folder = job.folder.as_ref().filter(|_| team.leads());
         self.agree(team)?;
+        // First, since the optimizer may need the space.
+        folder.iter().try_for_each(|folder| folder.sweep())?;
         // Another machine may not have the folder.
         let paging = if run.is_dir() { run.clone() } else { std::env::temp_dir() };
         let mut optimizer = Optimizer::new(&job.recipe, &self.adapter, &paging)?;
-        let restored = job.resumed.as_ref().map(|checkpoint| checkpoint.restore(self.model, &mut optimizer));
-        let progress = restored.transpose()?.unwrap_or_default();
+        let progress = job.restore(self.model, &mut optimizer)?;
         let sums = GradientSums::new(team, &self.adapter)?;
-        if let Some(metrics) = &mut metrics {
-            metrics.rewind(run, progress.step)?;
-            bundle::write_recipe(job, run)?;
-        }
+        folder.iter().try_for_each(|folder| folder.begin(job, &progress))?;
 
         let mut listeners: Vec<&mut dyn Listener> = Vec::new();
-        listeners.extend(metrics.as_mut().map(|metrics| metrics as &mut dyn Listener));
+        listeners.extend(folder.as_mut().map(|folder| folder as &mut dyn Listener));
         listeners.extend(listener.map(|listener| listener as &mut dyn Listener));
         let mut trainer =
             Trainer { replica: self, team, sums, optimizer, progress, method: self.method(), listeners };
-        if !trainer.run(stop)? {
+        if !trainer.run(stop, &Instant::now)? {
             return Ok(Outcome::Stopped);
         }
         let (mut progress, mut best_adapter) = (trainer.progress, None);
@@ -105,14 +104,13 @@ impl Replica<'_> {
         if let Some(best) = best.filter(|best| best.step != progress.step) {
             let folder = checkpoint::folder_of(run, best.step);
             tracing::info!("the run ends with the best adapter, that of {}", folder.display());
+            checkpoint::verify(&folder)?;
             best_adapter = Some(Box::new(Adapter::load(&folder, &job.base.architecture.modules())?));
             progress.evaluation = Some(best.evaluation);
         }
         let summary = self.summarize(team, &progress)?;
-        if team.leads() {
-            bundle::write(job, best_adapter.as_deref().unwrap_or(&self.adapter), run)?;
-            files::write_json(&run.join(SUMMARY_FILE), &summary)?;
-        }
+        let adapter = best_adapter.as_deref().unwrap_or(&self.adapter);
+        folder.iter().try_for_each(|folder| folder.finish(job, adapter, &summary))?;
         Ok(Outcome::Finished(Box::new(progress), best_adapter))
     }
 
@@ -122,16 +120,12 @@ impl Replica<'_> {
             return Ok(());
         }
         let (job, hash) = (self.job, |bytes: &[u8]| xxhash_rust::xxh3::xxh3_64(bytes));
-        let mut weights = 0;
-        for (_, parameter) in self.adapter.parameters() {
-            weights = hash(bytemuck::cast_slice(&parameter.value.to_vec()?)) ^ u64::rotate_left(weights, 1);
-        }
         let facts = [
             ("base model", self.model.fingerprint),
             ("training rows", job.train.fingerprint()),
             ("evaluation rows", job.eval.fingerprint()),
             ("[train] settings", hash(json!(job.recipe.train).to_string().as_bytes())),
-            ("starting adapter or checkpoint", weights),
+            ("starting adapter or checkpoint", start::fingerprint(&self.adapter)?),
         ];
         let all = team.gather(&facts.map(|(_, hash)| hash))?;
         for (rank, theirs) in all.iter().enumerate() {
@@ -163,6 +157,7 @@ impl Replica<'_> {
             "peak_memory_bytes": peaks.iter().map(|(_, total)| total).sum::<usize>(),
             "peak_bytes_by_device": peaks.into_iter().flat_map(|(by_device, _)| by_device).collect::<BTreeMap<_, _>>(),
             "tokens_by_rank": tokens_by_rank,
+            "data_fingerprint": checkpoint::hex(self.job.train.fingerprint()),
         });
         let best = progress.best.as_ref().map(|best| json!({ "best_step": best.step }));
         Ok(joined(joined(summary, json!(best)), json!(progress.evaluation)))

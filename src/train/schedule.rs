@@ -1,8 +1,12 @@
 //! The length of a run and its learning rates, as transformers computes them.
 
 use std::f64::consts::PI;
+use std::time::Duration;
 
 use crate::config::{Scheduler, Steps, Strategy, Train};
+
+/// The most work that a run with no `save_steps` can lose.
+const SAVE_INTERVAL: Duration = Duration::from_secs(15 * 60);
 
 pub struct Schedule<'a> {
     settings: &'a Train,
@@ -39,6 +43,17 @@ impl<'a> Schedule<'a> {
             Strategy::Epoch => self.steps_an_epoch,
         };
         step == self.steps || step.is_multiple_of(interval)
+    }
+
+    /// Whether a checkpoint is due after `step`, when the last one, or else the start, was `unsaved` ago.
+    pub fn is_save_due(&self, step: usize, unsaved: Duration) -> bool {
+        let Train { save_strategy, save_steps, .. } = *self.settings;
+        let goes_by_clock = match save_strategy {
+            Strategy::No => false,
+            Strategy::Steps => save_steps.is_none(),
+            Strategy::Epoch => true,
+        };
+        self.is_due(save_strategy, save_steps, step) || (goes_by_clock && unsaved >= SAVE_INTERVAL)
     }
 }
 

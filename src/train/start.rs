@@ -37,6 +37,13 @@ pub fn load_adapter(folder: &Path, base: &mut Base) -> Result<Adapter> {
     Ok(adapter)
 }
 
+/// A hash of an adapter's weights.
+pub(super) fn fingerprint(adapter: &Adapter) -> Result<u64> {
+    adapter.parameters().into_iter().try_fold(0, |hash: u64, (_, parameter)| {
+        Ok(xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&parameter.value.to_vec()?)) ^ hash.rotate_left(1))
+    })
+}
+
 /// A new adapter, or that of `lora.init_from`, whose shape then goes into the recipe.
 pub(super) fn starting_adapter(recipe: &mut Recipe, base: &mut Base) -> Result<Adapter> {
     let adapter = match recipe.lora.init_from.clone() {

@@ -19,6 +19,9 @@ use crate::config::Strategy;
 use crate::data::{Cursor, Order, deal, token_count};
 use crate::error::{Error, Result};
 
+/// How many rows of a step that has diverged are named.
+const NAMED_ROWS: usize = 64;
+
 /// With the adapter and the optimizer's state, all that a run carries from step to step.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Progress {
@@ -59,45 +62,80 @@ pub struct Trainer<'a> {
 
 impl Trainer<'_> {
     /// Trains to the last step, or until `stop` is set, when it saves first. Returns whether it finished.
-    pub fn run(&mut self, stop: &AtomicBool) -> Result<bool> {
+    pub fn run(&mut self, stop: &AtomicBool, clock: &dyn Fn() -> Instant) -> Result<bool> {
         let (job, schedule) = (self.replica.job, self.replica.job.schedule());
         let (settings, mut order) = (&job.recipe.train, Order::new(&job.train.examples, &job.recipe.train));
         let is_exhausted =
             |progress: &Progress| progress.best.as_ref().is_some_and(|best| best.is_exhausted(settings));
         self.start()?;
         self.tell(Event::Started { done: self.progress.step, steps: schedule.steps })?;
-        while self.progress.step < schedule.steps && !is_exhausted(&self.progress) {
+        // A resumed run whose evaluation has changed may owe one.
+        if self.progress.step > 0 && self.progress.evaluation.is_none() {
+            self.evaluate_if_due()?;
+        }
+        let (mut saved_at, mut has_surplus, mut stopping) = (clock(), true, false);
+        while !stopping && self.progress.step < schedule.steps && !is_exhausted(&self.progress) {
             let rows = order.take(&mut self.progress.cursor);
             let report = self.step(&rows)?;
             let step = report.step;
+            // Only now are the saved weights known to give a finite loss.
+            if std::mem::take(&mut has_surplus) {
+                self.prune()?;
+            }
             self.tell(Event::Stepped(&report))?;
             if schedule.is_due(Strategy::Steps, Some(settings.logging_steps), step) {
                 self.log(report)?;
             }
-            if !job.eval.examples.is_empty()
-                && schedule.is_due(settings.eval_strategy, settings.eval_steps, step)
-            {
-                self.evaluate()?;
-            }
+            self.evaluate_if_due()?;
             let ends_early = is_exhausted(&self.progress) && step < schedule.steps;
-            let stopping = self.confer(stop.load(Ordering::Relaxed))? && step < schedule.steps && !ends_early;
+            stopping = self.confer(stop.load(Ordering::Relaxed))? && step < schedule.steps && !ends_early;
             let is_best = settings.load_best_model_at_end
                 && self.progress.best.as_ref().is_some_and(|best| best.step == step);
-            let is_due = schedule.is_due(
-                settings.save_strategy,
-                Some(settings.save_steps),
-                if ends_early { schedule.steps } else { step },
-            );
-            if self.team.leads() && (stopping || is_best || is_due) {
+            let is_due =
+                schedule.is_save_due(if ends_early { schedule.steps } else { step }, clock() - saved_at);
+            let saves = stopping || is_best || is_due;
+            if self.team.leads() && (saves || ends_early || step == schedule.steps) {
+                self.check_weights(&rows)?;
+            }
+            if self.team.leads() && saves {
                 let folder = checkpoint::save(self.replica, &mut self.optimizer, &self.progress)?;
                 self.tell(Event::Saved(&folder))?;
-            }
-            if stopping {
-                return Ok(false);
+                (saved_at, has_surplus) = (clock(), true);
             }
             ends_early.then(|| self.tell(Event::StoppedEarly)).transpose()?;
         }
-        Ok(true)
+        self.prune()?;
+        Ok(!stopping)
+    }
+
+    fn prune(&self) -> Result<()> {
+        if self.team.leads() {
+            checkpoint::prune(&self.replica.job.recipe.train, &self.progress)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// An update can overflow though its loss was finite. Such weights are never written.
+    fn check_weights(&self, rows: &[usize]) -> Result<()> {
+        for (name, parameter) in self.replica.adapter.parameters() {
+            if !parameter.value.to_vec()?.iter().all(|weight| weight.is_finite()) {
+                let step = self.progress.step;
+                return Err(self.divergence(format!("after step {step}, `{name}` is not finite"), rows));
+            }
+        }
+        Ok(())
+    }
+
+    fn divergence(&self, cause: String, rows: &[usize]) -> Error {
+        let examples = &self.replica.job.train.examples;
+        let mut named: Vec<_> =
+            rows.iter().take(NAMED_ROWS).map(|row| examples[*row].location.to_string()).collect();
+        named.extend((rows.len() > NAMED_ROWS).then(|| format!("and {} more", rows.len() - NAMED_ROWS)));
+        let or_f32 =
+            self.progress.loss_scale.map_or("", |_| ", or use bf16 or f32: some models overflow f16");
+        Error::failure(format!("{cause}; the step's rows: {}", named.join(", ")))
+            .with_hint(format!("lower `train.learning_rate`{or_f32}; earlier checkpoints are intact"))
     }
 
     /// Reports the means since the last time.
@@ -112,9 +150,14 @@ impl Trainer<'_> {
         self.tell(Event::Logged(&StepReport { loss: losses.iter().sum::<f64>() / steps, metrics, ..report }))
     }
 
-    fn evaluate(&mut self) -> Result<()> {
+    fn evaluate_if_due(&mut self) -> Result<()> {
         let (job, step) = (self.replica.job, self.progress.step);
         let settings = &job.recipe.train;
+        if job.eval.examples.is_empty()
+            || !job.schedule().is_due(settings.eval_strategy, settings.eval_steps, step)
+        {
+            return Ok(());
+        }
         let evaluation = self.replica.scorer().evaluate(
             &job.eval.examples,
             settings.per_device_eval_batch_size,
@@ -194,15 +237,8 @@ impl Trainer<'_> {
         let hands = deal(examples, rows, self.team.size());
         let (loss, grad_norm, metrics) = self.gradients(step, rows, &hands[self.team.rank()])?;
         if !loss.is_finite() || !grad_norm.is_finite() {
-            let rows: Vec<_> = rows.iter().take(8).map(|row| examples[*row].location.to_string()).collect();
-            let cause = format!(
-                "step {step} has the loss {loss} and the gradient norm {grad_norm}; its rows: {}",
-                rows.join(", ")
-            );
-            let or_f32 =
-                self.progress.loss_scale.map_or("", |_| ", or use bf16 or f32: some models overflow f16");
-            let hint = format!("lower `train.learning_rate`{or_f32}; earlier checkpoints are intact");
-            return Err(Error::failure(cause).with_hint(hint));
+            let cause = format!("step {step} has the loss {loss} and the gradient norm {grad_norm}");
+            return Err(self.divergence(cause, rows));
         }
         let learning_rate = schedule.learning_rate(step - 1);
         self.optimizer.update(step, learning_rate, grad_norm, self.loss_scale())?;

@@ -3,7 +3,10 @@
 mod bad_input;
 mod commands;
 mod devices;
+mod formats;
 mod hub;
+#[cfg(unix)]
+mod interruptions;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod pages;

@@ -1,60 +1,42 @@
 //! Checkpoints, and what `--resume` and `--overwrite` do with a folder.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
 
 use crate::workspace::{ADAPTER, Workspace, assert_close};
 
 /// Shuffling, dropout and a warm-up, at a rank at which most tensors have 8-bit state.
-const DEMANDING: &str = "lora.r=64 lora.lora_dropout=0.1 train.warmup_steps=3 train.logging_steps=2 \
+pub const DEMANDING: &str = "lora.r=64 lora.lora_dropout=0.1 train.warmup_steps=3 train.logging_steps=2 \
                          data.eval_fraction=0.1 train.eval_steps=4";
 
-fn assert_same_run(workspace: &Workspace, one: &str, other: &str) {
+pub fn assert_same_bytes(workspace: &Workspace, one: &str, other: &str) {
     assert!(workspace.read(&format!("{one}/{ADAPTER}")) == workspace.read(&format!("{other}/{ADAPTER}")));
     assert_eq!(workspace.metrics(one), workspace.metrics(other));
 }
 
-/// The exit status of a run that gets `signal` after its first logged step.
-#[cfg(unix)]
-fn resume_and_signal(workspace: &Workspace, settings: &str, signal: &str) -> Option<i32> {
-    let mut command = workspace.command(&format!("train --adapter lora.toml {settings} --resume"));
-    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
-    let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
-    log.find(|line| line.as_ref().unwrap().starts_with("step ")).unwrap().unwrap();
-    let kill = format!("kill {signal} {}", child.id());
-    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-    child.wait().unwrap().code()
+/// The log of a resumed run that succeeds.
+fn resume(workspace: &Workspace, settings: &str) -> String {
+    let output =
+        workspace.command(&format!("train --adapter lora.toml --resume {settings}")).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    log
 }
 
-#[cfg(unix)]
 #[test]
-fn a_stopped_and_resumed_run_equals_an_unbroken_one() {
-    let workspace = Workspace::new();
-    let settings = format!("{DEMANDING} train.max_steps=120");
-    workspace.train(&format!("{settings} train.output_dir=unbroken"));
-    for signal in ["-INT", "-TERM"] {
-        assert_eq!(resume_and_signal(&workspace, &settings, signal), Some(130));
-        assert!(!workspace.path("run").join(ADAPTER).exists());
+fn one_command_line_starts_a_run_and_finds_it_finished() {
+    for settings in ["", "train.save_strategy=no"] {
+        let workspace = Workspace::new();
+        workspace.train("train.output_dir=unbroken");
+        assert!(resume(&workspace, settings).contains("there is no checkpoint to resume; starting afresh"));
+        assert!(!resume(&workspace, settings).contains("step 4/4"));
+        assert_same_bytes(&workspace, "run", "unbroken");
+        // As after a kill among the final files.
+        fs::remove_file(workspace.path("run/summary.json")).unwrap();
+        workspace.write("run/summary.json.partial", "{");
+        resume(&workspace, settings);
+        assert_same_bytes(&workspace, "run", "unbroken");
+        assert_eq!(workspace.json("run/summary.json")["steps"], 4);
     }
-    assert_eq!(workspace.checkpoints("run").len(), 2);
-    workspace.train(&format!("{settings} --resume"));
-    assert_same_run(&workspace, "run", "unbroken");
-}
-
-#[cfg(unix)]
-#[test]
-fn a_run_killed_before_a_checkpoint_resumes_and_an_extended_one_has_no_old_summary() {
-    let (workspace, long) = (Workspace::new(), "train.max_steps=100000 train.save_steps=100000");
-    assert_eq!(resume_and_signal(&workspace, long, "-KILL"), None);
-    assert!(workspace.refuses("train --adapter lora.toml").contains("holds a run already"));
-    workspace.train("--resume");
-    assert_eq!(
-        (workspace.metrics("run").len(), &workspace.json("run/summary.json")["steps"]),
-        (4, &4.into())
-    );
-    assert_eq!(resume_and_signal(&workspace, long, "-INT"), Some(130));
-    assert!(!workspace.path("run/summary.json").exists() && workspace.path("run").join(ADAPTER).exists());
 }
 
 #[test]
@@ -73,39 +55,125 @@ fn files_that_only_have_the_names_of_a_runs_are_not_replaced() {
 }
 
 #[test]
-fn resuming_passes_over_a_damaged_checkpoint_and_logs_each_step_once() {
+fn damage_to_any_file_that_resuming_reads_makes_it_use_the_checkpoint_before() {
     let workspace = Workspace::new();
-    let settings = format!("{DEMANDING} train.max_steps=11 train.save_steps=5");
+    let settings = format!("{DEMANDING} train.max_steps=5 train.save_steps=3");
     for run in ["run", "unbroken"] {
         workspace.train(&format!("{settings} train.output_dir={run}"));
     }
-    fs::remove_file(workspace.path("run/checkpoint-11/state.json")).unwrap();
-    let mut state = workspace.read("run/checkpoint-10/optimizer.safetensors");
-    *state.last_mut().unwrap() ^= 1;
-    workspace.write("run/checkpoint-10/optimizer.safetensors", state);
-    fs::remove_file(workspace.path("run").join(ADAPTER)).unwrap();
-    workspace.train(&format!("{settings} --resume train.gradient_checkpointing=false"));
-    assert_same_run(&workspace, "run", "unbroken");
-    // A finished run has nothing left to do.
-    workspace.train(&format!("{settings} --resume"));
-    assert_same_run(&workspace, "run", "unbroken");
+    let check = |name: &str| {
+        let log = resume(&workspace, &settings);
+        assert!(
+            log.contains("damaged checkpoint") && log.contains("resuming run/checkpoint-3"),
+            "{name}: {log}"
+        );
+        assert_same_bytes(&workspace, "run", "unbroken");
+        assert!(workspace.path("run/checkpoint-5.damaged").is_dir());
+    };
+    // Each of these leaves a file that still parses.
+    for (name, from, to) in [
+        ("state.json", "\"step\": 5", "\"step\": 4"),
+        ("state.json", "\"format_version\": ", "\"format_version\": 9"),
+        ("recipe.toml", "seed = 42", "seed = 43"),
+        ("adapter_config.json", "\"lora_alpha\": 32", "\"lora_alpha\": 33"),
+        ("checksums.json", "\": \"", "\": \"0"),
+    ] {
+        let path = format!("run/checkpoint-5/{name}");
+        workspace.write(&path, String::from_utf8(workspace.read(&path)).unwrap().replace(from, to));
+        check(name);
+    }
+    for name in [ADAPTER, "optimizer.safetensors"] {
+        let mut bytes = workspace.read(&format!("run/checkpoint-5/{name}"));
+        *bytes.last_mut().unwrap() ^= 1;
+        workspace.write(&format!("run/checkpoint-5/{name}"), bytes);
+        check(name);
+    }
+    fs::remove_file(workspace.path("run/checkpoint-5/state.json")).unwrap();
+    check("state.json");
+
+    [3, 5].iter().for_each(|step| workspace.write(&format!("run/checkpoint-{step}/checksums.json"), ""));
+    assert!(
+        workspace.refuses(&format!("train --adapter lora.toml --resume {settings}")).contains("is whole")
+    );
 }
 
 #[test]
-fn a_checkpoint_of_format_1_resumes() {
-    let workspace = Workspace::new();
-    let settings = "lora.r=48 lora.target_modules=[\"model.layers.0.mlp.up_proj\"] lora.lora_dropout=0.1 \
-                    model.compute_dtype=f32 train.max_steps=6 train.save_steps=3";
-    workspace.train(&format!("{settings} train.output_dir=unbroken"));
-    workspace.copy_fixture("checkpoints/format-1", "run/checkpoint-3");
-    workspace.train(&format!("{settings} --resume"));
-    let (resumed, unbroken) = (workspace.metrics("run"), workspace.metrics("unbroken"));
-    assert_eq!(resumed.len(), 3);
-    // The fixture may come from another kind of processor, which rounds differently.
-    for (resumed, unbroken) in resumed.iter().zip(&unbroken[3..]) {
-        assert_close(resumed["loss"].as_f64().unwrap(), unbroken["loss"].as_f64().unwrap(), 1e-4);
-        assert_eq!(resumed["tokens"], unbroken["tokens"]);
+fn a_resume_may_change_logging_saving_evaluation_the_split_the_steps_and_where_things_lie() {
+    let (workspace, exact) = (Workspace::new(), "model.compute_dtype=f32 train.lr_scheduler_type=constant");
+    workspace.train(&format!("{exact} train.max_steps=8 train.output_dir=unbroken"));
+    workspace.train(exact);
+    for (from, to) in [("llama", "moved"), ("rows.jsonl", "moved.jsonl"), ("run", "moved-run")] {
+        fs::rename(workspace.path(from), workspace.path(to)).unwrap();
     }
+    let changes = "model.name_or_path=moved data.train=moved.jsonl train.output_dir=moved-run train.max_steps=8 \
+                   train.logging_steps=4 train.save_steps=3 train.save_total_limit=2 data.eval=moved.jsonl \
+                   train.eval_steps=3 train.per_device_eval_batch_size=2 train.gradient_checkpointing=false \
+                   train.per_device_train_batch_size=2 train.gradient_accumulation_steps=2";
+    let log = resume(&workspace, &format!("{exact} {changes}"));
+    let schedule =
+        "the run now has 8 steps, not 4; after step 4, the learning rate goes from 5.00e-3 to 5.00e-3";
+    assert!(log.contains(schedule), "{log}");
+    // The short rows are joined into the same micro-batches as before.
+    assert!(
+        workspace.read(&format!("moved-run/{ADAPTER}")) == workspace.read(&format!("unbroken/{ADAPTER}"))
+    );
+    let steps: Vec<_> =
+        workspace.metrics("moved-run").iter().map(|line| line["step"].as_u64().unwrap()).collect();
+    assert_eq!((steps, workspace.checkpoints("moved-run")), (vec![1, 2, 3, 4, 6, 8, 8], vec![6, 8]));
+}
+
+#[test]
+fn any_other_change_is_refused_with_the_difference() {
+    let workspace = Workspace::new();
+    workspace.train("");
+    workspace.train("train.output_dir=unsaved train.save_strategy=no");
+    let rows = String::from_utf8(workspace.read("rows.jsonl")).unwrap();
+    workspace.write("fewer.jsonl", rows.split_once('\n').unwrap().1);
+    workspace.copy_fixture("llama", "other");
+    workspace.edit_json("other/config.json", "rms_norm_eps", 1e-3.into());
+    let refusal = |more: &str| {
+        format!("$ {more}\n{}", workspace.refuses(&format!("train --adapter lora.toml --resume {more}")))
+    };
+    let mut messages = [
+        "train.seed=1 train.optim=adamw_torch model.quant=none lora.r=8",
+        "data.train=fewer.jsonl",
+        "data.eval_fraction=0.2",
+        "data.overlong=drop",
+        "lora.target_modules=[\"q_proj\"]",
+        "lora.init_from=unsaved",
+        "model.name_or_path=other",
+        "train.output_dir=unsaved train.save_strategy=no train.max_steps=5",
+    ]
+    .map(refusal)
+    .to_vec();
+    workspace.write("rows.jsonl", rows.replacen("201", "202", 1));
+    messages.extend(["", "train.output_dir=unsaved train.save_strategy=no"].map(refusal));
+    insta::assert_snapshot!(messages.join("\n"));
+}
+
+#[test]
+fn scores_on_another_evaluation_set_or_of_a_lost_checkpoint_are_forgotten() {
+    let workspace = Workspace::new();
+    let rows = String::from_utf8(workspace.read("rows.jsonl")).unwrap();
+    workspace.write("few.jsonl", rows.lines().take(3).collect::<Vec<_>>().join("\n"));
+    // The worst is the best here, so that it comes early.
+    let best = "train.eval_steps=2 train.load_best_model_at_end=true train.greater_is_better=true data.eval=rows.jsonl";
+    let best_step = || workspace.json("run/summary.json")["best_step"].clone();
+    workspace.train(best);
+    assert_eq!(best_step(), 2);
+    for _ in 0..2 {
+        assert!(
+            resume(&workspace, &format!("{best} data.eval=few.jsonl")).contains("the evaluation has changed")
+        );
+        assert_eq!((best_step(), workspace.metrics("run").len()), (4.into(), 6));
+    }
+    let printed = workspace.run("eval --adapter lora.toml --from run --json data.eval=few.jsonl");
+    let want = serde_json::from_str::<serde_json::Value>(&printed).unwrap()["eval_loss"].as_f64().unwrap();
+    assert_close(workspace.json("run/summary.json")["eval_loss"].as_f64().unwrap(), want, 1e-6);
+
+    workspace.write(&format!("run/checkpoint-2/{ADAPTER}"), "");
+    assert!(resume(&workspace, best).contains("the best checkpoint is lost"));
+    assert_eq!(best_step(), 4);
 }
 
 #[test]
@@ -140,12 +208,6 @@ fn a_folder_is_changed_only_when_asked_and_then_only_its_run() {
     workspace.edit_json("llama/config.json", "rms_norm_eps", 1e-3.into());
     messages.push(refusal("--resume"));
     assert_eq!((workspace.read("run/checkpoint-4/state.json"), workspace.metrics("run")), before);
-    workspace.edit_json("run/checkpoint-4/state.json", "format_version", 99.into());
-    messages.push(refusal("--resume"));
-    let lock = fs::File::open(workspace.path("run/metrics.jsonl")).unwrap();
-    lock.lock().unwrap();
-    messages.push(refusal("--overwrite"));
-    lock.unlock().unwrap();
     insta::assert_snapshot!(messages.join("\n"));
 
     workspace.train("train.overwrite_output_dir=true train.max_steps=2");
@@ -154,16 +216,26 @@ fn a_folder_is_changed_only_when_asked_and_then_only_its_run() {
 }
 
 #[test]
-fn divergence_stops_the_run_and_keeps_the_last_good_checkpoint() {
+fn divergence_names_the_step_and_its_rows_and_keeps_the_last_good_checkpoint() {
     let workspace = Workspace::new();
-    let mut command = workspace.command(
-        "train --adapter lora.toml train.learning_rate=1e30 train.warmup_steps=1 train.save_steps=1",
-    );
-    let message = workspace.fails(1, &mut command);
-    assert!(
-        message.starts_with("error: step 3 has the loss NaN") && message.contains("rows.jsonl:"),
-        "{message}"
-    );
+    let diverge = |more: &str| {
+        let line = format!(
+            "train --adapter lora.toml --overwrite train.shuffle=false train.warmup_steps=1 train.save_steps=1 \
+             train.save_total_limit=1 {more}"
+        );
+        let message = workspace.fails(1, &mut workspace.command(&line));
+        assert!(!workspace.path("run").join(ADAPTER).exists());
+        message
+    };
+    let rows = |first: usize| {
+        (first..first + 4).map(|line| format!("rows.jsonl:{line}")).collect::<Vec<_>>().join(", ")
+    };
+    // The first step has the rate 0. The weights of the second are finite, but of no use.
+    let message = diverge("train.learning_rate=1e30");
+    assert!(message.starts_with("error: step 3 has the loss NaN") && message.contains(&rows(9)), "{message}");
     assert_eq!(workspace.checkpoints("run"), [1, 2]);
-    assert!(!workspace.path("run").join(ADAPTER).exists());
+    // No later loss would show that the last update has overflowed.
+    let message = diverge("train.learning_rate=1e40 train.max_steps=2");
+    assert!(message.starts_with("error: after step 2, ") && message.contains(&rows(5)), "{message}");
+    assert_eq!(workspace.checkpoints("run"), [1]);
 }

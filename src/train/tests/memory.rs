@@ -29,7 +29,7 @@ fn train(settings: &str, limit: Option<usize>, progress: Progress) -> Result<Tra
         place.settle();
         let (sums, method) = (GradientSums::new(team, &replica.adapter)?, replica.method());
         let mut trainer = Trainer { replica, team, sums, optimizer, progress, method, listeners: Vec::new() };
-        trainer.run(&AtomicBool::new(false))?;
+        trainer.run(&AtomicBool::new(false), &std::time::Instant::now)?;
         let (progress, keep) = (trainer.progress, trainer.method.keep);
         Ok(Trained { weights: weights(replica), progress, keep, peak_bytes: place.peak_bytes_in_use() })
     })

@@ -4,6 +4,7 @@ mod families;
 mod maps;
 mod memory;
 mod pages;
+mod resuming;
 mod variants;
 
 use std::sync::atomic::AtomicBool;
@@ -12,6 +13,7 @@ use serde_json::json;
 
 use super::gradients::{Share, read_all};
 use super::*;
+use crate::adapter;
 use crate::config::Layers;
 use crate::data::Batch;
 use crate::files::tensors::TensorFiles;
