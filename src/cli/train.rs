@@ -46,7 +46,8 @@ pub fn run(arguments: &RecipeArgs, existing: Existing) -> Result<ExitCode> {
 
 /// Returns the exit status.
 fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> {
-    if job.is_finished {
+    // The leader knows: another machine may not have the folder.
+    if ranks.map_or(Ok(job.is_finished), |team| team.gather(&job.is_finished).map(|all| all[0]))? {
         tracing::info!("the run in {} is finished already", job.recipe.train.output_dir.display());
         return Ok(0);
     }
