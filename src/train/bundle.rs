@@ -34,13 +34,6 @@ pub(super) fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
     files::write(&folder.join(RECIPE_FILE), job.recipe.to_toml()?)
 }
 
-/// The date that the chat template of the run in `folder` was told. Another would change its rows.
-pub(super) fn template_date(folder: &Path) -> Option<String> {
-    let mut layers = Layers::default();
-    layers.file(&folder.join(RECIPE_FILE), "").ok()?;
-    layers.resolve().ok()?.data.template_date
-}
-
 /// The adapter's config comes last, so that a folder that has one is whole.
 pub(super) fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
     write_recipe(job, folder)?;

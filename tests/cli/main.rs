@@ -4,7 +4,10 @@ mod bad_input;
 mod commands;
 mod data;
 mod devices;
+mod formats;
 mod hub;
+#[cfg(unix)]
+mod interruptions;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod pages;

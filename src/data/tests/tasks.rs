@@ -88,7 +88,7 @@ fn both_sides_keep_one_prompt_and_a_pair_goes_with_either_side() {
     let rows = [(2, 9), (9, 2), (3, 3)].map(|(a, b)| json!({ "chosen": side(a), "rejected": side(b) }));
     for overlong in ["data.overlong=truncate", "data.overlong=drop"] {
         let kept = load(&rows, &[DPO, "data.max_length=5", overlong]).train.examples;
-        assert_eq!(kept.iter().map(Example::token_count).collect::<Vec<_>>(), [8]);
+        assert_eq!(kept.iter().map(|row| row.token_count()).collect::<Vec<_>>(), [8]);
     }
 }
 
@@ -143,7 +143,8 @@ impl Classifier {
 }
 
 fn tokenizer_in(folder: &Path) -> Tokenizer {
-    Tokenizer::load(&ModelFiles::locate(folder.to_str().unwrap(), "main").unwrap(), &Default::default()).unwrap()
+    Tokenizer::load(&ModelFiles::locate(folder.to_str().unwrap(), "main").unwrap(), &Default::default())
+        .unwrap()
 }
 
 fn types_and_page(example: &Example) -> (Vec<u32>, Option<&Page>) {

@@ -174,7 +174,12 @@ fn the_estimate_of_memory_is_near_the_account() {
             let (job, place) = (replica.job, replica.model.placement.head());
             let mut row = job.train.examples.get(0);
             (row.tokens, row.labels) = (vec![5; 400], vec![5; 400]);
-            let share = Share { step: 1, examples: &crate::data::Examples::of(&[row]).unwrap(), batches: &[&[0]], scales: [1.0; 2] };
+            let share = Share {
+                step: 1,
+                examples: &crate::data::Examples::of(&[row]).unwrap(),
+                batches: &[&[0]],
+                scales: [1.0; 2],
+            };
             replica.accumulate_gradients(&share, replica.method()).unwrap();
             let work =
                 Workload { adapter: Some(&replica.adapter), tokens: 400, training: Some((job.keep(), 0)) };

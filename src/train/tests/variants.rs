@@ -44,7 +44,12 @@ fn logits(model: &Model, adapter: Option<&Adapter>, example: &Example) -> Vec<f3
     if model.architecture.labels.is_none() {
         return Generation::new(model, adapter, &example.tokens).unwrap().next_logits().unwrap();
     }
-    let batch = Batch::to_classify(&model.architecture, &crate::data::Examples::of(std::slice::from_ref(example)).unwrap(), &[0], None);
+    let batch = Batch::to_classify(
+        &model.architecture,
+        &crate::data::Examples::of(std::slice::from_ref(example)).unwrap(),
+        &[0],
+        None,
+    );
     Pass::new(model, adapter, &batch.input).unwrap().infer().unwrap().to_vec().unwrap()
 }
 
