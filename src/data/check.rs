@@ -10,6 +10,7 @@ use super::findings::{NAMED, places};
 use super::{Dataset, Examples};
 
 const MOST_BINS: usize = 8;
+const MIN_BIN_TOKENS: usize = 4;
 const BAR_WIDTH: usize = 30;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,7 +36,7 @@ impl Dataset {
     pub fn check(&self) -> Check {
         let lengths = || self.examples.entries().map(|entry| entry.tokens as usize);
         let (shortest, longest) = (lengths().min().unwrap_or(1), self.examples.longest().max(1));
-        let width = (longest - shortest + 1).div_ceil(MOST_BINS - 1).next_power_of_two();
+        let width = (longest - shortest + 1).div_ceil(MOST_BINS - 1).next_power_of_two().max(MIN_BIN_TOKENS);
         let (first, last) = ((shortest - 1) / width, (longest - 1) / width);
         let mut bins: Vec<_> =
             (first..=last).map(|at| Bin { from: at * width + 1, to: (at + 1) * width, rows: 0 }).collect();

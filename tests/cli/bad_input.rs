@@ -21,7 +21,8 @@ fn settings() {
     let messages = [
         "train.learning_rat=1e-4 lora.alpha=8 lora.max_length=9 lora.rank=2 trian.seed=1",
         "train.batch_size=2 train.micro_batch_size=2",
-        "train.packing=true",
+        "data.encoding=latin-9000",
+"data.template_date=tomorrow",
         "model.quant=nf8",
         "model.device_map=mps",
         "model.device_map={embed=\"cpu\",layers.0=\"cpu:1\"}",
@@ -90,7 +91,7 @@ fn data_files() {
     let cases: [(&[u8], &str); 18] = [
         (b"", ""),
         (b"{\"text\": \"a\"}\n\n{\"text\": \"b\"\n{\"text\": \"c\"}\n", ""),
-        (b"{\"text\": \"a\"}\n{\"text\": \"caf\xe9\"}\n", ""),
+        (b"{\"text\": \"caf\xc3\xa9\"}\n{\"text\": \"caf\xe9\"}\n", ""),
         (b"[{\"text\": \"a\"},\n {\"text\": null}]", ""),
         (b"[\"a\"]", ""),
         (b"{\"question\": \"a\", \"answer\": \"b\"}", ""),

@@ -184,7 +184,7 @@ fn what_is_ignored_or_stands_in_is_named() {
     std::fs::remove_file(workspace.path("llama/chat_template.jinja")).unwrap();
     workspace.write("other.jinja", "{% for message in messages %}{{ message.content }}[end]{% endfor %}");
     let alpaca =
-        json!([{ "instruction": "a", "output": "b" }, { "instruction": "a", "Input": "c", "output": "b" }]);
+        json!([{ "instruction": "a", "output": "b" }, { "instruction": "a", "inputs": "c", "output": "b" }]);
     let pair = json!({ "system": "a", "prompt": "b", "completion": "c" });
     let logs = [
         (&alpaca, "data.eval=rows.jsonl"),

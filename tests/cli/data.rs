@@ -79,12 +79,12 @@ fn packed_rows_train_as_they_do_apart() {
     workspace.train(&format!("{packed} data.max_length=1000"));
     workspace.assert_same_run("packed", "run");
 
-    workspace.train(&format!("{packed} data.max_length=64 train.max_steps=-1 --overwrite"));
+    workspace.train(&format!("{packed} data.max_length=80 train.max_steps=-1 --overwrite"));
     let tokens: Vec<u64> =
         workspace.metrics("packed").iter().map(|line| line["tokens"].as_u64().unwrap()).collect();
     assert_eq!(json!(tokens.last()), workspace.metrics("run")[0]["tokens"]);
     assert!(
-        tokens.len() < 14 && tokens[0] <= 64 && tokens.windows(2).all(|pair| pair[1] - pair[0] <= 64),
+        tokens.len() < 14 && tokens[0] <= 80 && tokens.windows(2).all(|pair| pair[1] - pair[0] <= 80),
         "{tokens:?}"
     );
 }

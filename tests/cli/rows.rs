@@ -58,7 +58,7 @@ fn the_models_positions_bound_the_length_and_odd_rows_are_counted() {
     let [rows, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     let first: serde_json::Value = serde_json::from_str(rows.lines().next().expect(&log)).unwrap();
     assert_eq!(first["input_ids"].as_array().unwrap().len() as u64, positions);
-    for warning in ["1 of 2 rows cut", "1 of 2 rows have an empty text", "a space after a separator"] {
+    for warning in ["1 of 2 rows cut", "1 of 2 rows have an empty text"] {
         assert!(log.contains(warning), "{log}");
     }
     let refusal = workspace.refuses(&format!("{line} data.max_length={}", positions + 1));

@@ -292,7 +292,7 @@ fn boxes_beyond_the_page_are_clamped_and_inverted_ones_are_named() {
 #[test]
 fn the_store_and_the_fingerprint_cover_what_each_task_adds() {
     let row = load(&[json!({ "text": "Tea" })], &[]).train.examples.get(0);
-    let other = load(&[json!({ "text": "Mocha" })], &[]).train.examples.get(0);
+    let other = Example { tokens: vec![1, 2], labels: vec![Example::UNTRAINED, 7], ..row.clone() };
     let class = |label, token_types: &[u32], page: Option<(&str, u16)>| Extra::Class {
         label: Some(label),
         token_types: token_types.to_vec(),
