@@ -7,6 +7,8 @@ mod data;
 mod error;
 mod export;
 mod files;
+#[cfg(test)]
+mod fuzz;
 mod kernels;
 mod model;
 mod ops;
