@@ -39,6 +39,7 @@ impl Recipe {
         let positive = |value: f64| value > 0.0 && value.is_finite();
         self.require((1..=MAX_RANK).contains(&lora.r), "lora.r", &format!("a rank from 1 to {MAX_RANK}"))?;
         self.check_variants()?;
+        self.check_drive()?;
         for (key, value) in [
             ("lora.lora_alpha", lora.lora_alpha),
             ("train.beta", train.beta),

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use toml::de::DeTable;
 use toml::{Table, Value};
 
-use super::{Recipe, pasted};
+use super::{Recipe, pasted, typed};
 use crate::error::{Error, Result, closest};
-use crate::files::{expand_home, line_at, read_text};
+use crate::files::{line_at, read_text};
 
 /// Names that other trainers give to our keys.
 const OTHER_NAMES: &[(&str, &str)] = &[
@@ -38,7 +38,7 @@ struct Setting {
     origin: String,
     value: Value,
     /// What is tried if `value` has the wrong type: a quoted number as a number, `--set`'s as text.
-    other_reading: Option<Value>,
+    other_readings: Vec<Value>,
 }
 
 /// Settings in the order given; later ones win.
@@ -49,12 +49,12 @@ impl Layers {
     /// Adds a file. A bare name that is not in the current folder is looked up in `folder`.
     pub fn file(&mut self, given: &Path, folder: &str) -> Result<()> {
         let path = find(given, folder)?;
-        let text = read_text(&path)?;
+        // A template of several lines must not depend on the system that saved it.
+        let text = read_text(&path)?.replace("\r\n", "\n").replace('\r', "\n");
         let place = |offset| format!("{}:{}", path.display(), line_at(&text, offset));
         let invalid = |error: toml::de::Error| {
-            let hint = "a recipe is TOML: text goes in quotes (single ones if it has backslashes), and a key stands once";
-            Error::input(error.message().trim_end(), hint)
-                .at(place(error.span().map_or(0, |span| span.start)))
+            let offset = error.span().map_or(0, |span| span.start);
+            typed::explain(error.message().trim_end(), &text, offset).at(place(offset))
         };
         let (spans, values) =
             (DeTable::parse(&text).map_err(invalid)?, text.parse::<Table>().map_err(invalid)?);
@@ -119,25 +119,29 @@ impl Layers {
     }
 
     fn push(&mut self, key: String, origin: String, value: Value) {
-        let other_reading = value.as_str().and_then(|text| text.trim().to_lowercase().parse().ok());
-        self.push_readings(Setting { key, origin, value, other_reading });
+        let other_readings = typed::other_readings(&value);
+        self.push_readings(Setting { key, origin, value, other_readings });
     }
 
     fn push_text(&mut self, key: String, origin: String, text: &str) {
         match text.parse() {
             Ok(Value::Datetime(_)) | Err(_) => self.push(key, origin, text.into()),
-            Ok(value) => self.push_readings(Setting { key, origin, value, other_reading: Some(text.into()) }),
+            Ok(value) => {
+                let other_readings = [vec![text.into()], typed::other_readings(&value)].concat();
+                self.push_readings(Setting { key, origin, value, other_readings });
+            }
         }
     }
 
     /// A setting under one of Python's names becomes ours here, so that it overrides ours and is overridden.
-    fn push_readings(&mut self, setting: Setting) {
+    fn push_readings(&mut self, mut setting: Setting) {
+        setting.key = setting.key.to_lowercase().replace(['-', ' '], "_");
         let Some(ours) = pasted::translate(&setting.key, &setting.value) else { return self.0.push(setting) };
         self.0.extend(ours.into_iter().map(|(key, value)| Setting {
             key: key.to_owned(),
             origin: format!("{} (as `{}`)", setting.origin, setting.key),
             value,
-            other_reading: setting.other_reading.clone(),
+            other_readings: setting.other_readings.clone(),
         }));
     }
 
@@ -166,7 +170,8 @@ impl Layers {
         for setting in winners.values() {
             let mut value = setting.typed()?.clone();
             if PATH_KEYS.contains(&setting.key.as_str()) {
-                expand_paths(&mut value);
+                typed::mend_paths(&mut value)
+                    .map_err(|error| error.at(format!("{}: `{}`", setting.origin, setting.key)))?;
             }
             insert(&mut merged, &setting.key, value);
         }
@@ -185,7 +190,7 @@ impl Setting {
             alone.try_into::<Recipe>()
         };
         let Err(error) = fits(&self.value) else { return Ok(&self.value) };
-        self.other_reading.as_ref().filter(|value| fits(value).is_ok()).ok_or_else(|| {
+        self.other_readings.iter().find(|value| fits(value).is_ok()).ok_or_else(|| {
             let expected =
                 error.message().rsplit_once("expected ").map_or(error.message(), |(_, expected)| expected);
             let expected = match expected.trim_end() {
@@ -223,14 +228,6 @@ fn variable_meant(name: &str) -> Option<String> {
     is_key.then(|| format!("PEFT_{section}__{key}"))
 }
 
-fn expand_paths(value: &mut Value) {
-    match value {
-        Value::String(path) => *path = expand_home(Path::new(path)).to_string_lossy().into_owned(),
-        Value::Array(paths) => paths.iter_mut().for_each(expand_paths),
-        _ => {}
-    }
-}
-
 fn insert(recipe: &mut Table, key: &str, value: Value) {
     let (section, name) = key.split_once('.').unwrap_or_default();
     if let Value::Table(section) = recipe.entry(section).or_insert_with(|| Table::new().into()) {
@@ -242,7 +239,7 @@ fn explain_unknown(key: &str, known: &BTreeMap<String, serde_json::Value>) -> (S
     fn bare(key: &str) -> &str {
         key.rsplit('.').next().unwrap_or(key)
     }
-    let name = bare(key).to_lowercase();
+    let name = bare(key).to_owned();
     let section = key.strip_suffix(bare(key)).unwrap_or_default();
     // Of equally good names, those in the same section come first.
     let mut keys: Vec<&str> = known.keys().map(String::as_str).collect();

@@ -5,6 +5,9 @@ mod data;
 mod devices;
 mod layers;
 mod pasted;
+#[cfg(test)]
+mod tests;
+mod typed;
 mod values;
 mod variants;
 

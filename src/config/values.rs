@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Recipe;
+use crate::error::Result;
+use crate::files::dataset::HubSplit;
+
 /// A number of steps or, below 1, a share of the run.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "f64")]
@@ -40,24 +44,71 @@ impl Serialize for Steps {
     }
 }
 
-/// Paths or globs.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(from = "OneOrMore")]
-pub struct Files(pub Vec<String>);
+pub struct Files(pub Vec<Source>);
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Source {
+    /// A path or a glob; or else the bare id of a data set on the Hub.
+    Path(String),
+    Hub(HubSplit),
+}
+
+impl Source {
+    pub fn on_hub(&self) -> Option<HubSplit> {
+        match self {
+            Self::Path(given) => HubSplit::from_bare(given),
+            Self::Hub(split) => Some(split.clone()),
+        }
+    }
+
+    pub fn path(&self) -> &str {
+        let (Self::Path(path) | Self::Hub(HubSplit { path, .. })) = self;
+        path
+    }
+}
+
+#[cfg(test)]
+impl From<std::path::PathBuf> for Files {
+    fn from(path: std::path::PathBuf) -> Self {
+        Self(vec![Source::Path(path.display().to_string())])
+    }
+}
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a file, a glob, or a list of them")]
+#[serde(
+    untagged,
+    expecting = "expected a file, a glob, a Hub data set, or a list of them; a data set's table has `path`, and may have `name`, `split` and `revision`"
+)]
 enum OneOrMore {
-    One(String),
-    More(Vec<String>),
+    // First, since serde would take a list for a table's values in their order.
+    More(Vec<Source>),
+    One(Source),
 }
 
 impl From<OneOrMore> for Files {
     fn from(given: OneOrMore) -> Self {
         match given {
-            OneOrMore::One(path) => Self(vec![path]),
-            OneOrMore::More(paths) => Self(paths),
+            OneOrMore::One(source) => Self(vec![source]),
+            OneOrMore::More(sources) => Self(sources),
         }
+    }
+}
+
+impl Recipe {
+    /// Names the configuration, the split and the commit of each Hub data set, so that the recipe repeats.
+    pub fn pin_data_sets(&mut self) -> Result<()> {
+        let places = ["data.train", "data.eval"].map(|key| (key, self.place_of(key)));
+        for (files, (key, place)) in [&mut self.data.train, &mut self.data.eval].into_iter().zip(places) {
+            for source in &mut files.0 {
+                if let Some(split) = source.on_hub() {
+                    *source = Source::Hub(split.pinned(key).map_err(|error| error.at(&place))?);
+                }
+            }
+        }
+        Ok(())
     }
 }
 

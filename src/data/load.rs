@@ -74,7 +74,7 @@ impl<'a> Loader<'a> {
     pub fn check_paths(recipe: &Recipe) -> Result<()> {
         let mut has_table = false;
         for (key, files) in [("data.train", &recipe.data.train), ("data.eval", &recipe.data.eval)] {
-            let paths = source::expand(files).map_err(|error| error.at(recipe.place_of(key)))?;
+            let paths = source::expand(files, key).map_err(|error| error.at(recipe.place_of(key)))?;
             has_table |= paths.iter().any(|path| table::separator_of(path).is_some());
         }
         if recipe.data.columns.is_some() && !has_table {
@@ -163,7 +163,7 @@ impl<'a> Loader<'a> {
     /// The rows that are kept, of which there is at least one.
     fn prepare(&self, key: &str, files: &Files) -> Result<Vec<Prepared>> {
         let mut prepared = Vec::new();
-        for path in source::expand(files).map_err(|error| error.at(self.recipe.place_of(key)))? {
+        for path in source::expand(files, key).map_err(|error| error.at(self.recipe.place_of(key)))? {
             prepared.extend(self.prepare_file(&path, |layout, row| self.prepare_row(layout, row))?);
         }
         if prepared.iter().any(|row| row.prompting.chat) {

@@ -40,9 +40,14 @@ pub struct Row {
 }
 
 /// The files that paths and globs name, a glob's in sorted order.
-pub fn expand(files: &Files) -> Result<Vec<PathBuf>> {
+pub fn expand(files: &Files, key: &str) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
-    for given in &files.0 {
+    for source in &files.0 {
+        if let Some(split) = source.on_hub() {
+            paths.extend(split.files(key)?);
+            continue;
+        }
+        let given = source.path();
         if Path::new(given).exists() {
             paths.push(given.into());
             continue;

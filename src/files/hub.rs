@@ -1,8 +1,9 @@
 //! A model's files, from a folder or from the Hub through the cache that Python's `huggingface_hub` keeps.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use super::repository::{Repository, is_offline};
+use super::http::is_offline;
+use super::repository::{MODEL, Repository, is_hub_id, stays_inside};
 use crate::error::{Error, Result};
 
 /// Every model has it, so it is the file by which a revision is resolved.
@@ -30,7 +31,7 @@ impl ModelFiles {
                 "give a folder that holds config.json, or an id such as `owner/name`",
             ));
         }
-        let repository = Repository::new(name_or_path);
+        let repository = Repository::new(MODEL, name_or_path);
         let cached = || {
             repository.commit_of(revision).filter(|commit| repository.snapshot(commit).join(CONFIG).exists())
         };
@@ -100,14 +101,4 @@ impl ModelFiles {
 fn lacks(model: &str, name: &str) -> Error {
     let hint = "a model needs config.json, tokenizer.json or vocab.txt, and weights in safetensors or pytorch_model.bin";
     Error::input(format!("the model {model} has no {name}"), hint)
-}
-
-fn stays_inside(name: &str) -> bool {
-    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
-}
-
-fn is_hub_id(name: &str) -> bool {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    let valid = |part: &str| !part.is_empty() && !part.starts_with(['.', '-']) && part.chars().all(allowed);
-    name.splitn(2, '/').all(valid)
 }

@@ -1,9 +1,13 @@
 //! Reading and writing files: text, tensors and the Hub's cache.
 
+pub mod dataset;
+mod http;
 pub mod hub;
 mod repository;
+mod splits;
 pub mod tensors;
 mod torch;
+mod transfer;
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};

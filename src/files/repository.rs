@@ -1,95 +1,74 @@
-//! Downloads from the Hub into the cache, with the requests, layout and locks of `huggingface_hub`.
+//! A model or a data set in the cache, with the requests, layout and locks of `huggingface_hub`.
 
+use std::fmt::{self, Display};
 use std::fs::{self, File};
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
-use std::time::Duration;
-use std::{env, thread};
 
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use ureq::{AgentBuilder, RedirectAuthHeaders, Request, Response};
+use serde_json::{Value, json};
+use ureq::Response;
 
+use super::http::{self, Refusal, escaped};
 use super::hub::CONFIG;
-use super::{create_folder, expand_home, write};
+use super::transfer::{Fault, Remote, is_hash};
+use super::{create_folder, read_json, write};
 use crate::error::{Error, Result};
 
-/// A transfer is given up after this many attempts in a row that brought nothing.
-const ATTEMPTS: u32 = 4;
+/// What messages call the answer of the Hub's API.
+const LISTING: &str = "the list of files";
 
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
+pub fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
-fn path_variable(name: &str) -> Option<PathBuf> {
-    Some(expand_home(Path::new(&variable(name)?)))
+pub fn is_hub_id(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let valid = |part: &str| !part.is_empty() && !part.starts_with(['.', '-']) && part.chars().all(allowed);
+    name.splitn(2, '/').all(valid)
 }
 
-fn hf_home() -> PathBuf {
-    let caches = || {
-        path_variable("XDG_CACHE_HOME").unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"))
-    };
-    path_variable("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
+/// The words in which models and data sets differ.
+pub struct Kind {
+    noun: &'static str,
+    /// In the cache and in the API.
+    plural: &'static str,
+    /// Before the id in a URL.
+    prefix: &'static str,
+    /// What a name would be if it were on this machine.
+    local: &'static str,
+    revision_key: &'static str,
 }
 
-fn token() -> Option<String> {
-    let stored =
-        || fs::read_to_string(path_variable("HF_TOKEN_PATH").unwrap_or_else(|| hf_home().join("token"))).ok();
-    // The HTTP client would quote a malformed header, token and all, in its error.
-    let token: String =
-        variable("HF_TOKEN").or_else(stored)?.chars().filter(char::is_ascii_graphic).collect();
-    Some(token).filter(|token| !token.is_empty())
-}
-
-pub fn is_offline() -> bool {
-    variable("HF_HUB_OFFLINE").is_some_and(|on| ["1", "true", "yes", "on"].contains(&&*on.to_lowercase()))
-}
-
-fn is_hash(text: &str) -> bool {
-    text.len() >= 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-fn request(method: &str, url: &str, redirects: u32) -> Request {
-    let host = url.split(['/', ':']).nth(3).unwrap_or_default();
-    let exempt = variable("NO_PROXY").or_else(|| variable("no_proxy")).unwrap_or_default();
-    let is_direct =
-        exempt.split(',').map(str::trim).any(|end| end == "*" || (!end.is_empty() && host.ends_with(end)));
-    let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(30);
-    let agent = AgentBuilder::new()
-        .user_agent(concat!("peft-rs/", env!("CARGO_PKG_VERSION")))
-        .try_proxy_from_env(!is_direct)
-        .timeout_connect(Duration::from_secs(10))
-        .timeout_read(Duration::from_secs(patience))
-        .redirects(redirects)
-        // The token must not follow a redirect to the storage host.
-        .redirect_auth_headers(RedirectAuthHeaders::SameHost);
-    let request = agent.build().request(method, url).set("Accept-Encoding", "identity");
-    token()
-        .into_iter()
-        .fold(request, |request, token| request.set("Authorization", &format!("Bearer {token}")))
-}
-
-/// A file on the Hub.
-struct Remote {
-    url: String,
-    commit: String,
-    etag: String,
-    size: u64,
-}
+pub const MODEL: Kind =
+    Kind { noun: "model", plural: "models", prefix: "", local: "folder", revision_key: "model.revision" };
+pub const DATA_SET: Kind = Kind {
+    noun: "data set",
+    plural: "datasets",
+    prefix: "datasets/",
+    local: "file",
+    revision_key: "revision",
+};
 
 pub struct Repository {
     pub id: String,
+    kind: Kind,
     cache: PathBuf,
     folder_name: String,
     /// Why the Hub cannot be asked, once that is known.
     unreachable: OnceLock<Error>,
 }
 
+impl Display for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the {} {}", self.kind.noun, self.id)
+    }
+}
+
 impl Repository {
-    pub fn new(id: &str) -> Self {
-        let cache = path_variable("HF_HUB_CACHE").unwrap_or_else(|| hf_home().join("hub"));
-        let folder_name = format!("models--{}", id.replace('/', "--"));
-        Self { id: id.to_owned(), cache, folder_name, unreachable: OnceLock::new() }
+    pub fn new(kind: Kind, id: &str) -> Self {
+        let folder_name = format!("{}--{}", kind.plural, id.replace('/', "--"));
+        Self { id: id.to_owned(), kind, cache: http::cache(), folder_name, unreachable: OnceLock::new() }
     }
 
     fn part(&self, name: &str) -> PathBuf {
@@ -101,6 +80,10 @@ impl Repository {
         if is_hash(revision) { Some(revision.to_owned()) } else { noted() }
     }
 
+    fn note(&self, revision: &str, commit: &str) -> Result<()> {
+        if is_hash(revision) { Ok(()) } else { write_anywhere(&self.part("refs").join(revision), commit) }
+    }
+
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.part("snapshots").join(commit)
     }
@@ -109,168 +92,174 @@ impl Repository {
         self.unreachable.get().is_some()
     }
 
-    /// Brings a file into its snapshot, if the model has it.
+    /// A revision's commit, and what the API says of its files and its card. That is kept, for use offline.
+    pub fn listing(&self, revision: &str) -> Result<(String, Value)> {
+        let path = |commit: &str| self.part(".listings").join(commit).with_extension("json");
+        let cached = |commit: String| Some((read_json(&path(&commit)).ok()?, commit));
+        if let Some((listing, commit)) = self.commit_of(revision).and_then(cached) {
+            return Ok((commit, listing));
+        }
+        let url = format!(
+            "{}/api/{}/{}/revision/{}",
+            http::endpoint(),
+            self.kind.plural,
+            self.id,
+            escaped(revision)
+        );
+        let response = self.ask("GET", url, revision, LISTING)?.ok_or_else(|| self.stranger(LISTING))?;
+        let answer: Value =
+            serde_json::from_reader(io::BufReader::new(response.into_reader())).map_err(|cause| {
+                self.failure(LISTING, cause).with_hint("try again; check HF_ENDPOINT and the proxy")
+            })?;
+        let commit = answer["sha"].as_str().filter(|sha| is_hash(sha) && answer["siblings"].is_array());
+        let commit = commit.ok_or_else(|| self.stranger(LISTING))?;
+        let listing = json!({ "siblings": answer["siblings"], "cardData": answer["cardData"] });
+        create_folder(&self.part("snapshots"))?;
+        // The ranks of one run ask at the same time.
+        let _lock = self.lock(commit)?;
+        write_anywhere(&path(commit), &listing.to_string())?;
+        self.note(revision, commit)?;
+        Ok((commit.to_owned(), listing))
+    }
+
+    /// Brings a file into its snapshot, if the Hub has it.
     pub fn download(&self, revision: &str, name: &str) -> Result<()> {
         let absence = self.part(".no_exist").join(revision).join(name);
         if absence.exists() {
             return Ok(());
         }
-        let Some(remote) = self.look_up(revision, name)? else {
+        let Some(response) = self.ask("HEAD", self.url(revision, name), revision, name)? else {
             // Only a shortcut for next time, and only true of a commit.
             if is_hash(revision) {
                 write_anywhere(&absence, "").ok();
             }
             return Ok(());
         };
+        let remote = Remote::described_by(&response).ok_or_else(|| self.stranger(name))?;
         let (blob, link) = (self.part("blobs").join(&remote.etag), self.snapshot(&remote.commit).join(name));
-        let locks = self.cache.join(".locks").join(&self.folder_name);
-        [&locks, &self.part("blobs"), link.parent().unwrap_or(&link)]
-            .into_iter()
-            .try_for_each(create_folder)?;
-        let lock = locks.join(format!("{}.lock", remote.etag));
-        let lock = File::create(&lock).map_err(|cause| Error::unwritable(&lock, cause))?;
-        // Some network file systems have no locks; the size is checked all the same.
-        lock.lock().ok();
+        [&self.part("blobs"), link.parent().unwrap_or(&link)].into_iter().try_for_each(create_folder)?;
+        let _lock = self.lock(&remote.etag)?;
         if !link.exists() {
             if !blob.exists() {
                 self.transfer(&remote, name, &blob)?;
             }
             link_blob(&blob, &link, name).map_err(|cause| Error::unwritable(&link, cause))?;
         }
-        if is_hash(revision) {
-            Ok(())
-        } else {
-            write_anywhere(&self.part("refs").join(revision), &remote.commit)
-        }
+        self.note(revision, &remote.commit)
     }
 
-    fn look_up(&self, revision: &str, name: &str) -> Result<Option<Remote>> {
-        if is_offline() {
+    fn lock(&self, name: &str) -> Result<File> {
+        let locks = self.cache.join(".locks").join(&self.folder_name);
+        create_folder(&locks)?;
+        let path = locks.join(format!("{name}.lock"));
+        let lock = File::create(&path).map_err(|cause| Error::unwritable(&path, cause))?;
+        // Some network file systems have no locks; what comes is checked all the same.
+        lock.lock().ok();
+        Ok(lock)
+    }
+
+    fn url(&self, revision: &str, name: &str) -> String {
+        let name = name.split('/').map(escaped).collect::<Vec<_>>().join("/");
+        format!("{}/{}{}/resolve/{}/{name}", http::endpoint(), self.kind.prefix, self.id, escaped(revision))
+    }
+
+    /// `None` if the file `name` is all that is missing.
+    fn ask(&self, method: &str, mut url: String, revision: &str, name: &str) -> Result<Option<Response>> {
+        if http::is_offline() {
+            let Kind { noun, local, .. } = self.kind;
             let cause = format!(
                 "{name} of {} is not in {}, and HF_HUB_OFFLINE is set",
                 self.id,
                 self.cache.display()
             );
-            let error =
-                Error::input(cause, "unset HF_HUB_OFFLINE to download it, or give the model's folder");
-            return Err(self.unreachable.get_or_init(|| error).clone());
+            let hint = format!("unset HF_HUB_OFFLINE to download it, or give the {noun}'s {local}");
+            self.unreachable.get_or_init(|| Error::input(cause, hint));
         }
         if let Some(error) = self.unreachable.get() {
             return Err(error.clone());
         }
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
-        let endpoint = endpoint.trim_end_matches('/');
-        let url = format!("{endpoint}/{}/resolve/{}/{name}", self.id, revision.replace('/', "%2F"));
-        let origin = endpoint.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
-        let mut next = url.clone();
+        let origin = url.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
         // Redirects within the Hub are followed. One to the storage host has the headers that we need.
         for _ in 0..8 {
-            let response = match request("HEAD", &next, 0).call() {
+            let response = match http::send(&http::request(method, &url, 0)) {
                 Ok(response) => response,
-                Err(error) => return self.explain(error, revision, name).map_or(Ok(None), Err),
+                Err(refusal) if is_absence(&refusal, name) => return Ok(None),
+                Err(refusal) => return Err(self.explain(&refusal, revision, name)),
             };
-            match response.header("location").filter(|location| location.starts_with('/')) {
-                Some(path) => next = format!("{origin}{path}"),
-                None => match Remote::described_by(&response, url) {
-                    Some(remote) => return Ok(Some(remote)),
-                    None => break,
-                },
+            let location = response.header("location").map(|to| to.strip_prefix(&origin).unwrap_or(to));
+            match location.filter(|path| path.starts_with('/') && !response.has("x-linked-size")) {
+                Some(path) => url = format!("{origin}{path}"),
+                None => return Ok(Some(response)),
             }
         }
-        Err(self
-            .failure(name, "the server does not answer as the Hub does")
-            .with_hint("check HF_ENDPOINT and the proxy"))
+        Err(self.stranger(name))
     }
 
-    /// Resumes what an earlier attempt left, and renames it to `blob` only when it is whole.
     fn transfer(&self, remote: &Remote, name: &str, blob: &Path) -> Result<()> {
-        let partial = blob.with_added_extension("incomplete");
-        let unwritable = |cause| Error::unwritable(&partial, cause);
-        let mut file = File::options().create(true).append(true).open(&partial).map_err(unwritable)?;
-        let mut bar = ProgressBar::hidden();
-        if remote.size > 20_000_000 {
-            tracing::info!("downloading {name} of {} ({})", self.id, HumanBytes(remote.size));
-            let style = ProgressStyle::with_template("{wide_bar} {bytes}  {bytes_per_sec}  {eta} left");
-            bar = ProgressBar::new(remote.size).with_style(style.map_err(Error::failure)?);
-        }
-        let (mut failures, mut most) = (0, 0);
-        loop {
-            let result = remote.append_to(&mut file, &bar);
-            let len = file.metadata().map_err(unwritable)?.len();
-            if len == remote.size {
-                bar.finish_and_clear();
-                return file.sync_all().and_then(|()| fs::rename(&partial, blob)).map_err(unwritable);
-            }
-            (failures, most) = (if len > most { 1 } else { failures + 1 }, most.max(len));
-            if failures == ATTEMPTS {
-                let cause =
-                    result.err().map_or("the server sent too little".to_owned(), |error| error.to_string());
-                let hint =
-                    format!("check the network and the space in {}; what came is kept", self.cache.display());
-                return Err(self.failure(name, cause).with_hint(hint));
-            }
-            thread::sleep(Duration::from_millis(100 << (2 * (failures - 1))));
-        }
+        // By its commit, since a branch may move on meanwhile.
+        let (url, title) = (self.url(&remote.commit, name), format!("{name} of {}", self.id));
+        remote.fetch(&url, &title, blob).map_err(|fault| match fault {
+            Fault::Refused(refusal) => self.explain(&refusal, &remote.commit, name),
+            Fault::Broken(cause) => self
+                .failure(name, cause)
+                .with_hint("check the network and the proxy, and run the command again"),
+            Fault::Disk(cause) => Error::unwritable(blob, cause),
+        })
     }
 
-    fn failure(&self, name: &str, cause: impl std::fmt::Display) -> Error {
+    fn failure(&self, name: &str, cause: impl Display) -> Error {
         Error::failure(format!("cannot download {name} of {}: {cause}", self.id))
     }
 
-    /// `None` if the model merely lacks the file.
-    fn explain(&self, error: ureq::Error, revision: &str, name: &str) -> Option<Error> {
-        let (id, failure) = (&self.id, self.failure(name, &error));
-        let ureq::Error::Status(status, response) = error else {
-            let hint = "check the network, the proxy and HF_ENDPOINT; if a folder was meant, check its path";
-            return Some(self.unreachable.get_or_init(|| failure.with_hint(hint)).clone());
-        };
-        Some(match (status, response.header("x-error-code")) {
-            (_, Some("GatedRepo")) => Error::input(
-                format!("the model {id} is gated"),
-                format!("accept its terms at https://huggingface.co/{id}, and set HF_TOKEN to your token"),
-            ),
-            (_, Some("RevisionNotFound")) => {
-                Error::input(format!("the model {id} has no revision `{revision}`"), "check `model.revision`")
+    fn stranger(&self, name: &str) -> Error {
+        self.failure(name, "the server does not answer as the Hub does")
+            .with_hint("check HF_ENDPOINT and the proxy")
+    }
+
+    fn explain(&self, refusal: &Refusal, revision: &str, name: &str) -> Error {
+        let (id, failure) = (&self.id, self.failure(name, &refusal.cause));
+        let Kind { noun, prefix, local, revision_key, .. } = self.kind;
+        match (refusal.status, refusal.code.as_deref()) {
+            (None, _) => {
+                let hint = format!(
+                    "check the network, the proxy and HF_ENDPOINT; if a {local} was meant, check its path"
+                );
+                self.unreachable.get_or_init(|| failure.with_hint(hint)).clone()
             }
-            (404, code) if name != CONFIG || code == Some("EntryNotFound") => return None,
-            (401 | 403 | 404, _) => Error::input(
-                format!("`{id}` is not a folder, and the Hub refuses its {name} (status {status})"),
-                "check the spelling; for a private model, set HF_TOKEN",
+            (_, Some("GatedRepo")) => Error::input(
+                format!("{self} is gated"),
+                format!(
+                    "accept its terms at https://huggingface.co/{prefix}{id}, and set HF_TOKEN to your token"
+                ),
             ),
-            (429, _) => {
-                failure.with_hint("the Hub limits the rate of requests: wait a few minutes, or set HF_TOKEN")
+            (_, Some("RevisionNotFound")) => Error::input(
+                format!("{self} has no revision `{revision}`"),
+                format!("check `{revision_key}`"),
+            ),
+            (Some(status @ (401 | 403 | 404)), _) => Error::input(
+                format!(
+                    "`{id}` is not a {local}, and the Hub refuses {name} of such a {noun} (status {status})"
+                ),
+                format!("check the spelling; for a private {noun}, set HF_TOKEN"),
+            ),
+            (Some(429), _) => {
+                let wait = refusal.wait.map_or("a few minutes".to_owned(), |seconds| format!("{seconds} s"));
+                failure
+                    .with_hint(format!("the Hub limits the rate of requests: wait {wait}, or set HF_TOKEN"))
             }
             _ => failure.with_hint("try again later"),
-        })
+        }
     }
 }
 
-impl Remote {
-    fn described_by(response: &Response, url: String) -> Option<Self> {
-        let either = |linked, plain| response.header(linked).or(response.header(plain));
-        let etag = either("x-linked-etag", "etag")?.trim_start_matches("W/").trim_matches('"');
-        // Both become names of files.
-        let is_name =
-            !etag.is_empty() && etag.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-        let commit = response.header("x-repo-commit").filter(|commit| is_hash(commit) && is_name)?;
-        let size = either("x-linked-size", "content-length")?.parse().ok()?;
-        Some(Self { url, commit: commit.to_owned(), etag: etag.to_owned(), size })
-    }
-
-    fn append_to(&self, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
-        let mut start = Some(file.metadata()?.len()).filter(|len| *len < self.size).unwrap_or(0);
-        let mut request = request("GET", &self.url, 8);
-        if start > 0 {
-            request = request.set("Range", &format!("bytes={start}-"));
+/// Mirrors give no code, so a bare 404 is of the file, unless it is one that every repository has.
+fn is_absence(refusal: &Refusal, name: &str) -> bool {
+    refusal.status == Some(404)
+        && match refusal.code.as_deref() {
+            Some("EntryNotFound") => true,
+            Some("GatedRepo" | "RevisionNotFound" | "RepoNotFound") => false,
+            _ => ![CONFIG, LISTING].contains(&name),
         }
-        let response = request.call().map_err(io::Error::other)?;
-        if response.status() != 206 {
-            start = 0;
-        }
-        file.set_len(start)?;
-        bar.set_position(start);
-        io::copy(&mut bar.wrap_read(response.into_reader().take(self.size - start)), file).map(drop)
-    }
 }
 
 fn write_anywhere(path: &Path, contents: &str) -> Result<()> {

@@ -13,13 +13,23 @@ use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use super::{damaged, torch, write_with};
 use crate::error::{Error, Result};
 
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Room for 100,000 tensors. The format allows 100 MB, which would take gigabytes to parse.
+const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 pub(super) struct Stored {
     pub info: TensorInfo,
     /// In elements, of a tensor that does not lie row by row. Weights that came from TensorFlow lie transposed.
     pub strides: Option<Vec<usize>>,
+}
+
+impl Stored {
+    /// A stride of 0, or an empty axis, lets a few bytes describe a tensor of any shape.
+    fn fits_in(&self, file_bytes: u64) -> bool {
+        let most = if self.info.shape.contains(&0) { u32::MAX.into() } else { file_bytes.saturating_mul(2) };
+        let elements =
+            self.info.shape.iter().try_fold(1_u64, |all, size| all.checked_mul(*size.max(&1) as u64));
+        elements.is_some_and(|elements| elements <= most)
+    }
 }
 
 struct Shard {
@@ -35,6 +45,10 @@ impl Shard {
             true => (0, torch::index(&file).map_err(|cause| damaged(path, cause))?),
             false => Self::read_header(path, &file)?,
         };
+        let size = file.metadata().map_err(|cause| Error::unreadable(path, cause))?.len();
+        if let Some((name, _)) = tensors.iter().find(|(_, stored)| !stored.fits_in(size)) {
+            return Err(damaged(path, format!("the shape of `{name}` is larger than the file")));
+        }
         Ok((Self { path: path.to_owned(), file: Mutex::new(file), data_start }, tensors))
     }
 
@@ -44,8 +58,15 @@ impl Shard {
         let mut length = [0; 8];
         file.read_exact(&mut length).map_err(|cause| damaged(path, cause))?;
         let length = u64::from_le_bytes(length);
-        if length > MAX_HEADER_BYTES.min(size) {
+        if length > size {
             return Err(damaged(path, "this is not a safetensors file (a Git LFS pointer, perhaps)"));
+        }
+        if length > MAX_HEADER_BYTES {
+            let cause = format!(
+                "{}: its header has {length} bytes, and the limit is {MAX_HEADER_BYTES}",
+                path.display()
+            );
+            return Err(Error::input(cause, "get the file again, or save the tensors in more shards"));
         }
         let mut header = vec![0; length as usize];
         file.read_exact(&mut header).map_err(|cause| damaged(path, cause))?;
@@ -231,6 +252,7 @@ pub fn write(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz::fuzz;
     use crate::testing::{assert_close, fixture};
 
     const FORMATS: [&str; 3] = ["zip", "legacy", "python2"];
@@ -270,5 +292,68 @@ mod tests {
                 );
             }
         }
+    }
+
+    /// Opens a file of these contents, and reads each of its tensors.
+    fn opened(name: &str, contents: &[u8]) -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(name), contents).unwrap();
+        let file = TensorFiles::open(&[folder.path().join(name)])?;
+        let mut errors = file.names().filter_map(|name| file.read(name).err());
+        errors.find(|error| !error.cause().contains("is stored as")).map_or(Ok(()), Err)
+    }
+
+    fn safetensors(header: &[u8], data: usize) -> Vec<u8> {
+        [&(header.len() as u64).to_le_bytes(), header, &vec![0; data]].concat()
+    }
+
+    #[track_caller]
+    fn assert_refused(name: &str, contents: &[u8], cause: &str) {
+        let error = opened(name, contents).unwrap_err();
+        assert!(error.is_bad_input() && error.cause().contains(cause), "{error}");
+    }
+
+    #[test]
+    fn a_header_has_a_limit() {
+        let mut header = b"{}".to_vec();
+        header.resize(MAX_HEADER_BYTES as usize, b' ');
+        opened("a.safetensors", &safetensors(&header, 0)).unwrap();
+        header.push(b' ');
+        assert_refused("a.safetensors", &safetensors(&header, 0), "the limit is 16777216");
+    }
+
+    #[test]
+    fn a_few_bytes_cannot_ask_for_much_memory() {
+        let empty = br#"{"a":{"dtype":"F32","shape":[0,4294967296,4294967296],"data_offsets":[0,0]}}"#;
+        assert_refused("a.safetensors", &safetensors(empty, 0), "larger than the file");
+        let pickle = |codes: &[u8]| [torch::LEGACY_MAGIC, b"N.N.", codes, b".]."].concat();
+        assert_refused("a.bin", &pickle(b"X\xff\xff\xff\xff"), "too long");
+        // A pair of pairs of pairs, and so on, each built from the one before.
+        assert_refused("a.bin", &pickle(&[b"N", &b"q\0h\0\x86".repeat(30)[..]].concat()), "too large");
+        assert_refused("a.bin", &pickle(&[b"N", &[0x85; 100_000][..]].concat()), "too deeply");
+        // One number, a billion times over by a stride of 0.
+        let repeated =
+            b"}U\x01actorch._utils\n_rebuild_tensor_v2\n((U\x01sctorch\nFloatStorage\nU\x010U\x03cpuK\x01tQ\
+                         K\0J\0\0\0\x40\x85K\0\x85tRs.]U\x010a.\x01\0\0\0\0\0\0\0\0\0\0\0";
+        assert_refused("a.bin", &pickle(repeated), "larger than the file");
+    }
+
+    fn check_outcome(outcome: Result<()>) {
+        assert!(outcome.as_ref().err().is_none_or(Error::is_bad_input), "{outcome:?}");
+    }
+
+    #[test]
+    fn fuzzed_safetensors_are_read_or_refused() {
+        let header = br#"{"__metadata__":{"format":"pt"},"a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},
+            "b":{"dtype":"BF16","shape":[4],"data_offsets":[24,32]},"c":{"dtype":"F16","shape":[0,2,2],"data_offsets":[32,32]}}"#;
+        opened("a.safetensors", &safetensors(header, 32)).unwrap();
+        fuzz(&[header], |header| check_outcome(opened("a.safetensors", &safetensors(header, 32))));
+        fuzz(&[&safetensors(header, 32)], |file| check_outcome(opened("a.safetensors", file)));
+    }
+
+    #[test]
+    fn fuzzed_pytorch_files_are_read_or_refused() {
+        let files = FORMATS.map(|format| std::fs::read(fixture(&format!("pickled/{format}.bin"))).unwrap());
+        fuzz(&files.each_ref().map(Vec::as_slice), |file| check_outcome(opened("a.bin", file)));
     }
 }

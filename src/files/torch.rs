@@ -12,7 +12,13 @@ use super::tensors::Stored;
 type Parsed<T> = Result<T, Box<dyn std::error::Error>>;
 
 /// How files began before PyTorch 1.6: a pickle of one long number.
-const LEGACY_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.";
+pub(super) const LEGACY_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.";
+
+/// Limits that no file of weights comes near. A pickle can double its size, or deepen, with a few bytes.
+const MAX_TEXT_BYTES: u32 = 1 << 20;
+const MAX_DEPTH: usize = 64;
+/// Of the results of all its operations together: enough for some 10,000 tensors.
+const MAX_BUILT_BYTES: usize = 256 << 20;
 
 /// A tensor as a view of a storage, in elements.
 struct View {
@@ -92,12 +98,15 @@ fn bytes<const N: usize>(reader: &mut impl Read) -> Parsed<[u8; N]> {
 /// candle's parser, with the two habits of Python 2 that it lacks: strings of bytes, and an `OrderedDict`
 /// that gets its items as an argument.
 fn unpickle(reader: &mut impl BufRead) -> Parsed<Object> {
-    let (mut stack, mut items) = (Stack::empty(), Vec::new());
+    let (mut stack, mut items, mut built) = (Stack::empty(), Vec::new(), 0);
     loop {
         let [code] = bytes(reader)?;
         let operation = match (code, stack.stack()) {
             (b'U', _) => vec![b'X', bytes::<1>(reader)?[0], 0, 0, 0],
-            (b'T', _) => vec![b'X'],
+            (b'T' | b'X', _) => match bytes(reader)? {
+                len if u32::from_le_bytes(len) < MAX_TEXT_BYTES => [&b"X"[..], &len].concat(),
+                _ => return Err("it holds a text that is too long".into()),
+            },
             // candle would shift a longer number out of its 64 bits.
             (0x8a, _) => match bytes(reader)? {
                 [len @ ..=8] => vec![code, len],
@@ -114,13 +123,43 @@ fn unpickle(reader: &mut impl BufRead) -> Parsed<Object> {
         // Without its backtrace, candle's error is one line.
         let first_line =
             |cause: candle_core::Error| cause.to_string().lines().next().unwrap_or_default().to_owned();
-        if stack.read(&mut operation.as_slice().chain(&mut *reader)).map_err(first_line)? {
+        if stack
+            .read(&mut operation.as_slice().chain(reader.take(MAX_TEXT_BYTES.into())))
+            .map_err(first_line)?
+        {
             return Ok(match stack.finalize().map_err(first_line)? {
                 Object::Dict(set) => Object::Dict([items, set].concat()),
                 other => other,
             });
         }
+        built += stack
+            .stack()
+            .last()
+            .map_or(Some(0), |top| memory_of(top, MAX_DEPTH))
+            .ok_or("it is nested too deeply")?;
+        if built > MAX_BUILT_BYTES {
+            return Err("its description of the tensors is too large".into());
+        }
     }
+}
+
+/// In bytes. `None` if it is deeper than `depth`.
+fn memory_of(object: &Object, depth: usize) -> Option<usize> {
+    let inner = |object| memory_of(object, depth.checked_sub(1)?);
+    let held = match object {
+        Object::Unicode(text) => text.len(),
+        Object::Class { module_name, class_name } => module_name.len() + class_name.len(),
+        Object::Tuple(items) | Object::List(items) => items.iter().map(inner).sum::<Option<_>>()?,
+        Object::Dict(items) => {
+            items.iter().flat_map(|(key, value)| [key, value]).map(inner).sum::<Option<_>>()?
+        }
+        Object::Reduce { callable, args } | Object::Build { callable, args } => {
+            inner(callable)? + inner(args)?
+        }
+        Object::PersistentLoad(id) => inner(id)?,
+        _ => 0,
+    };
+    Some(size_of::<Object>() + held)
 }
 
 fn listed_items(arguments: &[Object]) -> Vec<(Object, Object)> {

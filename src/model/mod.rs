@@ -8,6 +8,8 @@ pub mod devices;
 mod embedding;
 mod family;
 mod footprint;
+#[cfg(test)]
+mod fuzzed;
 mod generate;
 mod growth;
 mod head;

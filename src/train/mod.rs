@@ -69,6 +69,7 @@ impl Job {
         let overwrites = existing == Existing::Refuse && recipe.train.overwrite_output_dir;
         folder::check(&recipe, if overwrites { Existing::Overwrite } else { existing })?;
         Loader::check_paths(&recipe)?;
+        recipe.pin_data_sets()?;
 
         let mut base = Base::open(&recipe)?;
         base.check_task(&recipe)?;

@@ -1,81 +1,40 @@
-//! Downloads, against a server on the loopback address that answers as the Hub does.
+//! Downloads: the cache, bad connections, refusals and secrets.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::path::Path;
 
-use crate::workspace::{ADAPTER, Workspace, fixture, succeeds};
+use serde_json::{Value, json};
 
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-const TOKEN: &str = "hf_not_a_real_token";
+use crate::server::{Answer, COMMIT, Hub, Request, TOKEN, bare, refusal};
+use crate::workspace::{ADAPTER, Workspace, fixture, log_of, succeeds};
+
 /// A transfer breaks off after this many bytes, which is less than a shard.
 const BYTES_A_TRANSFER: usize = 40_000;
 
 /// Serves the mistral fixture as `owner/model`, to holders of the token.
-struct Hub {
-    endpoint: String,
-    requests: Arc<Mutex<Vec<String>>>,
-}
-
-impl Hub {
-    fn start() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hub =
-            Self { endpoint: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
-        let requests = hub.requests.clone();
-        std::thread::spawn(move || listener.incoming().for_each(|stream| answer(stream.unwrap(), &requests)));
-        hub
-    }
-
-    fn train(&self, workspace: &Workspace, more: &str) -> Command {
-        let mut command = workspace.command(&format!("train --adapter lora.toml --overwrite {more}"));
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", TOKEN);
-        command
-    }
-}
-
-fn answer(mut stream: TcpStream, requests: &Mutex<Vec<String>>) {
-    let lines: Vec<String> =
-        BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-    requests.lock().unwrap().push(lines[0].clone());
-    let (method, path) = lines[0].trim_end_matches(" HTTP/1.1").split_once(' ').unwrap();
-    let name = path.rsplit('/').next().unwrap();
-    let start =
-        lines.iter().find_map(|line| line.strip_prefix("Range: bytes=")?.trim_end_matches('-').parse().ok());
-    let mut body = Vec::new();
-    let head = match std::fs::read(fixture("mistral").join(name)) {
-        _ if path.starts_with("/silent/") => return,
+fn model(request: &Request) -> Answer {
+    let path = &request.path;
+    match std::fs::read(fixture("mistral").join(request.name())) {
+        _ if path.starts_with("/silent/") => bare(""),
         _ if path.starts_with("/owner/renamed/") => {
-            format!("307 Moved\r\nLocation: {}", path.replace("renamed", "model"))
+            bare(&format!("307 Moved\r\nLocation: {}", path.replace("renamed", "model")))
         }
-        _ if path.starts_with("/owner/busy/") => "429 Busy".to_owned(),
-        _ if !path.starts_with("/owner/model/") => "404 No\r\nX-Error-Code: RepoNotFound".to_owned(),
-        _ if !lines.contains(&format!("Authorization: Bearer {TOKEN}")) => {
-            "401 No\r\nX-Error-Code: GatedRepo".to_owned()
-        }
-        _ if !path.contains("/main/") && !path.contains(COMMIT) => {
-            "404 No\r\nX-Error-Code: RevisionNotFound".to_owned()
-        }
-        Err(_) => "404 No\r\nX-Error-Code: EntryNotFound".to_owned(),
+        _ if path.starts_with("/owner/busy/") => bare("429 Busy\r\nRetry-After: 0"),
+        _ if path.starts_with("/owner/spent/") => bare("429 Busy\r\nRateLimit: \"resolvers\";r=0;t=290"),
+        _ if path.starts_with("/owner/down/") => bare("503 Down\r\nRetry-After: 0"),
+        _ if !path.starts_with("/owner/model/") => refusal(404, "RepoNotFound"),
+        _ if !request.has_token => refusal(401, "GatedRepo"),
+        _ if !path.contains("/main/") && !path.contains(COMMIT) => refusal(404, "RevisionNotFound"),
+        Err(_) => refusal(404, "EntryNotFound"),
         Ok(file) => {
-            let rest = &file[start.unwrap_or(0)..];
-            body.extend(rest.iter().take(if method == "GET" { BYTES_A_TRANSFER } else { 0 }));
-            let (status, etag) = (if start.is_some() { 206 } else { 200 }, name.replace(['.', '_'], "-"));
-            format!(
-                "{status} OK\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {COMMIT}\r\nContent-Length: {}",
-                rest.len()
-            )
+            let (head, body) = request.file(&file);
+            (head, body.into_iter().take(BYTES_A_TRANSFER).collect())
         }
-    };
-    stream
-        .write_all(&[format!("HTTP/1.1 {head}\r\nConnection: close\r\n\r\n").as_bytes(), &body].concat())
-        .ok();
+    }
 }
 
 #[test]
 fn a_model_is_downloaded_once_into_the_cache_that_python_uses() {
-    let (workspace, hub) = (Workspace::new(), Hub::start());
+    let (workspace, hub) = (Workspace::new(), Hub::start(model));
     succeeds(&mut hub.train(&workspace, "model.name_or_path=owner/model"));
     assert_eq!(workspace.read("hf/hub/models--owner--model/refs/main"), COMMIT.as_bytes());
     let shard = "model-00001-of-00002.safetensors";
@@ -87,7 +46,7 @@ fn a_model_is_downloaded_once_into_the_cache_that_python_uses() {
 
     hub.requests.lock().unwrap().clear();
     succeeds(&mut hub.train(&workspace, "model.name_or_path=owner/model"));
-    assert_eq!(*hub.requests.lock().unwrap(), [""; 0]);
+    assert!(hub.requests.lock().unwrap().is_empty());
 
     // Offline, a file that Python never looked for counts as absent.
     std::fs::remove_dir_all(workspace.path("hf/hub/models--owner--model/.no_exist")).unwrap();
@@ -103,7 +62,7 @@ fn a_model_is_downloaded_once_into_the_cache_that_python_uses() {
 
 #[test]
 fn a_file_that_cannot_be_asked_for_is_not_taken_as_absent() {
-    let (workspace, hub) = (Workspace::new(), Hub::start());
+    let (workspace, hub) = (Workspace::new(), Hub::start(model));
     let model = "model.name_or_path=owner/model";
     succeeds(&mut hub.train(&workspace, model));
     let cached = |name: &str| workspace.path("hf/hub/models--owner--model").join(name);
@@ -115,9 +74,7 @@ fn a_file_that_cannot_be_asked_for_is_not_taken_as_absent() {
         command
     };
     for (mut command, warns) in [(offline(), false), (cut_off(), true)] {
-        let output = command.output().unwrap();
-        let log = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.success(), "{log}");
+        let log = log_of(&mut command);
         assert_eq!(log.contains("warning: going on without chat_template.jinja"), warns, "{log}");
     }
 
@@ -130,19 +87,160 @@ fn a_file_that_cannot_be_asked_for_is_not_taken_as_absent() {
 
 #[test]
 fn a_renamed_model_is_followed() {
-    let (workspace, hub) = (Workspace::new(), Hub::start());
+    let (workspace, hub) = (Workspace::new(), Hub::start(model));
     succeeds(&mut hub.train(&workspace, "model.name_or_path=owner/renamed"));
     assert_eq!(workspace.json("run/summary.json")["steps"], 4);
 }
 
 #[test]
 fn each_refusal_has_its_own_message() {
-    let (workspace, hub) = (Workspace::new(), Hub::start());
+    let (workspace, hub) = (Workspace::new(), Hub::start(model));
     let messages = [
         workspace.fails(2, hub.train(&workspace, "model.name_or_path=owner/model").env_remove("HF_TOKEN")),
         workspace.fails(2, &mut hub.train(&workspace, "model.name_or_path=owner/absent")),
         workspace.fails(2, &mut hub.train(&workspace, "model.name_or_path=owner/model model.revision=v9")),
         workspace.fails(1, &mut hub.train(&workspace, "model.name_or_path=owner/busy")),
+        workspace.fails(1, &mut hub.train(&workspace, "model.name_or_path=owner/spent")),
+        workspace.fails(1, &mut hub.train(&workspace, "model.name_or_path=owner/down")),
     ];
-    insta::assert_snapshot!(messages.join("\n").replace(&hub.endpoint, "HUB"));
+    let asked = |name| hub.requests.lock().unwrap().iter().filter(|one| one.path.contains(name)).count();
+    assert_eq!(["absent", "busy", "spent", "down"].map(asked), [1, 4, 1, 4]);
+    insta::assert_snapshot!(messages.join("\n"));
+}
+
+const ROW: &str = "{\"text\": \"hot tea\"}\n";
+/// By `sha256sum`.
+const ROW_SHA256: &str = "42fa1557949f66ac4e843450d05f4cc1476c02cf9fdd205d1fc251581e01b743";
+const PREVIEW: &str = "preview --adapter lora.toml data.train=owner/set";
+
+fn data_set(request: &Request, rows: &str) -> Answer {
+    request.data_set("owner/set", &Value::Null, &[("train.jsonl", rows)]).unwrap()
+}
+
+fn cached_rows(workspace: &Workspace) -> Option<String> {
+    let path = format!("hf/hub/datasets--owner--set/snapshots/{COMMIT}/train.jsonl");
+    std::fs::read_to_string(workspace.path(&path)).ok()
+}
+
+/// What the Hub says of a file in its large storage.
+fn stored_at(url: &str) -> Answer {
+    let linked = format!("X-Linked-ETag: \"{ROW_SHA256}\"\r\nX-Linked-Size: {}", ROW.len());
+    bare(&format!("302 Found\r\nLocation: {url}\r\nX-Repo-Commit: {COMMIT}\r\n{linked}"))
+}
+
+#[test]
+fn every_kind_of_request_is_tried_again() {
+    let hub = Hub::start(|request| match request.repeats {
+        0 => bare("502 Bad Gateway"),
+        1 => bare(""),
+        2 => bare("429 Busy\r\nRetry-After: 0"),
+        _ => data_set(request, ROW),
+    });
+    let workspace = Workspace::new();
+    let log = log_of(&mut hub.command(&workspace, PREVIEW));
+    assert_eq!(log.matches("status 429; trying again in 0.0 s").count(), 3, "{log}");
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+}
+
+#[test]
+fn a_wrong_or_partial_file_never_gets_its_name() {
+    type Body = fn(&Request) -> Answer;
+    let cases: [(Body, _); 4] = [
+        (|request| request.file(ROW.replace("hot", "not").as_bytes()), "checksum"),
+        (|_| ("200 OK".into(), ROW[..5].into()), "too little"),
+        (|_| ("200 OK".into(), ROW.repeat(2).into()), "something else"),
+        (|request| request.file(b"<html>Please log in to this network</html>"), "something else"),
+    ];
+    std::thread::scope(|scope| {
+        for (body, cause) in cases {
+            scope.spawn(move || {
+                let (workspace, storage) = (Workspace::new(), Hub::start(body));
+                let hub = Hub::start(move |request| match request.name() {
+                    "train.jsonl" => stored_at(&format!("{}/rows", storage.endpoint)),
+                    _ => data_set(request, ROW),
+                });
+                let message = workspace.fails(1, &mut hub.command(&workspace, PREVIEW));
+                assert!(message.contains(cause), "{message}");
+                assert_eq!(cached_rows(&workspace), None);
+                assert!(!workspace.path(&format!("hf/hub/datasets--owner--set/blobs/{ROW_SHA256}")).exists());
+            });
+        }
+    });
+}
+
+#[test]
+fn a_damaged_remainder_is_fetched_again_from_a_storage_that_gets_no_token() {
+    let (workspace, storage) = (Workspace::new(), Hub::start(|request| request.file(ROW.as_bytes())));
+    // Another name makes it another host.
+    let url = format!("{}/rows", storage.endpoint.replace("127.0.0.1", "localhost"));
+    let hub =
+        Hub::start(
+            move |request| {
+                if request.name() == "train.jsonl" { stored_at(&url) } else { data_set(request, ROW) }
+            },
+        );
+    workspace.write(&format!("hf/hub/datasets--owner--set/blobs/{ROW_SHA256}.incomplete"), [0; 5]);
+    succeeds(&mut hub.command(&workspace, PREVIEW));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+    let asked: Vec<_> =
+        storage.requests.lock().unwrap().iter().map(|one| (one.start, one.has_token)).collect();
+    assert_eq!(asked, [(Some(5), false), (None, false)]);
+    assert!(hub.requests.lock().unwrap().iter().all(|one| one.has_token));
+}
+
+#[test]
+fn a_large_download_shows_its_progress() {
+    let rows = ROW.to_owned() + &format!("{:4095}\n", "").repeat(5 << 10);
+    let (workspace, hub) = (Workspace::new(), Hub::start(move |request| data_set(request, &rows)));
+    let log = log_of(&mut hub.command(&workspace, PREVIEW));
+    assert!(log.contains("downloading train.jsonl of owner/set (20.00 MiB)"), "{log}");
+    assert!([25, 50, 75, 100].iter().all(|share| log.contains(&format!("owner/set: {share}%"))), "{log}");
+}
+
+fn holds(path: &Path, secret: &str) -> bool {
+    match std::fs::read_dir(path) {
+        Ok(mut entries) => entries.any(|entry| holds(&entry.unwrap().path(), secret)),
+        Err(_) => String::from_utf8_lossy(&std::fs::read(path).unwrap()).contains(secret),
+    }
+}
+
+#[test]
+fn no_secret_reaches_a_log_or_a_file() {
+    let (workspace, hub) = (Workspace::new(), Hub::start(model));
+    let with_password = hub.endpoint.replace("//", "//me:hunter2@");
+    let train = |id: &str| hub.train(&workspace, &format!("model.name_or_path=owner/{id}"));
+    let outputs = [
+        train("busy").env("HF_ENDPOINT", &with_password).output(),
+        train("model").env("HF_ENDPOINT", format!("{with_password}/silent")).output(),
+        train("model").env("HF_ENDPOINT", format!("{with_password}:port")).output(),
+        train("model").env("HTTP_PROXY", &with_password).output(),
+        train("model").env("HF_TOKEN", format!("{TOKEN}\né")).env("HF_ENDPOINT", &with_password).output(),
+    ]
+    .map(Result::unwrap);
+    assert_eq!(outputs.each_ref().map(|output| output.status.success()), [false, false, false, false, true]);
+    for (index, output) in outputs.into_iter().enumerate() {
+        workspace.write(&format!("{index}.log"), [output.stdout, output.stderr].concat());
+    }
+    assert!(holds(&workspace.path(""), "status 429"));
+    assert!(!holds(&workspace.path(""), TOKEN) && !holds(&workspace.path(""), "hunter2"));
+}
+
+#[test]
+fn a_shard_cannot_lie_outside_its_model() {
+    let workspace = Workspace::new();
+    for name in ["../llama/model.safetensors".into(), workspace.path("llama/model.safetensors")] {
+        let index = json!({ "weight_map": { "lm_head.weight": name } }).to_string();
+        workspace.copy_fixture("mistral", "mistral");
+        workspace.write("mistral/model.safetensors.index.json", &index);
+        let hub = Hub::start(move |request| match request.name() {
+            "model.safetensors.index.json" => request.file(index.as_bytes()),
+            _ => model(request),
+        });
+        for id in ["mistral", "owner/model"] {
+            let message = workspace.fails(2, &mut hub.train(&workspace, &format!("model.name_or_path={id}")));
+            assert!(message.contains("llama/model.safetensors`, which is outside its folder"), "{message}");
+        }
+        assert!(hub.requests.lock().unwrap().iter().all(|one| !one.path.contains("llama")));
+        std::fs::remove_dir_all(workspace.path("hf")).unwrap();
+    }
 }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod commands;
+mod data_sets;
 mod devices;
 mod hub;
 #[cfg(feature = "mpi")]
@@ -10,5 +11,6 @@ mod pages;
 mod parallel;
 mod resume;
 mod rows;
+mod server;
 mod tasks;
 mod workspace;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::server::Hub;
 use crate::workspace::{ADAPTER, Workspace, assert_close, fixture, succeeds};
 
 fn lines(printed: &str) -> Vec<Value> {
@@ -30,9 +31,13 @@ fn the_shipped_recipes_run_with_a_tiny_model_and_tiny_data() {
         "data/sample-texts.jsonl",
         ["tea", "hot tea", "the lemonade"].map(|text| json!({ "text": text }).to_string()).join("\n"),
     );
-    for name in ["in_domain_train", "in_domain_dev", "out_of_domain_dev"] {
-        workspace.write(&format!("cola/{name}.tsv"), "a\t1\t\tThe tea is \"hot.\nb\t0\t*\tTea the is.\n");
-    }
+    let hub = Hub::start(|request| {
+        let rows = "{\"sentence\": \"The tea is hot.\", \"label\": 1, \"idx\": 0}\n{\"sentence\": \"Tea the is.\", \"label\": 0, \"idx\": 1}";
+        let card = json!({ "configs": [{ "config_name": "cola", "data_dir": "cola" }] });
+        request
+            .data_set("nyu-mll/glue", &card, &[("cola/train.jsonl", rows), ("cola/validation.jsonl", rows)])
+            .unwrap()
+    });
     for (name, family, steps, checkpoints, metric) in [
         ("tinyllama-sft", "llama", 10, 1, "tokens"),
         ("phi3-orpo", "families/phi3", 1, 1, "eval_rewards/accuracies"),
@@ -42,7 +47,7 @@ fn the_shipped_recipes_run_with_a_tiny_model_and_tiny_data() {
         workspace.write("recipe.toml", std::fs::read(root.join(format!("adapters/{name}.toml"))).unwrap());
         // The tiny encoder has fewer positions than the recipe asks for.
         let length = if family.ends_with("roberta") { "data.max_length=64" } else { "" };
-        let mut command = workspace.command(&format!("train --adapter recipe.toml {length}"));
+        let mut command = hub.command(&workspace, &format!("train --adapter recipe.toml {length}"));
         succeeds(command.env("PEFT_MODEL__NAME_OR_PATH", fixture(family)));
         let summary = workspace.json(&format!("runs/{name}/summary.json"));
         assert_eq!(

@@ -20,7 +20,7 @@ fn classifier(family: &str, more: &[&str]) -> Recipe {
         &[&[task], more].concat(),
     );
     recipe.lora.init_from = Some(fixture(&format!("families/{family}-classify-start")));
-    recipe.data.train.0 = vec![fixture("classes.jsonl").display().to_string()];
+    recipe.data.train = fixture("classes.jsonl").into();
     recipe
 }
 
@@ -28,7 +28,7 @@ fn preference(task: Task, more: &[&str]) -> Recipe {
     let train = "model.quant=none train.gradient_accumulation_steps=1 train.max_steps=5 train.learning_rate=2e-3 \
                  train.lr_scheduler_type=linear train.warmup_steps=0 train.weight_decay=0 train.max_grad_norm=1 train.beta=0.3";
     let mut recipe = recipe("llama", &[&[train], more].concat());
-    (recipe.train.task, recipe.data.train.0) = (task, vec![fixture("pairs.jsonl").display().to_string()]);
+    (recipe.train.task, recipe.data.train) = (task, fixture("pairs.jsonl").into());
     recipe
 }
 

@@ -28,7 +28,7 @@ fn variant((name, family): (&str, &str), more: &[&str]) -> Recipe {
     recipe.lora.init_from = Some(fixture(&format!("variants/{name}")));
     if name == "bert" {
         recipe.train.task = Task::Classify;
-        recipe.data.train.0 = vec![fixture("classes.jsonl").display().to_string()];
+        recipe.data.train = fixture("classes.jsonl").into();
     }
     recipe
 }
@@ -278,7 +278,7 @@ fn added_tokens_are_learned_and_travel_with_the_adapter_and_the_merged_model() {
             r#"lora.{tables}=["embed_tokens","lm_head"] train.learning_rate=5e-2 train.max_steps=20"#
         );
         let mut recipe = fresh(family, &[TOKENS, &tables, "train.weight_decay=0"]);
-        recipe.data.train.0 = vec![rows.display().to_string()];
+        recipe.data.train = rows.clone().into();
         with_replica(recipe, |replica| {
             train_alone(replica);
             let mut prompt = replica.job.train.examples[0].clone();

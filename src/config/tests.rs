@@ -1,0 +1,116 @@
+//! Recipes as people save them, and as a fuzzer does.
+
+use super::{Layers, Recipe};
+use crate::error::Result;
+use crate::fuzz::fuzz;
+
+const CLEAN: &str = r#"[model]
+name_or_path = "models/llama"
+quant = "nf4"
+device_map = { embed = "cpu", "layers.0-1" = 0, head = "cpu:1" }
+max_memory = { cpu = "1.5GiB", 0 = 4096 }
+
+[lora]
+r = 16
+rank_pattern = { q_proj = 4 }
+
+[data]
+train = ["new/train.jsonl", { path = "owner/set", name = "en", split = "train" }]
+eval = { path = "owner/set", revision = "v1" }
+system = """Café
+orders"""
+
+[train]
+learning_rate = 2e-4
+warmup_steps = 0.5
+max_steps = 1000
+shuffle = false
+eval_strategy = "epoch"
+"#;
+
+fn read(saved: impl AsRef<[u8]>) -> Result<Recipe> {
+    let (file, mut layers) = (tempfile::NamedTempFile::new().unwrap(), Layers::default());
+    std::fs::write(&file, saved).unwrap();
+    layers.file(file.path(), "")?;
+    let recipe = layers.resolve()?;
+    recipe.check().map(|()| recipe)
+}
+
+fn edited(from: &str, to: &str) -> String {
+    assert!(CLEAN.contains(from), "{from}");
+    CLEAN.replace(from, to)
+}
+
+#[track_caller]
+fn assert_is_clean(saved: &[u8]) {
+    let want: Recipe = toml::from_str(CLEAN).unwrap();
+    assert_eq!(read(saved).unwrap().entries(), want.entries(), "{}", saved.escape_ascii());
+}
+
+#[test]
+fn encodings_and_line_ends_give_the_clean_recipe() {
+    let marked = format!("\u{feff}{}", edited("\n", "\r\n"));
+    assert_is_clean(marked.as_bytes());
+    assert_is_clean(edited("\n", "\r").as_bytes());
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_is_clean(&marked.encode_utf16().flat_map(order).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn other_spellings_give_the_clean_recipe() {
+    for (from, to) in [
+        ("2e-4", "\"2e-4\""),
+        ("2e-4", "' 2E-4 '"),
+        ("0.5", "\".5\""),
+        ("1000", "1e3"),
+        ("1000", "\"1e3\""),
+        ("r = 16", "R = 16.0"),
+        ("false", "\"False\""),
+        ("nf4", "NF4"),
+        ("[train]", "[Train]"),
+        ("learning_rate", "Learning-Rate"),
+        ("eval_strategy = \"epoch\"", "Evaluation_Strategy = \"Epoch\""),
+        ("warmup_steps", "warmup_ratio"),
+        ("name_or_path", "model_name_or_path"),
+        ("train = [", "train_file = ["),
+        ("\"new/train.jsonl\"", r"'new\train.jsonl'"),
+        ("models/llama", r"models\\llama"),
+    ] {
+        assert_is_clean(edited(from, to).as_bytes());
+    }
+}
+
+#[test]
+fn what_could_be_misread_is_refused_by_its_cause() {
+    for (from, to, line, cause) in [
+        ("new/train.jsonl", r"C:\new\train.jsonl", 12, r"`\n` is a line break"),
+        ("new/train.jsonl", r"data\train.jsonl", 12, r"`\t` a tab"),
+        ("new/train.jsonl", r"data\sample.jsonl", 12, "a backslash starts an escape"),
+        ("models/llama", r"C:\Users\me", 2, "a backslash starts an escape"),
+        ("shuffle = false", r"output_dir = 'C:\runs'", 21, "no Windows drives"),
+        ("\"nf4\"", "“nf4”", 3, "curly quote “"),
+        ("\"nf4\"", "\"nf4”", 3, "curly quote ”"),
+        ("r = 16", "r\u{a0}= 16", 8, "U+00A0"),
+        ("r = 16", "r: 16", 8, "YAML"),
+        ("r = 16", "r = 16\nR = 8", 9, "`lora.r` is 8 here, and 16"),
+        ("r = 16", "r = 16.5", 8, "a whole number"),
+        ("false", "False", 21, "write `true` or `false`"),
+        ("1000", "None", 20, "delete the line"),
+        ("2e-4", "\"0,0002\"", 18, "give a number"),
+        ("revision", "config", 13, "may have `name`, `split` and `revision`"),
+    ] {
+        let message = read(edited(from, to)).unwrap_err().to_string();
+        assert!(message.contains(&format!(":{line}: ")) && message.contains(cause), "{to}: {message}");
+    }
+}
+
+#[test]
+fn a_fuzzed_recipe_is_refused_or_reads_back_as_it_is_written() {
+    let printed_map = edited("{ embed = \"cpu\", \"layers.0-1\" = 0, head = \"cpu:1\" }", "\"{'model': 0}\"");
+    let resolved = read(CLEAN).unwrap().to_toml().unwrap();
+    fuzz(&[CLEAN, &printed_map, &resolved].map(str::as_bytes), |saved| match read(saved) {
+        Ok(recipe) => assert_eq!(read(recipe.to_toml().unwrap()).unwrap().entries(), recipe.entries()),
+        Err(error) => assert!(error.is_bad_input(), "{error}"),
+    });
+}

@@ -1,0 +1,224 @@
+//! Which of a data set's files make up each configuration and split, by the rules of Python's `datasets`.
+
+use std::collections::BTreeMap;
+
+use glob::{MatchOptions, Pattern};
+use serde_json::Value;
+
+/// Each split's files, in order.
+pub type Splits = BTreeMap<String, Vec<String>>;
+
+pub struct Configuration {
+    pub name: String,
+    pub is_default: bool,
+    pub splits: Splits,
+    /// The card's options for Python's readers, which we do not follow.
+    pub options: Vec<String>,
+}
+
+/// In the order that settles a tie between them.
+pub const FORMATS: [&str; 6] = ["parquet", "jsonl", "json", "csv", "tsv", "txt"];
+const NOT_DATA: [&str; 4] = ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
+const KEYWORDS: [(&str, &[&str]); 3] = [
+    ("train", &["train", "training"]),
+    ("validation", &["validation", "valid", "dev", "val"]),
+    ("test", &["test", "testing", "eval", "evaluation"]),
+];
+
+/// Which of [`FORMATS`] a file has.
+pub fn format_of(file: &str) -> Option<usize> {
+    let file = file.to_lowercase();
+    let plain = file.strip_suffix(".gz").or(file.strip_suffix(".zst")).unwrap_or(&file);
+    FORMATS.iter().position(|format| plain.rsplit_once('.').is_some_and(|(_, end)| end == *format))
+}
+
+/// Those that the card lists. `files` are sorted.
+pub fn of_card(card: &Value, files: &[&str]) -> Vec<Configuration> {
+    let configuration = |entry: &Value| {
+        let name = text(&entry["config_name"])?;
+        let folder =
+            entry["data_dir"].as_str().map(|folder| folder.trim_start_matches("./").trim_matches('/'));
+        let folder = folder
+            .filter(|folder| !["", "."].contains(folder))
+            .map_or(String::new(), |folder| format!("{folder}/"));
+        let inside: Vec<_> = files.iter().filter_map(|file| file.strip_prefix(&folder)).collect();
+        let mut splits = if entry["data_files"].is_null() {
+            by_names(&inside)
+        } else {
+            listed(&entry["data_files"], &inside)
+        };
+        splits.values_mut().flatten().for_each(|file| file.insert_str(0, &folder));
+        let known =
+            ["config_name", "data_dir", "data_files", "default", "description", "version", "features"];
+        let options =
+            entry.as_object()?.keys().filter(|key| !known.contains(&key.as_str())).cloned().collect();
+        Some(Configuration {
+            is_default: entry["default"] == true || name == "default",
+            name,
+            splits,
+            options,
+        })
+    };
+    one_or_more(&card["configs"]).iter().filter_map(configuration).collect()
+}
+
+/// Those of the Hub's own Parquet copy, all of whose files are `configuration/split/0000.parquet`.
+pub fn of_converted(files: &[&str]) -> Option<Vec<Configuration>> {
+    let mut found = BTreeMap::<_, Splits>::new();
+    for file in files.iter().filter(|file| is_data(file)) {
+        let [name, split, part] = file.split('/').collect::<Vec<_>>()[..] else { return None };
+        part.strip_suffix(".parquet")?.parse::<u32>().ok()?;
+        // A split of more than 10,000 files has several folders.
+        let split = split
+            .rsplit_once("-part")
+            .filter(|(_, part)| part.parse::<u32>().is_ok())
+            .map_or(split, |(split, _)| split);
+        found.entry(name).or_default().entry(split.to_owned()).or_default().push((*file).to_owned());
+    }
+    Some(found.into_iter().map(|(name, splits)| plain(name, splits)).collect::<Vec<_>>())
+        .filter(|found| !found.is_empty())
+}
+
+/// The one configuration of a data set whose card lists none.
+pub fn of_names(files: &[&str]) -> Configuration {
+    plain("default", by_names(files))
+}
+
+fn plain(name: &str, splits: Splits) -> Configuration {
+    Configuration { name: name.to_owned(), is_default: name == "default", splits, options: Vec::new() }
+}
+
+/// YAML makes a number of a name such as 2019.
+fn text(value: &Value) -> Option<String> {
+    value.as_str().map(str::to_owned).or(value.as_number().map(ToString::to_string))
+}
+
+pub fn one_or_more(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// `data_files`: patterns, which are of the split `train`; a list of splits with their patterns; or a table of those.
+fn listed(data_files: &Value, files: &[&str]) -> Splits {
+    let mut splits = Splits::new();
+    let mut add = |split: String, patterns: &Value| {
+        let patterns = one_or_more(patterns).iter().filter_map(Value::as_str);
+        splits.entry(split).or_default().extend(patterns.flat_map(|pattern| matching(pattern, files)));
+    };
+    for entry in one_or_more(data_files) {
+        match (text(&entry["split"]), entry.as_object()) {
+            (Some(split), _) => add(split, &entry["path"]),
+            (None, Some(table)) => table.iter().for_each(|(split, patterns)| add(split.clone(), patterns)),
+            (None, None) => add("train".to_owned(), entry),
+        }
+    }
+    splits
+}
+
+fn matching(pattern: &str, files: &[&str]) -> Vec<String> {
+    let pattern = pattern.trim_start_matches("./");
+    let options = MatchOptions {
+        require_literal_separator: true,
+        require_literal_leading_dot: true,
+        case_sensitive: true,
+    };
+    let glob = Pattern::new(pattern).ok();
+    let matches = |file: &&&str| {
+        **file == pattern
+            || (!is_description(file) && glob.as_ref().is_some_and(|glob| glob.matches_with(file, options)))
+    };
+    files.iter().filter(matches).map(|file| (*file).to_owned()).collect()
+}
+
+fn is_description(file: &str) -> bool {
+    let name = file.rsplit('/').next().unwrap_or(file);
+    name == "README.md" || NOT_DATA.contains(&name)
+}
+
+fn is_data(file: &str) -> bool {
+    let is_hidden = file.split('/').any(|part| part.starts_with('.') || part.starts_with("__"));
+    format_of(file).is_some() && !is_hidden && !is_description(file)
+}
+
+/// By the first rule that finds a split: shards in `data/`, words in folders' names, words in files' names.
+fn by_names(files: &[&str]) -> Splits {
+    let rules: [fn(&str) -> Vec<&str>; 4] = [
+        |file| split_of_shard(file).into_iter().collect(),
+        |file| splits_named_in(file.rsplit_once('/').map_or("", |(folders, _)| folders)),
+        |file| splits_named_in(file.rsplit('/').next().unwrap_or(file)),
+        |_| vec!["train"],
+    ];
+    let apply = |rule: fn(&str) -> Vec<&str>| {
+        let mut splits = Splits::new();
+        for file in files.iter().filter(|file| is_data(file)) {
+            rule(file)
+                .into_iter()
+                .for_each(|split| splits.entry(split.to_owned()).or_default().push((*file).to_owned()));
+        }
+        splits
+    };
+    rules.into_iter().map(apply).find(|splits| !splits.is_empty()).unwrap_or_default()
+}
+
+/// Of `data/train-00000-of-00003.parquet`.
+fn split_of_shard(file: &str) -> Option<&str> {
+    let (start, count) = file.strip_prefix("data/")?.split_once("-of-")?;
+    let (split, index) = start.rsplit_once('-')?;
+    let is_number = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
+    (is_number(index) && is_number(count.get(..5)?) && !split.contains('/')).then_some(split)
+}
+
+fn splits_named_in(name: &str) -> Vec<&'static str> {
+    let words: Vec<_> = name.split(|c: char| "-._ /".contains(c) || c.is_ascii_digit()).collect();
+    let is_named = |keywords: &[&str]| keywords.iter().any(|keyword| words.contains(keyword));
+    KEYWORDS.iter().filter(|(_, keywords)| is_named(keywords)).map(|(split, _)| *split).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fuzz::fuzz;
+    use crate::testing::Expected;
+
+    fn configurations(case: &Value) -> Vec<Configuration> {
+        let files: Vec<_> = one_or_more(&case["files"]).iter().filter_map(Value::as_str).collect();
+        if case["card"].is_null() { vec![of_names(&files)] } else { of_card(&case["card"], &files) }
+    }
+
+    #[test]
+    fn splits_have_the_files_that_python_gives_them() {
+        let cases = Expected::json("splits");
+        assert!(cases.as_array().unwrap().len() > 10);
+        for case in cases.as_array().unwrap() {
+            let found: BTreeMap<_, _> =
+                configurations(case).into_iter().map(|one| (one.name, one.splits)).collect();
+            assert_eq!(json!(found), case["expected"], "{}", case["files"]);
+        }
+    }
+
+    #[test]
+    fn the_hubs_parquet_copy_keeps_its_configurations_apart() {
+        let files = [
+            ".gitattributes",
+            "de/train-part0/9999.parquet",
+            "de/train-part1/0000.parquet",
+            "en/test/0000.parquet",
+        ];
+        let found: Vec<_> =
+            of_converted(&files).unwrap().into_iter().map(|one| (one.name, one.splits)).collect();
+        assert_eq!(json!(found), json!([["de", { "train": files[1..3] }], ["en", { "test": files[3..] }]]));
+        assert!(of_converted(&["en/test/rows.parquet"]).is_none());
+    }
+
+    #[test]
+    fn fuzzed_cards_name_only_files_that_exist() {
+        let cases: Vec<_> = one_or_more(&Expected::json("splits")).iter().map(Value::to_string).collect();
+        fuzz(&cases.iter().map(String::as_bytes).collect::<Vec<_>>(), |input| {
+            let Ok(case) = serde_json::from_slice::<Value>(input) else { return };
+            for file in configurations(&case).iter().flat_map(|one| one.splits.values().flatten()) {
+                assert!(one_or_more(&case["files"]).contains(&json!(file)));
+            }
+        });
+    }
+}

@@ -1,0 +1,129 @@
+//! Data sets of the Hub, by id, configuration and split.
+
+use serde_json::{Value, json};
+
+use crate::server::{Answer, COMMIT, Hub, Request, refusal};
+use crate::workspace::{ADAPTER, Workspace, log_of, succeeds};
+
+const ROWS: [&str; 3] =
+    ["{\"text\": \"hot tea\"}\n", "{\"text\": \"a latte\"}\n", "{\"text\": \"the lemonade\"}\n"];
+
+fn answer(request: &Request) -> Answer {
+    let [a, b, c] = ROWS;
+    let splits = |name: &str| {
+        ["train", "validation", "test"]
+            .map(|split| json!({ "split": split, "path": format!("{name}/{split}*") }))
+    };
+    let label =
+        json!({ "name": "label", "dtype": { "class_label": { "names": { "1": "cold", "0": "hot" } } } });
+    let card = json!({
+        "configs": [
+            { "config_name": "en", "data_files": splits("en") },
+            { "config_name": "de", "data_files": "de/*", "field": "rows" },
+        ],
+        "dataset_info": [{ "config_name": "en", "features": [label] }],
+    });
+    let several = [
+        ("en/train #2.jsonl", b),
+        ("en/train #1.jsonl", a),
+        ("en/validation.jsonl", c),
+        ("en/test.jsonl", a),
+        ("de/a.jsonl", c),
+        ("de/notes.txt", ""),
+    ];
+    let sets: [(_, _, &[_]); 5] = [
+        ("owner/several", &card, &several),
+        ("owner/plain", &Value::Null, &[("README.md", ""), ("my_train.jsonl", a), ("my_test.jsonl", b)]),
+        ("owner/scripted", &Value::Null, &[("scripted.py", ""), ("urls.txt", "")]),
+        ("owner/pictures", &Value::Null, &[("train/0.png", "")]),
+        ("owner/climbing", &Value::Null, &[("../../../../../train.jsonl", a)]),
+    ];
+    let found = sets.iter().find_map(|(id, card, files)| request.data_set(id, card, files));
+    found.unwrap_or_else(|| {
+        refusal(401, if request.path.contains("/gated/") { "GatedRepo" } else { "RepoNotFound" })
+    })
+}
+
+#[test]
+fn a_split_trains_as_its_files_do_and_is_pinned_and_cached() {
+    let (workspace, hub) = (Workspace::new(), Hub::start(answer));
+    workspace.write("c.jsonl", ROWS[2]);
+    workspace.write(
+        "sets.toml",
+        "[data]\ntrain = [{ path = 'owner/several', name = 'en' }, 'c.jsonl']\neval = { path = 'owner/several', name = 'en' }",
+    );
+    let log = log_of(&mut hub.train(&workspace, "--config sets.toml"));
+    let taken = "`data.eval` is the data set owner/several, configuration `en`, split `validation`, at the commit 0123456";
+    assert_eq!(log.matches(taken).count(), 1, "{log}");
+    assert!(log.contains(r#"`label` numbers the classes ["hot","cold"]"#), "{log}");
+    let cached = |name: &str| format!("hf/hub/datasets--owner--several/{name}");
+    assert_eq!(workspace.read(&cached("refs/main")), COMMIT.as_bytes());
+    assert_eq!(workspace.read(&cached(&format!("snapshots/{COMMIT}/en/train #2.jsonl"))), ROWS[1].as_bytes());
+    assert!(!workspace.path(&cached(&format!("snapshots/{COMMIT}/en/test.jsonl"))).exists());
+    let recipe: toml::Table = String::from_utf8(workspace.read("run/recipe.toml")).unwrap().parse().unwrap();
+    let pinned = json!({ "path": "owner/several", "name": "en", "split": "train", "revision": COMMIT });
+    assert_eq!(json!(recipe["data"]["train"]), json!([pinned, "c.jsonl"]));
+
+    hub.requests.lock().unwrap().clear();
+    succeeds(&mut hub.command(&workspace, "preview --adapter lora.toml --config sets.toml"));
+    assert!(hub.requests.lock().unwrap().is_empty());
+    workspace.run("train --adapter run/recipe.toml train.output_dir=offline");
+    workspace.write("all.jsonl", ROWS.concat());
+    workspace.train("data.train=all.jsonl data.eval=c.jsonl train.output_dir=local");
+    for run in ["run", "offline"] {
+        assert!(workspace.read(&format!("{run}/{ADAPTER}")) == workspace.read(&format!("local/{ADAPTER}")));
+        assert_eq!(workspace.metrics(run), workspace.metrics("local"));
+    }
+}
+
+#[test]
+fn what_is_taken_and_what_is_left_is_said() {
+    let (workspace, hub) = (Workspace::new(), Hub::start(answer));
+    let more = "data.train=[\"owner/plain\",{path='owner/several',name='de'}] data.eval=owner/plain";
+    let log = log_of(&mut hub.train(&workspace, more));
+    for said in [
+        "`data.train` is the data set owner/plain, configuration `default`, split `train`",
+        "`data.eval` is the data set owner/plain, configuration `default`, split `test`",
+        "left out: 1, such as de/notes.txt",
+        "card's `field` is not followed",
+    ] {
+        assert!(log.contains(said), "{log}");
+    }
+}
+
+#[test]
+fn each_refusal_says_what_there_is() {
+    let (workspace, hub) = (Workspace::new(), Hub::start(answer));
+    let messages = [
+        "data.train=owner/several",
+        "data.train={path='owner/several',name='fr'}",
+        "data.train={path='owner/several',name='en',split='dev'}",
+        "data.eval={path='owner/several',name='de'}",
+        "data.train={path='owner/plain',revision='v9'}",
+        "data.train={path='owner/plain',config='en'}",
+        "data.train={path='rows.jsonl'}",
+        "data.train=owner/scripted",
+        "data.train=owner/pictures",
+        "data.train=owner/climbing",
+        "data.train=owner/gated",
+        "data.train=owner/absent",
+    ]
+    .map(|more| format!("$ {more}\n{}", workspace.fails(2, &mut hub.train(&workspace, more))));
+    insta::assert_snapshot!(messages.join("\n"));
+
+    // What looks like a path is not sent to the Hub.
+    hub.requests.lock().unwrap().clear();
+    for path in ["owner/rows.jsonl", "llama/rows"] {
+        assert!(
+            workspace
+                .fails(2, &mut hub.train(&workspace, &format!("data.train={path}")))
+                .contains("cannot read")
+        );
+    }
+    assert!(hub.requests.lock().unwrap().is_empty());
+    assert!(
+        workspace
+            .refuses("train --adapter lora.toml data.train=owner/absent")
+            .contains("HF_HUB_OFFLINE is set")
+    );
+}

@@ -1,0 +1,127 @@
+//! A server on the loopback address that answers as the Hub does.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+
+use serde_json::{Value, json};
+
+use crate::workspace::Workspace;
+
+pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+pub const TOKEN: &str = "hf_not_a_real_token";
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    pub has_token: bool,
+    /// Of a range.
+    pub start: Option<usize>,
+    /// How often this method and path were asked for before.
+    pub repeats: usize,
+}
+
+/// The status with the headers, and the body.
+pub type Answer = (String, Vec<u8>);
+
+pub struct Hub {
+    pub endpoint: String,
+    pub requests: Arc<Mutex<Vec<Request>>>,
+}
+
+impl Hub {
+    /// Where `answer` gives an empty head, the connection is closed without a word.
+    pub fn start(answer: impl Fn(&Request) -> Answer + Send + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let hub =
+            Self { endpoint: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
+        let requests = hub.requests.clone();
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().map(Result::unwrap) {
+                let request = Request::read(&stream, &requests.lock().unwrap());
+                requests.lock().unwrap().push(request.clone());
+                let (head, body) = answer(&request);
+                if !head.is_empty() {
+                    let head = format!("HTTP/1.1 {head}\r\nConnection: close\r\n\r\n");
+                    let body = if request.method == "GET" { &body[..] } else { &[] };
+                    stream.write_all(&[head.as_bytes(), body].concat()).ok();
+                }
+            }
+        });
+        hub
+    }
+
+    pub fn command(&self, workspace: &Workspace, line: &str) -> Command {
+        let mut command = workspace.command(line);
+        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", TOKEN);
+        command
+    }
+
+    pub fn train(&self, workspace: &Workspace, more: &str) -> Command {
+        self.command(workspace, &format!("train --adapter lora.toml --overwrite {more}"))
+    }
+}
+
+impl Request {
+    fn read(stream: &TcpStream, earlier: &[Self]) -> Self {
+        let lines: Vec<_> =
+            BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        let (method, path) = lines[0].trim_end_matches(" HTTP/1.1").split_once(' ').unwrap();
+        Self {
+            method: method.to_owned(),
+            path: path.to_owned(),
+            has_token: lines.contains(&format!("Authorization: Bearer {TOKEN}")),
+            start: lines
+                .iter()
+                .find_map(|line| line.strip_prefix("Range: bytes=")?.trim_end_matches('-').parse().ok()),
+            repeats: earlier.iter().filter(|other| other.method == method && other.path == path).count(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap()
+    }
+
+    pub fn file(&self, contents: &[u8]) -> Answer {
+        let etag: String =
+            self.path.splitn(6, '/').last().unwrap().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let (rest, status) =
+            (&contents[self.start.unwrap_or(0)..], if self.start.is_some() { 206 } else { 200 });
+        let head = format!(
+            "{status} OK\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {COMMIT}\r\nContent-Length: {}",
+            rest.len()
+        );
+        (head, rest.to_vec())
+    }
+
+    /// The answer, if this is a request to the data set `id`.
+    pub fn data_set(&self, id: &str, card: &Value, files: &[(&str, &str)]) -> Option<Answer> {
+        if let Some(revision) = self.path.strip_prefix(&format!("/api/datasets/{id}/revision/")) {
+            let siblings: Vec<_> = files.iter().map(|(name, _)| json!({ "rfilename": name })).collect();
+            let listing = json!({ "id": id, "sha": COMMIT, "siblings": siblings, "cardData": card });
+            let exists = ["main", "refs%2Fconvert%2Fparquet", COMMIT].contains(&revision);
+            return Some(if exists {
+                ("200 OK".into(), listing.to_string().into())
+            } else {
+                refusal(404, "RevisionNotFound")
+            });
+        }
+        let name = self
+            .path
+            .strip_prefix(&format!("/datasets/{id}/resolve/{COMMIT}/"))?
+            .replace("%20", " ")
+            .replace("%23", "#");
+        let found = files.iter().find(|(known, _)| *known == name);
+        Some(found.map_or(refusal(404, "EntryNotFound"), |(_, contents)| self.file(contents.as_bytes())))
+    }
+}
+
+pub fn bare(head: &str) -> Answer {
+    (head.to_owned(), Vec::new())
+}
+
+pub fn refusal(status: u16, code: &str) -> Answer {
+    bare(&format!("{status} No\r\nX-Error-Code: {code}"))
+}
