@@ -80,7 +80,7 @@ fn next_run(input: &[u8], from: usize, is_of_kind: fn(&u8) -> bool) -> Range<usi
 #[should_panic(expected = "case ")]
 fn a_fault_at_the_edge_of_a_number_type_is_found() {
     fuzz(&[b"7"], |input| {
-        let number = str::from_utf8(input).ok().and_then(|text| text.parse::<u32>().ok());
-        assert!(number.is_none_or(|number| number.checked_mul(2).is_some()));
+        let number = str::from_utf8(input).ok().and_then(|text| text.parse::<u64>().ok());
+        assert!(number.is_none_or(|number| i32::try_from(number).is_ok()));
     });
 }

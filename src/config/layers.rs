@@ -126,6 +126,8 @@ impl Layers {
     fn push_text(&mut self, key: String, origin: String, text: &str) {
         match text.parse() {
             Ok(Value::Datetime(_)) | Err(_) => self.push(key, origin, text.into()),
+            // A data set's table with a wrong key is not the name of a file.
+            Ok(table @ Value::Table(_)) if PATH_KEYS.contains(&key.as_str()) => self.push(key, origin, table),
             Ok(value) => {
                 let other_readings = [vec![text.into()], typed::other_readings(&value)].concat();
                 self.push_readings(Setting { key, origin, value, other_readings });

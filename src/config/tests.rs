@@ -92,6 +92,7 @@ fn what_could_be_misread_is_refused_by_its_cause() {
         ("\"nf4\"", "“nf4”", 3, "curly quote “"),
         ("\"nf4\"", "\"nf4”", 3, "curly quote ”"),
         ("r = 16", "r\u{a0}= 16", 8, "U+00A0"),
+        ("[model]", "```toml\n[model]", 1, "Markdown"),
         ("r = 16", "r: 16", 8, "YAML"),
         ("r = 16", "r = 16\nR = 8", 9, "`lora.r` is 8 here, and 16"),
         ("r = 16", "r = 16.5", 8, "a whole number"),

@@ -61,7 +61,7 @@ impl Recipe {
 /// Why the TOML parser stopped at `offset`, in the words of the habit that is the likely cause.
 pub fn explain(parser_says: &str, text: &str, offset: usize) -> Error {
     let line = text.lines().nth(line_at(text, offset) - 1).unwrap_or_default();
-    let rest = text.get(offset..).and_then(|rest| rest.lines().next()).unwrap_or_default();
+
     let (key, value) = line.split_once('=').unwrap_or((line, ""));
     let word = value.split('#').next().unwrap_or_default().trim().trim_end_matches(',');
     let is_hidden = |c: &char| !c.is_ascii() && (c.is_whitespace() || ['\u{200b}', '\u{feff}'].contains(c));
@@ -76,11 +76,13 @@ pub fn explain(parser_says: &str, text: &str, offset: usize) -> Error {
             format!("{parser_says}; the line has the invisible character U+{:04X}", hidden as u32),
             "type the line again",
         )
+    } else if line.starts_with("```") {
+        ("this is the fence of a Markdown code block".to_owned(), "delete it, and the one at the end")
     } else if ["True", "False", "TRUE", "FALSE"].contains(&word) {
         (format!("`{word}` is not TOML"), "write `true` or `false`")
     } else if ["None", "null"].contains(&word) {
         (format!("`{word}` is not TOML"), "delete the line to leave the key unset")
-    } else if key.contains(':') && rest.contains(':') {
+    } else if value.is_empty() && (key.contains(':') || key.trim() == "{") {
         (
             "this looks like YAML or JSON".to_owned(),
             "a recipe is TOML: `key = value` under `[section]`; `peft init` writes one",

@@ -186,8 +186,7 @@ impl Repository {
                 Err(refusal) if is_absence(&refusal, name) => return Ok(None),
                 Err(refusal) => return Err(self.explain(&refusal, revision, name)),
             };
-            let location = response.header("location").map(|to| to.strip_prefix(&origin).unwrap_or(to));
-            match location.filter(|path| path.starts_with('/') && !response.has("x-linked-size")) {
+            match response.header("location").filter(|location| location.starts_with('/')) {
                 Some(path) => url = format!("{origin}{path}"),
                 None => return Ok(Some(response)),
             }
@@ -238,12 +237,15 @@ impl Repository {
             ),
             (Some(status @ (401 | 403 | 404)), _) => Error::input(
                 format!(
-                    "`{id}` is not a {local}, and the Hub refuses {name} of such a {noun} (status {status})"
+                    "`{id}` is not a {local}, and the Hub shows no such {noun} ({name}: status {status})"
                 ),
                 format!("check the spelling; for a private {noun}, set HF_TOKEN"),
             ),
             (Some(429), _) => {
-                let wait = refusal.wait.map_or("a few minutes".to_owned(), |seconds| format!("{seconds} s"));
+                let wait = refusal
+                    .wait
+                    .filter(|seconds| *seconds > 0)
+                    .map_or("a few minutes".to_owned(), |seconds| format!("{seconds} s"));
                 failure
                     .with_hint(format!("the Hub limits the rate of requests: wait {wait}, or set HF_TOKEN"))
             }
@@ -257,7 +259,7 @@ fn is_absence(refusal: &Refusal, name: &str) -> bool {
     refusal.status == Some(404)
         && match refusal.code.as_deref() {
             Some("EntryNotFound") => true,
-            Some("GatedRepo" | "RevisionNotFound" | "RepoNotFound") => false,
+            Some("GatedRepo" | "RevisionNotFound") => false,
             _ => ![CONFIG, LISTING].contains(&name),
         }
 }

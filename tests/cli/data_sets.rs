@@ -31,7 +31,8 @@ fn answer(request: &Request) -> Answer {
         ("de/a.jsonl", c),
         ("de/notes.txt", ""),
     ];
-    let sets: [(_, _, &[_]); 5] = [
+    let sets: [(_, _, &[_]); 6] = [
+        ("owner/converted", &card, &[("de/train/0000.parquet", ""), ("fr/train/0000.parquet", "")]),
         ("owner/several", &card, &several),
         ("owner/plain", &Value::Null, &[("README.md", ""), ("my_train.jsonl", a), ("my_test.jsonl", b)]),
         ("owner/scripted", &Value::Null, &[("scripted.py", ""), ("urls.txt", "")]),
@@ -103,6 +104,7 @@ fn each_refusal_says_what_there_is() {
         "data.train={path='owner/plain',config='en'}",
         "data.train={path='rows.jsonl'}",
         "data.train=owner/scripted",
+        "data.train={path='owner/converted',revision='refs/convert/parquet'}",
         "data.train=owner/pictures",
         "data.train=owner/climbing",
         "data.train=owner/gated",
