@@ -54,7 +54,9 @@ fn encodings_and_line_ends_give_the_clean_recipe() {
     assert_is_clean(edited("\n", "\r").as_bytes());
     for order in [u16::to_le_bytes, u16::to_be_bytes] {
         assert_is_clean(&marked.encode_utf16().flat_map(order).collect::<Vec<_>>());
+        assert_is_clean(&CLEAN.encode_utf16().flat_map(order).collect::<Vec<_>>());
     }
+    assert_is_clean(&encoding_rs::WINDOWS_1252.encode(CLEAN).0);
 }
 
 #[test]

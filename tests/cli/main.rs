@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod commands;
+mod data;
 mod data_sets;
 mod devices;
 mod hub;
