@@ -78,7 +78,7 @@ impl<'a> Loader<'a> {
     pub fn check_paths(recipe: &Recipe) -> Result<()> {
         let mut formats = Vec::new();
         for (key, files) in [("data.train", &recipe.data.train), ("data.eval", &recipe.data.eval)] {
-            let paths = source::expand(files).map_err(|error| error.at(recipe.place_of(key)))?;
+            let paths = source::expand(files, key).map_err(|error| error.at(recipe.place_of(key)))?;
             formats.extend(paths.iter().filter_map(|path| Format::named_by(path)));
         }
         let has_plain = formats.contains(&Format::Plain);
@@ -191,7 +191,7 @@ impl<'a> Loader<'a> {
 
     /// The rows that are kept, of which there is at least one, and the warnings that were logged.
     fn read(&self, key: &str, files: &Files) -> Result<(Examples, Vec<String>)> {
-        let paths = source::expand(files).map_err(|error| error.at(self.recipe.place_of(key)))?;
+        let paths = source::expand(files, key).map_err(|error| error.at(self.recipe.place_of(key)))?;
         let examples = self.tokenize(&paths, Purpose::Training)?;
         if examples.summary().prompting.chat {
             self.template_warning.call_once(|| self.warn_of_template());

@@ -1,10 +1,14 @@
 //! Reading and writing files: text, tensors and the Hub's cache.
 
+pub mod dataset;
+mod http;
 pub mod hub;
 mod repository;
+mod splits;
 pub mod tensors;
 pub mod text;
 mod torch;
+mod transfer;
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};

@@ -81,6 +81,7 @@ impl Job {
         leads.then(|| folder::check_unclaimed(&recipe.train.output_dir)).transpose()?;
         folder::check(&recipe, existing)?;
         Loader::check_paths(&recipe)?;
+        recipe.pin_data_sets()?;
 
         let mut base = Base::open(&recipe)?;
         base.check_task(&recipe)?;

@@ -3,6 +3,7 @@
 mod bad_input;
 mod commands;
 mod data;
+mod data_sets;
 mod devices;
 mod formats;
 mod hub;
@@ -14,5 +15,6 @@ mod pages;
 mod parallel;
 mod resume;
 mod rows;
+mod server;
 mod tasks;
 mod workspace;

@@ -10,9 +10,14 @@ use crate::error::{Error, Result};
 const DESCRIPTIONS: [&str; 5] = ["readme", "license", "licence", "dataset_info", "dataset_dict"];
 
 /// A glob's and a folder's files come in sorted order.
-pub fn expand(files: &Files) -> Result<Vec<PathBuf>> {
+pub fn expand(files: &Files, key: &str) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
-    for given in &files.0 {
+    for source in &files.0 {
+        if let Some(split) = source.on_hub() {
+            paths.extend(split.files(key)?);
+            continue;
+        }
+        let given = source.path();
         let named = if Path::new(given).exists() { vec![given.into()] } else { matches(given)? };
         if named.is_empty() {
             return Err(Error::unreadable(Path::new(given), "no file has or matches that name"));
