@@ -1,6 +1,7 @@
-//! A LoRA and QLoRA trainer. The `peft` command is its interface; `docs/architecture.md` maps the modules.
+//! A LoRA and QLoRA trainer. [`main`] is the `peft` command, and [`Training`] trains from another program.
 
 mod adapter;
+mod api;
 mod cli;
 mod config;
 mod data;
@@ -19,4 +20,5 @@ mod testing;
 mod threads;
 mod train;
 
+pub use api::{Error, Step, Training};
 pub use cli::main;

@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Tensor};
 use super::start::{Shift, Shifts};
 use super::{Adapter, BaseTensors, CONFIG_FILE, Module, Part, Settings};
 use crate::error::{Error, Result};
-use crate::files::tensors::{self, TensorFiles};
+use crate::files::tensors::{self, TensorFiles, Tensors};
 use crate::ops::Parameter;
 
 pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";

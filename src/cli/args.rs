@@ -76,27 +76,33 @@ pub enum Command {
         input: PathBuf,
     },
     /// Fold an adapter into its base model
-    Merge {
-        #[command(flatten)]
-        source: SourceArgs,
-        /// The folder to create
-        #[arg(long, value_name = "PATH")]
-        output: PathBuf,
-        #[arg(long, value_enum, default_value_t = ModelFormat::Safetensors)]
-        format: ModelFormat,
-        /// The type of the merged weights [default: the base model's]
-        #[arg(long, value_enum, value_name = "TYPE")]
-        dtype: Option<WeightType>,
-        /// The weights that the adapter is added to
-        #[arg(long, value_enum, default_value_t = MergeBase::Dequantized)]
-        base: MergeBase,
-    },
+    Merge(MergeArgs),
     /// List the devices and libraries, and check every kernel on each device
     Doctor {
         /// Print the findings as JSON
         #[arg(long)]
         json: bool,
     },
+}
+
+#[derive(Args)]
+pub struct MergeArgs {
+    #[command(flatten)]
+    pub source: SourceArgs,
+    /// The folder to create
+    #[arg(long, value_name = "PATH")]
+    pub output: PathBuf,
+    #[arg(long, value_enum, default_value_t = ModelFormat::Safetensors)]
+    pub format: ModelFormat,
+    /// The type of the merged weights [default: the base model's]
+    #[arg(long, value_enum, value_name = "TYPE")]
+    pub dtype: Option<WeightType>,
+    /// The weights that the adapter is added to
+    #[arg(long, value_enum, default_value_t = MergeBase::Dequantized)]
+    pub base: MergeBase,
+    /// Do not read the result back to compare it with the model as trained
+    #[arg(long)]
+    pub no_verify: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -25,13 +25,6 @@ pub fn print(text: impl fmt::Display) -> Result<()> {
     }
 }
 
-/// A path as one word of a shell command.
-pub fn shell_word(path: &std::path::Path) -> String {
-    let text = path.to_string_lossy();
-    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
-    if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
 static ONLY_ERRORS: AtomicBool = AtomicBool::new(false);
 
 /// For the ranks that leave the reporting to the leader.

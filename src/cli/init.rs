@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use super::console::{print, shell_word};
+use super::console::print;
 use crate::error::{Error, Result};
 use crate::files;
+use crate::files::shell_word;
 
 const FILES: [(&str, &str); 3] = [
     ("lora.toml", include_str!("../../adapters/lora.toml")),

@@ -6,6 +6,7 @@ mod doctor;
 mod eval;
 mod generate;
 mod init;
+mod merge;
 mod predict;
 mod preview;
 mod signals;
@@ -13,13 +14,11 @@ mod train;
 
 use std::process::ExitCode;
 
-use candle_core::DType;
 use clap::Parser;
 
-use self::args::{Cli, Command, ModelFormat, SourceArgs, WeightType};
-use crate::config::{Layers, Quant};
+use self::args::{Cli, Command, SourceArgs};
+use crate::config::Layers;
 use crate::error::{Error, Result};
-use crate::export::{self, MergeBase};
 use crate::train::Existing;
 use crate::train::bundle::Bundle;
 
@@ -70,27 +69,7 @@ fn run(command: Command) -> Result<ExitCode> {
                 &input,
             )?;
         }
-        Command::Merge { source, output, format: ModelFormat::Safetensors, dtype, base } => {
-            let dtype = dtype.map(|dtype| match dtype {
-                WeightType::F32 => DType::F32,
-                WeightType::F16 => DType::F16,
-                WeightType::Bf16 => DType::BF16,
-            });
-            let bundle = open(&source)?;
-            export::merge(&bundle, &output, dtype, base)?;
-            if bundle.recipe.model.quant != Quant::None {
-                tracing::info!(
-                    "{}",
-                    match base {
-                        MergeBase::Original =>
-                            "merged into the original weights; --base dequantized takes those that training saw",
-                        MergeBase::Dequantized =>
-                            "merged into the dequantized weights, which training saw; --base original takes the published ones",
-                    }
-                );
-            }
-            console::print(format_args!("wrote {}\n", output.display()))?;
-        }
+        Command::Merge(arguments) => merge::run(&open(&arguments.source)?, &arguments)?,
     }
     Ok(ExitCode::SUCCESS)
 }

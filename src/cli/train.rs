@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use indicatif::HumanCount;
 
 use super::args::RecipeArgs;
-use super::console::{self, TrainingDisplay, print, shell_word};
+use super::console::{self, TrainingDisplay, print};
 use super::generate::print_answer;
 use super::signals::Signals;
 use super::{report, status_of};
@@ -13,6 +13,7 @@ use crate::adapter::Adapter;
 use crate::config::Bytes;
 use crate::data::Sample;
 use crate::error::{Error, Result};
+use crate::files::shell_word;
 use crate::train::team::{self, Ranks, Team};
 use crate::train::{self, Existing, Job, Outcome, Replica};
 

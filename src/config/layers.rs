@@ -123,7 +123,8 @@ impl Layers {
         self.push_readings(Setting { key, origin, value, other_readings });
     }
 
-    fn push_text(&mut self, key: String, origin: String, text: &str) {
+    /// Adds a value as a command line spells it.
+    pub fn push_text(&mut self, key: String, origin: String, text: &str) {
         match text.parse() {
             Ok(Value::Datetime(_)) | Err(_) => self.push(key, origin, text.into()),
             // A data set's table with a wrong key is not the name of a file.

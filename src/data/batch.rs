@@ -143,6 +143,27 @@ impl Batch {
         batch
     }
 
+    /// One text, as far as the model has positions. A language model gives an output for each token.
+    pub fn of_tokens(model: &Architecture, mut tokens: Vec<u32>) -> Self {
+        tokens.retain(|token| (*token as usize) < model.vocabulary);
+        tokens.truncate(model.position_limit().unwrap_or(usize::MAX));
+        let len = tokens.len() as u32;
+        let outputs = match model.labels {
+            None => 0..len,
+            Some(_) if model.is_encoder() => 0..1,
+            Some(_) => len.saturating_sub(1)..len,
+        };
+        let input = Input {
+            positions: (0..len).collect(),
+            row_lengths: vec![len; tokens.len()],
+            segments: vec![Segment { queries: 0..tokens.len(), keys: 0..tokens.len(), parent: 0..0 }],
+            outputs: outputs.collect(),
+            tokens,
+            ..Input::default()
+        };
+        Self { input, ..Self::default() }
+    }
+
     /// Adds a segment: the row's tokens after those that `parent` holds, up to `end`.
     fn lay(&mut self, example: &Example, parent: Range<usize>, end: usize, dropout: Option<Key>) -> Laid {
         let (input, span) = (&mut self.input, parent.len()..end);

@@ -150,6 +150,15 @@ impl<'a> Loader<'a> {
         Ok(examples)
     }
 
+    /// The first rows to evaluate on, or else to train on, if they are in a file that is still there.
+    pub fn first_rows(&self) -> Option<Examples> {
+        let source =
+            self.data.eval.0.iter().chain(&self.data.train.0).find(|source| source.on_hub().is_none())?;
+        let paths = source::expand(&Files(vec![source.clone()]), "data.eval").ok()?;
+        let path = paths.into_iter().find(|path| path.is_file())?;
+        self.tokenize(&[path], Purpose::Probing).ok().filter(|examples| !examples.is_empty())
+    }
+
     fn eval_files(&self, classes: &[String]) -> Result<Dataset> {
         let (examples, warnings) = match &self.data.eval {
             files if files.0.is_empty() => (Examples::of(&[])?, Vec::new()),

@@ -24,6 +24,7 @@ const CHUNK_BYTES: usize = 1 << 20;
 const CHUNK_ROWS: usize = 2048;
 /// A file's report names no more of its columns.
 const MOST_COLUMNS: usize = 100;
+const PROBED_ROWS: usize = 64;
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,6 +32,8 @@ pub enum Purpose {
     Training,
     /// Labels are not read, long rows are cut, and no row may be left out.
     Predicting,
+    /// Only a file's first rows are read, and nothing is said of them.
+    Probing,
 }
 
 impl Loader<'_> {
@@ -44,11 +47,12 @@ impl Loader<'_> {
             files.iter().zip(0..).try_for_each(|(file, number)| intake.read(file, number))?;
             intake.writer.finish(intake.summary).map(drop).map_err(|cause| cache::unwritable(place, cause))
         };
-        let store = match self.cache_key(&files, purpose)? {
+        let is_whole = purpose != Purpose::Probing;
+        let store = match is_whole.then(|| self.cache_key(&files, purpose)).transpose()?.flatten() {
             Some(key) => cache::entry(key, &fill)?,
             None => cache::in_memory(&fill)?,
         };
-        for (file, notes) in files.iter().zip(&store.summary.notes) {
+        for (file, notes) in files.iter().zip(&store.summary.notes).filter(|_| is_whole) {
             notes.iter().for_each(|note| log(file, note));
         }
         Ok(Examples::new(store, files.iter().map(|file| file.path.clone()).collect()))
@@ -127,6 +131,9 @@ impl<W: Write> Intake<'_, W> {
     fn read_rows(&mut self, file: &DataFile, number: u32, notes: &mut Vec<Note>) -> Result<()> {
         let (loader, purpose, reader) = (self.loader, self.purpose, &self.loader.reader);
         let mut items = source::read(file, &loader.data, &|names| reader.is_header(names), notes)?;
+        if purpose == Purpose::Probing {
+            items = Box::new(items.take(PROBED_ROWS));
+        }
         let path = &file.path;
         let parse = |position, row: Unparsed| -> Result<Row> {
             let columns = reader.respell(row.parse(|name| !reader.computes_with(name))?)?;
@@ -170,7 +177,7 @@ impl<W: Write> Intake<'_, W> {
     }
 
     fn skips(&self) -> bool {
-        self.loader.data.skip_bad_rows && self.purpose == Purpose::Training
+        self.loader.data.skip_bad_rows && self.purpose != Purpose::Predicting
     }
 
     fn take(&mut self, row: Result<Prepared>, spot: Spot) -> Result<()> {

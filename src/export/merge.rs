@@ -1,121 +1,45 @@
-//! Folds an adapter into its base model, a tensor at a time.
+//! Writes a merged model as a Hugging Face folder.
 
 use std::path::Path;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use serde_json::{Map, json};
 
 use super::config::merged_config;
-use crate::adapter::{Adapter, Kind, Module, as_quantized};
-use crate::config::Quant;
+use super::merged::{MergeBase, Merged, Shapes};
 use crate::error::{Error, Result};
-use crate::files::tensors::TensorFiles;
 use crate::files::{self, hub, tensors};
-use crate::model::{Base, INDEX_FILE, WEIGHTS_FILE};
-use crate::ops::Dense;
+use crate::model::{INDEX_FILE, WEIGHTS_FILE};
 use crate::train::bundle::{Bundle, PROMPTING_FILE};
 
 const MAX_SHARD_BYTES: usize = 5_000_000_000;
-
-/// Which weights the adapter is added to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum MergeBase {
-    /// The published weights, as PEFT's `merge_and_unload` does
-    Original,
-    /// The quantized weights that training saw, expanded again
-    Dequantized,
-}
-
-type Shapes = [(String, Vec<usize>)];
+const GENERATION_FILE: &str = "generation_config.json";
 
 /// Writes a whole model to the folder `output`, in `dtype` or else in the base's own type.
 pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBase) -> Result<()> {
-    let (base, adapter) = (&bundle.base, bundle.require_adapter()?);
+    bundle.require_adapter()?;
+    files::remove_abandoned(output);
     check_output(output)?;
-    let weights = base.weights()?;
-    let first = &weights.used[0].0;
-    let stored_dtype = || weights.files.expect(first, weights.files.shape(first).unwrap_or_default());
-    let dtype = dtype.map_or_else(stored_dtype, Ok)?;
-    let modules = base.architecture.modules();
-    let is_table = |module: &&Module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead);
-    let unties =
-        bundle.classes.is_empty() && modules.iter().filter(is_table).any(|table| adapter.trains(&table.path));
-    let merger = Merger { base, adapter, files: &weights.files, modules: &modules, onto };
-    let merged = |name: &str| -> Result<Tensor> {
-        let tensor = merger.tensor(name)?.to_dtype(dtype)?;
-        if !is_finite(&tensor)? {
-            let cause = format!("the merged `{name}` is not finite in {}", dtype.as_str());
-            return Err(Error::input(
-                cause,
-                "use --dtype bf16 or f32; if that fails too, the weights are damaged",
-            ));
-        }
-        Ok(tensor)
-    };
+    let merged = Merged::new(bundle, onto)?;
+    let dtype = dtype.map_or_else(|| merged.stored_dtype(), Ok)?;
     files::write_folder(output, |folder| {
-        write_shards(
-            folder,
-            &with_new_tensors(&weights.used, &modules, unties),
-            dtype,
-            MAX_SHARD_BYTES,
-            merged,
-        )?;
+        write_shards(folder, &merged.shapes, dtype, MAX_SHARD_BYTES, |name| merged.tensor(name, dtype))?;
         bundle.tokenizer.save(folder, bundle.prompting.chat)?;
         files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
-        files::write_json(&folder.join(hub::CONFIG), &merged_config(bundle, dtype, unties))
+        if bundle.classes.is_empty() {
+            write_stop_tokens(bundle, &folder.join(GENERATION_FILE))?;
+        }
+        files::write_json(&folder.join(hub::CONFIG), &merged_config(bundle, dtype, merged.unties))
     })
 }
 
-/// The base's tensors, and those of a classifier's head or of a head that was the embedding.
-fn with_new_tensors(used: &Shapes, modules: &[Module], unties: bool) -> Vec<(String, Vec<usize>)> {
-    let mut all = used.to_vec();
-    for Module { path, shape, kind, has_bias, .. } in modules {
-        let name = format!("{path}.weight");
-        let is_needed = *kind == Kind::Classifier || (unties && *kind == Kind::LanguageHead);
-        if is_needed && used.iter().all(|(known, _)| *known != name) {
-            all.push((name, shape.to_vec()));
-            all.extend(has_bias.then(|| (format!("{path}.bias"), vec![shape[0]])));
-        }
-    }
-    all
-}
-
-struct Merger<'a> {
-    base: &'a Base,
-    adapter: &'a Adapter,
-    files: &'a TensorFiles,
-    modules: &'a [Module],
-    onto: MergeBase,
-}
-
-impl Merger<'_> {
-    fn tensor(&self, name: &str) -> Result<Tensor> {
-        let (path, part) = name.rsplit_once('.').unwrap_or_default();
-        if let Some(Dense { weight, bias }) = self.adapter.saved(path) {
-            let trained = bias.as_ref().filter(|_| part == "bias").unwrap_or(weight);
-            return Ok(Tensor::new(trained.value.to_vec()?, &Device::Cpu)?);
-        }
-        let stored = self.base.read(self.files, name)?;
-        match self.modules.iter().find(|module| module.path == path && part == "weight") {
-            // An embedding's adapter maps tokens to channels, and so sees its table transposed too.
-            Some(module) if module.transposed || module.kind == Kind::Embedding => {
-                Ok(self.weight(module, stored.t()?.contiguous()?)?.t()?.contiguous()?)
-            }
-            Some(module) => self.weight(module, stored),
-            None => Ok(stored),
-        }
-    }
-
-    /// Both are [outputs, inputs].
-    fn weight(&self, module: &Module, stored: Tensor) -> Result<Tensor> {
-        let is_quantized = module.kind == Kind::Quantized && self.onto == MergeBase::Dequantized;
-        let quant = if is_quantized { self.base.quant } else { Quant::None };
-        let mut weight = self.adapter.shifts(quant).apply(&module.path, stored)?;
-        if quant != Quant::None {
-            weight = as_quantized(&weight, self.base.format())?;
-        }
-        self.adapter.layer(&module.path).map_or(Ok(weight.clone()), |lora| lora.merged_into(&weight))
-    }
+/// Other programs stop only at these, and a base model's do not include the chat template's.
+fn write_stop_tokens(bundle: &Bundle, path: &Path) -> Result<()> {
+    let mut settings: Map<_, _> = if path.is_file() { files::read_json(path)? } else { Map::new() };
+    settings.insert("eos_token_id".to_owned(), json!(bundle.tokenizer.stop_tokens()));
+    // With this, transformers would take the settings from config.json again.
+    settings.shift_remove("_from_model_config");
+    files::write_json(path, &settings)
 }
 
 fn check_output(output: &Path) -> Result<()> {
@@ -137,11 +61,6 @@ fn check_output(output: &Path) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-fn is_finite(tensor: &Tensor) -> Result<bool> {
-    // Zero times anything finite is zero; times anything else it is NaN.
-    Ok((tensor * 0.0)?.sum_all()?.to_dtype(DType::F32)?.to_scalar::<f32>()? == 0.0)
 }
 
 fn write_shards(
@@ -177,6 +96,8 @@ fn write_shards(
 
 #[cfg(test)]
 mod tests {
+    use candle_core::Device;
+
     use super::*;
 
     #[test]

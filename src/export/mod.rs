@@ -2,5 +2,8 @@
 
 mod config;
 mod merge;
+mod merged;
+pub mod verify;
 
-pub use merge::{MergeBase, merge};
+pub use self::merge::merge;
+pub use self::merged::MergeBase;

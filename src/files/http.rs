@@ -1,13 +1,13 @@
 //! Requests to the Hub: the token, proxies, when to try again, and errors that give no secret away.
 
 use std::error::Error as _;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs, thread};
 
 use ureq::{AgentBuilder, ErrorKind, RedirectAuthHeaders, Request, Response};
 
-use super::expand_home;
+use super::{caches, path_variable};
 
 /// A request is given up after this many attempts in a row that brought nothing.
 pub const ATTEMPTS: u32 = 4;
@@ -18,14 +18,7 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn path_variable(name: &str) -> Option<PathBuf> {
-    Some(expand_home(Path::new(&variable(name)?)))
-}
-
 fn hf_home() -> PathBuf {
-    let caches = || {
-        path_variable("XDG_CACHE_HOME").unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"))
-    };
     path_variable("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
 }
 

@@ -50,6 +50,13 @@ pub fn caches() -> PathBuf {
     path_variable("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"))
 }
 
+/// A path as one word of a shell command.
+pub fn shell_word(path: impl AsRef<Path>) -> String {
+    let text = path.as_ref().to_string_lossy();
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+    if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 /// Expands a leading `~/`, as a shell does.
 pub fn expand_home(path: &Path) -> PathBuf {
     let parts = path.strip_prefix("~").ok().zip(std::env::home_dir());
@@ -139,10 +146,25 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
     let parent = path.parent().filter(|_| !stays).unwrap_or(&path);
     create_folder(parent)?;
     let partial = tempfile::Builder::new().prefix(PARTIAL_FOLDER).tempdir_in(parent).map_err(failed)?;
+    // This tells it from the folder of a process that was killed.
+    let _lock = File::open(partial.path()).inspect(|folder| drop(folder.lock()));
     fill(partial.path())?;
     if stays { move_files(partial.path(), &path) } else { fs::rename(partial.path(), &path) }
         .and_then(|()| sync_parent(partial.path()))
         .map_err(failed)
+}
+
+/// Removes what killed processes left of folders that they were writing as `path`, or beside it.
+pub fn remove_abandoned(path: &Path) {
+    let Ok(path) = std::path::absolute(path) else { return };
+    let entries = path.ancestors().take(2).flat_map(fs::read_dir).flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL_FOLDER)) {
+        let has_weights = |file: fs::DirEntry| file.file_name().to_string_lossy().starts_with("model");
+        let is_of_merge = fs::read_dir(entry.path()).into_iter().flatten().flatten().any(has_weights);
+        if is_of_merge && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok()) {
+            fs::remove_dir_all(entry.path()).ok();
+        }
+    }
 }
 
 /// A model's config goes last, so that a folder that has one is whole.

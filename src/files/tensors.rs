@@ -105,6 +105,17 @@ impl Shard {
     }
 }
 
+/// A model's tensors, with the names and the layouts of transformers.
+pub trait Tensors: Send + Sync {
+    fn contains(&self, name: &str) -> bool;
+
+    /// A tensor, and a hash of its bytes.
+    fn read_hashed(&self, name: &str) -> Result<(Tensor, u64)>;
+
+    /// Some rows of a matrix; the caller knows them to exist.
+    fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor>;
+}
+
 /// The tensors of one file, or of the shards of one model.
 pub struct TensorFiles {
     shards: Vec<Shard>,
@@ -125,10 +136,6 @@ impl TensorFiles {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
-    }
-
-    pub fn contains(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
@@ -172,8 +179,18 @@ impl TensorFiles {
         self.read_hashed(name).map(|(tensor, _)| tensor)
     }
 
-    /// A tensor, and a hash of its bytes.
-    pub fn read_hashed(&self, name: &str) -> Result<(Tensor, u64)> {
+    pub fn read_floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.expect(name, shape)?;
+        Ok(self.read(name)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+    }
+}
+
+impl Tensors for TensorFiles {
+    fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    fn read_hashed(&self, name: &str) -> Result<(Tensor, u64)> {
         let (shard, stored, dtype) = self.find(name)?;
         let mut hash = 0;
         let tensor = filled(dtype, &stored.info.shape, |bytes| {
@@ -184,13 +201,7 @@ impl TensorFiles {
         Ok((tensor, hash))
     }
 
-    pub fn read_floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        self.expect(name, shape)?;
-        Ok(self.read(name)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
-    }
-
-    /// Some rows of a matrix; the caller knows them to exist.
-    pub fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor> {
+    fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor> {
         let (shard, Stored { info, strides }, dtype) = self.find(name)?;
         if strides.is_some() {
             return Ok(self.read(name)?.index_select(&Tensor::new(rows, &Device::Cpu)?, 0)?);

@@ -12,7 +12,7 @@ use crate::adapter::Shifts;
 use crate::config::{self, Quant, Recipe, Task};
 use crate::error::{Error, Result};
 use crate::files::hub::{CONFIG, ModelFiles};
-use crate::files::tensors::TensorFiles;
+use crate::files::tensors::{TensorFiles, Tensors};
 use crate::files::{damaged, read_json};
 use crate::ops::Format;
 use crate::quant::four_bit::{FP4, NF4};
@@ -74,9 +74,15 @@ impl Base {
     }
 
     /// Loaded once, so that replicas share the backbone and what it has computed.
-    pub(super) fn pages(&self, files: &TensorFiles) -> Result<Option<Arc<Pages>>> {
-        let shared = |shape| self.pages.get_or_init(|| Pages::load(shape, files).map(Arc::new)).clone();
+    pub(super) fn pages(&self) -> Result<Option<Arc<Pages>>> {
+        let load = |shape| Pages::load(shape, &self.tensor_files()?).map(Arc::new);
+        let shared = |shape| self.pages.get_or_init(|| load(shape)).clone();
         self.architecture.pages.as_ref().map(shared).transpose()
+    }
+
+    /// What describes its tensors after a merge, which gave them the `shape` of the model as trained.
+    pub fn once_merged(self, shape: &Architecture) -> Self {
+        Self { architecture: shape.clone(), quant: Quant::None, stored_vocabulary: shape.vocabulary, ..self }
     }
 
     /// That of the blocks' linear layers.

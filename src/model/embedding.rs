@@ -1,17 +1,19 @@
 //! From tokens to the first block's input.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Device, Tensor};
 
 use super::Pass;
 use super::growth::NewRows;
 use super::head::Head;
 use crate::error::{Error, Result};
-use crate::files::tensors::TensorFiles;
+use crate::files::tensors::Tensors;
 use crate::ops::{self, Deferred, Normalizer, Tape, TrainedEmbedding, Value, Var};
 
 pub(super) struct Embedding {
     /// The tables stay on disk: a batch needs few of their rows.
-    pub files: TensorFiles,
+    pub files: Arc<dyn Tensors>,
     pub new_rows: Option<NewRows>,
     /// Whether the tokens' rows come from the head instead, which is the same table, on the same device.
     pub is_head: bool,

@@ -6,7 +6,7 @@ use super::Base;
 use super::architecture::HEAD;
 use crate::adapter::{Kind, Module};
 use crate::error::Result;
-use crate::files::tensors::TensorFiles;
+use crate::files::tensors::{TensorFiles, Tensors};
 
 /// So many rows are held in f32 at a time.
 const SUMMED_ROWS: usize = 4096;
@@ -86,11 +86,11 @@ pub(super) struct NewRows {
 }
 
 impl NewRows {
-    pub fn of(base: &Base, files: &TensorFiles) -> Result<Option<Self>> {
+    pub fn of(base: &Base, files: &dyn Tensors) -> Result<Option<Self>> {
         let read = || {
             Ok(Self {
                 first: base.stored_vocabulary as u32,
-                row: mean_row(&files.read(&base.embedding_name())?)?,
+                row: mean_row(&files.read_hashed(&base.embedding_name())?.0)?,
             })
         };
         (base.new_rows() > 0).then(read).transpose()

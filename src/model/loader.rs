@@ -6,7 +6,7 @@ use super::family::fused_biases;
 use super::{Base, Pass};
 use crate::adapter::{Kind, Module};
 use crate::error::Result;
-use crate::files::tensors::TensorFiles;
+use crate::files::tensors::Tensors;
 use crate::ops::{Format, Normalizer, Place, Projection, Value, Weight};
 use crate::random::Key;
 
@@ -31,7 +31,7 @@ pub(super) struct Loader<'a> {
     pub base: &'a Base,
     /// Where the next tensors go.
     pub place: Place,
-    pub files: &'a TensorFiles,
+    pub files: &'a dyn Tensors,
     /// A hash of all that was read.
     pub fingerprint: Key,
 }

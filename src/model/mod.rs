@@ -13,6 +13,7 @@ mod fuzzed;
 mod generate;
 mod growth;
 mod head;
+pub mod layered;
 mod loader;
 mod pages;
 mod parse;
@@ -40,6 +41,7 @@ pub use self::placement::{Placement, Seat};
 use crate::adapter::{Adapter, Kind};
 use crate::config::{Bytes, Quant, Recipe};
 use crate::error::{Error, Result};
+use crate::files::tensors::Tensors;
 use crate::ops::check::{self, Scope};
 use crate::ops::{Format, Normalizer, Place};
 use crate::random::Key;
@@ -87,12 +89,22 @@ impl Model {
     }
 
     pub fn load(base: &Base, placement: &Placement) -> Result<Self> {
-        let (files, shape, count) = (base.weights()?.files, &base.architecture, base.architecture.blocks);
+        Self::load_first(base.architecture.blocks, base, Arc::new(base.weights()?.files), placement)
+    }
+
+    /// With only so many of its `blocks`.
+    fn load_first(
+        blocks: usize,
+        base: &Base,
+        files: Arc<dyn Tensors>,
+        placement: &Placement,
+    ) -> Result<Self> {
+        let (shape, count) = (&base.architecture, base.architecture.blocks);
         let tied = !files.contains(&format!("{HEAD}.weight"));
-        let pages = base.pages(&files)?;
+        let pages = base.pages()?;
         let fingerprint = Key::new(0).named(&base.config.to_string());
         let fingerprint = pages.iter().fold(fingerprint, |key, pages| key.with(pages.fingerprint));
-        let loader = &mut Loader { base, place: placement.head().clone(), files: &files, fingerprint };
+        let loader = &mut Loader { base, place: placement.head().clone(), files: &*files, fingerprint };
         fn at<T: Send>(
             loader: &mut Loader,
             (placement, place): (&Placement, &Place),
@@ -105,7 +117,7 @@ impl Model {
             })
         }
         let stage = |index| (placement, placement.stage(index));
-        let blocks = (0..count).map(|index| at(loader, stage(index), |loader| Block::load(loader, index)));
+        let blocks = (0..blocks).map(|index| at(loader, stage(index), |loader| Block::load(loader, index)));
         let blocks = blocks.collect::<Result<_>>()?;
         let norm = |name: Option<&'static str>| {
             move |loader: &mut Loader| name.map(|name| loader.norm(&shape.path(name))).transpose()
@@ -130,7 +142,7 @@ impl Model {
         let (fingerprint, is_head) =
             (loader.fingerprint.bits(), tied && placement.embedding().is(placement.head()));
         let embedding =
-            Embedding { new_rows: NewRows::of(base, &files)?, files, is_head, norm: embedding_norm };
+            Embedding { new_rows: NewRows::of(base, &*files)?, files, is_head, norm: embedding_norm };
         Ok(Self {
             architecture: shape.clone(),
             placement: placement.clone(),

@@ -164,6 +164,11 @@ impl<'a> Pass<'a> {
         self.run_up_to(self.stages(), &mut Lane::free())
     }
 
+    /// As [`Self::infer`], from the last block's output, on one device.
+    pub(super) fn finish(&self, x: Value) -> Result<Value> {
+        (self.model.blocks.len()..self.stages()).try_fold(x, |x, stage| self.run(stage, x))
+    }
+
     /// As [`Self::infer`], keeping what the backward pass needs.
     pub fn trace(&self, keep: Keep, lane: &mut Lane) -> Result<(Value, Trace<'_>)> {
         let blocks = &self.model.blocks;

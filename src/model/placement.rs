@@ -82,6 +82,10 @@ impl Placement {
         Ok(Self { places, parts })
     }
 
+    pub(super) fn all_on(place: Place, blocks: usize) -> Self {
+        Self { places: vec![place], parts: vec![0; blocks + OUTER_PARTS] }
+    }
+
     pub(super) fn embedding(&self) -> &Place {
         &self.places[self.parts[0]]
     }

@@ -2,12 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
-
 use super::Job;
+use super::card::card;
 use super::start::{add_tokens, load_adapter};
 use crate::adapter::{self, Adapter};
-use crate::config::{Layers, Quant, Recipe, Task};
+use crate::config::{Layers, Recipe, Task};
 use crate::data::tokenizer::TOKENIZER_FILE;
 use crate::data::{Loader, Prompting, Tokenizer};
 use crate::error::{Error, Result};
@@ -48,76 +47,6 @@ pub(super) fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
     adapter.save(folder, origin, (&base.grown_tables(), &|name, shape| base.floats(name, shape)))
 }
 
-fn card(job: &Job, adapter: &Adapter) -> String {
-    // As JSON, the name is a literal in YAML and in Python, whatever it holds.
-    let base = json!(job.base.files.name());
-    let Recipe { model, lora, .. } = &job.recipe;
-    let held = match model.quant {
-        Quant::None => "unquantized",
-        Quant::Nf4 => "in NF4",
-        Quant::Fp4 => "in FP4",
-        Quant::Int8 => "in int8",
-    };
-    // The Hub rejects a card whose `base_model` is not one of its ids.
-    let base_model = job.base.files.commit().map_or(String::new(), |_| format!("base_model: {base}\n"));
-    let (pipeline, command, class, labels) = match &job.train.classes[..] {
-        [] => (
-            "text-generation",
-            r#"generate --from . --prompt "Hello""#,
-            "AutoModelForCausalLM",
-            String::new(),
-        ),
-        classes => {
-            let labels = format!(", id2label=dict(enumerate({}))", json!(classes));
-            (
-                "text-classification",
-                "predict --from . --input rows.jsonl",
-                "AutoModelForSequenceClassification",
-                labels,
-            )
-        }
-    };
-    let resize = job
-        .base
-        .grown_tables()
-        .first()
-        .map_or(String::new(), |table| format!("\nbase.resize_token_embeddings({})", table.shape[0]));
-    format!(
-        r#"---
-{base_model}library_name: peft
-pipeline_tag: {pipeline}
-tags:
-- lora
----
-
-# A LoRA adapter
-
-Rank {rank}, alpha {alpha}, {weights} weights. It was trained on {rows} rows, with the base model {held}.
-`{RECIPE_FILE}` has every setting.
-
-From this folder:
-
-```sh
-peft {command}
-peft merge --from . --output merged
-```
-
-```python
-from peft import PeftModel
-from transformers import {class}, AutoTokenizer
-
-base = {class}.from_pretrained({base}{labels}){resize}
-model = PeftModel.from_pretrained(base, ".")
-tokenizer = AutoTokenizer.from_pretrained(".")
-```
-"#,
-        rank = lora.r,
-        alpha = lora.lora_alpha,
-        weights = adapter.trained_weights(),
-        rows = job.train.examples.len(),
-    )
-}
-
 /// The names of the labels of the adapter in `folder`, if it is a classifier. PEFT stores none.
 fn classes_of(folder: &Path, base: &Base) -> Result<Option<Vec<String>>> {
     let Some(count) = Adapter::label_count(folder, base.architecture.label_layer())? else { return Ok(None) };
@@ -145,6 +74,7 @@ pub fn loader<'a>(recipe: &'a Recipe, base: &'a Base, tokenizer: &'a Tokenizer) 
 
 /// What `--from` names: an adapter of ours or of PEFT's, or a whole model.
 pub struct Bundle {
+    folder: PathBuf,
     pub recipe: Recipe,
     pub base: Base,
     pub tokenizer: Tokenizer,
@@ -211,7 +141,7 @@ impl Bundle {
             .map_or(Ok(Prompting { chat: tokenizer.has_chat_template, system: None }), |path| {
                 read_json(&path)
             })?;
-        Ok(Self { recipe, base, tokenizer, adapter, is_model, prompting, classes })
+        Ok(Self { folder: folder.to_owned(), recipe, base, tokenizer, adapter, is_model, prompting, classes })
     }
 
     /// For predicting: with the run's own settings for reading rows, under `overrides`.
@@ -224,6 +154,11 @@ impl Bundle {
         let mut bundle = Self::open(folder, layers, overrides)?;
         bundle.recipe.train.task = Task::Classify;
         Ok(bundle)
+    }
+
+    /// All settings of the run that wrote it, if `peft` did.
+    pub fn run_recipe(&self) -> Option<Recipe> {
+        super::resume::stored_recipe(&self.folder).ok()
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {

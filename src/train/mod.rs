@@ -2,6 +2,7 @@
 
 mod best;
 pub mod bundle;
+mod card;
 mod checkpoint;
 mod events;
 mod fit;

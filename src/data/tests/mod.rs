@@ -1,4 +1,5 @@
 mod files;
+mod fuzzed;
 mod layouts;
 mod properties;
 mod tables;

@@ -25,7 +25,7 @@ use self::resnet::ResNet;
 pub use self::shape::PageShape;
 use self::shape::{NORM, POSITIONS, PROJECTION, SEGMENT, table_names};
 use crate::error::Result;
-use crate::files::tensors::TensorFiles;
+use crate::files::tensors::{TensorFiles, Tensors};
 use crate::random::Key;
 
 struct Reader<'a> {

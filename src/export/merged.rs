@@ -1,0 +1,118 @@
+//! A model with its adapter folded in, whose tensors are made one at a time.
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::adapter::{Adapter, Kind, Module, as_quantized};
+use crate::config::Quant;
+use crate::error::{Error, Result};
+use crate::files::tensors::TensorFiles;
+use crate::model::Base;
+use crate::ops::Dense;
+use crate::train::bundle::Bundle;
+
+/// Which weights the adapter is added to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum MergeBase {
+    /// The published weights, as PEFT's `merge_and_unload` does
+    Original,
+    /// The quantized weights that training saw, expanded again
+    Dequantized,
+}
+
+pub type Shapes = [(String, Vec<usize>)];
+
+pub struct Merged<'a> {
+    base: &'a Base,
+    adapter: &'a Adapter,
+    files: TensorFiles,
+    modules: Vec<Module>,
+    onto: MergeBase,
+    /// Its tensors, with the names and the layouts of transformers.
+    pub shapes: Vec<(String, Vec<usize>)>,
+    /// Whether the embedding and the head no longer hold the same table.
+    pub unties: bool,
+}
+
+impl<'a> Merged<'a> {
+    pub fn new(bundle: &'a Bundle, onto: MergeBase) -> Result<Self> {
+        let (base, adapter) = (&bundle.base, bundle.require_adapter()?);
+        let (weights, modules) = (base.weights()?, base.architecture.modules());
+        let is_table = |module: &&Module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead);
+        let unties = bundle.classes.is_empty()
+            && modules.iter().filter(is_table).any(|table| adapter.trains(&table.path));
+        let shapes = with_new_tensors(&weights.used, &modules, unties);
+        Ok(Self { base, adapter, files: weights.files, modules, onto, shapes, unties })
+    }
+
+    /// That of the base's own tensors.
+    pub fn stored_dtype(&self) -> Result<DType> {
+        let first = &self.shapes[0].0;
+        self.files.expect(first, self.files.shape(first).unwrap_or_default())
+    }
+
+    /// One of [`Self::shapes`], which must be finite in `dtype`.
+    pub fn tensor(&self, name: &str, dtype: DType) -> Result<Tensor> {
+        let shape = self.shapes.iter().find(|(known, _)| known == name);
+        let (_, shape) = shape.ok_or_else(|| Error::failure(format!("the model has no `{name}`")))?;
+        let tensor = self.values(name)?.to_dtype(dtype)?.reshape(&shape[..])?;
+        if !is_finite(&tensor)? {
+            let cause = format!("the merged `{name}` is not finite in {}", dtype.as_str());
+            return Err(Error::input(
+                cause,
+                "use --dtype bf16 or f32; if that fails too, the weights are damaged",
+            ));
+        }
+        Ok(tensor)
+    }
+
+    /// It may be flat.
+    fn values(&self, name: &str) -> Result<Tensor> {
+        let (path, part) = name.rsplit_once('.').unwrap_or_default();
+        if let Some(Dense { weight, bias }) = self.adapter.saved(path) {
+            let trained = bias.as_ref().filter(|_| part == "bias").unwrap_or(weight);
+            return Ok(Tensor::new(trained.value.to_vec()?, &Device::Cpu)?);
+        }
+        let stored = self.base.read(&self.files, name)?;
+        match self.modules.iter().find(|module| module.path == path && part == "weight") {
+            // An embedding's adapter maps tokens to channels, and so sees its table transposed too.
+            Some(module) if module.transposed || module.kind == Kind::Embedding => {
+                Ok(self.weight(module, stored.t()?.contiguous()?)?.t()?.contiguous()?)
+            }
+            Some(module) => self.weight(module, stored),
+            None => Ok(stored),
+        }
+    }
+
+    /// Both are [outputs, inputs].
+    fn weight(&self, module: &Module, stored: Tensor) -> Result<Tensor> {
+        let is_quantized = module.kind == Kind::Quantized && self.onto == MergeBase::Dequantized;
+        let quant = if is_quantized { self.base.quant } else { Quant::None };
+        let mut weight = self.adapter.shifts(quant).apply(&module.path, stored)?;
+        if quant != Quant::None {
+            weight = as_quantized(&weight, self.base.format())?;
+        }
+        self.adapter.layer(&module.path).map_or(Ok(weight.clone()), |lora| lora.merged_into(&weight))
+    }
+}
+
+/// The base's tensors, and those of a classifier's head or of a head that was the embedding.
+fn with_new_tensors(used: &Shapes, modules: &[Module], unties: bool) -> Vec<(String, Vec<usize>)> {
+    let mut all = used.to_vec();
+    for Module { path, shape, kind, has_bias, .. } in modules {
+        let name = format!("{path}.weight");
+        let is_needed = *kind == Kind::Classifier || (unties && *kind == Kind::LanguageHead);
+        if is_needed && used.iter().all(|(known, _)| *known != name) {
+            all.push((name, shape.to_vec()));
+            all.extend(has_bias.then(|| (format!("{path}.bias"), vec![shape[0]])));
+        }
+    }
+    all
+}
+
+fn is_finite(tensor: &Tensor) -> Result<bool> {
+    // In parts, which spares a second copy.
+    let parts = tensor.flatten_all()?.chunk(tensor.elem_count().div_ceil(1 << 20), 0)?;
+    parts.iter().try_fold(true, |all, part| {
+        Ok(all && part.to_dtype(DType::F32)?.to_vec1::<f32>()?.iter().all(|value| value.is_finite()))
+    })
+}

@@ -1,0 +1,133 @@
+//! Compares a merged model, read back from its files, with the model as it was trained.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::config::{Layers, Recipe};
+use crate::data::{Batch, Examples};
+use crate::error::Result;
+use crate::files::tensors::Tensors;
+use crate::model::{Base, Input, layered};
+use crate::train::bundle::{self, Bundle};
+
+/// Rows are taken until they have this many tokens, and so many of their positions are compared.
+const TOKENS: usize = 1024;
+const POSITIONS: usize = 256;
+/// Rounding to 8 or 16 bits stays well within these.
+const POOR_DIVERGENCE: f64 = 0.02;
+const POOR_AGREEMENT: f64 = 0.9;
+/// For an adapter whose data is not at hand.
+const STAND_IN: &str = "A baker sells 48 rolls on Monday, and half as many on Tuesday. How many is that in all? \
+    Explain each step in plain words, then write a short Python function that checks the sum, and end with a line of \
+    JSON such as {\"total\": 72}. Réponds aussi en français, s'il te plaît.";
+
+/// What was written.
+pub enum ReadBack<'a> {
+    Folder(&'a Path),
+    /// The merged tensors of the bundle's architecture.
+    Tensors(Arc<dyn Tensors>),
+}
+
+pub struct Agreement {
+    /// The mean of KL(trained ‖ merged), in nats.
+    pub divergence: f64,
+    /// The share of positions at which the likeliest token, or label, is the same.
+    pub same_top: f64,
+    pub positions: usize,
+    /// Whether they are of the run's own rows.
+    pub is_of_rows: bool,
+}
+
+impl Agreement {
+    fn of(trained: &[f32], merged: &[f32], width: usize, is_of_rows: bool) -> Self {
+        let (mut divergence, mut same, positions) = (0.0, 0, trained.len() / width);
+        for (trained, merged) in trained.chunks(width).zip(merged.chunks(width)) {
+            let [trained, merged] = [trained, merged].map(log_softmax);
+            divergence += trained.iter().zip(&merged).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+            let top = |values: &[f64]| (0..width).max_by(|a, b| values[*a].total_cmp(&values[*b]));
+            same += usize::from(top(&trained) == top(&merged));
+        }
+        let [divergence, same_top] = [divergence, same as f64].map(|sum| sum / positions as f64);
+        Self { divergence, same_top, positions, is_of_rows }
+    }
+
+    /// Not where it is NaN.
+    pub fn is_good(&self) -> bool {
+        self.divergence <= POOR_DIVERGENCE && self.same_top >= POOR_AGREEMENT
+    }
+}
+
+impl fmt::Display for Agreement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { divergence, same_top, positions, is_of_rows } = self;
+        let text = if *is_of_rows { "the run's rows" } else { "a built-in text" };
+        let percent = 100.0 * same_top;
+        write!(
+            f,
+            "KL divergence {divergence:.1e}, top-token agreement {percent:.1}%, at {positions} positions of {text}"
+        )
+    }
+}
+
+fn log_softmax(logits: &[f32]) -> Vec<f64> {
+    let peak = logits.iter().fold(f64::MIN, |peak, logit| peak.max(f64::from(*logit)));
+    let total = logits.iter().map(|logit| (f64::from(*logit) - peak).exp()).sum::<f64>().ln() + peak;
+    logits.iter().map(|logit| f64::from(*logit) - total).collect()
+}
+
+/// `None` for a model of pages whose run's rows are not at hand.
+pub fn against(bundle: &Bundle, written: ReadBack) -> Result<Option<Agreement>> {
+    let (base, shape) = (&bundle.base, &bundle.base.architecture);
+    let rows = bundle.run_recipe().and_then(|recipe| first_rows(bundle, &recipe));
+    let input = match &rows {
+        Some(rows) => input_of(base, rows),
+        None if shape.pages.is_some() => return Ok(None),
+        None => Batch::of_tokens(shape, bundle.tokenizer.prompt(&bundle.prompting, STAND_IN)?).input,
+    };
+    let trained = layered::logits(base, Arc::new(base.weights()?.files), bundle.adapter.as_ref(), &input)?;
+    let merged = match written {
+        ReadBack::Folder(folder) => {
+            let Bundle { base, adapter, .. } = Bundle::open(folder, Layers::default(), Layers::default())?;
+            layered::logits(&base, Arc::new(base.weights()?.files), adapter.as_ref(), &input)?
+        }
+        ReadBack::Tensors(tensors) => {
+            layered::logits(&Base::open(&bundle.recipe)?.once_merged(shape), tensors, None, &input)?
+        }
+    };
+    Ok(Some(Agreement::of(&trained, &merged, shape.labels.unwrap_or(shape.vocabulary), rows.is_some())))
+}
+
+fn first_rows(bundle: &Bundle, recipe: &Recipe) -> Option<Examples> {
+    bundle::loader(recipe, &bundle.base, &bundle.tokenizer).ok()?.first_rows()
+}
+
+fn input_of(base: &Base, examples: &Examples) -> Input {
+    let (shape, all) = (&base.architecture, Vec::from_iter(0..examples.len()));
+    let rows = &all
+        [..(1..all.len()).find(|count| examples.token_count(&all[..*count]) >= TOKENS).unwrap_or(all.len())];
+    if shape.labels.is_some() {
+        return Batch::to_classify(shape, examples, rows, None).input;
+    }
+    let mut input = Batch::of_texts(examples, rows, None, false).input;
+    input.outputs.truncate(POSITIONS);
+    input
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_divergence_is_that_of_the_definition_and_nan_is_poor() {
+        let logits = |shares: [f32; 4]| shares.map(|share| share.ln() + 3.0);
+        let found = Agreement::of(&logits([0.75, 0.25, 0.9, 0.1]), &logits([0.25, 0.75, 0.9, 0.1]), 2, true);
+        assert!(
+            (found.divergence - 0.5 * 3f64.ln() / 2.0).abs() < 1e-6
+                && found.same_top == 0.5
+                && !found.is_good()
+        );
+        assert!(Agreement::of(&[1.0, 2.0], &[2.0, 3.0], 2, true).is_good());
+        assert!(!Agreement::of(&[1.0, 2.0], &[1.0, f32::NAN], 2, true).is_good());
+    }
+}

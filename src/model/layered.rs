@@ -1,0 +1,38 @@
+//! One pass through a model of which only a block at a time is in memory.
+
+use std::sync::Arc;
+
+use candle_core::DType;
+
+use super::block::Block;
+use super::loader::Loader;
+use super::{Base, Input, Model, Pass, Placement};
+use crate::adapter::Adapter;
+use crate::error::Result;
+use crate::files::tensors::Tensors;
+use crate::ops::{Form, Place, Tape};
+use crate::random::Key;
+
+/// The logits of the input's `outputs`, on the CPU and in f32. `files` hold the tensors of `base`.
+pub fn logits(
+    base: &Base,
+    files: Arc<dyn Tensors>,
+    adapter: Option<&Adapter>,
+    input: &Input,
+) -> Result<Vec<f32>> {
+    let (place, blocks) = (Place::cpu(0, None, Form::fused(true), DType::F32)?, base.architecture.blocks);
+    let model = Model::load_first(0, base, files.clone(), &Placement::all_on(place.clone(), blocks))?;
+    let adapter = adapter.map(|adapter| model.adopt(adapter)).transpose()?;
+    let pass = Pass::new(&model, adapter.as_ref(), input)?;
+    let mut loader = Loader { base, place: place.clone(), files: &*files, fingerprint: Key::new(0) };
+    let mut x = model.embedding.forward(&pass)?;
+    for index in 0..blocks {
+        let block = place.run(|| Block::load(&mut loader, index))?;
+        x = place.run(|| Tape::run(x, |tape, x| block.forward(tape, &pass, x)))?;
+    }
+    let outputs = pass.finish(x)?;
+    match base.architecture.labels {
+        Some(_) => outputs.to_vec(),
+        None => model.language_head()?.logits(&pass, &outputs),
+    }
+}

@@ -1,0 +1,143 @@
+//! An adapter's model card, with the lines that serve it.
+
+use serde_json::json;
+
+use super::Job;
+use super::bundle::RECIPE_FILE;
+use crate::adapter::{Adapter, Kind};
+use crate::config::Quant;
+use crate::files::shell_word;
+
+/// The values that vLLM takes for `--max-lora-rank`.
+const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
+
+pub fn card(job: &Job, adapter: &Adapter) -> String {
+    // As JSON, the name is a literal in YAML and in Python, whatever it holds.
+    let (base, lora) = (json!(job.base.files.name()), &job.recipe.lora);
+    let held = match job.recipe.model.quant {
+        Quant::None => "unquantized",
+        Quant::Nf4 => "in NF4",
+        Quant::Fp4 => "in FP4",
+        Quant::Int8 => "in int8",
+    };
+    // The Hub rejects a card whose `base_model` is not one of its ids.
+    let base_model = job.base.files.commit().map_or(String::new(), |_| format!("base_model: {base}\n"));
+    let (pipeline, command, class, labels, servers) = match &job.train.classes[..] {
+        [] => (
+            "text-generation",
+            r#"generate --from . --prompt "Hello""#,
+            "CausalLM",
+            String::new(),
+            servers(job, adapter),
+        ),
+        classes => {
+            let labels = format!(", id2label=dict(enumerate({}))", json!(classes));
+            (
+                "text-classification",
+                "predict --from . --input rows.jsonl",
+                "SequenceClassification",
+                labels,
+                String::new(),
+            )
+        }
+    };
+    let grown = job.base.grown_tables();
+    let resize = grown
+        .first()
+        .map_or(String::new(), |table| format!("\nbase.resize_token_embeddings({})", table.shape[0]));
+    format!(
+        r#"---
+{base_model}library_name: peft
+pipeline_tag: {pipeline}
+tags:
+- lora
+---
+
+# A LoRA adapter
+
+Rank {rank}, alpha {alpha}, {weights} weights. It was trained on {rows} rows, with the base model {held}.
+`{RECIPE_FILE}` has every setting. Run these from this folder.
+
+```sh
+peft {command}
+peft merge --from . --output merged
+```
+
+## transformers
+
+```python
+from peft import PeftModel
+from transformers import AutoModelFor{class}, AutoTokenizer
+
+base = AutoModelFor{class}.from_pretrained({base}{labels}){resize}
+model = PeftModel.from_pretrained(base, ".")
+tokenizer = AutoTokenizer.from_pretrained(".")
+```
+{servers}"#,
+        rank = lora.r,
+        alpha = lora.lora_alpha,
+        weights = adapter.trained_weights(),
+        rows = job.train.examples.len(),
+    )
+}
+
+/// What keeps a server from taking the adapter as it is.
+fn obstacle(job: &Job, adapter: &Adapter) -> Option<&'static str> {
+    let modules = job.base.architecture.modules();
+    let is_table = |kind| matches!(kind, Kind::Embedding | Kind::LanguageHead);
+    if adapter.settings.dora {
+        Some("is DoRA")
+    } else if modules.iter().any(|module| is_table(module.kind) && adapter.trains(&module.path)) {
+        Some("changes the embedding or the head")
+    } else {
+        None
+    }
+}
+
+fn servers(job: &Job, adapter: &Adapter) -> String {
+    let ranks = job.base.architecture.modules().into_iter().filter_map(|module| adapter.layer(&module.path));
+    // A start that came from the base's weights is stored with the adapter, at twice the rank.
+    let rank = ranks.map(|lora| lora.a.value.shape()[0]).max().unwrap_or(1)
+        << u8::from(adapter.settings.init.decomposes());
+    let (obstacle, lora) = (obstacle(job, adapter), &job.recipe.lora);
+    let only_for_vllm = match VLLM_RANKS.into_iter().find(|allowed| *allowed >= rank) {
+        _ if !lora.rank_pattern.0.is_empty() || !lora.alpha_pattern.0.is_empty() => {
+            Err("has more than one scale")
+        }
+        allowed => allowed.ok_or("has a higher rank than vLLM takes"),
+    };
+    let merge_first = |obstacle| format!("This adapter {obstacle}, so it must be merged first.\n\n");
+    let template = if job.train.prompting.chat { " --chat-template chat_template.jinja" } else { "" };
+    let vllm = match obstacle.map_or(only_for_vllm, Err) {
+        Ok(rank) => format!(
+            "```sh\nvllm serve {} --enable-lora --max-lora-rank {rank} --lora-modules adapter=.{template}\n```",
+            shell_word(job.base.files.name())
+        ),
+        Err(obstacle) => {
+            merge_first(obstacle) + "```sh\npeft merge --from . --output merged\nvllm serve merged\n```"
+        }
+    };
+    let alone = match obstacle {
+        Some(obstacle) => merge_first(obstacle),
+        None => format!(
+            "The adapter alone, on a GGUF file of the base model:\n\n```sh\npeft export --from . --output adapter.gguf --format gguf\n\
+             llama-server -m base.gguf --lora adapter.gguf{}\n```\n\nOr merged:\n\n",
+            template.replace("--chat-template", "--jinja --chat-template-file")
+        ),
+    };
+    format!(
+        "
+## vLLM
+
+{vllm}
+
+## llama.cpp and Ollama
+
+{alone}```sh
+peft merge --from . --output gguf/model.gguf --format gguf --dtype q8_0
+llama-server -m gguf/model.gguf --jinja
+ollama create my-model -f gguf/Modelfile
+```
+"
+    )
+}
