@@ -9,6 +9,7 @@ mod formats;
 mod hub;
 #[cfg(unix)]
 mod interruptions;
+mod merge;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod pages;
