@@ -5,7 +5,10 @@ mod commands;
 mod data;
 mod data_sets;
 mod devices;
+mod formats;
 mod hub;
+#[cfg(unix)]
+mod interruptions;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod pages;

@@ -88,7 +88,7 @@ fn both_sides_keep_one_prompt_and_a_pair_goes_with_either_side() {
     let rows = [(2, 9), (9, 2), (3, 3)].map(|(a, b)| json!({ "chosen": side(a), "rejected": side(b) }));
     for overlong in ["data.overlong=truncate", "data.overlong=drop"] {
         let kept = load(&rows, &[DPO, "data.max_length=5", overlong]).train.examples;
-        assert_eq!(kept.iter().map(Example::token_count).collect::<Vec<_>>(), [8]);
+        assert_eq!(kept.iter().map(|row| row.token_count()).collect::<Vec<_>>(), [8]);
     }
 }
 
@@ -292,7 +292,7 @@ fn boxes_beyond_the_page_are_clamped_and_inverted_ones_are_named() {
 #[test]
 fn the_store_and_the_fingerprint_cover_what_each_task_adds() {
     let row = load(&[json!({ "text": "Tea" })], &[]).train.examples.get(0);
-    let other = load(&[json!({ "text": "Mocha" })], &[]).train.examples.get(0);
+    let other = Example { tokens: vec![1, 2], labels: vec![Example::UNTRAINED, 7], ..row.clone() };
     let class = |label, token_types: &[u32], page: Option<(&str, u16)>| Extra::Class {
         label: Some(label),
         token_types: token_types.to_vec(),
