@@ -29,6 +29,11 @@ impl Key {
         self.0
     }
 
+    /// One value, uniform in [0, 1).
+    pub fn fraction(self) -> f64 {
+        (self.0 >> 11) as f64 / (1u64 << 53) as f64
+    }
+
     /// `count` values, uniform in [-bound, bound).
     pub fn uniform(self, count: usize, bound: f32) -> Vec<f32> {
         let unit = |index| (self.with(index).0 >> 40) as f32 / (1 << 23) as f32 - 1.0;

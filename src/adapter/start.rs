@@ -36,6 +36,10 @@ impl Shifts {
         Self(Arc::new(shifts))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn of(&self, path: &str) -> Option<&Shift> {
         self.0.get(path)
     }

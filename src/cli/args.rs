@@ -57,16 +57,7 @@ pub enum Command {
         json: bool,
     },
     /// Talk to an adapter or a merged model
-    Generate {
-        #[command(flatten)]
-        source: SourceArgs,
-        /// What to answer; without it, standard input is (at a terminal, each line)
-        #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-        prompt: Option<String>,
-        /// The longest answer, in tokens
-        #[arg(long, value_name = "N", default_value_t = 256)]
-        max_new_tokens: usize,
-    },
+    Generate(GenerateArgs),
     /// Print a classifier's label and probabilities, one JSON line a row
     Predict {
         #[command(flatten)]
@@ -112,6 +103,36 @@ pub enum WeightType {
     F16,
     #[value(alias = "bfloat16")]
     Bf16,
+}
+
+#[derive(Args)]
+pub struct GenerateArgs {
+    #[command(flatten)]
+    pub source: SourceArgs,
+    /// What to answer; without it, standard input is (at a terminal, as a conversation)
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// Answer each row of a data file, and print a line of JSON for it
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    pub input: Option<PathBuf>,
+    /// The system message [default: the one that all training rows had]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// Show the base model's answer too
+    #[arg(long)]
+    pub compare: bool,
+    /// The longest answer, in tokens
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    pub max_new_tokens: usize,
+    /// Sample at this temperature [default: 0, which is greedy; 1 with --top-p]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    pub temperature: Option<f64>,
+    /// Sample from the likeliest tokens that have this share of the probability
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    pub top_p: Option<f64>,
+    /// Makes sampled answers repeat [default: a new one, which is printed]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
 }
 
 #[derive(Args)]

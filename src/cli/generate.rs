@@ -1,85 +1,227 @@
 //! `peft generate`
 
 use std::io::{self, IsTerminal, Write};
+use std::time::{SystemTime, UNIX_EPOCH};
 
+use serde_json::json;
+
+use super::args::GenerateArgs;
 use super::console::print;
-use crate::adapter::Adapter;
-use crate::data::Tokenizer;
+use crate::data::{Prompt, Prompter};
 use crate::error::{Error, Result};
-use crate::model::{Generation, Model};
+use crate::model::{Model, Sampling};
+use crate::random::Key;
 use crate::train::bundle::Bundle;
+use crate::train::{Answer, Speaker};
 
-pub fn run(bundle: &Bundle, prompt: Option<String>, limit: usize) -> Result<()> {
-    if !bundle.classes.is_empty() {
-        return Err(Error::input("--from is a classifier, and writes no text", "use `peft predict`"));
+/// Memory is planned for no more tokens than this.
+const MOST_TOKENS: usize = 1 << 20;
+
+enum Questions {
+    One(Vec<u32>),
+    File(Vec<Prompt>),
+    Typed,
+}
+
+/// One whose answers are shown.
+struct Voice<'a> {
+    speaker: Speaker<'a>,
+    heading: &'static str,
+    /// What its keys start with in JSON.
+    prefix: &'static str,
+    history: Vec<[String; 2]>,
+}
+
+pub fn run(arguments: &GenerateArgs) -> Result<()> {
+    let (bundle, sampling) = (open(arguments)?, sampling(arguments)?);
+    let Bundle { recipe, base, tokenizer, prompting, adapter, .. } = &bundle;
+    let compared = arguments.compare.then(|| bundle.require_adapter()).transpose();
+    let compared = compared.map_err(|error| error.at("--compare has no base model to show"))?;
+    let prompter = Prompter { tokenizer, prompting, system: arguments.system.as_deref() };
+    let (questions, limit) = (Questions::read(arguments, &bundle, &prompter)?, arguments.max_new_tokens);
+
+    let tokens = limit.saturating_add(questions.longest()).min(MOST_TOKENS);
+    let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), tokens)?;
+    let restoring = compared.map(|adapter| model.restoring(base, adapter)).transpose()?;
+    let voice = |adapter, heading, prefix| Voice {
+        speaker: Speaker { model: &model, adapter, tokenizer, limit },
+        heading,
+        prefix,
+        history: Vec::new(),
+    };
+    let mut voices = match &restoring {
+        None => vec![voice(adapter.as_ref(), "", "")],
+        Some(restoring) => vec![
+            voice(restoring.as_ref(), "The base model:\n", "base_"),
+            voice(adapter.as_ref(), "\nWith the adapter:\n", ""),
+        ],
+    };
+    match questions {
+        Questions::One(prompt) => {
+            voices.iter().try_for_each(|one| one.say(&prompt, sampling.with(0)).map(drop))
+        }
+        Questions::File(prompts) => (prompts.iter().enumerate())
+            .try_for_each(|(index, prompt)| print_row(&voices, prompt, sampling.with(index))),
+        Questions::Typed => converse(&mut voices, &prompter, sampling),
     }
-    let unreadable =
-        |cause| Error::input(format!("cannot read standard input: {cause}"), "give UTF-8 text, or --prompt");
-    let piped = || io::read_to_string(io::stdin()).map(|text| text.trim_end_matches(['\r', '\n']).to_owned());
-    let prompt = prompt
-        .map(Ok)
-        .or_else(|| (!io::stdin().is_terminal()).then(piped))
-        .transpose()
-        .map_err(unreadable)?;
-    if prompt.as_deref() == Some("") {
+}
+
+fn open(GenerateArgs { source, input, .. }: &GenerateArgs) -> Result<Bundle> {
+    let bundle = match input {
+        Some(_) => {
+            let keys = ["user", "prompt", "system", "messages", "columns", "encoding", "sample_by"];
+            let overrides = source.overrides(&["model.", "data."])?;
+            let is_idle = |key: &&str| key.strip_prefix("data.").is_some_and(|name| !keys.contains(&name));
+            if let Some(key) = overrides.keys().find(is_idle) {
+                let hint = format!("of [data], only {} have", crate::error::quoted(keys));
+                return Err(Error::input(format!("`--set {key}` has no meaning for this command"), hint));
+            }
+            Bundle::open_with_templates(&source.from, overrides)?
+        }
+        None => super::open(source)?,
+    };
+    match bundle.classes.is_empty() {
+        true => Ok(bundle),
+        false => Err(Error::input("--from is a classifier, and writes no text", "use `peft predict`")),
+    }
+}
+
+fn sampling(&GenerateArgs { temperature, top_p, seed, .. }: &GenerateArgs) -> Result<Sampling> {
+    let temperature = temperature.unwrap_or(if top_p.is_some() { 1.0 } else { 0.0 });
+    if !(0.0..f64::INFINITY).contains(&temperature) {
         return Err(Error::input(
-            "the prompt is empty",
-            "give some text with --prompt, or on standard input",
+            format!("--temperature cannot be {temperature}"),
+            "give 0 or more, such as 0.7",
         ));
     }
-    // A token has at least a byte.
-    let tokens = limit.saturating_add(prompt.as_ref().map_or(0, String::len)).min(1 << 20);
-    let (model, adapter) =
-        Model::for_inference(&bundle.recipe, &bundle.base, bundle.adapter.as_ref(), tokens)?;
-    let answer = |text: &str| {
-        let prompt = bundle.tokenizer.prompt(&bundle.prompting, text)?;
-        if !print_answer(&model, adapter.as_ref(), &bundle.tokenizer, &prompt, limit)? {
-            tracing::warn!(
-                "the answer was cut at {limit} tokens, or at the model's last position; see --max-new-tokens"
-            );
-        }
-        Ok(())
-    };
-    if let Some(prompt) = prompt {
-        return answer(&prompt);
+    let share = top_p.unwrap_or(1.0);
+    if !(share > 0.0 && share <= 1.0) {
+        return Err(Error::input(
+            format!("--top-p cannot be {share}"),
+            "give a number above 0, and at most 1",
+        ));
     }
-    loop {
-        write!(io::stderr(), "> ").ok();
-        let Some(line) = io::stdin().lines().next().transpose().map_err(unreadable)? else { return Ok(()) };
-        if !line.trim().is_empty() {
-            answer(&line)?;
+    if temperature == 0.0 {
+        if top_p.is_some() || seed.is_some() {
+            tracing::warn!("answers are greedy, so --top-p and --seed change nothing; see --temperature");
+        }
+        return Ok(Sampling::Greedy);
+    }
+    let seed = seed.unwrap_or_else(|| {
+        let seed = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos();
+        tracing::info!("sampling with --seed {seed}");
+        seed.into()
+    });
+    Ok(Sampling::Random { temperature, top_p: share, key: Key::new(seed) })
+}
+
+fn unreadable(cause: io::Error) -> Error {
+    Error::input(format!("cannot read standard input: {cause}"), "give UTF-8 text, or --prompt")
+}
+
+impl Questions {
+    /// All that can be wrong with them is found before the weights load.
+    fn read(arguments: &GenerateArgs, bundle: &Bundle, prompter: &Prompter) -> Result<Self> {
+        let shape = &bundle.base.architecture;
+        if let Some(path) = &arguments.input {
+            let prompts = prompter.file(path, &bundle.recipe)?;
+            for Prompt { tokens, location, .. } in &prompts {
+                shape.check_prompt(tokens).map_err(|error| error.at(location))?;
+            }
+            return Ok(Self::File(prompts));
+        }
+        let text = match &arguments.prompt {
+            Some(text) => text.clone(),
+            None if io::stdin().is_terminal() => return prompter.typed(&[], "?").map(|_| Self::Typed),
+            None => {
+                io::read_to_string(io::stdin()).map_err(unreadable)?.trim_end_matches(['\r', '\n']).into()
+            }
+        };
+        if text.is_empty() {
+            return Err(Error::input(
+                "the prompt is empty",
+                "give some text with --prompt, or on standard input",
+            ));
+        }
+        let tokens = prompter.typed(&[], &text)?;
+        shape.check_prompt(&tokens).map(|()| Self::One(tokens))
+    }
+
+    fn longest(&self) -> usize {
+        match self {
+            Self::One(tokens) => tokens.len(),
+            Self::File(prompts) => prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0),
+            Self::Typed => 0,
         }
     }
 }
 
-/// Prints an answer as it comes, and a newline. Returns whether it ended by itself, within `limit` tokens.
-pub fn print_answer(
-    model: &Model,
-    adapter: Option<&Adapter>,
-    tokenizer: &Tokenizer,
-    prompt: &[u32],
-    limit: usize,
-) -> Result<bool> {
-    let (mut generation, stops) = (Generation::new(model, adapter, prompt)?, tokenizer.stop_tokens());
-    // The prompt's last token is decoded along, or the answer could lose its leading space.
-    let mut tokens = prompt[prompt.len() - 1..].to_vec();
-    let (mut shown, mut ended) = (tokenizer.decode(&tokens)?.len(), false);
-    for count in 1..=limit {
-        if count > 1 && !generation.has_room() {
-            break;
+impl Voice<'_> {
+    /// Prints an answer as it comes.
+    fn say(&self, prompt: &[u32], sampling: Sampling) -> Result<Answer> {
+        print(self.heading)?;
+        let answer = self.speaker.answer(prompt, sampling, |piece| print(piece))?;
+        print("\n")?;
+        match answer.tokens.len() {
+            _ if answer.stopped => {}
+            count if count < self.speaker.limit => {
+                tracing::warn!("the answer was cut at the model's last position")
+            }
+            count => tracing::warn!("the answer was cut at {count} tokens; see --max-new-tokens"),
         }
-        let token = generation.next_token()?;
-        ended = stops.contains(&token);
-        tokens.extend((!ended).then_some(token));
-        let text = tokenizer.decode(&tokens)?;
-        // A character whose bytes have not all come waits for the rest.
-        if ended || count == limit || !text.ends_with(char::REPLACEMENT_CHARACTER) {
-            print(&text[text.floor_char_boundary(shown)..])?;
-            shown = text.len();
+        Ok(answer)
+    }
+
+    /// Forgets the oldest rounds that would leave no room for the answer.
+    fn reply(&mut self, prompter: &Prompter, question: &str, sampling: Sampling) -> Result<()> {
+        let positions = self.speaker.model.architecture.position_limit().unwrap_or(usize::MAX);
+        let room = positions - self.speaker.limit.min(positions / 2);
+        let mut prompt = prompter.typed(&self.history, question)?;
+        while prompt.len() > room && !self.history.is_empty() {
+            tracing::warn!("the model has {positions} positions, so the oldest round is forgotten");
+            self.history.remove(0);
+            prompt = prompter.typed(&self.history, question)?;
         }
-        if ended {
-            break;
+        let answer = self.say(&prompt, sampling)?;
+        self.history.extend(prompter.prompting.chat.then(|| [question.to_owned(), answer.text]));
+        Ok(())
+    }
+}
+
+fn converse(voices: &mut [Voice], prompter: &Prompter, sampling: Sampling) -> Result<()> {
+    tracing::info!(
+        "{}; Ctrl-D ends",
+        match prompter.prompting.chat {
+            true => "the conversation keeps its history, and /clear starts a new one",
+            false => "this model is prompted with plain text, so each line is continued by itself",
+        }
+    );
+    for round in 0.. {
+        write!(io::stderr(), "> ").ok();
+        let Some(line) = io::stdin().lines().next().transpose().map_err(unreadable)? else { break };
+        let mut reply = |voice: &mut Voice| voice.reply(prompter, &line, sampling.with(round));
+        match line.trim() {
+            "" => {}
+            "/clear" => voices.iter_mut().for_each(|voice| voice.history.clear()),
+            _ => match voices.iter_mut().try_for_each(&mut reply) {
+                Err(error) if error.is_bad_input() => tracing::error!("{error}"),
+                replied => replied?,
+            },
         }
     }
-    print("\n").map(|()| ended)
+    writeln!(io::stderr()).ok();
+    Ok(())
+}
+
+fn print_row(voices: &[Voice], prompt: &Prompt, sampling: Sampling) -> Result<()> {
+    let mut row = json!({ "prompt": prompt.asked, "prompt_tokens": prompt.tokens.len() });
+    for Voice { speaker, prefix, .. } in voices.iter().rev() {
+        let answer = speaker.answer(&prompt.tokens, sampling, |_| Ok(()));
+        let Answer { text, tokens, stopped } = answer.map_err(|error| error.at(&prompt.location))?;
+        for (key, value) in [("answer", json!(text)), ("tokens", json!(tokens)), ("stopped", json!(stopped))]
+        {
+            row[format!("{prefix}{key}")] = value;
+        }
+    }
+    print(format_args!("{row}\n"))
 }

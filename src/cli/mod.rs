@@ -61,9 +61,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Doctor { json } => return doctor::run(json),
         Command::Preview { recipe, rows, json } => preview::run(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,
-        Command::Generate { source, prompt, max_new_tokens } => {
-            generate::run(&open(&source)?, prompt, max_new_tokens)?
-        }
+        Command::Generate(arguments) => generate::run(&arguments)?,
         Command::Predict { source, input } => {
             predict::run(
                 &Bundle::open_with_data(&source.from, source.overrides(&["model.", "data."])?)?,

@@ -6,15 +6,15 @@ use indicatif::HumanCount;
 
 use super::args::RecipeArgs;
 use super::console::{self, TrainingDisplay, print, shell_word};
-use super::generate::print_answer;
 use super::signals::Signals;
 use super::{report, status_of};
 use crate::adapter::Adapter;
 use crate::config::Bytes;
 use crate::data::Sample;
 use crate::error::{Error, Result};
+use crate::model::Sampling;
 use crate::train::team::{self, Ranks, Team};
-use crate::train::{self, Existing, Job, Outcome, Replica};
+use crate::train::{self, Existing, Job, Outcome, Replica, Speaker};
 
 const STOPPED: u8 = 130;
 
@@ -137,9 +137,15 @@ fn introduce(job: &Job, adapter: &Adapter) {
 fn compare_answers(Replica { job, model, adapter, .. }: &Replica, sample: &Sample) -> Result<()> {
     let limit = (2 * sample.answer.len()).clamp(32, 96);
     print(format_args!("\nA held-out prompt:\n{}\n", sample.question.trim_end()))?;
-    for (heading, adapter) in [("Before, the base model", None), ("After, with the adapter", Some(adapter))] {
+    let restoring = model.restoring(&job.base, adapter)?;
+    for (heading, adapter) in
+        [("Before, the base model", restoring.as_ref()), ("After, with the adapter", Some(adapter))]
+    {
         print(format_args!("\n{heading}:\n"))?;
-        if !print_answer(model, adapter, &job.tokenizer, &sample.prompt, limit)? {
+        let speaker = Speaker { model, adapter, tokenizer: &job.tokenizer, limit };
+        let answer = speaker.answer(&sample.prompt, Sampling::Greedy, |piece| print(piece))?;
+        print("\n")?;
+        if !answer.stopped {
             print(format_args!("[cut at {limit} tokens]\n"))?;
         }
     }

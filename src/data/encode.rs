@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::chat::Chat;
-use super::layout::{Content, turn};
-use super::{Example, Prompting, Tokenizer};
+use super::layout::Content;
+use super::{Example, Prompter, Prompting, Tokenizer};
 use crate::config::TrainOn;
 use crate::error::{Error, Result};
 
@@ -184,14 +184,26 @@ impl Tokenizer {
     }
 
     /// The tokens with which training would have begun the answer to `text`.
-    pub fn prompt(&self, prompting: &Prompting, text: &str) -> Result<Vec<u32>> {
-        if !prompting.chat {
-            let tokens = self.split(text)?.tokens;
-            return Ok([self.missing_start(&tokens), &tokens].concat());
+    pub(super) fn prompt(&self, prompting: &Prompting, text: &str) -> Result<Vec<u32>> {
+        Prompter { tokenizer: self, prompting, system: None }.typed(&[], text)
+    }
+
+    pub(super) fn plain_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let tokens = self.before_answer(text)?;
+        Ok([self.missing_start(&tokens), &tokens].concat())
+    }
+
+    pub(super) fn chat_prompt(&self, chat: &Chat) -> Result<Vec<u32>> {
+        self.before_answer(&self.chat_template()?.render(chat, &chat.messages, true)?)
+    }
+
+    /// In training, a space at the end of a prompt joins the answer's first word.
+    fn before_answer(&self, prompt: &str) -> Result<Vec<u32>> {
+        if !prompt.ends_with(' ') {
+            return Ok(self.split(prompt)?.tokens);
         }
-        let mut chat = Chat::new(vec![turn("user", text)]);
-        chat.default_system(prompting.system.as_deref().unwrap_or_default());
-        Ok(self.split(&self.chat_template()?.render(&chat, &chat.messages, true)?)?.tokens)
+        let split = self.split(&format!("{prompt}a"))?;
+        Ok(split.tokens[..split.token_at(prompt.len())].to_vec())
     }
 
     /// The text of `prompt` without what [`Self::prompt`] puts around a question, where it has that.

@@ -251,6 +251,10 @@ pub fn present<'a>(columns: &'a Columns, name: &str) -> Option<&'a Value> {
 
 /// Only the turns of `trained` may be trained.
 pub fn chat(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Content> {
+    chat_of(columns, context, trained).map(Content::Chat)
+}
+
+pub fn chat_of(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Chat> {
     let mut chat = Chat { context_turns: context.len(), ..Chat::new([context, trained].concat()) };
     chat.variables
         .insert("tools".to_owned(), messages::tools(columns, columns.contains_key("conversations"))?);
@@ -263,7 +267,7 @@ pub fn chat(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Resu
     if let Some(name) = SYSTEM.into_iter().find(|name| present(columns, name).is_some()) {
         chat.default_system(&text(columns, name)?);
     }
-    Ok(Content::Chat(chat))
+    Ok(chat)
 }
 
 /// The columns of a tokenized row, each of which has an entry for every token.

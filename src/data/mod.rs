@@ -21,6 +21,7 @@ mod packs;
 mod page;
 mod pair;
 mod prepare;
+mod prompts;
 mod recognize;
 mod record;
 mod source;
@@ -40,6 +41,7 @@ pub use self::examples::Examples;
 pub use self::load::{Loader, Sample};
 pub use self::order::{Cursor, Order, deal};
 use self::packs::Packs;
+pub use self::prompts::{Prompt, Prompter};
 pub use self::source::Location;
 pub use self::tokenizer::Tokenizer;
 

@@ -49,7 +49,7 @@ impl Loader<'_> {
             None => cache::in_memory(&fill)?,
         };
         for (file, notes) in files.iter().zip(&store.summary.notes) {
-            notes.iter().for_each(|note| log(file, note));
+            notes.iter().for_each(|note| note.log(file));
         }
         Ok(Examples::new(store, files.iter().map(|file| file.path.clone()).collect()))
     }
@@ -86,13 +86,6 @@ impl Loader<'_> {
     }
 }
 
-fn log(file: &DataFile, note: &Note) {
-    match note {
-        Note::Info(text) => tracing::info!("{}: {text}", file.path.display()),
-        Note::Warning(text) => tracing::warn!("{}: {text}", file.path.display()),
-    }
-}
-
 fn next_chunk(items: &mut Items) -> Result<Vec<Item>> {
     let (mut chunk, mut bytes) = (Vec::new(), 0);
     while bytes < CHUNK_BYTES && chunk.len() < CHUNK_ROWS {
@@ -119,7 +112,7 @@ impl<W: Write> Intake<'_, W> {
         let mut notes = Vec::new();
         // How the file was read may be why a row fails.
         self.read_rows(file, number, &mut notes)
-            .inspect_err(|_| notes.iter().for_each(|note| log(file, note)))?;
+            .inspect_err(|_| notes.iter().for_each(|note| note.log(file)))?;
         self.summary.notes.push(notes);
         Ok(())
     }

@@ -1,7 +1,7 @@
-//! Greedy decoding with a cache of keys and values.
+//! Decoding with a cache of keys and values.
 
 use super::pass::Cache;
-use super::{Input, Model, Pass};
+use super::{Architecture, Input, Model, Pass, Sampling};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::kernels::Segment;
@@ -16,15 +16,25 @@ pub struct Generation<'a> {
     tokens: Vec<u32>,
 }
 
-impl<'a> Generation<'a> {
-    pub fn new(model: &'a Model, adapter: Option<&'a Adapter>, prompt: &[u32]) -> Result<Self> {
+impl Architecture {
+    pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
         if prompt.is_empty() {
             return Err(Error::input("the prompt is empty", "give some text"));
         }
-        if let Some(id) = prompt.iter().find(|id| **id as usize >= model.architecture.vocabulary) {
-            let cause = format!("the prompt has the token id {id}, which is beyond the model's vocabulary");
-            return Err(Error::input(cause, "use the tokenizer that belongs to the model"));
+        if let Some(limit) = self.position_limit().filter(|limit| prompt.len() > *limit) {
+            let cause = format!("the prompt has {} tokens, and the model {limit} positions", prompt.len());
+            return Err(Error::input(cause, "shorten it"));
         }
+        prompt.iter().find(|id| **id as usize >= self.vocabulary).map_or(Ok(()), |id| {
+            let cause = format!("the prompt has the token id {id}, which is beyond the model's vocabulary");
+            Err(Error::input(cause, "use the tokenizer that belongs to the model"))
+        })
+    }
+}
+
+impl<'a> Generation<'a> {
+    pub fn new(model: &'a Model, adapter: Option<&'a Adapter>, prompt: &[u32]) -> Result<Self> {
+        model.architecture.check_prompt(prompt)?;
         Ok(Self { model, adapter, cache: Cache(Vec::new()), cached: 0, tokens: prompt.to_vec() })
     }
 
@@ -33,12 +43,10 @@ impl<'a> Generation<'a> {
         self.model.architecture.position_limit().is_none_or(|limit| self.tokens.len() <= limit)
     }
 
-    pub fn next_token(&mut self) -> Result<u32> {
-        let logits = self.next_logits()?;
-        let best =
-            (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
-        self.push(best as u32);
-        Ok(best as u32)
+    pub fn draw(&mut self, sampling: Sampling) -> Result<u32> {
+        let token = sampling.choose(&self.next_logits()?) as u32;
+        self.push(token);
+        Ok(token)
     }
 
     /// Goes on with `token`, after [`Self::next_logits`].

@@ -20,6 +20,7 @@ mod pass;
 mod pipeline;
 mod placement;
 mod rope;
+mod sampling;
 
 use std::sync::Arc;
 
@@ -37,6 +38,7 @@ use self::pages::Pages;
 pub use self::pass::{Input, Keep, Pass};
 pub use self::pipeline::Lane;
 pub use self::placement::{Placement, Seat};
+pub use self::sampling::{Sampling, likeliest};
 use crate::adapter::{Adapter, Kind};
 use crate::config::{Bytes, Quant, Recipe};
 use crate::error::{Error, Result};
@@ -150,6 +152,12 @@ impl Model {
                 Err(Error::input("the model is a classifier, and writes no text", "use `peft predict`"))
             }
         }
+    }
+
+    /// What makes this the base model again, where the start of `adapter` was taken out of its weights.
+    pub fn restoring(&self, base: &Base, adapter: &Adapter) -> Result<Option<Adapter>> {
+        let start = if base.shifts.is_empty() { None } else { adapter.start_alone()? };
+        start.map(|start| self.adopt(&start)).transpose()
     }
 
     /// A copy of `adapter` whose layers lie with their modules.

@@ -143,6 +143,16 @@ pub fn loader<'a>(recipe: &'a Recipe, base: &'a Base, tokenizer: &'a Tokenizer) 
     }
 }
 
+/// Some of the settings of the run in `folder`; none, if it is not one of ours.
+fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers> {
+    let mut layers = Layers::default();
+    if folder.join(RECIPE_FILE).is_file() {
+        layers.file(&folder.join(RECIPE_FILE), "")?;
+        layers.retain(is_kept);
+    }
+    Ok(layers)
+}
+
 /// What `--from` names: an adapter of ours or of PEFT's, or a whole model.
 pub struct Bundle {
     pub recipe: Recipe,
@@ -216,14 +226,20 @@ impl Bundle {
 
     /// For predicting: with the run's own settings for reading rows, under `overrides`.
     pub fn open_with_data(folder: &Path, overrides: Layers) -> Result<Self> {
-        let mut layers = Layers::default();
-        if folder.join(RECIPE_FILE).is_file() {
-            layers.file(&folder.join(RECIPE_FILE), "")?;
-            layers.retain(|key| key.starts_with("data.") || key == "train.per_device_eval_batch_size");
-        }
-        let mut bundle = Self::open(folder, layers, overrides)?;
+        let is_kept = |key: &str| key.starts_with("data.") || key == "train.per_device_eval_batch_size";
+        let mut bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
         bundle.recipe.train.task = Task::Classify;
         Ok(bundle)
+    }
+
+    /// For answering rows: with the run's own ways to make a prompt of one, under `overrides`.
+    pub fn open_with_templates(folder: &Path, overrides: Layers) -> Result<Self> {
+        let asking = ["data.user", "data.prompt"];
+        let is_replaced = overrides.keys().any(|key| asking.contains(&key));
+        let is_kept = |key: &str| {
+            ["data.system", "data.messages"].contains(&key) || (asking.contains(&key) && !is_replaced)
+        };
+        Self::open(folder, own_settings(folder, is_kept)?, overrides)
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {

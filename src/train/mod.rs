@@ -1,5 +1,6 @@
 //! A training run: its checks, its one loop, and what it leaves.
 
+mod answer;
 mod best;
 pub mod bundle;
 mod checkpoint;
@@ -20,6 +21,7 @@ mod tests;
 mod trainer;
 mod untrained;
 
+pub use self::answer::{Answer, Speaker};
 use self::checkpoint::Checkpoint;
 pub use self::events::{Event, Listener, StepReport};
 use self::folder::Folder;

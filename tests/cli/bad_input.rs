@@ -22,7 +22,7 @@ fn settings() {
         "train.learning_rat=1e-4 lora.alpha=8 lora.max_length=9 lora.rank=2 trian.seed=1",
         "train.batch_size=2 train.micro_batch_size=2",
         "data.encoding=latin-9000",
-"data.template_date=tomorrow",
+        "data.template_date=tomorrow",
         "model.quant=nf8",
         "model.device_map=mps",
         "model.device_map={embed=\"cpu\",layers.0=\"cpu:1\"}",

@@ -6,6 +6,7 @@ mod data;
 mod data_sets;
 mod devices;
 mod formats;
+mod generate;
 mod hub;
 #[cfg(unix)]
 mod interruptions;

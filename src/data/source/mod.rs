@@ -100,6 +100,15 @@ pub enum Note {
     Warning(String),
 }
 
+impl Note {
+    pub fn log(&self, file: &DataFile) {
+        match self {
+            Self::Info(text) => tracing::info!("{}: {text}", file.path.display()),
+            Self::Warning(text) => tracing::warn!("{}: {text}", file.path.display()),
+        }
+    }
+}
+
 /// `is_header` says whether a table's line has the names of columns that the run can use.
 pub fn read(
     file: &DataFile,

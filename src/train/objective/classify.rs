@@ -6,7 +6,7 @@ use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
 use crate::config::{ClassWeights, Recipe};
 use crate::data::{Batch, Dataset, Example, Examples};
 use crate::error::Result;
-use crate::model::Architecture;
+use crate::model::{Architecture, likeliest};
 use crate::ops::Value;
 use crate::random::Key;
 
@@ -23,9 +23,7 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
 
 /// The likeliest label, of equals the first, and the probability of each.
 pub fn probabilities(logits: &[f32]) -> (usize, Vec<f64>) {
-    let best =
-        (0..logits.len()).fold(0, |best, label| if logits[label] > logits[best] { label } else { best });
-    (best, log_softmax(logits).into_iter().map(f64::exp).collect())
+    (likeliest(logits), log_softmax(logits).into_iter().map(f64::exp).collect())
 }
 
 impl Classify {

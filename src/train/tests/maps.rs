@@ -23,7 +23,7 @@ pub fn outcome(recipe: Recipe) -> [Vec<f32>; 4] {
             reports.0.iter().flat_map(|one| [one.loss as f32, one.grad_norm as f32]).collect(),
             vec![evaluation.get("loss").unwrap() as f32],
             weights(&replicas[0]),
-            (0..generated).map(|_| generation.next_token().unwrap() as f32).collect(),
+            (0..generated).map(|_| generation.draw(Sampling::Greedy).unwrap() as f32).collect(),
         ])
     };
     with_replicas(recipe, run).unwrap()

@@ -17,7 +17,7 @@ use crate::adapter;
 use crate::config::Layers;
 use crate::data::Batch;
 use crate::files::tensors::TensorFiles;
-use crate::model::{Generation, Model, Pass};
+use crate::model::{Generation, Model, Pass, Sampling};
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use crate::ops;
 use crate::random::Key;
@@ -139,7 +139,7 @@ fn generation_with_a_cache_matches_pytorch() {
     for_each_case(|Replica { job, model, adapter, .. }, expected, _| {
         let mut generation =
             Generation::new(model, Some(adapter), &job.train.examples.get(0).tokens).unwrap();
-        let got: Vec<f32> = (0..12).map(|_| generation.next_token().unwrap() as f32).collect();
+        let got: Vec<f32> = (0..12).map(|_| generation.draw(Sampling::Greedy).unwrap() as f32).collect();
         assert_eq!(got, expected.floats("greedy"));
     });
 }

@@ -1,0 +1,138 @@
+//! `peft generate`: files of prompts, sampling, comparing and conversations.
+
+use serde_json::{Value, json};
+
+use crate::workspace::Workspace;
+
+fn lines(printed: &str) -> Vec<Value> {
+    printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn answers(workspace: &Workspace, more: &str) -> Vec<Value> {
+    lines(&workspace.run(&format!("generate --max-new-tokens 6 {more}")))
+}
+
+fn turns(turns: &[[&str; 2]]) -> Value {
+    turns.iter().map(|[role, content]| json!({ "role": role, "content": content })).collect()
+}
+
+#[test]
+fn rows_are_prompted_with_the_tokens_that_training_gives() {
+    let workspace = Workspace::new();
+    let chat = turns(&[["user", "Hi"], ["assistant", "Yes?"], ["user", "Tea"], ["assistant", "Here"]]);
+    for (row, settings) in [
+        (json!({ "messages": chat }), "data.train_on=last data.system=Obey"),
+        (json!({ "instruction": "Add", "input": "1 and 2", "output": "3", "system": "Count" }), ""),
+        (json!({ "prompt": "Tea or water: ", "completion": "tea" }), ""),
+        (json!({ "a": "Hi", "b": "Yes" }), "data.user=Say:{{a}} data.assistant={{b}} data.system={{a}}!"),
+    ] {
+        workspace.write("asked.jsonl", row.to_string());
+        let recipe = format!("--adapter lora.toml data.train=asked.jsonl {settings}");
+        let labels = lines(&workspace.run(&format!("preview --json {recipe}")))[0]["labels"].clone();
+        workspace.run(&format!("train --overwrite {recipe} train.max_steps=1"));
+        let masked = labels.as_array().unwrap().iter().take_while(|label| **label == -100).count();
+        assert_eq!(
+            answers(&workspace, "--from run --input asked.jsonl")[0]["prompt_tokens"],
+            masked,
+            "{row}"
+        );
+    }
+}
+
+#[test]
+fn every_format_and_column_gives_the_answer_of_a_single_prompt() {
+    let workspace = Workspace::new();
+    let single = workspace.run("generate --from llama --max-new-tokens 6 --system Obey --prompt Hi");
+    let asked = turns(&[["user", "Hi"]]);
+    let rows = [json!({ "prompt": asked }), json!({ "messages": asked }), json!({ "Question": "Hi" })];
+    for (name, contents, count) in [
+        ("asked.json", &*json!(rows).to_string(), 3),
+        ("asked.csv", "id,prompt\n1,Hi\n", 1),
+        ("asked.txt", "Hi\n\nHi\n", 2),
+    ] {
+        workspace.write(name, contents);
+        let rows = answers(&workspace, &format!("--from llama --system Obey --input {name}"));
+        assert_eq!(rows.len(), count);
+        for row in rows {
+            assert_eq!((&row["prompt"], &row["stopped"]), (&json!("Hi"), &json!(false)));
+            assert_eq!(format!("{}\n", row["answer"].as_str().unwrap()), single);
+            assert_eq!(row["tokens"].as_array().unwrap().len(), 6);
+        }
+    }
+    let count = |more| {
+        answers(&workspace, &format!("--from llama --input asked.csv {more}"))[0]["prompt_tokens"].as_u64()
+    };
+    assert!(count("--system Obey") > count(""));
+}
+
+#[test]
+fn a_seed_repeats_its_answers_and_each_row_has_its_own() {
+    let workspace = Workspace::new();
+    workspace.write("asked.txt", "Hi\nHi\n");
+    let with = |more: &str| answers(&workspace, &format!("--from llama --input asked.txt {more}"));
+    let sampled = with("--temperature 2 --seed 1");
+    assert_eq!(sampled, with("--temperature 2 --seed 1"));
+    assert_ne!(sampled, with("--temperature 2 --seed 2"));
+    assert_ne!(sampled[0], sampled[1]);
+    assert_eq!(with("--temperature 2 --top-p 1e-6"), with(""));
+}
+
+#[test]
+fn the_base_that_is_compared_is_the_model_without_any_of_the_adapter() {
+    let workspace = Workspace::new();
+    workspace.write("asked.txt", "Hi\nTwo teas\n");
+    for (start, quant) in [("true", "nf4"), ("pissa", "none"), ("loftq", "nf4")] {
+        workspace.train(&format!(
+            "--overwrite lora.init_lora_weights={start} model.quant={quant} train.learning_rate=0.05"
+        ));
+        let [both, base, adapted] = ["run --compare", &format!("llama model.quant={quant}"), "run"]
+            .map(|from| answers(&workspace, &format!("--input asked.txt --from {from}")));
+        assert_ne!(base, adapted);
+        for (both, (base, adapted)) in both.iter().zip(base.iter().zip(adapted)) {
+            assert_eq!(
+                (&both["base_tokens"], &both["tokens"]),
+                (&base["tokens"], &adapted["tokens"]),
+                "{start}"
+            );
+        }
+    }
+}
+
+/// `script`, of util-linux, lends it a terminal.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_conversation_keeps_its_history_until_it_is_cleared() {
+    let workspace = Workspace::new();
+    let long = turns(&[["user", "Hi"], ["assistant", "café"], ["user", "And"], ["assistant", "more"]]);
+    let short = turns(&[["user", "And"], ["assistant", "what"]]);
+    workspace.write("taught.json", json!([{ "messages": long }, { "messages": short }]).to_string());
+    workspace.train("data.train=taught.json lora.r=16 train.max_steps=150");
+    workspace.write("typed", "Hi\nAnd\n/clear\nAnd\n");
+    let launcher = ["sh", "-c", r#"script -qec "'$0' $* > said" /dev/null < typed"#];
+    crate::workspace::succeeds(&mut workspace.command_under(&launcher, "generate --from run"));
+    assert_eq!(String::from_utf8(workspace.read("said")).unwrap(), "café\nmore\nwhat\n");
+}
+
+#[test]
+fn refusals() {
+    let workspace = Workspace::new();
+    workspace.copy_fixture("families/gpt2", "gpt2");
+    workspace.write("plain/prompting.json", r#"{"chat": false}"#);
+    workspace.copy_fixture("llama", "plain");
+    workspace.write("unnamed.jsonl", "{\"prompt\": \"Hi\"}\n{\"topic\": \"Hi\"}\n");
+    workspace.write("answered.jsonl", json!({ "messages": turns(&[["assistant", "Hi"]]) }).to_string());
+    workspace.write("long.txt", format!("Hi\n{}", "x".repeat(3000)));
+    let messages = [
+        "llama --prompt Hi --compare",
+        "llama --prompt Hi --temperature -1",
+        "llama --prompt Hi --temperature nan",
+        "llama --prompt Hi --top-p 0",
+        "plain --prompt Hi --system Obey",
+        "llama --input unnamed.jsonl",
+        "llama --input answered.jsonl",
+        "llama --input long.txt data.max_length=9",
+        "gpt2 --input long.txt",
+    ];
+    let refusal = |line| format!("$ {line}\n{}", workspace.refuses(&format!("generate --from {line}")));
+    insta::assert_snapshot!(messages.map(refusal).join("\n"));
+}
