@@ -184,7 +184,7 @@ impl Tokenizer {
     }
 
     /// The tokens with which training would have begun the answer to `text`.
-    pub(super) fn prompt(&self, prompting: &Prompting, text: &str) -> Result<Vec<u32>> {
+    pub fn prompt(&self, prompting: &Prompting, text: &str) -> Result<Vec<u32>> {
         Prompter { tokenizer: self, prompting, system: None }.typed(&[], text)
     }
 

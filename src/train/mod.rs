@@ -3,6 +3,7 @@
 mod answer;
 mod best;
 pub mod bundle;
+mod card;
 mod checkpoint;
 mod events;
 mod fit;
