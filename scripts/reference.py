@@ -1,5 +1,6 @@
 """Base models as transformers and bitsandbytes load them, without their avoidable rounding."""
 
+import copy
 from typing import Any
 
 import bitsandbytes as bnb
@@ -51,3 +52,17 @@ def load_base(
             # In eval mode, CPUs with AVX-512 BF16 would otherwise compute in bf16.
             module.support_avx512bf16_for_cpu = False
     return model
+
+
+def expanded(model: Any) -> dict[str, torch.Tensor]:
+    """Each quantized layer's weight as [outputs, inputs], from its codes and scales, without rounding to 16 bits."""
+    weights = {}
+    for name, module in model.named_modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            state = copy.copy(module.weight.quant_state)
+            shape, state.shape, state.dtype = state.shape, torch.Size([state.shape.numel()]), torch.float32
+            codes = module.weight.data.view(torch.uint8)
+            weights[name] = bnb.functional.dequantize_4bit(codes, state).reshape(shape)
+        elif isinstance(module, bnb.nn.Linear8bitLt):
+            weights[name] = bnb.functional.int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
+    return weights

@@ -4,17 +4,22 @@
 //! untouched base, that takes the start out again.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
 
 use super::start::{Shift, Shifts};
-use super::{Adapter, BaseTensors, CONFIG_FILE, Module, Part, Settings};
+use super::{Adapter, BaseTensors, CONFIG_FILE, Kind, Module, Part, Settings, targets};
 use crate::error::{Error, Result};
 use crate::files::tensors::{self, TensorFiles, Tensors};
 use crate::ops::Parameter;
 
 pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+/// What PEFT wrote before it had safetensors.
+const PICKLED_FILE: &str = "adapter_model.bin";
+/// Parts of a tensor's path in a living model, which PEFT leaves out of its files, but trainers may not.
+const WRAPPERS: [&str; 5] =
+    ["default", "modules_to_save", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 
 /// A copy of a table may have been stored in bf16, whose 8 bits give this share of the largest value.
 const TABLE_TOLERANCE: f32 = 1.0 / 256.0;
@@ -22,6 +27,19 @@ const TABLE_TOLERANCE: f32 = 1.0 / 256.0;
 /// PEFT's name for its copy of an embedding or a head that has an adapter.
 fn table_name(path: &str) -> String {
     Part::Weight.name(&format!("{path}.base_layer"))
+}
+
+fn weights_in(folder: &Path) -> PathBuf {
+    let present = [WEIGHTS_FILE, PICKLED_FILE].into_iter().find(|name| folder.join(name).is_file());
+    folder.join(present.unwrap_or(WEIGHTS_FILE))
+}
+
+/// With the names that PEFT gives the tensors today.
+fn open(folder: &Path) -> Result<TensorFiles> {
+    Ok(TensorFiles::open(&[weights_in(folder)])?.renamed(|name| {
+        let parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
+        parts.join(".").replace(".original_module.", ".base_layer.").replace("_vector.weight", "_vector")
+    }))
 }
 
 impl Part {
@@ -51,10 +69,11 @@ fn read_half(file: &TensorFiles, path: &str, part: Part, shape: [usize; 2], trai
 impl Adapter {
     /// Unlike PEFT, this fails on a tensor that is missing or left over.
     pub fn load(folder: &Path, modules: &[Module]) -> Result<Self> {
-        let settings = Settings::read(folder)?;
+        let mut settings = Settings::read(folder)?;
+        settings.targets = targets::without_absent(settings.targets, modules);
         settings.adapted(modules).map_err(|error| error.at(folder.join(CONFIG_FILE).display()))?;
-        let (path, has_start) = (folder.join(WEIGHTS_FILE), settings.init.decomposes());
-        let file = TensorFiles::open(&[&path])?;
+        let (path, has_start) = (weights_in(folder), settings.init.decomposes());
+        let file = open(folder)?;
         let mut adapter = Self::build(settings, modules, &|path, part, shape| match part.rank_axis() {
             Some(_) if has_start => {
                 Ok(read_half(&file, path, part, shape, true)?.flatten_all()?.to_vec1()?)
@@ -89,21 +108,45 @@ impl Adapter {
     /// The names under which PEFT may keep a copy of a frozen embedding or head.
     fn copy_names(&self, module: &Module) -> Vec<String> {
         let plain = (!self.trains(&module.path)).then(|| Part::Weight.name(&module.path));
-        self.layer(&module.path).map(|_| table_name(&module.path)).into_iter().chain(plain).collect()
+        self.trains(&module.path).then(|| table_name(&module.path)).into_iter().chain(plain).collect()
+    }
+
+    /// The copy in `folder` of a frozen embedding or head, if there is one.
+    pub fn table_copy(&self, folder: &Path, table: &Module) -> Result<Option<Tensor>> {
+        let file = open(folder)?;
+        let name = self.copy_names(table).into_iter().find(|name| file.contains(name));
+        name.map(|name| file.expect(&name, &table.shape).and_then(|_| file.read(&name))).transpose()
+    }
+
+    /// The rows that the embedding and the head had in training, if the adapter in `folder` shows that.
+    pub fn vocabulary(folder: &Path, modules: &[Module]) -> Result<Option<usize>> {
+        let file = open(folder)?;
+        let rows = |Module { path, .. }: &Module| {
+            let axes = [
+                (Part::Weight.name(path), 0),
+                (table_name(path), 0),
+                (Part::EmbeddingA.name(path), 1),
+                (Part::B.name(path), 0),
+            ];
+            axes.into_iter().find_map(|(name, axis)| file.shape(&name)?.get(axis).copied())
+        };
+        let mut tables =
+            modules.iter().filter(|module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead));
+        Ok(tables.find_map(rows).filter(|rows| *rows > 0))
     }
 
     /// PEFT would use the copies of frozen tables that it finds in `folder`, so they must be the base's.
     pub fn check_tables(&self, folder: &Path, modules: &[Module], base: BaseTensors) -> Result<()> {
-        let path = folder.join(WEIGHTS_FILE);
-        let file = TensorFiles::open(&[&path])?;
         for module in modules.iter().filter(|module| !module.is_linear()) {
-            for name in self.copy_names(module).into_iter().filter(|name| file.contains(name)) {
-                let (copy, own) = (file.read_floats(&name, &module.shape)?, module.weight_in(base)?);
-                let limit = TABLE_TOLERANCE * own.iter().fold(0.0, |peak: f32, one| peak.max(one.abs()));
-                if !copy.iter().zip(own).all(|(copy, own)| (copy - own).abs() <= limit) {
-                    let cause = format!("{}: `{name}` differs from the base model's table", path.display());
-                    return Err(Error::input(cause, "give the model that the adapter was trained on"));
-                }
+            let Some(copy) = self.table_copy(folder, module)? else { continue };
+            let copy: Vec<f32> = copy.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+            let own = module.weight_in(base)?;
+            let limit = TABLE_TOLERANCE * own.iter().fold(0.0, |peak: f32, one| peak.max(one.abs()));
+            if !copy.iter().zip(own).all(|(copy, own)| (copy - own).abs() <= limit) {
+                let (file, path) = (weights_in(folder), &module.path);
+                let cause =
+                    format!("{}: its copy of `{path}` differs from the base model's table", file.display());
+                return Err(Error::input(cause, "give the model that the adapter was trained on"));
             }
         }
         Ok(())
@@ -111,7 +154,7 @@ impl Adapter {
 
     /// How many labels the classifier in `folder` has, whose last layer is at `path`; `None` for other adapters.
     pub fn label_count(folder: &Path, path: &str) -> Result<Option<usize>> {
-        let file = TensorFiles::open(&[folder.join(WEIGHTS_FILE)])?;
+        let file = open(folder)?;
         Ok(file.shape(&Part::Weight.name(path)).and_then(|shape| shape.first().copied()))
     }
 
@@ -130,7 +173,7 @@ impl Adapter {
         })
     }
 
-    /// `base` and `revision` say which model it belongs to. `grown` are the tables that have more rows than
+    /// `base` and `revision` say which model it belongs to. `grown` are the tables that have other rows than
     /// in that model, which PEFT needs copies of.
     pub fn save(
         &self,
@@ -139,8 +182,9 @@ impl Adapter {
         (grown, tensors): (&[Module], BaseTensors),
     ) -> Result<()> {
         let parts: Vec<_> = self.parts().collect();
+        let frozen = grown.iter().filter(|module| self.saved(&module.path).is_none());
         let copies: Vec<_> =
-            grown.iter().filter_map(|module| Some((self.copy_names(module).pop()?, module))).collect();
+            frozen.filter_map(|module| Some((self.copy_names(module).pop()?, module))).collect();
         let own = parts.iter().map(|(path, part, one)| (part.name(path), self.stored_shape(*part, one)));
         let copied = copies.iter().map(|(name, module)| (name.clone(), module.shape.to_vec()));
         let shapes: Vec<_> = own.chain(copied).collect();

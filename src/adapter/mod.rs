@@ -1,6 +1,7 @@
 //! LoRA weights, and the files in which PEFT keeps them.
 
 mod files;
+mod narrowing;
 mod settings;
 mod start;
 mod svd;
@@ -128,7 +129,7 @@ impl Adapter {
 
     fn build(mut settings: Settings, modules: &[Module], values: Values) -> Result<Self> {
         let selected = settings.adapted(modules)?;
-        settings.targets = targets::spell(&selected, modules);
+        (settings.targets, settings.narrowing) = (targets::spell(&selected, modules), Default::default());
         settings.classifies = modules.iter().any(|module| module.kind == Kind::Classifier);
         settings.transposed = selected.iter().any(|module| module.transposed);
         let (mut layers, place) = (BTreeMap::new(), &Place::host()?);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::narrowing::Narrowing;
 use super::targets::{self, CLASSIFIERS};
 use super::{Kind, Module};
 use crate::config::{self, Init, MAX_RANK, Patterns, Quant, Recipe, Targets};
@@ -21,18 +22,23 @@ const HARMLESS: &[&str] = &[
     "eva_config",
     "fan_in_fan_out",
     "inference_mode",
-    "layers_pattern",
+    "loftq_config",
     "megatron_core",
+    "merge_weights",
     "peft_version",
     "qalora_group_size",
     "runtime_config",
 ];
+
+/// What PEFT targets, in one family or another, when it is told nothing.
+const USUAL_TARGETS: [&str; 5] = ["q_proj", "v_proj", "c_attn", "query", "value"];
 
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub sizes: Sizes,
     pub dropout: f64,
     pub targets: Targets,
+    pub(super) narrowing: Narrowing,
     pub rslora: bool,
     pub dora: bool,
     /// `modules_to_save`, without a classifier's head.
@@ -77,6 +83,8 @@ struct Stored {
     modules_to_save: Option<Vec<String>>,
     base_model_name_or_path: Option<String>,
     revision: Option<String>,
+    #[serde(flatten)]
+    narrowing: Narrowing,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -133,6 +141,7 @@ impl Settings {
             sizes: Sizes { r, lora_alpha, rank_pattern, alpha_pattern },
             dropout: lora.lora_dropout,
             targets: lora.target_modules.clone(),
+            narrowing: Narrowing::default(),
             rslora: lora.use_rslora,
             dora: lora.use_dora,
             saved: without_classifiers(&lora.modules_to_save),
@@ -166,6 +175,11 @@ impl Settings {
     pub(super) fn adapted<'a>(&self, modules: &'a [Module]) -> Result<Vec<&'a Module>> {
         let (mut selected, whole) =
             (targets::select(&self.targets, modules)?, targets::trained_whole(&self.saved, modules)?);
+        self.narrowing.apply(&self.targets, &mut selected)?;
+        if selected.is_empty() {
+            let cause = "`exclude_modules` or `layers_to_transform` leaves no target";
+            return Err(Error::input(cause, "check that the adapter was made for this base model"));
+        }
         selected.retain(|module| whole.iter().all(|other| other.path != module.path));
         if selected.is_empty() {
             return Err(Error::input("every target is in `modules_to_save`", "target other modules too"));
@@ -232,7 +246,7 @@ impl Settings {
             lora_dropout: stored.lora_dropout.unwrap_or(0.0),
             target_modules: stored
                 .target_modules
-                .unwrap_or_else(|| Targets::Names(vec!["q_proj".into(), "v_proj".into()])),
+                .unwrap_or_else(|| Targets::Names(USUAL_TARGETS.map(String::from).into())),
             use_rslora: stored.use_rslora.unwrap_or(false),
             use_dora: stored.use_dora.unwrap_or(false),
             rank_pattern: stored.rank_pattern.unwrap_or_default(),
@@ -241,6 +255,7 @@ impl Settings {
             init_lora_weights: if is_gaussian { Init::Gaussian } else { Init::Uniform },
             ..Default::default()
         });
+        settings.narrowing = stored.narrowing;
         settings.base = stored.base_model_name_or_path.map(|name| (name, stored.revision));
         if folder.join(START_FILE).is_file() {
             let start: StoredStart = read_json(&folder.join(START_FILE))?;

@@ -52,9 +52,7 @@ impl Shifts {
 
 /// A matrix on the host, after a round trip through `format`.
 pub fn as_quantized(weight: &Tensor, format: Format) -> Result<Tensor> {
-    let rows: Vec<u32> = (0..weight.dim(0)? as u32).collect();
-    let values = Weight::new(&Place::host()?, weight.contiguous()?, format)?.rows(&rows)?.to_vec()?;
-    Ok(Tensor::from_vec(values, weight.shape(), &Device::Cpu)?)
+    Weight::new(&Place::host()?, weight.contiguous()?, format)?.on_host()
 }
 
 /// By the method of Box and Muller.

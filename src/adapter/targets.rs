@@ -7,8 +7,26 @@ use crate::error::{Error, Result, closest, quoted};
 /// What PEFT adds to `modules_to_save` for a classifier.
 pub const CLASSIFIERS: [&str; 3] = ["classifier", "pre_classifier", "score"];
 
-fn ends_with(path: &str, name: &str) -> bool {
+pub(super) fn ends_with(path: &str, name: &str) -> bool {
     path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// Whether a regular expression matches all of a path.
+pub(super) fn whole_match(pattern: &str, hint: &str) -> Result<impl Fn(&str) -> bool + use<>> {
+    let regex = fancy_regex::Regex::new(&format!("^(?:{pattern})$"))
+        .map_err(|cause| Error::input(format!("`{pattern}` is not a regular expression: {cause}"), hint))?;
+    Ok(move |path: &str| regex.is_match(path).unwrap_or(false))
+}
+
+/// Without the names that the model lacks, as long as it has one: people give PEFT one list for all models.
+pub(super) fn without_absent(targets: Targets, modules: &[Module]) -> Targets {
+    let exists = |name: &String| modules.iter().any(|module| ends_with(&module.path, name));
+    match targets {
+        Targets::Names(names) if names.iter().any(exists) => {
+            Targets::Names(names.into_iter().filter(exists).collect())
+        }
+        other => other,
+    }
 }
 
 fn is_named(module: &Module, name: &str) -> bool {
@@ -45,14 +63,10 @@ pub fn select<'a>(targets: &Targets, modules: &'a [Module]) -> Result<Vec<&'a Mo
         Targets::Pattern(pattern) => {
             let hint =
                 format!("text is a regular expression for a whole path, and names go in a list; {choices}");
-            let regex = fancy_regex::Regex::new(&format!("^(?:{pattern})$")).map_err(|cause| {
-                Error::input(format!("`{pattern}` is not a regular expression: {cause}"), &hint)
-            })?;
+            let is_match = whole_match(pattern, &hint)?;
             let matched: Vec<_> = modules
                 .iter()
-                .filter(|module| {
-                    module.kind != Kind::Classifier && regex.is_match(&module.path).unwrap_or(false)
-                })
+                .filter(|module| module.kind != Kind::Classifier && is_match(&module.path))
                 .collect();
             if matched.is_empty() {
                 return Err(Error::input(format!("the target `{pattern}` matches no module"), hint));

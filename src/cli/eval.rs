@@ -8,41 +8,21 @@ use super::args::RecipeArgs;
 use super::console::print;
 use crate::adapter::Adapter;
 use crate::config::{ClassWeights, Recipe, Task};
-use crate::data::{Loader, Tokenizer};
+use crate::data::Loader;
 use crate::error::Result;
 use crate::model::{Base, Model};
 use crate::train::bundle::Bundle;
 use crate::train::team::Table;
-use crate::train::{Scorer, add_tokens, objective_of};
+use crate::train::{Scorer, objective_of};
 
-/// What is evaluated.
-struct Subject {
-    recipe: Recipe,
-    base: Base,
-    tokenizer: Tokenizer,
-    adapter: Option<Adapter>,
-    classes: Vec<String>,
-}
-
-impl Subject {
-    fn of_folder(arguments: &RecipeArgs, folder: &Path) -> Result<Self> {
-        let (file, later) = arguments.layers()?;
-        let Bundle { recipe, base, tokenizer, adapter, classes, .. } = Bundle::open(folder, file, later)?;
-        recipe.check().map(|()| Self { recipe, base, tokenizer, adapter, classes })
-    }
-
-    fn of_base(recipe: Recipe) -> Result<Self> {
-        recipe.check()?;
-        let mut base = Base::open(&recipe)?;
-        let mut tokenizer = Tokenizer::load(&base.files, &recipe.data)?;
-        add_tokens(&recipe, &mut base, &mut tokenizer)?;
-        let classes = base.classes().filter(|_| recipe.train.task == Task::Classify).unwrap_or_default();
-        base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
-        let head =
-            || Adapter::of_classifier(&base.architecture.modules(), &|name, shape| base.floats(name, shape));
-        let adapter = (!classes.is_empty()).then(head).transpose()?;
-        Ok(Self { recipe, base, tokenizer, adapter, classes })
-    }
+fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
+    let Some(folder) = from else {
+        let recipe = arguments.recipe()?;
+        return recipe.check().and_then(|()| Bundle::of_base(recipe));
+    };
+    let (file, later) = arguments.layers()?;
+    let bundle = Bundle::open(folder, file, later)?;
+    bundle.recipe.check().map(|()| bundle)
 }
 
 /// The policy that DPO started from, where that is not the model without its adapter.
@@ -62,10 +42,7 @@ fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Resu
 }
 
 pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result<()> {
-    let Subject { recipe, base, tokenizer, adapter, classes } = from.map_or_else(
-        || Subject::of_base(arguments.recipe()?),
-        |folder| Subject::of_folder(arguments, folder),
-    )?;
+    let Bundle { recipe, base, tokenizer, adapter, classes, .. } = open(arguments, from)?;
     base.check_task(&recipe)?;
     match (recipe.train.task == Task::Classify, classes.is_empty()) {
         (true, true) => {

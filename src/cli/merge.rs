@@ -18,7 +18,7 @@ pub fn run(bundle: &Bundle, arguments: &MergeArgs) -> Result<()> {
         WeightType::Bf16 => DType::BF16,
     });
     export::merge(bundle, output, dtype, *base)?;
-    if bundle.recipe.model.quant != Quant::None {
+    if bundle.recipe.model.quant != Quant::None && !bundle.base.is_prequantized {
         tracing::info!(
             "merged into the {}",
             match base {

@@ -8,14 +8,13 @@ use crate::config::Recipe;
 use crate::data::{Example, Extra, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
-use crate::train::{add_tokens, bundle};
+use crate::train::{bundle, load_tokenizer};
 
 pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     recipe.check()?;
     let mut base = Base::open(recipe)?;
     base.check_task(recipe)?;
-    let mut tokenizer = Tokenizer::load(&base.files, &recipe.data)?;
-    add_tokens(recipe, &mut base, &mut tokenizer)?;
+    let tokenizer = load_tokenizer(recipe, &mut base, recipe.lora.init_from.as_deref())?;
     let [train, _] = bundle::loader(recipe, &base, &tokenizer)?.both()?;
     base.architecture.labels = Some(train.classes.len()).filter(|labels| *labels > 0);
     adapter::Settings::check(recipe, &base.architecture.modules())?;

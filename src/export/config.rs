@@ -3,6 +3,7 @@
 use candle_core::DType;
 use serde_json::{Map, Value};
 
+use crate::model::QUANTIZATION_KEY;
 use crate::train::bundle::Bundle;
 
 /// `unties` says that the embedding and the head no longer hold the same table.
@@ -17,6 +18,7 @@ pub fn merged_config(bundle: &Bundle, dtype: DType, unties: bool) -> Value {
     config["torch_dtype"] = name.into();
     config["dtype"] = name.into();
     config["vocab_size"] = shape.vocabulary.into();
+    config.as_object_mut().map(|config| config.shift_remove(QUANTIZATION_KEY));
     if unties {
         config["tie_word_embeddings"] = false.into();
     }

@@ -5,8 +5,7 @@ use candle_core::{DType, Device, Tensor};
 use crate::adapter::{Adapter, Kind, Module, as_quantized};
 use crate::config::Quant;
 use crate::error::{Error, Result};
-use crate::files::tensors::TensorFiles;
-use crate::model::Base;
+use crate::model::{Base, StoredTensors};
 use crate::ops::Dense;
 use crate::train::bundle::Bundle;
 
@@ -24,7 +23,7 @@ pub type Shapes = [(String, Vec<usize>)];
 pub struct Merged<'a> {
     base: &'a Base,
     adapter: &'a Adapter,
-    files: TensorFiles,
+    files: StoredTensors,
     modules: Vec<Module>,
     onto: MergeBase,
     /// Its tensors, with the names and the layouts of transformers.
@@ -36,6 +35,15 @@ pub struct Merged<'a> {
 impl<'a> Merged<'a> {
     pub fn new(bundle: &'a Bundle, onto: MergeBase) -> Result<Self> {
         let (base, adapter) = (&bundle.base, bundle.require_adapter()?);
+        if onto == MergeBase::Original && base.is_prequantized {
+            return Err(Error::input(
+                format!(
+                    "--base original needs the original weights, but {} is quantized already",
+                    base.files.name()
+                ),
+                "name the model that it was made from with --set model.name_or_path=..., or use --base dequantized",
+            ));
+        }
         let (weights, modules) = (base.weights()?, base.architecture.modules());
         let is_table = |module: &&Module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead);
         let unties = bundle.classes.is_empty()

@@ -148,10 +148,31 @@ impl TensorFiles {
         self
     }
 
-    fn find(&self, name: &str) -> Result<(&Shard, &Stored, DType)> {
+    fn locate(&self, name: &str) -> Result<(&Shard, &Stored)> {
         let missing = || damaged(&self.shards[0].path, format!("the tensor `{name}` is missing"));
-        let (index, stored) = self.tensors.get(name).ok_or_else(missing)?;
-        let shard = &self.shards[*index];
+        self.tensors.get(name).map(|(index, stored)| (&self.shards[*index], stored)).ok_or_else(missing)
+    }
+
+    /// An error in the contents of a tensor.
+    pub fn damaged(&self, name: &str, cause: impl std::fmt::Display) -> Error {
+        let of_shard = |(shard, _): (&Shard, _)| damaged(&shard.path, format!("`{name}`: {cause}"));
+        self.locate(name).map_or_else(|missing| missing, of_shard)
+    }
+
+    pub fn holds_int8(&self, name: &str) -> bool {
+        self.locate(name).is_ok_and(|(_, stored)| stored.info.dtype == Dtype::I8)
+    }
+
+    /// A tensor of any type, row by row.
+    pub fn read_bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let (shard, stored) = self.locate(name)?;
+        let mut bytes =
+            vec![0; stored.info.shape.iter().product::<usize>() * stored.info.dtype.bitsize() / 8];
+        shard.read_whole(stored, &mut bytes).map(|()| bytes)
+    }
+
+    fn find(&self, name: &str) -> Result<(&Shard, &Stored, DType)> {
+        let (shard, stored) = self.locate(name)?;
         let dtype = match stored.info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
@@ -166,13 +187,18 @@ impl TensorFiles {
 
     /// Checks that a tensor is there with the right shape, and returns its type.
     pub fn expect(&self, name: &str, shape: &[usize]) -> Result<DType> {
-        let (shard, Stored { info, .. }, dtype) = self.find(name)?;
-        if info.shape != shape {
-            let cause =
-                format!("{}: `{name}` has the shape {:?}, not {shape:?}", shard.path.display(), info.shape);
-            return Err(Error::input(cause, "the file was made for another model or configuration"));
+        let (_, stored, dtype) = self.find(name)?;
+        self.check_shape(name, &stored.info.shape, shape).map(|()| dtype)
+    }
+
+    /// `found` is the shape that the tensor stands for.
+    pub fn check_shape(&self, name: &str, found: &[usize], wanted: &[usize]) -> Result<()> {
+        if found == wanted {
+            return Ok(());
         }
-        Ok(dtype)
+        let file = self.locate(name)?.0.path.display();
+        let cause = format!("{file}: `{name}` has the shape {found:?}, not {wanted:?}");
+        Err(Error::input(cause, "the file was made for another model or configuration"))
     }
 
     pub fn read(&self, name: &str) -> Result<Tensor> {

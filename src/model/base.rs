@@ -1,20 +1,23 @@
 //! A base model before its weights are loaded: all that bad input can be found by.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use candle_core::DType;
 use serde::Deserialize;
 
 use super::architecture::{Architecture, HEAD};
+use super::bitsandbytes::Scheme;
+use super::growth::GivenRows;
 use super::pages::{self, Pages};
+use super::stored::StoredTensors;
 use crate::adapter::Shifts;
 use crate::config::{self, Quant, Recipe, Task};
 use crate::error::{Error, Result};
 use crate::files::hub::{CONFIG, ModelFiles};
 use crate::files::tensors::{TensorFiles, Tensors};
 use crate::files::{damaged, read_json};
-use crate::ops::Format;
+use crate::ops::{Format, Packed};
 use crate::quant::four_bit::{FP4, NF4};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -27,16 +30,21 @@ pub struct Base {
     pub architecture: Architecture,
     pub quant: Quant,
     double_quant: bool,
+    /// Whether its files hold the layers quantized; those are used as they are.
+    pub is_prequantized: bool,
+    tensors: OnceLock<Result<StoredTensors>>,
+    unused_warning: Once,
     pages: OnceLock<Result<Arc<Pages>>>,
     /// What an adapter's start takes from the linear layers, before they are quantized.
     pub shifts: Shifts,
     /// The rows of the tables in its files; added tokens make the architecture's more.
     pub(super) stored_vocabulary: usize,
+    pub(super) given_rows: GivenRows,
 }
 
 /// A model's tensors, checked against its architecture.
 pub struct Weights {
-    pub files: TensorFiles,
+    pub files: StoredTensors,
     /// The names and shapes of those that the model uses.
     pub used: Vec<(String, Vec<usize>)>,
 }
@@ -56,10 +64,18 @@ impl Base {
         if let Some(given) = settings.dropout {
             architecture.dropout.rates().for_each(|rate| *rate = given as f32);
         }
+        let scheme = Scheme::parse(&config).map_err(|error| error.at(path.display()))?;
+        scheme.iter().try_for_each(|scheme| scheme.check(recipe))?;
         if architecture.pages.is_some() {
+            if scheme.is_some() {
+                let cause =
+                    format!("{}: a LayoutLMv2 that is quantized already is not supported", path.display());
+                return Err(Error::input(cause, "use the original model"));
+            }
             pages::check_preprocessor(&files)?;
         }
-        let (quant, double_quant) = (settings.quant, settings.double_quant);
+        let quant = scheme.map_or(settings.quant, |scheme| scheme.quant);
+        let double_quant = scheme.and_then(|scheme| scheme.double_quant).unwrap_or(settings.double_quant);
         let (shifts, stored_vocabulary) = (Shifts::default(), architecture.vocabulary);
         Ok(Self {
             files,
@@ -69,25 +85,51 @@ impl Base {
             double_quant,
             shifts,
             stored_vocabulary,
+            given_rows: GivenRows::default(),
+            is_prequantized: scheme.is_some(),
+            tensors: OnceLock::new(),
+            unused_warning: Once::new(),
             pages: OnceLock::new(),
         })
     }
 
+    /// Writes its quantization into `settings`, which may have left that to its files.
+    pub fn settle(&self, settings: &mut config::Model) {
+        (settings.quant, settings.double_quant) = (self.quant, self.double_quant);
+    }
+
+    /// The quantization in which it could take the least memory.
+    pub fn smallest_quant(&self) -> Quant {
+        if self.is_prequantized { self.quant } else { Quant::Nf4 }
+    }
+
     /// Loaded once, so that replicas share the backbone and what it has computed.
     pub(super) fn pages(&self) -> Result<Option<Arc<Pages>>> {
-        let load = |shape| Pages::load(shape, &self.tensor_files()?).map(Arc::new);
+        let load = |shape| Pages::load(shape, &self.tensor_files()?.files).map(Arc::new);
         let shared = |shape| self.pages.get_or_init(|| load(shape)).clone();
         self.architecture.pages.as_ref().map(shared).transpose()
     }
 
     /// What describes its tensors after a merge, which gave them the `shape` of the model as trained.
     pub fn once_merged(self, shape: &Architecture) -> Self {
-        Self { architecture: shape.clone(), quant: Quant::None, stored_vocabulary: shape.vocabulary, ..self }
+        Self {
+            architecture: shape.clone(),
+            quant: Quant::None,
+            is_prequantized: false,
+            stored_vocabulary: shape.vocabulary,
+            ..self
+        }
     }
 
-    /// That of the blocks' linear layers.
+    /// What the blocks' linear layers are brought to after they are read. Nothing is quantized twice, and
+    /// a layer that the files' maker left out stays as it is.
     pub fn format(&self) -> Format {
-        self.format_under(self.quant)
+        if self.is_prequantized { Format::Dense } else { self.format_under(self.quant) }
+    }
+
+    /// A matrix that its files hold quantized, and its hash.
+    pub(super) fn packed(&self, name: &str) -> Result<Option<(Packed, u64)>> {
+        if self.is_prequantized { self.tensor_files()?.packed(name) } else { Ok(None) }
     }
 
     pub(super) fn format_under(&self, quant: Quant) -> Format {
@@ -109,7 +151,9 @@ impl Base {
             .try_for_each(|(name, shape)| files.expect(name, &self.stored_shape(name, shape)).map(drop))?;
         let is_used = |name: &&str| self.is_of_no_use(name) || used.iter().any(|(used, _)| used == name);
         if let Some(name) = files.names().find(|name| !is_used(name)) {
-            tracing::warn!("the model has tensors that its config.json gives no use, such as `{name}`");
+            self.unused_warning.call_once(|| {
+                tracing::warn!("the model has tensors that its config.json gives no use, such as `{name}`");
+            });
         }
         Ok(Weights { files, used })
     }
@@ -132,8 +176,17 @@ impl Base {
         is_computed || (is_a_head && self.architecture.labels.is_some())
     }
 
-    pub(super) fn tensor_files(&self) -> Result<TensorFiles> {
-        Ok(TensorFiles::open(&self.shards()?)?.renamed(|name| self.architecture.names.modernize(name)))
+    /// Downloaded and opened once.
+    pub(super) fn tensor_files(&self) -> Result<StoredTensors> {
+        let open = || {
+            let files =
+                TensorFiles::open(&self.shards()?)?.renamed(|name| self.architecture.names.modernize(name));
+            match self.is_prequantized {
+                true => StoredTensors::quantized(files, &self.architecture),
+                false => Ok(StoredTensors::plain(files)),
+            }
+        };
+        self.tensors.get_or_init(open).clone()
     }
 
     /// The names of its labels, if it is a classifier already.

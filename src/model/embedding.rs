@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::Pass;
 use super::growth::NewRows;
 use super::head::Head;
+use super::{Base, Pass};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::{self, Deferred, Normalizer, Tape, TrainedEmbedding, Value, Var};
+
+/// So many rows, spread over the table, tell it from others.
+const HASHED_ROWS: usize = 256;
 
 pub(super) struct Embedding {
     /// The tables stay on disk: a batch needs few of their rows.
@@ -39,6 +42,14 @@ fn scaled(pass: &Pass, x: Value) -> Result<Value> {
 }
 
 impl Embedding {
+    pub fn fingerprint(&self, base: &Base) -> Result<u64> {
+        let row = |at: usize| (at * (base.stored_vocabulary - 1) / (HASHED_ROWS - 1)) as u32;
+        let rows =
+            self.files.read_rows(&base.embedding_name(), &Vec::from_iter((0..HASHED_ROWS).map(row)))?;
+        let values: Vec<f32> = rows.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        Ok(xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&values)))
+    }
+
     pub fn forward(&self, pass: &Pass) -> Result<Value> {
         let place = pass.model.placement.embedding();
         place.run(|| Tape::run(self.tokens(pass)?, |tape, tokens| self.finish(tape, pass, tokens)))

@@ -1,12 +1,13 @@
-//! Rows for added tokens, in the embedding and in the head. Each starts as the mean of the stored rows.
+//! Rows for added tokens, in the embedding and in the head. Each starts as the mean of the stored rows,
+//! unless an adapter brings it.
 
 use candle_core::{DType, Device, Tensor};
 
-use super::Base;
 use super::architecture::HEAD;
+use super::{Base, StoredTensors};
 use crate::adapter::{Kind, Module};
 use crate::error::Result;
-use crate::files::tensors::{TensorFiles, Tensors};
+use crate::files::tensors::Tensors;
 
 /// So many rows are held in f32 at a time.
 const SUMMED_ROWS: usize = 4096;
@@ -18,6 +19,10 @@ fn mean_row(table: &Tensor) -> Result<Tensor> {
     Ok((total / table.dim(0)? as f64)?.to_dtype(table.dtype())?)
 }
 
+/// The new rows of the embedding and of the head, where an adapter's file has copies of them.
+#[derive(Default)]
+pub(super) struct GivenRows([Option<Tensor>; 2]);
+
 impl Base {
     /// Tables that have rows to spare stay as they are.
     pub fn grow_to(&mut self, vocabulary: usize) {
@@ -25,19 +30,40 @@ impl Base {
     }
 
     fn new_rows(&self) -> usize {
-        self.architecture.vocabulary - self.stored_vocabulary
+        self.architecture.vocabulary.saturating_sub(self.stored_vocabulary)
     }
 
-    /// The tables that have more rows than in the model's files.
+    /// `copy` gives a table as an adapter was trained with it.
+    pub fn take_new_rows(&mut self, copy: impl Fn(&Module) -> Result<Option<Tensor>>) -> Result<()> {
+        let (first, count) = (self.stored_vocabulary, self.new_rows());
+        for table in self.grown_tables().iter().filter(|_| count > 0) {
+            let rows = copy(table)?.map(|whole| whole.narrow(0, first, count)?.force_contiguous());
+            self.given_rows.0[usize::from(table.kind == Kind::LanguageHead)] = rows.transpose()?;
+        }
+        Ok(())
+    }
+
+    /// What follows the `stored` rows of the table `name`.
+    fn rows_after(&self, name: &str, stored: &Tensor) -> Result<Tensor> {
+        let ([embedding, head], is_head) = (&self.given_rows.0, name != self.embedding_name());
+        let (own, other) = if is_head { (head, embedding) } else { (embedding, head) };
+        Ok(match own.as_ref().or(other.as_ref().filter(|_| self.architecture.tied)) {
+            Some(given) => given.to_dtype(stored.dtype())?,
+            None => mean_row(stored)?.repeat((self.new_rows(), 1))?,
+        })
+    }
+
+    /// The tables that have more rows, or fewer, than in the model's files.
     pub fn grown_tables(&self) -> Vec<Module> {
         let mut modules = self.architecture.modules();
         modules.retain(|module| {
-            self.new_rows() > 0 && matches!(module.kind, Kind::Embedding | Kind::LanguageHead)
+            self.architecture.vocabulary != self.stored_vocabulary
+                && matches!(module.kind, Kind::Embedding | Kind::LanguageHead)
         });
         modules
     }
 
-    fn embedding_name(&self) -> String {
+    pub(super) fn embedding_name(&self) -> String {
         self.architecture.path(self.architecture.names.tokens) + ".weight"
     }
 
@@ -54,7 +80,7 @@ impl Base {
     }
 
     /// A tied head is stored as the embedding.
-    pub(super) fn stored_name(&self, files: &TensorFiles, name: &str) -> String {
+    pub(super) fn stored_name(&self, files: &StoredTensors, name: &str) -> String {
         if self.is_table(name) && !files.contains(name) { self.embedding_name() } else { name.to_owned() }
     }
 
@@ -66,41 +92,40 @@ impl Base {
         }
     }
 
-    pub(super) fn grown(&self, name: &str, stored: Tensor) -> Result<Tensor> {
-        if self.new_rows() == 0 || !self.is_table(name) {
-            return Ok(stored);
-        }
-        Ok(Tensor::cat(&[&stored, &mean_row(&stored)?.repeat((self.new_rows(), 1))?], 0)?)
+    /// Another program's `resize_token_embeddings` may have cut a table's spare rows off.
+    pub(super) fn resized(&self, name: &str, stored: Tensor) -> Result<Tensor> {
+        Ok(match self.architecture.vocabulary {
+            rows if rows == self.stored_vocabulary || !self.is_table(name) => stored,
+            rows if rows < self.stored_vocabulary => stored.narrow(0, 0, rows)?.force_contiguous()?,
+            _ => Tensor::cat(&[&stored, &self.rows_after(name, &stored)?], 0)?,
+        })
     }
 
     /// One of the model's tensors, with the rows of added tokens.
-    pub fn read(&self, files: &TensorFiles, name: &str) -> Result<Tensor> {
-        self.grown(name, files.read(&self.stored_name(files, name))?)
+    pub fn read(&self, files: &StoredTensors, name: &str) -> Result<Tensor> {
+        self.resized(name, files.read(&self.stored_name(files, name))?)
     }
 }
 
 /// The end of an embedding that stays on disk.
 pub(super) struct NewRows {
     first: u32,
-    row: Tensor,
+    rows: Tensor,
 }
 
 impl NewRows {
     pub fn of(base: &Base, files: &dyn Tensors) -> Result<Option<Self>> {
-        let read = || {
-            Ok(Self {
-                first: base.stored_vocabulary as u32,
-                row: mean_row(&files.read_hashed(&base.embedding_name())?.0)?,
-            })
-        };
+        let (first, name) = (base.stored_vocabulary as u32, base.embedding_name());
+        let read = || Ok(Self { first, rows: base.rows_after(&name, &files.read_hashed(&name)?.0)? });
         (base.new_rows() > 0).then(read).transpose()
     }
 
     /// The rows of `tokens`, of which `read` gives the stored ones.
     pub fn among(&self, tokens: &[u32], read: impl FnOnce(&[u32]) -> Result<Tensor>) -> Result<Tensor> {
         let stored = read(&tokens.iter().map(|token| *token.min(&(self.first - 1))).collect::<Vec<_>>())?;
-        let sources = (1..).zip(tokens).map(|(at, token)| if *token < self.first { at } else { 0u32 });
-        Ok(Tensor::cat(&[&self.row, &stored], 0)?
+        let source = |(at, token): (u32, &u32)| token.checked_sub(self.first).unwrap_or(at);
+        let sources = (self.rows.dim(0)? as u32..).zip(tokens).map(source);
+        Ok(Tensor::cat(&[&self.rows, &stored], 0)?
             .index_select(&Tensor::from_iter(sources, &Device::Cpu)?, 0)?)
     }
 }

@@ -40,7 +40,7 @@ impl Loader<'_> {
     fn read(&mut self, name: &str) -> Result<Tensor> {
         let (tensor, hash) = self.files.read_hashed(name)?;
         self.fingerprint = self.fingerprint.with(hash);
-        self.base.grown(name, tensor)
+        self.base.resized(name, tensor)
     }
 
     /// The weight of the module at `path`.
@@ -49,14 +49,20 @@ impl Loader<'_> {
         Weight::new(&self.place, source, format)
     }
 
-    pub fn linear(&mut self, Module { path, kind, has_bias, transposed, .. }: &Module) -> Result<Linear> {
-        let source = self.read(&format!("{path}.weight"))?;
+    fn linear_weight(&mut self, Module { path, kind, transposed, .. }: &Module) -> Result<Weight> {
+        let (name, is_of_block) = (format!("{path}.weight"), *kind == Kind::Quantized);
+        if is_of_block && let Some((packed, hash)) = self.base.packed(&name)? {
+            self.fingerprint = self.fingerprint.with(hash);
+            return Weight::from_packed(&self.place, packed);
+        }
+        let source = self.read(&name)?;
         let source = if *transposed { source.t()?.contiguous()? } else { source };
-        let weight = Weight::new(
-            &self.place,
-            self.base.shifts.apply(path, source)?,
-            if *kind == Kind::Quantized { self.base.format() } else { Format::Dense },
-        )?;
+        let format = if is_of_block { self.base.format() } else { Format::Dense };
+        Weight::new(&self.place, self.base.shifts.apply(path, source)?, format)
+    }
+
+    pub fn linear(&mut self, module @ Module { path, has_bias, .. }: &Module) -> Result<Linear> {
+        let weight = self.linear_weight(module)?;
         let bias = match fused_biases(path) {
             Some(names) => Some(self.fused_bias(&names)?),
             None => has_bias.then(|| self.vector(&format!("{path}.bias"), 0.0)).transpose()?,

@@ -2,6 +2,7 @@
 
 mod architecture;
 mod base;
+mod bitsandbytes;
 mod block;
 mod device_map;
 pub mod devices;
@@ -22,12 +23,14 @@ mod pipeline;
 mod placement;
 mod rope;
 mod sampling;
+mod stored;
 
 use std::sync::Arc;
 
 pub use self::architecture::Architecture;
 use self::architecture::HEAD;
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
+pub use self::bitsandbytes::CONFIG_KEY as QUANTIZATION_KEY;
 use self::block::Block;
 use self::embedding::Embedding;
 pub use self::footprint::Workload;
@@ -40,8 +43,9 @@ pub use self::pass::{Input, Keep, Pass};
 pub use self::pipeline::Lane;
 pub use self::placement::{Placement, Seat};
 pub use self::sampling::{Sampling, likeliest};
+pub use self::stored::StoredTensors;
 use crate::adapter::{Adapter, Kind};
-use crate::config::{Bytes, Quant, Recipe};
+use crate::config::{Bytes, Recipe};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::check::{self, Scope};
@@ -53,6 +57,8 @@ pub struct Model {
     pub placement: Placement,
     /// Tells this model from any other: a hash of its config and of the weights that it holds.
     pub fingerprint: u64,
+    /// A hash of some rows of the embedding, which it may not hold.
+    pub table_fingerprint: u64,
     embedding: Embedding,
     pages: Option<Arc<Pages>>,
     blocks: Vec<Block>,
@@ -149,6 +155,7 @@ impl Model {
             architecture: shape.clone(),
             placement: placement.clone(),
             fingerprint,
+            table_fingerprint: embedding.fingerprint(base)?,
             embedding,
             pages,
             blocks,
@@ -182,7 +189,7 @@ impl Model {
 }
 
 fn too_large(base: &Base, placement: &Placement, place: &Place) -> Error {
-    let [needed, in_nf4] = [base.quant, Quant::Nf4]
+    let [needed, in_nf4] = [base.quant, base.smallest_quant()]
         .map(|quant| base.weight_bytes(placement.parts_on(place), quant, place.on_gpu_as()));
     let limit = place.limit().unwrap_or(0);
     let missing = match needed.checked_sub(limit) {

@@ -142,10 +142,6 @@ impl Architecture {
             );
             return Err(Error::input(format!("the model family {named} is not supported yet"), hint));
         };
-        if !config.0["quantization_config"].is_null() {
-            let hint = "use the original model, in f32, f16 or bf16: it is quantized as it loads";
-            return Err(Error::input("the model is quantized already", hint));
-        }
         config.only("add_cross_attention", false)?;
         config.only("pruned_heads", json!({}))?;
         let architecture = Self { family: (*family).to_owned(), ..read(config)? };

@@ -41,4 +41,4 @@ pub use tables::{TrainedEmbedding, TrainedHead};
 pub use tape::{Deferred, Recording, Tape, Var};
 pub use transfer::Parcel;
 pub use value::{Parameter, Value};
-pub use weight::{Format, Weight};
+pub use weight::{Format, Packed, Weight};

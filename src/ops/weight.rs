@@ -41,6 +41,22 @@ impl Format {
     }
 }
 
+/// A matrix in its format, before it is on a place.
+pub struct Packed {
+    pub shape: [usize; 2],
+    pub format: Format,
+    /// As a [`Weight`] has them.
+    pub parts: Vec<Tensor>,
+    pub nested_offset: f32,
+}
+
+impl Packed {
+    /// In f32, on the host.
+    pub fn expand(self) -> Result<Tensor> {
+        Weight::from_packed(&Place::host()?, self)?.on_host()
+    }
+}
+
 pub struct Weight {
     shape: [usize; 2],
     format: Format,
@@ -92,14 +108,11 @@ impl Weight {
             }
             _ => quantize_on_cpu(&source, levels),
         };
-        let (mut nested_offset, mut tables) = (0.0, None);
+        let mut nested_offset = 0.0;
         let parts = match format {
             Format::Dense => vec![source.to_dtype(on_gpu_as.unwrap_or(source.dtype()))?],
             Format::Int8 => quantize(None)?.into(),
             Format::FourBit { levels, double } => {
-                if let Some(gpu) = place.gpu() {
-                    tables = Some([gpu.upload(levels)?, gpu.upload(&dynamic::SIGNED.levels)?]);
-                }
                 let [codes, peaks] = quantize(Some(levels))?;
                 if double {
                     // There is one peak for 64 values, so the CPU does this for every device.
@@ -111,8 +124,31 @@ impl Weight {
                 }
             }
         };
-        let parts = parts.iter().map(|part| part.to_device(place.device())).collect::<Result<_, _>>()?;
+        Self::placed(Packed { shape, format, parts, nested_offset }, lease)
+    }
+
+    /// Moves a matrix that is quantized already to `place`.
+    pub fn from_packed(place: &Place, packed: Packed) -> Result<Self> {
+        let lease = place.charge(packed.parts.iter().map(bytes_of).sum())?;
+        Self::placed(packed, lease)
+    }
+
+    fn placed(Packed { shape, format, parts, nested_offset }: Packed, lease: Lease) -> Result<Self> {
+        let tables = match (format, lease.place.gpu()) {
+            (Format::FourBit { levels, .. }, Some(gpu)) => {
+                Some([gpu.upload(levels)?, gpu.upload(&dynamic::SIGNED.levels)?])
+            }
+            _ => None,
+        };
+        let parts =
+            parts.iter().map(|part| part.to_device(lease.place.device())).collect::<Result<_, _>>()?;
         Ok(Self { shape, format, parts, nested_offset, tables, lease })
+    }
+
+    /// All its values, in f32.
+    pub fn on_host(&self) -> Result<Tensor> {
+        let rows: Vec<u32> = (0..self.shape[0] as u32).collect();
+        Ok(Tensor::from_vec(self.rows(&rows)?.to_vec()?, &self.shape, &Device::Cpu)?)
     }
 
     pub fn shape(&self) -> [usize; 2] {

@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 
 use super::Job;
 use super::card::card;
-use super::start::{add_tokens, load_adapter};
+use super::start::{load_adapter, load_tokenizer};
 use crate::adapter::{self, Adapter};
-use crate::config::{Layers, Recipe, Task};
-use crate::data::tokenizer::TOKENIZER_FILE;
+use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
 use crate::error::{Error, Result};
-use crate::files::hub::{self, ModelFiles};
+use crate::files::hub;
 use crate::files::{self, read_json};
 use crate::model::Base;
 
@@ -84,12 +83,12 @@ fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers>
 
 /// What `--from` names: an adapter of ours or of PEFT's, or a whole model.
 pub struct Bundle {
-    folder: PathBuf,
+    /// The adapter's. A whole model has none, and as a classifier has its head for an adapter.
+    folder: Option<PathBuf>,
     pub recipe: Recipe,
     pub base: Base,
     pub tokenizer: Tokenizer,
     pub adapter: Option<Adapter>,
-    is_model: bool,
     pub prompting: Prompting,
     /// The names of a classifier's labels.
     pub classes: Vec<String>,
@@ -103,7 +102,6 @@ impl Bundle {
         let mut own = Layers::default();
         if is_model {
             own.imply("model.name_or_path", folder, &folder.to_string_lossy());
-            own.imply("model.quant", folder, "none");
         } else {
             let named = adapter::Settings::read(folder)?.base;
             if has(RECIPE_FILE) {
@@ -113,45 +111,53 @@ impl Bundle {
             } else if let Some((name, revision)) = named.filter(|_| recipe.keys().next().is_none()) {
                 own.imply("model.name_or_path", folder, &name);
                 own.imply("model.revision", folder, revision.as_deref().unwrap_or("main"));
-                own.imply("model.quant", folder, "none");
             }
         }
-        if own.keys().next().is_some() {
+        let has_own = own.keys().next().is_some();
+        if has_own {
             recipe.retain(|key| !key.starts_with("model.") || key == "model.max_memory");
         }
         // A revision means nothing for a base in another place.
         own.retain(|key| key != "model.revision" || overrides.keys().all(|key| key != "model.name_or_path"));
-        let recipe = recipe.then(own).then(overrides).resolve()?;
+        let mut recipe = recipe.then(own).then(overrides).resolve()?;
+        if has_own && !recipe.is_set("model.quant") {
+            recipe.model.quant = Quant::None;
+        }
         recipe.check_model()?;
 
-        let mut base = Base::open(&recipe)?;
+        let base = Base::open(&recipe)?;
         let classes = if is_model { base.classes() } else { classes_of(folder, &base)? }.unwrap_or_default();
-        base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
         if base.architecture.is_encoder() && classes.is_empty() {
             let cause = format!("{} is an encoder with no classifier", folder.display());
             return Err(Error::input(cause, "train one, with `train.task = \"classify\"`"));
         }
-        let own_files =
-            has(TOKENIZER_FILE).then(|| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
-        let mut tokenizer = Tokenizer::load(own_files.as_ref().unwrap_or(&base.files), &recipe.data)?;
-        add_tokens(&recipe, &mut base, &mut tokenizer)?;
-        let adapter = (!is_model)
-            .then(|| load_adapter(folder, &mut base))
-            .or_else(|| {
-                let head = || {
-                    Adapter::of_classifier(&base.architecture.modules(), &|name, shape| {
-                        base.floats(name, shape)
-                    })
-                };
-                (!classes.is_empty()).then(head)
-            })
-            .transpose()?;
-        let stored: Option<PathBuf> = has(PROMPTING_FILE).then(|| folder.join(PROMPTING_FILE));
-        let prompting = stored
-            .map_or(Ok(Prompting { chat: tokenizer.has_chat_template, system: None }), |path| {
-                read_json(&path)
-            })?;
-        Ok(Self { folder: folder.to_owned(), recipe, base, tokenizer, adapter, is_model, prompting, classes })
+        let mut bundle = Self::new(recipe, base, classes, (!is_model).then_some(folder))?;
+        if has(PROMPTING_FILE) {
+            bundle.prompting = read_json(&folder.join(PROMPTING_FILE))?;
+        }
+        Ok(bundle)
+    }
+
+    /// A recipe's base model, with no adapter.
+    pub fn of_base(recipe: Recipe) -> Result<Self> {
+        let base = Base::open(&recipe)?;
+        let classes = base.classes().filter(|_| recipe.train.task == Task::Classify).unwrap_or_default();
+        Self::new(recipe, base, classes, None)
+    }
+
+    fn new(mut recipe: Recipe, mut base: Base, classes: Vec<String>, folder: Option<&Path>) -> Result<Self> {
+        base.settle(&mut recipe.model);
+        base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
+        let tokenizer = load_tokenizer(&recipe, &mut base, folder)?;
+        let adapter = match folder {
+            Some(folder) => Some(load_adapter(folder, &mut base)?),
+            None if classes.is_empty() => None,
+            None => Some(Adapter::of_classifier(&base.architecture.modules(), &|name, shape| {
+                base.floats(name, shape)
+            })?),
+        };
+        let prompting = Prompting { chat: tokenizer.has_chat_template, system: None };
+        Ok(Self { folder: folder.map(Path::to_owned), recipe, base, tokenizer, adapter, prompting, classes })
     }
 
     /// For predicting: with the run's own settings for reading rows, under `overrides`.
@@ -174,14 +180,14 @@ impl Bundle {
 
     /// All settings of the run that wrote it, if `peft` did.
     pub fn run_recipe(&self) -> Option<Recipe> {
-        super::resume::stored_recipe(&self.folder).ok()
+        super::resume::stored_recipe(self.folder.as_ref()?).ok()
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {
         let cause = || format!("{} is a whole model, not an adapter", self.base.files.name());
         self.adapter
             .as_ref()
-            .filter(|_| !self.is_model)
+            .filter(|_| self.folder.is_some())
             .ok_or_else(|| Error::input(cause(), "give the folder of a run or of a checkpoint"))
     }
 }

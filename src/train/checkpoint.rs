@@ -42,6 +42,8 @@ pub struct State {
     pub data_fingerprint: String,
     pub eval_fingerprint: String,
     pub base_fingerprint: String,
+    /// The first checkpoints lack it.
+    pub table_fingerprint: Option<String>,
     /// Of the adapter of `lora.init_from`.
     pub start_fingerprint: Option<String>,
 }
@@ -106,6 +108,7 @@ pub fn save(replica: &Replica, optimizer: &mut Optimizer, progress: &Progress) -
         data_fingerprint: hex(job.train.fingerprint),
         eval_fingerprint: hex(job.eval.fingerprint),
         base_fingerprint: hex(model.fingerprint),
+        table_fingerprint: Some(hex(model.table_fingerprint)),
         start_fingerprint: job.start_fingerprint.map(hex),
     };
     let folder = folder_of(&job.recipe.train.output_dir, progress.step);

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::gradients::{Method, Share};
 use super::trainer::Trainer;
-use crate::config::{Bytes, Quant};
+use crate::config::Bytes;
 use crate::data::{Example, Examples, Extra};
 use crate::error::{Error, Result};
 use crate::model::Keep;
@@ -152,7 +152,10 @@ impl Trainer<'_> {
             parameters.iter().filter(|(_, one)| one.value.place().is(place)).map(|(_, one)| one.len()).sum();
         let optim = job.recipe.train.optim;
         let savings = [
-            ("`model.quant = \"nf4\"`", weights(job.base.quant).saturating_sub(weights(Quant::Nf4))),
+            (
+                "`model.quant = \"nf4\"`",
+                weights(job.base.quant).saturating_sub(weights(job.base.smallest_quant())),
+            ),
             (
                 "`train.optim = \"paged_adamw_8bit\"`",
                 if optim.is_paged() { 0 } else { trained * optim.bytes_a_weight() },

@@ -30,7 +30,7 @@ use self::objective::Objective;
 pub use self::objective::{Scorer, in_fitting_batches, objective_of, probabilities};
 pub use self::replica::{Outcome, Replica, peak_memory_bytes, train};
 use self::schedule::Schedule;
-pub use self::start::add_tokens;
+pub use self::start::load_tokenizer;
 use self::team::Ranks;
 use crate::adapter::Adapter;
 use crate::config::{DeviceMap, Recipe, Replicas, Task};
@@ -88,6 +88,7 @@ impl Job {
 
         let mut base = Base::open(&recipe)?;
         base.check_task(&recipe)?;
+        base.settle(&mut recipe.model);
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
         recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
@@ -96,9 +97,8 @@ impl Job {
             let begun = resume::stored_recipe(&recipe.train.output_dir);
             recipe.data.template_date = begun.ok().and_then(|begun| begun.data.template_date);
         }
-        let mut tokenizer = Tokenizer::load(&base.files, &recipe.data)?;
+        let tokenizer = load_tokenizer(&recipe, &mut base, recipe.lora.init_from.as_deref())?;
         recipe.data.template_date = tokenizer.template_date();
-        add_tokens(&recipe, &mut base, &mut tokenizer)?;
         let [train, eval] = bundle::loader(&recipe, &base, &tokenizer)?.both()?;
         base.architecture.labels = (recipe.train.task == Task::Classify).then_some(train.classes.len());
         let objective = objective_of(&recipe, &train)?;

@@ -37,8 +37,6 @@ pub enum Outcome {
 impl Job {
     /// A model for each of this process's replicas.
     pub fn load_models(&self) -> Result<Vec<Model>> {
-        // Downloaded once, before the threads start.
-        self.base.weights()?;
         threads::together(self.placements.len(), |index| {
             Model::load_checked(&self.base, &self.placements[index])
         })
@@ -122,7 +120,7 @@ impl Replica<'_> {
         }
         let (job, hash) = (self.job, |bytes: &[u8]| xxhash_rust::xxh3::xxh3_64(bytes));
         let facts = [
-            ("base model", self.model.fingerprint),
+            ("base model", self.model.fingerprint ^ self.model.table_fingerprint),
             ("training rows", job.train.fingerprint),
             ("evaluation rows", job.eval.fingerprint),
             ("[train] settings", hash(json!(job.recipe.train).to_string().as_bytes())),

@@ -189,7 +189,9 @@ impl Job {
     /// Loads the optimizer's state, and returns how far the run had come.
     pub(super) fn restore(&self, model: &Model, optimizer: &mut Optimizer) -> Result<Progress> {
         let Some(Checkpoint { folder, state }) = &self.resumed else { return Ok(Progress::default()) };
-        if state.base_fingerprint != hex(model.fingerprint) {
+        let is_other_table =
+            state.table_fingerprint.as_ref().is_some_and(|own| *own != hex(model.table_fingerprint));
+        if state.base_fingerprint != hex(model.fingerprint) || is_other_table {
             let is_of_base = |key: &str| ["model.name_or_path", "model.revision"].contains(&key);
             let mut differences = changes(&stored_recipe(folder)?, &self.recipe, is_of_base);
             differences.push("the base model's weights or config.json".to_owned());

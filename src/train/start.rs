@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
-use crate::adapter::{Adapter, Kind, Settings};
-use crate::config::Recipe;
+use crate::adapter::{self, Adapter, Kind, Settings};
+use crate::config::{Init, Recipe};
 use crate::data::Tokenizer;
-use crate::error::Result;
+use crate::data::tokenizer::TOKENIZER_FILE;
+use crate::error::{Error, Result};
+use crate::files::hub::ModelFiles;
 use crate::model::Base;
 use crate::random::Key;
 
@@ -21,20 +23,47 @@ const SHAPE_KEYS: [&str; 8] = [
     "lora.init_lora_weights",
 ];
 
-/// Gives the tokenizer `model.additional_tokens`, and the base's tables a row for each.
-pub fn add_tokens(recipe: &Recipe, base: &mut Base, tokenizer: &mut Tokenizer) -> Result<()> {
-    let added = tokenizer.add(&recipe.model.additional_tokens);
-    base.grow_to(added.map_err(|error| error.at(recipe.place_of("model.additional_tokens")))?);
-    Ok(())
+/// The tokenizer of the adapter in `folder`, or else the base's, with `model.additional_tokens`. The base's
+/// tables get the rows that the adapter and those tokens need.
+pub fn load_tokenizer(recipe: &Recipe, base: &mut Base, folder: Option<&Path>) -> Result<Tokenizer> {
+    let folder = folder.filter(|folder| folder.join(adapter::CONFIG_FILE).is_file());
+    let own = folder.filter(|folder| folder.join(TOKENIZER_FILE).is_file());
+    let own = own.map(|folder| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
+    let mut tokenizer = Tokenizer::load(own.as_ref().unwrap_or(&base.files), &recipe.data)?;
+    let needed = tokenizer.add(&recipe.model.additional_tokens);
+    let needed = needed.map_err(|error| error.at(recipe.place_of("model.additional_tokens")))?;
+    if let Some(folder) = folder
+        && let Some(rows) = Adapter::vocabulary(folder, &base.architecture.modules())?
+    {
+        if own.is_none() && rows > needed.max(base.architecture.vocabulary) {
+            tracing::warn!(
+                "{} has rows for added tokens, but no {TOKENIZER_FILE}; list them in `model.additional_tokens`",
+                folder.display()
+            );
+        }
+        base.architecture.vocabulary = rows;
+    }
+    base.grow_to(needed);
+    Ok(tokenizer)
 }
 
 /// Loads an adapter, and makes `base` the model that it was trained on.
 pub fn load_adapter(folder: &Path, base: &mut Base) -> Result<Adapter> {
     let modules = base.architecture.modules();
     let adapter = Adapter::load(folder, &modules)?;
+    base.take_new_rows(|table| adapter.table_copy(folder, table))?;
     adapter.check_tables(folder, &modules, &|name, shape| base.floats(name, shape))?;
     base.shifts = adapter.shifts(base.quant);
+    if base.is_prequantized && !base.shifts.is_empty() {
+        return Err(needs_original(adapter.settings.init, base).at(folder.display()));
+    }
     Ok(adapter)
+}
+
+fn needs_original(init: Init, base: &Base) -> Error {
+    let (init, model) = (serde_json::json!(init), base.files.name());
+    let cause = format!("the start {init} needs the original weights, but {model} is quantized already");
+    Error::input(cause, "set `model.name_or_path` to the model that it was made from")
 }
 
 /// A hash of an adapter's weights.
@@ -56,6 +85,10 @@ pub(super) fn starting_adapter(recipe: &mut Recipe, base: &mut Base) -> Result<A
 fn new_adapter(recipe: &Recipe, base: &mut Base) -> Result<Adapter> {
     let (modules, key) = (base.architecture.modules(), Key::new(recipe.train.seed).named("adapter"));
     Settings::check(recipe, &modules)?;
+    if base.is_prequantized && recipe.lora.init_lora_weights.decomposes() {
+        let error = needs_original(recipe.lora.init_lora_weights, base);
+        return Err(error.at(recipe.place_of("lora.init_lora_weights")));
+    }
     let (settings, held_as) = (Settings::from_recipe(&recipe.lora), (base.quant, base.format()));
     let adapter = Adapter::new(settings, &modules, key, &|name, shape| base.floats(name, shape), held_as)?;
     base.shifts = adapter.shifts(base.quant);

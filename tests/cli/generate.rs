@@ -42,7 +42,10 @@ fn rows_are_prompted_with_the_tokens_that_training_gives() {
 #[test]
 fn every_format_and_column_gives_the_answer_of_a_single_prompt() {
     let workspace = Workspace::new();
-    let single = workspace.run("generate --from llama --max-new-tokens 6 --system Obey --prompt Hi");
+    // With this adapter, the random model does not stop at once.
+    workspace.write("taught.json", json!([{ "question": "Hi", "answer": "tea ".repeat(20) }]).to_string());
+    workspace.train("data.train=taught.json train.max_steps=10");
+    let single = workspace.run("generate --from run --max-new-tokens 6 --system Obey --prompt Hi");
     let asked = turns(&[["user", "Hi"]]);
     let rows = [json!({ "prompt": asked }), json!({ "messages": asked }), json!({ "Question": "Hi" })];
     for (name, contents, count) in [
@@ -51,7 +54,7 @@ fn every_format_and_column_gives_the_answer_of_a_single_prompt() {
         ("asked.txt", "Hi\n\nHi\n", 2),
     ] {
         workspace.write(name, contents);
-        let rows = answers(&workspace, &format!("--from llama --system Obey --input {name}"));
+        let rows = answers(&workspace, &format!("--from run --system Obey --input {name}"));
         assert_eq!(rows.len(), count);
         for row in rows {
             assert_eq!((&row["prompt"], &row["stopped"]), (&json!("Hi"), &json!(false)));
@@ -81,6 +84,8 @@ fn a_seed_repeats_its_answers_and_each_row_has_its_own() {
 fn the_base_that_is_compared_is_the_model_without_any_of_the_adapter() {
     let workspace = Workspace::new();
     workspace.write("asked.txt", "Hi\nTwo teas\n");
+    // As the run on tokenized rows is prompted.
+    workspace.write("llama/prompting.json", r#"{"chat": false}"#);
     for (start, quant) in [("true", "nf4"), ("pissa", "none"), ("loftq", "nf4")] {
         workspace.train(&format!(
             "--overwrite lora.init_lora_weights={start} model.quant={quant} train.learning_rate=0.05"
