@@ -16,12 +16,20 @@ import reference
 ROOT = Path(__file__).resolve().parent.parent
 # Only double quantization may differ: bitsandbytes' coder misses the nearest code once in a thousand.
 CASES = [("nf4", True, 1e-3), ("fp4", False, 1e-5), ("int8", True, 1e-5)]
-ONE_STEP = "max_steps=1 warmup_steps=0 per_device_train_batch_size=2 gradient_accumulation_steps=1 logging_steps=1"
+ONE_STEP = (
+    "max_steps=1 warmup_steps=0 per_device_train_batch_size=2 gradient_accumulation_steps=1 logging_steps=1"
+)
 
 
 def first_loss(peft: list[str], run: Path, settings: list[str]) -> float:
     settings = [*settings, f"train.output_dir={run}", *(f"train.{one}" for one in ONE_STEP.split())]
-    command = [*peft, "train", "--adapter", "scripts/recipes/parity.toml", *(f"--set={one}" for one in settings)]
+    command = [
+        *peft,
+        "train",
+        "--adapter",
+        "scripts/recipes/parity.toml",
+        *(f"--set={one}" for one in settings),
+    ]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stderr)
@@ -32,7 +40,9 @@ def check(peft: list[str], model: str, quant: str, double_quant: bool, tolerance
     with tempfile.TemporaryDirectory() as work:
         saved = Path(work) / "saved"
         # Saved before any forward pass, which on some CPUs repacks the weights.
-        reference.load_base(model, quant, double_quant=double_quant, dtype=torch.bfloat16).save_pretrained(saved)
+        reference.load_base(model, quant, double_quant=double_quant, dtype=torch.bfloat16).save_pretrained(
+            saved
+        )
         hf.AutoTokenizer.from_pretrained(model).save_pretrained(saved)
         got = first_loss(peft, Path(work) / "got", [f"model.name_or_path={saved}"])
         here = [f"model.name_or_path={model}", f"model.quant={quant}", f"model.double_quant={double_quant}"]

@@ -26,7 +26,9 @@ MODELS: dict[str, tuple[str, Json]] = {
     "gpt2": ("families/gpt2", NF4),
     "bert": ("families/bert", NF4),
 }
-PATTERN = r"(?:.*?(?:vision|text).*?q_proj.*?)|(?:\bmodel\.layers\.[\d]{1,}(?!.*\.up_)\.(?:mlp|attn)\.\w+_proj)"
+PATTERN = (
+    r"(?:.*?(?:vision|text).*?q_proj.*?)|(?:\bmodel\.layers\.[\d]{1,}(?!.*\.up_)\.(?:mlp|attn)\.\w+_proj)"
+)
 NARROWED: Json = {
     "target_modules": ["q_proj", "v_proj", "query_key_value", "model.layers.0.mlp.up_proj"],
     "layers_to_transform": 1,
@@ -52,7 +54,9 @@ def text_loss(model: Any, tokenizer_folder: Path) -> float:
 
 def class_loss(model: Any) -> float:
     def loss(row: Json) -> float:
-        return float(model.eval()(**{key.replace("label", "labels"): torch.tensor([row[key]]) for key in row}).loss)
+        return float(
+            model.eval()(**{key.replace("label", "labels"): torch.tensor([row[key]]) for key in row}).loss
+        )
 
     rows = [json.loads(line) for line in (FIXTURES / "classes.jsonl").read_text().splitlines()]
     return sum(map(loss, rows)) / len(rows)
@@ -88,8 +92,17 @@ def load_resized(family: str, rows: int, dtype: torch.dtype) -> Any:
 def as_a_trainers_pickle(folder: Path) -> None:
     """With the names of a living model's `state_dict`."""
     path = folder / "adapter_model.safetensors"
-    names = {".lora_A.": ".lora_A.default.", ".lora_B.": ".lora_B.default.", "_vector": "_vector.default.weight"}
-    tensors = {name.replace(old, names[old]): one for name, one in load_file(path).items() for old in names if old in name}
+    names = {
+        ".lora_A.": ".lora_A.default.",
+        ".lora_B.": ".lora_B.default.",
+        "_vector": "_vector.default.weight",
+    }
+    tensors = {
+        name.replace(old, names[old]): one
+        for name, one in load_file(path).items()
+        for old in names
+        if old in name
+    }
     torch.save(tensors, folder / "adapter_model.bin")
     path.unlink()
 
@@ -118,7 +131,10 @@ def write_adapter(name: str, family: str, rows: int, options: Json) -> float:
     loaded = PeftModel.from_pretrained(load_resized(family, rows, torch.float32), folder)
     loss = text_loss(loaded, folder if rows > 320 else FIXTURES / family)
     with loaded.disable_adapter():
-        require(abs(text_loss(loaded, folder if rows > 320 else FIXTURES / family) - loss) > 1e-3, f"{name} is idle")
+        require(
+            abs(text_loss(loaded, folder if rows > 320 else FIXTURES / family) - loss) > 1e-3,
+            f"{name} is idle",
+        )
     if name == "narrowed":
         as_a_trainers_pickle(folder)
     return loss

@@ -49,6 +49,11 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// `data` may replace the model's own chat template, and the date that it is told.
     pub fn load(model: &ModelFiles, data: &Data) -> Result<Self> {
+        Self::load_for(model, model, data)
+    }
+
+    /// From the files of `model`, which may be an adapter's. Those seldom say how `base` generates.
+    pub fn load_for(base: &ModelFiles, model: &ModelFiles, data: &Data) -> Result<Self> {
         let (template_file, today) = (data.chat_template.as_deref(), data.template_date());
         let (name, path) = model.first_of(&[TOKENIZER_FILE, VOCABULARY_FILE])?;
         let mut sources = vec![(name, path.clone())];
@@ -56,13 +61,17 @@ impl Tokenizer {
         for (name, contents) in SETTINGS_FILES.into_iter().zip(&mut settings) {
             // The first may hold the chat template: only the Hub's word that it is absent will do.
             let found = if name == SETTINGS_FILES[0] { model.fetch(name) } else { model.optional(name) };
-            if let Some(path) = found? {
+            let found = match found? {
+                None if name == SETTINGS_FILES[2] && !std::ptr::eq(base, model) => base.optional(name)?,
+                found => found,
+            };
+            if let Some(path) = found {
                 *contents = read_json(&path)?;
                 sources.push((name, path));
             }
         }
         let [config, special_map, generation] = settings;
-        let model_config = model.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
+        let model_config = base.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
         let listed_ends = [&generation, &model_config].map(|file| ids(&file["eos_token_id"])).concat();
 
         let completed_config = with_class(&config, &model_config);

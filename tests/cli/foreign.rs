@@ -50,8 +50,10 @@ fn adapters_are_evaluated_merged_and_trained_further() {
         let workspace = Workspace::new();
         workspace.copy_fixture(base, base);
         workspace.copy_fixture(&format!("foreign/{case}"), "theirs");
+        workspace.edit_json(&format!("{base}/generation_config.json"), "top_k", json!(7));
         let model = format!("model.name_or_path={base} model.quant=none");
         workspace.assert_usable("theirs", &model, workspace.expect_loss("foreign", case));
+        assert_eq!(workspace.json("merged/generation_config.json")["top_k"], 7);
     }
 }
 
