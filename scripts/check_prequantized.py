@@ -1,4 +1,4 @@
-"""Check that a model which transformers saved in 4 or 8 bits trains with the first loss of quantizing it here."""
+"""Check that a model saved by transformers in 4 or 8 bits has the first loss of quantizing it here."""
 
 import argparse
 import json

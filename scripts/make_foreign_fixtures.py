@@ -1,4 +1,4 @@
-"""Write models as transformers saves them quantized, adapters as other trainers leave them, and their losses."""
+"""Write models that transformers saved quantized, adapters as other trainers leave them, and their losses."""
 
 import json
 import shutil

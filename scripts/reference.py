@@ -55,7 +55,7 @@ def load_base(
 
 
 def expanded(model: Any) -> dict[str, torch.Tensor]:
-    """Each quantized layer's weight as [outputs, inputs], from its codes and scales, without rounding to 16 bits."""
+    """Each quantized layer's weight as [outputs, inputs] in f32, from its codes and scales."""
     weights = {}
     for name, module in model.named_modules():
         if isinstance(module, bnb.nn.Linear4bit):

@@ -29,7 +29,10 @@ pub fn load_tokenizer(recipe: &Recipe, base: &mut Base, folder: Option<&Path>) -
     let folder = folder.filter(|folder| folder.join(adapter::CONFIG_FILE).is_file());
     let own = folder.filter(|folder| folder.join(TOKENIZER_FILE).is_file());
     let own = own.map(|folder| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
-    let mut tokenizer = Tokenizer::load_for(&base.files, own.as_ref().unwrap_or(&base.files), &recipe.data)?;
+    let mut tokenizer = match &own {
+        Some(own) => Tokenizer::load_for(&base.files, own, &recipe.data)?,
+        None => Tokenizer::load(&base.files, &recipe.data)?,
+    };
     let needed = tokenizer.add(&recipe.model.additional_tokens);
     let needed = needed.map_err(|error| error.at(recipe.place_of("model.additional_tokens")))?;
     if let Some(folder) = folder
