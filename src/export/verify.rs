@@ -8,7 +8,7 @@ use crate::config::{Layers, Recipe};
 use crate::data::{Batch, Examples};
 use crate::error::Result;
 use crate::files::tensors::Tensors;
-use crate::model::{Base, Input, layered};
+use crate::model::{Base, Input, layered, likeliest};
 use crate::train::bundle::{self, Bundle};
 
 /// Rows are taken until they have this many tokens, and so many of their positions are compared.
@@ -43,10 +43,9 @@ impl Agreement {
     fn of(trained: &[f32], merged: &[f32], width: usize, is_of_rows: bool) -> Self {
         let (mut divergence, mut same, positions) = (0.0, 0, trained.len() / width);
         for (trained, merged) in trained.chunks(width).zip(merged.chunks(width)) {
+            same += usize::from(likeliest(trained) == likeliest(merged));
             let [trained, merged] = [trained, merged].map(log_softmax);
             divergence += trained.iter().zip(&merged).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
-            let top = |values: &[f64]| (0..width).max_by(|a, b| values[*a].total_cmp(&values[*b]));
-            same += usize::from(top(&trained) == top(&merged));
         }
         let [divergence, same_top] = [divergence, same as f64].map(|sum| sum / positions as f64);
         Self { divergence, same_top, positions, is_of_rows }

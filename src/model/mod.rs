@@ -2,6 +2,7 @@
 
 mod architecture;
 mod base;
+mod bitsandbytes;
 mod block;
 mod device_map;
 pub mod devices;
@@ -21,12 +22,15 @@ mod pass;
 mod pipeline;
 mod placement;
 mod rope;
+mod sampling;
+mod stored;
 
 use std::sync::Arc;
 
 pub use self::architecture::Architecture;
 use self::architecture::HEAD;
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
+pub use self::bitsandbytes::CONFIG_KEY as QUANTIZATION_KEY;
 use self::block::Block;
 use self::embedding::Embedding;
 pub use self::footprint::Workload;
@@ -38,8 +42,10 @@ use self::pages::Pages;
 pub use self::pass::{Input, Keep, Pass};
 pub use self::pipeline::Lane;
 pub use self::placement::{Placement, Seat};
+pub use self::sampling::{Sampling, likeliest};
+pub use self::stored::StoredTensors;
 use crate::adapter::{Adapter, Kind};
-use crate::config::{Bytes, Quant, Recipe};
+use crate::config::{Bytes, Recipe};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::check::{self, Scope};
@@ -51,6 +57,8 @@ pub struct Model {
     pub placement: Placement,
     /// Tells this model from any other: a hash of its config and of the weights that it holds.
     pub fingerprint: u64,
+    /// A hash of some rows of the embedding, which it may not hold.
+    pub table_fingerprint: u64,
     embedding: Embedding,
     pages: Option<Arc<Pages>>,
     blocks: Vec<Block>,
@@ -147,6 +155,7 @@ impl Model {
             architecture: shape.clone(),
             placement: placement.clone(),
             fingerprint,
+            table_fingerprint: embedding.fingerprint(base)?,
             embedding,
             pages,
             blocks,
@@ -164,6 +173,12 @@ impl Model {
         }
     }
 
+    /// What makes this the base model again, where the start of `adapter` was taken out of its weights.
+    pub fn restoring(&self, base: &Base, adapter: &Adapter) -> Result<Option<Adapter>> {
+        let start = if base.shifts.is_empty() { None } else { adapter.start_alone()? };
+        start.map(|start| self.adopt(&start)).transpose()
+    }
+
     /// A copy of `adapter` whose layers lie with their modules.
     pub fn adopt(&self, adapter: &Adapter) -> Result<Adapter> {
         adapter.placed(|path| self.placement.of_module(&self.architecture, path)).map_err(|error| {
@@ -174,7 +189,7 @@ impl Model {
 }
 
 fn too_large(base: &Base, placement: &Placement, place: &Place) -> Error {
-    let [needed, in_nf4] = [base.quant, Quant::Nf4]
+    let [needed, in_nf4] = [base.quant, base.smallest_quant()]
         .map(|quant| base.weight_bytes(placement.parts_on(place), quant, place.on_gpu_as()));
     let limit = place.limit().unwrap_or(0);
     let missing = match needed.checked_sub(limit) {

@@ -5,7 +5,9 @@ mod commands;
 mod data;
 mod data_sets;
 mod devices;
+mod foreign;
 mod formats;
+mod generate;
 mod hub;
 #[cfg(unix)]
 mod interruptions;
@@ -14,6 +16,7 @@ mod merge;
 mod mpi;
 mod pages;
 mod parallel;
+mod prequantized;
 mod resume;
 mod rows;
 mod server;
