@@ -27,7 +27,9 @@ def write_rows(sample: Path, path: Path, megabytes: int) -> None:
 def measure(command: list[str], cache: Path) -> tuple[float, float, float]:
     """Seconds, processor seconds, and the peak of resident memory in MB."""
     began = time.perf_counter()
-    process = subprocess.Popen(command, env=os.environ | {"PEFT_CACHE": str(cache)}, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        command, env=os.environ | {"PEFT_CACHE": str(cache)}, stdout=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("peft failed")
@@ -47,9 +49,13 @@ def main() -> None:
             folder = Path(name)
             write_rows(args.sample, folder / "rows.jsonl", megabytes)
             recipe = {"model.name_or_path": args.model, "data.train": str(folder / "rows.jsonl")}
-            (folder / "lora.toml").write_text("".join(f"{key} = {json.dumps(recipe[key])}\n" for key in recipe))
+            (folder / "lora.toml").write_text(
+                "".join(f"{key} = {json.dumps(recipe[key])}\n" for key in recipe)
+            )
             command = [args.peft, "preview", "--adapter", str(folder / "lora.toml")]
-            (seconds, busy, peak), (again, _, later_peak) = (measure(command, folder / "cache") for _ in range(2))
+            (seconds, busy, peak), (again, _, later_peak) = (
+                measure(command, folder / "cache") for _ in range(2)
+            )
         print(f"{megabytes} MB: {seconds:.0f} s ({busy:.0f} s of processor), {peak:.0f} MB")
         print(f"  from the cache: {again:.2f} s, {later_peak:.0f} MB", flush=True)
         costs.append(busy / megabytes)

@@ -26,8 +26,14 @@ def rows(with_tools: bool) -> list[Row]:
     texts = ["Is it hot?", "Yes, très!", "And {{ now }}?\n", "No!\n\n- It cooled", "Why?", "Time!"]
     turns = [{"role": ["user", "assistant"][at % 2], "content": text} for at, text in enumerate(texts)]
     system = {"role": "system", "content": "Be brief."}
-    calling = [{"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "Done?"}]
-    tools = {"messages": [turns[0], *calling, turns[1]], "tools": [{"type": "function", "function": FUNCTION}]}
+    calling = [
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "Done?"},
+    ]
+    tools = {
+        "messages": [turns[0], *calling, turns[1]],
+        "tools": [{"type": "function", "function": FUNCTION}],
+    }
     chats: list[Row] = [{"messages": messages} for messages in (turns[:2], turns, [system, *turns])]
     return chats + [tools] * with_tools
 
@@ -54,7 +60,9 @@ def faults(template: Path, model: str, peft: str, folder: Path) -> list[str]:
         if got.get("input_ids") != want:
             found.append(f"other tokens for {row}: {done.stderr}")
             continue
-        runs = [list(run) for is_trained, run in groupby(got["labels"], lambda label: label >= 0) if is_trained]
+        runs = [
+            list(run) for is_trained, run in groupby(got["labels"], lambda label: label >= 0) if is_trained
+        ]
         answers = [turn["content"] or "order" for turn in row["messages"] if turn["role"] == "assistant"]
         texts = [tokenizer.decode(run) for run in runs]
         are_answers = len(texts) == len(answers) and all(map(str.__contains__, texts, answers))

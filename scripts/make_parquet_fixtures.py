@@ -29,7 +29,9 @@ def main() -> None:
     (FIXTURES / "parquet").mkdir(exist_ok=True)
     for compression in ["snappy", "zstd"]:
         path = FIXTURES / "parquet" / f"{compression}.parquet"
-        pq.write_table(pa.Table.from_pylist(rows), path, compression=compression, row_group_size=2, store_schema=False)
+        pq.write_table(
+            pa.Table.from_pylist(rows), path, compression=compression, row_group_size=2, store_schema=False
+        )
 
 
 if __name__ == "__main__":

@@ -68,6 +68,16 @@ pub enum Command {
     },
     /// Fold an adapter into its base model
     Merge(MergeArgs),
+    /// Write the adapter alone, for llama.cpp and Ollama
+    Export {
+        #[command(flatten)]
+        source: SourceArgs,
+        /// The file to create
+        #[arg(long, value_name = "FILE")]
+        output: PathBuf,
+        #[arg(long, value_enum, default_value_t = AdapterFormat::Gguf)]
+        format: AdapterFormat,
+    },
     /// List the devices and libraries, and check every kernel on each device
     Doctor {
         /// Print the findings as JSON
@@ -80,12 +90,13 @@ pub enum Command {
 pub struct MergeArgs {
     #[command(flatten)]
     pub source: SourceArgs,
-    /// The folder to create
+    /// The folder, or the GGUF file, to create
     #[arg(long, value_name = "PATH")]
     pub output: PathBuf,
-    #[arg(long, value_enum, default_value_t = ModelFormat::Safetensors)]
-    pub format: ModelFormat,
-    /// The type of the merged weights [default: the base model's]
+    /// [default: gguf where --output ends in .gguf, else safetensors]
+    #[arg(long, value_enum)]
+    pub format: Option<ModelFormat>,
+    /// The type of the merged weights; the quantized ones are GGUF's [default: the base model's; f16 in GGUF]
     #[arg(long, value_enum, value_name = "TYPE")]
     pub dtype: Option<WeightType>,
     /// The weights that the adapter is added to
@@ -99,6 +110,12 @@ pub struct MergeArgs {
 #[derive(Clone, Copy, ValueEnum)]
 pub enum ModelFormat {
     Safetensors,
+    Gguf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum AdapterFormat {
+    Gguf,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -109,6 +126,12 @@ pub enum WeightType {
     F16,
     #[value(alias = "bfloat16")]
     Bf16,
+    #[value(name = "q8_0", alias = "Q8_0")]
+    Q8_0,
+    #[value(name = "q4_0", alias = "Q4_0")]
+    Q4_0,
+    #[value(name = "q4_k_m", alias = "Q4_K_M")]
+    Q4KM,
 }
 
 #[derive(Args)]

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use self::args::{Cli, Command, SourceArgs};
+use self::args::{AdapterFormat, Cli, Command, SourceArgs};
 use crate::config::Layers;
 use crate::error::{Error, Result};
 use crate::train::Existing;
@@ -68,6 +68,9 @@ fn run(command: Command) -> Result<ExitCode> {
             )?;
         }
         Command::Merge(arguments) => merge::run(&open(&arguments.source)?, &arguments)?,
+        Command::Export { source, output, format: AdapterFormat::Gguf } => {
+            merge::export(&open(&source)?, &output)?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

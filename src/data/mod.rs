@@ -9,6 +9,7 @@ mod class;
 mod columns;
 mod encode;
 mod examples;
+mod exposed;
 mod findings;
 mod jinja;
 mod labels;

@@ -48,7 +48,7 @@ fn check_output(output: &Path) -> Result<()> {
     if ["gguf", "safetensors"].contains(&extension.as_str()) {
         return refuse(
             "names a file, but the merged model is a folder of safetensors",
-            "give --output a folder's name; llama.cpp's convert_hf_to_gguf.py makes a GGUF file of that",
+            "give --output a folder's name, or use --format gguf for one file",
         );
     }
     let is_filled = output.is_dir() && output.read_dir().map_or(true, |mut entries| entries.next().is_some());

@@ -25,8 +25,7 @@ mod sampling;
 
 use std::sync::Arc;
 
-pub use self::architecture::Architecture;
-use self::architecture::HEAD;
+pub use self::architecture::{Architecture, HEAD};
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
 use self::block::Block;
 use self::embedding::Embedding;
@@ -39,6 +38,7 @@ use self::pages::Pages;
 pub use self::pass::{Input, Keep, Pass};
 pub use self::pipeline::Lane;
 pub use self::placement::{Placement, Seat};
+pub use self::rope::Scaling;
 pub use self::sampling::{Sampling, likeliest};
 use crate::adapter::{Adapter, Kind};
 use crate::config::{Bytes, Quant, Recipe};

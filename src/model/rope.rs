@@ -11,12 +11,12 @@ use crate::ops::{Place, Rotation, Value};
 
 #[derive(Debug, Clone)]
 pub struct Rope {
-    theta: f32,
-    scaling: Scaling,
+    pub theta: f32,
+    pub scaling: Scaling,
 }
 
 #[derive(Debug, Clone)]
-enum Scaling {
+pub enum Scaling {
     Linear {
         factor: f32,
     },
@@ -111,6 +111,13 @@ impl Rope {
             .step_by(2)
             .map(|i| scaled(self.theta.powf(i as f32 / head_dim as f32).recip(), i / 2))
             .collect()
+    }
+
+    /// What the scaling divides each frequency by.
+    pub fn divisors(&self, head_dim: usize, is_long: bool) -> Vec<f32> {
+        let plain = Self { theta: self.theta, scaling: Scaling::Linear { factor: 1.0 } };
+        let pairs = plain.frequencies(head_dim, false).into_iter().zip(self.frequencies(head_dim, is_long));
+        pairs.map(|(plain, scaled)| plain / scaled).collect()
     }
 
     /// The angles are rounded to f32, as in transformers.

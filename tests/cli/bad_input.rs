@@ -167,7 +167,7 @@ fn other_commands() {
         "generate --from done --prompt Hi train.seed=1",
         "merge --from done --output llama",
         "merge --from llama --output merged",
-        "merge --from done --output model.gguf",
+        "merge --from done --output model.gguf --format safetensors",
         "merge --from done --output lora.toml/merged",
         "generate --from stopped --prompt Hi",
         "preview --adapter lora.toml lora.target_modules=[\"v_prog\"]",

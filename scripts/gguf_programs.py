@@ -1,0 +1,127 @@
+"""llama.cpp and Ollama, each as a server of our own on a loopback port."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "peft"
+START_SECONDS = 120
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def program(name: str, package: str) -> str:
+    """From PATH, or else conda-forge's CPU build, which is installed on first use."""
+    found = shutil.which(name) or shutil.which(name, path=TOOLS / package / "bin")
+    if found:
+        return found
+    if not shutil.which("micromamba"):
+        sys.exit(f"{name} is missing: put it on PATH, or install micromamba, which fetches it")
+    create = ["micromamba", "create", "-qy", "-p", str(TOOLS / package), "-c", "conda-forge"]
+    subprocess.run([*create, f"{package}=*=cpu*"], check=True)
+    return str(TOOLS / package / "bin" / name)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Server:
+    def __init__(self, port: int) -> None:
+        self.address = f"127.0.0.1:{port}"
+
+    def ask(self, path: str, **body: Any) -> Any:
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(
+            f"http://{self.address}{path}", data, {"Content-Type": "application/json"}
+        )
+        try:
+            with DIRECT.open(request, timeout=600) as reply:
+                return json.load(reply)
+        except urllib.error.HTTPError as error:
+            raise OSError(f"{path}: {error.read().decode(errors='replace')}") from error
+
+
+@contextmanager
+def serving(command: list[str], server: Server, health: str, log: Path, **env: str) -> Iterator[None]:
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | env)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            try:
+                server.ask(health)
+                break
+            except OSError:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    tail = log.read_text(errors="replace")[-2000:]
+                    raise OSError(f"{command[0]} did not start:\n{tail}") from None
+                time.sleep(0.05)
+        yield
+    finally:
+        process.terminate()
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+class LlamaCpp(Server):
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.ask("/tokenize", content=text, add_special=True)["tokens"])
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        return str(self.ask("/apply-template", messages=messages)["prompt"])
+
+    def answer(self, prompt: list[int], limit: int, **more: Any) -> tuple[list[int], bool]:
+        """The greedy tokens short of a stop token, and whether one came."""
+        options = {"temperature": 0, "return_tokens": True, "cache_prompt": False}
+        reply = self.ask("/completion", prompt=prompt, n_predict=limit, **options, **more)
+        stopped = reply["stop_type"] == "eos"
+        return reply["tokens"][: -1 if stopped else None], stopped
+
+
+@contextmanager
+def llama_cpp(model: Path, *options: str) -> Iterator[LlamaCpp]:
+    port = free_port()
+    command = [program("llama-server", "llama.cpp"), "-m", str(model), "--host", "127.0.0.1"]
+    command += ["--port", str(port), "-c", "512", "-np", "1", "-t", "1", "--jinja", "--no-warmup"]
+    # Keys and values in f16 would flip close calls.
+    command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--offline", *options]
+    server = LlamaCpp(port)
+    with serving(command, server, "/health", model.with_suffix(".log")):
+        yield server
+
+
+class Ollama(Server):
+    def create(self, modelfile: Path) -> None:
+        command = [program("ollama", "ollama"), "create", "checked", "-f", str(modelfile)]
+        done = subprocess.run(command, env=os.environ | {"OLLAMA_HOST": self.address}, capture_output=True)
+        if done.returncode:
+            raise OSError(f"ollama create: {done.stderr.decode(errors='replace')[-300:]}")
+
+    def chat(self, messages: list[dict[str, str]], limit: int) -> Any:
+        options = {"temperature": 0, "num_predict": limit, "num_thread": 1}
+        return self.ask("/api/chat", model="checked", messages=messages, stream=False, options=options)
+
+
+@contextmanager
+def ollama(work: Path) -> Iterator[Ollama]:
+    """Its keys and its models stay in `work`."""
+    server, home = Ollama(free_port()), work / "ollama"
+    home.mkdir()
+    env = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_HOST": server.address}
+    env |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1"}
+    with serving([program("ollama", "ollama"), "serve"], server, "/api/version", home / "log", **env):
+        yield server

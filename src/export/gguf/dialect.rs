@@ -1,0 +1,187 @@
+//! A model as one of llama.cpp's architectures: its settings, and what that architecture cannot express.
+
+use candle_core::{Device, Tensor};
+
+use super::container::Metadata;
+use crate::error::{Error, Result};
+use crate::kernels::Activation;
+use crate::model::{Architecture, Scaling};
+
+/// `gemma2` always has caps. This one changes no value that f32 can tell.
+const NO_CAP: f32 = 1e6;
+/// For a model whose config names no limit.
+const USUAL_CONTEXT: usize = 2048;
+
+pub struct Dialect<'a> {
+    pub model: &'a Architecture,
+    /// `general.architecture`
+    pub name: &'static str,
+}
+
+impl<'a> Dialect<'a> {
+    pub fn of(model: &'a Architecture) -> Result<Self> {
+        let name = match model.family.as_str() {
+            _ if model.labels.is_some() => None,
+            "llama" | "mistral" => Some("llama"),
+            "gemma3_text" => Some("gemma3"),
+            family => ["qwen2", "qwen3", "phi3", "gemma2", "gpt2"].into_iter().find(|name| *name == family),
+        };
+        let hint = "use `peft merge --format safetensors`";
+        let name = name.ok_or_else(|| {
+            Error::input("GGUF is written for models that write text, and this is a classifier", hint)
+        })?;
+        let dialect = Self { model, name };
+        match dialect.obstacle() {
+            Some(what) => {
+                Err(Error::input(format!("llama.cpp cannot run a `{name}` model with {what}"), hint))
+            }
+            None => Ok(dialect),
+        }
+    }
+
+    /// A setting that llama.cpp has no key for, and would silently get wrong.
+    fn obstacle(&self) -> Option<&'static str> {
+        let (model, name) = (self.model, self.name);
+        let activation =
+            if model.is_gemma || name == "gpt2" { Activation::GeluTanh } else { Activation::Silu };
+        let can_scale = |scaling: &Scaling| match scaling {
+            Scaling::Linear { .. } => true,
+            Scaling::Llama3 { .. } => name == "llama",
+            Scaling::Long { .. } => name == "phi3",
+        };
+        let is_plain = |scaling: &Scaling| matches!(scaling, Scaling::Linear { factor: 1.0 });
+        let period = if name == "gemma2" { 2 } else { 6 };
+        let has_usual_windows =
+            (1..).zip(&model.windows).all(|(block, window)| window.is_some() == (block % period != 0));
+        let obstacles = [
+            (model.activation != activation, "this activation function"),
+            (!model.ropes.iter().all(|rope| can_scale(&rope.scaling)), "this `rope_type`"),
+            (model.ropes.get(1).is_some_and(|local| !is_plain(&local.scaling)), "scaled RoPE in its windows"),
+            (model.is_gemma && !has_usual_windows, "these `layer_types`"),
+            (model.biases.attention_out && !["llama", "gpt2"].contains(&name), "`attention_bias`"),
+            (
+                ["qwen2", "phi3"].contains(&name) && model.heads * model.head_dim != model.hidden,
+                "a `head_dim` of its own",
+            ),
+        ];
+        obstacles.into_iter().find(|(applies, _)| *applies).map(|(_, what)| what)
+    }
+
+    /// llama.cpp takes Gemma's attention scale from its shape, so the queries must make up the difference.
+    pub fn query_factor(&self) -> f64 {
+        let model = self.model;
+        let is_27b = [("gemma2", 46), ("gemma3", 62)].contains(&(self.name, model.blocks));
+        let width = if is_27b { model.hidden / model.heads } else { model.head_dim };
+        f64::from(model.attention_scale / (width as f32).sqrt().recip())
+    }
+
+    /// Whether the head can be another table than the embedding.
+    pub fn has_own_head(&self) -> bool {
+        self.name != "gemma2"
+    }
+
+    pub fn context(&self) -> usize {
+        self.model.max_positions.unwrap_or(USUAL_CONTEXT)
+    }
+
+    fn window(&self) -> Option<usize> {
+        self.model.windows.iter().flatten().next().copied()
+    }
+
+    /// llama.cpp has windows only for Gemma.
+    fn ignored_window(&self) -> Option<usize> {
+        self.window().filter(|window| !self.model.is_gemma && *window < self.context())
+    }
+
+    /// The longest context with which llama.cpp computes what transformers does for a short text. It picks
+    /// LongRoPE's frequencies by the size of the context, not by the length of the text.
+    pub fn faithful_context(&self) -> usize {
+        let short = self.model.ropes.iter().filter_map(|rope| Some(rope.long_from()? - 1));
+        short.chain(self.ignored_window()).fold(self.context(), usize::min)
+    }
+
+    pub fn warn_of_differences(&self) {
+        if let Some(window) = self.ignored_window() {
+            let name = self.name;
+            tracing::warn!(
+                "llama.cpp's `{name}` has no sliding window, so answers differ beyond {window} tokens"
+            );
+        }
+        if let Some(short) = self.model.ropes.iter().find_map(|rope| Some(rope.long_from()? - 1)) {
+            tracing::warn!(
+                "with a context above {short} tokens, llama.cpp gives short texts LongRoPE's long frequencies too; `-c {short}` avoids that"
+            );
+        }
+    }
+
+    pub fn describe(&self, metadata: &mut Metadata) {
+        let model = self.model;
+        let sizes = [
+            ("vocab_size", model.vocabulary),
+            ("context_length", self.context()),
+            ("embedding_length", model.hidden),
+            ("block_count", model.blocks),
+            ("feed_forward_length", model.intermediate),
+            ("attention.head_count", model.heads),
+            ("attention.head_count_kv", model.kv_heads),
+            ("attention.key_length", model.head_dim),
+            ("attention.value_length", model.head_dim),
+        ];
+        let window = self.window().filter(|_| model.is_gemma);
+        for (key, size) in sizes.into_iter().chain(window.map(|window| ("attention.sliding_window", window)))
+        {
+            metadata.set(self.key(key), size as u32);
+        }
+        let epsilon = if model.norm.centred { "layer_norm_epsilon" } else { "layer_norm_rms_epsilon" };
+        metadata.set(self.key(&format!("attention.{epsilon}")), model.norm.epsilon);
+        for (key, cap) in
+            [("attn_logit_softcapping", model.score_cap), ("final_logit_softcapping", model.logit_cap)]
+        {
+            if let Some(cap) = cap.or((self.name == "gemma2").then_some(NO_CAP)) {
+                metadata.set(self.key(key), cap);
+            }
+        }
+        self.describe_ropes(metadata);
+    }
+
+    fn key(&self, key: &str) -> String {
+        format!("{}.{key}", self.name)
+    }
+
+    fn describe_ropes(&self, metadata: &mut Metadata) {
+        let Some(rope) = self.model.ropes.first() else { return };
+        metadata.set(self.key("rope.dimension_count"), self.model.head_dim as u32);
+        metadata.set(self.key("rope.freq_base"), rope.theta);
+        if let Some(local) = self.model.ropes.get(1) {
+            // llama.cpp reads the first, and Ollama the second.
+            metadata.set(self.key("rope.freq_base_swa"), local.theta);
+            metadata.set(self.key("rope.local.freq_base"), local.theta);
+        }
+        match rope.scaling {
+            Scaling::Linear { factor: 1.0 } | Scaling::Llama3 { .. } => {}
+            Scaling::Linear { factor } => {
+                metadata.set(self.key("rope.scaling.type"), "linear");
+                metadata.set(self.key("rope.scaling.factor"), factor);
+            }
+            Scaling::Long { original_length, amplitude, .. } => {
+                metadata.set(self.key("rope.scaling.original_context_length"), original_length as u32);
+                metadata.set(self.key("rope.scaling.attn_factor"), amplitude);
+            }
+        }
+    }
+
+    /// The tensors that divide RoPE's frequencies.
+    pub fn rope_tables(&self) -> Result<Vec<(String, Tensor)>> {
+        let Some(rope) = self.model.ropes.first() else { return Ok(Vec::new()) };
+        let tables: &[_] = match rope.scaling {
+            Scaling::Linear { .. } => &[],
+            Scaling::Llama3 { .. } => &[("rope_freqs", false)],
+            Scaling::Long { .. } => &[("rope_factors_short", false), ("rope_factors_long", true)],
+        };
+        let table = |(name, is_long): &(&str, bool)| {
+            let divisors = rope.divisors(self.model.head_dim, *is_long);
+            Ok((format!("{name}.weight"), Tensor::new(divisors, &Device::Cpu)?))
+        };
+        tables.iter().map(table).collect()
+    }
+}

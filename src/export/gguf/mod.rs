@@ -1,0 +1,21 @@
+//! GGUF, the format of llama.cpp and Ollama: a merged model, or an adapter alone.
+
+mod adapter;
+mod container;
+mod dialect;
+mod layout;
+mod model;
+mod modelfile;
+mod precision;
+mod prompts;
+mod read;
+mod splitting;
+mod template;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
+
+pub use self::adapter::export;
+pub use self::model::merge;
+pub use self::precision::Precision;
+pub use self::read::Written;
