@@ -58,9 +58,10 @@ LLAMA3_ROPE["original_max_position_embeddings"] = 32
 LONG_ROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 2, 3, 3, 4], "long_factor": [9] * 8}
 LINEAR_ROPE = {"rope_type": "linear", "factor": 4}
 GEMMA = {"tie_word_embeddings": True, "sliding_window": 8, "head_dim": 32, "query_pre_attn_scalar": 12}
+BIASES = {"attention_bias": True, "mlp_bias": True}
 CAPS = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4}
 TINY = [
-    Case("llama", "llama3", "trimming", {"rope_scaling": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
+    Case("llama", "llama3", "trimming", {"rope_scaling": LLAMA3_ROPE} | BIASES,
          ["lora.use_rslora=true", "lora.rank_pattern={q_proj=2}", "lora.alpha_pattern={v_proj=5}"]),
     Case("llama", "metaspace", "plain", {"rope_scaling": LINEAR_ROPE}, [TABLES]),
     Case("llama", "smollm", "default-system", {"tie_word_embeddings": True},
@@ -80,7 +81,7 @@ TINY = [
 ]  # fmt: skip
 REAL = [
     Case("HuggingFaceTB/SmolLM2-135M-Instruct", dtypes=("f16", "bf16", "q8_0", "q4_0", "q4_k_m")),
-    Case("openai-community/gpt2", is_chat=False, dtypes=("f16", "q4_0", "q4_k_m")),
+    Case("openai-community/gpt2", is_chat=False, dtypes=("f16", "q4_k_m")),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Tiny random models of every decoder family, with every kind of tokenizer, from the standard library alone."""
+"""Tiny random models of every decoder family, with every kind of tokenizer, made without PyTorch."""
 
 import json
 import math

@@ -7,6 +7,7 @@ mod data_sets;
 mod devices;
 mod formats;
 mod generate;
+mod gguf;
 mod hub;
 #[cfg(unix)]
 mod interruptions;
