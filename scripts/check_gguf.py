@@ -44,6 +44,7 @@ class Case:
     settings: list[str] = field(default_factory=list)
     is_chat: bool = True
     exports: bool = True
+    in_ollama: bool = True
     system: str | None = None
     dtypes: tuple[str, ...] = ("f32",)
 
@@ -58,6 +59,7 @@ LLAMA3_ROPE["original_max_position_embeddings"] = 32
 LONG_ROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 2, 3, 3, 4], "long_factor": [9] * 8}
 LINEAR_ROPE = {"rope_type": "linear", "factor": 4}
 GEMMA = {"tie_word_embeddings": True, "sliding_window": 8, "head_dim": 32, "query_pre_attn_scalar": 12}
+GEMMA3 = GEMMA | {"num_hidden_layers": 6, "rope_scaling": LINEAR_ROPE, "rope_local_base_freq": 50}
 BIASES = {"attention_bias": True, "mlp_bias": True}
 CAPS = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4}
 TINY = [
@@ -66,7 +68,7 @@ TINY = [
     Case("llama", "metaspace", "plain", {"rope_scaling": LINEAR_ROPE}, [TABLES]),
     Case("llama", "smollm", "default-system", {"tie_word_embeddings": True},
          [TABLES, 'model.additional_tokens=["Hello,"]', "model.quant=nf4"], exports=False, system=ODD_SYSTEM),
-    Case("llama", "llama3-early", None, {}, ["lora.use_dora=true"], exports=False),
+    Case("llama", "llama3-early", None, {"head_dim": 32}, ["lora.use_dora=true"], exports=False),
     Case("mistral", "legacy", "trimming", {"sliding_window": None}, ["lora.init_lora_weights=pissa"]),
     Case("mistral", "tekken", None, {"head_dim": 32}, is_chat=False),
     Case("qwen2", "qwen", "default-system"),
@@ -75,8 +77,9 @@ TINY = [
                                       "max_position_embeddings": 65536}),
     Case("gemma2", "gemma", "trimming", GEMMA | CAPS),
     Case("gemma2", "legacy", "plain", GEMMA | dict.fromkeys(CAPS)),
-    Case("gemma3_text", "gemma", "trimming", GEMMA | {"num_hidden_layers": 6, "rope_scaling": LINEAR_ROPE,
-                                                      "rope_local_base_freq": 50}),
+    # Ollama's window for Gemma 3 is one token too wide, so there it must not be reached.
+    Case("gemma3_text", "legacy", "trimming", GEMMA3, in_ollama=False),
+    Case("gemma3_text", "gemma", "trimming", GEMMA3 | {"sliding_window": 1024}),
     Case("gpt2", "gpt2", is_chat=False),
 ]  # fmt: skip
 REAL = [
@@ -195,6 +198,7 @@ class Checker:
                 self.expect("the adapter matters", without != want, True)
 
     def check_ollama(self, server: Ollama, modelfile: Path, questions: list[Json]) -> None:
+        """Its keys and values are f16, so a case must have no near tie between two tokens."""
         server.create(modelfile)
         for question in questions:
             reply = server.chat(question["asked"], self.limit)
@@ -207,7 +211,7 @@ class Checker:
         self.train()
         questions = self.questions()
         self.check_llama_cpp(questions)
-        if server:
+        if server and self.case.in_ollama:
             self.check_ollama(server, self.work / "merged" / "Modelfile", questions)
         if server and self.is_real:
             base = self.work / "base"
