@@ -73,8 +73,9 @@ TINY = [
     Case("mistral", "tekken", None, {"head_dim": 32}, is_chat=False),
     Case("qwen2", "qwen", "default-system"),
     Case("qwen3", "qwen", "default-system", {"head_dim": 32, "tie_word_embeddings": True}),
-    Case("phi3", "phi3", "trimming", {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 1024,
-                                      "max_position_embeddings": 65536}),
+    Case("phi3", "phi3", "default-system",
+         {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 1024,
+          "max_position_embeddings": 65536}),
     Case("gemma2", "gemma", "trimming", GEMMA | CAPS),
     Case("gemma2", "legacy", "plain", GEMMA | dict.fromkeys(CAPS)),
     # Ollama's window for Gemma 3 is one token too wide, so there it must not be reached.
