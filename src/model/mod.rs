@@ -27,8 +27,7 @@ mod stored;
 
 use std::sync::Arc;
 
-pub use self::architecture::Architecture;
-use self::architecture::HEAD;
+pub use self::architecture::{Architecture, HEAD};
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
 pub use self::bitsandbytes::CONFIG_KEY as QUANTIZATION_KEY;
 use self::block::Block;
@@ -42,6 +41,7 @@ use self::pages::Pages;
 pub use self::pass::{Input, Keep, Pass};
 pub use self::pipeline::Lane;
 pub use self::placement::{Placement, Seat};
+pub use self::rope::Scaling;
 pub use self::sampling::{Sampling, likeliest};
 pub use self::stored::StoredTensors;
 use crate::adapter::{Adapter, Kind};

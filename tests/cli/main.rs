@@ -8,6 +8,7 @@ mod devices;
 mod foreign;
 mod formats;
 mod generate;
+mod gguf;
 mod hub;
 #[cfg(unix)]
 mod interruptions;
