@@ -94,7 +94,7 @@ fn data_files() {
         (b"{\"text\": \"caf\xc3\xa9\"}\n{\"text\": \"caf\xe9\"}\n", ""),
         (b"[{\"text\": \"a\"},\n {\"text\": null}]", ""),
         (b"[\"a\"]", ""),
-        (b"{\"question\": \"a\", \"answer\": \"b\"}", ""),
+        (b"{\"subject\": \"a\", \"remark\": \"b\"}", ""),
         (b"{\"prompt\": \"a\", \"completion\": \"b\"}\n{\"prompt\": \"a\"}", ""),
         (b"{\"messages\": [{\"role\": \"human\", \"content\": \"a\"}]}", ""),
         (b"{\"messages\": [{\"role\": \"user\", \"content\": \"a\"}]}", ""),
