@@ -10,7 +10,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .set("data.train", data)
         .set("lora.r", 8)
         .set("train.learning_rate", 1e-3)
-        .set("train.max_steps", 20)
         .set("train.output_dir", folder)
         .run(|step| println!("step {}: loss {:.4}", step.number, step.loss))?;
     println!("the adapter is in {}", adapter.display());

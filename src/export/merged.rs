@@ -81,7 +81,9 @@ impl<'a> Merged<'a> {
             return Ok(Tensor::new(trained.value.to_vec()?, &Device::Cpu)?);
         }
         let stored = self.base.read(&self.files, name)?;
-        match self.modules.iter().find(|module| module.path == path && part == "weight") {
+        // A frozen table is often the largest tensor, and is passed on without a copy.
+        let may_change = |module: &&Module| module.kind == Kind::Quantized || self.adapter.trains(path);
+        match self.modules.iter().find(|module| module.path == path && part == "weight").filter(may_change) {
             // An embedding's adapter maps tokens to channels, and so sees its table transposed too.
             Some(module) if module.transposed || module.kind == Kind::Embedding => {
                 Ok(self.weight(module, stored.t()?.contiguous()?)?.t()?.contiguous()?)

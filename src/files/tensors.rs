@@ -15,6 +15,8 @@ use crate::error::{Error, Result};
 
 /// Room for 100,000 tensors. The format allows 100 MB, which would take gigabytes to parse.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
+/// In elements. Their bytes are a copy, which of a whole tensor would double the memory.
+const WRITTEN_AT_ONCE: usize = 1 << 20;
 
 pub(super) struct Stored {
     pub info: TensorInfo,
@@ -281,8 +283,13 @@ pub fn write(
         let mut put = |bytes: &[u8]| file.write_all(bytes).map_err(|cause| Error::unwritable(path, cause));
         put(&(header.len() as u64).to_le_bytes())?;
         put(&header)?;
-        (0..shapes.len())
-            .try_for_each(|index| put(&safetensors::View::data(&produce(index)?.to_dtype(dtype)?)))
+        (0..shapes.len()).try_for_each(|index| {
+            let values = produce(index)?.flatten_all()?;
+            (0..values.elem_count()).step_by(WRITTEN_AT_ONCE).try_for_each(|first| {
+                let part = values.narrow(0, first, WRITTEN_AT_ONCE.min(values.elem_count() - first))?;
+                put(&safetensors::View::data(&part.to_dtype(dtype)?))
+            })
+        })
     })
 }
 
@@ -313,6 +320,16 @@ mod tests {
             }
             assert!(file.read("ids").is_err_and(|error| error.cause().contains("I64")));
         }
+    }
+
+    #[test]
+    fn a_tensor_that_is_written_in_parts_is_whole() {
+        let (folder, shape) = (tempfile::tempdir().unwrap(), [WRITTEN_AT_ONCE / 2 + 1, 3]);
+        let (path, count) = (folder.path().join("a.safetensors"), shape[0] * shape[1]);
+        let ramp = Tensor::arange(0.0, count as f32, &Device::Cpu).unwrap().reshape(&shape).unwrap();
+        write(&path, DType::F32, &[("a".to_owned(), shape.into())], |_| Ok(ramp.clone())).unwrap();
+        let stored = &candle_core::safetensors::load(path, &Device::Cpu).unwrap()["a"];
+        assert!(stored.to_vec2::<f32>().unwrap() == ramp.to_vec2::<f32>().unwrap());
     }
 
     #[test]
