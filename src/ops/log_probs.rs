@@ -156,7 +156,7 @@ impl Fused<'_> {
         // The target's own term is added in f32: it is far larger than the others, or cancels them.
         let mut target_row = vec![0.0; channels];
         for ((gradient, state), target) in gradients.chunks_mut(channels).zip(&states).zip(self.targets) {
-            self.head.read(isa, *target as usize, 0, &mut target_row);
+            self.head.read_row(isa, *target as usize, 0, &mut target_row);
             state.finish_gradient(gradient, &target_row);
         }
         states.iter().map(RunningSoftmax::log_prob).collect()

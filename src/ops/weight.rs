@@ -9,8 +9,8 @@ use super::memory::{Lease, bytes_of};
 use super::rowwise::gather;
 use super::{Form, Operation, Place, Value};
 use crate::error::Result;
-use crate::kernels::cpu::Isa;
 use crate::kernels::cpu::matmul::Rows;
+use crate::kernels::cpu::{Isa, MatMut};
 use crate::kernels::cuda::{FourBit, Gpu};
 use crate::quant::four_bit::{self, Levels, Nested, Scales};
 use crate::quant::{Matrix, Values, dynamic, int8};
@@ -172,7 +172,7 @@ impl Weight {
         out.write(|out| {
             out.chunks_mut(self.shape[1])
                 .zip(rows)
-                .for_each(|(out, row)| matrix.read(isa, *row as usize, 0, out));
+                .for_each(|(out, row)| matrix.read_row(isa, *row as usize, 0, out));
         })?;
         Ok(out)
     }
@@ -276,7 +276,7 @@ impl Rows for RowRange<'_> {
         [self.1.len(), self.0.shape()[1]]
     }
 
-    fn read(&self, isa: Isa, row: usize, first_col: usize, out: &mut [f32]) {
-        self.0.read(isa, self.1.start + row, first_col, out);
+    fn read(&self, isa: Isa, [row, col]: [usize; 2], out: MatMut) {
+        self.0.read(isa, [self.1.start + row, col], out);
     }
 }

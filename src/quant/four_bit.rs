@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::{dynamic, midpoints};
-use crate::kernels::cpu::{Isa, abs_max, expand};
+use crate::kernels::cpu::{Isa, Simd, abs_max, expand};
 
 pub const BLOCK: usize = 64;
 
@@ -103,10 +103,10 @@ pub struct View<'a> {
 impl View<'_> {
     /// Fills `out` with the values from number `first` on.
     #[inline(always)]
-    pub(super) fn expand(&self, isa: Isa, mut first: usize, mut out: &mut [f32]) {
+    pub(super) fn expand(&self, simd: impl Simd, mut first: usize, mut out: &mut [f32]) {
         while !out.is_empty() {
             let (part, rest) = out.split_at_mut(out.len().min(BLOCK - first % BLOCK));
-            expand::nibbles(isa, self.levels, self.scales.of_block(first / BLOCK), self.codes, first, part);
+            expand::nibbles(simd, self.levels, self.scales.of_block(first / BLOCK), self.codes, first, part);
             first += part.len();
             out = rest;
         }

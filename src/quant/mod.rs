@@ -7,8 +7,8 @@ pub mod int8;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::kernels::cpu::Isa;
 use crate::kernels::cpu::matmul::Rows;
+use crate::kernels::cpu::{Isa, Mat, MatMut, with_simd};
 
 /// The stored values of a matrix, row after row.
 #[derive(Clone, Copy)]
@@ -32,23 +32,28 @@ impl Rows for Matrix<'_> {
         self.shape
     }
 
-    fn read(&self, isa: Isa, row: usize, first_col: usize, out: &mut [f32]) {
-        let first = row * self.shape[1] + first_col;
-        let range = first..first + out.len();
-        isa.vectorize(
-            #[inline(always)]
-            || match &self.values {
-                Values::F32(values) => out.copy_from_slice(&values[range]),
-                Values::F16(values) => values[range].convert_to_f32_slice(out),
-                Values::Bf16(values) => {
-                    for (out, value) in out.iter_mut().zip(&values[range]) {
-                        *out = f32::from_bits(u32::from(value.to_bits()) << 16);
+    fn as_mat(&self) -> Option<Mat<'_>> {
+        if let Values::F32(values) = self.values { Some(Mat::new(values, self.shape[0], self.shape[1])) } else { None }
+    }
+
+    fn read(&self, isa: Isa, [first_row, first_col]: [usize; 2], mut out: MatMut) {
+        with_simd!(isa, |simd| {
+            for row in first_row..first_row + out.rows() {
+                let (first, out) = (row * self.shape[1] + first_col, out.row(row - first_row));
+                let range = first..first + out.len();
+                match &self.values {
+                    Values::F32(values) => out.copy_from_slice(&values[range]),
+                    Values::F16(values) => values[range].convert_to_f32_slice(out),
+                    Values::Bf16(values) => {
+                        for (out, value) in out.iter_mut().zip(&values[range]) {
+                            *out = f32::from_bits(u32::from(value.to_bits()) << 16);
+                        }
                     }
+                    Values::FourBit(view) => view.expand(simd, first, out),
+                    Values::Int8 { codes, row_peaks } => int8::expand(&codes[range], row_peaks[row], out),
                 }
-                Values::FourBit(view) => view.expand(isa, first, out),
-                Values::Int8 { codes, row_peaks } => int8::expand(&codes[range], row_peaks[row], out),
-            },
-        );
+            }
+        });
     }
 }
 

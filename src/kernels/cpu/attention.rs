@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::lanes::{dot, exp_in_place, max};
+use super::lanes::{LANES, dot, exp_in_place, max};
 use super::matmul::{Right, Start, TILE_ROWS, Term, multiply_here};
 use super::{Isa, Mat, MatMut};
 use crate::kernels::{Attention, Segment};
@@ -56,13 +56,34 @@ fn key_channels(spec: &Attention, head: usize) -> Range<usize> {
     first..first + spec.head_dim
 }
 
-/// Some queries of a segment, and the positions that any of them sees.
+/// Whole vectors: a scalar tail would take as long as the rest of a short row.
+fn widened(positions: Range<usize>) -> Range<usize> {
+    positions.start / LANES * LANES..positions.end.next_multiple_of(LANES)
+}
+
+/// Over the `visible` scores; the others become 0.
+#[inline(always)]
+fn softmax(row: &mut [f32], visible: Range<usize>) {
+    let span = widened(visible.clone());
+    row[..span.start].fill(0.0);
+    row[span.end..].fill(0.0);
+    for first in [span.start, span.end - LANES] {
+        for (score, at) in row[first..][..LANES].iter_mut().zip(first as u32..) {
+            *score = if (visible.start as u32..visible.end as u32).contains(&at) { *score } else { f32::NEG_INFINITY };
+        }
+    }
+    let row = &mut row[span];
+    let normalize = exp_in_place(row, max(row)).recip();
+    row.iter_mut().for_each(|weight| *weight *= normalize);
+}
+
+/// Some queries of a segment, and the [`widened`] positions that any of them sees.
 struct Block {
     queries: Range<usize>,
     context: Range<usize>,
 }
 
-/// One head of one segment, with its context's keys and values copied together.
+/// One head of one segment, with its context's keys and values copied together, and [`widened`] by zeros.
 struct Head<'a> {
     isa: Isa,
     spec: &'a Attention<'a>,
@@ -80,10 +101,11 @@ impl<'a> Head<'a> {
         let segment = &spec.segments[index];
         let (rows, len) = (segment.queries.len(), segment.context_len());
         let copy = |source: Mat| {
-            let mut copy = Vec::with_capacity(len * spec.head_dim);
+            let mut copy = Vec::with_capacity(widened(0..len).end * spec.head_dim);
             segment
                 .context()
                 .for_each(|row| copy.extend_from_slice(&source.row(row)[key_channels(spec, head)]));
+            copy.resize(widened(0..len).end * spec.head_dim, 0.0);
             copy
         };
         let bias = spec.bias.map(|bias| Mat::new(&bias[index][head * rows * len..][..rows * len], rows, len));
@@ -98,14 +120,14 @@ impl<'a> Head<'a> {
     fn blocks(&self) -> impl Iterator<Item = Block> {
         (0..self.queries.rows()).step_by(QUERY_BLOCK).map(|first| {
             let queries = first..self.queries.rows().min(first + QUERY_BLOCK);
-            Block { context: self.visible(first).start..self.visible(queries.end - 1).end, queries }
+            Block { context: widened(self.visible(first).start..self.visible(queries.end - 1).end), queries }
         })
     }
 
     /// The block's part of the keys or the values.
     fn seen<'b>(&self, all: &'b [f32], block: &Block) -> Mat<'b> {
         let dim = self.spec.head_dim;
-        Mat::new(all, self.segment.context_len(), dim).slice(block.context.clone(), 0..dim)
+        Mat::new(all, all.len() / dim, dim).slice(block.context.clone(), 0..dim)
     }
 
     /// Makes `out` [queries, context] the scaled dot products of `left`'s rows with `right`'s.
@@ -131,32 +153,33 @@ impl<'a> Head<'a> {
                 1.0 - bounded * bounded
             }));
         }
-        for (row, query) in weights.chunks_mut(block.context.len()).zip(block.queries.clone()) {
-            let visible = self.visible(query);
-            let (before, row) = row.split_at_mut(visible.start - block.context.start);
-            let (row, after) = row.split_at_mut(visible.len());
-            before.fill(0.0);
-            after.fill(0.0);
-            if let Some(bias) = self.bias {
-                row.iter_mut().zip(&bias.row(query)[visible]).for_each(|(score, bias)| *score += bias);
-            }
-            self.isa.vectorize(
-                #[inline(always)]
-                || {
-                    let normalize = exp_in_place(row, max(row)).recip();
-                    row.iter_mut().for_each(|weight| *weight *= normalize);
-                },
-            );
-        }
+        self.isa.vectorize(
+            #[inline(always)]
+            || {
+                for (row, query) in weights.chunks_mut(block.context.len()).zip(block.queries.clone()) {
+                    let visible = self.visible(query);
+                    let own = visible.start - block.context.start..visible.end - block.context.start;
+                    if let Some(bias) = self.bias {
+                        row[own.clone()].iter_mut().zip(&bias.row(query)[visible]).for_each(|(score, bias)| *score += bias);
+                    }
+                    softmax(row, own);
+                }
+            },
+        );
     }
 
     fn drop_out(&self, block: &Block, weights: &mut [f32]) {
         let Some(dropout) = self.spec.dropout else { return };
         for (row, query) in weights.chunks_mut(block.context.len()).zip(block.queries.clone()) {
             let factor = dropout.for_head(self.head).factors(self.segment.queries.start + query);
-            row.iter_mut()
-                .zip(block.context.clone())
-                .for_each(|(weight, position)| *weight *= factor(position));
+            self.isa.vectorize(
+                #[inline(always)]
+                || {
+                    for (weight, position) in row.iter_mut().zip(block.context.clone()) {
+                        *weight *= factor(position);
+                    }
+                },
+            );
         }
     }
 
@@ -178,7 +201,7 @@ impl<'a> Head<'a> {
 
     /// Writes `dq`, and returns this head's share of the keys' and the values' gradients.
     fn backward(&self, mut dq: MatMut, d_out: Mat) -> [Vec<f32>; 2] {
-        let (dim, len, scale) = (self.spec.head_dim, self.segment.context_len(), self.spec.scale);
+        let (dim, len, scale) = (self.spec.head_dim, self.keys.len() / self.spec.head_dim, self.spec.scale);
         let d_out = d_out.slice(self.segment.queries.clone(), self.head * dim..(self.head + 1) * dim);
         let mut shares = [vec![0.0; len * dim], vec![0.0; len * dim]];
         let [mut dk, mut dv] = shares.each_mut().map(|share| MatMut::new(share, len, dim));

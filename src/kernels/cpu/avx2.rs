@@ -1,11 +1,11 @@
-//! The few loops that the compiler cannot derive from plain Rust, for AVX2 with FMA.
+//! [`Simd`] for AVX2 with FMA: two registers make 16 lanes.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::Mat;
-use super::matmul::{Line, Pair, TILE_COLS, TILE_ROWS, Tile};
+use super::lanes::LANES;
+use super::simd::{Pair, Simd, Square};
 
 /// Proof that the processor has AVX2 and FMA: only `detect` makes one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,9 +15,16 @@ impl Avx2 {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
     }
+}
+
+impl Simd for Avx2 {
+    type Floats = [__m256; 2];
+    type Words = [__m256i; 2];
+    /// Twelve sums, two operands, a broadcast and a product fill all sixteen registers.
+    const TILE_PANELS: usize = 1;
 
     #[inline(always)]
-    pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma")]
         fn compiled<R>(work: impl FnOnce() -> R) -> R {
             work()
@@ -27,76 +34,92 @@ impl Avx2 {
     }
 
     #[inline(always)]
-    pub fn float_tile(self, left: Mat, right: &[Line<f32>]) -> Tile<f32> {
-        // SAFETY: `self` proves the features.
-        unsafe { float_tile(left, right) }
+    fn floats(self, values: [f32; LANES]) -> Self::Floats {
+        cast(values)
     }
 
     #[inline(always)]
-    pub fn integer_tile(self, left: Mat<Pair>, right: &[Line<Pair>]) -> Tile<i32> {
-        // SAFETY: `self` proves the features.
-        unsafe { integer_tile(left, right) }
+    fn to_array(self, values: Self::Floats) -> [f32; LANES] {
+        cast(values)
     }
 
     #[inline(always)]
-    pub fn transpose(self, rows: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
+    fn add_scaled(self, sums: Self::Floats, factor: Self::Floats, values: Self::Floats) -> Self::Floats {
         // SAFETY: `self` proves the features.
-        cast(unsafe { transpose(cast(rows)) })
+        unsafe { [_mm256_fmadd_ps(factor[0], values[0], sums[0]), _mm256_fmadd_ps(factor[1], values[1], sums[1])] }
     }
 
     #[inline(always)]
-    pub fn look_up_nibbles(self, table: &[f32; 16], codes: [u8; 4]) -> [f32; 8] {
+    fn raise_peaks(self, peaks: Self::Floats, values: Self::Floats) -> Self::Floats {
+        let (mut peaks, values): (Self::Words, Self::Words) = (cast(peaks), cast(values));
+        for half in 0..2 {
+            // SAFETY: `self` proves the features.
+            peaks[half] = unsafe { _mm256_max_epu32(peaks[half], _mm256_and_si256(values[half], _mm256_set1_epi32(i32::MAX))) };
+        }
+        cast(peaks)
+    }
+
+    #[inline(always)]
+    fn pair_up(self, even: Self::Floats, odd: Self::Floats) -> [Pair; LANES] {
+        let (mut pairs, odd): (Self::Words, Self::Words) = (cast(even), cast(odd));
+        for half in 0..2 {
+            // SAFETY: `self` proves the features.
+            pairs[half] = unsafe { _mm256_blend_epi16::<0xaa>(pairs[half], _mm256_slli_epi32::<16>(odd[half])) };
+        }
+        cast(pairs)
+    }
+
+    #[inline(always)]
+    fn pairs(self, pairs: [Pair; LANES]) -> Self::Words {
+        cast(pairs)
+    }
+
+    #[inline(always)]
+    fn repeat_pair(self, pair: Pair) -> Self::Words {
         // SAFETY: `self` proves the features.
-        cast(unsafe { look_up_nibbles(cast(*table), i32::from_le_bytes(codes)) })
+        [unsafe { _mm256_set1_epi32(cast(pair)) }; 2]
     }
-}
 
-/// A short tile repeats its last row, so that one loop serves all heights.
-#[inline(always)]
-fn row_starts<T: Copy>(left: &Mat<T>, depth: usize) -> ([*const T; TILE_ROWS], usize) {
-    assert_eq!(left.cols(), depth);
-    let (first, step) = left.row_start(0);
-    let mut starts = [first; TILE_ROWS];
-    for (row, start) in starts.iter_mut().enumerate() {
-        *start = left.row_start(row.min(left.rows() - 1)).0;
-    }
-    (starts, step)
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma")]
-fn float_tile(left: Mat, right: &[Line<f32>]) -> Tile<f32> {
-    let (starts, step) = row_starts(&left, right.len());
-    let mut sums = [[_mm256_setzero_ps(); 2]; TILE_ROWS];
-    for (k, line) in right.iter().enumerate() {
-        let line: [__m256; 2] = cast(line.0);
-        for (sums, start) in sums.iter_mut().zip(starts) {
-            // SAFETY: `row_starts` checked that each row has `right.len()` elements, `step` apart.
-            let factor = _mm256_set1_ps(unsafe { *start.add(k * step) });
-            sums[0] = _mm256_fmadd_ps(factor, line[0], sums[0]);
-            sums[1] = _mm256_fmadd_ps(factor, line[1], sums[1]);
+    #[inline(always)]
+    fn add_dots(self, sums: Self::Words, a: Self::Words, b: Self::Words) -> Self::Words {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            [
+                _mm256_add_epi32(sums[0], _mm256_madd_epi16(a[0], b[0])),
+                _mm256_add_epi32(sums[1], _mm256_madd_epi16(a[1], b[1])),
+            ]
         }
     }
-    cast(sums)
-}
 
-/// Twelve sums, two operands, a broadcast and a product fill all sixteen registers.
-#[inline]
-#[target_feature(enable = "avx2,fma")]
-fn integer_tile(left: Mat<Pair>, right: &[Line<Pair>]) -> Tile<i32> {
-    let (starts, step) = row_starts(&left, right.len());
-    assert_eq!(step, 1);
-    let mut sums = [[_mm256_setzero_si256(); 2]; TILE_ROWS];
-    for (k, line) in right.iter().enumerate() {
-        let line: [__m256i; 2] = cast::<[Pair; TILE_COLS], _>(line.0);
-        for (sums, start) in sums.iter_mut().zip(starts) {
-            // SAFETY: `row_starts` checked that each row has `right.len()` elements.
-            let factor = _mm256_set1_epi32(cast(unsafe { *start.add(k) }));
-            sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(factor, line[0]));
-            sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(factor, line[1]));
-        }
+    #[inline(always)]
+    fn to_floats(self, sums: Self::Words) -> Self::Floats {
+        // SAFETY: `self` proves the features.
+        unsafe { [_mm256_cvtepi32_ps(sums[0]), _mm256_cvtepi32_ps(sums[1])] }
     }
-    cast(sums)
+
+    #[inline(always)]
+    fn transpose(self, rows: &Square) -> Square {
+        let rows: [[__m256; 2]; LANES] = cast(*rows);
+        let mut columns = rows;
+        for [down, across] in [[0, 0], [0, 1], [1, 0], [1, 1]] {
+            let mut quarter = [rows[0][0]; 8];
+            for (line, row) in quarter.iter_mut().zip(&rows[8 * down..]) {
+                *line = row[across];
+            }
+            // SAFETY: `self` proves the features.
+            for (column, line) in columns[8 * across..].iter_mut().zip(unsafe { transpose(quarter) }) {
+                column[down] = line;
+            }
+        }
+        cast(columns)
+    }
+
+    #[inline(always)]
+    fn look_up_nibbles(self, table: Self::Floats, codes: [u8; LANES / 2]) -> Self::Floats {
+        let [low, high]: [i32; 2] = cast(codes);
+        // SAFETY: `self` proves the features.
+        unsafe { [look_up_nibbles(table, low), look_up_nibbles(table, high)] }
+    }
 }
 
 #[inline]

@@ -1,6 +1,6 @@
 //! Sums and `exp` written so that the compiler vectorizes them, in one order on every processor.
 
-/// Two AVX2 registers, which hides the latency of an addition.
+/// A cache line of f32: one AVX-512 register, or two of AVX2.
 pub const LANES: usize = 16;
 
 /// Adding this to a float below 2^22 leaves its nearest integer in the low bits.
@@ -17,7 +17,13 @@ pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
         }
     }
     // Without the barrier, the final sum leads the compiler to narrow the loop above.
-    let total = std::hint::black_box(sums).iter().sum();
+    let mut sums = std::hint::black_box(sums);
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            sums[lane] += sums[lane + half];
+        }
+    }
+    let total = sums[0];
     a_rest.iter().zip(b_rest).fold(total, |total, (&a, &b)| total + term(a, b))
 }
 

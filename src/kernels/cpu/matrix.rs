@@ -3,6 +3,30 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::lanes::LANES;
+
+/// A cache line of 32-bit values.
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub struct Line<T>(pub [T; LANES]);
+
+impl<T: Copy> Line<T> {
+    /// A row for each line.
+    #[inline(always)]
+    pub fn mat(lines: &[Self]) -> Mat<'_, T> {
+        const { assert!(size_of::<Self>() == size_of::<[T; LANES]>()) };
+        // SAFETY: a line is its values and has no padding, and the borrow passes to the result.
+        Mat::new(unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), lines.len() * LANES) }, lines.len(), LANES)
+    }
+
+    #[inline(always)]
+    pub fn flatten(lines: &mut [Self]) -> &mut [T] {
+        const { assert!(size_of::<Self>() == size_of::<[T; LANES]>()) };
+        // SAFETY: a line is its values and has no padding, and the borrow passes to the result.
+        unsafe { std::slice::from_raw_parts_mut(lines.as_mut_ptr().cast(), lines.len() * LANES) }
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Mat<'a, T = f32> {
     /// Holds element (row, col) at `row × strides[0] + col × strides[1]`, for all within the shape.
@@ -13,6 +37,7 @@ pub struct Mat<'a, T = f32> {
 }
 
 impl<'a, T: Copy> Mat<'a, T> {
+    #[inline]
     pub fn new(data: &'a [T], rows: usize, cols: usize) -> Self {
         assert_eq!(Some(data.len()), rows.checked_mul(cols));
         Self { data, rows, cols, strides: [cols, 1] }
@@ -55,8 +80,13 @@ impl<'a, T: Copy> Mat<'a, T> {
         &self.data[row * self.strides[0]..][..self.cols]
     }
 
+    /// The distance between the starts of rows.
+    #[inline(always)]
+    pub(super) fn pitch(&self) -> usize {
+        self.strides[0]
+    }
+
     /// Where `row` starts, and the distance between its `cols()` elements.
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub(super) fn row_start(&self, row: usize) -> (*const T, usize) {
         assert!(row < self.rows);

@@ -5,64 +5,81 @@ pub mod attention;
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod avx512;
 pub mod expand;
 mod lanes;
 pub mod matmul;
 #[allow(unsafe_code)]
 mod matrix;
 pub mod rowwise;
+mod simd;
 
 pub use lanes::abs_max;
 pub use matrix::{Mat, MatMut};
+pub use simd::Simd;
 
 /// The instruction set that kernels use, chosen at run time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Isa {
-    /// Plain Rust, vectorized by the compiler for the build's target.
-    Baseline,
+    Baseline(simd::Baseline),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
 }
 
-impl Isa {
-    pub fn detect() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(proof) = avx2::Avx2::detect() {
-            return Self::Avx2(proof);
+/// Compiles `$work` once for each instruction set, with `$simd` as its [`Simd`], and runs that of `$isa`.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $work:expr) => {{
+        use $crate::kernels::cpu::{Isa, Simd};
+        match $isa {
+            Isa::Baseline($simd) => $simd.vectorize(#[inline(always)] || $work),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2($simd) => $simd.vectorize(#[inline(always)] || $work),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512($simd) => $simd.vectorize(#[inline(always)] || $work),
         }
-        Self::Baseline
+    }};
+}
+pub(crate) use with_simd;
+
+impl Isa {
+    /// Those that this processor can run, the fastest last.
+    pub fn available() -> Vec<Self> {
+        let all = [
+            Some(Self::Baseline(simd::Baseline)),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Self::Avx512),
+        ];
+        all.into_iter().flatten().collect()
     }
 
-    #[cfg(test)]
-    pub fn available() -> Vec<Self> {
-        if Self::detect() == Self::Baseline {
-            eprintln!("skipped: the AVX2 kernels, which this processor cannot run");
-            return vec![Self::Baseline];
-        }
-        vec![Self::Baseline, Self::detect()]
+    pub fn detect() -> Self {
+        Self::available().pop().unwrap_or(Self::Baseline(simd::Baseline))
     }
 
     pub fn name(self) -> &'static str {
         match self {
-            Self::Baseline => "baseline",
+            Self::Baseline(_) => "baseline",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "AVX-512",
         }
     }
 
     /// Whether 16-bit integer products are faster here than f32 ones.
     pub fn favours_integers(self) -> bool {
-        self != Self::Baseline
+        !matches!(self, Self::Baseline(_))
     }
 
-    /// Runs plain Rust compiled for this instruction set. Only what is inlined into `work` gains,
-    /// so mark it and its callees `#[inline(always)]`.
+    /// See [`Simd::vectorize`].
     #[inline(always)]
     pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
-        match self {
-            Self::Baseline => work(),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(proof) => proof.vectorize(work),
-        }
+        with_simd!(self, |_simd| work())
     }
 }

@@ -8,9 +8,11 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::panels::Panels;
-use super::{Line, MAX_DEPTH, Pair, Tile, add_scaled, stretches};
-use crate::kernels::cpu::lanes::{ROUNDER, abs_max, sum_by};
-use crate::kernels::cpu::{Isa, Mat};
+use super::tile::{Tile, tile};
+use super::{MAX_DEPTH, TILE_ROWS, stretches};
+use crate::kernels::cpu::lanes::{LANES, ROUNDER, abs_max, sum_by};
+use crate::kernels::cpu::simd::Pair;
+use crate::kernels::cpu::{Isa, Mat, Simd};
 
 const MAX_NORM: f32 = 46_200.0;
 // Rounding adds at most half the root of the depth to a norm.
@@ -43,11 +45,20 @@ impl Rounding {
         let levels = (MAX_NORM / energy.sqrt()).clamp(0.0, f32::from(i16::MAX));
         Self { factor: Self::shrink(peak) * levels, unit: peak / levels }
     }
-}
 
-#[inline(always)]
-pub fn to_i16(value: f32) -> i16 {
-    (value + ROUNDER).to_bits() as i16
+    #[inline(always)]
+    pub fn of(values: &[f32]) -> Self {
+        let peak = abs_max(values);
+        let shrink = Self::shrink(peak);
+        Self::new(peak, sum_by(values, |value| (value * shrink).powi(2)))
+    }
+
+    #[inline(always)]
+    pub fn apply(self, values: &[f32], out: &mut [i16]) {
+        for (out, value) in out.iter_mut().zip(values) {
+            *out = (value * self.factor + ROUNDER).to_bits() as i16;
+        }
+    }
 }
 
 /// What a row's stretch needs besides its integers.
@@ -64,7 +75,8 @@ pub struct IntegerRows {
     pairs: Vec<Pair>,
     /// [rows, stretches]
     remainders: Vec<Remainder>,
-    stretches: usize,
+    /// For each stretch, the places where any row has an outlier.
+    outlier_channels: Vec<Vec<usize>>,
 }
 
 impl IntegerRows {
@@ -84,39 +96,52 @@ impl IntegerRows {
                 );
             }
         });
-        Self { shape: [rows, depth], pairs, remainders, stretches: count }
+        let channels = |stretch: usize| {
+            let outliers = remainders.iter().skip(stretch).step_by(count).flat_map(|one| &one.outliers);
+            let mut is_outlier = [false; MAX_DEPTH];
+            outliers.for_each(|(k, _)| is_outlier[*k] = true);
+            (0..MAX_DEPTH).filter(|k| is_outlier[*k]).collect()
+        };
+        Self { shape: [rows, depth], pairs, outlier_channels: (0..count).map(channels).collect(), remainders }
+    }
+
+    pub(super) fn outlier_channels(&self, stretch: usize) -> &[usize] {
+        &self.outlier_channels[stretch]
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {
         self.shape
     }
 
-    /// The product of some rows, along one stretch, with one panel.
+    /// The product of some rows, along one stretch, with the panels from `first` on.
     #[inline(always)]
-    pub(super) fn tile(
+    pub(super) fn tile<S: Simd, const PANELS: usize>(
         &self,
-        isa: Isa,
+        simd: S,
         rows: Range<usize>,
         (stretch, depth): (usize, Range<usize>),
         panels: &Panels,
-        panel: usize,
-    ) -> Tile<f32> {
+        first: usize,
+    ) -> Tile<S::Floats, PANELS> {
         let left = Mat::new(&self.pairs, self.shape[0], self.shape[1].div_ceil(2));
-        let (right, units) = panels.integers(panel);
-        let sums = integer_tile(isa, left.slice(rows.clone(), depth.start / 2..depth.end.div_ceil(2)), right);
-        let mut tile = Tile::default();
-        for ((out, sums), row) in tile.iter_mut().zip(&sums).zip(rows) {
-            let remainder = &self.remainders[row * self.stretches + stretch];
-            let mut line = *units;
-            for (value, sum) in line.iter_mut().zip(sums) {
-                *value = *sum as f32 * *value * remainder.unit;
+        let sums =
+            tile::<S, Pair, PANELS>(simd, left.slice(rows.clone(), depth.start / 2..depth.end.div_ceil(2)), panels.integers(first));
+        let zero = simd.floats([0.0; LANES]);
+        let mut scaled = [[zero; PANELS]; TILE_ROWS];
+        for ((lines, sums), row) in scaled.iter_mut().zip(&sums).zip(rows) {
+            let remainder = &self.remainders[row * self.outlier_channels.len() + stretch];
+            for (panel, line) in lines.iter_mut().enumerate() {
+                // One unit at a time: the product of the two could vanish.
+                *line = simd.add_scaled(zero, simd.floats(panels.units[first + panel]), simd.to_floats(sums[panel]));
+                *line = simd.add_scaled(zero, simd.floats([remainder.unit; LANES]), *line);
             }
             for &(k, outlier) in &remainder.outliers {
-                add_scaled(&mut line, &panels.floats(panel)[k].0, outlier);
+                for (line, exact) in lines.iter_mut().zip(panels.floats::<PANELS>(first)) {
+                    *line = simd.add_scaled(*line, simd.floats([outlier; LANES]), simd.floats(exact.row(k).as_chunks().0[0]));
+                }
             }
-            *out = line;
         }
-        tile
+        scaled
     }
 }
 
@@ -141,30 +166,8 @@ fn round(source: &[f32], out: &mut [i16]) -> Remainder {
             }
             continue;
         }
-        let Rounding { factor, unit } = Rounding::new(peak, energy);
-        for (out, value) in out.iter_mut().zip(values) {
-            *out = to_i16(value * factor);
-        }
-        return Remainder { unit, outliers };
-    }
-}
-
-#[inline(always)]
-fn integer_tile(isa: Isa, left: Mat<Pair>, right: &[Line<Pair>]) -> Tile<i32> {
-    match isa {
-        #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(proof) => proof.integer_tile(left, right),
-        Isa::Baseline => {
-            let mut tile = Tile::<i32>::default();
-            for (row, sums) in tile.iter_mut().enumerate().take(left.rows()) {
-                for (a, line) in left.row(row).iter().zip(right) {
-                    for (sum, b) in sums.iter_mut().zip(line.0) {
-                        let pair = i32::from(a[0]) * i32::from(b[0]) + i32::from(a[1]) * i32::from(b[1]);
-                        *sum = sum.wrapping_add(pair);
-                    }
-                }
-            }
-            tile
-        }
+        let rounding = Rounding::new(peak, energy);
+        rounding.apply(values, out);
+        return Remainder { unit: rounding.unit, outliers };
     }
 }

@@ -8,6 +8,8 @@ mod integer;
 mod panels;
 #[cfg(test)]
 mod tests;
+#[allow(unsafe_code)]
+mod tile;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -16,32 +18,39 @@ use rayon::prelude::*;
 
 pub use self::integer::IntegerRows;
 use self::panels::Panels;
-use super::{Isa, Mat, MatMut};
+use self::tile::{Tile, tile};
+use super::lanes::LANES;
+use super::matrix::Line;
+use super::{Isa, Mat, MatMut, Simd, with_simd};
 
 /// The largest tile whose sums fit AVX2's registers beside its operands.
 pub const TILE_ROWS: usize = 6;
-pub const TILE_COLS: usize = 16;
+/// The width of a panel. A tile has [`Simd::TILE_PANELS`] of them.
+const TILE_COLS: usize = LANES;
 /// With these two, a task's f32 panels take 288 KiB of L2, and a strip of `left` 18 KiB of L1.
 const MAX_DEPTH: usize = 768;
 const MAX_PANELS: usize = 6;
 
+const MAX_UNPACKED_ROWS: usize = 8 * TILE_ROWS;
+
 /// With fewer rows than this, rounding the weights costs more than integers save.
 pub const MIN_INTEGER_ROWS: usize = 2 * TILE_ROWS;
-
-pub type Tile<T> = [[T; TILE_COLS]; TILE_ROWS];
-/// Two neighbours along the depth, as `vpmaddwd` takes them.
-pub type Pair = [i16; 2];
-
-/// One step of a panel along the depth: a cache line.
-#[derive(Debug, Clone, Copy, Default)]
-#[repr(C, align(64))]
-pub struct Line<T>(pub [T; TILE_COLS]);
 
 /// A matrix in any storage that can give parts of its rows as f32.
 pub trait Rows: Sync {
     fn shape(&self) -> [usize; 2];
-    /// Fills `out` with a row's values from `first_col` on.
-    fn read(&self, isa: Isa, row: usize, first_col: usize, out: &mut [f32]);
+    /// Fills `out` with the part whose first value is at a row and a column.
+    fn read(&self, isa: Isa, corner: [usize; 2], out: MatMut);
+
+    /// Itself, if it is stored as f32.
+    fn as_mat(&self) -> Option<Mat<'_>> {
+        None
+    }
+
+    fn read_row(&self, isa: Isa, row: usize, first_col: usize, out: &mut [f32]) {
+        let cols = out.len();
+        self.read(isa, [row, first_col], MatMut::new(out, 1, cols));
+    }
 }
 
 impl Rows for Mat<'_> {
@@ -49,8 +58,13 @@ impl Rows for Mat<'_> {
         [self.rows(), self.cols()]
     }
 
-    fn read(&self, _: Isa, row: usize, first_col: usize, out: &mut [f32]) {
-        out.copy_from_slice(&self.row(row)[first_col..][..out.len()]);
+    fn as_mat(&self) -> Option<Mat<'_>> {
+        Some(*self)
+    }
+
+    fn read(&self, _: Isa, [first_row, first_col]: [usize; 2], mut out: MatMut) {
+        let cols = first_col..first_col + out.cols();
+        (0..out.rows()).for_each(|row| out.row(row).copy_from_slice(&self.row(first_row + row)[cols.clone()]));
     }
 }
 
@@ -157,20 +171,27 @@ impl Block<'_> {
         PANELS.with_borrow_mut(|panels| {
             for term in terms {
                 for (index, depth) in stretches(term.depth(self.shape)).enumerate() {
-                    panels.pack(isa, term.right, depth.clone(), self.cols.clone());
-                    if let Left::Integer(_) = term.left {
-                        panels.round_to_integers(isa);
+                    let part = [depth.clone(), self.cols.clone()];
+                    let unpacked = self.unpacked(term).map(|right| right.slice(depth.clone(), self.cols.clone()));
+                    match term.left {
+                        _ if unpacked.is_some() => {}
+                        Left::Float(_) => panels.pack_floats(isa, term.right, part),
+                        Left::Integer(left) => panels.pack_integers(isa, term.right, part, left.outlier_channels(index)),
                     }
                     let start = std::mem::replace(&mut start, Start::Kept);
-                    isa.vectorize(
-                        #[inline(always)]
-                        || self.sweep(isa, start, term, (index, depth), panels),
-                    );
+                    with_simd!(isa, |simd| self.sweep(simd, start, &Sweep { term, stretch: (index, depth), panels, unpacked }));
                 }
             }
         });
         // Products of no depth have not written the start.
         self.begin(start, 0..self.rows.len());
+    }
+
+    /// The right factor, where the tiles can read it as it lies, and do so too seldom for packing to pay.
+    fn unpacked<'t>(&self, term: &Term<'t>) -> Option<Mat<'t>> {
+        let (Left::Float(_), Right::Straight(right)) = (term.left, term.right) else { return None };
+        let is_short = self.rows.len() <= MAX_UNPACKED_ROWS || self.shape[1] <= MAX_PANELS * TILE_COLS;
+        right.as_mat().filter(|_| is_short && self.cols.len().is_multiple_of(TILE_COLS))
     }
 
     #[inline(always)]
@@ -185,73 +206,62 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn sweep(
-        &mut self,
-        isa: Isa,
-        start: Start,
-        term: &Term,
-        stretch: (usize, Range<usize>),
-        panels: &Panels,
-    ) {
+    fn sweep<S: Simd>(&mut self, simd: S, start: Start, sweep: &Sweep) {
         let (height, width) = (self.rows.len(), self.cols.len());
         for top in (0..height).step_by(TILE_ROWS) {
             let strip = top..height.min(top + TILE_ROWS);
-            let rows = self.rows.start + strip.start..self.rows.start + strip.end;
             self.begin(start, strip.clone());
-            for (index, first) in (0..width).step_by(TILE_COLS).enumerate() {
-                let tile = match term.left {
-                    Left::Float(left) => {
-                        float_tile(isa, left.slice(rows.clone(), stretch.1.clone()), panels.floats(index))
-                    }
-                    Left::Integer(left) => left.tile(isa, rows.clone(), stretch.clone(), panels, index),
-                };
-                add_tile(
-                    self.out.slice(strip.clone(), first..width.min(first + TILE_COLS)),
-                    &tile,
-                    term.scale,
-                );
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn float_tile(isa: Isa, left: Mat, right: &[Line<f32>]) -> Tile<f32> {
-    match isa {
-        #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(proof) => proof.float_tile(left, right),
-        Isa::Baseline => {
-            let mut tile = Tile::default();
-            for (row, out) in tile.iter_mut().enumerate().take(left.rows()) {
-                let mut sums = [0.0; TILE_COLS];
-                for (k, line) in right.iter().enumerate() {
-                    add_scaled(&mut sums, &line.0, left.at(row, k));
+            let (first_row, count) = (self.rows.start + top, width.div_ceil(TILE_COLS));
+            for first in (0..count).step_by(S::TILE_PANELS) {
+                let (out, corner) = (self.out.slice(strip.clone(), first * TILE_COLS..width), [first_row, first]);
+                match S::TILE_PANELS.min(count - first) {
+                    1 => sweep.add_tile::<S, 1>(simd, out, corner),
+                    2 => sweep.add_tile::<S, 2>(simd, out, corner),
+                    _ => sweep.add_tile::<S, 3>(simd, out, corner),
                 }
-                *out = sums;
             }
-            tile
         }
     }
 }
 
-#[inline(always)]
-fn add_tile(mut out: MatMut, tile: &Tile<f32>, scale: f32) {
-    for (row, sums) in tile.iter().enumerate().take(out.rows()) {
-        match out.row(row).as_chunks_mut::<TILE_COLS>() {
-            ([whole], _) => {
-                // Through a copy, the compiler need not fear that `out` overlaps the tile.
-                let mut line = *whole;
-                add_scaled(&mut line, sums, scale);
-                *whole = line;
-            }
-            (_, edge) => add_scaled(edge, sums, scale),
-        }
-    }
+/// One term along one of its stretches, which is given by its number and its range.
+struct Sweep<'a> {
+    term: &'a Term<'a>,
+    stretch: (usize, Range<usize>),
+    panels: &'a Panels,
+    /// What stands in for `panels`.
+    unpacked: Option<Mat<'a>>,
 }
 
-#[inline(always)]
-fn add_scaled(sums: &mut [f32], values: &[f32; TILE_COLS], scale: f32) {
-    for (sum, value) in sums.iter_mut().zip(values) {
-        *sum += value * scale;
+impl Sweep<'_> {
+    /// Adds to the first columns of `out`, which starts at a row of `left` and at a panel.
+    #[inline(always)]
+    fn add_tile<S: Simd, const PANELS: usize>(&self, simd: S, mut out: MatMut, [first_row, first]: [usize; 2]) {
+        let (rows, scale) = (first_row..first_row + out.rows(), simd.floats([self.term.scale; LANES]));
+        let sums: Tile<S::Floats, PANELS> = match self.term.left {
+            Left::Float(left) => {
+                let mut right = self.panels.floats(first);
+                if let Some(all) = self.unpacked {
+                    for (panel, index) in right.iter_mut().zip(first..) {
+                        *panel = all.slice(0..all.rows(), index * TILE_COLS..(index + 1) * TILE_COLS);
+                    }
+                }
+                tile(simd, left.slice(rows, self.stretch.1.clone()), right)
+            }
+            Left::Integer(left) => left.tile(simd, rows, self.stretch.clone(), self.panels, first),
+        };
+        for (row, sums) in sums.iter().enumerate().take(out.rows()) {
+            let (whole, edge) = out.row(row).as_chunks_mut::<TILE_COLS>();
+            for (panel, sums) in sums.iter().enumerate() {
+                if let Some(line) = whole.get_mut(panel) {
+                    *line = simd.to_array(simd.add_scaled(simd.floats(*line), scale, *sums));
+                } else {
+                    let mut line = [0.0; TILE_COLS];
+                    line[..edge.len()].copy_from_slice(edge);
+                    line = simd.to_array(simd.add_scaled(simd.floats(line), scale, *sums));
+                    edge.copy_from_slice(&line[..edge.len()]);
+                }
+            }
+        }
     }
 }

@@ -2,144 +2,188 @@
 
 use std::ops::Range;
 
-use super::integer::{Rounding, to_i16};
-use super::{Line, MAX_DEPTH, MAX_PANELS, Pair, Right, Rows, TILE_COLS};
-use crate::kernels::cpu::Isa;
+use bytemuck::Pod;
+
+use super::integer::Rounding;
+use crate::kernels::cpu::lanes::ROUNDER;
+use super::{Line, MAX_DEPTH, MAX_PANELS, Right, Rows, TILE_COLS};
+use crate::kernels::cpu::simd::{Pair, Square};
+use crate::kernels::cpu::{Isa, Mat, MatMut, Simd, with_simd};
 
 /// Lines between the starts of panels. The odd one keeps them in different cache sets.
 const PITCH: usize = MAX_DEPTH + 1;
+/// Lines of a column on its way into a panel, likewise.
+const STAGED_PITCH: usize = MAX_DEPTH / TILE_COLS + 1;
+/// The rows of a straight factor that are read at a time: enough for their cache misses to overlap.
+const STAGED_ROWS: usize = 32;
+
+/// Of a factor: its stretch of the depth, and its columns.
+type Part = [Range<usize>; 2];
 
 pub struct Panels {
-    count: usize,
     depth: usize,
     floats: Vec<Line<f32>>,
     pairs: Vec<Line<Pair>>,
     /// For each column, what one unit of its integers is worth.
-    units: [[f32; TILE_COLS]; MAX_PANELS],
-    /// Rows of a transposed factor, on their way into a panel.
-    staged: Vec<[f32; MAX_DEPTH]>,
+    pub units: [[f32; TILE_COLS]; MAX_PANELS],
+    staged: Vec<Line<f32>>,
+    staged_pairs: Vec<Line<Pair>>,
 }
 
 impl Default for Panels {
     fn default() -> Self {
         Self {
-            count: 0,
             depth: 0,
             floats: vec![Line::default(); MAX_PANELS * PITCH],
             pairs: vec![Line::default(); MAX_PANELS * PITCH],
             units: Default::default(),
-            staged: vec![[0.0; MAX_DEPTH]; 8],
+            staged: vec![Line::default(); TILE_COLS * STAGED_PITCH],
+            staged_pairs: vec![Line::default(); TILE_COLS * STAGED_PITCH],
         }
     }
 }
 
+/// Columns that the last panel has too many hold stale values. Their sums are never stored.
 impl Panels {
+    /// After [`Self::pack_integers`], only the lines of the outliers are sure to be there.
     #[inline(always)]
-    pub fn floats(&self, panel: usize) -> &[Line<f32>] {
-        &self.floats[panel * PITCH..][..self.depth]
+    pub fn floats<const PANELS: usize>(&self, first: usize) -> [Mat<'_>; PANELS] {
+        panels_of(&self.floats, first, self.depth)
     }
 
     #[inline(always)]
-    pub fn integers(&self, panel: usize) -> (&[Line<Pair>], &[f32; TILE_COLS]) {
-        (&self.pairs[panel * PITCH..][..self.depth.div_ceil(2)], &self.units[panel])
+    pub fn integers<const PANELS: usize>(&self, first: usize) -> [Mat<'_, Pair>; PANELS] {
+        panels_of(&self.pairs, first, self.depth.div_ceil(2))
     }
 
-    /// Columns that the last panel has too many are zero.
-    pub fn pack(&mut self, isa: Isa, right: Right, depth: Range<usize>, cols: Range<usize>) {
-        (self.count, self.depth) = (cols.len().div_ceil(TILE_COLS), depth.len());
-        isa.vectorize(
-            #[inline(always)]
-            || match right {
-                Right::Straight(source) => self.pack_straight(isa, source, depth, cols),
-                Right::Transposed(source) => self.pack_transposed(isa, source, depth, cols),
-            },
-        );
-    }
-
-    #[inline(always)]
-    fn pack_straight(&mut self, isa: Isa, source: &dyn Rows, depth: Range<usize>, cols: Range<usize>) {
-        let mut lines = [[0.0; TILE_COLS]; MAX_PANELS];
-        for (k, row) in depth.enumerate() {
-            source.read(isa, row, cols.start, &mut lines.as_flattened_mut()[..cols.len()]);
-            for (panel, line) in lines[..self.count].iter().enumerate() {
-                self.floats[panel * PITCH + k].0 = *line;
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn pack_transposed(&mut self, isa: Isa, source: &dyn Rows, depth: Range<usize>, cols: Range<usize>) {
-        for first in (0..self.count * TILE_COLS).step_by(8) {
-            for (staged, col) in self.staged.iter_mut().zip(cols.start + first..) {
-                if col < cols.end {
-                    source.read(isa, col, depth.start, &mut staged[..depth.len()]);
-                } else {
-                    staged[..depth.len()].fill(0.0);
-                }
-            }
-            // Lines past the depth get stale values, which nothing reads.
-            let panel = &mut self.floats[first / TILE_COLS * PITCH..][..depth.len().next_multiple_of(8)];
-            for (group, lines) in panel.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-                let mut square = [[0.0; 8]; 8];
-                for (row, staged) in square.iter_mut().zip(&self.staged[..8]) {
-                    *row = staged.as_chunks().0[group];
-                }
-                for (line, half) in lines.iter_mut().zip(transpose(isa, square)) {
-                    line.0.as_chunks_mut().0[first % TILE_COLS / 8] = half;
+    pub fn pack_floats(&mut self, isa: Isa, right: Right, [depth, cols]: Part) {
+        self.depth = depth.len();
+        match right {
+            Right::Straight(source) => self.pack_straight(isa, source, [depth, cols]),
+            Right::Transposed(source) => {
+                for (first, panel) in cols.clone().step_by(TILE_COLS).zip(self.floats.chunks_mut(PITCH)) {
+                    let (width, steps) = (TILE_COLS.min(cols.end - first), depth.len());
+                    let is_whole = width == TILE_COLS && steps.is_multiple_of(TILE_COLS);
+                    let columns = match source.as_mat() {
+                        Some(all) if is_whole => all.slice(first..first + width, depth.clone()),
+                        _ => {
+                            let mut staged = MatMut::new(Line::flatten(&mut self.staged), TILE_COLS, STAGED_PITCH * TILE_COLS);
+                            source.read(isa, [first, depth.start], staged.slice(0..width, 0..steps));
+                            columns_of(&mut self.staged, steps)
+                        }
+                    };
+                    with_simd!(isa, |simd| transpose(simd, columns, panel));
                 }
             }
         }
     }
 
-    /// Adds the packed panels' 16-bit form, with a unit for each column.
-    pub fn round_to_integers(&mut self, isa: Isa) {
-        for panel in 0..self.count {
-            let floats = &self.floats[panel * PITCH..][..self.depth];
-            let pairs = &mut self.pairs[panel * PITCH..];
-            self.units[panel] = isa.vectorize(
-                #[inline(always)]
-                || round_panel(floats, pairs),
-            );
+    /// With a unit for each column. The steps `exact` of the depth are also kept in f32.
+    pub fn pack_integers(&mut self, isa: Isa, right: Right, [depth, cols]: Part, exact: &[usize]) {
+        self.depth = depth.len();
+        let Right::Transposed(source) = right else {
+            let count = cols.len().div_ceil(TILE_COLS);
+            self.pack_floats(isa, right, [depth, cols]);
+            for panel in 0..count {
+                let (floats, pairs) = (&self.floats[panel * PITCH..][..self.depth], &mut self.pairs[panel * PITCH..]);
+                self.units[panel] = with_simd!(isa, |simd| round_panel(simd, floats, pairs));
+            }
+            return;
+        };
+        // Rounding comes first, so that half as many words are transposed.
+        for (panel, first) in cols.clone().step_by(TILE_COLS).enumerate() {
+            with_simd!(isa, |simd| {
+                for lane in 0..TILE_COLS.min(cols.end - first) {
+                    let values = &mut Line::flatten(&mut self.staged)[..depth.len()];
+                    source.read_row(isa, first + lane, depth.start, values);
+                    let rounded = Line::flatten(&mut self.staged_pairs[lane * STAGED_PITCH..]).as_flattened_mut();
+                    let rounding = Rounding::of(values);
+                    rounding.apply(values, rounded);
+                    // The partner of an odd depth's last value.
+                    rounded[depth.len()] = 0;
+                    self.units[panel][lane] = rounding.unit;
+                    for &k in exact {
+                        self.floats[panel * PITCH + k].0[lane] = values[k];
+                    }
+                }
+                transpose(simd, columns_of(&mut self.staged_pairs, depth.len().div_ceil(2)), &mut self.pairs[panel * PITCH..]);
+            });
+        }
+    }
+
+    fn pack_straight(&mut self, isa: Isa, source: &dyn Rows, [depth, cols]: Part) {
+        let (count, staged) = (cols.len().div_ceil(TILE_COLS), &mut self.staged[..STAGED_ROWS * MAX_PANELS]);
+        for top in (0..depth.len()).step_by(STAGED_ROWS) {
+            let height = STAGED_ROWS.min(depth.len() - top);
+            let mut all = MatMut::new(Line::flatten(staged), STAGED_ROWS, MAX_PANELS * TILE_COLS);
+            source.read(isa, [depth.start + top, cols.start], all.slice(0..height, 0..cols.len()));
+            with_simd!(isa, |_simd| {
+                for panel in 0..count {
+                    let lines = &mut self.floats[panel * PITCH + top..][..height];
+                    for (line, row) in lines.iter_mut().zip(staged.as_chunks::<MAX_PANELS>().0) {
+                        *line = row[panel];
+                    }
+                }
+            });
         }
     }
 }
 
 #[inline(always)]
-fn transpose(isa: Isa, square: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
-    match isa {
-        #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(proof) => proof.transpose(square),
-        Isa::Baseline => std::array::from_fn(|col| square.map(|row| row[col])),
+fn panels_of<T: Copy, const PANELS: usize>(lines: &[Line<T>], first: usize, steps: usize) -> [Mat<'_, T>; PANELS] {
+    let mut panels = [Line::mat(&lines[..0]); PANELS];
+    for (panel, index) in panels.iter_mut().zip(first..) {
+        *panel = Line::mat(&lines[index * PITCH..][..steps]);
+    }
+    panels
+}
+
+/// Values from `steps` up to the next multiple of 16 are stale, and so are their lines, which nothing reads.
+fn columns_of<T: Copy>(staged: &mut [Line<T>], steps: usize) -> Mat<'_, T> {
+    Mat::new(Line::flatten(staged), TILE_COLS, STAGED_PITCH * TILE_COLS).slice(0..TILE_COLS, 0..steps.next_multiple_of(TILE_COLS))
+}
+
+/// Turns a panel's `columns`, which are rows here, into its lines.
+#[inline(always)]
+fn transpose<T: Pod>(simd: impl Simd, columns: Mat<T>, panel: &mut [Line<T>]) {
+    let mut groups: [&[[T; TILE_COLS]]; TILE_COLS] = [&[]; TILE_COLS];
+    for (lane, groups) in groups.iter_mut().enumerate() {
+        *groups = columns.row(lane).as_chunks().0;
+    }
+    for (group, lines) in panel[..columns.cols()].as_chunks_mut::<TILE_COLS>().0.iter_mut().enumerate() {
+        let mut square = Square::default();
+        for (row, groups) in square.iter_mut().zip(groups) {
+            *row = bytemuck::cast(groups[group]);
+        }
+        for (line, words) in lines.iter_mut().zip(&simd.transpose(&square)) {
+            line.0 = bytemuck::cast(*words);
+        }
     }
 }
 
+/// Returns the columns' units.
 #[inline(always)]
-fn round_panel(floats: &[Line<f32>], pairs: &mut [Line<Pair>]) -> [f32; TILE_COLS] {
-    let mut peak_bits = [0; TILE_COLS];
+fn round_panel(simd: impl Simd, floats: &[Line<f32>], pairs: &mut [Line<Pair>]) -> [f32; TILE_COLS] {
+    let (zero, rounder) = (simd.floats([0.0; TILE_COLS]), simd.floats([ROUNDER; TILE_COLS]));
+    let mut peaks = zero;
     for line in floats {
-        for (peak, value) in peak_bits.iter_mut().zip(line.0) {
-            *peak = value.abs().to_bits().max(*peak);
-        }
+        peaks = simd.raise_peaks(peaks, simd.floats(line.0));
     }
-    let peaks = peak_bits.map(f32::from_bits);
-    let (shrink, mut energies) = (peaks.map(Rounding::shrink), [0.0; TILE_COLS]);
+    let peaks = simd.to_array(peaks);
+    // Two sums, so that one addition need not wait for the last.
+    let (shrink, mut energies) = (simd.floats(peaks.map(Rounding::shrink)), [zero; 2]);
     for line in floats {
-        for col in 0..TILE_COLS {
-            energies[col] += (line.0[col] * shrink[col]).powi(2);
-        }
+        let shrunk = simd.add_scaled(zero, shrink, simd.floats(line.0));
+        energies = [energies[1], simd.add_scaled(energies[0], shrunk, shrunk)];
     }
-    let roundings: [_; TILE_COLS] = std::array::from_fn(|col| Rounding::new(peaks[col], energies[col]));
-    let factors = std::hint::black_box(roundings.map(|rounding| rounding.factor));
-    for (pair, lines) in pairs.iter_mut().zip(floats.chunks(2)) {
-        let (even, odd) = (lines[0].0, lines.get(1).map_or([0.0; TILE_COLS], |line| line.0));
-        // Whole words vectorize; pairs of halves do not.
-        let mut words = [0u32; TILE_COLS];
-        for col in 0..TILE_COLS {
-            let [low, high] =
-                [even[col], odd[col]].map(|value| u32::from(to_i16(value * factors[col]) as u16));
-            words[col] = (low | high << 16).to_le();
-        }
-        pair.0 = bytemuck::cast(words);
+    let energies = [simd.to_array(energies[0]), simd.to_array(energies[1])];
+    let roundings: [_; TILE_COLS] = std::array::from_fn(|col| Rounding::new(peaks[col], energies[0][col] + energies[1][col]));
+    let (factors, (twos, last)) = (simd.floats(roundings.map(|rounding| rounding.factor)), floats.as_chunks());
+    for (pair, [even, odd]) in pairs.iter_mut().zip(twos) {
+        pair.0 = simd.pair_up(simd.add_scaled(rounder, factors, simd.floats(even.0)), simd.add_scaled(rounder, factors, simd.floats(odd.0)));
+    }
+    if let [even] = last {
+        pairs[twos.len()].0 = simd.pair_up(simd.add_scaled(rounder, factors, simd.floats(even.0)), rounder);
     }
     roundings.map(|rounding| rounding.unit)
 }

@@ -1,0 +1,129 @@
+//! [`Simd`] for AVX-512 with VNNI, which multiplies and adds 16-bit integers in one instruction.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::lanes::LANES;
+use super::simd::{Pair, Simd, Square};
+
+/// Proof that the processor has all that `vectorize` enables: only `detect` makes one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let has_all = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        has_all.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Words = __m512i;
+    /// Eighteen sums keep two units busy, and three panels divide a task's six.
+    const TILE_PANELS: usize = 3;
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { compiled(work) }
+    }
+
+    #[inline(always)]
+    fn floats(self, values: [f32; LANES]) -> __m512 {
+        // SAFETY: any 64 bytes are valid for both types.
+        unsafe { transmute(values) }
+    }
+
+    #[inline(always)]
+    fn to_array(self, values: __m512) -> [f32; LANES] {
+        // SAFETY: any 64 bytes are valid for both types.
+        unsafe { transmute(values) }
+    }
+
+    #[inline(always)]
+    fn add_scaled(self, sums: __m512, factor: __m512, values: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_fmadd_ps(factor, values, sums) }
+    }
+
+    #[inline(always)]
+    fn raise_peaks(self, peaks: __m512, values: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let magnitudes = _mm512_castps_si512(_mm512_abs_ps(values));
+            _mm512_castsi512_ps(_mm512_max_epu32(_mm512_castps_si512(peaks), magnitudes))
+        }
+    }
+
+    #[inline(always)]
+    fn pair_up(self, even: __m512, odd: __m512) -> [Pair; LANES] {
+        // SAFETY: `self` proves the features, and any 64 bytes are valid for both types.
+        unsafe {
+            let high = _mm512_slli_epi32::<16>(_mm512_castps_si512(odd));
+            transmute(_mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_castps_si512(even), high))
+        }
+    }
+
+    #[inline(always)]
+    fn pairs(self, pairs: [Pair; LANES]) -> __m512i {
+        // SAFETY: any 64 bytes are valid for both types.
+        unsafe { transmute(pairs) }
+    }
+
+    #[inline(always)]
+    fn repeat_pair(self, pair: Pair) -> __m512i {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_set1_epi32(bytemuck::cast(pair)) }
+    }
+
+    #[inline(always)]
+    fn add_dots(self, sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_dpwssd_epi32(sums, a, b) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, sums: __m512i) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtepi32_ps(sums) }
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &Square) -> Square {
+        // SAFETY: `self` proves the features, and any 1,024 bytes are valid for both types.
+        unsafe {
+            let mut rows = transmute::<Square, [__m512i; LANES]>(*rows);
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            // A perfect shuffle turns the eight bits of an element's index by one; four swap row and column.
+            for _ in 0..4 {
+                let before = rows;
+                for row in 0..LANES / 2 {
+                    rows[2 * row] = _mm512_permutex2var_epi32(before[row], low, before[row + LANES / 2]);
+                    rows[2 * row + 1] = _mm512_permutex2var_epi32(before[row], high, before[row + LANES / 2]);
+                }
+            }
+            transmute::<[__m512i; LANES], Square>(rows)
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_nibbles(self, table: __m512, codes: [u8; LANES / 2]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let bytes = _mm_cvtsi64_si128(i64::from_le_bytes(codes));
+            let twice = _mm512_cvtepu8_epi32(_mm_unpacklo_epi8(bytes, bytes));
+            // Even lanes are shifted by 4, and the permute reads only the low four bits.
+            _mm512_permutexvar_ps(_mm512_srlv_epi32(twice, _mm512_set1_epi64(4)), table)
+        }
+    }
+}
