@@ -15,6 +15,8 @@ mod model;
 mod ops;
 mod quant;
 mod random;
+mod report;
+mod sweep;
 #[cfg(test)]
 mod testing;
 mod threads;

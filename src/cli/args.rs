@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::sweep::SweepArgs;
 use crate::config::Layers;
 use crate::error::{Error, Result};
 use crate::export::MergeBase;
@@ -77,6 +78,13 @@ pub enum Command {
         output: PathBuf,
         #[arg(long, value_enum, default_value_t = AdapterFormat::Gguf)]
         format: AdapterFormat,
+    },
+    /// Train and compare many adapters
+    Sweep(SweepArgs),
+    /// Write one self-contained HTML page for a run or a sweep
+    Report {
+        /// A run, a sweep, a checkpoint or a PEFT adapter
+        dir: PathBuf,
     },
     /// List the devices and libraries, and check every kernel on each device
     Doctor {

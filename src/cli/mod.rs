@@ -9,7 +9,9 @@ mod init;
 mod merge;
 mod predict;
 mod preview;
+mod report;
 mod signals;
+mod sweep;
 mod train;
 
 use std::process::ExitCode;
@@ -57,6 +59,8 @@ fn run(command: Command) -> Result<ExitCode> {
             };
             return train::run(&recipe, existing);
         }
+        Command::Sweep(arguments) => return sweep::run(&arguments),
+        Command::Report { dir } => report::run(&dir)?,
         Command::Doctor { json } => return doctor::run(json),
         Command::Preview { recipe, rows, json } => preview::run(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,

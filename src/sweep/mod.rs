@@ -1,0 +1,1 @@
+//! Trains and compares many adapters.

@@ -1,0 +1,1 @@
+//! `train.report_to`
