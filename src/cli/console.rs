@@ -1,8 +1,10 @@
 //! Results go to stdout; progress and logs go to stderr.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
@@ -32,6 +34,23 @@ pub fn log_only_errors() {
     ONLY_ERRORS.store(true, Ordering::Relaxed);
 }
 
+pub fn log_everything() {
+    ONLY_ERRORS.store(false, Ordering::Relaxed);
+}
+
+/// The warnings so far, where none is to be repeated.
+static WARNINGS: Mutex<Option<BTreeSet<String>>> = Mutex::new(None);
+
+/// For a sweep, whose trials all have the same things to warn of.
+pub fn warn_only_once() {
+    WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_default();
+}
+
+fn is_repeated(warning: &str) -> bool {
+    let mut warnings = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner);
+    warnings.as_mut().is_some_and(|warnings| !warnings.insert(warning.to_owned()))
+}
+
 pub fn start_logging() {
     struct Plain;
 
@@ -46,16 +65,15 @@ pub fn start_logging() {
             mut out: Writer,
             event: &tracing::Event,
         ) -> fmt::Result {
-            if ONLY_ERRORS.load(Ordering::Relaxed) && *event.metadata().level() != tracing::Level::ERROR {
-                return Ok(());
+            let mut message = String::new();
+            context.format_fields(Writer::new(&mut message), event)?;
+            match *event.metadata().level() {
+                tracing::Level::ERROR => writeln!(out, "error: {message}"),
+                tracing::Level::WARN if is_repeated(&message) => Ok(()),
+                _ if ONLY_ERRORS.load(Ordering::Relaxed) => Ok(()),
+                tracing::Level::WARN => writeln!(out, "warning: {message}"),
+                _ => writeln!(out, "{message}"),
             }
-            out.write_str(match *event.metadata().level() {
-                tracing::Level::ERROR => "error: ",
-                tracing::Level::WARN => "warning: ",
-                _ => "",
-            })?;
-            context.format_fields(out.by_ref(), event)?;
-            writeln!(out)
         }
     }
 

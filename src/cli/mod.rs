@@ -52,12 +52,7 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Init { dir } => init::run(&dir)?,
         Command::Train { recipe, resume, overwrite } => {
-            let existing = match (resume, overwrite) {
-                (true, _) => Existing::Resume,
-                (_, true) => Existing::Overwrite,
-                _ => Existing::Refuse,
-            };
-            return train::run(&recipe, existing);
+            return train::run(&recipe, existing(resume, overwrite));
         }
         Command::Sweep(arguments) => return sweep::run(&arguments),
         Command::Report { dir } => report::run(&dir)?,
@@ -77,6 +72,14 @@ fn run(command: Command) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn existing(resume: bool, overwrite: bool) -> Existing {
+    match (resume, overwrite) {
+        (true, _) => Existing::Resume,
+        (_, true) => Existing::Overwrite,
+        _ => Existing::Refuse,
+    }
 }
 
 fn open(source: &SourceArgs) -> Result<Bundle> {

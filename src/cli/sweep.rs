@@ -1,14 +1,207 @@
 //! `peft sweep`
 
+use std::io::{self, IsTerminal};
+use std::path::Path;
 use std::process::ExitCode;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use clap::Args;
+use indicatif::{HumanBytes, HumanCount};
+use serde_json::{Value, json};
 
+use super::args::RecipeArgs;
+use super::console::{self, print};
+use super::signals::Signals;
+use crate::config::Grid;
 use crate::error::{Error, Result};
+use crate::files::shell_word;
+use crate::report::standings::{Standing, Standings, Status};
+use crate::sweep::{CSV_FILE, Sweep};
+use crate::train::team::Post;
+use crate::train::{Event, Listener};
+
+const STOPPED: u8 = 130;
+/// A terminal gets a trial's steps no more often than this.
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+const WIDEST_VALUE: usize = 40;
 
 #[derive(Args)]
-pub struct SweepArgs {}
+pub struct SweepArgs {
+    #[command(flatten)]
+    recipe: RecipeArgs,
+    /// The ranks to try; alpha keeps its ratio to the rank
+    #[arg(long, value_name = "R1,R2", value_delimiter = ',')]
+    ranks: Vec<usize>,
+    /// A recipe key and the values to try, such as train.learning_rate=1e-4,3e-4
+    #[arg(long, value_name = "KEY=V1,V2")]
+    grid: Vec<String>,
+    /// What alpha keeps as the rank varies: its ratio to the rank, or its value
+    #[arg(long, value_parser = ["ratio", "fixed"])]
+    alpha: Option<String>,
+    /// Stop weak trials early, by successive halving
+    #[arg(long)]
+    prune: bool,
+    /// Train a trial at a time on each of these [default: every GPU, if a trial fits on one]
+    #[arg(long, value_name = "D1,D2", value_delimiter = ',')]
+    devices: Vec<String>,
+    /// Carry on the sweep in the output folder, or join it while it runs
+    #[arg(long)]
+    resume: bool,
+    /// Replace the sweep that the output folder holds
+    #[arg(long, conflicts_with = "resume")]
+    overwrite: bool,
+    /// Print the winner as JSON, in place of the table
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: &SweepArgs) -> Result<ExitCode> {
-    Err(Error::input("`peft sweep` is not built yet", "use `peft train`"))
+impl SweepArgs {
+    /// The flags come after all layers of the recipe.
+    fn grid(&self) -> Result<Grid> {
+        let (file, mut later) = self.recipe.layers()?;
+        for (name, is_given, value) in [
+            ("ranks", !self.ranks.is_empty(), json!(self.ranks)),
+            ("alpha", self.alpha.is_some(), json!(self.alpha)),
+            ("prune", self.prune, json!(true)),
+            ("devices", !self.devices.is_empty(), json!(self.devices)),
+        ] {
+            if is_given {
+                later.push_text(format!("sweep.{name}"), format!("--{name}"), &value.to_string());
+            }
+        }
+        let mut grid = Grid::new(file.then(later))?;
+        self.grid.iter().try_for_each(|assignment| grid.vary(assignment))?;
+        Ok(grid)
+    }
+}
+
+pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
+    let post = Post::find()?;
+    console::warn_only_once();
+    if !post.speaks() {
+        console::log_only_errors();
+    }
+    let sweep = Sweep::prepare(&arguments.grid()?, super::existing(arguments.resume, arguments.overwrite), post)?;
+    // Each rank tells of its own trials.
+    console::log_everything();
+    let signals = Signals::catch()?;
+    sweep.work(&|name| Box::new(TrialDisplay::new(name)), &signals.stop)?;
+    let is_stopped = signals.stop.load(Ordering::Relaxed);
+    drop(signals);
+
+    match if post.speaks() { sweep.conclude()? } else { None } {
+        Some(standings) => announce(sweep.folder(), &standings, arguments.json)?,
+        None if is_stopped => {
+            tracing::info!("stopped; add --resume to the same command to carry on");
+            return Ok(STOPPED.into());
+        }
+        None if post.speaks() => tracing::info!("other tasks have the last trials; the last to end prints the results"),
+        None => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn announce(folder: &Path, standings: &Standings, as_json: bool) -> Result<()> {
+    let Standings { metric, trials, smallest_good_rank, .. } = standings;
+    if !as_json {
+        print(table(standings))?;
+    }
+    let results = folder.join(CSV_FILE);
+    let winner = trials.first().filter(|first| first.status == Status::Done).ok_or_else(|| {
+        Error::failure("no trial has finished").with_hint(format!("{} has each one's error", results.display()))
+    })?;
+    let run_dir = folder.join(&winner.name);
+    if as_json {
+        let Standing { values, steps, metrics, trained_parameters, adapter_bytes, seconds, .. } = winner;
+        let line = json!({
+            "run_dir": run_dir.to_string_lossy(),
+            "values": values,
+            "metric": metric,
+            "metrics": metrics,
+            "steps": steps,
+            "trained_parameters": trained_parameters,
+            "adapter_bytes": adapter_bytes,
+            "seconds": seconds,
+            "smallest_good_rank": smallest_good_rank,
+        });
+        return print(format_args!("{line}\n"));
+    }
+    print(format_args!("\nThe best is {}, with {metric} {}\n", shell_word(run_dir), score(winner, metric)))?;
+    if let Some(rank) = smallest_good_rank {
+        let has_pruned = trials.iter().any(|trial| trial.status == Status::Pruned);
+        let among = if has_pruned { ", of the trials that were not pruned" } else { "" };
+        print(format_args!("The smallest rank within 1% of it is {rank}{among}\n"))?;
+    }
+    print(format_args!("All results are in {}\n", shell_word(results)))
+}
+
+fn score(trial: &Standing, metric: &str) -> String {
+    trial.metrics.get(metric).and_then(Value::as_f64).map_or("-".to_owned(), |score| format!("{score:.4}"))
+}
+
+/// A varied value, short and on one line.
+fn shown(value: &Value) -> String {
+    let plain = value.as_str().filter(|text| !text.is_empty() && !text.contains(char::is_control));
+    let text = plain.map_or_else(|| value.to_string(), str::to_owned);
+    if text.chars().count() > WIDEST_VALUE { format!("{text:.*}…", WIDEST_VALUE - 1) } else { text }
+}
+
+fn table(Standings { metric, keys, trials, .. }: &Standings) -> String {
+    let titles = ["status", "steps", metric, "parameters", "file", "time"].map(String::from);
+    let header = [&["trial".to_owned()], &keys[..], &titles].concat();
+    let row = |trial: &Standing| {
+        let number = trial.name.split('-').next().unwrap_or_default().to_owned();
+        let figures = [
+            shown(&json!(trial.status)),
+            trial.steps.to_string(),
+            score(trial, metric),
+            HumanCount(trial.trained_parameters as u64).to_string(),
+            HumanBytes(trial.adapter_bytes).to_string(),
+            format!("{:.0} s", trial.seconds),
+        ];
+        [number].into_iter().chain(trial.values.values().map(shown)).chain(figures).collect()
+    };
+    let rows: Vec<Vec<String>> = [header].into_iter().chain(trials.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}")).collect();
+        cells.join("  ") + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Lines with the trial's name, since several may train at once.
+struct TrialDisplay {
+    name: String,
+    steps: usize,
+    /// When a terminal last got a step.
+    shown_at: Option<Instant>,
+}
+
+impl TrialDisplay {
+    fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), steps: 0, shown_at: None }
+    }
+}
+
+impl Listener for TrialDisplay {
+    fn hear(&mut self, event: Event) -> Result<()> {
+        let (name, steps) = (&self.name, self.steps);
+        match event {
+            Event::Started { steps, .. } => self.steps = steps,
+            Event::Logged(report) if self.shown_at.is_none_or(|at| at.elapsed() >= LINE_INTERVAL) => {
+                self.shown_at = io::stderr().is_terminal().then(Instant::now);
+                let speed = report.tokens as f64 / report.seconds;
+                tracing::info!("{name}: step {}/{steps}  loss {:.4}  {speed:.0} tokens/s", report.step, report.loss);
+            }
+            Event::Evaluated { step, evaluation } => {
+                tracing::info!("{name}: step {step}/{steps}  {}", evaluation.headline());
+            }
+            Event::StoppedEarly => tracing::info!("{name}: stopping early: the evaluations no longer improve"),
+            _ => {}
+        }
+        Ok(())
+    }
 }

@@ -1,5 +1,7 @@
 //! Merges recipe files, environment variables and `--set`, remembering where each setting came from.
 
+pub mod grid;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -33,6 +35,7 @@ const PATH_KEYS: &[&str] = &[
     "train.output_dir",
 ];
 
+#[derive(Clone)]
 struct Setting {
     key: String,
     origin: String,
@@ -42,7 +45,7 @@ struct Setting {
 }
 
 /// Settings in the order given; later ones win.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Layers(Vec<Setting>);
 
 impl Layers {
@@ -148,7 +151,10 @@ impl Layers {
         }));
     }
 
-    pub fn resolve(self) -> Result<Recipe> {
+    pub fn resolve(mut self) -> Result<Recipe> {
+        if let Some(Setting { origin, .. }) = self.take_sweep().first() {
+            tracing::warn!("{origin}: [sweep] has no effect here; `peft sweep` reads it");
+        }
         let known = Recipe::default().entries();
         let (mut unknown, mut meaningless) = (Vec::new(), Vec::new());
         for Setting { key, origin, value, .. } in

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use self::check::MAX_RANK;
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::layers::Layers;
+pub use self::layers::grid::{Grid, Variant};
 pub use self::values::{ClassWeights, Files, Steps, Targets};
 pub use self::variants::{Init, Patterns};
 use crate::error::{Error, Result};

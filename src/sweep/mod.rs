@@ -1,1 +1,133 @@
-//! Trains and compares many adapters.
+//! Many trials of one recipe, trained in turn or side by side, and compared.
+
+mod charter;
+mod folder;
+mod halving;
+mod meaning;
+mod record;
+mod results;
+mod sites;
+mod trial;
+mod worker;
+
+use std::sync::atomic::AtomicBool;
+
+use self::charter::Charter;
+use self::folder::Folder;
+use self::halving::{Due, Halving};
+use self::record::Record;
+pub use self::results::CSV_FILE;
+use self::trial::Trial;
+use self::worker::Worker;
+use crate::config::Grid;
+use crate::error::{Error, Result};
+use crate::report::standings::Standings;
+use crate::threads;
+use crate::train::team::Post;
+use crate::train::trial::Site;
+use crate::train::{Corpora, Existing, Listener, Merit};
+
+/// Makes the listener for a leg of the trial of some name.
+pub type Displays<'a> = &'a (dyn Fn(&str) -> Box<dyn Listener + Send> + Sync);
+
+/// A sweep whose trials have all been checked. Other processes may be at work on it too.
+pub struct Sweep {
+    keys: Vec<String>,
+    trials: Vec<Trial>,
+    merit: Merit,
+    halving: Halving,
+    corpora: Corpora,
+    sites: Vec<Site>,
+    post: Post,
+    folder: Folder,
+}
+
+impl Sweep {
+    /// Nothing is written or removed until every trial has passed its checks.
+    pub fn prepare(grid: &Grid, existing: Existing, post: Post) -> Result<Self> {
+        let (mut variants, common) = (grid.variants()?, grid.common()?);
+        let (path, keys) = (&common.train.output_dir, grid.keys());
+        let existing = shared(existing, common.train.overwrite_output_dir, post)?;
+        let names = trial::names(&variants);
+        trial::complete(&mut variants, &names)?;
+        if let Some(begun) = folder::check(&common, &names, existing)?.filter(|_| existing == Existing::Resume) {
+            begun.pin_dates(&mut variants);
+        }
+        if existing == Existing::Overwrite {
+            variants.iter().try_for_each(|variant| folder::check_spared(path, &variant.recipe))?;
+        }
+
+        let (corpora, named) = (Corpora::default(), sites::named(grid, &variants, post.seat)?);
+        let checked_at = named.first().copied().unwrap_or(Site { device: None, seat: post.seat });
+        let check = |(name, variant)| Trial::check(name, variant, &corpora, checked_at);
+        let trials = names.iter().zip(variants).map(check).collect::<Result<Vec<_>>>()?;
+        let sites = if named.is_empty() { sites::found(&trials, post.seat) } else { named };
+        let (merit, halving) = (Merit::new(&common.train), Halving::new(trials.len(), grid.prunes));
+        meaning::warn_of_changes(&merit.metric, &keys, &trials);
+
+        let charter = Charter::new(&trials, &merit, &halving);
+        let folder = Folder::enter(&common, &charter, existing, post.is_alone() && sites.len() == 1)?;
+        let sweep = Self { keys, trials, merit, halving, corpora, sites, post, folder };
+        sweep.introduce();
+        Ok(sweep)
+    }
+
+    fn introduce(&self) {
+        let (count, folder, metric) = (self.trials.len(), self.folder.path.display(), &self.merit.metric);
+        tracing::info!("{count} trials in {folder}, ranked by {metric}");
+        self.halving.describe().iter().for_each(|rungs| tracing::info!("pruning: {rungs}"));
+        let devices: Vec<_> = self.sites.iter().filter_map(|site| site.device.map(String::from)).collect();
+        if devices.len() > 1 {
+            tracing::info!("a trial at a time on each of {}", devices.join(", "));
+        }
+    }
+
+    pub fn folder(&self) -> &std::path::Path {
+        &self.folder.path
+    }
+
+    /// Trains until there is nothing left for this process to do, or `stop` is set.
+    pub fn work(&self, displays: Displays, stop: &AtomicBool) -> Result<()> {
+        let work = |index: usize| Worker::new(self, self.sites[index], displays, stop).run();
+        threads::together(self.sites.len(), work).map(drop)
+    }
+
+    fn records(&self) -> Result<Vec<Record>> {
+        self.trials.iter().map(|trial| Record::read(trial.folder())).collect()
+    }
+
+    fn due(&self, records: &[Record]) -> Due {
+        let entrant = |(trial, record): (&Trial, &Record)| record.entrant(trial, &self.merit);
+        self.halving.due(&self.trials.iter().zip(records).map(entrant).collect::<Vec<_>>())
+    }
+
+    /// Writes the results, unless some trial has work left.
+    pub fn conclude(&self) -> Result<Option<Standings>> {
+        let (_gate, records) = (self.folder.gate()?, self.records()?);
+        if !self.due(&records).trials.is_empty() {
+            return Ok(None);
+        }
+        let standings = results::rank(&self.trials, &records, &self.keys, &self.merit);
+        results::write(&self.folder.path, &standings)?;
+        write_report(&self.folder.path);
+        Ok(Some(standings))
+    }
+}
+
+/// Of several processes, any may come first, so each joins what it finds.
+fn shared(asked: Existing, recipe_overwrites: bool, post: Post) -> Result<Existing> {
+    match if asked == Existing::Refuse && recipe_overwrites { Existing::Overwrite } else { asked } {
+        existing if post.is_alone() => Ok(existing),
+        Existing::Overwrite => Err(Error::input(
+            "a sweep of several processes cannot overwrite: a late one would remove the others' work",
+            "drop --overwrite and `train.overwrite_output_dir`; delete the folder first, or choose another",
+        )),
+        _ => Ok(Existing::Resume),
+    }
+}
+
+fn write_report(folder: &std::path::Path) {
+    if let Err(error) = crate::report::write(folder) {
+        tracing::warn!("{} has no report: {}", folder.display(), error.cause());
+    }
+}

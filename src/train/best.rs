@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::objective::{Evaluation, Objective, Tally};
+use super::objective::{Evaluation, Metrics, Objective, Tally};
 use crate::config::{Recipe, Train};
 use crate::error::{Result, quoted};
 
@@ -16,6 +16,30 @@ pub struct Best {
 
 fn metric(settings: &Train) -> &str {
     settings.metric_for_best_model.as_deref().unwrap_or("loss")
+}
+
+/// What makes one evaluation better than another.
+pub struct Merit {
+    /// With its `eval_`.
+    pub metric: String,
+    pub greater_is_better: bool,
+}
+
+impl Merit {
+    pub fn new(settings: &Train) -> Self {
+        let name = metric(settings);
+        let rises = !name.ends_with("loss") && !name.ends_with("perplexity");
+        Self {
+            metric: format!("eval_{}", name.strip_prefix("eval_").unwrap_or(name)),
+            greater_is_better: settings.greater_is_better.unwrap_or(rises),
+        }
+    }
+
+    /// More is better. Without the metric, it is the least of all.
+    pub fn of(&self, metrics: &Metrics) -> f64 {
+        let value = metrics.get(&self.metric).and_then(serde_json::Value::as_f64);
+        value.map_or(f64::NEG_INFINITY, |value| if self.greater_is_better { value } else { -value })
+    }
 }
 
 /// Refuses a metric that the task does not have.
@@ -37,15 +61,10 @@ pub fn check(recipe: &Recipe, objective: &dyn Objective) -> Result<()> {
 impl Best {
     /// As transformers' trainer and its `EarlyStoppingCallback` count.
     pub fn after(earlier: Option<Self>, step: usize, evaluation: &Evaluation, settings: &Train) -> Self {
-        let name = metric(settings);
-        let rises =
-            settings.greater_is_better.unwrap_or(!name.ends_with("loss") && !name.ends_with("perplexity"));
-        let merit = |evaluation: &Evaluation| {
-            evaluation.get(name).map_or(f64::NAN, |value| if rises { value } else { -value })
-        };
+        let merit = Merit::new(settings);
         let fresh = Self { step, evaluation: evaluation.clone(), stalled: 0 };
         let Some(best) = earlier else { return fresh };
-        let gain = merit(evaluation) - merit(&best.evaluation);
+        let gain = merit.of(&evaluation.0) - merit.of(&best.evaluation.0);
         let stalled = if gain > settings.early_stopping_threshold { 0 } else { best.stalled + 1 };
         Self { stalled, ..if gain > 0.0 { fresh } else { best } }
     }

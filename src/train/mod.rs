@@ -5,6 +5,7 @@ mod best;
 pub mod bundle;
 mod card;
 mod checkpoint;
+mod corpus;
 mod events;
 mod fit;
 mod folder;
@@ -20,10 +21,16 @@ pub mod team;
 #[cfg(test)]
 mod tests;
 mod trainer;
+pub mod trial;
 mod untrained;
 
+use std::sync::Arc;
+
 pub use self::answer::{Answer, Speaker};
+pub use self::best::Merit;
 use self::checkpoint::Checkpoint;
+pub use self::corpus::Corpora;
+use self::corpus::Corpus;
 pub use self::events::{Event, Listener, StepReport};
 use self::folder::Folder;
 use self::objective::Objective;
@@ -52,7 +59,7 @@ pub struct Job {
     /// Resolved: the base is pinned, and the adapter's shape is that of `lora.init_from`.
     pub recipe: Recipe,
     pub base: Base,
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
     pub train: Dataset,
     pub eval: Dataset,
     objective: Box<dyn Objective + Send>,
@@ -67,6 +74,8 @@ pub struct Job {
     resumed: Option<Checkpoint>,
     /// Whether `--resume` found this very run finished, with no checkpoint.
     pub is_finished: bool,
+    /// The step, before the last, after which a sweep's trial evaluates, saves and stops.
+    pause_at: Option<usize>,
 }
 
 impl Job {
@@ -85,32 +94,43 @@ impl Job {
         folder::check(&recipe, existing)?;
         Loader::check_paths(&recipe)?;
         recipe.pin_data_sets()?;
+        // Today's date would change the rows of a run that began on another day.
+        if existing == Existing::Resume && recipe.data.template_date.is_none() {
+            let begun = resume::stored_recipe(&recipe.train.output_dir);
+            recipe.data.template_date = begun.ok().and_then(|begun| begun.data.template_date);
+        }
 
+        let (mut job, mut adapter) = Self::assemble(recipe, &Corpora::default())?;
+        let placements = job.place(&adapter, ranks)?;
+        let replicas = ranks.map_or(placements.len(), |ranks| ranks.size());
+        job.settle_on(placements, replicas);
+        job.folder = leads.then(|| Folder::claim(&job.recipe, existing)).transpose()?;
+        if existing == Existing::Resume {
+            job.resume(&mut adapter)?;
+        }
+        Ok((job, adapter))
+    }
+
+    /// Reads the base's config, the data and the adapter to start from, for a recipe that is checked and
+    /// whose data sets are pinned. It opens no device, and leaves `output_dir` alone.
+    pub fn assemble(mut recipe: Recipe, corpora: &Corpora) -> Result<(Self, Adapter)> {
         let mut base = Base::open(&recipe)?;
         base.check_task(&recipe)?;
         base.settle(&mut recipe.model);
         recipe.model.name_or_path = base.files.name();
         recipe.model.revision = base.files.commit().map_or(recipe.model.revision.clone(), str::to_owned);
         recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
-        // Today's date would change the rows of a run that began on another day.
-        if existing == Existing::Resume && recipe.data.template_date.is_none() {
-            let begun = resume::stored_recipe(&recipe.train.output_dir);
-            recipe.data.template_date = begun.ok().and_then(|begun| begun.data.template_date);
-        }
-        let tokenizer = load_tokenizer(&recipe, &mut base, recipe.lora.init_from.as_deref())?;
-        recipe.data.template_date = tokenizer.template_date();
-        let [train, eval] = bundle::loader(&recipe, &base, &tokenizer)?.both()?;
+        let Corpus { tokenizer, train, eval, .. } = corpora.read(&mut recipe, &mut base)?;
         base.architecture.labels = (recipe.train.task == Task::Classify).then_some(train.classes.len());
         let objective = objective_of(&recipe, &train)?;
         best::check(&recipe, &*objective)?;
-        let mut adapter = start::starting_adapter(&mut recipe, &mut base)?;
+        let adapter = start::starting_adapter(&mut recipe, &mut base)?;
         let (host, has_reference) =
             (Place::host()?, recipe.train.task == Task::Dpo && !adapter.changes_nothing()?);
         let reference = has_reference.then(|| adapter.placed(|_| &host)).transpose()?;
         let start_fingerprint =
             recipe.lora.init_from.as_ref().map(|_| start::fingerprint(&adapter)).transpose()?;
-
-        let mut job = Self {
+        let job = Self {
             recipe,
             base,
             tokenizer,
@@ -123,36 +143,31 @@ impl Job {
             folder: None,
             resumed: None,
             is_finished: false,
+            pause_at: None,
         };
-        job.placements = job.place(&adapter, ranks)?;
-        job.recipe.train.data_parallel =
-            Replicas(Some(ranks.map_or(job.placements.len(), |ranks| ranks.size())));
-        devices::warn_of_unused(
-            &job.recipe,
-            &job.placements.iter().flat_map(|one| &one.places).collect::<Vec<_>>(),
-        );
-        job.folder = leads.then(|| Folder::claim(&job.recipe, existing)).transpose()?;
-        if existing == Existing::Resume {
-            job.resume(&mut adapter)?;
-        }
-        let (schedule, warmup) = (job.schedule(), job.recipe.train.warmup_steps);
-        if warmup.of(schedule.steps) > schedule.steps {
-            let setting = job.recipe.place_of("train.warmup_steps");
-            tracing::warn!(
-                "{setting} is more than the run's {} steps, so the full rate is never reached",
-                schedule.steps
-            );
-        }
         Ok((job, adapter))
+    }
+
+    /// Takes this process's `placements`. `replicas` counts those of all processes, and decides the steps.
+    pub fn settle_on(&mut self, placements: Vec<Placement>, replicas: usize) {
+        (self.placements, self.recipe.train.data_parallel) = (placements, Replicas(Some(replicas)));
+        let places: Vec<_> = self.placements.iter().flat_map(|one| &one.places).collect();
+        devices::warn_of_unused(&self.recipe, &places);
+        let steps = self.schedule().steps;
+        if self.recipe.train.warmup_steps.of(steps) > steps {
+            let setting = self.recipe.place_of("train.warmup_steps");
+            tracing::warn!("{setting} is more than the run's {steps} steps, so the full rate is never reached");
+        }
+    }
+
+    fn workload<'a>(&self, adapter: &'a Adapter) -> Workload<'a> {
+        let training = Some((self.keep(), self.recipe.train.optim.bytes_a_weight()));
+        Workload { adapter: Some(adapter), tokens: self.train.examples.longest(), training }
     }
 
     fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
         let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
-        let tokens = self.train.examples.longest();
-        let training = Some((self.keep(), recipe.train.optim.bytes_a_weight()));
-        let at = |seat| {
-            Placement::new(recipe, &self.base, Workload { adapter: Some(adapter), tokens, training }, seat)
-        };
+        let at = |seat| Placement::new(recipe, &self.base, self.workload(adapter), seat);
         let local = |index, count| at(Seat { index, count, cpu_sharers: count, is_launched: false });
         match (ranks, asked) {
             (Some(ranks), Some(count)) if count != ranks.size() => {

@@ -61,7 +61,8 @@ pub struct Trainer<'a> {
 }
 
 impl Trainer<'_> {
-    /// Trains to the last step, or until `stop` is set, when it saves first. Returns whether it finished.
+    /// Trains to the last step, or until `stop` is set or the job pauses, when it saves first. Returns
+    /// whether it finished.
     pub fn run(&mut self, stop: &AtomicBool, clock: &dyn Fn() -> Instant) -> Result<bool> {
         let (job, schedule) = (self.replica.job, self.replica.job.schedule());
         let (settings, mut order) = (&job.recipe.train, Order::new(&job.train, &job.recipe.train));
@@ -73,7 +74,8 @@ impl Trainer<'_> {
         if self.progress.step > 0 && self.progress.evaluation.is_none() {
             self.evaluate_if_due()?;
         }
-        let (mut saved_at, mut has_surplus, mut stopping) = (clock(), true, false);
+        let pauses = |progress: &Progress| job.pause_at == Some(progress.step) && !is_exhausted(progress);
+        let (mut saved_at, mut has_surplus, mut stopping) = (clock(), true, pauses(&self.progress));
         while !stopping && self.progress.step < schedule.steps && !is_exhausted(&self.progress) {
             let rows = order.take(&mut self.progress.cursor);
             let report = self.step(&rows)?;
@@ -89,6 +91,11 @@ impl Trainer<'_> {
             self.evaluate_if_due()?;
             let ends_early = is_exhausted(&self.progress) && step < schedule.steps;
             stopping = self.confer(stop.load(Ordering::Relaxed))? && step < schedule.steps && !ends_early;
+            stopping |= pauses(&self.progress);
+            // Unlike those that are due, this one counts for neither the best adapter nor the patience.
+            if pauses(&self.progress) && self.progress.evaluation.is_none() {
+                self.evaluate()?;
+            }
             let is_best = settings.load_best_model_at_end
                 && self.progress.best.as_ref().is_some_and(|best| best.step == step);
             let is_due =
@@ -158,17 +165,19 @@ impl Trainer<'_> {
         {
             return Ok(());
         }
-        let evaluation = self.replica.scorer().evaluate(
-            &job.eval.examples,
-            settings.per_device_eval_batch_size,
-            self.team,
-        )?;
+        let evaluation = self.evaluate()?;
         if settings.load_best_model_at_end || settings.early_stopping_patience.is_some() {
             self.progress.best = Some(Best::after(self.progress.best.take(), step, &evaluation, settings));
         }
-        self.tell(Event::Evaluated { step, evaluation: &evaluation })?;
-        self.progress.evaluation = Some(evaluation);
         Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<Evaluation> {
+        let (job, step) = (self.replica.job, self.progress.step);
+        let batch_size = job.recipe.train.per_device_eval_batch_size;
+        let evaluation = self.replica.scorer().evaluate(&job.eval.examples, batch_size, self.team)?;
+        self.tell(Event::Evaluated { step, evaluation: &evaluation })?;
+        Ok(self.progress.evaluation.insert(evaluation).clone())
     }
 
     fn start(&mut self) -> Result<()> {

@@ -1,35 +1,109 @@
 //! Finds out from the environment whether this process is one of several.
 
 use crate::error::{Error, Result};
+use crate::model::Seat;
+
+/// The variables that a launcher sets.
+struct Signs {
+    launcher: &'static str,
+    processes: &'static str,
+    rank: &'static str,
+    /// The rank among the processes of one machine, and their number.
+    local: [&'static str; 2],
+}
+
+const SIGNS: [Signs; 3] = [
+    Signs {
+        launcher: "mpirun",
+        processes: "OMPI_COMM_WORLD_SIZE",
+        rank: "OMPI_COMM_WORLD_RANK",
+        local: ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+    },
+    Signs {
+        launcher: "srun",
+        // Not SLURM_NTASKS: a batch script has that too, and runs once.
+        processes: "SLURM_STEP_NUM_TASKS",
+        rank: "SLURM_PROCID",
+        local: ["SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
+    },
+    Signs {
+        launcher: "mpiexec",
+        processes: "PMI_SIZE",
+        rank: "PMI_RANK",
+        local: ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    },
+];
 
 pub struct Launch {
-    launcher: &'static str,
+    signs: &'static Signs,
     pub processes: usize,
 }
 
 impl std::fmt::Display for Launch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} started {} processes", self.launcher, self.processes)
+        write!(f, "{} started {} processes", self.signs.launcher, self.processes)
     }
 }
 
 pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Launch>> {
-    // Not SLURM_NTASKS: a batch script has that too, and runs once.
-    let signs =
-        [("mpirun", "OMPI_COMM_WORLD_SIZE"), ("srun", "SLURM_STEP_NUM_TASKS"), ("mpiexec", "PMI_SIZE")];
     let count = |name: &str| variable(name)?.parse::<usize>().ok();
     let launch =
-        signs.into_iter().find_map(|(launcher, name)| Some(Launch { launcher, processes: count(name)? }));
+        SIGNS.iter().find_map(|signs| Some(Launch { signs, processes: count(signs.processes)? }));
     match (launch.filter(|launch| launch.processes > 1), count("WORLD_SIZE")) {
         (None, Some(processes @ 2..)) if variable("LOCAL_RANK").is_some() => Err(Error::input(
-            format!(
-                "{}, which cannot train together",
-                Launch { launcher: "a launcher for PyTorch", processes }
-            ),
+            format!("a launcher for PyTorch started {processes} processes, which cannot train together"),
             "run `peft train` by itself, which uses all of a machine's GPUs, or under `mpirun` or `srun`",
         )),
         (launch, _) => Ok(launch),
     }
+}
+
+/// Where a process stands among those that share work through files, and so join no team.
+#[derive(Debug, Clone, Copy)]
+pub struct Post {
+    /// Only under a launcher that started several.
+    pub rank: Option<usize>,
+    /// Whether it is a task of a Slurm array.
+    pub is_of_array: bool,
+    pub seat: Seat,
+}
+
+impl Post {
+    pub fn find() -> Result<Self> {
+        Self::from_variables(|name| std::env::var(name).ok(), has_own_processors())
+    }
+
+    fn from_variables(variable: impl Fn(&str) -> Option<String>, is_bound: bool) -> Result<Self> {
+        let is_of_array = variable("SLURM_ARRAY_TASK_ID").is_some();
+        let Some(Launch { signs, .. }) = detect(&variable)? else {
+            return Ok(Self { rank: None, is_of_array, seat: Seat::ALONE });
+        };
+        // Slurm lists the machines' tasks as `4(x2),3`, the fullest first.
+        let number = |name: &str| variable(name)?.split(['(', ',']).next()?.parse::<usize>().ok();
+        let [index, count] = signs.local.map(|name| number(name).unwrap_or(0));
+        let count = count.max(index.saturating_add(1));
+        let seat = Seat { index, count, cpu_sharers: if is_bound { 1 } else { count }, is_launched: true };
+        Ok(Self { rank: Some(number(signs.rank).unwrap_or(0)), is_of_array, seat })
+    }
+
+    pub fn is_alone(self) -> bool {
+        self.rank.is_none() && !self.is_of_array
+    }
+
+    /// A launcher's ranks share one output, and rank 0 speaks for all.
+    pub fn speaks(self) -> bool {
+        self.rank.is_none_or(|rank| rank == 0)
+    }
+}
+
+/// Whether the launcher has bound this process to some of the processors that it has itself.
+fn has_own_processors() -> bool {
+    let field = |process: &str, name: &str| {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        Some(status.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
+    };
+    let of_parent = field("self", "PPid:").and_then(|parent| field(&parent, "Cpus_allowed:"));
+    of_parent.is_some_and(|allowed| Some(allowed) != field("self", "Cpus_allowed:"))
 }
 
 #[cfg(test)]
@@ -49,5 +123,21 @@ mod tests {
         assert_eq!(processes(&[("SLURM_STEP_NUM_TASKS", "2"), ("OMPI_COMM_WORLD_SIZE", "16")]), Some(16));
         assert_eq!(processes(&[("SLURM_STEP_NUM_TASKS", "2"), ("OMPI_COMM_WORLD_SIZE", "1")]), Some(1));
         assert_eq!(processes(&[("WORLD_SIZE", "2"), ("LOCAL_RANK", "0")]), None);
+    }
+
+    #[test]
+    fn a_rank_finds_its_seat_and_shares_only_processors_that_are_not_its_own() {
+        let set = [
+            ("SLURM_STEP_NUM_TASKS", "11"),
+            ("SLURM_PROCID", "6"),
+            ("SLURM_LOCALID", "2"),
+            ("SLURM_STEP_TASKS_PER_NODE", "4(x2),3"),
+        ];
+        let variable =
+            |name: &str| set.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_string());
+        for (is_bound, sharers) in [(false, 4), (true, 1)] {
+            let Post { rank, seat, .. } = Post::from_variables(variable, is_bound).unwrap();
+            assert_eq!((rank, seat.index, seat.count, seat.cpu_sharers), (Some(6), 2, 4, sharers));
+        }
     }
 }

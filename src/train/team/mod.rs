@@ -9,6 +9,7 @@ mod sums;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::launcher::Post;
 pub use self::local::Table;
 pub use self::sums::GradientSums;
 use super::objective::Tally;

@@ -1,0 +1,155 @@
+//! A sweep's folder, which its workers share. File locks order them: the system lifts those of a process
+//! that dies, so its trial is free for the next, and no worker needs to know of another.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use super::charter::Charter;
+use super::record::METRICS_FILE;
+use super::results;
+use crate::adapter;
+use crate::config::Recipe;
+use crate::error::{Error, Result};
+use crate::files::{self, hub};
+use crate::train::Existing;
+
+const LOCKS: &str = ".locks";
+/// Held while the sweep's own files are written. A trial's lock has its name, which starts with a digit.
+const GATE: &str = "gate";
+/// Every process at work has a share in it.
+const PRESENCE: &str = "presence";
+
+pub struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing is not enough while a child process is being started, which shares the file.
+    fn drop(&mut self) {
+        self.0.unlock().ok();
+    }
+}
+
+pub struct Folder {
+    pub path: PathBuf,
+    /// A single worker can do without locks.
+    is_sole_worker: bool,
+    presence: Option<Lock>,
+}
+
+/// Refuses a folder in which a sweep with trials of these `names` would destroy something unasked. Returns
+/// the charter of the sweep that is there.
+pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Option<Charter>> {
+    let path = &recipe.train.output_dir;
+    let refuse = |cause: String, hint: &str| {
+        Err(recipe.error("train.output_dir", format!("is {}, {cause}", path.display()), hint))
+    };
+    let elsewhere = "give the sweep a folder of its own, such as --set train.output_dir=runs/sweep";
+    if let Some(file) = files::obstacle(path) {
+        return refuse(format!("but {} is a file", file.display()), elsewhere);
+    }
+    // Before the charter is looked for: another process writes that first, and these after it.
+    let outputs = results::FILES.into_iter().chain(names.iter().map(String::as_str));
+    let present: Vec<_> = outputs.filter(|name| path.join(name).symlink_metadata().is_ok()).collect();
+    let begun = Charter::read(path)?;
+    let is_own = |name: &str| {
+        begun.as_ref().is_some_and(|begun| results::FILES.contains(&name) || begun.names().any(|own| own == name))
+    };
+    let holds = |name: &str| begun.is_none() && path.join(name).exists();
+    match present.into_iter().find(|name| !is_own(name)) {
+        _ if holds(hub::CONFIG) => refuse("which holds a model".to_owned(), elsewhere),
+        _ if holds(adapter::CONFIG_FILE) || holds(METRICS_FILE) => {
+            refuse("which holds a single run".to_owned(), elsewhere)
+        }
+        Some(name) => refuse(format!("where a sweep would replace {}", path.join(name).display()), elsewhere),
+        None if begun.is_some() && existing == Existing::Refuse => refuse(
+            "which holds a sweep already".to_owned(),
+            "carry it on with --resume, replace it with --overwrite, or choose another folder",
+        ),
+        None => Ok(begun),
+    }
+}
+
+/// Refuses to overwrite a sweep one of whose trials holds what `recipe` starts from.
+pub fn check_spared(folder: &Path, recipe: &Recipe) -> Result<()> {
+    let Some(begun) = Charter::read(folder)? else { return Ok(()) };
+    let doomed: Vec<_> = begun.names().filter_map(|name| folder.join(name).canonicalize().ok()).collect();
+    let model = Some(Path::new(&recipe.model.name_or_path));
+    for (key, input) in [("lora.init_from", recipe.lora.init_from.as_deref()), ("model.name_or_path", model)] {
+        let input = input.and_then(|input| input.canonicalize().ok());
+        if input.is_some_and(|input| doomed.iter().any(|trial| input.starts_with(trial))) {
+            let cause = format!("lies in the sweep in {}, which would be replaced", folder.display());
+            return Err(recipe.error(key, cause, "choose another `train.output_dir`"));
+        }
+    }
+    Ok(())
+}
+
+impl Folder {
+    /// Begins the sweep, or joins it.
+    pub fn enter(recipe: &Recipe, charter: &Charter, existing: Existing, is_sole_worker: bool) -> Result<Self> {
+        let path = &recipe.train.output_dir;
+        let mut folder = Self { path: path.clone(), is_sole_worker, presence: None };
+        files::create_folder(&path.join(LOCKS))?;
+        let _gate = folder.gate()?;
+        // Another process may have come while the trials were checked.
+        match check(recipe, &Vec::from_iter(charter.names().map(str::to_owned)), existing)? {
+            Some(begun) if existing == Existing::Resume => folder.check_same(&begun, charter)?,
+            begun => {
+                begun.iter().try_for_each(|begun| folder.clear(begun))?;
+                charter.write(path)?;
+            }
+        }
+        folder.presence = folder.lock(PRESENCE, File::try_lock_shared)?;
+        Ok(folder)
+    }
+
+    fn check_same(&self, begun: &Charter, asked: &Charter) -> Result<()> {
+        let (differences, path) = (begun.differences(asked), self.path.display());
+        if differences.is_empty() {
+            return Ok(());
+        }
+        Err(Error::input(
+            format!("cannot carry on the sweep in {path}, because these have changed:\n  {}", differences.join("\n  ")),
+            "undo the changes, or choose another `train.output_dir`",
+        ))
+    }
+
+    /// The charter stays, so that the folder is still known for a sweep's if this is cut short.
+    fn clear(&self, begun: &Charter) -> Result<()> {
+        if self.claim(PRESENCE)?.is_none() {
+            let cause = format!("another sweep is at work in {}", self.path.display());
+            return Err(Error::input(cause, "wait for it, join it with --resume, or choose another folder"));
+        }
+        results::FILES.iter().try_for_each(|name| files::remove(&self.path.join(name)))?;
+        let mut trials = begun.names().map(|name| self.path.join(name)).filter(|trial| trial.exists());
+        trials.try_for_each(|trial| files::discard(&trial))
+    }
+
+    /// Waits until no other process is writing the sweep's own files.
+    pub fn gate(&self) -> Result<Option<Lock>> {
+        self.lock(GATE, |file| file.lock().map_err(TryLockError::Error))
+    }
+
+    /// `None` while another worker has it.
+    pub fn claim(&self, name: &str) -> Result<Option<Lock>> {
+        self.lock(name, File::try_lock)
+    }
+
+    fn lock(&self, name: &str, take: fn(&File) -> Result<(), TryLockError>) -> Result<Option<Lock>> {
+        let path = self.path.join(LOCKS).join(name);
+        let file = File::options().create(true).read(true).append(true).open(&path);
+        let file = file.map_err(|cause| Error::unwritable(&path, cause))?;
+        match take(&file) {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(cause)) if self.is_sole_worker => {
+                let folder = self.path.display();
+                tracing::warn!("cannot lock {folder}, so a second sweep there would go unnoticed: {cause}");
+            }
+            Err(TryLockError::Error(cause)) => {
+                return Err(Error::failure(format!("cannot lock {}: {cause}", path.display()))
+                    .with_hint("workers share trials by file locks; choose a folder on a file system that has them"));
+            }
+        }
+        Ok(Some(Lock(file)))
+    }
+}

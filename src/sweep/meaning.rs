@@ -1,0 +1,44 @@
+//! Finds the varied keys under which the trials' scores do not measure one thing.
+
+use std::collections::BTreeMap;
+
+use super::trial::Trial;
+use crate::config::Task;
+
+pub fn warn_of_changes(metric: &str, keys: &[String], trials: &[Trial]) {
+    for key in keys {
+        if let Some(reason) = change(metric, key, trials) {
+            tracing::warn!("varying `{key}` changes what {metric} means, so the ranking may mislead: {reason}");
+        }
+    }
+}
+
+fn change(metric: &str, key: &str, trials: &[Trial]) -> Option<&'static str> {
+    let is_of = |task| trials.iter().any(|trial| trial.recipe.train.task == task);
+    let (is_loss, is_reward) = (metric == "eval_loss", metric.starts_with("eval_rewards/"));
+    let is_of_model = ["model.name_or_path", "model.revision", "model.additional_tokens"].contains(&key);
+    match key {
+        _ if trials.iter().all(|trial| trial.values.get(key) == trials[0].values.get(key)) => None,
+        "train.task" => Some("each task has its own"),
+        "train.metric_for_best_model" | "train.greater_is_better" => {
+            Some("all trials rank by the recipe's own setting")
+        }
+        "train.beta" if is_loss || (is_reward && !metric.ends_with("accuracies")) => Some("beta scales it"),
+        "train.class_weights" if is_loss => Some("the classes' weights are part of it"),
+        _ if (is_of_model || key == "lora.init_from") && is_of(Task::Dpo) && (is_loss || is_reward) => {
+            Some("DPO measures from the model that a trial starts as")
+        }
+        // A classifier is scored by the row, whatever its tokens.
+        _ if is_of_model && is_of(Task::Classify) => None,
+        _ => changes_rows(key, trials).then_some("the trials are evaluated on different rows or tokens"),
+    }
+}
+
+/// Whether two trials that differ in `key` alone have different evaluation sets.
+fn changes_rows(key: &str, trials: &[Trial]) -> bool {
+    let mut by_rest = BTreeMap::new();
+    trials.iter().any(|Trial { values, fingerprints: [_, rows], .. }| {
+        let rest: Vec<_> = values.iter().filter(|(other, _)| *other != key).map(|(_, v)| v.to_string()).collect();
+        *by_rest.entry(rest).or_insert(rows) != rows
+    })
+}

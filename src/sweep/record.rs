@@ -1,0 +1,70 @@
+//! How far a trial has come, as its own folder tells. Only the holder of its claim writes there.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::halving::{Entrant, State};
+use super::trial::Trial;
+use crate::error::{Error, Result};
+use crate::files::{self, read_json};
+use crate::train::Merit;
+use crate::train::trial::Milestone;
+
+/// Its format is that of the sweep's charter.
+const RUNGS_FILE: &str = "rungs.json";
+/// While it is there, the trial is not tried again.
+pub const ERROR_FILE: &str = "error.txt";
+pub const METRICS_FILE: &str = "metrics.jsonl";
+
+pub struct Record {
+    pub rungs: Vec<Milestone>,
+    pub end: Option<Milestone>,
+    pub error: Option<String>,
+}
+
+impl Record {
+    /// What is written last is read first, so that a trial's end is never seen without its rungs.
+    pub fn read(run: &Path) -> Result<Self> {
+        let (end, error) = (Milestone::at_end(run)?, fs::read(run.join(ERROR_FILE)).ok());
+        let error = error.filter(|_| end.is_none()).map(|text| String::from_utf8_lossy(&text).trim().to_owned());
+        let path = run.join(RUNGS_FILE);
+        let rungs = path.exists().then(|| read_json(&path)).transpose();
+        let rungs = rungs.map_err(|error| error.with_hint("delete the trial's folder; --resume trains it again"))?;
+        Ok(Self { rungs: rungs.unwrap_or_default(), end, error })
+    }
+
+    pub fn add_rung(run: &Path, reached: Milestone) -> Result<()> {
+        files::write_json(&run.join(RUNGS_FILE), &[Self::read(run)?.rungs, vec![reached]].concat())
+    }
+
+    pub fn add_error(run: &Path, error: &Error) -> Result<()> {
+        files::create_folder(run)?;
+        files::write(&run.join(ERROR_FILE), format!("{}\n", error.cause()))
+    }
+
+    pub fn entrant(&self, trial: &Trial, merit: &Merit) -> Entrant {
+        let state = match (&self.end, &self.error) {
+            (Some(end), _) => State::Done(merit.of(&end.metrics)),
+            (_, Some(_)) => State::Failed,
+            _ => State::Open,
+        };
+        let merits = self.rungs.iter().map(|rung| merit.of(&rung.metrics)).collect();
+        Entrant { learning_rate: trial.recipe.train.learning_rate, merits, state }
+    }
+
+    /// Its last evaluation; for a failed trial, with the steps and the time that it logged after that.
+    pub fn latest(&self, run: &Path) -> Milestone {
+        let latest = self.end.as_ref().or(self.rungs.last()).cloned().unwrap_or_default();
+        let log = self.error.as_ref().and_then(|_| fs::read_to_string(run.join(METRICS_FILE)).ok());
+        let timed = |line: &str| {
+            let line: Value = serde_json::from_str(line).ok()?;
+            Some((line["step"].as_u64()? as usize, line["seconds"].as_f64()?))
+        };
+        match log.and_then(|log| log.lines().rev().find_map(timed)) {
+            Some((steps, seconds)) if steps > latest.steps => Milestone { steps, seconds, ..latest },
+            _ => latest,
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The ranking, and the files that hold it.
+
+use std::cmp::Reverse;
+use std::fs;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_dir as symlink;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::record::Record;
+use super::trial::Trial;
+use crate::error::{Error, Result};
+use crate::files;
+use crate::report::standings::{self, Standing, Standings, Status};
+use crate::train::Merit;
+use crate::train::trial::{Milestone, adapter_bytes};
+
+pub const CSV_FILE: &str = "results.csv";
+const BEST_LINK: &str = "best";
+/// What a sweep leaves besides its charter and its trials.
+pub const FILES: [&str; 4] = [BEST_LINK, CSV_FILE, standings::FILE, "report.html"];
+/// A trial within this share of the best score is as good.
+const TOLERANCE: f64 = 0.01;
+
+/// For a sweep that is over: a trial that neither ended nor failed was pruned.
+pub fn rank(trials: &[Trial], records: &[Record], keys: &[String], merit: &Merit) -> Standings {
+    let standing = |(trial, record): (&Trial, &Record)| {
+        let Milestone { steps, seconds, metrics } = record.latest(trial.folder());
+        // Scores at different rungs do not compare.
+        let (status, tier) = match (&record.end, &record.error) {
+            (Some(_), _) => (Status::Done, usize::MAX),
+            (_, Some(_)) => (Status::Failed, 0),
+            _ => (Status::Pruned, 1 + record.rungs.len()),
+        };
+        let standing = Standing {
+            name: trial.name.clone(),
+            values: trial.values.clone(),
+            status,
+            steps,
+            metrics,
+            trained_parameters: trial.trained_parameters,
+            adapter_bytes: adapter_bytes(trial.folder()),
+            seconds,
+            error: record.error.clone(),
+        };
+        (Reverse(tier), standing)
+    };
+    let mut ranked: Vec<_> = trials.iter().zip(records).map(standing).collect();
+    ranked.sort_by(|a, b| a.0.cmp(&b.0).then(merit.of(&b.1.metrics).total_cmp(&merit.of(&a.1.metrics))));
+    let trials: Vec<_> = ranked.into_iter().map(|(_, standing)| standing).collect();
+
+    let best = trials.first().map_or(f64::NAN, |first| merit.of(&first.metrics));
+    let is_good =
+        |trial: &&Standing| trial.status == Status::Done && best - merit.of(&trial.metrics) <= TOLERANCE * best.abs();
+    let ranks = trials.iter().filter(is_good).filter_map(|trial| trial.values.get("lora.r")?.as_u64());
+    Standings {
+        metric: merit.metric.clone(),
+        greater_is_better: merit.greater_is_better,
+        keys: keys.to_vec(),
+        smallest_good_rank: ranks.min().map(|rank| rank as usize),
+        trials,
+    }
+}
+
+pub fn write(folder: &Path, standings: &Standings) -> Result<()> {
+    files::write_json(&folder.join(standings::FILE), standings)?;
+    write_csv(folder, standings)?;
+    let link = folder.join(BEST_LINK);
+    let winner = standings.trials.first().filter(|first| first.status == Status::Done);
+    if winner.is_some_and(|winner| fs::read_link(&link).is_ok_and(|target| target == Path::new(&winner.name))) {
+        return Ok(());
+    }
+    fs::remove_file(&link).ok();
+    // It is relative, so that the folder can move. Some file systems have no links.
+    if let Some(Err(cause)) = winner.map(|winner| symlink(&winner.name, &link)) {
+        tracing::warn!("cannot make the link {}: {cause}", link.display());
+    }
+    Ok(())
+}
+
+fn write_csv(folder: &Path, Standings { keys, trials, .. }: &Standings) -> Result<()> {
+    let mut metrics: Vec<&String> = Vec::new();
+    for (name, value) in trials.iter().flat_map(|trial| &trial.metrics) {
+        metrics.extend((!value.is_array() && !metrics.contains(&name)).then_some(name));
+    }
+    let header = [
+        vec![json!("run_dir")],
+        keys.iter().map(|key| json!(key)).collect(),
+        vec![json!("status"), json!("steps")],
+        metrics.iter().map(|name| json!(name)).collect(),
+        ["trained_parameters", "adapter_bytes", "seconds", "error"].map(Value::from).into(),
+    ];
+    let row = |trial: &Standing| {
+        let run_dir = folder.join(&trial.name).display().to_string();
+        [
+            // An apostrophe would spoil the path.
+            vec![json!(if is_misread(&run_dir) { format!("./{run_dir}") } else { run_dir })],
+            keys.iter().map(|key| json!(trial.values.get(key))).collect(),
+            vec![json!(trial.status), json!(trial.steps)],
+            metrics.iter().map(|name| json!(trial.metrics.get(*name))).collect(),
+            vec![json!(trial.trained_parameters), json!(trial.adapter_bytes), json!(trial.seconds), json!(trial.error)],
+        ]
+    };
+    let path = folder.join(CSV_FILE);
+    files::write_with(&path, |file| {
+        let mut table = csv::Writer::from_writer(file);
+        for parts in [header].into_iter().chain(trials.iter().map(row)) {
+            let cells = parts.iter().flatten().map(cell);
+            table.write_record(cells).map_err(|cause| Error::unwritable(&path, cause))?;
+        }
+        table.flush().map_err(|cause| Error::unwritable(&path, cause))
+    })
+}
+
+/// Whether a spreadsheet would take this text for a formula, a number or a date.
+fn is_misread(text: &str) -> bool {
+    let is_figures = text.starts_with(|c: char| c.is_ascii_digit())
+        && text.chars().all(|c| c.is_ascii_digit() || " .,-/:%eE".contains(c));
+    is_figures || text.starts_with(['\t', '\r', '\n']) || text.trim_start().starts_with(['=', '+', '-', '@'])
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) if is_misread(text) => format!("'{text}"),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_text_that_a_spreadsheet_would_misread_is_marked() {
+        for text in ["=1+1", " =1", "+x", "-x", "@SUM(A1)", "\tx", "007", "1e5", "2026-07-26"] {
+            assert_eq!(cell(&json!(text)), format!("'{text}"));
+        }
+        let plain = [json!(-1), json!(1e-4), json!("nf4"), json!("a=b"), json!(["q"]), json!(null)];
+        assert_eq!(plain.map(|value| cell(&value)), ["-1", "0.0001", "nf4", "a=b", "[\"q\"]", ""]);
+    }
+}

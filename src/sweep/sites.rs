@@ -1,0 +1,74 @@
+//! Which devices of this machine train trials side by side.
+
+use super::trial::Trial;
+use crate::config::{DeviceMap, DeviceName, Grid, Variant};
+use crate::error::{Error, Result};
+use crate::model::{Seat, devices};
+use crate::train::trial::Site;
+
+/// Those that the user has named, if any.
+pub fn named(grid: &Grid, variants: &[Variant], seat: Seat) -> Result<Vec<Site>> {
+    let (names, Some(first)) = (&grid.devices, variants.first()) else { return Ok(Vec::new()) };
+    if let Some(at) = (0..names.len()).find(|at| names[..*at].contains(&names[*at])) {
+        return Err(Error::input(format!("`sweep.devices` has {} twice", names[at]), "list each device once"));
+    }
+    for Variant { recipe, values } in variants.iter().filter(|_| !names.is_empty()) {
+        let is_mapped = matches!(recipe.model.device_map, DeviceMap::Table(_));
+        let conflicts = [
+            ("model.device_map", is_mapped || values.contains_key("model.device_map")),
+            ("train.data_parallel", recipe.train.data_parallel.0 > Some(1)),
+        ];
+        if let Some((key, _)) = conflicts.into_iter().find(|(_, conflicts)| *conflicts) {
+            let cause = "contradicts `sweep.devices`, which puts each trial on one device";
+            return Err(recipe.error(key, cause, "keep one of them"));
+        }
+    }
+    let own = share(names, seat);
+    for name in own {
+        devices::open(&first.recipe, [*name; 2], 1).map_err(|error| error.at("`sweep.devices`"))?;
+    }
+    Ok(one_on_each(own, seat))
+}
+
+/// Under `auto`, each GPU, if every trial fits on one; with no GPU, each CPU device of `model.max_memory`.
+/// Otherwise the trials take their turns wherever their recipes put them.
+pub fn found(trials: &[Trial], seat: Seat) -> Vec<Site> {
+    let choice = |Trial { recipe, devices: needed, .. }: &Trial| {
+        let mut usable = (recipe.model.device_map == DeviceMap::Auto).then(|| devices::usable(recipe))?;
+        let has_gpu = usable.iter().any(|name| name.is_gpu());
+        usable.retain(|name| name.is_gpu() == has_gpu);
+        let own = share(&usable, seat);
+        (own.len() > 1 && *needed == [own[0].to_string()]).then(|| own.to_vec())
+    };
+    match trials.first().and_then(choice) {
+        Some(own) if trials.iter().all(|trial| choice(trial).as_ref() == Some(&own)) => one_on_each(&own, seat),
+        _ => vec![Site { device: None, seat }],
+    }
+}
+
+/// The processes of one machine divide its devices equally, or take them in turn.
+fn share(names: &[DeviceName], seat: Seat) -> &[DeviceName] {
+    let mut parts = names.chunks_exact((names.len() / seat.count).max(1));
+    parts.nth(seat.index % parts.len().max(1)).unwrap_or_default()
+}
+
+fn one_on_each(names: &[DeviceName], seat: Seat) -> Vec<Site> {
+    let cpu_sharers = seat.cpu_sharers * names.iter().filter(|name| !name.is_gpu()).count().max(1);
+    names.iter().map(|name| Site { device: Some(*name), seat: Seat { cpu_sharers, ..Seat::ALONE } }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_machines_ranks_divide_its_gpus_or_take_them_in_turn() {
+        let dealt = |gpus: usize, count: usize| {
+            let names: Vec<_> = (0..gpus).map(DeviceName::Cuda).collect();
+            let own = |index| share(&names, Seat { index, count, ..Seat::ALONE }).iter().map(|gpu| gpu.index());
+            (0..count).map(|index| own(index).collect()).collect::<Vec<Vec<_>>>()
+        };
+        assert_eq!(dealt(4, 2), [[0, 1], [2, 3]]);
+        assert_eq!(dealt(2, 3), [[0], [1], [0]]);
+    }
+}
