@@ -9,7 +9,9 @@ mod init;
 mod merge;
 mod predict;
 mod preview;
+mod report;
 mod signals;
+mod sweep;
 mod train;
 
 use std::process::ExitCode;
@@ -50,13 +52,10 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Init { dir } => init::run(&dir)?,
         Command::Train { recipe, resume, overwrite } => {
-            let existing = match (resume, overwrite) {
-                (true, _) => Existing::Resume,
-                (_, true) => Existing::Overwrite,
-                _ => Existing::Refuse,
-            };
-            return train::run(&recipe, existing);
+            return train::run(&recipe, existing(resume, overwrite));
         }
+        Command::Sweep(arguments) => return sweep::run(&arguments),
+        Command::Report { dir } => report::run(&dir)?,
         Command::Doctor { json } => return doctor::run(json),
         Command::Preview { recipe, rows, json } => preview::run(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,
@@ -73,6 +72,14 @@ fn run(command: Command) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn existing(resume: bool, overwrite: bool) -> Existing {
+    match (resume, overwrite) {
+        (true, _) => Existing::Resume,
+        (_, true) => Existing::Overwrite,
+        _ => Existing::Refuse,
+    }
 }
 
 fn open(source: &SourceArgs) -> Result<Bundle> {
