@@ -35,7 +35,7 @@ fn weights_in(folder: &Path) -> PathBuf {
 }
 
 /// With the names that PEFT gives the tensors today.
-fn open(folder: &Path) -> Result<TensorFiles> {
+pub(super) fn open(folder: &Path) -> Result<TensorFiles> {
     Ok(TensorFiles::open(&[weights_in(folder)])?.renamed(|name| {
         let parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
         parts.join(".").replace(".original_module.", ".base_layer.").replace("_vector.weight", "_vector")

@@ -3,6 +3,7 @@
 mod files;
 mod narrowing;
 mod settings;
+mod spectrum;
 mod start;
 mod svd;
 mod targets;
@@ -11,6 +12,7 @@ use std::collections::BTreeMap;
 
 pub use self::files::WEIGHTS_FILE;
 pub use self::settings::{CONFIG_FILE, START_FILE, Settings};
+pub use self::spectrum::{Spectrum, spectra};
 pub use self::start::{Shifts, as_quantized};
 use crate::error::{Error, Result};
 use crate::ops::{Dense, Lora, Magnitude, Parameter, Place};

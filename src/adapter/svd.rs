@@ -13,7 +13,7 @@ const MAX_SWEEPS: usize = 30;
 /// A share of a vector's length below which there is only rounding.
 const NEGLIGIBLE: f64 = 1e-9;
 
-type Rows = Vec<Vec<f64>>;
+pub(super) type Rows = Vec<Vec<f64>>;
 
 /// `[U·√S, √S·Vᵀ]` for the `rank` largest singular values, of which `matrix` has at least as many.
 pub fn factors(matrix: &Tensor, rank: usize, key: Key) -> Result<[Tensor; 2]> {
@@ -45,7 +45,7 @@ fn to_tensor(rows: &Rows) -> Result<Tensor> {
     Ok(Tensor::from_iter(values, &Device::Cpu)?.reshape((rows.len(), ()))?)
 }
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 

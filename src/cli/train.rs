@@ -1,5 +1,6 @@
 //! `peft train`
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use indicatif::HumanCount;
@@ -14,6 +15,7 @@ use crate::data::Sample;
 use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::model::Sampling;
+use crate::train::notes::{self, Reply, SampleAnswers};
 use crate::train::team::{self, Ranks, Team};
 use crate::train::{self, Existing, Job, Outcome, Replica, Speaker};
 
@@ -67,21 +69,40 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> 
         return Ok(0);
     }
 
-    print(format_args!("Trained {} steps in {:.0} s", progress.step, progress.seconds))?;
-    losses.iter().try_for_each(|[first, last]| print(format_args!("; loss {first:.4} → {last:.4}")))?;
-    progress.evaluation.iter().try_for_each(|found| print(format_args!("; {}", found.headline())))?;
-    let folder = shell_word(&job.recipe.train.output_dir);
-    let command = if job.train.classes.is_empty() {
-        format!("generate --from {folder}")
-    } else {
-        format!("predict --from {folder} --input FILE")
+    let run = &job.recipe.train.output_dir;
+    let mut conclude = || {
+        print(format_args!("Trained {} steps in {:.0} s", progress.step, progress.seconds))?;
+        losses.iter().try_for_each(|[first, last]| print(format_args!("; loss {first:.4} → {last:.4}")))?;
+        progress.evaluation.iter().try_for_each(|found| print(format_args!("; {}", found.headline())))?;
+        let folder = shell_word(run);
+        let command = if job.train.classes.is_empty() {
+            format!("generate --from {folder}")
+        } else {
+            format!("predict --from {folder} --input FILE")
+        };
+        print(format_args!("\nThe adapter is in {folder}; try it with: peft {command}\n"))?;
+        if let Some(best) = &best {
+            replicas[0].adapter = models[0].adopt(best)?;
+        }
+        job.eval.sample.as_ref().map(|sample| compare_answers(&replicas[0], sample)).transpose()
     };
-    print(format_args!("\nThe adapter is in {folder}; try it with: peft {command}\n"))?;
-    if let Some(best) = best {
-        replicas[0].adapter = models[0].adopt(&best)?;
+    // The page is written even if nobody reads what is printed.
+    let answers = conclude();
+    leave_report(run, answers.as_ref().ok().and_then(Option::as_ref));
+    answers.map(|_| 0)
+}
+
+/// The adapter is safe by now, so nothing here fails the run.
+fn leave_report(run: &Path, answers: Option<&SampleAnswers>) {
+    if let Some(Err(error)) = answers.map(|answers| notes::write(run, answers)) {
+        tracing::warn!("the report will lack the sample answers: {}", error.cause());
     }
-    job.eval.sample.iter().try_for_each(|sample| compare_answers(&replicas[0], sample))?;
-    Ok(0)
+    match crate::report::write(run) {
+        Ok(page) => tracing::info!("report: {}", page.display()),
+        Err(error) => {
+            tracing::warn!("there is no report: {}; try `peft report {}`", error.cause(), shell_word(run));
+        }
+    }
 }
 
 /// A line for each device of this process.
@@ -135,20 +156,23 @@ fn introduce(job: &Job, adapter: &Adapter) {
     );
 }
 
-fn compare_answers(Replica { job, model, adapter, .. }: &Replica, sample: &Sample) -> Result<()> {
-    let limit = (2 * sample.answer.len()).clamp(32, 96);
-    print(format_args!("\nA held-out prompt:\n{}\n", sample.question.trim_end()))?;
-    let restoring = model.restoring(&job.base, adapter)?;
-    for (heading, adapter) in
-        [("Before, the base model", restoring.as_ref()), ("After, with the adapter", Some(adapter))]
-    {
+fn compare_answers(Replica { job, model, adapter, .. }: &Replica, sample: &Sample) -> Result<SampleAnswers> {
+    let (limit, tokenizer) = ((2 * sample.answer.len()).clamp(32, 96), &job.tokenizer);
+    let prompt = sample.question.trim_end().to_owned();
+    print(format_args!("\nA held-out prompt:\n{prompt}\n"))?;
+    let reply = |heading: &str, adapter: Option<&Adapter>| -> Result<Reply> {
         print(format_args!("\n{heading}:\n"))?;
-        let speaker = Speaker { model, adapter, tokenizer: &job.tokenizer, limit };
+        let speaker = Speaker { model, adapter, tokenizer, limit };
         let answer = speaker.answer(&sample.prompt, Sampling::Greedy, |piece| print(piece))?;
         print("\n")?;
         if !answer.stopped {
             print(format_args!("[cut at {limit} tokens]\n"))?;
         }
-    }
-    Ok(())
+        Ok(Reply { text: answer.text, stopped: answer.stopped })
+    };
+    let before = reply("Before, the base model", model.restoring(&job.base, adapter)?.as_ref())?;
+    let after = reply("After, with the adapter", Some(adapter))?;
+    let stops = tokenizer.stop_tokens();
+    let expected = sample.answer.split(|token| stops.contains(token)).next().unwrap_or_default();
+    Ok(SampleAnswers { prompt, expected: tokenizer.decode(expected)?, before, after })
 }

@@ -1,12 +1,48 @@
 //! One HTML page for a run, a sweep or an adapter.
 
+mod axis;
+mod chart;
+mod comparison;
+mod confusion;
+mod curves;
+mod heat;
+mod history;
+mod numbers;
+mod page;
+mod ranks;
+mod run;
+mod settings;
 pub mod standings;
+mod sweep;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::adapter;
 use crate::error::{Error, Result};
+use crate::files;
+use crate::train::METRICS_FILE;
+use crate::train::notes::PAGE_FILE;
 
 /// Writes the page of `folder` into it, and returns its path.
-pub fn write(_folder: &Path) -> Result<PathBuf> {
-    Err(Error::input("`peft report` is not built yet", "read metrics.jsonl"))
+pub fn write(folder: &Path) -> Result<PathBuf> {
+    let whole = folder.canonicalize().map_err(|cause| Error::unreadable(folder, cause))?;
+    let (name, has) = (whole.file_name().unwrap_or_default().to_string_lossy(), |file| folder.join(file).exists());
+    let path = folder.join(PAGE_FILE);
+    if fs::read(&path).is_ok_and(|present| !page::is_ours(&present)) {
+        return Err(Error::input(format!("{} was not written by `peft`", path.display()), "move or delete it"));
+    }
+    let html = if has(METRICS_FILE) || has(adapter::CONFIG_FILE) {
+        page::render("run.html", &name, &run::Run::read(folder)?)?
+    } else if has(standings::FILE) {
+        page::render("sweep.html", &name, &sweep::Sweep::read(folder)?)?
+    } else {
+        let files = format!("{METRICS_FILE}, {} or {}", standings::FILE, adapter::CONFIG_FILE);
+        return Err(Error::input(
+            format!("there is nothing to report in {}: it has no {files}", folder.display()),
+            "give the folder of a run, a sweep, a checkpoint or a PEFT adapter",
+        ));
+    };
+    files::write(&path, html)?;
+    Ok(path)
 }

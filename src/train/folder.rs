@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 
 use super::events::{Event, Listener};
 use super::trainer::Progress;
-use super::{Existing, Job, bundle, checkpoint};
+use super::{Existing, Job, bundle, checkpoint, notes};
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Recipe};
 use crate::data::tokenizer;
 use crate::error::{Error, Result};
 use crate::files::{self, PARTIAL_FOLDER, hub};
 
-const METRICS_FILE: &str = "metrics.jsonl";
+pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const SUMMARY_FILE: &str = "summary.json";
 /// Every release writes these into a run's recipe, and no person writes them all. Never add to them: the
 /// folders of earlier releases must still be recognised.
@@ -32,7 +32,8 @@ const TELLTALE_KEYS: [&str; 8] = [
 
 /// The files that a run writes, apart from its metrics. The first two say that it is finished, and whole.
 fn files_of(run: &Path) -> impl Iterator<Item = PathBuf> {
-    [SUMMARY_FILE].into_iter().chain(bundle::FILES).chain(tokenizer::FILES).map(|name| run.join(name))
+    let names = [SUMMARY_FILE].into_iter().chain(bundle::FILES).chain(tokenizer::FILES).chain(notes::FILES);
+    names.map(|name| run.join(name))
 }
 
 /// The files and folders of `run` that a run would write, apart from its metrics.
@@ -147,6 +148,7 @@ impl Folder {
 
     /// Takes the folder back to how it was at `progress`; at step 0, that is empty. Other files stay.
     pub fn begin(&self, job: &Job, progress: &Progress) -> Result<()> {
+        notes::remove_results(&self.run)?;
         if progress.step == 0 {
             self.clear(job)?;
         }
@@ -159,7 +161,8 @@ impl Folder {
             tracing::warn!("{} is now {}, which you may delete", damaged.display(), aside.display());
         }
         self.rewind_metrics(progress)?;
-        bundle::write_recipe(job, &self.run)
+        bundle::write_recipe(job, &self.run)?;
+        notes::write(&self.run, &notes::DataCheck::of(job))
     }
 
     /// A recipe stays throughout, so that the folder is still known for a run's if this is cut short.

@@ -10,6 +10,7 @@ mod fit;
 mod folder;
 mod gradients;
 mod loss_scale;
+pub mod notes;
 mod objective;
 mod optimizer;
 mod replica;
@@ -24,8 +25,10 @@ mod untrained;
 
 pub use self::answer::{Answer, Speaker};
 use self::checkpoint::Checkpoint;
+pub use self::checkpoint::list as checkpoints;
 pub use self::events::{Event, Listener, StepReport};
 use self::folder::Folder;
+pub use self::folder::{METRICS_FILE, SUMMARY_FILE};
 use self::objective::Objective;
 pub use self::objective::{Scorer, in_fitting_batches, objective_of, probabilities};
 pub use self::replica::{Outcome, Replica, peak_memory_bytes, train};

@@ -204,11 +204,12 @@ fn a_write_that_finds_no_space_stops_the_run_and_leaves_the_last_checkpoint_and_
         workspace.train(&format!("{settings} train.output_dir=unbroken"));
         workspace.train(&format!("{settings} train.max_steps=2 train.save_strategy=steps"));
         let mut before = names_in(&workspace, "run");
-        before.retain(|name| name != "summary.json");
+        let stays = |name: &String| !["summary.json", "report.html", "sample_answers.json"].contains(&&**name);
+        before.retain(stays);
 
         let message = out_of_space(&workspace, &settings);
         assert!(message.starts_with(start) && message.contains("File too large"), "{message}");
-        assert!(names_in(&workspace, "run").iter().filter(|name| *name != "summary.json").eq(&before));
+        assert!(names_in(&workspace, "run").iter().filter(|name| stays(name)).eq(&before));
         assert!(
             workspace.read(&format!("run/{ADAPTER}"))
                 == workspace.read(&format!("run/checkpoint-2/{ADAPTER}"))
