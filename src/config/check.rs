@@ -1,7 +1,7 @@
 //! The limits of single settings, and the rules between them.
 
 use super::ComputeDtype::{Bf16, F16};
-use super::{ClassWeights, Recipe, Scheduler, Strategy, Task};
+use super::{ClassWeights, Recipe, Scheduler, Strategy, Task, Tracker};
 use crate::error::Result;
 
 impl Recipe {
@@ -81,6 +81,10 @@ impl Recipe {
             "a number above 0, or -1 for none",
         )?;
         self.require(!train.output_dir.as_os_str().is_empty(), "train.output_dir", "a folder")?;
+        let has_folder = train.logging_dir.as_ref().is_none_or(|folder| !folder.as_os_str().is_empty());
+        self.require(has_folder, "train.logging_dir", "a folder")?;
+        let has_name = train.run_name.as_ref().is_none_or(|name| !name.trim().is_empty());
+        self.require(has_name, "train.run_name", "a name")?;
         if let Some(ClassWeights::Given(weights)) = &train.class_weights {
             self.require(
                 weights.iter().all(|weight| positive(*weight)),
@@ -204,6 +208,12 @@ impl Recipe {
                 "train.save_steps",
                 train.save_strategy != Strategy::Steps,
                 "`train.save_strategy` is not \"steps\"",
+            ),
+            ("train.run_name", train.report_to.trackers().is_empty(), "`train.report_to` names no tracker"),
+            (
+                "train.logging_dir",
+                !train.report_to.trackers().contains(&Tracker::Tensorboard),
+                "`train.report_to` does not name \"tensorboard\"",
             ),
         ] {
             if overridden && self.is_set(key) {

@@ -7,6 +7,7 @@ mod layers;
 mod pasted;
 #[cfg(test)]
 mod tests;
+mod trackers;
 mod typed;
 mod values;
 mod variants;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use self::check::MAX_RANK;
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::layers::Layers;
+pub use self::trackers::{ReportTo, Tracker};
 pub use self::values::{ClassWeights, Files, Steps, Targets};
 pub use self::variants::{Init, Patterns};
 use crate::error::{Error, Result};
@@ -235,6 +237,9 @@ pub struct Train {
     pub packing: bool,
     pub seed: u64,
     pub logging_steps: Steps,
+    pub report_to: ReportTo,
+    pub run_name: Option<String>,
+    pub logging_dir: Option<PathBuf>,
     pub per_device_eval_batch_size: usize,
     pub eval_strategy: Strategy,
     /// Unset, evaluation comes at the end alone.
@@ -282,6 +287,9 @@ impl Default for Train {
             packing: false,
             seed: 42,
             logging_steps: Steps::whole(1),
+            report_to: ReportTo::Only(Vec::new()),
+            run_name: None,
+            logging_dir: None,
             per_device_eval_batch_size: 8,
             eval_strategy: Strategy::Steps,
             eval_steps: None,

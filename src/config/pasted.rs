@@ -59,7 +59,6 @@ const WITHOUT_MEANING: &[(&str, &str)] = &[
     ("do_eval", "delete this; `data.eval` or `data.eval_fraction` turns evaluation on"),
     ("do_predict", "delete this, and run `peft predict`"),
     ("remove_unused_columns", "delete this; the log names the columns that are not used"),
-    ("logging_dir run_name", "delete this; the metrics go to metrics.jsonl in `train.output_dir`"),
     ("logging_strategy logging_first_step", "delete this; `train.logging_steps` says when to log"),
     ("resume_from_checkpoint", "delete this, and pass --resume"),
     ("data_seed", "use `train.seed`"),
@@ -116,7 +115,6 @@ const WITHOUT_MEANING: &[(&str, &str)] = &[
 const HARMLESS: &[(&str, &[&str])] = &[
     ("bias", &["none"]),
     ("peft_type", &["lora"]),
-    ("report_to", &["none", "[]", "[\"none\"]"]),
     ("loss_type", &["sigmoid", "[\"sigmoid\"]", "nll"]),
     ("disable_dropout", &["true"]),
     ("eval_packing", &["false"]),

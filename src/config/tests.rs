@@ -1,5 +1,7 @@
 //! Recipes as people save them, and as a fuzzer does.
 
+use serde_json::json;
+
 use super::{Layers, Recipe};
 use crate::error::Result;
 use crate::fuzz::fuzz;
@@ -116,4 +118,32 @@ fn a_fuzzed_recipe_is_refused_or_reads_back_as_it_is_written() {
         Ok(recipe) => assert_eq!(read(recipe.to_toml().unwrap()).unwrap().entries(), recipe.entries()),
         Err(error) => assert!(error.is_bad_input(), "{error}"),
     });
+}
+
+#[test]
+fn trackers_are_named_as_people_paste_them() {
+    let report_to = |value: &str| read(format!("{CLEAN}report_to = {value}"));
+    for (spellings, want) in [
+        (&["'none'", "'None'", "[]", "['none']", "''", "'[]'"][..], json!([])),
+        (&["'all'", "['all']"], json!("all")),
+        (&["'wandb'", "['WandB']", "['wandb', 'wandb']"], json!(["wandb"])),
+        (
+            &[
+                "['wandb', 'tensorboard']",
+                "'tensorboard, wandb'",
+                "'[tensorboard,wandb]'",
+                "\"['wandb', 'tensorboard']\"",
+            ],
+            json!(["tensorboard", "wandb"]),
+        ),
+    ] {
+        for spelling in spellings {
+            let written = report_to(spelling).unwrap().to_toml().unwrap();
+            assert_eq!(read(written).unwrap().entries()["train.report_to"], want, "{spelling}");
+        }
+    }
+    for wrong in ["'comet_ml'", "['none', 'wandb']", "['all', 'mlflow']", "true", "[1]"] {
+        let message = report_to(wrong).unwrap_err().to_string();
+        assert!(message.contains(":23: `train.report_to` cannot be"), "{message}");
+    }
 }

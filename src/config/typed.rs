@@ -53,8 +53,14 @@ pub fn mend_paths(value: &mut Value) -> Result<()> {
 impl Recipe {
     /// Other systems would make a folder of that name in the current one.
     pub(super) fn check_drive(&self) -> Result<()> {
-        let is_foreign = !cfg!(windows) && has_drive(&self.train.output_dir.to_string_lossy());
-        self.require(!is_foreign, "train.output_dir", "a folder of this machine, which has no Windows drives")
+        let folders = [
+            ("train.output_dir", Some(&self.train.output_dir)),
+            ("train.logging_dir", self.train.logging_dir.as_ref()),
+        ];
+        folders.into_iter().try_for_each(|(key, folder)| {
+            let is_foreign = !cfg!(windows) && folder.is_some_and(|path| has_drive(&path.to_string_lossy()));
+            self.require(!is_foreign, key, "a folder of this machine, which has no Windows drives")
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Requests to the Hub: the token, proxies, when to try again, and errors that give no secret away.
+//! Requests: the Hub's token, proxies, when to try again, and errors that give no secret away.
 
 use std::error::Error as _;
 use std::path::PathBuf;
@@ -14,7 +14,8 @@ pub const ATTEMPTS: u32 = 4;
 /// A server that asks for a longer wait is not waited for.
 const LONGEST_WAIT_SECONDS: u64 = 60;
 
-fn variable(name: &str) -> Option<String> {
+/// An environment variable, unless it is empty.
+pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
@@ -35,8 +36,12 @@ fn token() -> Option<String> {
     Some(token).filter(|token| !token.is_empty())
 }
 
+pub fn is_switched_on(name: &str) -> bool {
+    variable(name).is_some_and(|on| ["1", "true", "yes", "on"].contains(&&*on.to_lowercase()))
+}
+
 pub fn is_offline() -> bool {
-    variable("HF_HUB_OFFLINE").is_some_and(|on| ["1", "true", "yes", "on"].contains(&&*on.to_lowercase()))
+    is_switched_on("HF_HUB_OFFLINE")
 }
 
 /// It may hold a password, so it goes into no message.
@@ -54,16 +59,22 @@ pub fn escaped(part: &str) -> String {
     part.bytes().map(escape).collect()
 }
 
-pub fn request(method: &str, url: &str, redirects: u32) -> Request {
+/// A client for the server of `url`, with the user's proxy and no token.
+pub fn client(url: &str) -> AgentBuilder {
     let host = ureq::get(url).request_url().map(|url| url.host().to_owned()).unwrap_or_default();
     let exempt = variable("NO_PROXY").or_else(|| variable("no_proxy")).unwrap_or_default();
     let is_direct =
         exempt.split(',').map(str::trim).any(|end| end == "*" || (!end.is_empty() && host.ends_with(end)));
-    let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(30);
-    let agent = AgentBuilder::new()
+    AgentBuilder::new()
         .user_agent(concat!("peft-rs/", env!("CARGO_PKG_VERSION")))
         .try_proxy_from_env(!is_direct)
         .timeout_connect(Duration::from_secs(10))
+}
+
+/// A request to the Hub.
+pub fn request(method: &str, url: &str, redirects: u32) -> Request {
+    let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(30);
+    let agent = client(url)
         .timeout_read(Duration::from_secs(patience))
         .redirects(redirects)
         // The token must not follow a redirect to the storage host.

@@ -1,7 +1,7 @@
 //! Reading and writing files: text, tensors and the Hub's cache.
 
 pub mod dataset;
-mod http;
+pub mod http;
 pub mod hub;
 mod repository;
 mod splits;

@@ -15,7 +15,7 @@ use crate::data::tokenizer;
 use crate::error::{Error, Result};
 use crate::files::{self, PARTIAL_FOLDER, hub};
 
-const METRICS_FILE: &str = "metrics.jsonl";
+pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const SUMMARY_FILE: &str = "summary.json";
 /// Every release writes these into a run's recipe, and no person writes them all. Never add to them: the
 /// folders of earlier releases must still be recognised.

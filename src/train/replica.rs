@@ -1,5 +1,8 @@
 //! Starts a job's replicas, and writes what the run leaves.
 
+#[path = "trackers/mod.rs"]
+mod trackers;
+
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -7,6 +10,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
+use self::trackers::{Ending, Trackers};
 use super::events::Listener;
 use super::folder::joined;
 use super::optimizer::Optimizer;
@@ -89,6 +93,8 @@ impl Replica<'_> {
         let progress = job.restore(self.model, &mut optimizer)?;
         let sums = GradientSums::new(team, &self.adapter)?;
         folder.iter().try_for_each(|folder| folder.begin(job, &progress))?;
+        // Any way out of here that does not end them marks the run as failed.
+        let trackers = folder.map_or_else(Trackers::default, |_| Trackers::start(&job.recipe, progress.step));
 
         let mut listeners: Vec<&mut dyn Listener> = Vec::new();
         listeners.extend(folder.as_mut().map(|folder| folder as &mut dyn Listener));
@@ -96,6 +102,7 @@ impl Replica<'_> {
         let mut trainer =
             Trainer { replica: self, team, sums, optimizer, progress, method: self.method(), listeners };
         if !trainer.run(stop, &Instant::now)? {
+            trackers.end(Ending::Stopped);
             return Ok(Outcome::Stopped);
         }
         let (mut progress, mut best_adapter) = (trainer.progress, None);
@@ -110,6 +117,7 @@ impl Replica<'_> {
         let summary = self.summarize(team, &progress)?;
         let adapter = best_adapter.as_deref().unwrap_or(&self.adapter);
         folder.iter().try_for_each(|folder| folder.finish(job, adapter, &summary))?;
+        trackers.end(Ending::Finished);
         Ok(Outcome::Finished(Box::new(progress), best_adapter))
     }
 

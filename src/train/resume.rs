@@ -22,7 +22,10 @@ const SOURCE_KEYS: &[&str] = &["data.chat_template", "data.train"];
 /// The other keys that a resumed run may change. A key that is in none of these lists may not.
 const FREE_KEYS: &[&str] = &[
     // Logging, saving and evaluation.
+    "train.logging_dir",
     "train.logging_steps",
+    "train.report_to",
+    "train.run_name",
     "train.save_steps",
     "train.save_strategy",
     "train.save_total_limit",

@@ -96,8 +96,8 @@ fn one_error_lists_all_settings_without_meaning() {
     let workspace = Workspace::new();
     let messages = [
         "[model]\nload_in_4bit = true\n[lora]\nbias = \"none\"\ntask_type = \"CAUSAL_LM\"\n[train]\ndo_train = true\n\
-         remove_unused_columns = false\nlogging_dir = \"logs\"\nreport_to = \"none\"\nlerning_rate = 1e-4",
-        "[lora]\nbias = \"all\"\n[train]\nreport_to = [\"wandb\"]\nwarmup_ratio = 1.0",
+         remove_unused_columns = false\ndisable_tqdm = true\neval_on_start = false\nlerning_rate = 1e-4",
+        "[lora]\nbias = \"all\"\n[train]\neval_on_start = true\nwarmup_ratio = 1.0",
         "[train]\nwarmup_ratio = 0.1\nwarmup_steps = 5",
         "[train]\nevaluation_strategy = \"often\"",
     ]

@@ -1,6 +1,6 @@
-//! A server on the loopback address that answers as the Hub does.
+//! A server on the loopback address that answers as the Hub does, or as a test says.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -17,6 +17,8 @@ pub struct Request {
     pub method: String,
     pub path: String,
     pub has_token: bool,
+    pub headers: Vec<String>,
+    pub body: Vec<u8>,
     /// Of a range.
     pub start: Option<usize>,
     /// How often this method and path were asked for before.
@@ -45,7 +47,7 @@ impl Hub {
                 let (head, body) = answer(&request);
                 if !head.is_empty() {
                     let head = format!("HTTP/1.1 {head}\r\nConnection: close\r\n\r\n");
-                    let body = if request.method == "GET" { &body[..] } else { &[] };
+                    let body = if request.method == "HEAD" { &[] } else { &body[..] };
                     stream.write_all(&[head.as_bytes(), body].concat()).ok();
                 }
             }
@@ -66,13 +68,19 @@ impl Hub {
 
 impl Request {
     fn read(stream: &TcpStream, earlier: &[Self]) -> Self {
+        let mut reader = BufReader::new(stream);
         let lines: Vec<_> =
-            BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+            (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        let length = lines.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
+        let mut body = vec![0; length.unwrap_or(0)];
+        reader.read_exact(&mut body).unwrap();
         let (method, path) = lines[0].trim_end_matches(" HTTP/1.1").split_once(' ').unwrap();
         Self {
             method: method.to_owned(),
             path: path.to_owned(),
             has_token: lines.contains(&format!("Authorization: Bearer {TOKEN}")),
+            headers: lines[1..].to_vec(),
+            body,
             start: lines
                 .iter()
                 .find_map(|line| line.strip_prefix("Range: bytes=")?.trim_end_matches('-').parse().ok()),
