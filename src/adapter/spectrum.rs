@@ -71,7 +71,8 @@ fn subtract(from: &mut [f64], times: f64, row: &[f64]) {
 fn cholesky(mut gram: Rows) -> Rows {
     let pivot = |gram: &Rows| (0..gram.len()).map(|at| (at, gram[at][at])).max_by(|a, b| a.1.total_cmp(&b.1));
     let (floor, mut root) = (pivot(&gram).map_or(0.0, |(_, largest)| NEGLIGIBLE * largest), Rows::new());
-    while let Some((at, value)) = pivot(&gram).filter(|(_, value)| *value > floor && root.len() < gram.len()) {
+    while let Some((at, value)) = pivot(&gram).filter(|(_, value)| *value > floor && root.len() < gram.len())
+    {
         let row: Vec<f64> = gram[at].iter().map(|entry| entry / value.sqrt()).collect();
         gram.iter_mut().zip(&row).for_each(|(rest, times)| subtract(rest, *times, &row));
         root.push(row);
@@ -154,7 +155,11 @@ mod tests {
             let (rank, values) = (want.len(), Tensor::new(want, &Device::Cpu)?.to_dtype(DType::F64)?);
             // B = U·S·M⁻¹ and A = M·Vᵀ, where M = I + N and N² = 0, so that neither side is orthogonal.
             let shear: Vec<f64> = (noise(1, rank * rank).into_iter().enumerate())
-                .map(|(at, value)| if at / rank < rank / 2 && at % rank >= rank / 2 { value.into() } else { 0.0 })
+                .map(
+                    |(at, value)| {
+                        if at / rank < rank / 2 && at % rank >= rank / 2 { value.into() } else { 0.0 }
+                    },
+                )
                 .collect();
             let shear = Tensor::from_vec(shear, (rank, rank), &Device::Cpu)?;
             let identity = Tensor::eye(rank, DType::F64, &Device::Cpu)?;
@@ -179,8 +184,12 @@ mod tests {
     #[test]
     fn the_layers_of_pefts_files_have_numpys_values() {
         let cases: [(&str, &str, &[f32]); 2] = [
-("llama-start","model.layers.1.mlp.down_proj",&[0.27132502, 0.21580228, 0.18886518, 0.17751206]),
-("variants/tables","model.embed_tokens",&[10.385771, 8.84883]),
+            (
+                "llama-start",
+                "model.layers.1.mlp.down_proj",
+                &[0.27132502, 0.21580228, 0.18886518, 0.17751206],
+            ),
+            ("variants/tables", "model.embed_tokens", &[10.385771, 8.84883]),
         ];
         for (folder, path, want) in cases {
             let layer = spectra(&fixture(folder)).unwrap().into_iter().find(|layer| layer.path == path);

@@ -82,7 +82,8 @@ pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
     if !post.speaks() {
         console::log_only_errors();
     }
-    let sweep = Sweep::prepare(&arguments.grid()?, super::existing(arguments.resume, arguments.overwrite), post)?;
+    let sweep =
+        Sweep::prepare(&arguments.grid()?, super::existing(arguments.resume, arguments.overwrite), post)?;
     // Each rank tells of its own trials.
     console::log_everything();
     let signals = Signals::catch()?;
@@ -96,7 +97,9 @@ pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
             tracing::info!("stopped; add --resume to the same command to carry on");
             return Ok(STOPPED.into());
         }
-        None if post.speaks() => tracing::info!("other tasks have the last trials; the last to end prints the results"),
+        None if post.speaks() => {
+            tracing::info!("other tasks have the last trials; the last to end prints the results")
+        }
         None => {}
     }
     Ok(ExitCode::SUCCESS)
@@ -109,7 +112,8 @@ fn announce(folder: &Path, standings: &Standings, as_json: bool) -> Result<()> {
     }
     let results = folder.join(CSV_FILE);
     let winner = trials.first().filter(|first| first.status == Status::Done).ok_or_else(|| {
-        Error::failure("no trial has finished").with_hint(format!("{} has each one's error", results.display()))
+        Error::failure("no trial has finished")
+            .with_hint(format!("{} has each one's error", results.display()))
     })?;
     let run_dir = folder.join(&winner.name);
     if as_json {
@@ -194,12 +198,18 @@ impl Listener for TrialDisplay {
             Event::Logged(report) if self.shown_at.is_none_or(|at| at.elapsed() >= LINE_INTERVAL) => {
                 self.shown_at = io::stderr().is_terminal().then(Instant::now);
                 let speed = report.tokens as f64 / report.seconds;
-                tracing::info!("{name}: step {}/{steps}  loss {:.4}  {speed:.0} tokens/s", report.step, report.loss);
+                tracing::info!(
+                    "{name}: step {}/{steps}  loss {:.4}  {speed:.0} tokens/s",
+                    report.step,
+                    report.loss
+                );
             }
             Event::Evaluated { step, evaluation } => {
                 tracing::info!("{name}: step {step}/{steps}  {}", evaluation.headline());
             }
-            Event::StoppedEarly => tracing::info!("{name}: stopping early: the evaluations no longer improve"),
+            Event::StoppedEarly => {
+                tracing::info!("{name}: stopping early: the evaluations no longer improve")
+            }
             _ => {}
         }
         Ok(())

@@ -33,7 +33,11 @@ impl Rows for Matrix<'_> {
     }
 
     fn as_mat(&self) -> Option<Mat<'_>> {
-        if let Values::F32(values) = self.values { Some(Mat::new(values, self.shape[0], self.shape[1])) } else { None }
+        if let Values::F32(values) = self.values {
+            Some(Mat::new(values, self.shape[0], self.shape[1]))
+        } else {
+            None
+        }
     }
 
     fn read(&self, isa: Isa, [first_row, first_col]: [usize; 2], mut out: MatMut) {

@@ -42,7 +42,8 @@ impl Axis {
             let margin = ((high.ln() - low.ln()) * 0.05).exp().min(10.0);
             return Self { low: low / margin, high: high * margin, is_log: true, is_whole: false };
         }
-        let (low, size) = (if scale == Scale::FromZero { low.min(0.0) } else { low }, low.abs().max(high.abs()));
+        let (low, size) =
+            (if scale == Scale::FromZero { low.min(0.0) } else { low }, low.abs().max(high.abs()));
         let margin = match scale {
             Scale::Count if low == high => 1.0,
             Scale::Count => 0.0,
@@ -52,7 +53,12 @@ impl Axis {
         };
         // No margin suggests negative values where there are none.
         let floor = if low >= 0.0 { 0.0 } else { f64::MIN };
-        Self { low: (low - margin).max(floor), high: high + margin, is_log: false, is_whole: scale == Scale::Count }
+        Self {
+            low: (low - margin).max(floor),
+            high: high + margin,
+            is_log: false,
+            is_whole: scale == Scale::Count,
+        }
     }
 
     fn ticks(&self) -> Vec<f64> {
@@ -79,7 +85,8 @@ impl Ranged for Axis {
     type ValueType = f64;
 
     fn map(&self, value: &f64, (first, last): (i32, i32)) -> i32 {
-        let [value, low, high] = [*value, self.low, self.high].map(|one| if self.is_log { one.ln() } else { one });
+        let [value, low, high] =
+            [*value, self.low, self.high].map(|one| if self.is_log { one.ln() } else { one });
         first + (f64::from(last - first) * ((value - low) / (high - low))).round() as i32
     }
 
@@ -99,13 +106,17 @@ mod tests {
 
     #[test]
     fn any_values_lie_on_their_axis_between_distinct_ticks() {
-        let values = [0.0, 1e-310, 1e-20, 2e-4, 0.69, 0.690_000_000_000_1, 0.6901, 1.0, 3.0, 80.0, 1e12, 9e299];
+        let values =
+            [0.0, 1e-310, 1e-20, 2e-4, 0.69, 0.690_000_000_000_1, 0.6901, 1.0, 3.0, 80.0, 1e12, 9e299];
         let values = values.into_iter().flat_map(|value| [value, -value]);
         for pair in values.clone().flat_map(|one| values.clone().map(move |other| [one, other])) {
             for scale in [Scale::Linear, Scale::FromZero, Scale::LogBeyond(2.0)] {
                 let axis = Axis::over(pair.into_iter(), scale);
                 let (ticks, place) = (axis.ticks(), |value: &f64| axis.map(value, (0, 1000)));
-                assert!(pair.iter().chain(&ticks).all(|value| (0..=1000).contains(&place(value))), "{pair:?}");
+                assert!(
+                    pair.iter().chain(&ticks).all(|value| (0..=1000).contains(&place(value))),
+                    "{pair:?}"
+                );
                 assert!((2..=MOST_TICKS + 1).contains(&ticks.len()), "{pair:?}: {ticks:?}");
                 let differ = |two: &[f64]| tick(two[0]) != tick(two[1]) && place(&two[0]) < place(&two[1]);
                 assert!(ticks.windows(2).all(differ), "{pair:?}: {ticks:?}");

@@ -108,7 +108,14 @@ impl Chart {
         let svg = svg.map_err(|cause| Error::failure(format!("cannot draw `{}`: {cause}", self.title)))?;
         let named = self.series.into_iter().filter(|series| !series.name.is_empty());
         let legend = named.map(|series| (series.name, css(series.color), series.mark)).collect();
-        Ok(Drawing { title: self.title, figure: self.figure, x_name: self.x_name, svg, legend, remarks: self.remarks })
+        Ok(Drawing {
+            title: self.title,
+            figure: self.figure,
+            x_name: self.x_name,
+            svg,
+            legend,
+            remarks: self.remarks,
+        })
     }
 
     /// The style sheet colours the grid and the labels, and keeps their size the same at any width.

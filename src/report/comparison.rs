@@ -49,13 +49,16 @@ fn is_better(standings: &Standings, one: f64, other: f64) -> bool {
 
 pub fn quality_by_size(standings: &Standings) -> Chart {
     let (mut series, mut done, mut remarks) = (Vec::new(), Vec::new(), Vec::new());
-    for (place, trial) in standings.trials.iter().enumerate().filter(|(_, one)| one.status != Status::Failed) {
+    for (place, trial) in standings.trials.iter().enumerate().filter(|(_, one)| one.status != Status::Failed)
+    {
         let Some(score) = score(standings, trial) else { continue };
         let (point, is_done) = ((trial.trained_parameters as f64, score), trial.status == Status::Done);
         series.push(Series::new("", color(place), if is_done { Mark::Dot } else { Mark::Ring }, &[point], 1));
         done.extend(is_done.then_some(point));
     }
-    remarks.extend((series.len() > done.len()).then(|| "A ring is a pruned trial, where it stopped.".to_owned()));
+    remarks.extend(
+        (series.len() > done.len()).then(|| "A ring is a pruned trial, where it stopped.".to_owned()),
+    );
     // The sort is stable, so of each size the best stays first.
     done.sort_by(|a, b| a.0.total_cmp(&b.0));
     done.dedup_by(|later, kept| !is_better(standings, later.1, kept.1));
@@ -99,7 +102,8 @@ fn heat_keys(standings: &Standings) -> Option<(&str, Option<&str>)> {
 /// Each cell shows the best of its trials. Shades follow the order of the scores, which an outlier cannot skew.
 pub fn heat(standings: &Standings) -> Option<Heat> {
     let (down, across) = heat_keys(standings)?;
-    let columns: Vec<_> = across.map_or(vec![None], |key| values_of(standings, key).into_iter().map(Some).collect());
+    let columns: Vec<_> =
+        across.map_or(vec![None], |key| values_of(standings, key).into_iter().map(Some).collect());
     let done = standings.trials.iter().filter(|trial| trial.status == Status::Done);
     let scores: Vec<_> = done.filter_map(|trial| score(standings, trial)).collect();
     let cell = |row: &Value, column: Option<&Value>| {
@@ -124,7 +128,10 @@ pub fn heat(standings: &Standings) -> Option<Heat> {
     Some(Heat {
         row_title: down.to_owned(),
         column_title: across.unwrap_or_default().to_owned(),
-        columns: columns.iter().map(|value| value.map_or(standings.metric.clone(), numbers::setting)).collect(),
+        columns: columns
+            .iter()
+            .map(|value| value.map_or(standings.metric.clone(), numbers::setting))
+            .collect(),
         rows: values_of(standings, down).into_iter().map(row).collect(),
     })
 }

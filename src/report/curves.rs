@@ -24,7 +24,8 @@ fn chart(title: &str, y: Scale, train: &[Point], eval: &[Point]) -> Chart {
         0 => format!("The value at step {step} is not finite."),
         more => format!("The value at step {step} and {more} more are not finite."),
     });
-    let figure = train.last().or(eval.last()).map_or(String::new(), |last| format!("last {}", rounded(last.1)));
+    let figure =
+        train.last().or(eval.last()).map_or(String::new(), |last| format!("last {}", rounded(last.1)));
     let remarks = remarks.into_iter().collect();
     Chart { title: title.to_owned(), figure, x_name: "step", x: Scale::Count, y, series, remarks }
 }

@@ -27,10 +27,14 @@ use crate::train::notes::PAGE_FILE;
 /// Writes the page of `folder` into it, and returns its path.
 pub fn write(folder: &Path) -> Result<PathBuf> {
     let whole = folder.canonicalize().map_err(|cause| Error::unreadable(folder, cause))?;
-    let (name, has) = (whole.file_name().unwrap_or_default().to_string_lossy(), |file| folder.join(file).exists());
+    let (name, has) =
+        (whole.file_name().unwrap_or_default().to_string_lossy(), |file| folder.join(file).exists());
     let path = folder.join(PAGE_FILE);
     if fs::read(&path).is_ok_and(|present| !page::is_ours(&present)) {
-        return Err(Error::input(format!("{} was not written by `peft`", path.display()), "move or delete it"));
+        return Err(Error::input(
+            format!("{} was not written by `peft`", path.display()),
+            "move or delete it",
+        ));
     }
     let html = if has(METRICS_FILE) || has(adapter::CONFIG_FILE) {
         page::render("run.html", &name, &run::Run::read(folder)?)?

@@ -51,7 +51,9 @@ pub fn duration(seconds: f64) -> String {
 pub fn setting(value: &Value) -> String {
     match (value, value.as_f64()) {
         (Value::String(text), _) => text.clone(),
-        (Value::Array(list), _) if !list.is_empty() => list.iter().map(setting).collect::<Vec<_>>().join(", "),
+        (Value::Array(list), _) if !list.is_empty() => {
+            list.iter().map(setting).collect::<Vec<_>>().join(", ")
+        }
         (_, Some(number)) if number != 0.0 && number.abs() < 1e-2 => format!("{number:e}"),
         (_, Some(number)) if value.is_f64() => number.to_string(),
         _ => value.to_string(),
@@ -68,7 +70,10 @@ mod tests {
             [0.012345678, -2.5, 123.456, -12345.6, 3e-5, 1e300, f64::NAN].map(rounded),
             ["0.01235", "-2.500", "123.5", "-12,346", "3.00e-5", "1.00e300", NOT_FINITE]
         );
-        assert_eq!([0.1 + 0.2, -0.0, 2e-4, 1500.0, 25e3, 1.5e6].map(tick), ["0.3", "0", "2e-4", "1500", "25k", "1.5M"]);
+        assert_eq!(
+            [0.1 + 0.2, -0.0, 2e-4, 1500.0, 25e3, 1.5e6].map(tick),
+            ["0.3", "0", "2e-4", "1500", "25k", "1.5M"]
+        );
         assert_eq!([0.26, 59.6, 125.0, 7380.0].map(duration), ["0.3 s", "60 s", "2 min 5 s", "2 h 3 min"]);
     }
 }

@@ -41,7 +41,8 @@ pub struct Use {
 impl Use {
     fn of(values: &[f64]) -> Self {
         let needed = ENERGY * values.iter().map(|value| value * value).sum::<f64>();
-        let sums_before = values.iter().scan(0.0, |sum, value| Some(std::mem::replace(sum, *sum + value * value)));
+        let sums_before =
+            values.iter().scan(0.0, |sum, value| Some(std::mem::replace(sum, *sum + value * value)));
         Self { used: sums_before.take_while(|sum| *sum < needed).count(), rank: values.len() }
     }
 
@@ -94,7 +95,8 @@ fn heat(kinds: &Kinds) -> Option<Heat> {
         })
     };
     let in_blocks = kinds.iter().filter(|(_, layers)| layers.iter().any(|(block, _)| block.is_some()));
-    let rows = in_blocks.map(|(kind, layers)| (kind.clone(), blocks.iter().map(|at| cell(layers, *at)).collect()));
+    let rows =
+        in_blocks.map(|(kind, layers)| (kind.clone(), blocks.iter().map(|at| cell(layers, *at)).collect()));
     (!blocks.is_empty()).then(|| Heat {
         row_title: "module".to_owned(),
         column_title: "block".to_owned(),
@@ -106,9 +108,12 @@ fn heat(kinds: &Kinds) -> Option<Heat> {
 /// A line for each kind: the mean of `curve` over its layers. A shorter curve goes on at `beyond`.
 fn chart(kinds: &Kinds, title: &str, curve: impl Fn(&[f64]) -> Vec<f64>, beyond: f64) -> Chart {
     let series = kinds.iter().enumerate().map(|(index, (kind, layers))| {
-        let changed = layers.iter().filter_map(|(_, layer)| layer.values.as_ref()).filter(|values| values[0] > 0.0);
+        let changed =
+            layers.iter().filter_map(|(_, layer)| layer.values.as_ref()).filter(|values| values[0] > 0.0);
         let curves: Vec<_> = changed.map(|values| curve(values)).collect();
-        let mean = |at| curves.iter().map(|curve| curve.get(at).unwrap_or(&beyond)).sum::<f64>() / curves.len() as f64;
+        let mean = |at| {
+            curves.iter().map(|curve| curve.get(at).unwrap_or(&beyond)).sum::<f64>() / curves.len() as f64
+        };
         let rank = curves.iter().map(Vec::len).max().unwrap_or(0);
         let points: Vec<_> = (0..rank).map(|at| ((at + 1) as f64, mean(at))).collect();
         let color = COLORS.get(index).copied().unwrap_or(GREY);
@@ -141,7 +146,8 @@ impl Ranks {
             return Err(Error::input(cause, "give an adapter whose `peft_type` is \"LORA\""));
         }
         spectra.sort_by_cached_key(|layer| (place(&layer.path), layer.path.clone()));
-        let mut uses: Vec<_> = spectra.iter().filter_map(|layer| layer.values.as_deref().map(Use::of)).collect();
+        let mut uses: Vec<_> =
+            spectra.iter().filter_map(|layer| layer.values.as_deref().map(Use::of)).collect();
         uses.sort_by(|a, b| a.share().total_cmp(&b.share()));
         let layer = |Spectrum { path, values }: &Spectrum| Layer {
             path: path.clone(),
@@ -183,7 +189,8 @@ mod tests {
         let paths = ["enc.0.experts.0.up", "enc.0.experts.1.up", "dec.10.experts.0.up", "lm_head"];
         let spectra = paths.map(|path| Spectrum { path: path.to_owned(), values: Some(vec![1.0]) });
         let heat = heat(&kinds(&spectra)).unwrap();
-        let rows: Vec<_> = heat.rows.iter().map(|(kind, cells)| (&**kind, &*cells[0].text, &*cells[1].text)).collect();
+        let rows: Vec<_> =
+            heat.rows.iter().map(|(kind, cells)| (&**kind, &*cells[0].text, &*cells[1].text)).collect();
         assert_eq!(heat.columns, ["0", "10"]);
         assert_eq!(rows, [("dec.experts.up", "", "1"), ("enc.experts.up", "1", "")]);
     }

@@ -103,7 +103,8 @@ impl Run {
         let evaluation = scores.get("eval_loss").map(|loss| {
             let mut evaluations = history.of("eval_loss").iter().rev();
             let at = evaluations.find(|(_, own)| loss.as_f64().map_or(own.is_nan(), |loss| loss == *own));
-            let metrics = scores.iter().filter(|(name, value)| name.starts_with("eval_") && !value.is_array());
+            let metrics =
+                scores.iter().filter(|(name, value)| name.starts_with("eval_") && !value.is_array());
             let matrix = scores.get("eval_confusion_matrix");
             Evaluation {
                 step: at.map(|(step, _)| *step as u64),

@@ -47,7 +47,8 @@ impl Settings {
 
     fn of_recipe(path: &Path) -> Result<Self> {
         let text = files::read_text(path)?;
-        let recipe = json!(text.parse::<toml::Table>().map_err(|cause| files::damaged(path, cause.message()))?);
+        let recipe =
+            json!(text.parse::<toml::Table>().map_err(|cause| files::damaged(path, cause.message()))?);
         let defaults: BTreeMap<_, _> = Recipe::default().entries();
         let sections = recipe.as_object().into_iter().flatten().map(|(section, keys)| {
             let is_notable = |key: &str, value: &Value| {
@@ -81,7 +82,10 @@ impl Settings {
     }
 }
 
-fn listed(keys: Option<&Map<String, Value>>, is_kept: impl Fn(&str, &Value) -> bool) -> Vec<(String, String)> {
+fn listed(
+    keys: Option<&Map<String, Value>>,
+    is_kept: impl Fn(&str, &Value) -> bool,
+) -> Vec<(String, String)> {
     let kept = keys.into_iter().flatten().filter(|(key, value)| is_kept(key, value));
     kept.map(|(key, value)| (key.clone(), numbers::setting(value))).collect()
 }

@@ -123,11 +123,13 @@ fn tiles(standings: &Standings, best: Option<&Standing>) -> Vec<Tile> {
         let title = format!("Best {}", standings.metric);
         Some(Tile::new(&title, rounded(score(standings, best)?), Some(label(best))))
     });
-    let rank = (standings.smallest_good_rank)
-        .map(|rank| Tile::new("Smallest good rank", rank.to_string(), Some("within 1% of the best".to_owned())));
+    let rank = (standings.smallest_good_rank).map(|rank| {
+        Tile::new("Smallest good rank", rank.to_string(), Some("within 1% of the best".to_owned()))
+    });
     let counts = [(Status::Done, "done"), (Status::Pruned, "pruned"), (Status::Failed, "failed")]
         .map(|(status, name)| (trials.iter().filter(|trial| trial.status == status).count(), name));
-    let counts: Vec<_> = counts.iter().filter(|one| one.0 > 0).map(|(count, name)| format!("{count} {name}")).collect();
+    let counts: Vec<_> =
+        counts.iter().filter(|one| one.0 > 0).map(|(count, name)| format!("{count} {name}")).collect();
     let steps = trials.iter().map(|trial| trial.steps as u64).fold(0, u64::saturating_add);
     let seconds = trials.iter().fold(0.0, |sum, trial| sum + trial.seconds);
     let totals = [

@@ -80,13 +80,16 @@ impl Charter {
         let stored: Value =
             serde_json::from_str(&files::read_text(&path)?).map_err(|cause| unusable(cause.to_string()))?;
         if let Some(version) = stored["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION) {
-            let cause =
-                format!("{} has the format {version}; this version reads up to {FORMAT_VERSION}", path.display());
+            let cause = format!(
+                "{} has the format {version}; this version reads up to {FORMAT_VERSION}",
+                path.display()
+            );
             return Err(Error::input(cause, "use a newer `peft`"));
         }
         let charter: Self = serde_json::from_value(stored).map_err(|cause| unusable(cause.to_string()))?;
         // Overwriting removes the folders of these names.
-        let is_inside = |name: &str| matches!(Vec::from_iter(Path::new(name).components())[..], [Component::Normal(_)]);
+        let is_inside =
+            |name: &str| matches!(Vec::from_iter(Path::new(name).components())[..], [Component::Normal(_)]);
         if let Some(name) = charter.names().find(|name| !is_inside(name)) {
             return Err(unusable(format!("`{name}` is no trial's name")));
         }
@@ -127,8 +130,12 @@ impl Charter {
                 let new = now.settings.get(key).filter(|new| *new != old);
                 found.extend(new.map(|new| format!("`{key}`, from {} to {}", shown(old), shown(new))));
             }
-            found.extend((before.data_fingerprint != now.data_fingerprint).then(|| "the training rows".into()));
-            found.extend((before.eval_fingerprint != now.eval_fingerprint).then(|| "the evaluation rows".into()));
+            found.extend(
+                (before.data_fingerprint != now.data_fingerprint).then(|| "the training rows".into()),
+            );
+            found.extend(
+                (before.eval_fingerprint != now.eval_fingerprint).then(|| "the evaluation rows".into()),
+            );
         }
         found.into_iter().collect()
     }

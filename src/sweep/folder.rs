@@ -51,7 +51,9 @@ pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Op
     let present: Vec<_> = outputs.filter(|name| path.join(name).symlink_metadata().is_ok()).collect();
     let begun = Charter::read(path)?;
     let is_own = |name: &str| {
-        begun.as_ref().is_some_and(|begun| results::FILES.contains(&name) || begun.names().any(|own| own == name))
+        begun
+            .as_ref()
+            .is_some_and(|begun| results::FILES.contains(&name) || begun.names().any(|own| own == name))
     };
     let holds = |name: &str| begun.is_none() && path.join(name).exists();
     match present.into_iter().find(|name| !is_own(name)) {
@@ -73,7 +75,8 @@ pub fn check_spared(folder: &Path, recipe: &Recipe) -> Result<()> {
     let Some(begun) = Charter::read(folder)? else { return Ok(()) };
     let doomed: Vec<_> = begun.names().filter_map(|name| folder.join(name).canonicalize().ok()).collect();
     let model = Some(Path::new(&recipe.model.name_or_path));
-    for (key, input) in [("lora.init_from", recipe.lora.init_from.as_deref()), ("model.name_or_path", model)] {
+    for (key, input) in [("lora.init_from", recipe.lora.init_from.as_deref()), ("model.name_or_path", model)]
+    {
         let input = input.and_then(|input| input.canonicalize().ok());
         if input.is_some_and(|input| doomed.iter().any(|trial| input.starts_with(trial))) {
             let cause = format!("lies in the sweep in {}, which would be replaced", folder.display());
@@ -85,7 +88,12 @@ pub fn check_spared(folder: &Path, recipe: &Recipe) -> Result<()> {
 
 impl Folder {
     /// Begins the sweep, or joins it.
-    pub fn enter(recipe: &Recipe, charter: &Charter, existing: Existing, is_sole_worker: bool) -> Result<Self> {
+    pub fn enter(
+        recipe: &Recipe,
+        charter: &Charter,
+        existing: Existing,
+        is_sole_worker: bool,
+    ) -> Result<Self> {
         let path = &recipe.train.output_dir;
         let mut folder = Self { path: path.clone(), is_sole_worker, presence: None };
         files::create_folder(&path.join(LOCKS))?;
@@ -108,7 +116,10 @@ impl Folder {
             return Ok(());
         }
         Err(Error::input(
-            format!("cannot carry on the sweep in {path}, because these have changed:\n  {}", differences.join("\n  ")),
+            format!(
+                "cannot carry on the sweep in {path}, because these have changed:\n  {}",
+                differences.join("\n  ")
+            ),
             "undo the changes, or choose another `train.output_dir`",
         ))
     }
@@ -146,8 +157,9 @@ impl Folder {
                 tracing::warn!("cannot lock {folder}, so a second sweep there would go unnoticed: {cause}");
             }
             Err(TryLockError::Error(cause)) => {
-                return Err(Error::failure(format!("cannot lock {}: {cause}", path.display()))
-                    .with_hint("workers share trials by file locks; choose a folder on a file system that has them"));
+                return Err(Error::failure(format!("cannot lock {}: {cause}", path.display())).with_hint(
+                    "workers share trials by file locks; choose a folder on a file system that has them",
+                ));
             }
         }
         Ok(Some(Lock(file)))

@@ -121,7 +121,8 @@ mod tests {
         // Four ranks by three rates; the higher each is, the further ahead.
         let halving = Halving::new(12, true);
         let rate = |trial: usize| (trial % 3) as f64;
-        let mut all: Vec<_> = (0..12).map(|at| open(rate(at), &[10.0 * rate(at) + (at / 3) as f64])).collect();
+        let mut all: Vec<_> =
+            (0..12).map(|at| open(rate(at), &[10.0 * rate(at) + (at / 3) as f64])).collect();
         assert_eq!(halving.due(&all), Due { rung: Some(1), trials: vec![11, 10, 9, 8] });
         for (trial, merit) in [(11, 1.0), (10, 4.0), (9, 2.0)] {
             all[trial].merits.push(merit);
@@ -139,7 +140,8 @@ mod tests {
 
     #[test]
     fn a_survivor_that_fails_is_replaced_and_one_that_ended_early_keeps_its_place() {
-        let (halving, mut all) = (Halving::new(4, true), [4.0, 3.0, 2.0, 1.0].map(|merit| open(1.0, &[merit])));
+        let (halving, mut all) =
+            (Halving::new(4, true), [4.0, 3.0, 2.0, 1.0].map(|merit| open(1.0, &[merit])));
         all[0].state = State::Failed;
         assert_eq!(halving.due(&all).trials, [1, 2]);
         all[3] = Entrant { state: State::Done(9.0), ..open(1.0, &[]) };

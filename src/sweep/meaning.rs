@@ -8,7 +8,9 @@ use crate::config::Task;
 pub fn warn_of_changes(metric: &str, keys: &[String], trials: &[Trial]) {
     for key in keys {
         if let Some(reason) = change(metric, key, trials) {
-            tracing::warn!("varying `{key}` changes what {metric} means, so the ranking may mislead: {reason}");
+            tracing::warn!(
+                "varying `{key}` changes what {metric} means, so the ranking may mislead: {reason}"
+            );
         }
     }
 }
@@ -38,7 +40,8 @@ fn change(metric: &str, key: &str, trials: &[Trial]) -> Option<&'static str> {
 fn changes_rows(key: &str, trials: &[Trial]) -> bool {
     let mut by_rest = BTreeMap::new();
     trials.iter().any(|Trial { values, fingerprints: [_, rows], .. }| {
-        let rest: Vec<_> = values.iter().filter(|(other, _)| *other != key).map(|(_, v)| v.to_string()).collect();
+        let rest: Vec<_> =
+            values.iter().filter(|(other, _)| *other != key).map(|(_, v)| v.to_string()).collect();
         *by_rest.entry(rest).or_insert(rows) != rows
     })
 }

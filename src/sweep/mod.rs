@@ -50,7 +50,9 @@ impl Sweep {
         let existing = shared(existing, common.train.overwrite_output_dir, post)?;
         let names = trial::names(&variants);
         trial::complete(&mut variants, &names)?;
-        if let Some(begun) = folder::check(&common, &names, existing)?.filter(|_| existing == Existing::Resume) {
+        if let Some(begun) =
+            folder::check(&common, &names, existing)?.filter(|_| existing == Existing::Resume)
+        {
             begun.pin_dates(&mut variants);
         }
         if existing == Existing::Overwrite {

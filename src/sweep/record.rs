@@ -28,10 +28,12 @@ impl Record {
     /// What is written last is read first, so that a trial's end is never seen without its rungs.
     pub fn read(run: &Path) -> Result<Self> {
         let (end, error) = (Milestone::at_end(run)?, fs::read(run.join(ERROR_FILE)).ok());
-        let error = error.filter(|_| end.is_none()).map(|text| String::from_utf8_lossy(&text).trim().to_owned());
+        let error =
+            error.filter(|_| end.is_none()).map(|text| String::from_utf8_lossy(&text).trim().to_owned());
         let path = run.join(RUNGS_FILE);
         let rungs = path.exists().then(|| read_json(&path)).transpose();
-        let rungs = rungs.map_err(|error| error.with_hint("delete the trial's folder; --resume trains it again"))?;
+        let rungs =
+            rungs.map_err(|error| error.with_hint("delete the trial's folder; --resume trains it again"))?;
         Ok(Self { rungs: rungs.unwrap_or_default(), end, error })
     }
 

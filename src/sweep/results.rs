@@ -53,8 +53,9 @@ pub fn rank(trials: &[Trial], records: &[Record], keys: &[String], merit: &Merit
     let trials: Vec<_> = ranked.into_iter().map(|(_, standing)| standing).collect();
 
     let best = trials.first().map_or(f64::NAN, |first| merit.of(&first.metrics));
-    let is_good =
-        |trial: &&Standing| trial.status == Status::Done && best - merit.of(&trial.metrics) <= TOLERANCE * best.abs();
+    let is_good = |trial: &&Standing| {
+        trial.status == Status::Done && best - merit.of(&trial.metrics) <= TOLERANCE * best.abs()
+    };
     let ranks = trials.iter().filter(is_good).filter_map(|trial| trial.values.get("lora.r")?.as_u64());
     Standings {
         metric: merit.metric.clone(),
@@ -70,7 +71,8 @@ pub fn write(folder: &Path, standings: &Standings) -> Result<()> {
     write_csv(folder, standings)?;
     let link = folder.join(BEST_LINK);
     let winner = standings.trials.first().filter(|first| first.status == Status::Done);
-    if winner.is_some_and(|winner| fs::read_link(&link).is_ok_and(|target| target == Path::new(&winner.name))) {
+    if winner.is_some_and(|winner| fs::read_link(&link).is_ok_and(|target| target == Path::new(&winner.name)))
+    {
         return Ok(());
     }
     fs::remove_file(&link).ok();
@@ -101,7 +103,12 @@ fn write_csv(folder: &Path, Standings { keys, trials, .. }: &Standings) -> Resul
             keys.iter().map(|key| json!(trial.values.get(key))).collect(),
             vec![json!(trial.status), json!(trial.steps)],
             metrics.iter().map(|name| json!(trial.metrics.get(*name))).collect(),
-            vec![json!(trial.trained_parameters), json!(trial.adapter_bytes), json!(trial.seconds), json!(trial.error)],
+            vec![
+                json!(trial.trained_parameters),
+                json!(trial.adapter_bytes),
+                json!(trial.seconds),
+                json!(trial.error),
+            ],
         ]
     };
     let path = folder.join(CSV_FILE);

@@ -10,7 +10,10 @@ use crate::train::trial::Site;
 pub fn named(grid: &Grid, variants: &[Variant], seat: Seat) -> Result<Vec<Site>> {
     let (names, Some(first)) = (&grid.devices, variants.first()) else { return Ok(Vec::new()) };
     if let Some(at) = (0..names.len()).find(|at| names[..*at].contains(&names[*at])) {
-        return Err(Error::input(format!("`sweep.devices` has {} twice", names[at]), "list each device once"));
+        return Err(Error::input(
+            format!("`sweep.devices` has {} twice", names[at]),
+            "list each device once",
+        ));
     }
     for Variant { recipe, values } in variants.iter().filter(|_| !names.is_empty()) {
         let is_mapped = matches!(recipe.model.device_map, DeviceMap::Table(_));
@@ -41,7 +44,9 @@ pub fn found(trials: &[Trial], seat: Seat) -> Vec<Site> {
         (own.len() > 1 && *needed == [own[0].to_string()]).then(|| own.to_vec())
     };
     match trials.first().and_then(choice) {
-        Some(own) if trials.iter().all(|trial| choice(trial).as_ref() == Some(&own)) => one_on_each(&own, seat),
+        Some(own) if trials.iter().all(|trial| choice(trial).as_ref() == Some(&own)) => {
+            one_on_each(&own, seat)
+        }
         _ => vec![Site { device: None, seat }],
     }
 }
@@ -65,7 +70,8 @@ mod tests {
     fn a_machines_ranks_divide_its_gpus_or_take_them_in_turn() {
         let dealt = |gpus: usize, count: usize| {
             let names: Vec<_> = (0..gpus).map(DeviceName::Cuda).collect();
-            let own = |index| share(&names, Seat { index, count, ..Seat::ALONE }).iter().map(|gpu| gpu.index());
+            let own =
+                |index| share(&names, Seat { index, count, ..Seat::ALONE }).iter().map(|gpu| gpu.index());
             (0..count).map(|index| own(index).collect()).collect::<Vec<Vec<_>>>()
         };
         assert_eq!(dealt(4, 2), [[0, 1], [2, 3]]);

@@ -70,7 +70,11 @@ pub fn complete(variants: &mut [Variant], names: &[String]) -> Result<()> {
         recipe.check().map_err(|error| in_trial(error, name))?;
         if recipe.train.eval_strategy == Strategy::No {
             let cause = "is \"no\", but a sweep ranks its trials by their evaluation";
-            return Err(recipe.error("train.eval_strategy", cause, "remove it: a run then evaluates at its end"));
+            return Err(recipe.error(
+                "train.eval_strategy",
+                cause,
+                "remove it: a run then evaluates at its end",
+            ));
         }
         recipe.train.output_dir.push(name);
         recipe.train.overwrite_output_dir = false;

@@ -127,7 +127,9 @@ impl<'a> Worker<'a> {
         match job.milestone()? {
             Some(reached) => Ok(Leg::Paused(reached)),
             None if self.stop.load(Ordering::Relaxed) => Ok(Leg::Stopped),
-            None => Err(Error::failure(format!("the checkpoint of step {last} is lost, or has no evaluation"))),
+            None => {
+                Err(Error::failure(format!("the checkpoint of step {last} is lost, or has no evaluation")))
+            }
         }
     }
 }

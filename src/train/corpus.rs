@@ -45,6 +45,7 @@ impl Corpora {
 /// The settings that the tokenizer and the rows depend on.
 fn identity(Recipe { model, lora, data, train, .. }: &Recipe) -> String {
     let tokenizer = json!([model.name_or_path, model.revision, model.additional_tokens, lora.init_from]);
-    let (held_out_by, packing) = (data.eval_fraction.map(|_| train.seed), train.packing.then_some(train.shuffle));
+    let (held_out_by, packing) =
+        (data.eval_fraction.map(|_| train.seed), train.packing.then_some(train.shuffle));
     json!([tokenizer, data, train.task, held_out_by, packing]).to_string()
 }

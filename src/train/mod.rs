@@ -21,6 +21,7 @@ mod start;
 pub mod team;
 #[cfg(test)]
 mod tests;
+mod trackers;
 mod trainer;
 pub mod trial;
 mod untrained;
@@ -30,9 +31,9 @@ use std::sync::Arc;
 pub use self::answer::{Answer, Speaker};
 pub use self::best::Merit;
 use self::checkpoint::Checkpoint;
+pub use self::checkpoint::list as checkpoints;
 pub use self::corpus::Corpora;
 use self::corpus::Corpus;
-pub use self::checkpoint::list as checkpoints;
 pub use self::events::{Event, Listener, StepReport};
 use self::folder::Folder;
 pub use self::folder::{METRICS_FILE, SUMMARY_FILE};
@@ -159,7 +160,9 @@ impl Job {
         let steps = self.schedule().steps;
         if self.recipe.train.warmup_steps.of(steps) > steps {
             let setting = self.recipe.place_of("train.warmup_steps");
-            tracing::warn!("{setting} is more than the run's {steps} steps, so the full rate is never reached");
+            tracing::warn!(
+                "{setting} is more than the run's {steps} steps, so the full rate is never reached"
+            );
         }
     }
 

@@ -1,8 +1,5 @@
 //! Starts a job's replicas, and writes what the run leaves.
 
-#[path = "trackers/mod.rs"]
-mod trackers;
-
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -10,11 +7,11 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use self::trackers::{Ending, Trackers};
 use super::events::Listener;
 use super::folder::joined;
 use super::optimizer::Optimizer;
 use super::team::{GradientSums, Table, Team};
+use super::trackers::{Ending, Trackers};
 use super::trainer::{Progress, Trainer};
 use super::{Job, checkpoint, start};
 use crate::adapter::Adapter;

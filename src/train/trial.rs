@@ -40,8 +40,10 @@ impl Milestone {
         }
         let path = run.join(SUMMARY_FILE);
         let mut metrics: Metrics = read_json(&path)?;
-        let [steps, seconds] = ["steps", "train_seconds"].map(|name| metrics.get(name).and_then(Value::as_f64));
-        let (steps, seconds) = steps.zip(seconds).ok_or_else(|| damaged(&path, "it lacks the steps or the time"))?;
+        let [steps, seconds] =
+            ["steps", "train_seconds"].map(|name| metrics.get(name).and_then(Value::as_f64));
+        let (steps, seconds) =
+            steps.zip(seconds).ok_or_else(|| damaged(&path, "it lacks the steps or the time"))?;
         metrics.retain(|name, _| name.starts_with("eval_"));
         Ok(Some(Self { steps: steps as usize, seconds, metrics }))
     }
@@ -105,7 +107,11 @@ impl Job {
     pub fn milestone(&self) -> Result<Option<Milestone>> {
         let progress = Checkpoint::latest(&self.recipe.train.output_dir)?.map(|latest| latest.state.progress);
         Ok(progress.filter(|progress| Some(progress.step) == self.pause_at).and_then(|progress| {
-            Some(Milestone { steps: progress.step, seconds: progress.seconds, metrics: progress.evaluation?.0 })
+            Some(Milestone {
+                steps: progress.step,
+                seconds: progress.seconds,
+                metrics: progress.evaluation?.0,
+            })
         }))
     }
 }

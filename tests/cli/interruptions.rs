@@ -204,7 +204,8 @@ fn a_write_that_finds_no_space_stops_the_run_and_leaves_the_last_checkpoint_and_
         workspace.train(&format!("{settings} train.output_dir=unbroken"));
         workspace.train(&format!("{settings} train.max_steps=2 train.save_strategy=steps"));
         let mut before = names_in(&workspace, "run");
-        let stays = |name: &String| !["summary.json", "report.html", "sample_answers.json"].contains(&&**name);
+        let stays =
+            |name: &String| !["summary.json", "report.html", "sample_answers.json"].contains(&&**name);
         before.retain(stays);
 
         let message = out_of_space(&workspace, &settings);

@@ -27,7 +27,11 @@ fn sweep(workspace: &Workspace, more: &str) -> Command {
 
 /// Those of `run/results.csv`.
 fn rows(workspace: &Workspace) -> Vec<Row> {
-    csv::Reader::from_path(workspace.path("run/results.csv")).unwrap().deserialize().map(Result::unwrap).collect()
+    csv::Reader::from_path(workspace.path("run/results.csv"))
+        .unwrap()
+        .deserialize()
+        .map(Result::unwrap)
+        .collect()
 }
 
 fn column<'a>(rows: &'a [Row], name: &str) -> Vec<&'a str> {
@@ -72,7 +76,8 @@ fn assert_same_sweep(workspace: &Workspace, reference: &str) {
     let [got, want] = ["run", reference].map(|folder| {
         let mut trials = workspace.json(&format!("{folder}/results.json"))["trials"].take();
         for trial in trials.as_array_mut().unwrap() {
-            let adapter = fs::read(workspace.path(folder).join(trial["name"].as_str().unwrap()).join(ADAPTER));
+            let adapter =
+                fs::read(workspace.path(folder).join(trial["name"].as_str().unwrap()).join(ADAPTER));
             trial["seconds"].take();
             trial["adapter"] = adapter.ok().map(|bytes| xxhash_rust::xxh3::xxh3_64(&bytes)).into();
         }

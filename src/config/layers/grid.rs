@@ -79,7 +79,8 @@ impl Grid {
                 "devices" => grid.devices = setting.read("a list such as [\"cuda:0\", \"cuda:1\"]")?,
                 "grid" => grid.add_table("", &setting.read("a table of keys and their lists")?, origin)?,
                 other => {
-                    let hint = "[sweep] has ranks, alpha, prune and devices; a recipe's keys go under [sweep.grid]";
+                    let hint =
+                        "[sweep] has ranks, alpha, prune and devices; a recipe's keys go under [sweep.grid]";
                     let unknown = || Error::input(format!("unknown key `{key}`"), hint).at(origin);
                     grid.add_listed(other.strip_prefix("grid.").ok_or_else(unknown)?, value, origin)?;
                 }
@@ -164,7 +165,8 @@ impl Grid {
         let (keys, ratio, mut variants) = (self.keys(), self.alpha_ratio()?, Vec::<Variant>::new());
         for layers in combinations {
             let mut recipe = layers.resolve()?;
-            recipe.lora.lora_alpha = ratio.map_or(recipe.lora.lora_alpha, |ratio| ratio * recipe.lora.r as f64);
+            recipe.lora.lora_alpha =
+                ratio.map_or(recipe.lora.lora_alpha, |ratio| ratio * recipe.lora.r as f64);
             let mut entries = recipe.entries();
             let values = keys.iter().filter_map(|key| entries.remove_entry(key)).collect();
             if variants.iter().any(|earlier| earlier.values == values) {
@@ -195,9 +197,13 @@ impl Grid {
         };
         let (alpha, ratio) = (lora.lora_alpha, lora.lora_alpha / lora.r as f64);
         if keeps_ratio {
-            tracing::info!("alpha is {ratio} times the rank, as in the recipe; --alpha fixed keeps it at {alpha}");
+            tracing::info!(
+                "alpha is {ratio} times the rank, as in the recipe; --alpha fixed keeps it at {alpha}"
+            );
         } else {
-            tracing::info!("alpha stays {alpha} at every rank; --alpha ratio keeps it at {ratio} times the rank");
+            tracing::info!(
+                "alpha stays {alpha} at every rank; --alpha ratio keeps it at {ratio} times the rank"
+            );
         }
         Ok(keeps_ratio.then_some(ratio))
     }

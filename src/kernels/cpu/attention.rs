@@ -69,7 +69,11 @@ fn softmax(row: &mut [f32], visible: Range<usize>) {
     row[span.end..].fill(0.0);
     for first in [span.start, span.end - LANES] {
         for (score, at) in row[first..][..LANES].iter_mut().zip(first as u32..) {
-            *score = if (visible.start as u32..visible.end as u32).contains(&at) { *score } else { f32::NEG_INFINITY };
+            *score = if (visible.start as u32..visible.end as u32).contains(&at) {
+                *score
+            } else {
+                f32::NEG_INFINITY
+            };
         }
     }
     let row = &mut row[span];
@@ -160,7 +164,10 @@ impl<'a> Head<'a> {
                     let visible = self.visible(query);
                     let own = visible.start - block.context.start..visible.end - block.context.start;
                     if let Some(bias) = self.bias {
-                        row[own.clone()].iter_mut().zip(&bias.row(query)[visible]).for_each(|(score, bias)| *score += bias);
+                        row[own.clone()]
+                            .iter_mut()
+                            .zip(&bias.row(query)[visible])
+                            .for_each(|(score, bias)| *score += bias);
                     }
                     softmax(row, own);
                 }

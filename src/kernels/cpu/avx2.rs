@@ -46,7 +46,9 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn add_scaled(self, sums: Self::Floats, factor: Self::Floats, values: Self::Floats) -> Self::Floats {
         // SAFETY: `self` proves the features.
-        unsafe { [_mm256_fmadd_ps(factor[0], values[0], sums[0]), _mm256_fmadd_ps(factor[1], values[1], sums[1])] }
+        unsafe {
+            [_mm256_fmadd_ps(factor[0], values[0], sums[0]), _mm256_fmadd_ps(factor[1], values[1], sums[1])]
+        }
     }
 
     #[inline(always)]
@@ -54,7 +56,9 @@ impl Simd for Avx2 {
         let (mut peaks, values): (Self::Words, Self::Words) = (cast(peaks), cast(values));
         for half in 0..2 {
             // SAFETY: `self` proves the features.
-            peaks[half] = unsafe { _mm256_max_epu32(peaks[half], _mm256_and_si256(values[half], _mm256_set1_epi32(i32::MAX))) };
+            peaks[half] = unsafe {
+                _mm256_max_epu32(peaks[half], _mm256_and_si256(values[half], _mm256_set1_epi32(i32::MAX)))
+            };
         }
         cast(peaks)
     }
@@ -64,7 +68,8 @@ impl Simd for Avx2 {
         let (mut pairs, odd): (Self::Words, Self::Words) = (cast(even), cast(odd));
         for half in 0..2 {
             // SAFETY: `self` proves the features.
-            pairs[half] = unsafe { _mm256_blend_epi16::<0xaa>(pairs[half], _mm256_slli_epi32::<16>(odd[half])) };
+            pairs[half] =
+                unsafe { _mm256_blend_epi16::<0xaa>(pairs[half], _mm256_slli_epi32::<16>(odd[half])) };
         }
         cast(pairs)
     }

@@ -11,7 +11,9 @@ pub fn nibbles(simd: impl Simd, table: &[f32; 16], scale: f32, codes: &[u8], fir
     for value in &mut scaled {
         *value *= scale;
     }
-    for (group, codes) in out[..done].as_chunks_mut().0.iter_mut().zip(codes[first / 2..][..done / 2].as_chunks().0) {
+    for (group, codes) in
+        out[..done].as_chunks_mut().0.iter_mut().zip(codes[first / 2..][..done / 2].as_chunks().0)
+    {
         *group = simd.to_array(simd.look_up_nibbles(simd.floats(scaled), *codes));
     }
     for (value, index) in out[done..].iter_mut().zip(first + done..) {
@@ -32,7 +34,9 @@ mod tests {
         let indices: Vec<usize> = Key::new(0).permutation(64).iter().map(|index| index % 16).collect();
         let codes: Vec<u8> = indices.chunks(2).map(|pair| (pair[0] * 16 + pair[1]) as u8).collect();
         for isa in Isa::available() {
-            for (first, len) in (0..10).flat_map(|first| [0, 1, LANES - 1, LANES, LANES + 1, 54].map(|len| (first, len))) {
+            for (first, len) in
+                (0..10).flat_map(|first| [0, 1, LANES - 1, LANES, LANES + 1, 54].map(|len| (first, len)))
+            {
                 let mut got = vec![f32::NAN; len];
                 with_simd!(isa, |simd| nibbles(simd, &table, 0.5, &codes, first, &mut got));
                 let want: Vec<f32> = indices[first..][..len].iter().map(|&code| table[code] * 0.5).collect();

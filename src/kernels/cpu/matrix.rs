@@ -16,7 +16,11 @@ impl<T: Copy> Line<T> {
     pub fn mat(lines: &[Self]) -> Mat<'_, T> {
         const { assert!(size_of::<Self>() == size_of::<[T; LANES]>()) };
         // SAFETY: a line is its values and has no padding, and the borrow passes to the result.
-        Mat::new(unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), lines.len() * LANES) }, lines.len(), LANES)
+        Mat::new(
+            unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), lines.len() * LANES) },
+            lines.len(),
+            LANES,
+        )
     }
 
     #[inline(always)]

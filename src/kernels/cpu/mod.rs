@@ -35,11 +35,20 @@ macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $work:expr) => {{
         use $crate::kernels::cpu::{Isa, Simd};
         match $isa {
-            Isa::Baseline($simd) => $simd.vectorize(#[inline(always)] || $work),
+            Isa::Baseline($simd) => $simd.vectorize(
+                #[inline(always)]
+                || $work,
+            ),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2($simd) => $simd.vectorize(#[inline(always)] || $work),
+            Isa::Avx2($simd) => $simd.vectorize(
+                #[inline(always)]
+                || $work,
+            ),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) => $simd.vectorize(#[inline(always)] || $work),
+            Isa::Avx512($simd) => $simd.vectorize(
+                #[inline(always)]
+                || $work,
+            ),
         }
     }};
 }

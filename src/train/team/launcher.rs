@@ -47,8 +47,7 @@ impl std::fmt::Display for Launch {
 
 pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Launch>> {
     let count = |name: &str| variable(name)?.parse::<usize>().ok();
-    let launch =
-        SIGNS.iter().find_map(|signs| Some(Launch { signs, processes: count(signs.processes)? }));
+    let launch = SIGNS.iter().find_map(|signs| Some(Launch { signs, processes: count(signs.processes)? }));
     match (launch.filter(|launch| launch.processes > 1), count("WORLD_SIZE")) {
         (None, Some(processes @ 2..)) if variable("LOCAL_RANK").is_some() => Err(Error::input(
             format!("a launcher for PyTorch started {processes} processes, which cannot train together"),

@@ -69,7 +69,8 @@ fn a_rungs_evaluation_counts_for_neither_the_patience_nor_the_best_adapter() {
 fn the_base_and_the_data_are_read_once() {
     let workspace = Workspace::new();
     let held = hold(&workspace, BY_RANK[1]);
-    let running = Running::start(&mut sweep(&workspace, &format!("{EVAL} --ranks 2,4,8 --prune"))).until("waiting");
+    let running =
+        Running::start(&mut sweep(&workspace, &format!("{EVAL} --ranks 2,4,8 --prune"))).until("waiting");
     // One trial has not begun, and none has finished.
     for file in ["rows.jsonl", "llama/model.safetensors"] {
         fs::remove_file(workspace.path(file)).unwrap();

@@ -6,7 +6,10 @@ use super::*;
 use crate::workspace::log_of;
 
 fn messages(workspace: &Workspace, lines: &[&str]) -> String {
-    lines.iter().map(|line| format!("$ {line}\n{}\n", workspace.refuses(&format!("{SWEEP} {line}")))).collect()
+    lines
+        .iter()
+        .map(|line| format!("$ {line}\n{}\n", workspace.refuses(&format!("{SWEEP} {line}"))))
+        .collect()
 }
 
 #[test]

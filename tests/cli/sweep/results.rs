@@ -21,15 +21,25 @@ fn trials_are_ranked_in_the_table_the_files_and_the_json() {
         let adapter = workspace.read(&format!("{run}/{ADAPTER}"));
         let tensors = safetensors::SafeTensors::deserialize(&adapter).unwrap().tensors();
         let weights: usize = tensors.iter().map(|(_, tensor)| tensor.shape().iter().product::<usize>()).sum();
-        assert_eq!([&row["trained_parameters"], &row["adapter_bytes"]], [&weights.to_string(), &adapter.len().to_string()]);
+        assert_eq!(
+            [&row["trained_parameters"], &row["adapter_bytes"]],
+            [&weights.to_string(), &adapter.len().to_string()]
+        );
         let cells: Vec<_> = line.split_whitespace().collect();
         assert_eq!(cells[1..5], [rank, "done", "4", &format!("{loss:.4}")]);
     }
-    assert_eq!(workspace.path("run/best").canonicalize().unwrap(), workspace.path(&rows[0]["run_dir"]).canonicalize().unwrap());
+    assert_eq!(
+        workspace.path("run/best").canonicalize().unwrap(),
+        workspace.path(&rows[0]["run_dir"]).canonicalize().unwrap()
+    );
     workspace.run("merge --from run/best --output merged");
 
-    let winner: Value = serde_json::from_str(&succeeds(&mut sweep(&workspace, &format!("{line} --resume --json")))).unwrap();
-    assert_eq!((&winner["run_dir"], &winner["metrics"]["eval_loss"]), (&json!(rows[0]["run_dir"]), &json!(losses[0])));
+    let winner: Value =
+        serde_json::from_str(&succeeds(&mut sweep(&workspace, &format!("{line} --resume --json")))).unwrap();
+    assert_eq!(
+        (&winner["run_dir"], &winner["metrics"]["eval_loss"]),
+        (&json!(rows[0]["run_dir"]), &json!(losses[0]))
+    );
     assert_eq!(winner["values"]["lora.r"].to_string(), rows[0]["lora.r"]);
 
     // With the losses put in by hand, on either side of 1%.
@@ -53,7 +63,8 @@ fn the_recipes_metric_ranks_and_a_key_that_changes_its_meaning_is_named_once() {
     let log = log_of(&mut sweep(&workspace, &format!("{pairs} {grid}")));
     assert!(log.contains("varying `train.beta` changes what eval_rewards/margins means"), "{log}");
     assert_eq!(log.matches("may mislead").count(), 1, "{log}");
-    let margins = rows(&workspace).iter().map(|row| row["eval_rewards/margins"].parse().unwrap()).collect::<Vec<f64>>();
+    let margins =
+        rows(&workspace).iter().map(|row| row["eval_rewards/margins"].parse().unwrap()).collect::<Vec<f64>>();
     assert!(margins.is_sorted_by(|a, b| a > b), "{margins:?}");
 
     let grid = "--grid=train.seed=1,2 --grid=train.weight_decay=0,0.1 train.warmup_steps=9 --overwrite";
@@ -70,7 +81,10 @@ fn a_diverging_trial_is_recorded_and_the_rest_go_on() {
         let log = log_of(&mut sweep(&workspace, &format!("{line} --overwrite")));
         let rows = rows(&workspace);
         assert_eq!(column(&rows, "status"), ["done", "failed"]);
-        assert!(rows[0]["error"].is_empty() && log.contains(&format!("has failed: {}", rows[1]["error"])), "{log}");
+        assert!(
+            rows[0]["error"].is_empty() && log.contains(&format!("has failed: {}", rows[1]["error"])),
+            "{log}"
+        );
         assert!(rows[1]["error"].contains("NaN") || rows[1]["error"].contains("not finite"), "{rows:?}");
         assert_equals_lone_run(&workspace, "run/best", EVAL);
 
@@ -123,7 +137,10 @@ fn flags_replace_the_lists_of_the_shipped_file_which_other_commands_pass_over() 
     let settings = "--config sweep.toml train.output_dir=run train.max_steps=3";
     log_of(&mut sweep(&workspace, &format!("{settings} --ranks 2")));
     let rows = rows(&workspace);
-    assert_eq!((column(&rows, "lora.r"), column(&rows, "status")), (vec!["2"; 3], vec!["done", "pruned", "pruned"]));
+    assert_eq!(
+        (column(&rows, "lora.r"), column(&rows, "status")),
+        (vec!["2"; 3], vec!["done", "pruned", "pruned"])
+    );
     let log = log_of(&mut workspace.command(&format!("preview --adapter lora.toml {settings}")));
     assert!(log.contains("[sweep] has no effect here"), "{log}");
 }

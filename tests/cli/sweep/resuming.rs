@@ -11,7 +11,8 @@ fn a_killed_sweep_resumes_with_no_step_made_again() {
         let line = format!("{EVAL} --ranks 2,4,8 train.max_steps=6 {prune}");
         log_of(&mut sweep(&workspace, &format!("{line} train.output_dir=unbroken --overwrite")));
         let held = hold(&workspace, BY_RANK[2]);
-        let mut running = Running::start(&mut sweep(&workspace, &format!("{line} --overwrite"))).until("waiting");
+        let mut running =
+            Running::start(&mut sweep(&workspace, &format!("{line} --overwrite"))).until("waiting");
         let refusal = workspace.refuses(&format!("{SWEEP} {line} --overwrite"));
         assert!(refusal.contains("another sweep is at work in run"), "{refusal}");
         running.child.kill().unwrap();
@@ -47,9 +48,14 @@ fn a_trial_that_is_stopped_or_killed_midway_goes_on_from_its_checkpoint() {
     running.child.kill().unwrap();
     running.ends_with(None);
     drop(held);
-    let saved = BY_RANK[..2].iter().map(|trial| (*trial, *workspace.checkpoints(&format!("run/{trial}")).last().unwrap()));
+    let saved = BY_RANK[..2]
+        .iter()
+        .map(|trial| (*trial, *workspace.checkpoints(&format!("run/{trial}")).last().unwrap()));
     let saved: BTreeMap<_, _> = saved.collect();
     let steps = steps_in(&log_of(&mut sweep(&workspace, &line)));
-    assert!(steps.len() >= 100 && steps.iter().all(|(trial, step)| *step > saved[trial.as_str()]), "{steps:?}");
+    assert!(
+        steps.len() >= 100 && steps.iter().all(|(trial, step)| *step > saved[trial.as_str()]),
+        "{steps:?}"
+    );
     assert_same_sweep(&workspace, "unbroken");
 }

@@ -3,7 +3,8 @@
 use super::*;
 use crate::workspace::log_of;
 
-const PRUNED: &str = "data.eval=rows.jsonl --ranks 2,4,8 --grid=train.learning_rate=1e-4,1e-3,5e-3 train.max_steps=9 --prune";
+const PRUNED: &str =
+    "data.eval=rows.jsonl --ranks 2,4,8 --grid=train.learning_rate=1e-4,1e-3,5e-3 train.max_steps=9 --prune";
 
 fn rank(workspace: &Workspace, line: &str, rank: &str) -> Command {
     let mut command = sweep(workspace, line);
@@ -25,7 +26,8 @@ fn each_device_loads_the_base_once_and_the_outcome_is_that_of_one() {
     let found = r#"model.device_map=auto model.max_memory={"cpu:0"="1GiB","cpu:1"="1GiB"}"#;
     for devices in ["--devices cpu:0,cpu:1", found] {
         let log = log_of(&mut sweep(&workspace, &format!("{PRUNED} {devices} --overwrite")));
-        let mut loads: Vec<_> = log.lines().filter_map(|line| line.strip_prefix("loading ")?.rsplit(' ').next()).collect();
+        let mut loads: Vec<_> =
+            log.lines().filter_map(|line| line.strip_prefix("loading ")?.rsplit(' ').next()).collect();
         loads.sort_unstable();
         assert_eq!(loads, ["cpu:0", "cpu:1"], "{log}");
         assert_no_step_is_repeated(&workspace, &[&log]);

@@ -124,20 +124,31 @@ impl IntegerRows {
         first: usize,
     ) -> Tile<S::Floats, PANELS> {
         let left = Mat::new(&self.pairs, self.shape[0], self.shape[1].div_ceil(2));
-        let sums =
-            tile::<S, Pair, PANELS>(simd, left.slice(rows.clone(), depth.start / 2..depth.end.div_ceil(2)), panels.integers(first));
+        let sums = tile::<S, Pair, PANELS>(
+            simd,
+            left.slice(rows.clone(), depth.start / 2..depth.end.div_ceil(2)),
+            panels.integers(first),
+        );
         let zero = simd.floats([0.0; LANES]);
         let mut scaled = [[zero; PANELS]; TILE_ROWS];
         for ((lines, sums), row) in scaled.iter_mut().zip(&sums).zip(rows) {
             let remainder = &self.remainders[row * self.outlier_channels.len() + stretch];
             for (panel, line) in lines.iter_mut().enumerate() {
                 // One unit at a time: the product of the two could vanish.
-                *line = simd.add_scaled(zero, simd.floats(panels.units[first + panel]), simd.to_floats(sums[panel]));
+                *line = simd.add_scaled(
+                    zero,
+                    simd.floats(panels.units[first + panel]),
+                    simd.to_floats(sums[panel]),
+                );
                 *line = simd.add_scaled(zero, simd.floats([remainder.unit; LANES]), *line);
             }
             for &(k, outlier) in &remainder.outliers {
                 for (line, exact) in lines.iter_mut().zip(panels.floats::<PANELS>(first)) {
-                    *line = simd.add_scaled(*line, simd.floats([outlier; LANES]), simd.floats(exact.row(k).as_chunks().0[0]));
+                    *line = simd.add_scaled(
+                        *line,
+                        simd.floats([outlier; LANES]),
+                        simd.floats(exact.row(k).as_chunks().0[0]),
+                    );
                 }
             }
         }

@@ -64,7 +64,8 @@ impl Rows for Mat<'_> {
 
     fn read(&self, _: Isa, [first_row, first_col]: [usize; 2], mut out: MatMut) {
         let cols = first_col..first_col + out.cols();
-        (0..out.rows()).for_each(|row| out.row(row).copy_from_slice(&self.row(first_row + row)[cols.clone()]));
+        (0..out.rows())
+            .for_each(|row| out.row(row).copy_from_slice(&self.row(first_row + row)[cols.clone()]));
     }
 }
 
@@ -172,14 +173,21 @@ impl Block<'_> {
             for term in terms {
                 for (index, depth) in stretches(term.depth(self.shape)).enumerate() {
                     let part = [depth.clone(), self.cols.clone()];
-                    let unpacked = self.unpacked(term).map(|right| right.slice(depth.clone(), self.cols.clone()));
+                    let unpacked =
+                        self.unpacked(term).map(|right| right.slice(depth.clone(), self.cols.clone()));
                     match term.left {
                         _ if unpacked.is_some() => {}
                         Left::Float(_) => panels.pack_floats(isa, term.right, part),
-                        Left::Integer(left) => panels.pack_integers(isa, term.right, part, left.outlier_channels(index)),
+                        Left::Integer(left) => {
+                            panels.pack_integers(isa, term.right, part, left.outlier_channels(index))
+                        }
                     }
                     let start = std::mem::replace(&mut start, Start::Kept);
-                    with_simd!(isa, |simd| self.sweep(simd, start, &Sweep { term, stretch: (index, depth), panels, unpacked }));
+                    with_simd!(isa, |simd| self.sweep(
+                        simd,
+                        start,
+                        &Sweep { term, stretch: (index, depth), panels, unpacked }
+                    ));
                 }
             }
         });
@@ -213,7 +221,8 @@ impl Block<'_> {
             self.begin(start, strip.clone());
             let (first_row, count) = (self.rows.start + top, width.div_ceil(TILE_COLS));
             for first in (0..count).step_by(S::TILE_PANELS) {
-                let (out, corner) = (self.out.slice(strip.clone(), first * TILE_COLS..width), [first_row, first]);
+                let (out, corner) =
+                    (self.out.slice(strip.clone(), first * TILE_COLS..width), [first_row, first]);
                 match S::TILE_PANELS.min(count - first) {
                     1 => sweep.add_tile::<S, 1>(simd, out, corner),
                     2 => sweep.add_tile::<S, 2>(simd, out, corner),
@@ -236,7 +245,12 @@ struct Sweep<'a> {
 impl Sweep<'_> {
     /// Adds to the first columns of `out`, which starts at a row of `left` and at a panel.
     #[inline(always)]
-    fn add_tile<S: Simd, const PANELS: usize>(&self, simd: S, mut out: MatMut, [first_row, first]: [usize; 2]) {
+    fn add_tile<S: Simd, const PANELS: usize>(
+        &self,
+        simd: S,
+        mut out: MatMut,
+        [first_row, first]: [usize; 2],
+    ) {
         let (rows, scale) = (first_row..first_row + out.rows(), simd.floats([self.term.scale; LANES]));
         let sums: Tile<S::Floats, PANELS> = match self.term.left {
             Left::Float(left) => {

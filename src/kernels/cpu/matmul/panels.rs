@@ -5,8 +5,8 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::integer::Rounding;
-use crate::kernels::cpu::lanes::ROUNDER;
 use super::{Line, MAX_DEPTH, MAX_PANELS, Right, Rows, TILE_COLS};
+use crate::kernels::cpu::lanes::ROUNDER;
 use crate::kernels::cpu::simd::{Pair, Square};
 use crate::kernels::cpu::{Isa, Mat, MatMut, Simd, with_simd};
 
@@ -67,7 +67,11 @@ impl Panels {
                     let columns = match source.as_mat() {
                         Some(all) if is_whole => all.slice(first..first + width, depth.clone()),
                         _ => {
-                            let mut staged = MatMut::new(Line::flatten(&mut self.staged), TILE_COLS, STAGED_PITCH * TILE_COLS);
+                            let mut staged = MatMut::new(
+                                Line::flatten(&mut self.staged),
+                                TILE_COLS,
+                                STAGED_PITCH * TILE_COLS,
+                            );
                             source.read(isa, [first, depth.start], staged.slice(0..width, 0..steps));
                             columns_of(&mut self.staged, steps)
                         }
@@ -85,7 +89,8 @@ impl Panels {
             let count = cols.len().div_ceil(TILE_COLS);
             self.pack_floats(isa, right, [depth, cols]);
             for panel in 0..count {
-                let (floats, pairs) = (&self.floats[panel * PITCH..][..self.depth], &mut self.pairs[panel * PITCH..]);
+                let (floats, pairs) =
+                    (&self.floats[panel * PITCH..][..self.depth], &mut self.pairs[panel * PITCH..]);
                 self.units[panel] = with_simd!(isa, |simd| round_panel(simd, floats, pairs));
             }
             return;
@@ -96,7 +101,8 @@ impl Panels {
                 for lane in 0..TILE_COLS.min(cols.end - first) {
                     let values = &mut Line::flatten(&mut self.staged)[..depth.len()];
                     source.read_row(isa, first + lane, depth.start, values);
-                    let rounded = Line::flatten(&mut self.staged_pairs[lane * STAGED_PITCH..]).as_flattened_mut();
+                    let rounded =
+                        Line::flatten(&mut self.staged_pairs[lane * STAGED_PITCH..]).as_flattened_mut();
                     let rounding = Rounding::of(values);
                     rounding.apply(values, rounded);
                     // The partner of an odd depth's last value.
@@ -106,7 +112,11 @@ impl Panels {
                         self.floats[panel * PITCH + k].0[lane] = values[k];
                     }
                 }
-                transpose(simd, columns_of(&mut self.staged_pairs, depth.len().div_ceil(2)), &mut self.pairs[panel * PITCH..]);
+                transpose(
+                    simd,
+                    columns_of(&mut self.staged_pairs, depth.len().div_ceil(2)),
+                    &mut self.pairs[panel * PITCH..],
+                );
             });
         }
     }
@@ -130,7 +140,11 @@ impl Panels {
 }
 
 #[inline(always)]
-fn panels_of<T: Copy, const PANELS: usize>(lines: &[Line<T>], first: usize, steps: usize) -> [Mat<'_, T>; PANELS] {
+fn panels_of<T: Copy, const PANELS: usize>(
+    lines: &[Line<T>],
+    first: usize,
+    steps: usize,
+) -> [Mat<'_, T>; PANELS] {
     let mut panels = [Line::mat(&lines[..0]); PANELS];
     for (panel, index) in panels.iter_mut().zip(first..) {
         *panel = Line::mat(&lines[index * PITCH..][..steps]);
@@ -140,7 +154,8 @@ fn panels_of<T: Copy, const PANELS: usize>(lines: &[Line<T>], first: usize, step
 
 /// Values from `steps` up to the next multiple of 16 are stale, and so are their lines, which nothing reads.
 fn columns_of<T: Copy>(staged: &mut [Line<T>], steps: usize) -> Mat<'_, T> {
-    Mat::new(Line::flatten(staged), TILE_COLS, STAGED_PITCH * TILE_COLS).slice(0..TILE_COLS, 0..steps.next_multiple_of(TILE_COLS))
+    Mat::new(Line::flatten(staged), TILE_COLS, STAGED_PITCH * TILE_COLS)
+        .slice(0..TILE_COLS, 0..steps.next_multiple_of(TILE_COLS))
 }
 
 /// Turns a panel's `columns`, which are rows here, into its lines.
@@ -177,10 +192,15 @@ fn round_panel(simd: impl Simd, floats: &[Line<f32>], pairs: &mut [Line<Pair>]) 
         energies = [energies[1], simd.add_scaled(energies[0], shrunk, shrunk)];
     }
     let energies = [simd.to_array(energies[0]), simd.to_array(energies[1])];
-    let roundings: [_; TILE_COLS] = std::array::from_fn(|col| Rounding::new(peaks[col], energies[0][col] + energies[1][col]));
-    let (factors, (twos, last)) = (simd.floats(roundings.map(|rounding| rounding.factor)), floats.as_chunks());
+    let roundings: [_; TILE_COLS] =
+        std::array::from_fn(|col| Rounding::new(peaks[col], energies[0][col] + energies[1][col]));
+    let (factors, (twos, last)) =
+        (simd.floats(roundings.map(|rounding| rounding.factor)), floats.as_chunks());
     for (pair, [even, odd]) in pairs.iter_mut().zip(twos) {
-        pair.0 = simd.pair_up(simd.add_scaled(rounder, factors, simd.floats(even.0)), simd.add_scaled(rounder, factors, simd.floats(odd.0)));
+        pair.0 = simd.pair_up(
+            simd.add_scaled(rounder, factors, simd.floats(even.0)),
+            simd.add_scaled(rounder, factors, simd.floats(odd.0)),
+        );
     }
     if let [even] = last {
         pairs[twos.len()].0 = simd.pair_up(simd.add_scaled(rounder, factors, simd.floats(even.0)), rounder);
