@@ -13,6 +13,7 @@ mod fuzz;
 mod kernels;
 mod model;
 mod ops;
+mod plan;
 mod quant;
 mod random;
 mod report;

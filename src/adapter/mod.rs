@@ -160,6 +160,11 @@ impl Adapter {
 
     /// A copy with each layer on the place of its module. New and loaded adapters are on the host.
     pub fn placed<'p>(&self, place_of: impl Fn(&str) -> &'p Place) -> Result<Self> {
+        self.placed_under("", place_of)
+    }
+
+    /// Likewise, of the modules whose paths start with `prefix`.
+    pub fn placed_under<'p>(&self, prefix: &str, place_of: impl Fn(&str) -> &'p Place) -> Result<Self> {
         let copy = |path: &str, one: &Parameter| {
             Parameter::new(place_of(path), one.value.to_vec()?, one.value.shape())
         };
@@ -174,8 +179,18 @@ impl Adapter {
         };
         Ok(Self {
             settings: self.settings.clone(),
-            layers: self.layers.iter().map(layer).collect::<Result<_>>()?,
-            saved: self.saved.iter().map(dense).collect::<Result<_>>()?,
+            layers: self
+                .layers
+                .iter()
+                .filter(|(path, _)| path.starts_with(prefix))
+                .map(layer)
+                .collect::<Result<_>>()?,
+            saved: self
+                .saved
+                .iter()
+                .filter(|(path, _)| path.starts_with(prefix))
+                .map(dense)
+                .collect::<Result<_>>()?,
             embedding: self.embedding.clone(),
             starts: self.starts.clone(),
         })

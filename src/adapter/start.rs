@@ -122,6 +122,11 @@ impl Adapter {
         Ok(adapter)
     }
 
+    /// The shapes of a new adapter. Its zeros are never written, and so take no memory.
+    pub fn blank(settings: Settings, modules: &[Module]) -> Result<Self> {
+        Self::build(settings, modules, &|_, _, [rows, cols]| Ok(vec![0.0; rows * cols]))
+    }
+
     /// Sets what depends on the base's weights, which it reads one at a time.
     fn fit(&mut self, modules: &[Module], key: Key, base: BaseTensors, format: Format) -> Result<()> {
         let (init, mut starts) = (self.settings.init, BTreeMap::new());

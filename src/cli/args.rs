@@ -34,6 +34,20 @@ pub enum Command {
         /// Replace the run that the output folder holds
         #[arg(long, conflicts_with = "resume")]
         overwrite: bool,
+        /// Show at the end where the time of the steps went
+        #[arg(long)]
+        profile: bool,
+    },
+    /// Show the memory of each device, the steps and the time, without loading weights
+    Plan {
+        #[command(flatten)]
+        recipe: RecipeArgs,
+        /// Plan memory for other hardware, such as 2x24GiB or 24GiB,12GiB
+        #[arg(long, value_name = "COUNTxMEMORY")]
+        gpus: Option<String>,
+        /// Print the plan as JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Show rows as the model will see them, trained tokens marked
     Preview {

@@ -12,6 +12,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
+use super::profile::Profiler;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::train::{Event, Listener, StepReport, peak_memory_bytes};
@@ -92,11 +93,12 @@ pub struct TrainingDisplay<'a> {
     steps: usize,
     /// The losses of the first and the latest step that this process made.
     pub losses: Option<[f64; 2]>,
+    pub profiler: Option<Profiler<'a>>,
 }
 
 impl<'a> TrainingDisplay<'a> {
     pub fn new(model: &'a Model) -> Self {
-        Self { model, bar: ProgressBar::hidden(), steps: 0, losses: None }
+        Self { model, bar: ProgressBar::hidden(), steps: 0, losses: None, profiler: None }
     }
 
     fn status(&self, report: &StepReport) -> String {
@@ -115,6 +117,7 @@ impl<'a> TrainingDisplay<'a> {
 
 impl Listener for TrainingDisplay<'_> {
     fn hear(&mut self, event: Event) -> Result<()> {
+        self.profiler.iter_mut().for_each(|profiler| profiler.hear(event));
         match event {
             Event::Started { done, steps } => {
                 self.steps = steps;

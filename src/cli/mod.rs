@@ -7,11 +7,14 @@ mod eval;
 mod generate;
 mod init;
 mod merge;
+mod plan;
 mod predict;
 mod preview;
+mod profile;
 mod report;
 mod signals;
 mod sweep;
+mod table;
 mod train;
 
 use std::process::ExitCode;
@@ -51,9 +54,10 @@ fn report(mut error: Error) -> u8 {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Init { dir } => init::run(&dir)?,
-        Command::Train { recipe, resume, overwrite } => {
-            return train::run(&recipe, existing(resume, overwrite));
+        Command::Train { recipe, resume, overwrite, profile } => {
+            return train::run(&recipe, existing(resume, overwrite), profile);
         }
+        Command::Plan { recipe, gpus, json } => plan::run(recipe.recipe()?, gpus.as_deref(), json)?,
         Command::Sweep(arguments) => return sweep::run(&arguments),
         Command::Report { dir } => report::run(&dir)?,
         Command::Doctor { json } => return doctor::run(json),

@@ -7,7 +7,9 @@ use indicatif::HumanCount;
 
 use super::args::RecipeArgs;
 use super::console::{self, TrainingDisplay, print};
+use super::profile::Profiler;
 use super::signals::Signals;
+use super::table::aligned;
 use super::{report, status_of};
 use crate::adapter::Adapter;
 use crate::config::Bytes;
@@ -21,11 +23,11 @@ use crate::train::{self, Existing, Job, Outcome, Replica, Speaker};
 
 const STOPPED: u8 = 130;
 
-pub fn run(arguments: &RecipeArgs, existing: Existing) -> Result<ExitCode> {
+pub fn run(arguments: &RecipeArgs, existing: Existing, profiles: bool) -> Result<ExitCode> {
     let prepare = |ranks: Option<&dyn Ranks>| Job::prepare(arguments.recipe()?, existing, ranks);
     let Some(ranks) = team::join()? else {
         let (job, start) = prepare(None)?;
-        return carry_out(&job, start, None).map(ExitCode::from);
+        return carry_out(&job, start, None, profiles).map(ExitCode::from);
     };
     let team: &dyn Team = &*ranks;
     if !team.leads() {
@@ -37,9 +39,8 @@ pub fn run(arguments: &RecipeArgs, existing: Existing) -> Result<ExitCode> {
     let failure = statuses.iter().enumerate().find_map(|(rank, status)| Some((rank, (*status)?)));
     let at_rank = |error: Error| if team.leads() { error } else { error.at(format!("rank {}", team.rank())) };
     let status = match (prepared, failure) {
-        (Ok((job, start)), None) => {
-            carry_out(&job, start, Some(team)).unwrap_or_else(|error| ranks.abort(report(at_rank(error))))
-        }
+        (Ok((job, start)), None) => carry_out(&job, start, Some(team), profiles)
+            .unwrap_or_else(|error| ranks.abort(report(at_rank(error)))),
         (Err(error), Some((rank, _))) if rank == team.rank() => report(at_rank(error)),
         (_, failure) => failure.map_or(1, |(_, status)| status),
     };
@@ -48,7 +49,7 @@ pub fn run(arguments: &RecipeArgs, existing: Existing) -> Result<ExitCode> {
 }
 
 /// Returns the exit status.
-fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> {
+fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>, profiles: bool) -> Result<u8> {
     // The leader knows: another machine may not have the folder.
     if ranks.map_or(Ok(job.is_finished), |team| team.gather(&job.is_finished).map(|all| all[0]))? {
         tracing::info!("the run in {} is finished already", job.recipe.train.output_dir.display());
@@ -58,14 +59,17 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> 
     let models = job.load_models()?;
     let mut replicas = job.replicas(&models, start)?;
     let (mut display, signals) = (TrainingDisplay::new(&models[0]), Signals::catch()?);
+    let leads = ranks.is_none_or(|team| team.leads());
+    display.profiler = (profiles && leads).then(|| Profiler::new(&models[0].placement.places));
     let outcome = train::train(&replicas, ranks, &mut display, &signals.stop)?;
-    let losses = display.losses;
+    let (losses, profiler) = (display.losses, display.profiler.take());
     drop((display, signals));
+    profiler.iter().for_each(|profiler| tracing::info!("{}", profiler.tables()));
     let Outcome::Finished(progress, best) = outcome else {
         tracing::info!("stopped; add --resume to the same command to carry on");
         return Ok(STOPPED);
     };
-    if ranks.is_some_and(|team| !team.leads()) {
+    if !leads {
         return Ok(0);
     }
 
@@ -117,13 +121,7 @@ fn device_table(job: &Job) -> Vec<String> {
     });
     let rows: Vec<_> =
         [["device", "holds", "weights", "runs on"].map(String::from)].into_iter().chain(rows).collect();
-    let [first, second, third] =
-        [0, 1, 2].map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    rows.iter()
-        .map(|[name, holds, weights, runs]| {
-            format!("{name:first$}  {holds:second$}  {weights:third$}  {runs}")
-        })
-        .collect()
+    aligned(&rows, 0..0)
 }
 
 fn introduce(job: &Job, adapter: &Adapter) {

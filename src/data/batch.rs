@@ -8,7 +8,7 @@ use crate::model::{Architecture, Input};
 use crate::random::Key;
 
 /// Micro-batches are joined up to this many tokens: each pass has to expand all the weights.
-const JOIN_TOKENS: usize = 512;
+pub const JOIN_TOKENS: usize = 512;
 /// A shorter common start is not worth a segment of its own.
 const MIN_SHARED_TOKENS: usize = 8;
 

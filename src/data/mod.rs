@@ -37,7 +37,7 @@ mod wordpiece;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-pub use self::batch::{Batch, micro_batches};
+pub use self::batch::{Batch, JOIN_TOKENS, micro_batches};
 pub use self::check::Check;
 pub use self::examples::Examples;
 pub use self::load::{Loader, Sample};

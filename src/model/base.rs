@@ -1,6 +1,7 @@
 //! A base model before its weights are loaded: all that bad input can be found by.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once, OnceLock};
 
 use candle_core::DType;
@@ -22,6 +23,9 @@ use crate::quant::four_bit::{FP4, NF4};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
+/// The weights, or the list of their shards.
+const ENTRY_FILES: [&str; 4] =
+    [WEIGHTS_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 pub struct Base {
     pub files: ModelFiles,
@@ -217,25 +221,27 @@ impl Base {
         Ok(())
     }
 
-    fn shards(&self) -> Result<Vec<std::path::PathBuf>> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-        let files = &self.files;
-        let (name, path) = files.first_of(&[
-            WEIGHTS_FILE,
-            INDEX_FILE,
-            "pytorch_model.bin",
-            "pytorch_model.bin.index.json",
-        ])?;
-        if !name.ends_with(".index.json") {
-            return Ok(vec![path]);
-        }
-        let names: BTreeSet<String> = read_json::<Index>(&path)?.weight_map.into_values().collect();
-        if names.is_empty() {
-            return Err(damaged(&path, "it lists no tensors"));
-        }
-        names.iter().map(|name| files.required(name)).collect()
+    fn shards(&self) -> Result<Vec<PathBuf>> {
+        let (name, path) = self.files.first_of(&ENTRY_FILES)?;
+        shard_names(name, &path)?.iter().map(|name| self.files.required(name)).collect()
     }
+
+    /// Whether loading it would download nothing.
+    pub fn has_local_weights(&self) -> bool {
+        let names = ENTRY_FILES.iter().find_map(|name| shard_names(name, &self.files.local(name)?).ok());
+        names.is_some_and(|names| names.iter().all(|name| self.files.local(name).is_some()))
+    }
+}
+
+/// `name` is one of [`ENTRY_FILES`], and lies at `path`.
+fn shard_names(name: &str, path: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    if !name.ends_with(".index.json") {
+        return Ok([name.to_owned()].into());
+    }
+    let names: BTreeSet<String> = read_json::<Index>(path)?.weight_map.into_values().collect();
+    if names.is_empty() { Err(damaged(path, "it lists no tensors")) } else { Ok(names) }
 }

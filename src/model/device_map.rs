@@ -14,7 +14,7 @@ pub struct Layout(pub Vec<DeviceName>);
 pub const OUTER_PARTS: usize = 3;
 
 /// Neighbouring parts, as a table's keys name them: `embed, layers.0-15`.
-pub fn describe(parts: Range<usize>, blocks: usize) -> String {
+fn describe(parts: Range<usize>, blocks: usize) -> String {
     let (first, last) = (parts.start.max(1) - 1, parts.end.min(blocks + 1).saturating_sub(1));
     let layers = if last == first + 1 {
         format!("layers.{first}")
@@ -31,6 +31,12 @@ pub fn describe(parts: Range<usize>, blocks: usize) -> String {
     };
     let names = [(parts.start == 0, "embed"), (first < last, &layers), (has_norm || has_head, end)];
     names.into_iter().filter(|(has, _)| *has).map(|(_, name)| name).collect::<Vec<_>>().join(", ")
+}
+
+/// Any parts, in rising order.
+pub fn describe_all(parts: &[usize], blocks: usize) -> String {
+    let runs = parts.chunk_by(|a, b| a + 1 == *b).map(|run| describe(run[0]..run[0] + run.len(), blocks));
+    runs.collect::<Vec<_>>().join(", ")
 }
 
 /// The parts that a key names.

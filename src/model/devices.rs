@@ -10,7 +10,7 @@ use crate::kernels::cuda::{self, Gpu};
 use crate::ops::{Form, Place};
 
 /// Left free on a GPU for what the account does not see: cuBLAS's workspace, code, and gaps between buffers.
-const RESERVED_BYTES: usize = 512 << 20;
+pub const RESERVED_BYTES: usize = 512 << 20;
 
 /// The devices that `auto` chooses among, GPUs first: those of `model.max_memory`, else all GPUs, else the CPU.
 pub fn usable(recipe: &Recipe) -> Vec<DeviceName> {

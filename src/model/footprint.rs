@@ -1,35 +1,82 @@
 //! An estimate of the memory that each part of a model takes, and the layout that balances it.
 
-use std::ops::Range;
-
 use candle_core::DType;
+use serde::Serialize;
 
-use super::architecture::HEAD;
 use super::device_map::{Layout, OUTER_PARTS};
 use super::{Base, Keep};
 use crate::adapter::{Adapter, Kind};
 use crate::config::{DeviceName, Quant};
-use crate::ops::{self, Format};
+use crate::ops::{self, Format, Place};
 
 /// What a model will be used for.
 #[derive(Clone, Copy)]
 pub struct Workload<'a> {
     pub adapter: Option<&'a Adapter>,
-    /// Of the longest row: a micro-batch can be split down to that.
+    pub quant: Quant,
+    /// Of a micro-batch: its tokens, and those of them that reach the head.
     pub tokens: usize,
+    pub outputs: usize,
     /// What training keeps, and the bytes of optimizer state for each trained weight.
     pub training: Option<(Keep, usize)>,
+}
+
+/// In bytes.
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub struct Footprint {
+    pub weights: usize,
+    /// With their gradients.
+    pub adapters: usize,
+    pub optimizer: usize,
+    pub activations: usize,
+    pub logits: usize,
+}
+
+impl Footprint {
+    pub fn total(&self) -> usize {
+        self.weights + self.adapters + self.optimizer + self.activations + self.logits
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Candidate {
     pub name: DeviceName,
+    /// `usize::MAX` where there is none.
     pub limit: usize,
     /// The storage type of a GPU.
     pub on_gpu_as: Option<DType>,
 }
 
+impl Candidate {
+    pub fn of(name: DeviceName, place: &Place) -> Self {
+        Self { name, limit: place.limit().unwrap_or(usize::MAX), on_gpu_as: place.on_gpu_as() }
+    }
+}
+
 impl Base {
+    /// The type of its files' weights, as far as its config tells.
+    pub(super) fn stored_type(&self) -> DType {
+        let is_16_bit = |key: &&str| self.config[key].as_str().is_some_and(|name| name.ends_with("16"));
+        if ["dtype", "torch_dtype"].iter().any(is_16_bit) { DType::BF16 } else { DType::F32 }
+    }
+
+    fn widest_matrix(&self) -> usize {
+        self.architecture.linears(0).iter().map(|module| module.shape[0] * module.shape[1]).max().unwrap_or(0)
+    }
+
+    /// What the host needs to quantize a matrix: that as it is stored, and in f32.
+    pub fn loading_bytes(&self, quant: Quant) -> usize {
+        let copies = if self.stored_type() == DType::F32 { 4 } else { 2 + 4 };
+        if quant == Quant::None || self.is_prequantized { 0 } else { copies * self.widest_matrix() }
+    }
+
+    /// What a CPU holds to take `tokens` through a block, when it keeps nothing.
+    pub fn inference_bytes(&self, tokens: usize) -> usize {
+        let shape = &self.architecture;
+        let widths = shape.attention_widths().into_iter().chain(shape.mlp_widths());
+        4 * tokens * (4 * shape.hidden + widths.sum::<usize>() + shape.intermediate)
+    }
+
     /// What the frozen matrices of `parts`, numbered as in a [`Layout`], take under `quant`.
     pub fn weight_bytes(
         &self,
@@ -37,9 +84,7 @@ impl Base {
         quant: Quant,
         on_gpu_as: Option<DType>,
     ) -> usize {
-        let is_16_bit = |key: &&str| self.config[key].as_str().is_some_and(|name| name.ends_with("16"));
-        let stored = if ["dtype", "torch_dtype"].iter().any(is_16_bit) { DType::BF16 } else { DType::F32 };
-        let shape = &self.architecture;
+        let (shape, stored) = (&self.architecture, self.stored_type());
         let block: usize = (shape.linears(0).iter())
             .map(|module| self.format_under(quant).bytes(module.shape, stored, on_gpu_as))
             .sum();
@@ -60,44 +105,51 @@ impl Base {
     /// The most that `parts` take on a device, while `in_flight` micro-batches await their backward pass.
     pub fn footprint(
         &self,
-        parts: Range<usize>,
+        parts: &[usize],
         on_gpu_as: Option<DType>,
         work: Workload,
         in_flight: usize,
-    ) -> usize {
+    ) -> Footprint {
         let (shape, element) = (&self.architecture, on_gpu_as.map_or(4, |dtype| dtype.size_in_bytes()));
-        let blocks = parts.start.max(1) - 1..parts.end.min(shape.blocks + 1).saturating_sub(1);
+        let blocks: Vec<usize> = (0..shape.blocks).filter(|block| parts.contains(&(block + 1))).collect();
         let (queries, keys) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
         let tokens = work.tokens + shape.pages.as_ref().map_or(0, |pages| pages.cells());
         let of_channels = |channels: usize| tokens * channels * element;
         // What a block's backward pass needs, and what that pass adds.
-        let recorded = of_channels(4 * shape.hidden + 2 * queries + 2 * keys + 3 * shape.intermediate);
+        let gates = shape.mlp_widths().len();
+        let recorded =
+            of_channels(4 * shape.hidden + 2 * queries + 2 * keys + (gates + 1) * shape.intermediate);
         let transient = of_channels(3 * shape.hidden + queries + 2 * keys + 2 * shape.intermediate);
-        let has_head = shape.labels.is_none() && parts.contains(&(shape.blocks + 2));
-        let of_head =
-            usize::from(has_head) * ops::head_bytes(work.tokens, [shape.vocabulary, shape.hidden], on_gpu_as);
+        let has_head = parts.contains(&(shape.blocks + 2));
+        let logits = usize::from(has_head && shape.labels.is_none())
+            * ops::head_bytes(work.outputs, [shape.vocabulary, shape.hidden], on_gpu_as);
         // The head is done before a block's backward pass begins.
-        let transient = transient.saturating_sub(of_head);
-        let (kept, working, weight_bytes) = match work.training {
-            Some((Keep::Everything, state)) => (recorded, transient, 8 + state),
-            Some((Keep::Inputs, state)) => (of_channels(shape.hidden), recorded + transient, 8 + state),
-            Some((Keep::InputsOnHost, state)) => (0, recorded + transient, 8 + state),
+        let transient = transient.saturating_sub(logits);
+        let (kept, working, state) = match work.training {
+            Some((Keep::Everything, state)) => (recorded, transient, state),
+            Some((Keep::Inputs, state)) => (of_channels(shape.hidden), recorded + transient, state),
+            Some((Keep::InputsOnHost, state)) => (0, recorded + transient, state),
             // The keys and values of a text that is being generated.
-            None => (of_channels(2 * keys), recorded, 8),
+            None => (of_channels(2 * keys), recorded, 0),
         };
-        let trained =
-            |block| work.adapter.map_or(0, |adapter| adapter.weights_under(&shape.block_path(block)));
-        let tables = [(0, shape.path(shape.names.tokens)), (shape.blocks + 2, HEAD.to_owned())];
-        let of_tables = (tables.iter().filter(|(part, _)| parts.contains(part)))
-            .map(|(_, path)| work.adapter.map_or(0, |adapter| adapter.weights_under(path)));
-        let adapters = blocks.clone().map(trained).chain(of_tables).sum::<usize>()
-            * (weight_bytes + if element == 2 { 2 } else { 0 });
-        let widest = shape.linears(0).iter().map(|module| module.shape[0] * module.shape[1]).max();
+        let embedding = parts.contains(&0).then(|| shape.path(shape.names.tokens));
+        let head = shape.head_modules().into_iter().filter(|_| has_head).map(|module| module.path);
+        let paths = blocks.iter().map(|block| shape.block_path(*block)).chain(embedding).chain(head);
+        let trained: usize =
+            paths.map(|path| work.adapter.map_or(0, |adapter| adapter.weights_under(&path))).sum();
         let expanded =
-            if on_gpu_as.is_some() && self.quant != Quant::None { widest.unwrap_or(0) * element } else { 0 };
-        let of_blocks =
-            if blocks.is_empty() { 0 } else { blocks.len() * kept * in_flight + working + expanded };
-        self.weight_bytes(parts, self.quant, on_gpu_as) + adapters + of_blocks + of_head
+            if on_gpu_as.is_some() && work.quant != Quant::None { self.widest_matrix() * element } else { 0 };
+        Footprint {
+            weights: self.weight_bytes(parts.iter().copied(), work.quant, on_gpu_as),
+            adapters: trained * (8 + if element == 2 { 2 } else { 0 }),
+            optimizer: trained * state,
+            activations: if blocks.is_empty() {
+                0
+            } else {
+                blocks.len() * kept * in_flight + working + expanded
+            },
+            logits,
+        }
     }
 
     /// Fills the candidates in turn, each up to its `budget`.
@@ -111,7 +163,8 @@ impl Base {
         for (index, candidate) in candidates.iter().enumerate() {
             let (start, in_flight) = (layout.len(), candidates.len() - index);
             let fits = |end: &usize| {
-                self.footprint(start..*end, candidate.on_gpu_as, work, in_flight) <= budget(candidate)
+                let parts = Vec::from_iter(start..*end);
+                self.footprint(&parts, candidate.on_gpu_as, work, in_flight).total() <= budget(candidate)
             };
             // The embedding is of no use without a block, nor the final norm without the head.
             let ends = (start + 1..=count).filter(|end| *end != 1 && *end != count - 1);

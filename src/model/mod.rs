@@ -21,6 +21,7 @@ mod parse;
 mod pass;
 mod pipeline;
 mod placement;
+pub mod probe;
 mod rope;
 mod sampling;
 mod stored;
@@ -31,8 +32,9 @@ pub use self::architecture::{Architecture, HEAD};
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
 pub use self::bitsandbytes::CONFIG_KEY as QUANTIZATION_KEY;
 use self::block::Block;
+pub use self::device_map::{Layout, describe_all};
 use self::embedding::Embedding;
-pub use self::footprint::Workload;
+pub use self::footprint::{Candidate, Footprint, Workload};
 pub use self::generate::Generation;
 use self::growth::NewRows;
 use self::head::{Head, LanguageHead};
@@ -74,8 +76,8 @@ impl Model {
         adapter: Option<&Adapter>,
         tokens: usize,
     ) -> Result<(Self, Option<Adapter>)> {
-        let placement =
-            Placement::new(recipe, base, Workload { adapter, tokens, training: None }, Seat::ALONE)?;
+        let work = Workload { adapter, quant: base.quant, tokens, outputs: tokens, training: None };
+        let placement = Placement::new(recipe, base, work, Seat::ALONE)?;
         devices::warn_of_unused(recipe, &placement.places.iter().collect::<Vec<_>>());
         let model = Self::load_checked(base, &placement)?;
         let adapter = adapter.map(|adapter| model.adopt(adapter)).transpose()?;

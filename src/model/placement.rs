@@ -1,7 +1,5 @@
 //! One replica's devices, opened, and the parts of the model that each holds.
 
-use std::ops::Range;
-
 use super::device_map::{self, Layout, OUTER_PARTS};
 use super::footprint::{Candidate, Workload};
 use super::{Architecture, Base, devices};
@@ -47,6 +45,7 @@ impl Seat {
 pub struct Placement {
     /// In the order of first use.
     pub places: Vec<Place>,
+    names: Vec<DeviceName>,
     /// For each part of a [`Layout`], its index in `places`.
     parts: Vec<usize>,
 }
@@ -79,11 +78,11 @@ impl Placement {
         let places = names.iter().map(open).collect::<Result<_>>()?;
         let parts =
             layout.0.iter().filter_map(|device| names.iter().position(|name| name == device)).collect();
-        Ok(Self { places, parts })
+        Ok(Self { places, names, parts })
     }
 
     pub(super) fn all_on(place: Place, blocks: usize) -> Self {
-        Self { places: vec![place], parts: vec![0; blocks + OUTER_PARTS] }
+        Self { places: vec![place], names: vec![DeviceName::Cpu(0)], parts: vec![0; blocks + OUTER_PARTS] }
     }
 
     pub(super) fn embedding(&self) -> &Place {
@@ -118,12 +117,12 @@ impl Placement {
 
     /// What `place` holds, in the words of a device map.
     pub fn describe(&self, place: &Place) -> String {
-        let parts: Vec<usize> = self.parts_on(place).collect();
-        let runs =
-            parts.chunk_by(|a, b| a + 1 == *b).map(|run| -> Range<usize> { run[0]..run[0] + run.len() });
-        runs.map(|run| device_map::describe(run, self.parts.len() - OUTER_PARTS))
-            .collect::<Vec<_>>()
-            .join(", ")
+        device_map::describe_all(&Vec::from_iter(self.parts_on(place)), self.parts.len() - OUTER_PARTS)
+    }
+
+    /// Its devices, by the names that the device map has for them.
+    pub fn candidates(&self) -> Vec<Candidate> {
+        self.names.iter().zip(&self.places).map(|(name, place)| Candidate::of(*name, place)).collect()
     }
 
     /// See [`Place::trim`].
@@ -167,15 +166,14 @@ fn balance(
     }
     for name in names {
         let place = devices::open(recipe, [*name; 2], 1)?;
-        let (limit, on_gpu_as) = (place.limit().unwrap_or(usize::MAX), place.on_gpu_as());
-        candidates.push(Candidate { name: *name, limit, on_gpu_as });
+        candidates.push(Candidate::of(*name, &place));
         opened.extend(place.is_gpu().then_some(place));
         if let Some(layout) = base.balance(&candidates[..1], work) {
             return Ok(layout);
         }
     }
     base.balance(&candidates, work).ok_or_else(|| {
-        let needed = base.footprint(0..blocks + OUTER_PARTS, candidates[0].on_gpu_as, work, 1);
+        let needed = base.footprint(&Vec::from_iter(0..blocks + OUTER_PARTS), candidates[0].on_gpu_as, work, 1).total();
         let limits: Vec<_> = candidates.iter().map(|one| format!("{} on {}", Bytes(one.limit), one.name)).collect();
         let cause = format!("the model needs {} or more, which does not fit in {}", Bytes(needed), limits.join(", "));
         Error::out_of_memory(cause).with_hint(

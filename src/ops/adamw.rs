@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::host::Locked;
 use super::memory::Lease;
 use super::pages::Pages;
-use super::{Form, Operation, Parameter, Place, Value};
+use super::{Form, Operation, Parameter, Place, Value, Work};
 use crate::error::Result;
 use crate::kernels::AdamStep;
 use crate::kernels::cpu::{Isa, adamw as cpu};
@@ -165,6 +165,7 @@ impl<'a> AdamW<'a> {
 
     pub fn squared_gradient_norm(&self) -> Result<f64> {
         let (place, slots) = (&self.place, &self.slots);
+        let _timer = place.time(Work::Optimizer, 0);
         let squares = |slot: &Slot| {
             let gradient = slot.parameter.gradient.tensor();
             Ok(match place.form(Operation::Optimizer) {
@@ -184,6 +185,7 @@ impl<'a> AdamW<'a> {
     /// Applies the gradients, and clears them.
     pub fn update(&mut self, step: &AdamStep) -> Result<()> {
         let Self { place, slots, state, .. } = self;
+        let _timer = place.time(Work::Optimizer, 0);
         let launch = |gpu: &Gpu, slots: &[Slot<'a>], state: &Value| {
             let books = [SIGNED.levels, SIGNED.upper_bounds, UNSIGNED.levels, UNSIGNED.upper_bounds];
             gpu.adamw(

@@ -4,7 +4,7 @@ use candle_core::{D, DType, Tensor};
 
 use super::portable::{self, try_map};
 use super::value::{compute, shared_place, with_mats};
-use super::{Form, Operation, Place, Tape, Value, Var};
+use super::{Form, Operation, Place, Tape, Value, Var, Work};
 use crate::error::Result;
 use crate::kernels::Attention;
 use crate::kernels::cpu::{MatMut, attention as cpu};
@@ -16,11 +16,20 @@ fn form_for<'p>(place: &'p Place, spec: &Attention) -> &'p Form {
     }
 }
 
+/// Of one product over the scores that are not masked. The forward pass has two, the backward pass five.
+fn product_operations(spec: &Attention) -> usize {
+    let scores = spec.segments.iter().flat_map(|segment| {
+        let len = segment.context_len();
+        (len - segment.queries.len()..len).map(move |position| spec.visible(position, len).len())
+    });
+    2 * scores.sum::<usize>() * spec.heads * spec.head_dim
+}
+
 /// `inputs` are the queries, the keys and the values.
 pub fn attend<'a>(tape: &mut Tape<'a>, spec: Attention<'a>, inputs: [Var; 3]) -> Result<Var> {
     let values = inputs.each_ref().map(|input| input.value.clone());
     let (place, [tokens, channels]) = (shared_place("attention", values.each_ref())?, values[0].shape());
-    let mut kept = None;
+    let (mut kept, _timer) = (None, place.time(Work::Attention, 2 * product_operations(&spec)));
     let out = match form_for(place, &spec) {
         Form::Portable => portable::forward(values.each_ref(), |inputs| reference(&spec, inputs))?,
         Form::Cpu { isa, .. } => compute(values.each_ref(), |out, inputs| {
@@ -45,6 +54,7 @@ fn backward(
     d_out: &Value,
 ) -> Result<[Value; 3]> {
     let place = d_out.place();
+    let _timer = place.time(Work::Attention, 5 * product_operations(spec));
     let scratch = || try_map(inputs, |input| Value::scratch(place, input.shape()));
     match (form_for(place, spec), kept) {
         (Form::Cpu { isa, .. }, _) => {

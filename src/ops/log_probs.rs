@@ -5,7 +5,7 @@ use candle_core::{D, DType, Tensor};
 use super::product::{Left, sum};
 use super::value::with_mats;
 use super::weight::RowRange;
-use super::{Form, Operation, Value, Weight, scale_rows};
+use super::{Form, Operation, Value, Weight, Work, scale_rows};
 use crate::error::{Error, Result};
 use crate::kernels::cpu::matmul::{self, IntegerRows, Right, Rows, Start, Term};
 use crate::kernels::cpu::rowwise::{RunningSoftmax, absorb_logits};
@@ -60,6 +60,8 @@ pub fn target_log_probs(
 ) -> Result<LogProbs> {
     let place = hidden.place();
     place.expect_same("the head", head.place())?;
+    let products = 1 + usize::from(with_gradients);
+    let _timer = place.time(Work::Head, products * 2 * hidden.tensor().elem_count() * head.shape()[0]);
     let (isa, integers) = match place.form(Operation::Head) {
         Form::Portable => return reference(hidden, (head, cap), targets, with_gradients),
         Form::Gpu(gpu) => return on_gpu(gpu, hidden, (head, cap), targets, with_gradients),

@@ -27,6 +27,16 @@ impl Memory {
         self.held_bytes -= released.map(|idle| bytes_of(&idle.buffer)).sum::<usize>();
     }
 
+    /// Frees `bytes` or more that this batch has not used, so that a change of size does not raise the peak.
+    fn release_stale(&mut self, bytes: usize) {
+        let target = self.held_bytes.saturating_sub(bytes);
+        while self.held_bytes > target
+            && let Some(index) = self.idle.iter().position(|idle| !idle.used_since_trim)
+        {
+            self.held_bytes -= bytes_of(&self.idle.remove(index).buffer);
+        }
+    }
+
     /// Idle buffers make room, the longest idle first.
     fn hold(&mut self, place: &str, bytes: usize) -> Result<()> {
         while self.limit.is_some_and(|limit| self.held_bytes + bytes > limit) {
@@ -107,9 +117,11 @@ impl Place {
         let buffer = match best {
             Some((index, _)) => memory.idle.remove(index).buffer,
             None => {
+                let before = memory.held_bytes;
                 // Buffers left from a smaller batch will not be wanted before this one ends.
                 memory.release_idle(|idle| !idle.used_since_trim && idle.buffer.elem_count() < len);
                 let bytes = len * dtype.size_in_bytes();
+                memory.release_stale(bytes.saturating_sub(before - memory.held_bytes));
                 memory.hold(self.name(), bytes)?;
                 Tensor::zeros(len, dtype, self.device()).inspect_err(|_| memory.held_bytes -= bytes)?
             }

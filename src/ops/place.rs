@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Device};
 
+use super::Profile;
 use super::memory::Memory;
 use crate::error::{Error, Result};
 use crate::kernels::cpu::Isa;
@@ -67,6 +68,8 @@ struct Shared {
     distrusted: AtomicU32,
     threads: Arc<rayon::ThreadPool>,
     memory: Mutex<Memory>,
+    /// Only once it is asked for.
+    profile: Mutex<Option<Profile>>,
 }
 
 impl Place {
@@ -94,8 +97,8 @@ impl Place {
         dtype: DType,
         threads: Arc<rayon::ThreadPool>,
     ) -> Self {
-        let (distrusted, memory) = Default::default();
-        Self(Arc::new(Shared { name, card, form, dtype, distrusted, threads, memory }))
+        let (distrusted, memory, profile) = Default::default();
+        Self(Arc::new(Shared { name, card, form, dtype, distrusted, threads, memory, profile }))
     }
 
     /// The same device in another form or type, with an account of its own.
@@ -161,6 +164,10 @@ impl Place {
 
     pub(super) fn memory(&self) -> &Mutex<Memory> {
         &self.0.memory
+    }
+
+    pub(super) fn profile(&self) -> &Mutex<Option<Profile>> {
+        &self.0.profile
     }
 
     /// Runs `work` on this place's threads. Entering costs a wake-up, so enter once for many operations.

@@ -5,8 +5,9 @@ use std::cell::OnceCell;
 use candle_core::Tensor;
 
 use super::host::Locked;
+use super::profile::Timer;
 use super::weight::LockedWeight;
-use super::{Form, Operation, Place, Value, Weight};
+use super::{Form, Operation, Place, Value, Weight, Work};
 use crate::error::Result;
 use crate::kernels::cpu::matmul::{self, IntegerRows, Start};
 use crate::kernels::cpu::{Isa, Mat, MatMut};
@@ -105,6 +106,7 @@ pub fn sum(start: Option<&Value>, terms: &[Term]) -> Result<Value> {
 pub fn sum_with_bias(start: Option<&Value>, bias: Option<&Value>, terms: &[Term]) -> Result<Value> {
     let place = terms[0].left.value.place();
     check_places(place, [start, bias], terms)?;
+    let _timer = time(place, terms);
     match place.form(Operation::Product) {
         Form::Portable => Value::rounded(place, &portable_sum([start, bias], terms)?),
         Form::Cpu { isa, integers } => {
@@ -126,11 +128,18 @@ pub fn sum_with_bias(start: Option<&Value>, bias: Option<&Value>, terms: &[Term]
 /// Adds `term` to `out`, which is f32, in place.
 pub fn accumulate(out: &Value, term: Term) -> Result<()> {
     check_places(out.place(), [None; 2], &[term])?;
+    let _timer = time(out.place(), &[term]);
     match out.place().form(Operation::Product) {
         Form::Portable => out.assign(&portable_sum([Some(out), None], &[term])?),
         Form::Cpu { isa, integers } => on_cpu(*isa, *integers, out, (Start::Kept, None), &[term]),
         Form::Gpu(gpu) => on_gpu(gpu, out, true, &[term]),
     }
+}
+
+fn time<'p>(place: &'p Place, terms: &[Term]) -> Option<Timer<'p>> {
+    let has_frozen = terms.iter().any(|term| matches!(term.right, Right::Frozen(_)));
+    let operations = |term: &Term| 2 * term.left.value.tensor().elem_count() * term.shape()[1];
+    place.time(if has_frozen { Work::Frozen } else { Work::Adapters }, terms.iter().map(operations).sum())
 }
 
 fn check_places(place: &Place, addends: [Option<&Value>; 2], terms: &[Term]) -> Result<()> {

@@ -4,12 +4,13 @@ use candle_core::{D, Tensor};
 
 use super::portable::{self, try_map};
 use super::value::{compute, launch, shared_place, with_mats};
-use super::{Form, Operation, Place, Tape, Value, Var};
+use super::{Form, Operation, Place, Tape, Value, Var, Work};
 use crate::error::Result;
 use crate::kernels::cpu::rowwise as cpu;
 use crate::kernels::{Activation, Dropout, Norm};
 
 pub(super) fn add_values(a: &Value, b: &Value) -> Result<Value> {
+    let _timer = a.place().time(Work::Rows, 0);
     match shared_place("add", [a, b])?.form(Operation::Rows) {
         Form::Portable => portable::forward([a, b], |[a, b]| a + b),
         Form::Cpu { isa, .. } => compute([a, b], |out, [a, b]| cpu::add(*isa, out, a, b)),
@@ -20,7 +21,7 @@ pub(super) fn add_values(a: &Value, b: &Value) -> Result<Value> {
 /// It is its own backward pass.
 pub(super) fn drop_out(x: &Value, dropout: Option<Dropout>) -> Result<Value> {
     let Some(dropout) = dropout else { return Ok(x.clone()) };
-    let [rows, cols] = x.shape();
+    let ([rows, cols], _timer) = (x.shape(), x.place().time(Work::Rows, 0));
     match x.place().form(Operation::Rows) {
         Form::Portable => portable::forward([x], |[x]| {
             let factors = (0..rows).flat_map(|row| (0..cols).map(dropout.factors(row)));
@@ -95,6 +96,7 @@ impl Normalizer {
 pub fn normalize<'a>(tape: &mut Tape<'a>, x: &Var, layer: &'a Normalizer) -> Result<Var> {
     let (input, Normalizer { norm, weight, bias }) = (x.value.clone(), layer);
     let inputs = [&input, weight, bias.as_ref().unwrap_or(weight)];
+    let _timer = x.value.place().time(Work::Rows, 0);
     let value = match shared_place("a norm", inputs)?.form(Operation::Norm) {
         Form::Portable => portable::forward([&input], |[x]| layer.reference(x))?,
         Form::Cpu { isa, .. } => compute(inputs, |out, [x, weight, shift]| {
@@ -105,7 +107,7 @@ pub fn normalize<'a>(tape: &mut Tape<'a>, x: &Var, layer: &'a Normalizer) -> Res
         })?,
     };
     Ok(tape.output([x], value, move |dy| {
-        let inputs = [&dy, &input, weight];
+        let (inputs, _timer) = ([&dy, &input, weight], dy.place().time(Work::Rows, 0));
         match dy.place().form(Operation::Norm) {
             Form::Portable => portable::backward([&input], &dy, |[x]| layer.reference(x)),
             Form::Cpu { isa, .. } => Ok([compute(inputs, |dx, [dy, x, weight]| {
@@ -126,7 +128,7 @@ pub struct Rotation {
 
 impl Rotation {
     fn apply(&self, x: &Value, direction: f32) -> Result<Value> {
-        let inputs = [x, &self.cos, &self.sin];
+        let (inputs, _timer) = ([x, &self.cos, &self.sin], x.place().time(Work::Rows, 0));
         match shared_place("rotate", inputs)?.form(Operation::Rope) {
             Form::Portable => portable::forward(inputs, |[x, cos, sin]| {
                 let (tokens, half) = cos.dims2()?;
@@ -166,6 +168,7 @@ pub fn activate(tape: &mut Tape, activation: Activation, gate: Var, up: Option<V
         }
     };
     let reference = move |[gate, up]: [&Tensor; 2]| opened([gate])? * up;
+    let _timer = gate.value.place().time(Work::Rows, 0);
     let value = match shared_place("an activation", inputs.each_ref())?.form(Operation::Activation) {
         Form::Portable if gated => portable::forward(inputs.each_ref(), reference)?,
         Form::Portable => portable::forward([&inputs[0]], opened)?,
@@ -179,6 +182,7 @@ pub fn activate(tape: &mut Tape, activation: Activation, gate: Var, up: Option<V
     Ok(tape.output([&gate, &up], value, move |dy| {
         let ([gate, up], scratch) =
             (&inputs, || try_map([(); 2], |()| Value::scratch(dy.place(), dy.shape())));
+        let _timer = dy.place().time(Work::Rows, 0);
         match dy.place().form(Operation::Activation) {
             Form::Portable if gated => portable::backward([gate, up], &dy, reference),
             Form::Portable => {

@@ -48,7 +48,7 @@ impl Trainer<'_> {
 
     /// As many as are under way at once.
     fn largest_batches<'r>(&self, rows: &'r [usize]) -> Vec<&'r [usize]> {
-        let mut batches = self.replica.split(rows, self.method);
+        let mut batches = self.replica.job.split(rows, self.method);
         batches.sort_by_key(|batch| Reverse(self.replica.job.train.examples.token_count(batch)));
         batches.truncate(self.method.depth);
         batches

@@ -1,7 +1,7 @@
 //! One step's passes through the model, which leave its gradients in the adapter.
 
-use super::Replica;
 use super::objective::{Pending, Scorer, Tally, Weights};
+use super::{Job, Replica};
 use crate::data::{Examples, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::{Keep, Pass};
@@ -31,19 +31,22 @@ pub struct Share<'a> {
     pub scales: Weights,
 }
 
+impl Job {
+    /// One replica's `rows` of a step, as micro-batches.
+    pub(super) fn split<'r>(&self, rows: &'r [usize], method: Method) -> Vec<&'r [usize]> {
+        let (examples, size) = (&self.train.examples, self.recipe.train.per_device_train_batch_size);
+        let even = examples.token_count(rows).div_ceil(BATCHES_A_DEVICE * method.depth);
+        let for_overlap = (method.depth > 1).then_some(even.max(MIN_PIPELINED_TOKENS));
+        let of_packs = self.train.packs.as_ref().map(|packs| packs.capacity.saturating_mul(size));
+        let max_tokens = [method.max_tokens, for_overlap, of_packs].into_iter().flatten().min();
+        micro_batches(examples, rows, if of_packs.is_some() { usize::MAX } else { size }, max_tokens)
+    }
+}
+
 impl Replica<'_> {
     /// The recipe's way, where memory is not short.
     pub(super) fn method(&self) -> Method {
         Method { keep: self.job.keep(), max_tokens: None, depth: self.model.placement.depth() }
-    }
-
-    pub(super) fn split<'r>(&self, rows: &'r [usize], method: Method) -> Vec<&'r [usize]> {
-        let (examples, size) = (&self.job.train.examples, self.job.recipe.train.per_device_train_batch_size);
-        let even = examples.token_count(rows).div_ceil(BATCHES_A_DEVICE * method.depth);
-        let for_overlap = (method.depth > 1).then_some(even.max(MIN_PIPELINED_TOKENS));
-        let of_packs = self.job.train.packs.as_ref().map(|packs| packs.capacity.saturating_mul(size));
-        let max_tokens = [method.max_tokens, for_overlap, of_packs].into_iter().flatten().min();
-        micro_batches(examples, rows, if of_packs.is_some() { usize::MAX } else { size }, max_tokens)
     }
 
     /// Adds to the adapter's gradients. Returns each micro-batch's tally.

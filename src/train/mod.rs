@@ -2,14 +2,17 @@
 
 mod answer;
 mod best;
+pub mod budget;
 pub mod bundle;
 mod card;
+mod changes;
 mod checkpoint;
 mod corpus;
 mod events;
 mod fit;
 mod folder;
 mod gradients;
+mod host;
 mod loss_scale;
 pub mod notes;
 mod objective;
@@ -18,6 +21,7 @@ mod replica;
 mod resume;
 mod schedule;
 mod start;
+pub mod survey;
 pub mod team;
 #[cfg(test)]
 mod tests;
@@ -104,10 +108,12 @@ impl Job {
             recipe.data.template_date = begun.ok().and_then(|begun| begun.data.template_date);
         }
 
-        let (mut job, mut adapter) = Self::assemble(recipe, &Corpora::default())?;
-        let placements = job.place(&adapter, ranks)?;
+        let (mut job, outline) = Self::outline(recipe, &Corpora::default())?;
+        let placements = job.place(&outline, ranks)?;
         let replicas = ranks.map_or(placements.len(), |ranks| ranks.size());
         job.settle_on(placements, replicas);
+        job.check_memory(&outline)?;
+        let mut adapter = job.fill(outline)?;
         job.folder = leads.then(|| Folder::claim(&job.recipe, existing)).transpose()?;
         if existing == Existing::Resume {
             job.resume(&mut adapter)?;
@@ -115,9 +121,9 @@ impl Job {
         Ok((job, adapter))
     }
 
-    /// Reads the base's config, the data and the adapter to start from, for a recipe that is checked and
-    /// whose data sets are pinned. It opens no device, and leaves `output_dir` alone.
-    pub fn assemble(mut recipe: Recipe, corpora: &Corpora) -> Result<(Self, Adapter)> {
+    /// Reads the base's config, the data and the adapter's shapes, for a recipe that is checked and whose
+    /// data sets are pinned. It reads no weight of the base, opens no device, and leaves `output_dir` alone.
+    pub fn outline(mut recipe: Recipe, corpora: &Corpora) -> Result<(Self, Adapter)> {
         let mut base = Base::open(&recipe)?;
         base.check_task(&recipe)?;
         base.settle(&mut recipe.model);
@@ -128,12 +134,7 @@ impl Job {
         base.architecture.labels = (recipe.train.task == Task::Classify).then_some(train.classes.len());
         let objective = objective_of(&recipe, &train)?;
         best::check(&recipe, &*objective)?;
-        let adapter = start::starting_adapter(&mut recipe, &mut base)?;
-        let (host, has_reference) =
-            (Place::host()?, recipe.train.task == Task::Dpo && !adapter.changes_nothing()?);
-        let reference = has_reference.then(|| adapter.placed(|_| &host)).transpose()?;
-        let start_fingerprint =
-            recipe.lora.init_from.as_ref().map(|_| start::fingerprint(&adapter)).transpose()?;
+        let outline = start::outline(&mut recipe, &base)?;
         let job = Self {
             recipe,
             base,
@@ -141,15 +142,31 @@ impl Job {
             train,
             eval,
             objective,
-            reference,
+            reference: None,
             placements: Vec::new(),
-            start_fingerprint,
+            start_fingerprint: None,
             folder: None,
             resumed: None,
             is_finished: false,
             pause_at: None,
         };
-        Ok((job, adapter))
+        Ok((job, outline))
+    }
+
+    /// The adapter to start from, which may need the base's weights.
+    fn fill(&mut self, outline: Adapter) -> Result<Adapter> {
+        let (adapter, host) = (start::fill(outline, &self.recipe, &mut self.base)?, Place::host()?);
+        let has_reference = self.recipe.train.task == Task::Dpo && !adapter.changes_nothing()?;
+        self.reference = has_reference.then(|| adapter.placed(|_| &host)).transpose()?;
+        self.start_fingerprint =
+            self.recipe.lora.init_from.as_ref().map(|_| start::fingerprint(&adapter)).transpose()?;
+        Ok(adapter)
+    }
+
+    /// [`Self::outline`], with the adapter to start from.
+    pub fn assemble(recipe: Recipe, corpora: &Corpora) -> Result<(Self, Adapter)> {
+        let (mut job, outline) = Self::outline(recipe, corpora)?;
+        job.fill(outline).map(|adapter| (job, adapter))
     }
 
     /// Takes this process's `placements`. `replicas` counts those of all processes, and decides the steps.
@@ -166,12 +183,14 @@ impl Job {
         }
     }
 
-    fn workload<'a>(&self, adapter: &'a Adapter) -> Workload<'a> {
+    /// That of the longest row: a micro-batch can be split down to it.
+    pub fn workload<'a>(&self, adapter: &'a Adapter) -> Workload<'a> {
         let training = Some((self.keep(), self.recipe.train.optim.bytes_a_weight()));
-        Workload { adapter: Some(adapter), tokens: self.train.examples.longest(), training }
+        let tokens = self.train.examples.longest();
+        Workload { adapter: Some(adapter), quant: self.base.quant, tokens, outputs: tokens, training }
     }
 
-    fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
+    pub fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
         let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
         let at = |seat| Placement::new(recipe, &self.base, self.workload(adapter), seat);
         let local = |index, count| at(Seat { index, count, cpu_sharers: count, is_launched: false });
@@ -201,7 +220,7 @@ impl Job {
         Schedule::new(&self.recipe.train, self.train.units())
     }
 
-    fn keep(&self) -> Keep {
+    pub fn keep(&self) -> Keep {
         match (self.recipe.train.gradient_checkpointing, self.recipe.train.activation_offloading) {
             (false, _) => Keep::Everything,
             (true, false) => Keep::Inputs,

@@ -13,7 +13,7 @@ use super::optimizer::Optimizer;
 use super::team::{GradientSums, Table, Team};
 use super::trackers::{Ending, Trackers};
 use super::trainer::{Progress, Trainer};
-use super::{Job, checkpoint, start};
+use super::{Job, checkpoint, host, start};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -171,10 +171,6 @@ impl Replica<'_> {
 /// The GPUs' own accounts. For CPUs, the process's peak resident memory where the system tells it, which
 /// is counted only `with_process`.
 pub fn peak_memory_bytes(model: &Model, with_process: bool) -> usize {
-    let resident = || {
-        let status = std::fs::read_to_string("/proc/self/status").ok()?;
-        status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<usize>().ok()
-    };
     let [on_cpus, on_gpus] = [false, true].map(|is_gpu| {
         model
             .placement
@@ -184,8 +180,6 @@ pub fn peak_memory_bytes(model: &Model, with_process: bool) -> usize {
             .map(|place| place.peak_bytes())
             .sum::<usize>()
     });
-    on_gpus
-        + resident()
-            .filter(|_| on_cpus > 0)
-            .map_or(on_cpus, |kibibytes| usize::from(with_process) * kibibytes * 1024)
+    let resident = host::peak_resident_bytes().filter(|_| on_cpus > 0);
+    on_gpus + resident.map_or(on_cpus, |bytes| usize::from(with_process) * bytes)
 }

@@ -52,8 +52,11 @@ pub fn load_tokenizer(recipe: &Recipe, base: &mut Base, folder: Option<&Path>) -
 
 /// Loads an adapter, and makes `base` the model that it was trained on.
 pub fn load_adapter(folder: &Path, base: &mut Base) -> Result<Adapter> {
+    fit_base(Adapter::load(folder, &base.architecture.modules())?, folder, base)
+}
+
+fn fit_base(adapter: Adapter, folder: &Path, base: &mut Base) -> Result<Adapter> {
     let modules = base.architecture.modules();
-    let adapter = Adapter::load(folder, &modules)?;
     base.take_new_rows(|table| adapter.table_copy(folder, table))?;
     adapter.check_tables(folder, &modules, &|name, shape| base.floats(name, shape))?;
     base.shifts = adapter.shifts(base.quant);
@@ -76,31 +79,42 @@ pub(super) fn fingerprint(adapter: &Adapter) -> Result<u64> {
     })
 }
 
-/// A new adapter, or that of `lora.init_from`, whose shape then goes into the recipe.
-pub(super) fn starting_adapter(recipe: &mut Recipe, base: &mut Base) -> Result<Adapter> {
+/// The shapes of a new adapter, or the adapter of `lora.init_from`, whose shape then goes into the recipe.
+/// It reads no weight of the base.
+pub(super) fn outline(recipe: &mut Recipe, base: &Base) -> Result<Adapter> {
     let adapter = match recipe.lora.init_from.clone() {
         Some(folder) => continued_adapter(recipe, &folder, base)?,
-        None => new_adapter(recipe, base)?,
+        None => blank_adapter(recipe, base)?,
     };
     check_added_tokens(recipe, base, &adapter).map(|()| adapter)
 }
 
-fn new_adapter(recipe: &Recipe, base: &mut Base) -> Result<Adapter> {
-    let (modules, key) = (base.architecture.modules(), Key::new(recipe.train.seed).named("adapter"));
-    Settings::check(recipe, &modules)?;
-    if base.is_prequantized && recipe.lora.init_lora_weights.decomposes() {
-        let error = needs_original(recipe.lora.init_lora_weights, base);
-        return Err(error.at(recipe.place_of("lora.init_lora_weights")));
+/// The adapter that the run starts from, for its `outline`.
+pub(super) fn fill(outline: Adapter, recipe: &Recipe, base: &mut Base) -> Result<Adapter> {
+    if let Some(folder) = &recipe.lora.init_from {
+        return fit_base(outline, folder, base).map_err(|error| error.at(recipe.place_of("lora.init_from")));
     }
+    drop(outline);
+    let (modules, key) = (base.architecture.modules(), Key::new(recipe.train.seed).named("adapter"));
     let (settings, held_as) = (Settings::from_recipe(&recipe.lora), (base.quant, base.format()));
     let adapter = Adapter::new(settings, &modules, key, &|name, shape| base.floats(name, shape), held_as)?;
     base.shifts = adapter.shifts(base.quant);
     Ok(adapter)
 }
 
-fn continued_adapter(recipe: &mut Recipe, folder: &Path, base: &mut Base) -> Result<Adapter> {
-    let mut adapter =
-        load_adapter(folder, base).map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
+fn blank_adapter(recipe: &Recipe, base: &Base) -> Result<Adapter> {
+    let modules = base.architecture.modules();
+    Settings::check(recipe, &modules)?;
+    if base.is_prequantized && recipe.lora.init_lora_weights.decomposes() {
+        let error = needs_original(recipe.lora.init_lora_weights, base);
+        return Err(error.at(recipe.place_of("lora.init_lora_weights")));
+    }
+    Adapter::blank(Settings::from_recipe(&recipe.lora), &modules)
+}
+
+fn continued_adapter(recipe: &mut Recipe, folder: &Path, base: &Base) -> Result<Adapter> {
+    let loaded = Adapter::load(folder, &base.architecture.modules());
+    let mut adapter = loaded.map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
     let asked = Settings::from_recipe(&recipe.lora);
     if recipe.is_set("lora.lora_dropout") {
         adapter.settings.dropout = asked.dropout;

@@ -216,7 +216,7 @@ impl Trainer<'_> {
         let (replica, examples) = (self.replica, &self.replica.job.train.examples);
         loop {
             let (batches, scales) =
-                (&replica.split(rows, self.method), replica.scales(all, self.loss_scale()));
+                (&replica.job.split(rows, self.method), replica.scales(all, self.loss_scale()));
             let scores =
                 match replica.accumulate_gradients(&Share { step, examples, batches, scales }, self.method) {
                     Err(error) if error.is_out_of_memory() => {

@@ -17,6 +17,7 @@ mod merge;
 mod mpi;
 mod pages;
 mod parallel;
+mod plan;
 mod prequantized;
 mod report;
 mod resume;

@@ -100,7 +100,7 @@ fn one_large_micro_batch_is_split_so_that_all_devices_work() {
     let counts = ["", TWO_CPUS].map(|map| {
         let rows: Vec<usize> = (0..14).cycle().take(42).collect();
         with_replica(recipe("llama", &[map, "train.per_device_train_batch_size=42"]), |replica| {
-            replica.split(&rows, replica.method()).len()
+            replica.job.split(&rows, replica.method()).len()
         })
     });
     assert!(counts[0] == 1 && counts[1] >= 8, "{counts:?}");
@@ -149,7 +149,13 @@ fn auto_balances_by_memory_and_uses_one_device_where_that_is_enough() {
     (shape.blocks, shape.hidden, shape.intermediate, shape.vocabulary) = (32, 4096, 14_336, 128_256);
     (shape.heads, shape.kv_heads, shape.head_dim) = (32, 8, 128);
     base.config["dtype"] = "bfloat16".into();
-    let work = Workload { adapter: None, tokens: 1024, training: Some((Keep::Inputs, 2)) };
+    let work = Workload {
+        adapter: None,
+        quant: base.quant,
+        tokens: 1024,
+        outputs: 1024,
+        training: Some((Keep::Inputs, 2)),
+    };
     let mut shares = |gibibytes: &[usize]| {
         let limits =
             gibibytes.iter().enumerate().map(|(index, limit)| (DeviceName::Cpu(index), Bytes(limit << 30)));
@@ -181,10 +187,14 @@ fn the_estimate_of_memory_is_near_the_account() {
                 scales: [1.0; 2],
             };
             replica.accumulate_gradients(&share, replica.method()).unwrap();
-            let work =
-                Workload { adapter: Some(&replica.adapter), tokens: 400, training: Some((job.keep(), 0)) };
+            let work = Workload {
+                tokens: 400,
+                outputs: 400,
+                training: Some((job.keep(), 0)),
+                ..job.workload(&replica.adapter)
+            };
             assert_near(
-                &[job.base.footprint(0..5, None, work, 1) as f32],
+                &[job.base.footprint(&[0, 1, 2, 3, 4], None, work, 1).total() as f32],
                 &[place.peak_bytes_in_use() as f32],
                 0.15,
             );

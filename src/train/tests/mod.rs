@@ -101,8 +101,12 @@ fn for_each_case(check: impl Fn(&Replica, &Expected, f32)) {
 /// Returns the loss.
 fn accumulate(replica: &Replica, rows: &[usize]) -> f64 {
     let (examples, method) = (&replica.job.train.examples, replica.method());
-    let share =
-        Share { step: 1, examples, batches: &replica.split(rows, method), scales: replica.scales(rows, 1.0) };
+    let share = Share {
+        step: 1,
+        examples,
+        batches: &replica.job.split(rows, method),
+        scales: replica.scales(rows, 1.0),
+    };
     replica.job.objective.loss(&read_all(replica.accumulate_gradients(&share, method).unwrap()).unwrap())
 }
 

@@ -6,6 +6,7 @@
 
 mod integer;
 mod panels;
+mod peak;
 #[cfg(test)]
 mod tests;
 #[allow(unsafe_code)]
@@ -18,6 +19,7 @@ use rayon::prelude::*;
 
 pub use self::integer::IntegerRows;
 use self::panels::Panels;
+pub use self::peak::measure_peak;
 use self::tile::{Tile, tile};
 use super::lanes::LANES;
 use super::matrix::Line;

@@ -1,0 +1,86 @@
+//! `peft train --profile`: where the time of the optimizer steps goes.
+
+use super::table::aligned;
+use crate::ops::{Place, Profile, Spent, Work};
+use crate::train::Event;
+
+pub struct Profiler<'a> {
+    totals: Vec<(&'a Place, Profile)>,
+    /// The run's time before the latest step. It is not known for the first step after a resume.
+    before: Option<f64>,
+    seconds: f64,
+}
+
+fn title(work: Work) -> &'static str {
+    match work {
+        Work::Frozen => "products with the base's weights",
+        Work::Adapters => "the adapters' own products",
+        Work::Attention => "attention",
+        Work::Head => "the head and its softmax",
+        Work::Rows => "norms, rotations and activations",
+        Work::Optimizer => "the optimizer",
+    }
+}
+
+impl<'a> Profiler<'a> {
+    pub fn new(places: &'a [Place]) -> Self {
+        let totals = places.iter().map(|place| (place, Profile::default())).collect();
+        Self { totals, before: None, seconds: 0.0 }
+    }
+
+    /// What was spent before any event but a step is not training, and is dropped.
+    pub fn hear(&mut self, event: Event) {
+        let seconds = match event {
+            Event::Started { done: 0, .. } => self.before.replace(0.0).and(None),
+            Event::Stepped(report) => {
+                self.before.replace(report.seconds).map(|before| report.seconds - before)
+            }
+            _ => None,
+        };
+        self.seconds += seconds.unwrap_or(0.0);
+        for (place, total) in &mut self.totals {
+            let profile = place.take_profile();
+            Work::ALL
+                .into_iter()
+                .filter(|_| seconds.is_some())
+                .for_each(|work| total.add(work, profile.of(work)));
+        }
+    }
+
+    /// A table for each device.
+    pub fn tables(&self) -> String {
+        if self.seconds == 0.0 {
+            return "\nNo whole step was profiled.\n".to_owned();
+        }
+        self.totals.iter().map(|(place, profile)| self.table(place, profile)).collect()
+    }
+
+    fn table(&self, place: &Place, profile: &Profile) -> String {
+        let row = |title: &str, Spent { seconds, operations }| {
+            let rate =
+                if operations > 0.0 { format!("{:.0}", operations / seconds / 1e9) } else { String::new() };
+            [
+                title.to_owned(),
+                format!("{seconds:.2}"),
+                format!("{:.1}%", 100.0 * seconds / self.seconds),
+                rate,
+            ]
+        };
+        let parts = Work::ALL.map(|work| profile.of(work));
+        let (timed, operations): (f64, f64) =
+            (parts.iter().map(|part| part.seconds).sum(), parts.iter().map(|part| part.operations).sum());
+        let mut rows = vec![[place.name(), "seconds", "share", "GFLOP/s"].map(String::from)];
+        rows.extend(Work::ALL.map(|work| row(title(work), profile.of(work))));
+        rows.push(row("the rest, and waiting", Spent { seconds: self.seconds - timed, operations: 0.0 }));
+        rows.push(row("whole steps", Spent { seconds: self.seconds, operations }));
+        let share = place.measure_peak().map_or(String::new(), |peak| {
+            let (share, hardware, kernels) =
+                (100.0 * operations / self.seconds / peak, place.hardware(), place.kernels());
+            format!(
+                "That is {share:.0}% of the {:.0} GFLOP/s measured as the peak of {kernels} on {hardware}.\n",
+                peak / 1e9
+            )
+        });
+        format!("\n{}\n{share}", aligned(&rows, 1..4).join("\n"))
+    }
+}

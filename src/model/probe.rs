@@ -1,0 +1,249 @@
+//! How long a device takes for each part of a step, measured on one block with random weights.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use candle_core::{DType, Device, Tensor};
+
+use super::block::Block;
+use super::embedding::Embedding;
+use super::head::Head;
+use super::loader::Loader;
+use super::{Base, Input, Keep, Model, Pass, Placement};
+use crate::adapter::Adapter;
+use crate::error::{Error, Result};
+use crate::files::tensors::Tensors;
+use crate::kernels::{AdamStep, Segment};
+use crate::ops::{self, AdamW, Format, Place, Tape, Value, Weight, Work};
+use crate::random::Key;
+
+/// Each figure is the median of as many tries as fit in this.
+const PATIENCE: Duration = Duration::from_millis(400);
+/// On a CPU, a block's weights times the tokens tried are at most this: a second or so.
+const MAX_PRODUCT: usize = 20_000_000_000;
+const MAX_TOKENS: usize = 4096;
+/// The head's time is linear in the vocabulary, of which this much is tried.
+const MAX_VOCABULARY: usize = 6144;
+
+/// What a micro-batch's time and memory depend on.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Size {
+    pub rows: usize,
+    pub tokens: usize,
+    pub outputs: usize,
+    /// Of a query and an earlier key.
+    pub pairs: usize,
+}
+
+impl Size {
+    pub fn of(input: &Input, rows: usize) -> Self {
+        let pairs = |segment: &Segment| {
+            segment.queries.len() * (segment.parent.len() + segment.queries.len().div_ceil(2))
+        };
+        Self {
+            rows,
+            tokens: input.tokens.len(),
+            outputs: input.outputs.len(),
+            pairs: input.segments.iter().map(pairs).sum(),
+        }
+    }
+}
+
+/// Seconds, as a function of a micro-batch. The fixed part is that of expanding the weights.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Cost {
+    fixed: f64,
+    a_token: f64,
+    a_pair: f64,
+}
+
+impl Cost {
+    pub fn of(&self, tokens: usize, pairs: usize) -> f64 {
+        self.fixed + self.a_token * tokens as f64 + self.a_pair * pairs as f64
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Costs {
+    pub block_forward: Cost,
+    /// All of a block's passes in training.
+    pub block_training: Cost,
+    /// With its gradient; its tokens are the outputs.
+    pub head: Cost,
+    pub optimizer_a_weight: f64,
+}
+
+/// Stands in for a model's files.
+struct Noise {
+    shapes: BTreeMap<String, Vec<usize>>,
+    dtype: DType,
+}
+
+fn noise(shape: &[usize], dtype: DType) -> Result<Tensor> {
+    let len: usize = shape.iter().product();
+    // One stretch, repeated: drawing a large model's block would take longer than running it.
+    let (stretch, bound) = (len.clamp(1, 65_521), if shape.len() == 1 { 1.0 } else { 0.05 });
+    let drawn =
+        Tensor::from_vec(Key::new(0).uniform(stretch, bound), stretch, &Device::Cpu)?.to_dtype(dtype)?;
+    Ok(Tensor::cat(&vec![&drawn; len.div_ceil(stretch).max(1)], 0)?.narrow(0, 0, len)?.reshape(shape)?)
+}
+
+impl Tensors for Noise {
+    fn contains(&self, name: &str) -> bool {
+        self.shapes.contains_key(name)
+    }
+
+    fn read_hashed(&self, name: &str) -> Result<(Tensor, u64)> {
+        let shape =
+            self.shapes.get(name).ok_or_else(|| Error::failure(format!("the model has no `{name}`")))?;
+        Ok((noise(shape, self.dtype)?, 0))
+    }
+
+    fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor> {
+        noise(
+            &[rows.len(), self.shapes.get(name).and_then(|shape| shape.last().copied()).unwrap_or(0)],
+            self.dtype,
+        )
+    }
+}
+
+/// `tokens` in rows of `length`.
+fn input_of(tokens: usize, length: usize) -> Input {
+    let rows = (0..tokens).step_by(length).map(|first| first..tokens.min(first + length));
+    Input {
+        tokens: vec![0; tokens],
+        positions: (0..tokens).map(|at| (at % length) as u32).collect(),
+        row_lengths: vec![length as u32; tokens],
+        segments: rows.map(|row| Segment { queries: row.clone(), keys: row, parent: 0..0 }).collect(),
+        dropout_keys: (0..tokens as u32).collect(),
+        ..Input::default()
+    }
+}
+
+/// The seconds that `work` takes outside attention, and in it.
+fn time(place: &Place, mut work: impl FnMut() -> Result<()> + Send) -> Result<[f64; 2]> {
+    let (began, mut tries) = (Instant::now(), Vec::new());
+    while began.elapsed() < PATIENCE && tries.len() < 25 {
+        let (_, start) = (place.take_profile(), Instant::now());
+        place.run(&mut work)?;
+        let attention = place.take_profile().of(Work::Attention).seconds;
+        tries.push([start.elapsed().as_secs_f64() - attention, attention]);
+    }
+    tries.sort_by(|a, b| (a[0] + a[1]).total_cmp(&(b[0] + b[1])));
+    Ok(tries[(tries.len() - 1) / 2])
+}
+
+/// The line through the times of few tokens and of `many`. `seconds` also returns the pairs that it tried.
+fn fit(many: usize, seconds: impl Fn(usize) -> Result<([f64; 2], usize)>) -> Result<Cost> {
+    let few = (many / 4).max(1);
+    let (([of_few, _], _), ([of_many, attention], pairs)) = (seconds(few)?, seconds(many)?);
+    let slope = (of_many - of_few) / (many - few).max(1) as f64;
+    let fixed = (of_many - slope * many as f64).clamp(0.0, of_many);
+    Ok(Cost { fixed, a_token: (of_many - fixed) / many as f64, a_pair: attention / pairs.max(1) as f64 })
+}
+
+/// `typical` is the run's mean micro-batch. Reads no file, provided that `base` is not prequantized.
+pub fn measure(
+    base: &Base,
+    adapter: &Adapter,
+    place: &Place,
+    typical: Size,
+    (keep, eight_bit): (Keep, bool),
+) -> Result<Costs> {
+    // An account of its own has no limit.
+    let (shape, place) = (&base.architecture, &place.variant(place.fused_form().clone(), place.dtype()));
+    let files = Arc::new(Noise { shapes: shape.tensors().into_iter().collect(), dtype: base.stored_type() });
+    let index =
+        (0..shape.blocks).max_by_key(|block| adapter.weights_under(&shape.block_path(*block))).unwrap_or(0);
+    let mut loader = Loader { base, place: place.clone(), files: &*files, fingerprint: Key::new(0) };
+    let block = place.run(|| Block::load(&mut loader, index))?;
+    let adapter = adapter.placed_under(&block.path, |_| place)?;
+    let model = Model {
+        architecture: shape.clone(),
+        placement: Placement::all_on(place.clone(), shape.blocks),
+        fingerprint: 0,
+        table_fingerprint: 0,
+        embedding: Embedding { files, new_rows: None, is_head: false, norm: None },
+        pages: None,
+        blocks: Vec::new(),
+        final_norm: None,
+        head: Head::Classifier(Vec::new()),
+    };
+    let weights: usize = shape.linears(index).iter().map(|module| module.shape[0] * module.shape[1]).sum();
+    let most = if place.is_gpu() { MAX_TOKENS } else { (MAX_PRODUCT / weights.max(1)).clamp(64, MAX_TOKENS) };
+    let (tokens, length) =
+        (typical.tokens.clamp(1, most), (2 * typical.pairs / typical.tokens.max(1)).max(1));
+    let states = |tokens| Value::activations(place, &noise(&[tokens, shape.hidden], DType::F32)?);
+    let of_block = |trains: bool| {
+        fit(tokens, |tokens| {
+            let (input, x) = (input_of(tokens, length), states(tokens)?);
+            let pass = Pass::new(&model, Some(&adapter), &input)?;
+            let seconds = time(place, || {
+                if !trains || keep != Keep::Everything {
+                    Tape::run(x.clone(), |tape, x| block.forward(tape, &pass, x))?;
+                }
+                if trains {
+                    let (output, recording) =
+                        Tape::record(x.clone(), true, |tape, x| block.forward(tape, &pass, x))?;
+                    (keep == Keep::Everything).then(|| output.get()).transpose()?;
+                    recording.backward(x.clone())?;
+                }
+                Ok(())
+            })?;
+            Ok((seconds, Size::of(&input, 1).pairs))
+        })
+    };
+    let (block_forward, block_training) = (of_block(false)?, of_block(true)?);
+    let head = match shape.labels {
+        Some(_) => Cost::default(),
+        None => of_head(base, place, typical.outputs.clamp(1, most), &states)?,
+    };
+    Ok(Costs {
+        block_forward,
+        block_training,
+        head,
+        optimizer_a_weight: of_optimizer(&adapter, place, eight_bit)?,
+    })
+}
+
+fn of_head(
+    base: &Base,
+    place: &Place,
+    outputs: usize,
+    states: &dyn Fn(usize) -> Result<Value>,
+) -> Result<Cost> {
+    let (shape, rows) = (&base.architecture, base.architecture.vocabulary.min(MAX_VOCABULARY));
+    let head = Weight::new(place, noise(&[rows, shape.hidden], base.stored_type())?, Format::Dense)?;
+    let Cost { fixed, a_token, .. } = fit(outputs, |tokens| {
+        let (hidden, targets) = (states(tokens)?, vec![0; tokens]);
+        Ok((
+            time(place, || {
+                ops::target_log_probs(&hidden, (&head, shape.logit_cap), &targets, true).map(drop)
+            })?,
+            0,
+        ))
+    })?;
+    let parts = shape.vocabulary as f64 / rows as f64;
+    Ok(Cost { fixed: fixed * parts, a_token: a_token * parts, a_pair: 0.0 })
+}
+
+fn of_optimizer(adapter: &Adapter, place: &Place, eight_bit: bool) -> Result<f64> {
+    let parameters = Vec::from_iter(adapter.parameters().into_iter().map(|(_, parameter)| parameter));
+    if parameters.is_empty() {
+        return Ok(0.0);
+    }
+    let step = AdamStep {
+        gradient_scale: 1.0,
+        betas: [0.9; 2],
+        beta_complements: [0.1; 2],
+        epsilon: 1e-8,
+        decay: 1.0,
+        step_size: 1e-4,
+        variance_correction: 1.0,
+    };
+    let mut optimizer = AdamW::new(place, &parameters, eight_bit, None)?;
+    let [seconds, _] =
+        time(place, || optimizer.squared_gradient_norm().and_then(|_| optimizer.update(&step)))?;
+    Ok(seconds / adapter.trained_weights() as f64)
+}
