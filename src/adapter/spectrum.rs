@@ -32,7 +32,8 @@ pub fn spectra(folder: &Path) -> Result<Vec<Spectrum>> {
     let spectrum = |(stem, sides): (&str, [Part; 2])| {
         let names = sides.map(|side| format!("{stem}{}", side.suffix()));
         let [a, b] = [file.read(&names[0])?, file.read(&names[1])?];
-        if !matches!((a.dims(), b.dims()), ([rank @ 1.., 1.., ..], [1.., columns, ..]) if rank == columns) {
+        if !matches!((a.dims(), b.dims()), ([rank @ (1..), (1..), ..], [(1..), columns, ..]) if rank == columns)
+        {
             return Err(file.damaged(&names[0], "its shape does not fit that of its B"));
         }
         // A convolution's kernel counts among its inputs.

@@ -72,7 +72,7 @@ impl<'a, T: Copy> Mat<'a, T> {
         Self { data, rows: rows.len(), cols: cols.len(), strides: self.strides }
     }
 
-    #[inline(always)]
+    #[cfg(test)]
     pub fn at(&self, row: usize, col: usize) -> T {
         self.data[row * self.strides[0] + col * self.strides[1]]
     }

@@ -50,7 +50,7 @@ enum Fault {
 }
 
 /// An open run of a tracker. After a fault it is dropped, and the next one is given all rows again.
-trait Session {
+trait Session: Send {
     /// Passes over what the tracker holds already.
     fn write(&mut self, rows: &[Row]) -> Result<(), Fault>;
 
