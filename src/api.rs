@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use crate::config::Layers;
-use crate::train::{self, Event, Existing, Job, Listener};
+use crate::report;
+use crate::train::{self, Event, Existing, Job, Listener, Outcome, notes};
 
 /// A cause, with its place and a remedy where there are any.
 pub struct Error(crate::error::Error);
@@ -68,12 +69,12 @@ impl Training {
             let (job, start) = Job::prepare(self.layers.resolve()?, existing, None)?;
             if !job.is_finished {
                 let models = job.load_models()?;
-                train::train(
-                    &job.replicas(&models, start)?,
-                    None,
-                    &mut Steps(on_step),
-                    &AtomicBool::new(false),
-                )?;
+                let replicas = job.replicas(&models, start)?;
+                let outcome = train::train(&replicas, None, &mut Steps(on_step), &AtomicBool::new(false))?;
+                if let Outcome::Finished(_, best) = outcome {
+                    notes::keep_answers(&replicas[0], best.as_deref());
+                    report::leave(&job.recipe.train.output_dir);
+                }
             }
             Ok(job.recipe.train.output_dir.clone())
         };

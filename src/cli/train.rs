@@ -1,6 +1,5 @@
 //! `peft train`
 
-use std::path::Path;
 use std::process::ExitCode;
 
 use indicatif::HumanCount;
@@ -15,9 +14,9 @@ use crate::data::Sample;
 use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::model::Sampling;
-use crate::train::notes::{self, Reply, SampleAnswers};
+use crate::train::notes::{self, SampleAnswers, When};
 use crate::train::team::{self, Ranks, Team};
-use crate::train::{self, Existing, Job, Outcome, Replica, Speaker};
+use crate::train::{self, Answer, Existing, Job, Outcome, Speaker};
 
 const STOPPED: u8 = 130;
 
@@ -56,7 +55,7 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> 
     }
     introduce(job, &start);
     let models = job.load_models()?;
-    let mut replicas = job.replicas(&models, start)?;
+    let replicas = job.replicas(&models, start)?;
     let (mut display, signals) = (TrainingDisplay::new(&models[0]), Signals::catch()?);
     let outcome = train::train(&replicas, ranks, &mut display, &signals.stop)?;
     let losses = display.losses;
@@ -70,7 +69,7 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> 
     }
 
     let run = &job.recipe.train.output_dir;
-    let mut conclude = || {
+    let conclude = || {
         print(format_args!("Trained {} steps in {:.0} s", progress.step, progress.seconds))?;
         losses.iter().try_for_each(|[first, last]| print(format_args!("; loss {first:.4} → {last:.4}")))?;
         progress.evaluation.iter().try_for_each(|found| print(format_args!("; {}", found.headline())))?;
@@ -81,28 +80,15 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>) -> Result<u8> 
             format!("predict --from {folder} --input FILE")
         };
         print(format_args!("\nThe adapter is in {folder}; try it with: peft {command}\n"))?;
-        if let Some(best) = &best {
-            replicas[0].adapter = models[0].adopt(best)?;
-        }
-        job.eval.sample.as_ref().map(|sample| compare_answers(&replicas[0], sample)).transpose()
+        SampleAnswers::of(&replicas[0], best.as_deref(), answer_aloud)
     };
     // The page is written even if nobody reads what is printed.
     let answers = conclude();
-    leave_report(run, answers.as_ref().ok().and_then(Option::as_ref));
+    if let Ok(Some(answers)) = &answers {
+        notes::write(run, answers).unwrap_or_else(notes::warn_of_loss);
+    }
+    crate::report::leave(run).iter().for_each(|page| tracing::info!("report: {}", page.display()));
     answers.map(|_| 0)
-}
-
-/// The adapter is safe by now, so nothing here fails the run.
-fn leave_report(run: &Path, answers: Option<&SampleAnswers>) {
-    if let Some(Err(error)) = answers.map(|answers| notes::write(run, answers)) {
-        tracing::warn!("the report will lack the sample answers: {}", error.cause());
-    }
-    match crate::report::write(run) {
-        Ok(page) => tracing::info!("report: {}", page.display()),
-        Err(error) => {
-            tracing::warn!("there is no report: {}; try `peft report {}`", error.cause(), shell_word(run));
-        }
-    }
 }
 
 /// A line for each device of this process.
@@ -156,23 +142,18 @@ fn introduce(job: &Job, adapter: &Adapter) {
     );
 }
 
-fn compare_answers(Replica { job, model, adapter, .. }: &Replica, sample: &Sample) -> Result<SampleAnswers> {
-    let (limit, tokenizer) = ((2 * sample.answer.len()).clamp(32, 96), &job.tokenizer);
-    let prompt = sample.question.trim_end().to_owned();
-    print(format_args!("\nA held-out prompt:\n{prompt}\n"))?;
-    let reply = |heading: &str, adapter: Option<&Adapter>| -> Result<Reply> {
-        print(format_args!("\n{heading}:\n"))?;
-        let speaker = Speaker { model, adapter, tokenizer, limit };
-        let answer = speaker.answer(&sample.prompt, Sampling::Greedy, |piece| print(piece))?;
-        print("\n")?;
-        if !answer.stopped {
-            print(format_args!("[cut at {limit} tokens]\n"))?;
+fn answer_aloud(when: When, speaker: Speaker, sample: &Sample) -> Result<Answer> {
+    match when {
+        When::Before => {
+            let prompt = sample.question.trim_end();
+            print(format_args!("\nA held-out prompt:\n{prompt}\n\nBefore, the base model:\n"))?;
         }
-        Ok(Reply { text: answer.text, stopped: answer.stopped })
-    };
-    let before = reply("Before, the base model", model.restoring(&job.base, adapter)?.as_ref())?;
-    let after = reply("After, with the adapter", Some(adapter))?;
-    let stops = tokenizer.stop_tokens();
-    let expected = sample.answer.split(|token| stops.contains(token)).next().unwrap_or_default();
-    Ok(SampleAnswers { prompt, expected: tokenizer.decode(expected)?, before, after })
+        When::After => print("\nAfter, with the adapter:\n")?,
+    }
+    let answer = speaker.answer(&sample.prompt, Sampling::Greedy, |piece| print(piece))?;
+    print("\n")?;
+    if !answer.stopped {
+        print(format_args!("[cut at {} tokens]\n", speaker.limit))?;
+    }
+    Ok(answer)
 }

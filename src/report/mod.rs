@@ -24,6 +24,15 @@ use crate::files;
 use crate::train::METRICS_FILE;
 use crate::train::notes::PAGE_FILE;
 
+/// [`write`] for work that is done and safe, which a missing page must not fail.
+pub fn leave(folder: &Path) -> Option<PathBuf> {
+    let warn = |error: &Error| {
+        let folder = files::shell_word(folder);
+        tracing::warn!("there is no report: {}; try `peft report {folder}`", error.cause());
+    };
+    write(folder).inspect_err(warn).ok()
+}
+
 /// Writes the page of `folder` into it, and returns its path.
 pub fn write(folder: &Path) -> Result<PathBuf> {
     let whole = folder.canonicalize().map_err(|cause| Error::unreadable(folder, cause))?;
@@ -44,7 +53,7 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
         let files = format!("{METRICS_FILE}, {} or {}", standings::FILE, adapter::CONFIG_FILE);
         return Err(Error::input(
             format!("there is nothing to report in {}: it has no {files}", folder.display()),
-            "give the folder of a run, a sweep, a checkpoint or a PEFT adapter",
+            "give the folder of a run, a checkpoint, a PEFT adapter, or a sweep that has ended",
         ));
     };
     files::write(&path, html)?;

@@ -16,7 +16,7 @@ use super::standings::{self, Standing, Standings, Status};
 use crate::config::Bytes;
 use crate::error::Result;
 use crate::files;
-use crate::train::notes::{self, DataCheck, PAGE_FILE};
+use crate::train::notes::{self, DataCheck, PAGE_FILE, SampleAnswers};
 
 /// More would only be a thicket.
 const MOST_CURVES: usize = 48;
@@ -36,6 +36,7 @@ pub struct Sweep {
     drawn: usize,
     /// Of the first trial, if it is done.
     ranks: Part<Ranks>,
+    answers: Part<SampleAnswers>,
     data: Part<DataCheck>,
     settings: Part<Settings>,
 }
@@ -96,6 +97,7 @@ impl Sweep {
             colored: COLORS.len(),
             drawn: MOST_CURVES,
             ranks: best.map(|_| Ranks::read(&run)).transpose().into(),
+            answers: notes::read(&run).into(),
             data: notes::read(&run).into(),
             settings: Settings::read(&run).into(),
             metric: standings.metric,

@@ -18,16 +18,18 @@ const FILE: &str = "sweep.json";
 /// reading the older ones.
 const FORMAT_VERSION: u64 = 1;
 /// These change no more than rounding, so that a sweep can move to other hardware.
-const FREE_KEYS: [&str; 12] = [
+const FREE_KEYS: [&str; 14] = [
     "model.device_map",
     "model.kernels",
     "model.max_memory",
     "train.activation_offloading",
     "train.gradient_checkpointing",
+    "train.logging_dir",
     "train.logging_steps",
     "train.output_dir",
     "train.per_device_eval_batch_size",
     "train.report_to",
+    "train.run_name",
     "train.save_steps",
     "train.save_strategy",
     "train.save_total_limit",

@@ -5,13 +5,12 @@ use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use super::charter::Charter;
-use super::record::METRICS_FILE;
 use super::results;
 use crate::adapter;
 use crate::config::Recipe;
 use crate::error::{Error, Result};
 use crate::files::{self, hub};
-use crate::train::Existing;
+use crate::train::{Existing, METRICS_FILE};
 
 const LOCKS: &str = ".locks";
 /// Held while the sweep's own files are written. A trial's lock has its name, which starts with a digit.

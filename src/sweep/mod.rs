@@ -10,6 +10,7 @@ mod sites;
 mod trial;
 mod worker;
 
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 use self::charter::Charter;
@@ -21,11 +22,13 @@ use self::trial::Trial;
 use self::worker::Worker;
 use crate::config::Grid;
 use crate::error::{Error, Result};
+use crate::report;
 use crate::report::standings::Standings;
 use crate::threads;
+use crate::train::notes::PAGE_FILE;
 use crate::train::team::Post;
 use crate::train::trial::Site;
-use crate::train::{Corpora, Existing, Listener, Merit};
+use crate::train::{Corpora, Existing, Listener, METRICS_FILE, Merit};
 
 /// Makes the listener for a leg of the trial of some name.
 pub type Displays<'a> = &'a (dyn Fn(&str) -> Box<dyn Listener + Send> + Sync);
@@ -61,7 +64,7 @@ impl Sweep {
 
         let (corpora, named) = (Corpora::default(), sites::named(grid, &variants, post.seat)?);
         let checked_at = named.first().copied().unwrap_or(Site { device: None, seat: post.seat });
-        let check = |(name, variant)| Trial::check(name, variant, &corpora, checked_at);
+        let check = |(name, variant): (&String, _)| Trial::check(name, variant, &corpora, checked_at);
         let trials = names.iter().zip(variants).map(check).collect::<Result<Vec<_>>>()?;
         let sites = if named.is_empty() { sites::found(&trials, post.seat) } else { named };
         let (merit, halving) = (Merit::new(&common.train), Halving::new(trials.len(), grid.prunes));
@@ -84,7 +87,7 @@ impl Sweep {
         }
     }
 
-    pub fn folder(&self) -> &std::path::Path {
+    pub fn folder(&self) -> &Path {
         &self.folder.path
     }
 
@@ -111,7 +114,10 @@ impl Sweep {
         }
         let standings = results::rank(&self.trials, &records, &self.keys, &self.merit);
         results::write(&self.folder.path, &standings)?;
-        write_report(&self.folder.path);
+        // Trials that were pruned or failed have no page yet, and the sweep's links to theirs.
+        let lacks_page = |run: &&Path| run.join(METRICS_FILE).exists() && !run.join(PAGE_FILE).exists();
+        self.trials.iter().map(Trial::folder).filter(lacks_page).for_each(|run| drop(report::leave(run)));
+        report::leave(self.folder()).iter().for_each(|page| tracing::info!("report: {}", page.display()));
         Ok(Some(standings))
     }
 }
@@ -125,11 +131,5 @@ fn shared(asked: Existing, recipe_overwrites: bool, post: Post) -> Result<Existi
             "drop --overwrite and `train.overwrite_output_dir`; delete the folder first, or choose another",
         )),
         _ => Ok(Existing::Resume),
-    }
-}
-
-fn write_report(folder: &std::path::Path) {
-    if let Err(error) = crate::report::write(folder) {
-        tracing::warn!("{} has no report: {}", folder.display(), error.cause());
     }
 }

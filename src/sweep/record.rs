@@ -9,14 +9,13 @@ use super::halving::{Entrant, State};
 use super::trial::Trial;
 use crate::error::{Error, Result};
 use crate::files::{self, read_json};
-use crate::train::Merit;
 use crate::train::trial::Milestone;
+use crate::train::{METRICS_FILE, Merit};
 
 /// Its format is that of the sweep's charter.
 const RUNGS_FILE: &str = "rungs.json";
 /// While it is there, the trial is not tried again.
 pub const ERROR_FILE: &str = "error.txt";
-pub const METRICS_FILE: &str = "metrics.jsonl";
 
 pub struct Record {
     pub rungs: Vec<Milestone>,

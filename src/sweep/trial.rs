@@ -77,6 +77,7 @@ pub fn complete(variants: &mut [Variant], names: &[String]) -> Result<()> {
             ));
         }
         recipe.train.output_dir.push(name);
+        recipe.train.run_name = recipe.train.run_name.take().map(|common| format!("{common}-{name}"));
         recipe.train.overwrite_output_dir = false;
     }
     if holds_out {

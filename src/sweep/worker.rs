@@ -7,11 +7,12 @@ use super::folder::Lock;
 use super::halving::Due;
 use super::record::{ERROR_FILE, Record};
 use super::trial::Trial;
-use super::{Displays, Sweep, write_report};
+use super::{Displays, Sweep};
 use crate::error::{Error, Result};
 use crate::model::Model;
+use crate::report;
 use crate::train::trial::{Milestone, Site};
-use crate::train::{self, Job, Outcome};
+use crate::train::{self, Job, Outcome, notes};
 
 /// A worker that waits looks again after the first, and then ever less often.
 const POLLS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
@@ -80,7 +81,7 @@ impl<'a> Worker<'a> {
     /// A trial's failure is only recorded. It is the sweep's when even that cannot be done.
     fn advance(&mut self, trial: &'a Trial, rung: Option<usize>) -> Result<()> {
         match self.train(trial, rung) {
-            Ok(Leg::Finished) => write_report(trial.folder()),
+            Ok(Leg::Finished) => drop(report::leave(trial.folder())),
             Ok(Leg::Paused(reached)) => Record::add_rung(trial.folder(), reached)?,
             Ok(Leg::Stopped) => {}
             Err(error) => {
@@ -116,12 +117,13 @@ impl<'a> Worker<'a> {
         let devices = places.map(|place| place.name()).collect::<Vec<_>>().join(", ");
         if self.base.is_none() {
             tracing::info!("loading {} on {devices}", trial.recipe.model.name_or_path);
-            (self.models, self.base) = (job.load_models()?, Some(&trial.base));
+            (self.models, self.base) = (job.load_models()?, Some(trial.base.as_str()));
         }
         let last = pause_at.map_or(trial.steps, |step| step.min(trial.steps));
         tracing::info!("{}: training to step {last} of {} on {devices}", trial.name, trial.steps);
         let (replicas, mut display) = (job.replicas(&self.models, adapter)?, (self.displays)(&trial.name));
-        if let Outcome::Finished(..) = train::train(&replicas, None, &mut *display, self.stop)? {
+        if let Outcome::Finished(_, best) = train::train(&replicas, None, &mut *display, self.stop)? {
+            notes::keep_answers(&replicas[0], best.as_deref());
             return Ok(Leg::Finished);
         }
         match job.milestone()? {

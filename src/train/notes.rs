@@ -6,11 +6,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Job;
 use super::folder::joined;
-use crate::data::Check;
+use super::{Answer, Job, Replica, Speaker};
+use crate::adapter::Adapter;
+use crate::data::{Check, Sample};
 use crate::error::{Error, Result};
 use crate::files;
+use crate::model::Sampling;
 
 /// Raise it when a field goes or changes its meaning, and keep reading the older ones.
 const FORMAT_VERSION: u64 = 1;
@@ -57,6 +59,52 @@ pub struct Reply {
 
 impl Note for SampleAnswers {
     const FILE: &str = "sample_answers.json";
+}
+
+#[derive(Clone, Copy)]
+pub enum When {
+    Before,
+    After,
+}
+
+impl SampleAnswers {
+    /// Of the adapter that the run ends with: the `best`, if that is not the replica's. `ask` has each speaker
+    /// answer the sample. `None` if no evaluation row has a prompt.
+    pub fn of(
+        Replica { job, model, adapter, .. }: &Replica,
+        best: Option<&Adapter>,
+        mut ask: impl FnMut(When, Speaker, &Sample) -> Result<Answer>,
+    ) -> Result<Option<Self>> {
+        let Some(sample) = &job.eval.sample else { return Ok(None) };
+        let best = best.map(|best| model.adopt(best)).transpose()?;
+        let (adapter, tokenizer) = (best.as_ref().unwrap_or(adapter), &job.tokenizer);
+        let limit = (2 * sample.answer.len()).clamp(32, 96);
+        let mut reply = |when, adapter: Option<&Adapter>| {
+            let answer = ask(when, Speaker { model, adapter, tokenizer, limit }, sample);
+            answer.map(|Answer { text, stopped, .. }| Reply { text, stopped })
+        };
+        let before = reply(When::Before, model.restoring(&job.base, adapter)?.as_ref())?;
+        let after = reply(When::After, Some(adapter))?;
+        let stops = tokenizer.stop_tokens();
+        let expected = sample.answer.split(|token| stops.contains(token)).next().unwrap_or_default();
+        let prompt = sample.question.trim_end().to_owned();
+        Ok(Some(Self { prompt, expected: tokenizer.decode(expected)?, before, after }))
+    }
+}
+
+/// For a finished run that nobody watches. Its adapter is safe by now, so a failure is only a warning.
+pub fn keep_answers(replica: &Replica, best: Option<&Adapter>) {
+    let answers = SampleAnswers::of(replica, best, |_, speaker, sample| {
+        speaker.answer(&sample.prompt, Sampling::Greedy, |_| Ok(()))
+    });
+    let run = &replica.job.recipe.train.output_dir;
+    answers
+        .and_then(|answers| answers.iter().try_for_each(|one| write(run, one)))
+        .unwrap_or_else(warn_of_loss);
+}
+
+pub fn warn_of_loss(error: Error) {
+    tracing::warn!("the report will lack the sample answers: {}", error.cause());
 }
 
 pub fn write<T: Note>(run: &Path, note: &T) -> Result<()> {

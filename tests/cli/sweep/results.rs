@@ -144,3 +144,13 @@ fn flags_replace_the_lists_of_the_shipped_file_which_other_commands_pass_over() 
     let log = log_of(&mut workspace.command(&format!("preview --adapter lora.toml {settings}")));
     assert!(log.contains("[sweep] has no effect here"), "{log}");
 }
+
+#[test]
+fn each_trial_has_a_name_of_its_own_in_the_trackers() {
+    let workspace = Workspace::new();
+    log_of(&mut sweep(&workspace, "--ranks 2,4 train.report_to=tensorboard train.run_name=cafe"));
+    for trial in &BY_RANK[..2] {
+        let recipe = String::from_utf8(workspace.read(&format!("run/{trial}/recipe.toml"))).unwrap();
+        assert!(recipe.contains(&format!("run_name = \"cafe-{trial}\"")), "{recipe}");
+    }
+}
