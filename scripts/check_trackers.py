@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf_programs import TOOLS, Server, free_port, serving
+from gguf_programs import Server, free_port, serving
+from toolbox import enter_environment
 
 PACKAGES = ["tensorboard==2.22.0", "mlflow==3.18.2", "wandb==0.32.0"]
-VENV = TOOLS / "trackers"
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 SECRET = "0123456789abcdef" * 2 + "notreal0"
 QUIET = {
@@ -234,14 +234,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peft", type=Path, default="target/release/peft", metavar="BINARY")
     peft = str(parser.parse_args().peft.resolve())
-    if Path(sys.prefix).resolve() != VENV.resolve():
-        python = str(VENV / "bin" / "python")
-        if not (VENV / "bin" / "pip").exists():
-            subprocess.run([sys.executable, "-m", "venv", str(VENV)], check=True)
-        subprocess.run(
-            [python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *PACKAGES], check=True
-        )
-        os.execv(python, [python, *sys.argv])
+    environment = enter_environment("trackers", PACKAGES)
 
     for name in [
         name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_", "TENSORBOARD_", "PEFT_"))
@@ -251,7 +244,7 @@ def main() -> None:
         os.chdir(scratch)
         Path("lora.toml").write_text(RECIPE)
         port = free_port()
-        os.environ |= QUIET | {"PATH": f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+        os.environ |= QUIET | {"PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}"}
         os.environ |= {f"WANDB_{kind}_DIR": scratch for kind in ("CACHE", "CONFIG", "DATA")}
         command = ["mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
         command += ["--backend-store-uri", "sqlite:///mlflow.db"]

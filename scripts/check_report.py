@@ -1,0 +1,116 @@
+"""Open reports in headless Chromium, wide and narrow: no console message, no request, nothing off the page.
+
+It checks the pages of the given folders, and those of a tiny sweep whose texts are full of markup.
+It needs `chromium` on PATH, and installs Playwright into a virtual environment of its own.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from toolbox import enter_environment
+
+FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
+VIEWS = {"wide": (1280, "light"), "narrow": (390, "light"), "dark": (1280, "dark")}
+MARKUP = '</pre><img src="absent.png"><script>console.error(1)</script>'
+RECIPE = f"""
+[model]
+name_or_path = {json.dumps(str(FIXTURES / "llama"))}
+device_map = "cpu"
+[data]
+train = "rows.jsonl"
+completion = "{{{{ text }}}}"
+[train]
+output_dir = "markup"
+max_steps = 9
+[sweep]
+ranks = [2, 4]
+prune = true
+grid.train.learning_rate = [5e-3, 1e30]
+grid.data.prompt = ['{{{{ text }}}}', '{MARKUP}']
+"""
+FAULTS = """() => {
+    const all = selector => [...document.querySelectorAll(selector)];
+    const page = document.documentElement;
+    const hasArea = chart => chart.getBoundingClientRect().height > 50 && chart.getBBox().width > 0;
+    return Object.entries({
+        "the page is wider than the window": page.scrollWidth > page.clientWidth,
+        "text has become markup": all("script, img").length > 0,
+        "a chart is missing or empty": !all("svg").length || !all("svg").every(hasArea),
+    }).filter(([, holds]) => holds).map(([fault]) => fault);
+}"""
+
+
+def faults_of(browser: Any, file: Path, view: str, screenshot: Path | None = None) -> list[str]:
+    (width, scheme), address, faults = VIEWS[view], file.resolve().as_uri(), []
+    page = browser.new_page(viewport={"width": width, "height": 900}, color_scheme=scheme, offline=True)
+    page.on("console", lambda message: faults.append(f"console: {message.text}"))
+    page.on("pageerror", lambda error: faults.append(f"error: {error}"))
+    page.on("request", lambda request: faults.append(f"request: {request.url}"))
+    page.goto(address)
+    if screenshot:
+        page.screenshot(path=screenshot, full_page=True)
+    page.evaluate("document.querySelectorAll('details').forEach(folded => folded.open = true)")
+    faults.extend(page.evaluate(FAULTS))
+    page.close()
+    faults.remove(f"request: {address}")
+    return faults
+
+
+def check_the_check(browser: Any, scratch: Path) -> None:
+    bad = scratch / "bad.html"
+    bad.write_text(f'{MARKUP}<script>absent()</script><p style="width: 2000px">wide</p>')
+    found = {fault.split()[0] for fault in faults_of(browser, bad, "wide")}
+    if found != {"console:", "error:", "request:", "the", "text", "a"}:
+        sys.exit(f"of a page with every fault, only these were found: {found}")
+
+
+def tiny_sweep(peft: Path, scratch: Path) -> list[Path]:
+    (scratch / "lora.toml").write_text(RECIPE)
+    (scratch / "rows.jsonl").write_text(
+        "".join(json.dumps({"text": f"{n} {MARKUP}"}) + "\n" for n in range(20))
+    )
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PEFT_")}
+    command = [str(peft.resolve()), "sweep", "--adapter", "lora.toml"]
+    env["PEFT_CACHE"] = str(scratch / "cache")
+    done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    sweep = scratch / "markup"
+    trials = json.loads((sweep / "results.json").read_text())["trials"]
+    return [sweep, *(sweep / name for name in {one["status"]: one["name"] for one in trials}.values())]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", type=Path, help="runs or sweeps that have a report.html")
+    parser.add_argument("--peft", type=Path, default="target/release/peft", metavar="BINARY")
+    parser.add_argument("--screenshots", type=Path, metavar="DIR")
+    args = parser.parse_args()
+    chromium = shutil.which("chromium") or sys.exit("chromium is not on PATH; Debian's package has that name")
+    enter_environment("browser", ["playwright==1.66.1"])
+    from playwright.sync_api import sync_playwright
+
+    passed = True
+    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
+        )
+        check_the_check(browser, Path(scratch))
+        for folder in [*args.folders, *tiny_sweep(args.peft, Path(scratch))]:
+            for view in VIEWS:
+                screenshot = args.screenshots and args.screenshots / f"{folder.name}-{view}.png"
+                faults = faults_of(browser, folder / "report.html", view, screenshot)
+                print(f"{folder.name:40.40} {view:7} {'; '.join(faults) or 'ok'}", flush=True)
+                passed &= not faults
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
