@@ -29,7 +29,7 @@ fn product_operations(spec: &Attention) -> usize {
 pub fn attend<'a>(tape: &mut Tape<'a>, spec: Attention<'a>, inputs: [Var; 3]) -> Result<Var> {
     let values = inputs.each_ref().map(|input| input.value.clone());
     let (place, [tokens, channels]) = (shared_place("attention", values.each_ref())?, values[0].shape());
-    let (mut kept, _timer) = (None, place.time(Work::Attention, 2 * product_operations(&spec)));
+    let (mut kept, timer) = (None, place.time(Work::Attention, 2 * product_operations(&spec)));
     let out = match form_for(place, &spec) {
         Form::Portable => portable::forward(values.each_ref(), |inputs| reference(&spec, inputs))?,
         Form::Cpu { isa, .. } => compute(values.each_ref(), |out, inputs| {
@@ -43,6 +43,7 @@ pub fn attend<'a>(tape: &mut Tape<'a>, spec: Attention<'a>, inputs: [Var; 3]) ->
             out
         }
     };
+    drop(timer);
     Ok(tape.output(inputs.each_ref(), out, move |d_out| backward(&spec, values.each_ref(), kept, &d_out)))
 }
 

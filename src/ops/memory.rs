@@ -27,9 +27,8 @@ impl Memory {
         self.held_bytes -= released.map(|idle| bytes_of(&idle.buffer)).sum::<usize>();
     }
 
-    /// Frees `bytes` or more that this batch has not used, so that a change of size does not raise the peak.
-    fn release_stale(&mut self, bytes: usize) {
-        let target = self.held_bytes.saturating_sub(bytes);
+    /// Frees buffers that this batch has not used, so that a change of size does not raise the peak.
+    fn release_stale(&mut self, target: usize) {
         while self.held_bytes > target
             && let Some(index) = self.idle.iter().position(|idle| !idle.used_since_trim)
         {
@@ -121,7 +120,7 @@ impl Place {
                 // Buffers left from a smaller batch will not be wanted before this one ends.
                 memory.release_idle(|idle| !idle.used_since_trim && idle.buffer.elem_count() < len);
                 let bytes = len * dtype.size_in_bytes();
-                memory.release_stale(bytes.saturating_sub(before - memory.held_bytes));
+                memory.release_stale(before.saturating_sub(bytes));
                 memory.hold(self.name(), bytes)?;
                 Tensor::zeros(len, dtype, self.device()).inspect_err(|_| memory.held_bytes -= bytes)?
             }

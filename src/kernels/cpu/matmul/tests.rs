@@ -105,6 +105,29 @@ fn outlier_channels_cost_the_others_no_precision() {
 }
 
 #[test]
+fn outlier_channels_count_in_full_in_both_layouts() {
+    let (rows, depth, cols) = (TILE_ROWS + 1, MAX_DEPTH + 100, TILE_COLS * MAX_PANELS + 5);
+    let (mut a, b) = (noise(1, rows * depth), noise(2, depth * cols));
+    for row in 0..rows {
+        (a[row * depth + row], a[row * depth + depth - 1]) = (1e3, -1e3);
+    }
+    let (left, straight, stored) =
+        (Mat::new(&a, rows, depth), Mat::new(&b, depth, cols), Mat::new(&b, cols, depth));
+    for isa in Isa::available() {
+        for (right, plain) in
+            [(Right::Straight(&straight), straight), (Right::Transposed(&stored), stored.transposed())]
+        {
+            // No more error than without the outliers.
+            assert_close(
+                &product(isa, true, left, right, cols),
+                &twin(left, plain),
+                1.2e-3 * (depth as f32).sqrt() / 3.0,
+            );
+        }
+    }
+}
+
+#[test]
 fn values_that_are_not_finite_reach_the_result() {
     for bad in [f32::NAN, f32::INFINITY] {
         let (good, mut spoilt) = (noise(1, 200), vec![0.0; 200]);
