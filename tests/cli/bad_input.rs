@@ -100,7 +100,7 @@ fn data_files() {
         (b"{\"messages\": [{\"role\": \"user\", \"content\": \"a\"}]}", ""),
         (b"{\"input_ids\": [1, 320]}", ""),
         (b"{\"input_ids\": [1, 2], \"labels\": [2]}", ""),
-        (b"{\"q\": \"a\", \"A\": \"b\"}", templates),
+        (b"{\"q\": \"a\", \"b\": \"b\"}", templates),
         (b"{\"q\": \"a\", \"a\": null}", templates),
         (b"{\"text\": \"a\"}", "data.system=Hello"),
         (br#"{"Question Text": "a", "reason": "b", "id": 1}"#, ""),

@@ -173,7 +173,7 @@ fn lost_answers_double_neither_the_run_nor_a_step() {
             || (has_metrics && !std::mem::replace(&mut has_lost_metrics.lock().unwrap(), true))
     });
     let workspace = Workspace::new();
-    let log = log_of(&mut mlflow.train(&workspace, EVALUATED));
+    let log = log_of(&mut mlflow.train(&workspace, "data.eval_fraction=0.25 train.eval_steps=2"));
     let [run] = &mlflow.runs()[..] else { panic!("not one run") };
     assert_eq!(run.points(), expected(&workspace));
     assert!(warnings(&log).is_empty() && run.statuses.ends_with(&["FINISHED".to_owned()]), "{log}");
