@@ -4,7 +4,8 @@ use std::sync::{MutexGuard, PoisonError};
 
 use candle_core::{DType, Tensor};
 
-use super::Place;
+use super::host::Locked;
+use super::{Form, Place};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -105,6 +106,17 @@ impl Place {
         Ok(Lease { place: self.clone(), held: Held::Bytes(bytes) })
     }
 
+    /// For the CPU's kernels it starts on a cache line, or each of their vectors would lie across two.
+    fn allocate(&self, len: usize, dtype: DType) -> Result<Tensor> {
+        const LINE_BYTES: usize = 64;
+        if !matches!(self.fused_form(), Form::Cpu { .. }) || dtype != DType::F32 {
+            return Ok(Tensor::zeros(len, dtype, self.device())?);
+        }
+        let padded = Tensor::zeros(len + LINE_BYTES / size_of::<f32>(), dtype, self.device())?;
+        let skipped = Locked::new(&padded)?.slice::<f32>()?.as_ptr().align_offset(LINE_BYTES);
+        Ok(padded.narrow(0, skipped, len)?)
+    }
+
     /// A flat buffer of at least `len` elements, with any contents.
     pub(super) fn lend(&self, len: usize, dtype: DType) -> Result<(Tensor, Lease)> {
         let mut memory = self.account();
@@ -122,7 +134,7 @@ impl Place {
                 let bytes = len * dtype.size_in_bytes();
                 memory.release_stale(before.saturating_sub(bytes));
                 memory.hold(self.name(), bytes)?;
-                Tensor::zeros(len, dtype, self.device()).inspect_err(|_| memory.held_bytes -= bytes)?
+                self.allocate(len, dtype).inspect_err(|_| memory.held_bytes -= bytes)?
             }
         };
         memory.note_peaks();

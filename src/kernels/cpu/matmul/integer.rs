@@ -8,7 +8,6 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::panels::Panels;
-use super::tile::{Tile, tile};
 use super::{MAX_DEPTH, TILE_ROWS, stretches};
 use crate::kernels::cpu::lanes::{LANES, ROUNDER, abs_max, sum_by};
 use crate::kernels::cpu::simd::Pair;
@@ -62,19 +61,85 @@ impl Rounding {
 }
 
 /// What a row's stretch needs besides its integers.
-#[derive(Default)]
-struct Remainder {
+pub struct Remainder {
     unit: f32,
     /// Values that would leave the others too few levels, by their place in the stretch. They stay f32.
     outliers: Vec<(usize, f32)>,
 }
 
+impl Remainder {
+    /// What a row's integer `sums` with the panels from `first` on are worth.
+    #[inline(always)]
+    pub fn restore<S: Simd, const PANELS: usize>(
+        &self,
+        simd: S,
+        sums: &[S::Words; PANELS],
+        panels: &Panels,
+        first: usize,
+    ) -> [S::Floats; PANELS] {
+        let zero = simd.floats([0.0; LANES]);
+        let mut lines = [zero; PANELS];
+        for (panel, line) in lines.iter_mut().enumerate() {
+            // One unit at a time: the product of the two could vanish.
+            *line =
+                simd.add_scaled(zero, simd.floats(panels.units[first + panel]), simd.to_floats(sums[panel]));
+            *line = simd.add_scaled(zero, simd.floats([self.unit; LANES]), *line);
+        }
+        for &(k, outlier) in &self.outliers {
+            for (line, exact) in lines.iter_mut().zip(panels.floats::<PANELS>(first)) {
+                *line = simd.add_scaled(
+                    *line,
+                    simd.floats([outlier; LANES]),
+                    simd.floats(exact.row(k).as_chunks().0[0]),
+                );
+            }
+        }
+        lines
+    }
+}
+
+/// The rows of one tile. Each strip has memory of its own, which the thread that fills it also clears.
+pub struct Strip {
+    rows: usize,
+    width: usize,
+    pairs: Vec<Pair>,
+    /// [stretches, rows]
+    remainders: Vec<Remainder>,
+}
+
+impl Strip {
+    fn new(isa: Isa, source: Mat) -> Self {
+        let (rows, width) = (source.rows(), source.cols().div_ceil(2));
+        let (mut pairs, mut remainders) = (vec![Pair::default(); rows * width], Vec::with_capacity(rows));
+        for range in stretches(source.cols()) {
+            for (row, pairs) in pairs.chunks_mut(width).enumerate() {
+                let (values, out) =
+                    (&source.row(row)[range.clone()], &mut pairs.as_flattened_mut()[range.clone()]);
+                remainders.push(isa.vectorize(
+                    #[inline(always)]
+                    || round(values, out),
+                ));
+            }
+        }
+        Self { rows, width, pairs, remainders }
+    }
+
+    #[inline(always)]
+    pub fn integers(&self, depth: &Range<usize>) -> Mat<'_, Pair> {
+        Mat::new(&self.pairs, self.rows, self.width)
+            .slice(0..self.rows, depth.start / 2..depth.end.div_ceil(2))
+    }
+
+    #[inline(always)]
+    pub fn remainder(&self, stretch: usize, row: usize) -> &Remainder {
+        &self.remainders[stretch * self.rows + row]
+    }
+}
+
 /// The left factor of a product, rounded once for all the products that it enters.
 pub struct IntegerRows {
     shape: [usize; 2],
-    pairs: Vec<Pair>,
-    /// [rows, stretches]
-    remainders: Vec<Remainder>,
+    strips: Vec<Strip>,
     /// For each stretch, the places where any row has an outlier.
     outlier_channels: Vec<Vec<usize>>,
 }
@@ -82,27 +147,18 @@ pub struct IntegerRows {
 impl IntegerRows {
     pub fn new(isa: Isa, source: Mat) -> Self {
         let (rows, depth) = (source.rows(), source.cols());
-        let count = stretches(depth).count();
-        let mut pairs = vec![Pair::default(); rows * depth.div_ceil(2)];
-        let mut remainders: Vec<Remainder> = (0..rows * count).map(|_| Remainder::default()).collect();
-        let work =
-            pairs.par_chunks_mut(depth.div_ceil(2).max(1)).zip(remainders.par_chunks_mut(count.max(1)));
-        work.enumerate().with_min_len(16).for_each(|(row, (pairs, remainders))| {
-            for (range, remainder) in stretches(depth).zip(remainders) {
-                let (values, out) = (&source.row(row)[range.clone()], &mut pairs.as_flattened_mut()[range]);
-                *remainder = isa.vectorize(
-                    #[inline(always)]
-                    || round(values, out),
-                );
-            }
-        });
+        let tops = (0..rows).into_par_iter().step_by(TILE_ROWS).with_min_len(2);
+        let strips: Vec<_> =
+            tops.map(|top| Strip::new(isa, source.slice(top..rows.min(top + TILE_ROWS), 0..depth))).collect();
         let channels = |stretch: usize| {
-            let outliers = remainders.iter().skip(stretch).step_by(count).flat_map(|one| &one.outliers);
+            let remainders =
+                strips.iter().flat_map(|strip| &strip.remainders[stretch * strip.rows..][..strip.rows]);
             let mut is_outlier = [false; MAX_DEPTH];
-            outliers.for_each(|(k, _)| is_outlier[*k] = true);
+            remainders.flat_map(|one| &one.outliers).for_each(|(k, _)| is_outlier[*k] = true);
             (0..MAX_DEPTH).filter(|k| is_outlier[*k]).collect()
         };
-        Self { shape: [rows, depth], pairs, outlier_channels: (0..count).map(channels).collect(), remainders }
+        let outlier_channels = (0..stretches(depth).count()).map(channels).collect();
+        Self { shape: [rows, depth], strips, outlier_channels }
     }
 
     pub(super) fn outlier_channels(&self, stretch: usize) -> &[usize] {
@@ -113,46 +169,10 @@ impl IntegerRows {
         self.shape
     }
 
-    /// The product of some rows, along one stretch, with the panels from `first` on.
+    /// `top` is a multiple of [`TILE_ROWS`].
     #[inline(always)]
-    pub(super) fn tile<S: Simd, const PANELS: usize>(
-        &self,
-        simd: S,
-        rows: Range<usize>,
-        (stretch, depth): (usize, Range<usize>),
-        panels: &Panels,
-        first: usize,
-    ) -> Tile<S::Floats, PANELS> {
-        let left = Mat::new(&self.pairs, self.shape[0], self.shape[1].div_ceil(2));
-        let sums = tile::<S, Pair, PANELS>(
-            simd,
-            left.slice(rows.clone(), depth.start / 2..depth.end.div_ceil(2)),
-            panels.integers(first),
-        );
-        let zero = simd.floats([0.0; LANES]);
-        let mut scaled = [[zero; PANELS]; TILE_ROWS];
-        for ((lines, sums), row) in scaled.iter_mut().zip(&sums).zip(rows) {
-            let remainder = &self.remainders[row * self.outlier_channels.len() + stretch];
-            for (panel, line) in lines.iter_mut().enumerate() {
-                // One unit at a time: the product of the two could vanish.
-                *line = simd.add_scaled(
-                    zero,
-                    simd.floats(panels.units[first + panel]),
-                    simd.to_floats(sums[panel]),
-                );
-                *line = simd.add_scaled(zero, simd.floats([remainder.unit; LANES]), *line);
-            }
-            for &(k, outlier) in &remainder.outliers {
-                for (line, exact) in lines.iter_mut().zip(panels.floats::<PANELS>(first)) {
-                    *line = simd.add_scaled(
-                        *line,
-                        simd.floats([outlier; LANES]),
-                        simd.floats(exact.row(k).as_chunks().0[0]),
-                    );
-                }
-            }
-        }
-        scaled
+    pub(super) fn strip(&self, top: usize) -> &Strip {
+        &self.strips[top / TILE_ROWS]
     }
 }
 

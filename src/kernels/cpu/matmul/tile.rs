@@ -90,3 +90,15 @@ pub fn tile<S: Simd, T: Factor<S>, const PANELS: usize>(
     }
     sums
 }
+
+/// Asks for the first `LINES` cache lines of `row`, without waiting for them.
+#[inline(always)]
+pub fn prefetch<const LINES: usize>(row: &[f32]) {
+    for _address in (0..LINES).map(|line| row.as_ptr().wrapping_add(line * LANES)) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        }
+    }
+}
