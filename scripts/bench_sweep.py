@@ -1,4 +1,7 @@
-"""A pruned sweep of 12 trials, beside the same trials run one by one: its time, and its winner's loss."""
+"""A pruned sweep of 12 trials, beside the same trials run one by one: its time, and its winner's loss.
+
+python scripts/bench_sweep.py scripts/recipes/gsm8k.toml gsm8k/test.jsonl
+"""
 
 import argparse
 import json
@@ -10,6 +13,7 @@ import tomllib
 from pathlib import Path
 
 RANKS, RATES = [4, 8, 16, 32], [1e-4, 3e-4, 1e-3]
+SIZE = ["train.max_steps=24", "train.per_device_train_batch_size=2"]
 MOST_TIME, MOST_EXCESS = 0.45, 0.01
 
 
@@ -24,8 +28,10 @@ def seconds_of(command: list[str], settings: list[str]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", help="with the settings, it must have an evaluation set")
-    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("recipe")
+    parser.add_argument("held_out", type=Path, help="JSON Lines; its first rows are the evaluation set")
+    parser.add_argument("--eval-rows", type=int, default=16)
+    parser.add_argument("--set", action="append", default=[], help=f"after {' and '.join(SIZE)}")
     parser.add_argument("--peft", default="target/release/peft")
     args = parser.parse_args()
     train, sweep = ([args.peft, command, "--adapter", args.recipe] for command in ("train", "sweep"))
@@ -33,14 +39,14 @@ def main() -> None:
     sweep += ["--grid", f"train.learning_rate={','.join(map(str, RATES))}"]
 
     with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch, "run")
-        settings = [*args.set, "train.metric_for_best_model=loss", "train.data_parallel=1"]
+        out, rows = Path(scratch, "run"), Path(scratch, "eval.jsonl")
+        rows.write_bytes(b"".join(args.held_out.read_bytes().splitlines(keepends=True)[: args.eval_rows]))
+        settings = [*SIZE, *args.set, f"data.eval={rows}"]
+        settings += ["train.metric_for_best_model=loss", "train.data_parallel=1"]
         settings += [f"train.output_dir={out}", "train.overwrite_output_dir=true"]
         # Not timed: it fills the caches for both sides, and tells the recipe's ratio of alpha to the rank.
         seconds_of(train, [*settings, "train.max_steps=1"])
         lora = tomllib.loads((out / "recipe.toml").read_text())["lora"]
-        if "eval_loss" not in json.loads((out / "summary.json").read_text()):
-            sys.exit("there is no evaluation set; add --set data.eval=FILE")
 
         losses: dict[tuple[int, float], float] = {}
         one_by_one = 0.0
