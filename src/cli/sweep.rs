@@ -155,7 +155,6 @@ fn table(Standings { metric, keys, trials, .. }: &Standings) -> String {
     let titles = ["status", "steps", metric, "parameters", "file", "time"].map(String::from);
     let header = [&["trial".to_owned()], &keys[..], &titles].concat();
     let row = |trial: &Standing| {
-        let number = trial.name.split('-').next().unwrap_or_default().to_owned();
         let figures = [
             shown(&json!(trial.status)),
             trial.steps.to_string(),
@@ -164,7 +163,11 @@ fn table(Standings { metric, keys, trials, .. }: &Standings) -> String {
             HumanBytes(trial.adapter_bytes).to_string(),
             format!("{:.0} s", trial.seconds),
         ];
-        [number].into_iter().chain(trial.values.values().map(shown)).chain(figures).collect()
+        [trial.number().to_owned()]
+            .into_iter()
+            .chain(trial.values.values().map(shown))
+            .chain(figures)
+            .collect()
     };
     let rows: Vec<Vec<String>> = [header].into_iter().chain(trials.iter().map(row)).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);

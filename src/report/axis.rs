@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint, Ranged};
-use plotters::coord::types::RangedCoordf64;
 
 /// Beyond this, the width of a range could overflow.
 const LARGEST: f64 = 1e300;
 const MOST_TICKS: usize = 7;
+/// Even steps crowd together at the top of a log scale.
+const MOST_UNEVEN_TICKS: usize = 5;
 /// A share of the values' size within which they count as constant.
 const FLAT: f64 = 1e-5;
 
@@ -72,11 +73,14 @@ impl Axis {
             let ticks = fine.into_iter().find(|ticks| ticks.len() <= MOST_TICKS).unwrap_or(multiples(&[1.0]));
             return ticks.iter().copied().step_by(ticks.len().div_ceil(MOST_TICKS).max(1)).collect();
         }
-        // In units near the width: plotters finds no ticks in a range that is very narrow or very wide.
-        let unit = 10f64.powi((self.high - self.low).log10().floor() as i32);
-        let ticks = RangedCoordf64::from(self.low / unit..self.high / unit).key_points(MOST_TICKS);
-        let ticks = ticks.into_iter().map(|tick| (tick * 1e3).round() * unit / 1e3);
-        ticks.filter(|tick| !self.is_whole || tick.fract() == 0.0).collect()
+        // Not plotters' own: it drops the last tick of some ranges, and finds none in extreme ones.
+        let most = if self.is_log { MOST_UNEVEN_TICKS } else { MOST_TICKS };
+        let least = (self.high - self.low) / most as f64;
+        let unit = 10f64.powi(least.log10().floor() as i32);
+        let step = unit * [1.0, 2.0, 5.0].into_iter().find(|factor| factor * unit > least).unwrap_or(10.0);
+        let step = if self.is_whole { step.max(1.0) } else { step };
+        let counts = (self.low / step).ceil() as i64..=(self.high / step).floor() as i64;
+        counts.map(|count| count as f64 * step).collect()
     }
 }
 
@@ -103,6 +107,15 @@ impl Ranged for Axis {
 mod tests {
     use super::*;
     use crate::report::numbers::tick;
+
+    #[test]
+    fn ticks_are_round_and_reach_both_ends() {
+        let labels = |ends: [f64; 2], scale| {
+            Axis::over(ends.into_iter(), scale).ticks().into_iter().map(tick).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(labels([4.85, 6.01], Scale::Linear), "4.8 5 5.2 5.4 5.6 5.8 6");
+        assert_eq!(labels([1.0, 3.0], Scale::Count), "1 2 3");
+    }
 
     #[test]
     fn any_values_lie_on_their_axis_between_distinct_ticks() {

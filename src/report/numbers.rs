@@ -54,7 +54,9 @@ pub fn setting(value: &Value) -> String {
         (Value::Array(list), _) if !list.is_empty() => {
             list.iter().map(setting).collect::<Vec<_>>().join(", ")
         }
-        (_, Some(number)) if number != 0.0 && number.abs() < 1e-2 => format!("{number:e}"),
+        (_, Some(number)) if value.is_f64() && number != 0.0 && !(1e-2..1e6).contains(&number.abs()) => {
+            format!("{number:e}")
+        }
         (_, Some(number)) if value.is_f64() => number.to_string(),
         _ => value.to_string(),
     }
@@ -74,6 +76,7 @@ mod tests {
             [0.1 + 0.2, -0.0, 2e-4, 1500.0, 25e3, 1.5e6].map(tick),
             ["0.3", "0", "2e-4", "1500", "25k", "1.5M"]
         );
+        assert_eq!([2e-4, 0.0, 32.0, 1e30].map(|value| setting(&value.into())), ["2e-4", "0", "32", "1e30"]);
         assert_eq!([0.26, 59.6, 125.0, 7380.0].map(duration), ["0.3 s", "60 s", "2 min 5 s", "2 h 3 min"]);
     }
 }

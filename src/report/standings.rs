@@ -35,6 +35,13 @@ pub struct Standing {
     pub error: Option<String>,
 }
 
+impl Standing {
+    /// The start of its name, which tells it from the others.
+    pub fn number(&self) -> &str {
+        self.name.split('-').next().unwrap_or_default()
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {

@@ -44,6 +44,7 @@ pub struct Sweep {
 #[derive(Serialize)]
 struct Trial {
     name: String,
+    number: String,
     label: String,
     color: String,
     link: Option<String>,
@@ -71,6 +72,7 @@ impl Sweep {
         let standings: Standings = files::read_json(&folder.join(standings::FILE))?;
         let trial = |(place, trial): (usize, &Standing)| Trial {
             name: trial.name.clone(),
+            number: trial.number().to_owned(),
             label: label(trial),
             color: chart::css(color(place)),
             link: folder.join(&trial.name).join(PAGE_FILE).is_file().then(|| link_to(&trial.name)),
@@ -125,8 +127,10 @@ fn tiles(standings: &Standings, best: Option<&Standing>) -> Vec<Tile> {
         let title = format!("Best {}", standings.metric);
         Some(Tile::new(&title, rounded(score(standings, best)?), Some(label(best))))
     });
+    let has_pruned = trials.iter().any(|trial| trial.status == Status::Pruned);
+    let among = if has_pruned { ", of those not pruned" } else { "" };
     let rank = (standings.smallest_good_rank).map(|rank| {
-        Tile::new("Smallest good rank", rank.to_string(), Some("within 1% of the best".to_owned()))
+        Tile::new("Smallest good rank", rank.to_string(), Some(format!("within 1% of the best{among}")))
     });
     let counts = [(Status::Done, "done"), (Status::Pruned, "pruned"), (Status::Failed, "failed")]
         .map(|(status, name)| (trials.iter().filter(|trial| trial.status == status).count(), name));
