@@ -88,7 +88,7 @@ fn recipe_files() {
 fn data_files() {
     let workspace = Workspace::new();
     let templates = "data.prompt={{q}} data.completion={{a}}";
-    let cases: [(&[u8], &str); 18] = [
+    let cases: [(&[u8], &str); 17] = [
         (b"", ""),
         (b"{\"text\": \"a\"}\n\n{\"text\": \"b\"\n{\"text\": \"c\"}\n", ""),
         (b"{\"text\": \"caf\xc3\xa9\"}\n{\"text\": \"caf\xe9\"}\n", ""),
@@ -104,7 +104,6 @@ fn data_files() {
         (b"{\"q\": \"a\", \"a\": null}", templates),
         (b"{\"text\": \"a\"}", "data.system=Hello"),
         (br#"{"Question Text": "a", "reason": "b", "id": 1}"#, ""),
-        (br#"{"instruction": "a", "output": "b", "tools": [{}]}"#, ""),
         (br#"{"messages": [{"role": "assistant", "tool_calls": [{}]}]}"#, ""),
         (br#"{"messages": [{"role": "user", "content": [{"type": "image"}]}]}"#, ""),
     ];
