@@ -53,11 +53,11 @@ def main() -> None:
                 "".join(f"{key} = {json.dumps(recipe[key])}\n" for key in recipe)
             )
             command = [args.peft, "preview", "--adapter", str(folder / "lora.toml")]
-            (seconds, busy, peak), (again, _, later_peak) = (
+            (seconds, busy, peak), (again, later_busy, later_peak) = (
                 measure(command, folder / "cache") for _ in range(2)
             )
         print(f"{megabytes} MB: {seconds:.0f} s ({busy:.0f} s of processor), {peak:.0f} MB")
-        print(f"  from the cache: {again:.2f} s, {later_peak:.0f} MB", flush=True)
+        print(f"  from the cache: {again:.2f} s ({later_busy:.2f} s of processor), {later_peak:.0f} MB", flush=True)
         costs.append(busy / megabytes)
         peaks += [peak, later_peak]
     print(f"a megabyte of the largest costs {costs[-1] / costs[0]:.2f}x that of the smallest")

@@ -17,14 +17,14 @@ WAYS = [
 ]
 
 
-def measure(command: list[str], folder: str) -> tuple[float, float]:
-    """Seconds, and the peak of resident memory in MB."""
+def measure(command: list[str], folder: str) -> tuple[float, float, float]:
+    """Seconds, processor seconds, and the peak of resident memory in MB."""
     began = time.perf_counter()
     process = subprocess.Popen(command, cwd=folder)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("peft failed")
-    return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6
+    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
 def main() -> None:
@@ -37,8 +37,8 @@ def main() -> None:
     command += ["--set", f"model.name_or_path={model}", "--set", "model.quant=nf4"]
     for way in WAYS:
         with tempfile.TemporaryDirectory(dir=model) as folder:
-            seconds, peak = measure(command + way.split(), folder)
-        print(f"{way}: {seconds:.0f} s, {peak:.0f} MB", flush=True)
+            seconds, busy, peak = measure(command + way.split(), folder)
+        print(f"{way}: {seconds:.0f} s ({busy:.0f} s of processor), {peak:.0f} MB", flush=True)
         holds &= peak < MOST_MEGABYTES or "--no-verify" not in way
     sys.exit(0 if holds else f"a merge with --no-verify took over {MOST_MEGABYTES} MB")
 

@@ -84,7 +84,7 @@ TINY = [
     Case("gpt2", "gpt2", is_chat=False),
 ]  # fmt: skip
 REAL = [
-    Case("HuggingFaceTB/SmolLM2-135M-Instruct", dtypes=("f16", "bf16", "q8_0", "q4_0", "q4_k_m")),
+    Case("HuggingFaceTB/SmolLM2-135M-Instruct", dtypes=("f16", "f32", "bf16", "q8_0", "q4_0", "q4_k_m")),
     Case("openai-community/gpt2", is_chat=False, dtypes=("f16", "q4_k_m")),
 ]
 
