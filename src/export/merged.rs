@@ -48,7 +48,14 @@ impl<'a> Merged<'a> {
         let is_table = |module: &&Module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead);
         let unties = bundle.classes.is_empty()
             && modules.iter().filter(is_table).any(|table| adapter.trains(&table.path));
-        let shapes = with_new_tensors(&weights.used, &modules, unties);
+        let mut shapes = with_new_tensors(&weights.used, &modules, unties);
+        if base.architecture.pages.is_some() {
+            // LayoutLMv2's classifier never reads its pooler, but transformers reports a model that lacks it.
+            let names = ["weight", "bias"].map(|part| format!("layoutlmv2.pooler.dense.{part}"));
+            shapes.extend(
+                names.iter().filter_map(|name| Some((name.clone(), weights.files.shape(name)?.into()))),
+            );
+        }
         Ok(Self { base, adapter, files: weights.files, modules, onto, shapes, unties })
     }
 

@@ -120,6 +120,18 @@ fn maps_and_replicas_give_the_same_run_with_dropout() {
 }
 
 #[test]
+fn a_merged_model_keeps_the_pooler_that_transformers_expects() {
+    let workspace = workspace(Clue::Layout);
+    workspace.train("train.max_steps=1 data.eval=[]");
+    workspace.run("merge --from run --output merged --no-verify");
+    let [base, merged] = ["model", "merged"].map(|name| workspace.read(&format!("{name}/model.safetensors")));
+    let [base, merged] = [&base, &merged].map(|bytes| safetensors::SafeTensors::deserialize(bytes).unwrap());
+    for name in ["layoutlmv2.pooler.dense.weight", "layoutlmv2.pooler.dense.bias"] {
+        assert_eq!(merged.tensor(name).unwrap(), base.tensor(name).unwrap());
+    }
+}
+
+#[test]
 fn a_damaged_image_is_named() {
     let workspace = workspace(Clue::Layout);
     let image = workspace.read("blank.png");
