@@ -210,6 +210,25 @@ impl Reader {
         }
     }
 
+    /// Refuses a row that `layout` would read only in part, because the file's first row lacks a column.
+    pub fn check_like_first(&self, row: &Row, layout: Layout, first: &Row) -> Result<()> {
+        let is_new =
+            |(name, value): &(&String, &Value)| !value.is_null() && !first.columns.contains_key(*name);
+        let new: Vec<_> = row.columns.iter().filter(is_new).map(|(name, _)| name).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        self.recognize(row).ok().filter(|own| *own != layout).map_or(Ok(()), |own| {
+            let cause = format!(
+                "this row reads {}, but the file's first lacks {} and reads {}",
+                own.name(),
+                quoted(new),
+                layout.name()
+            );
+            Err(Error::input(cause, "mend the first row, or put each layout in a file of its own"))
+        })
+    }
+
     fn recognize_pairs(&self, columns: &Columns) -> Option<Layout> {
         if columns.get(SIDES[0]).is_some_and(|side| side.get("input_ids").is_some()) {
             return Some(Layout::TokenizedPair);

@@ -150,10 +150,13 @@ impl<W: Write> Intake<'_, W> {
                 given.extend(unseen.into_iter().take(MOST_COLUMNS.saturating_sub(given.len())));
             }
             let layout = first.as_ref().map_or(Layout::Templates, |(layout, _)| *layout);
-            let prepared: Vec<_> = parsed
-                .into_par_iter()
-                .map(|(position, row)| (position, row.and_then(|row| loader.prepare(layout, &row, purpose))))
-                .collect();
+            let prepare = |row: Row| -> Result<Prepared> {
+                let prepared = loader.prepare(layout, &row, purpose)?;
+                first.iter().try_for_each(|(_, first)| reader.check_like_first(&row, layout, first))?;
+                Ok(prepared)
+            };
+            let prepared: Vec<_> =
+                parsed.into_par_iter().map(|(position, row)| (position, row.and_then(prepare))).collect();
             for (position, row) in prepared {
                 self.take(row, (number, position)).map_err(|error| match error.is_bad_input() {
                     true => error.at(Location { file: path.clone(), position }),

@@ -34,6 +34,11 @@ pub fn parse(bytes: &[u8], is_text: impl Fn(&str) -> bool) -> Result<Columns> {
         Error::input(format!("this is not valid JSON: {cause} of the row"), hint)
     };
     let text = as_utf8(bytes)?;
+    for (mark, kind) in [("```", "a Markdown fence"), ("#", "a comment"), ("//", "a comment")] {
+        if text.starts_with(mark) {
+            return Err(Error::input(format!("this line is {kind}, which is not valid JSON"), "delete it"));
+        }
+    }
     let Value::Object(mut columns) = serde_json::from_str(text).map_err(invalid)? else {
         return Err(Error::input("this row is not an object", FORMATS));
     };

@@ -124,6 +124,8 @@ fn a_broken_row_is_an_error_with_its_line_unless_it_is_skipped_and_counted() {
         ("{\"text\": \"b\"", "not valid JSON"),
         ("{\"text\": \"b\"} c\"}", "not valid JSON"),
         ("{'text': 'b'}", "not valid JSON"),
+        ("```json", "a Markdown fence"),
+        ("// Exported today", "a comment"),
         ("7", "not an object"),
         ("{\"text\": [1]}", "`text` must be text"),
         (&deep, "nested"),

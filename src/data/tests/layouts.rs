@@ -50,6 +50,24 @@ fn a_pairs_prompt_may_be_an_instruction_or_a_conversation() {
 }
 
 #[test]
+fn a_first_row_that_lacks_a_column_does_not_hide_it_in_the_others() {
+    for (whole, column, task) in [
+        (json!({ "instruction": "Q", "input": "C", "output": "A" }), "instruction", "sft"),
+        (json!({ "prompt": "Q", "chosen": "So A", "rejected": "So B" }), "prompt", "dpo"),
+        (json!({ "text": "a", "text_pair": "b", "label": 1 }), "text_pair", "classify"),
+    ] {
+        let mut first = whole.clone();
+        first.as_object_mut().unwrap().remove(column);
+        let rows = format!("{first}\n{whole}\n");
+        let message =
+            load_file(rows.as_bytes(), None, &[&format!("train.task={task}")]).err().unwrap().to_string();
+        assert!(message.contains("rows:2: ") && message.contains(&format!("lacks `{column}`")), "{message}");
+    }
+    let optional = json!({ "instruction": "Q", "input": "C", "output": "A", "id": 2 });
+    assert!(load(&[json!({ "instruction": "Q", "output": "A" }), optional], &[]).text(1).contains("Q\n\nC"));
+}
+
+#[test]
 fn each_choice_that_is_offered_for_unclear_columns_works() {
     let both =
         json!({ "messages": chat(&["Q", "A"])["messages"], "question": "Q", "context": "C", "answer": "B" });
