@@ -9,8 +9,16 @@ import tempfile
 import time
 from itertools import count, cycle
 from pathlib import Path
+from typing import Any
 
 MOST_MEGABYTES, MOST_SLOWDOWN = 300, 1.25
+
+
+def numbered(row: dict[str, Any], number: int) -> dict[str, Any]:
+    if "input_ids" in row:
+        digits = [int(digit) for digit in str(number)]
+        return {"input_ids": digits + row["input_ids"], "labels": [-100] * len(digits) + row["labels"]}
+    return row | {"question": f"{number}. {row['question']}"}
 
 
 def write_rows(sample: Path, path: Path, megabytes: int) -> None:
@@ -19,7 +27,7 @@ def write_rows(sample: Path, path: Path, megabytes: int) -> None:
     written = 0
     with path.open("w") as file:
         for number, row in zip(count(), cycle(rows)):
-            written += file.write(json.dumps(row | {"question": f"{number}. {row['question']}"}) + "\n")
+            written += file.write(json.dumps(numbered(row, number)) + "\n")
             if written >= megabytes * 1e6:
                 return
 
@@ -38,7 +46,7 @@ def measure(command: list[str], cache: Path) -> tuple[float, float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sample", type=Path, help="JSON Lines with `question` and `answer`, such as GSM8K")
+    parser.add_argument("sample", type=Path, help="JSON Lines with `question` and `answer`, or of tokens")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peft", default="target/release/peft")
@@ -57,7 +65,10 @@ def main() -> None:
                 measure(command, folder / "cache") for _ in range(2)
             )
         print(f"{megabytes} MB: {seconds:.0f} s ({busy:.0f} s of processor), {peak:.0f} MB")
-        print(f"  from the cache: {again:.2f} s ({later_busy:.2f} s of processor), {later_peak:.0f} MB", flush=True)
+        print(
+            f"  from the cache: {again:.2f} s ({later_busy:.2f} s of processor), {later_peak:.0f} MB",
+            flush=True,
+        )
         costs.append(busy / megabytes)
         peaks += [peak, later_peak]
     print(f"a megabyte of the largest costs {costs[-1] / costs[0]:.2f}x that of the smallest")
