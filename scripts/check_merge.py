@@ -1,6 +1,6 @@
 """Check `peft merge`: in transformers, a merged model must give the logits of PEFT's `merge_and_unload`.
 
-It takes tiny models of every family and adapter variant, or else one run. LayoutLMv2 needs detectron2.
+It takes tiny models of every family and adapter variant, or else one run. Run it with scripts/cpu-python.
 """
 
 import argparse
@@ -174,8 +174,8 @@ def check(peft: Path, name: str, run: Path, case: Case | None = None) -> bool:
 
 def check_case(peft: Path, name: str, case: Case) -> bool:
     if case.variant == "pages" and not importlib.util.find_spec("detectron2"):
-        print(f"{name}: skipped, since detectron2 is missing")
-        return True
+        print(f"{name}: FAILED: detectron2 is missing; scripts/cpu-python has it")
+        return False
     try:
         if case.foreign:
             return check(peft, name, FIXTURES / "foreign" / case.foreign, case)
@@ -201,6 +201,7 @@ def main() -> None:
         parser.error(f"no case has {args.only!r} in its name")
     reference.use_nearest_codes()
     hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
     torch.manual_seed(0)
     with torch.no_grad():
         if args.run_dir:
