@@ -18,8 +18,10 @@ use crate::kernels::{AdamStep, Segment};
 use crate::ops::{self, AdamW, Format, Place, Tape, Value, Weight, Work};
 use crate::random::Key;
 
-/// Each figure is the median of as many tries as fit in this.
-const PATIENCE: Duration = Duration::from_millis(400);
+/// Tries go on for this long: that of a block's training, which is most of a step, and any other.
+const LONG: Duration = Duration::from_millis(2000);
+const SHORT: Duration = Duration::from_millis(200);
+const MAX_TRIES: usize = 30;
 /// On a CPU, a block's weights times the tokens tried are at most this: a second or so.
 const MAX_PRODUCT: usize = 20_000_000_000;
 const MAX_TOKENS: usize = 4096;
@@ -121,23 +123,28 @@ fn input_of(tokens: usize, length: usize) -> Input {
     }
 }
 
-/// The seconds that `work` takes outside attention, and in it.
-fn time(place: &Place, mut work: impl FnMut() -> Result<()> + Send) -> Result<[f64; 2]> {
+/// The mean seconds that `work` takes outside attention, and in it. The first of several tries only warms up.
+fn time(place: &Place, patience: Duration, mut work: impl FnMut() -> Result<()> + Send) -> Result<[f64; 2]> {
     let (began, mut tries) = (Instant::now(), Vec::new());
-    while began.elapsed() < PATIENCE && tries.len() < 25 {
+    while tries.is_empty() || (began.elapsed() < patience && tries.len() < MAX_TRIES) {
         let (_, start) = (place.take_profile(), Instant::now());
         place.run(&mut work)?;
         let attention = place.take_profile().of(Work::Attention).seconds;
         tries.push([start.elapsed().as_secs_f64() - attention, attention]);
     }
-    tries.sort_by(|a, b| (a[0] + a[1]).total_cmp(&(b[0] + b[1])));
-    Ok(tries[(tries.len() - 1) / 2])
+    let warm = &tries[usize::from(tries.len() > 1)..];
+    Ok([0, 1].map(|part| warm.iter().map(|one| one[part]).sum::<f64>() / warm.len() as f64))
 }
 
 /// The line through the times of few tokens and of `many`. `seconds` also returns the pairs that it tried.
-fn fit(many: usize, seconds: impl Fn(usize) -> Result<([f64; 2], usize)>) -> Result<Cost> {
-    let few = (many / 4).max(1);
-    let (([of_few, _], _), ([of_many, attention], pairs)) = (seconds(few)?, seconds(many)?);
+fn fit(
+    many: usize,
+    patience: Duration,
+    seconds: impl Fn(usize, Duration) -> Result<([f64; 2], usize)>,
+) -> Result<Cost> {
+    let few = (many / 8).max(1);
+    let (([of_few, _], _), ([of_many, attention], pairs)) =
+        (seconds(few, patience / 4)?, seconds(many, patience)?);
     let slope = (of_many - of_few) / (many - few).max(1) as f64;
     let fixed = (of_many - slope * many as f64).clamp(0.0, of_many);
     Ok(Cost { fixed, a_token: (of_many - fixed) / many as f64, a_pair: attention / pairs.max(1) as f64 })
@@ -176,10 +183,10 @@ pub fn measure(
         (typical.tokens.clamp(1, most), (2 * typical.pairs / typical.tokens.max(1)).max(1));
     let states = |tokens| Value::activations(place, &noise(&[tokens, shape.hidden], DType::F32)?);
     let of_block = |trains: bool| {
-        fit(tokens, |tokens| {
+        fit(tokens, if trains { LONG } else { SHORT }, |tokens, patience| {
             let (input, x) = (input_of(tokens, length), states(tokens)?);
             let pass = Pass::new(&model, Some(&adapter), &input)?;
-            let seconds = time(place, || {
+            let seconds = time(place, patience, || {
                 if !trains || keep != Keep::Everything {
                     Tape::run(x.clone(), |tape, x| block.forward(tape, &pass, x))?;
                 }
@@ -215,10 +222,10 @@ fn of_head(
 ) -> Result<Cost> {
     let (shape, rows) = (&base.architecture, base.architecture.vocabulary.min(MAX_VOCABULARY));
     let head = Weight::new(place, noise(&[rows, shape.hidden], base.stored_type())?, Format::Dense)?;
-    let Cost { fixed, a_token, .. } = fit(outputs, |tokens| {
+    let Cost { fixed, a_token, .. } = fit(outputs, 2 * SHORT, |tokens, patience| {
         let (hidden, targets) = (states(tokens)?, vec![0; tokens]);
         Ok((
-            time(place, || {
+            time(place, patience, || {
                 ops::target_log_probs(&hidden, (&head, shape.logit_cap), &targets, true).map(drop)
             })?,
             0,
@@ -244,6 +251,6 @@ fn of_optimizer(adapter: &Adapter, place: &Place, eight_bit: bool) -> Result<f64
     };
     let mut optimizer = AdamW::new(place, &parameters, eight_bit, None)?;
     let [seconds, _] =
-        time(place, || optimizer.squared_gradient_norm().and_then(|_| optimizer.update(&step)))?;
+        time(place, SHORT, || optimizer.squared_gradient_norm().and_then(|_| optimizer.update(&step)))?;
     Ok(seconds / adapter.trained_weights() as f64)
 }

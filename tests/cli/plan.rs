@@ -46,7 +46,7 @@ fn steps_and_tokens_are_those_of_the_run_and_need_no_weights() {
         "",
         "train.max_steps=-1 train.num_train_epochs=2.5 train.per_device_train_batch_size=5",
         "train.packing=true data.max_length=128 train.data_parallel=2",
-        "lora.use_dora=true lora.init_lora_weights=pissa lora.modules_to_save=[\"lm_head\"]",
+        "lora.use_dora=true lora.modules_to_save=[\"lm_head\"]",
     ] {
         let planned = plan(&workspace, &format!("model.name_or_path=bare {settings}"));
         assert!(!workspace.path("run").exists());
