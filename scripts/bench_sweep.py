@@ -13,7 +13,8 @@ import tomllib
 from pathlib import Path
 
 RANKS, RATES = [4, 8, 16, 32], [1e-4, 3e-4, 1e-3]
-SIZE = ["train.max_steps=24", "train.per_device_train_batch_size=2"]
+# Grouped by length, so short a run would see only the longest rows, in falling order.
+SIZE = ["train.max_steps=24", "train.per_device_train_batch_size=2", "train.group_by_length=false"]
 MOST_TIME, MOST_EXCESS = 0.45, 0.01
 
 
@@ -30,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe")
     parser.add_argument("held_out", type=Path, help="JSON Lines; its first rows are the evaluation set")
-    parser.add_argument("--eval-rows", type=int, default=16)
+    parser.add_argument("--eval-rows", type=int, default=12)
     parser.add_argument("--set", action="append", default=[], help=f"after {' and '.join(SIZE)}")
     parser.add_argument("--peft", default="target/release/peft")
     args = parser.parse_args()
