@@ -6,10 +6,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from itertools import count, cycle
 from pathlib import Path
 from typing import Any
+
+from runs import measure
 
 MOST_MEGABYTES, MOST_SLOWDOWN = 300, 1.25
 
@@ -32,18 +33,6 @@ def write_rows(sample: Path, path: Path, megabytes: int) -> None:
                 return
 
 
-def measure(command: list[str], cache: Path) -> tuple[float, float, float]:
-    """Seconds, processor seconds, and the peak of resident memory in MB."""
-    began = time.perf_counter()
-    process = subprocess.Popen(
-        command, env=os.environ | {"PEFT_CACHE": str(cache)}, stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("peft failed")
-    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sample", type=Path, help="JSON Lines with `question` and `answer`, or of tokens")
@@ -61,8 +50,9 @@ def main() -> None:
                 "".join(f"{key} = {json.dumps(recipe[key])}\n" for key in recipe)
             )
             command = [args.peft, "preview", "--adapter", str(folder / "lora.toml")]
+            environment = os.environ | {"PEFT_CACHE": str(folder / "cache")}
             (seconds, busy, peak), (again, later_busy, later_peak) = (
-                measure(command, folder / "cache") for _ in range(2)
+                measure(command, env=environment, stdout=subprocess.DEVNULL) for _ in range(2)
             )
         print(f"{megabytes} MB: {seconds:.0f} s ({busy:.0f} s of processor), {peak:.0f} MB")
         print(

@@ -1,12 +1,11 @@
 """Time and peak memory of merging a model that scripts/gpu_weights.py wrote. It needs no Python package."""
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from runs import measure
 
 MOST_MEGABYTES = 1000
 WAYS = [
@@ -15,16 +14,6 @@ WAYS = [
     "--output model.gguf --no-verify --dtype q8_0",
     "--output merged",
 ]
-
-
-def measure(command: list[str], folder: str) -> tuple[float, float, float]:
-    """Seconds, processor seconds, and the peak of resident memory in MB."""
-    began = time.perf_counter()
-    process = subprocess.Popen(command, cwd=folder)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("peft failed")
-    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
 def main() -> None:
@@ -37,7 +26,7 @@ def main() -> None:
     command += ["--set", f"model.name_or_path={model}", "--set", "model.quant=nf4"]
     for way in WAYS:
         with tempfile.TemporaryDirectory(dir=model) as folder:
-            seconds, busy, peak = measure(command + way.split(), folder)
+            seconds, busy, peak = measure(command + way.split(), cwd=folder)
         print(f"{way}: {seconds:.0f} s ({busy:.0f} s of processor), {peak:.0f} MB", flush=True)
         holds &= peak < MOST_MEGABYTES or "--no-verify" not in way
     sys.exit(0 if holds else f"a merge with --no-verify took over {MOST_MEGABYTES} MB")

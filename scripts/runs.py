@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,16 @@ def run(command: list[str], settings: list[str], threads: int | None = None) -> 
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
+
+
+def measure(command: list[str], **options: Any) -> tuple[float, float, float]:
+    """Seconds, processor seconds, and the peak of resident memory in MB. `options` are `Popen`'s."""
+    began = time.perf_counter()
+    process = subprocess.Popen(command, **options)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("peft failed")
+    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
 def train(peft: str, recipe: str | Path, out: Path, settings: list[str], threads: int | None = None) -> Any:
