@@ -170,13 +170,7 @@ fn table(Standings { metric, keys, trials, .. }: &Standings) -> String {
             .collect()
     };
     let rows: Vec<Vec<String>> = [header].into_iter().chain(trials.iter().map(row)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}")).collect();
-        cells.join("  ") + "\n"
-    };
-    rows.iter().map(line).collect()
+    super::table::aligned(&rows, 0..rows[0].len()).join("\n") + "\n"
 }
 
 /// Lines with the trial's name, since several may train at once.

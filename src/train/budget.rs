@@ -106,7 +106,7 @@ impl<'a> Budget<'a> {
         let rows = Vec::from_iter(0..examples.len());
         let evaluations =
             micro_batches(examples, &rows, size, None).into_iter().map(|rows| examples.token_count(rows));
-        let is_unlimited = devices.iter().any(|device| device.limit == usize::MAX);
+        let is_unlimited = !are_all_limited(&devices);
         Self {
             largest: job.largest_batch(devices.len()),
             largest_evaluation: evaluations.max().unwrap_or(0),
@@ -130,7 +130,7 @@ impl<'a> Budget<'a> {
 
     /// Whether the run splits its micro-batches by itself, as it does within a device's limit.
     pub(super) fn splits_itself(&self) -> bool {
-        self.devices.iter().all(|device| device.limit != usize::MAX)
+        are_all_limited(&self.devices)
     }
 
     pub(super) fn longest_side(&self) -> usize {
@@ -283,14 +283,19 @@ impl<'a> Budget<'a> {
     }
 }
 
+fn are_all_limited(devices: &[Candidate]) -> bool {
+    devices.iter().all(|device| device.limit != usize::MAX)
+}
+
 impl Job {
     /// Refuses a run that clearly cannot fit. Within a device's limit and with the weights at hand, trying
     /// it tells more exactly, and costs no download.
     pub(super) fn check_memory(&self, outline: &Adapter) -> Result<()> {
-        let budget = Budget::new(self, outline, self.placements[0].candidates(), self.placements.len());
-        if budget.splits_itself() && self.base.has_local_weights() {
+        let devices = self.placements[0].candidates();
+        if are_all_limited(&devices) && self.base.has_local_weights() {
             return Ok(());
         }
+        let budget = Budget::new(self, outline, devices, self.placements.len());
         let Some(shortfall) = budget.estimate()?.shortfall else { return Ok(()) };
         if shortfall.need - shortfall.limit <= shortfall.limit / 100 * MARGIN_PERCENT {
             tracing::warn!("memory may run out: {shortfall}; `peft plan` lists what would help");
