@@ -29,6 +29,10 @@ pub fn parse(bytes: &[u8], is_text: impl Fn(&str) -> bool) -> Result<Columns> {
         if cause.to_string().starts_with("recursion limit") {
             return Error::input("this row is nested more than 127 levels deep", "mend or remove the row");
         }
+        if cause.is_eof() {
+            let hint = "complete or remove it; if it is the last, the file may have been copied in part";
+            return Error::input("this row is cut short, and so is not valid JSON", hint);
+        }
         let hint =
             format!("mend the row, in which text needs double quotes and `\\n` for a line break; {FORMATS}");
         Error::input(format!("this is not valid JSON: {cause} of the row"), hint)
