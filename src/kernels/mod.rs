@@ -18,9 +18,20 @@ impl Dropout<'_> {
     /// What a token's channel is multiplied by: 0, or 1 / (1 - rate).
     #[inline(always)]
     pub fn factors(&self, token: usize) -> impl Fn(usize) -> f32 + use<> {
-        let key = mix(self.token_keys[token] ^ self.module_key);
+        let (key, factor) = (self.key(token), self.factor_by_key());
+        move |channel| factor(key, channel)
+    }
+
+    #[inline(always)]
+    fn key(&self, token: usize) -> u32 {
+        mix(self.token_keys[token] ^ self.module_key)
+    }
+
+    /// [`Self::factors`], for any token's [`Self::key`].
+    #[inline(always)]
+    fn factor_by_key(&self) -> impl Fn(u32, usize) -> f32 + use<> {
         let (threshold, kept) = (self.threshold(), self.kept());
-        move |channel| if mix(mix(channel as u32) ^ key) < threshold { 0.0 } else { kept }
+        move |key, channel| if mix(mix(channel as u32) ^ key) < threshold { 0.0 } else { kept }
     }
 
     /// A channel whose hash is below this is dropped.

@@ -1,9 +1,11 @@
 //! NF4 and FP4: blocks of 64 values that run across rows, two codes a byte, the first in the high nibble.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::{dynamic, midpoints};
-use crate::kernels::cpu::{Isa, Simd, abs_max, expand};
+use crate::kernels::cpu::{Isa, Simd, abs_max, expand, prefetch};
 
 pub const BLOCK: usize = 64;
 
@@ -101,6 +103,16 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
+    #[inline(always)]
+    pub(super) fn prefetch(&self, values: Range<usize>) {
+        prefetch(&self.codes[values.start / 2..values.end.div_ceil(2)]);
+        let blocks = values.start / BLOCK..values.end.div_ceil(BLOCK);
+        match self.scales {
+            Scales::Plain(peaks) => prefetch(&peaks[blocks]),
+            Scales::Nested(nested) => prefetch(&nested.codes[blocks]),
+        }
+    }
+
     /// Fills `out` with the values from number `first` on.
     #[inline(always)]
     pub(super) fn expand(&self, simd: impl Simd, mut first: usize, mut out: &mut [f32]) {

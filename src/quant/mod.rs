@@ -4,11 +4,16 @@ pub mod dynamic;
 pub mod four_bit;
 pub mod int8;
 
+use std::ops::Range;
+
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::kernels::cpu::matmul::Rows;
-use crate::kernels::cpu::{Isa, Mat, MatMut, with_simd};
+use crate::kernels::cpu::{Isa, Mat, MatMut, prefetch, with_simd};
+
+/// A product reads a short piece of each row, so it asks for the piece this many rows on.
+const ROWS_AHEAD: usize = 16;
 
 /// The stored values of a matrix, row after row.
 #[derive(Clone, Copy)]
@@ -18,6 +23,19 @@ pub enum Values<'a> {
     Bf16(&'a [bf16]),
     FourBit(four_bit::View<'a>),
     Int8 { codes: &'a [u8], row_peaks: &'a [f32] },
+}
+
+impl Values<'_> {
+    #[inline(always)]
+    fn prefetch(&self, range: Range<usize>) {
+        match self {
+            Self::F32(values) => prefetch(&values[range]),
+            Self::F16(values) => prefetch(&values[range]),
+            Self::Bf16(values) => prefetch(&values[range]),
+            Self::FourBit(view) => view.prefetch(range),
+            Self::Int8 { codes, .. } => prefetch(&codes[range]),
+        }
+    }
 }
 
 /// A matrix in any format, as the product kernels read it.
@@ -45,6 +63,10 @@ impl Rows for Matrix<'_> {
             for row in first_row..first_row + out.rows() {
                 let (first, out) = (row * self.shape[1] + first_col, out.row(row - first_row));
                 let range = first..first + out.len();
+                if row + ROWS_AHEAD < self.shape[0] {
+                    let ahead = ROWS_AHEAD * self.shape[1];
+                    self.values.prefetch(range.start + ahead..range.end + ahead);
+                }
                 match &self.values {
                     Values::F32(values) => out.copy_from_slice(&values[range]),
                     Values::F16(values) => values[range].convert_to_f32_slice(out),

@@ -24,8 +24,8 @@ impl Avx512 {
 impl Simd for Avx512 {
     type Floats = __m512;
     type Words = __m512i;
-    /// Eighteen sums keep two units busy, and three panels divide a task's six.
-    const TILE_PANELS: usize = 3;
+    /// Twenty-four sums, four operands and a broadcast take 29 of the 32 registers.
+    const TILE_PANELS: usize = 4;
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {

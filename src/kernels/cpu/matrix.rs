@@ -11,16 +11,11 @@ use super::lanes::LANES;
 pub struct Line<T>(pub [T; LANES]);
 
 impl<T: Copy> Line<T> {
-    /// A row for each line.
     #[inline(always)]
-    pub fn mat(lines: &[Self]) -> Mat<'_, T> {
+    pub fn values(lines: &[Self]) -> &[T] {
         const { assert!(size_of::<Self>() == size_of::<[T; LANES]>()) };
         // SAFETY: a line is its values and has no padding, and the borrow passes to the result.
-        Mat::new(
-            unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), lines.len() * LANES) },
-            lines.len(),
-            LANES,
-        )
+        unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), lines.len() * LANES) }
     }
 
     #[inline(always)]
@@ -84,10 +79,11 @@ impl<'a, T: Copy> Mat<'a, T> {
         &self.data[row * self.strides[0]..][..self.cols]
     }
 
-    /// The distance between the starts of rows.
+    /// Of a matrix that is not transposed: all from its first value on, and the distance between its rows.
     #[inline(always)]
-    pub(super) fn pitch(&self) -> usize {
-        self.strides[0]
+    pub(super) fn strided(&self) -> (&'a [T], usize) {
+        assert!(self.strides[1] == 1);
+        (self.data, self.strides[0])
     }
 
     /// Where `row` starts, and the distance between its `cols()` elements.
@@ -156,5 +152,42 @@ impl<'a> MatMut<'a> {
         assert!(row < self.rows);
         // SAFETY: the row lies within this view (see `start`), which stays borrowed as long as the slice.
         unsafe { std::slice::from_raw_parts_mut(self.start.wrapping_add(row * self.stride), self.cols) }
+    }
+}
+
+/// A matrix that owns its values, and starts on a cache line.
+#[derive(Default)]
+pub struct MatBuffer {
+    lines: Vec<Line<f32>>,
+    shape: [usize; 2],
+}
+
+impl MatBuffer {
+    pub fn zeros(rows: usize, cols: usize) -> Self {
+        let mut buffer = Self::default();
+        buffer.reshape(rows, cols);
+        buffer
+    }
+
+    /// The values that it had are left in any places.
+    pub fn reshape(&mut self, rows: usize, cols: usize) -> MatMut<'_> {
+        self.lines.resize((rows * cols).div_ceil(LANES), Line::default());
+        self.shape = [rows, cols];
+        self.mat_mut()
+    }
+
+    pub fn mat(&self) -> Mat<'_> {
+        let [rows, cols] = self.shape;
+        Mat::new(&Line::values(&self.lines)[..rows * cols], rows, cols)
+    }
+
+    pub fn mat_mut(&mut self) -> MatMut<'_> {
+        let [rows, cols] = self.shape;
+        MatMut::new(self.values_mut(), rows, cols)
+    }
+
+    #[inline(always)]
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        &mut Line::flatten(&mut self.lines)[..self.shape[0] * self.shape[1]]
     }
 }

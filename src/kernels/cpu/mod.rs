@@ -8,6 +8,8 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx512;
+#[allow(unsafe_code)]
+mod cache;
 pub mod expand;
 mod lanes;
 pub mod matmul;
@@ -15,7 +17,9 @@ pub mod matmul;
 mod matrix;
 pub mod rowwise;
 mod simd;
+mod threads;
 
+pub use cache::prefetch;
 pub use lanes::abs_max;
 pub use matrix::{Mat, MatMut};
 pub use simd::Simd;

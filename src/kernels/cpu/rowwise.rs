@@ -1,25 +1,27 @@
 //! Kernels that treat each token's row by itself.
 
-use rayon::prelude::*;
-
 use super::lanes::{exp, exp_in_place, max, sum_by, sum_pairs};
-use super::{Isa, Mat};
+use super::threads::share;
+use super::{Isa, Mat, MatMut};
 use crate::kernels::{Activation, Dropout, Norm};
 
-/// Less work than this is not worth waking another thread for.
+/// Less work than this is not worth handing to another thread.
 const MIN_TASK_VALUES: usize = 8192;
 
-fn rows_of(out: &mut [f32], cols: usize) -> impl IndexedParallelIterator<Item = &mut [f32]> {
-    out.par_chunks_mut(cols.max(1)).with_min_len(MIN_TASK_VALUES.div_ceil(cols.max(1)))
+fn rows_a_task(cols: usize) -> usize {
+    MIN_TASK_VALUES.div_ceil(cols.max(1))
 }
 
 /// Runs `fill(row number, row)` for each row of `out`, vectorized.
 fn fill_rows(isa: Isa, out: &mut [f32], cols: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
-    rows_of(out, cols).enumerate().for_each(|(row, out)| {
-        isa.vectorize(
-            #[inline(always)]
-            || fill(row, out),
-        );
+    let (cols, rows) = (cols.max(1), rows_a_task(cols));
+    share(out.chunks_mut(rows * cols).enumerate(), |(task, out)| {
+        for (out, row) in out.chunks_mut(cols).zip(task * rows..) {
+            isa.vectorize(
+                #[inline(always)]
+                || fill(row, out),
+            );
+        }
     });
 }
 
@@ -181,29 +183,39 @@ pub fn activate_backward(
     up: Option<Mat>,
     activation: Activation,
 ) {
-    let (cols, ones) = (dy.cols(), vec![1.0; if up.is_none() { dy.cols() } else { 0 }]);
-    rows_of(d_gate, cols).zip(rows_of(d_up, cols)).enumerate().for_each(|(row, (d_gate, d_up))| {
-        let (dy, gate, up) = (dy.row(row), gate.row(row), up.map_or(&ones[..], |up| up.row(row)));
-        isa.vectorize(
-            #[inline(always)]
-            || {
-                specialized(
-                    activation,
-                    #[inline(always)]
-                    |activation| {
-                        let inputs = dy.iter().zip(gate).zip(up);
-                        for ((d_gate, d_up), ((dy, gate), up)) in
-                            d_gate.iter_mut().zip(&mut *d_up).zip(inputs)
-                        {
-                            let (open, slope) = opening(activation, *gate);
-                            *d_up = dy * gate * open;
-                            *d_gate = dy * up * (open + gate * slope);
-                        }
-                    },
-                );
-            },
-        );
+    let (cols, ones) = (dy.cols().max(1), vec![1.0; if up.is_none() { dy.cols() } else { 0 }]);
+    let rows = rows_a_task(cols);
+    let [d_gate, d_up] = [d_gate, d_up].map(|out| out.chunks_mut(rows * cols));
+    share(d_gate.zip(d_up).enumerate(), |(task, (d_gate, d_up))| {
+        for ((d_gate, d_up), row) in d_gate.chunks_mut(cols).zip(d_up.chunks_mut(cols)).zip(task * rows..) {
+            let inputs = [dy.row(row), gate.row(row), up.map_or(&ones[..], |up| up.row(row))];
+            isa.vectorize(
+                #[inline(always)]
+                || activate_row_backward(d_gate, d_up, inputs, activation),
+            );
+        }
     });
+}
+
+#[inline(always)]
+fn activate_row_backward(
+    d_gate: &mut [f32],
+    d_up: &mut [f32],
+    [dy, gate, up]: [&[f32]; 3],
+    activation: Activation,
+) {
+    specialized(
+        activation,
+        #[inline(always)]
+        |activation| {
+            let inputs = dy.iter().zip(gate).zip(up);
+            for ((d_gate, d_up), ((dy, gate), up)) in d_gate.iter_mut().zip(&mut *d_up).zip(inputs) {
+                let (open, slope) = opening(activation, *gate);
+                *d_up = dy * gate * open;
+                *d_gate = dy * up * (open + gate * slope);
+            }
+        },
+    );
 }
 
 /// One token's softmax over the part of the vocabulary seen so far.
@@ -273,18 +285,21 @@ pub fn absorb_logits(
     first: usize,
     means: &mut [f32],
 ) {
-    let tokens = states.len().max(1);
-    let shrinks: Vec<f32> = rows_of(logits, logits.len() / tokens)
-        .zip(states)
-        .map(|(logits, state)| {
-            isa.vectorize(
-                #[inline(always)]
-                || state.absorb(logits, first),
-            )
-        })
-        .collect();
-    let rows = means.chunks_mut((means.len() / tokens).max(1)).zip(shrinks);
-    for (mean, shrink) in rows.filter(|(_, shrink)| *shrink != 1.0) {
-        mean.iter_mut().for_each(|value| *value *= shrink);
-    }
+    let [width, channels] = [logits.len(), means.len()].map(|len| len / states.len().max(1));
+    let (rows, mut means) = (rows_a_task(width), MatMut::new(means, states.len(), channels));
+    let tasks = states.chunks_mut(rows).zip(logits.chunks_mut(rows * width.max(1)));
+    share(
+        tasks.map(|(states, logits)| (means.take_rows(states.len()), states, logits)),
+        |(mut means, states, logits)| {
+            for (row, (state, logits)) in states.iter_mut().zip(logits.chunks_mut(width)).enumerate() {
+                let shrink = isa.vectorize(
+                    #[inline(always)]
+                    || state.absorb(logits, first),
+                );
+                if shrink != 1.0 {
+                    means.row(row).iter_mut().for_each(|value| *value *= shrink);
+                }
+            }
+        },
+    );
 }

@@ -4,11 +4,14 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::panels::Panels;
-use super::tile::{prefetch, tile};
-use super::{LANES, Left, MAX_PANELS, Right, Start, TILE_COLS, TILE_ROWS, Term, stretches};
+use super::target::Target;
+use super::tile::{Columns, tile};
+use super::{IntegerRows, Left, MAX_PANELS, Right, Start, TILE_COLS, TILE_ROWS, Term, stretches};
 use crate::kernels::cpu::{Isa, Mat, MatMut, Simd, with_simd};
 
 const MAX_UNPACKED_ROWS: usize = 8 * TILE_ROWS;
+/// Tiles are made in stacks, one below the other, which share their set-up.
+pub const STACK_ROWS: usize = 8 * TILE_ROWS;
 
 /// One task: `out` is the part `rows` × `cols` of a result of `shape`.
 pub struct Block<'a> {
@@ -43,7 +46,7 @@ impl Block<'_> {
         });
         // Products of no depth have not written the start.
         if !matches!(start, Start::Kept) {
-            (0..self.rows.len()).for_each(|row| start.write(row, 0, self.out.row(row)));
+            (0..self.rows.len()).for_each(|row| start.write(row, self.out.row(row)));
         }
     }
 
@@ -58,19 +61,22 @@ impl Block<'_> {
     fn sweep<S: Simd>(&mut self, simd: S, start: Start, sweep: &Sweep) {
         let (height, width) = (self.rows.len(), self.cols.len());
         let count = width.div_ceil(TILE_COLS);
-        for top in (0..height).step_by(TILE_ROWS) {
-            for first in (0..count).step_by(S::TILE_PANELS) {
-                let strip = top..height.min(top + TILE_ROWS);
-                let cols = first * TILE_COLS..width.min((first + S::TILE_PANELS) * TILE_COLS);
+        // Tiles of equal width: a narrow one has too few sums to keep the processor busy.
+        let step = count.div_ceil(count.div_ceil(S::TILE_PANELS));
+        for top in (0..height).step_by(STACK_ROWS) {
+            for first in (0..count).step_by(step) {
+                let rows = top..height.min(top + STACK_ROWS);
+                let cols = first * TILE_COLS..width.min((first + step) * TILE_COLS);
                 let target = Target {
-                    start: start.slice(strip.clone(), cols.clone()),
-                    out: self.out.slice(strip, cols),
+                    start: start.slice(rows.clone(), cols.clone()),
+                    out: self.out.slice(rows, cols),
                 };
                 let corner = [self.rows.start + top, first];
-                match S::TILE_PANELS.min(count - first) {
-                    1 => sweep.add_tile::<S, 1>(simd, target, corner),
-                    2 => sweep.add_tile::<S, 2>(simd, target, corner),
-                    _ => sweep.add_tile::<S, 3>(simd, target, corner),
+                match step.min(count - first).min(S::TILE_PANELS) {
+                    1 => sweep.add_stack::<S, 1>(simd, target, corner),
+                    2 => sweep.add_stack::<S, 2>(simd, target, corner),
+                    3 => sweep.add_stack::<S, 3>(simd, target, corner),
+                    _ => sweep.add_stack::<S, 4>(simd, target, corner),
                 }
             }
         }
@@ -89,81 +95,58 @@ struct Sweep<'a> {
 impl Sweep<'_> {
     /// `target` starts at a row of `left` and at a panel.
     #[inline(always)]
-    fn add_tile<S: Simd, const PANELS: usize>(
+    fn add_stack<S: Simd, const PANELS: usize>(&self, simd: S, target: Target, corner: [usize; 2]) {
+        // A function for each kind of stack, or they would compete for registers.
+        match self.term.left {
+            Left::Float(left) => simd.vectorize(
+                #[inline(always)]
+                || self.add_floats::<S, PANELS>(simd, left, target, corner),
+            ),
+            Left::Integer(left) => simd.vectorize(
+                #[inline(always)]
+                || self.add_integers::<S, PANELS>(simd, left, target, corner),
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn add_floats<S: Simd, const PANELS: usize>(
         &self,
         simd: S,
+        left: Mat,
         mut target: Target,
         [first_row, first]: [usize; 2],
     ) {
-        let (height, scale) = (target.out.rows(), simd.floats([self.term.scale; LANES]));
-        target.prefetch::<PANELS>();
-        match self.term.left {
-            Left::Float(left) => {
-                let mut right = self.panels.floats::<PANELS>(first);
-                if let Some(all) = self.unpacked {
-                    for (panel, index) in right.iter_mut().zip(first..) {
-                        *panel = all.slice(0..all.rows(), index * TILE_COLS..(index + 1) * TILE_COLS);
-                    }
-                }
-                let sums =
-                    tile(simd, left.slice(first_row..first_row + height, self.stretch.1.clone()), right);
-                for (row, sums) in sums[..height].iter().enumerate() {
-                    target.add(simd, row, scale, sums);
-                }
-            }
-            Left::Integer(left) => {
-                let (strip, (stretch, depth)) = (left.strip(first_row), &self.stretch);
-                let sums = tile(simd, strip.integers(depth), self.panels.integers::<PANELS>(first));
-                for (row, sums) in sums[..height].iter().enumerate() {
-                    let sums = strip.remainder(*stretch, row).restore(simd, sums, self.panels, first);
-                    target.add(simd, row, scale, &sums);
-                }
-            }
-        }
-    }
-}
-
-/// A tile of the result, and what its sums are added to.
-struct Target<'a> {
-    out: MatMut<'a>,
-    start: Start<'a>,
-}
-
-impl Target<'_> {
-    /// Its rows are too short for the processor to foresee. They arrive while the sums are made.
-    #[inline(always)]
-    fn prefetch<const PANELS: usize>(&mut self) {
-        for row in 0..self.out.rows() {
-            prefetch::<PANELS>(self.out.row(row));
-            if let Start::Copy(source) = self.start {
-                prefetch::<PANELS>(source.row(row));
-            }
+        let right = match self.unpacked {
+            Some(all) => Columns::<_, PANELS>::of(all, first),
+            None => self.panels.floats(first),
+        };
+        let height = target.out.rows();
+        let left = left.slice(first_row..first_row + height, self.stretch.1.clone());
+        for top in (0..height).step_by(TILE_ROWS) {
+            let mut target = target.tile::<PANELS>(top);
+            let sums = tile(simd, left.slice(top..top + target.out.rows(), 0..left.cols()), right, None);
+            target.add(simd, self.term.scale, sums);
         }
     }
 
     #[inline(always)]
-    fn add<S: Simd, const PANELS: usize>(
-        &mut self,
+    fn add_integers<S: Simd, const PANELS: usize>(
+        &self,
         simd: S,
-        row: usize,
-        scale: S::Floats,
-        sums: &[S::Floats; PANELS],
+        left: &IntegerRows,
+        mut target: Target,
+        [first_row, first]: [usize; 2],
     ) {
-        let (whole, edge) = self.out.row(row).as_chunks_mut::<TILE_COLS>();
-        for (panel, sums) in sums.iter().enumerate() {
-            if let Some(line) = whole.get_mut(panel) {
-                let before = match self.start {
-                    Start::Zero => [0.0; TILE_COLS],
-                    Start::Kept => *line,
-                    Start::Copy(source) => source.row(row).as_chunks().0[panel],
-                };
-                *line = simd.to_array(simd.add_scaled(simd.floats(before), scale, *sums));
-            } else {
-                let mut line = [0.0; TILE_COLS];
-                self.start.write(row, panel * TILE_COLS, edge);
-                line[..edge.len()].copy_from_slice(edge);
-                line = simd.to_array(simd.add_scaled(simd.floats(line), scale, *sums));
-                edge.copy_from_slice(&line[..edge.len()]);
+        let (right, exact) = (self.panels.integers::<PANELS>(first), self.panels.floats::<PANELS>(first));
+        let units = &self.panels.units[first..][..PANELS];
+        for top in (0..target.out.rows()).step_by(TILE_ROWS) {
+            let mut target = target.tile::<PANELS>(top);
+            let [strip, next] = left.strips(first_row + top, self.stretch.0);
+            let sums = tile(simd, strip.integers(), right, Some(next.pairs()));
+            target.add(simd, self.term.scale, strip.restore(simd, sums, units));
+            for outlier in strip.outliers() {
+                target.add_row(outlier.row, self.term.scale * outlier.value, exact.lines(outlier.channel));
             }
         }
     }

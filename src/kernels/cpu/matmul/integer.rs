@@ -3,15 +3,12 @@
 //! Along each stretch of the depth, every vector of both factors is scaled to a norm of at most
 //! `MAX_NORM`. By Cauchy–Schwarz no dot product, nor any part of one, can then overflow an i32.
 
-use std::ops::Range;
-
-use rayon::prelude::*;
-
-use super::panels::Panels;
+use super::tile::Tile;
 use super::{MAX_DEPTH, TILE_ROWS, stretches};
 use crate::kernels::cpu::lanes::{LANES, ROUNDER, abs_max, sum_by};
 use crate::kernels::cpu::simd::Pair;
-use crate::kernels::cpu::{Isa, Mat, Simd};
+use crate::kernels::cpu::threads::share_map;
+use crate::kernels::cpu::{Isa, Mat, Simd, prefetch};
 
 const MAX_NORM: f32 = 46_200.0;
 // Rounding adds at most half the root of the depth to a norm.
@@ -60,86 +57,78 @@ impl Rounding {
     }
 }
 
-/// What a row's stretch needs besides its integers.
-pub struct Remainder {
-    unit: f32,
-    /// Values that would leave the others too few levels, by their place in the stretch. They stay f32.
-    outliers: Vec<(usize, f32)>,
+/// A value that would leave the others in its row too few levels, and so stays f32.
+pub struct Outlier {
+    pub row: usize,
+    /// Within the stretch.
+    pub channel: usize,
+    pub value: f32,
 }
 
-impl Remainder {
-    /// What a row's integer `sums` with the panels from `first` on are worth.
+/// The rows of one tile, along one stretch. Each strip has memory of its own, which the thread that fills it
+/// also clears.
+pub struct Strip {
+    shape: [usize; 2],
+    pairs: Vec<Pair>,
+    units: [f32; TILE_ROWS],
+    outliers: Vec<Outlier>,
+}
+
+impl Strip {
+    #[inline(always)]
+    fn new(source: Mat) -> Self {
+        let (rows, width) = (source.rows(), source.cols().div_ceil(2));
+        let (mut pairs, mut units, mut outliers) =
+            (vec![Pair::default(); rows * width], [0.0; TILE_ROWS], Vec::new());
+        for (row, pairs) in pairs.chunks_mut(width).enumerate() {
+            prefetch(source.row((row + 1).min(rows - 1)));
+            let set_apart = |channel, value| outliers.push(Outlier { row, channel, value });
+            units[row] = round(source.row(row), pairs.as_flattened_mut(), set_apart);
+        }
+        Self { shape: [rows, width], pairs, units, outliers }
+    }
+
+    #[inline(always)]
+    pub fn pairs(&self) -> &[Pair] {
+        &self.pairs
+    }
+
+    #[inline(always)]
+    pub fn integers(&self) -> Mat<'_, Pair> {
+        Mat::new(&self.pairs, self.shape[0], self.shape[1])
+    }
+
+    #[inline(always)]
+    pub fn outliers(&self) -> &[Outlier] {
+        &self.outliers
+    }
+
+    /// What its `sums` with columns of these `units` are worth, without the outliers.
     #[inline(always)]
     pub fn restore<S: Simd, const PANELS: usize>(
         &self,
         simd: S,
-        sums: &[S::Words; PANELS],
-        panels: &Panels,
-        first: usize,
-    ) -> [S::Floats; PANELS] {
+        sums: Tile<S::Words, PANELS>,
+        units: &[[f32; LANES]],
+    ) -> Tile<S::Floats, PANELS> {
         let zero = simd.floats([0.0; LANES]);
-        let mut lines = [zero; PANELS];
-        for (panel, line) in lines.iter_mut().enumerate() {
-            // One unit at a time: the product of the two could vanish.
-            *line =
-                simd.add_scaled(zero, simd.floats(panels.units[first + panel]), simd.to_floats(sums[panel]));
-            *line = simd.add_scaled(zero, simd.floats([self.unit; LANES]), *line);
-        }
-        for &(k, outlier) in &self.outliers {
-            for (line, exact) in lines.iter_mut().zip(panels.floats::<PANELS>(first)) {
-                *line = simd.add_scaled(
-                    *line,
-                    simd.floats([outlier; LANES]),
-                    simd.floats(exact.row(k).as_chunks().0[0]),
-                );
+        let mut lines = [[zero; PANELS]; TILE_ROWS];
+        for (row, lines) in lines.iter_mut().enumerate() {
+            for (panel, line) in lines.iter_mut().enumerate() {
+                // One unit at a time: the product of the two could vanish.
+                *line = simd.add_scaled(zero, simd.floats(units[panel]), simd.to_floats(sums[row][panel]));
+                *line = simd.add_scaled(zero, simd.floats([self.units[row]; LANES]), *line);
             }
         }
         lines
     }
 }
 
-/// The rows of one tile. Each strip has memory of its own, which the thread that fills it also clears.
-pub struct Strip {
-    rows: usize,
-    width: usize,
-    pairs: Vec<Pair>,
-    /// [stretches, rows]
-    remainders: Vec<Remainder>,
-}
-
-impl Strip {
-    fn new(isa: Isa, source: Mat) -> Self {
-        let (rows, width) = (source.rows(), source.cols().div_ceil(2));
-        let (mut pairs, mut remainders) = (vec![Pair::default(); rows * width], Vec::with_capacity(rows));
-        for range in stretches(source.cols()) {
-            for (row, pairs) in pairs.chunks_mut(width).enumerate() {
-                let (values, out) =
-                    (&source.row(row)[range.clone()], &mut pairs.as_flattened_mut()[range.clone()]);
-                remainders.push(isa.vectorize(
-                    #[inline(always)]
-                    || round(values, out),
-                ));
-            }
-        }
-        Self { rows, width, pairs, remainders }
-    }
-
-    #[inline(always)]
-    pub fn integers(&self, depth: &Range<usize>) -> Mat<'_, Pair> {
-        Mat::new(&self.pairs, self.rows, self.width)
-            .slice(0..self.rows, depth.start / 2..depth.end.div_ceil(2))
-    }
-
-    #[inline(always)]
-    pub fn remainder(&self, stretch: usize, row: usize) -> &Remainder {
-        &self.remainders[stretch * self.rows + row]
-    }
-}
-
 /// The left factor of a product, rounded once for all the products that it enters.
 pub struct IntegerRows {
     shape: [usize; 2],
-    strips: Vec<Strip>,
+    /// [tiles, stretches]
+    strips: Vec<Vec<Strip>>,
     /// For each stretch, the places where any row has an outlier.
     outlier_channels: Vec<Vec<usize>>,
 }
@@ -147,14 +136,20 @@ pub struct IntegerRows {
 impl IntegerRows {
     pub fn new(isa: Isa, source: Mat) -> Self {
         let (rows, depth) = (source.rows(), source.cols());
-        let tops = (0..rows).into_par_iter().step_by(TILE_ROWS).with_min_len(2);
-        let strips: Vec<_> =
-            tops.map(|top| Strip::new(isa, source.slice(top..rows.min(top + TILE_ROWS), 0..depth))).collect();
+        let strips = share_map((0..rows).step_by(TILE_ROWS), |top| {
+            let strip = |stretch| {
+                isa.vectorize(
+                    #[inline(always)]
+                    || Strip::new(source.slice(top..rows.min(top + TILE_ROWS), stretch)),
+                )
+            };
+            Vec::from_iter(stretches(depth).map(strip))
+        });
         let channels = |stretch: usize| {
-            let remainders =
-                strips.iter().flat_map(|strip| &strip.remainders[stretch * strip.rows..][..strip.rows]);
             let mut is_outlier = [false; MAX_DEPTH];
-            remainders.flat_map(|one| &one.outliers).for_each(|(k, _)| is_outlier[*k] = true);
+            for outlier in strips.iter().flat_map(|strips| &strips[stretch].outliers) {
+                is_outlier[outlier.channel] = true;
+            }
             (0..MAX_DEPTH).filter(|k| is_outlier[*k]).collect()
         };
         let outlier_channels = (0..stretches(depth).count()).map(channels).collect();
@@ -169,16 +164,18 @@ impl IntegerRows {
         self.shape
     }
 
-    /// `top` is a multiple of [`TILE_ROWS`].
+    /// The strip at `top`, a multiple of [`TILE_ROWS`], and the one below it, or itself if it is the last.
     #[inline(always)]
-    pub(super) fn strip(&self, top: usize) -> &Strip {
-        &self.strips[top / TILE_ROWS]
+    pub(super) fn strips(&self, top: usize, stretch: usize) -> [&Strip; 2] {
+        let tile = top / TILE_ROWS;
+        [&self.strips[tile][stretch], &self.strips[(tile + 1).min(self.strips.len() - 1)][stretch]]
     }
 }
 
+/// Returns the unit. Outliers go to `set_apart`, with their channels.
 #[inline(always)]
-fn round(source: &[f32], out: &mut [i16]) -> Remainder {
-    let mut outliers = Vec::new();
+fn round(source: &[f32], out: &mut [i16], mut set_apart: impl FnMut(usize, f32)) -> f32 {
+    let mut outliers = 0;
     let mut rest = Vec::new();
     loop {
         let values = if rest.is_empty() { source } else { &rest };
@@ -188,17 +185,18 @@ fn round(source: &[f32], out: &mut [i16]) -> Remainder {
         let energy = sum_by(values, square);
         let limit = energy * OUTLIER_SHARE;
         let small = |value: f32| if square(value) > limit { 0.0 } else { square(value) };
-        if limit < 1.0 && outliers.len() < 64 && sum_by(values, small) < energy * REST_SHARE {
+        if limit < 1.0 && outliers < 64 && sum_by(values, small) < energy * REST_SHARE {
             if rest.is_empty() {
                 rest = source.to_vec();
             }
             for (k, value) in rest.iter_mut().enumerate().filter(|(_, value)| square(**value) > limit) {
-                outliers.push((k, std::mem::take(value)));
+                set_apart(k, std::mem::take(value));
+                outliers += 1;
             }
             continue;
         }
         let rounding = Rounding::new(peak, energy);
         rounding.apply(values, out);
-        return Remainder { unit: rounding.unit, outliers };
+        return rounding.unit;
     }
 }

@@ -8,6 +8,7 @@ mod block;
 mod integer;
 mod panels;
 mod peak;
+mod target;
 #[cfg(test)]
 mod tests;
 #[allow(unsafe_code)]
@@ -15,18 +16,17 @@ mod tile;
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use self::block::Block;
 pub use self::integer::IntegerRows;
 pub use self::peak::measure_peak;
 use super::lanes::LANES;
 use super::matrix::Line;
+use super::threads::share;
 use super::{Isa, Mat, MatMut};
 
 /// The largest tile whose sums fit AVX2's registers beside its operands.
 pub const TILE_ROWS: usize = 6;
-/// The width of a panel. A tile has [`super::Simd::TILE_PANELS`] of them.
+/// The width of a panel. A tile has up to [`super::Simd::TILE_PANELS`] of them.
 const TILE_COLS: usize = LANES;
 /// With these two, a task's f32 panels take 288 KiB of L2, and a strip of `left` 18 KiB of L1.
 const MAX_DEPTH: usize = 768;
@@ -125,12 +125,12 @@ impl Start<'_> {
         if let Self::Copy(source) = self { Self::Copy(source.slice(rows, cols)) } else { self }
     }
 
-    /// Makes `out` its `row`, from the column `first` to the end.
-    fn write(self, row: usize, first: usize, out: &mut [f32]) {
+    /// Makes `out` its `row`.
+    fn write(self, row: usize, out: &mut [f32]) {
         match self {
             Self::Zero => out.fill(0.0),
             Self::Kept => {}
-            Self::Copy(source) => out.copy_from_slice(&source.row(row)[first..]),
+            Self::Copy(source) => out.copy_from_slice(source.row(row)),
         }
     }
 }
@@ -149,7 +149,7 @@ pub fn multiply(isa: Isa, mut out: MatMut, start: Start, terms: &[Term]) {
             tasks.push(Block { out: band.take_cols(cols.len()), rows: rows.clone(), cols, shape });
         }
     }
-    tasks.into_par_iter().with_max_len(1).for_each(|block| block.compute(isa, start, terms));
+    share(tasks.into_iter(), |block| block.compute(isa, start, terms));
 }
 
 /// Multiplies on this thread, for callers that are parallel themselves.

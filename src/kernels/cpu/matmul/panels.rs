@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::integer::Rounding;
+use super::tile::Columns;
 use super::{Line, MAX_DEPTH, MAX_PANELS, Right, Rows, TILE_COLS};
 use crate::kernels::cpu::lanes::ROUNDER;
 use crate::kernels::cpu::simd::{Pair, Square};
@@ -47,12 +48,12 @@ impl Default for Panels {
 impl Panels {
     /// After [`Self::pack_integers`], only the lines of the outliers are sure to be there.
     #[inline(always)]
-    pub fn floats<const PANELS: usize>(&self, first: usize) -> [Mat<'_>; PANELS] {
+    pub fn floats<const PANELS: usize>(&self, first: usize) -> Columns<'_, f32, PANELS> {
         panels_of(&self.floats, first, self.depth)
     }
 
     #[inline(always)]
-    pub fn integers<const PANELS: usize>(&self, first: usize) -> [Mat<'_, Pair>; PANELS] {
+    pub fn integers<const PANELS: usize>(&self, first: usize) -> Columns<'_, Pair, PANELS> {
         panels_of(&self.pairs, first, self.depth.div_ceil(2))
     }
 
@@ -144,12 +145,8 @@ fn panels_of<T: Copy, const PANELS: usize>(
     lines: &[Line<T>],
     first: usize,
     steps: usize,
-) -> [Mat<'_, T>; PANELS] {
-    let mut panels = [Line::mat(&lines[..0]); PANELS];
-    for (panel, index) in panels.iter_mut().zip(first..) {
-        *panel = Line::mat(&lines[index * PITCH..][..steps]);
-    }
-    panels
+) -> Columns<'_, T, PANELS> {
+    Columns::new(Line::values(&lines[first * PITCH..]), steps, [TILE_COLS, PITCH * TILE_COLS])
 }
 
 /// Values from `steps` up to the next multiple of 16 are stale, and so are their lines, which nothing reads.

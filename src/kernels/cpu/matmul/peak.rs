@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use super::tile::{Factor, tile};
+use super::tile::{Columns, Factor, tile};
 use super::{Line, TILE_COLS, TILE_ROWS};
 use crate::kernels::cpu::simd::Pair;
 use crate::kernels::cpu::{Isa, Mat, Simd, with_simd};
@@ -33,8 +33,9 @@ fn fastest<S: Simd, T: Factor<S>, const PANELS: usize>(simd: S) -> f64 {
     while began.elapsed() < PATIENCE {
         let round = Instant::now();
         for _ in 0..TILES {
-            let (left, right) = black_box((Mat::new(&left, TILE_ROWS, STEPS), [Line::mat(&right); PANELS]));
-            black_box(tile(simd, left, right));
+            let right = Columns::<_, PANELS>::new(Line::values(&right), STEPS, [TILE_COLS, 0]);
+            let (left, right) = black_box((Mat::new(&left, TILE_ROWS, STEPS), right));
+            black_box(tile(simd, left, right, None));
         }
         least = least.min(round.elapsed());
     }

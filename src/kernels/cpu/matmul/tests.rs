@@ -12,17 +12,21 @@ fn twin(left: Mat, right: Mat) -> Vec<f32> {
 fn product(isa: Isa, integers: bool, left: Mat, right: Right, cols: usize) -> Vec<f32> {
     let rounded = integers.then(|| IntegerRows::new(isa, left));
     let term = Term { left: rounded.as_ref().map_or(Left::Float(left), Left::Integer), right, scale: 1.0 };
-    let mut out = vec![f32::NAN; left.rows() * cols];
+    let [mut out, mut here] = [(); 2].map(|()| vec![f32::NAN; left.rows() * cols]);
     multiply(isa, MatMut::new(&mut out, left.rows(), cols), Start::Zero, &[term]);
+    // One thread cuts the columns otherwise, and so has tiles of other widths.
+    multiply_here(isa, MatMut::new(&mut here, left.rows(), cols), Start::Zero, &[term]);
+    assert!(out.iter().zip(&here).all(|(a, b)| a.total_cmp(b).is_eq() || a.is_nan() && b.is_nan()));
     out
 }
 
 #[test]
 fn products_match_the_scalar_twin_across_tile_edges() {
-    let widths = [edges(TILE_COLS), edges(TILE_COLS * MAX_PANELS)].concat();
+    let widths: Vec<_> = (1..=MAX_PANELS).flat_map(|panels| edges(panels * TILE_COLS)).collect();
     let shapes =
         (edges(TILE_ROWS).into_iter().flat_map(|rows| widths.iter().map(move |&cols| (rows, 37, cols))))
-            .chain([edges(8), edges(MAX_DEPTH)].concat().into_iter().map(|depth| (7, depth, 19)));
+            .chain([edges(8), edges(MAX_DEPTH)].concat().into_iter().map(|depth| (7, depth, 19)))
+            .chain(edges(block::STACK_ROWS).into_iter().map(|rows| (rows, 37, 4 * TILE_COLS)));
     for (rows, depth, cols) in shapes {
         let (a, b) = (noise(1, rows * depth), noise(2, depth * cols));
         let left = Mat::new(&a, rows, depth);

@@ -1,6 +1,7 @@
 //! The inner kernel of all products: the sums of a few rows with a few panels, held in registers.
 
 use super::TILE_ROWS;
+use crate::kernels::cpu::cache::prefetch_line;
 use crate::kernels::cpu::lanes::LANES;
 use crate::kernels::cpu::simd::Pair;
 use crate::kernels::cpu::{Mat, Simd};
@@ -57,28 +58,65 @@ impl<S: Simd> Factor<S> for Pair {
     }
 }
 
+/// The right factor of a tile: `PANELS` lines for each step of the depth.
+#[derive(Clone, Copy)]
+pub struct Columns<'a, T, const PANELS: usize> {
+    /// Holds a line at `step × pitches[0] + panel × pitches[1]`, for all steps within `depth`.
+    values: &'a [T],
+    depth: usize,
+    pitches: [usize; 2],
+}
+
+impl<'a, T: Copy, const PANELS: usize> Columns<'a, T, PANELS> {
+    #[inline(always)]
+    pub fn new(values: &'a [T], depth: usize, pitches: [usize; 2]) -> Self {
+        assert!(depth > 0 && (depth - 1) * pitches[0] + (PANELS - 1) * pitches[1] + LANES <= values.len());
+        Self { values, depth, pitches }
+    }
+
+    /// Of a matrix as it lies, from the panel `first` on.
+    #[inline(always)]
+    pub fn of(matrix: Mat<'a, T>, first: usize) -> Self {
+        let (values, pitch) =
+            matrix.slice(0..matrix.rows(), first * LANES..(first + PANELS) * LANES).strided();
+        Self::new(values, matrix.rows(), [pitch, LANES])
+    }
+
+    #[inline(always)]
+    pub fn lines(&self, step: usize) -> [[T; LANES]; PANELS] {
+        assert!(step < self.depth);
+        let mut lines = [[self.values[0]; LANES]; PANELS];
+        for (panel, line) in lines.iter_mut().enumerate() {
+            let start = step * self.pitches[0] + panel * self.pitches[1];
+            // SAFETY: `new` checked that the last line of the last step lies within `values`.
+            *line = unsafe { *self.values.as_ptr().add(start).cast() };
+        }
+        lines
+    }
+}
+
 /// `left · right`. A short tile repeats its last row, so that one loop serves all heights.
+/// Meanwhile it fetches `upcoming`, the next strip of `left`.
 #[inline(always)]
 pub fn tile<S: Simd, T: Factor<S>, const PANELS: usize>(
     simd: S,
     left: Mat<T>,
-    right: [Mat<T>; PANELS],
+    right: Columns<T, PANELS>,
+    upcoming: Option<&[T]>,
 ) -> Tile<T::Vector, PANELS> {
-    let (depth, (first, step), zero) = (left.cols(), left.row_start(0), T::ZERO.repeat(simd));
-    let (mut tops, pitch) = ([first; PANELS], right[0].pitch());
-    for (top, panel) in tops.iter_mut().zip(right) {
-        assert!((panel.rows(), panel.row(0).len(), panel.pitch()) == (depth, LANES, pitch));
-        *top = panel.row_start(0).0;
-    }
+    assert!(left.cols() == right.depth);
+    let ((first, step), zero) = (left.row_start(0), T::ZERO.repeat(simd));
     let mut starts = [first; TILE_ROWS];
     for (row, start) in starts.iter_mut().enumerate() {
         *start = left.row_start(row.min(left.rows() - 1)).0;
     }
     let (mut sums, mut lines) = ([[zero; PANELS]; TILE_ROWS], [zero; PANELS]);
-    for k in 0..depth {
-        for panel in 0..PANELS {
-            // SAFETY: the panel has `depth` rows of `LANES` neighbours, `pitch` apart, as was just asserted.
-            lines[panel] = T::load(simd, unsafe { *tops[panel].add(k * pitch).cast() });
+    for k in 0..right.depth {
+        if let Some(upcoming) = upcoming {
+            prefetch_line(upcoming.as_ptr().wrapping_add(k * TILE_ROWS));
+        }
+        for (line, values) in lines.iter_mut().zip(&right.lines(k)) {
+            *line = T::load(simd, *values);
         }
         for row in 0..TILE_ROWS {
             // SAFETY: each row of a `Mat` has `cols()` elements, `step` apart.
@@ -89,16 +127,4 @@ pub fn tile<S: Simd, T: Factor<S>, const PANELS: usize>(
         }
     }
     sums
-}
-
-/// Asks for the first `LINES` cache lines of `row`, without waiting for them.
-#[inline(always)]
-pub fn prefetch<const LINES: usize>(row: &[f32]) {
-    for _address in (0..LINES).map(|line| row.as_ptr().wrapping_add(line * LANES)) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
-        }
-    }
 }

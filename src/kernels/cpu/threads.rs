@@ -1,0 +1,71 @@
+//! Shares a kernel's tasks among the threads of the calling rayon pool.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// About the length of a task. After that, a wake-up is cheap beside the wait.
+const STAY_AWAKE: Duration = Duration::from_millis(1);
+
+/// Runs `work` on each task, handing them out in order.
+///
+/// A step has thousands of kernels. Under `par_iter`, the thread that ends first falls asleep, and waking it
+/// takes as long as a small kernel. Here all threads leave together, and are still awake for the next.
+pub fn share<T>(tasks: impl ExactSizeIterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+    let threads = rayon::current_num_threads().min(tasks.len());
+    if threads <= 1 {
+        return tasks.for_each(work);
+    }
+    let (unfinished, queue) = (AtomicUsize::new(tasks.len()), Mutex::new(tasks));
+    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let take_part = || {
+        while let Some(task) = next() {
+            work(task);
+            unfinished.fetch_sub(1, Ordering::Relaxed);
+        }
+        let idle_since = Instant::now();
+        while unfinished.load(Ordering::Relaxed) > 0 && idle_since.elapsed() < STAY_AWAKE {
+            std::thread::yield_now();
+        }
+    };
+    rayon::scope(|scope| {
+        (1..threads).for_each(|_| scope.spawn(|_| take_part()));
+        take_part();
+    });
+}
+
+/// [`share`], for work that has results. They come in the order of the tasks.
+pub fn share_map<T, R: Send>(
+    tasks: impl ExactSizeIterator<Item = T> + Send,
+    work: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    let mut results: Vec<_> = (0..tasks.len()).map(|_| None).collect();
+    share(tasks.zip(&mut results), |(task, result)| *result = Some(work(task)));
+    results.into_iter().flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::on_threads;
+
+    #[test]
+    fn every_task_runs_once_and_keeps_its_place() {
+        for (threads, tasks) in [(1, 5), (2, 0), (2, 1), (3, 100), (7, 4)] {
+            let runs = AtomicUsize::new(0);
+            let square = |task: usize| {
+                runs.fetch_add(1, Ordering::Relaxed);
+                task * task
+            };
+            let squares = on_threads(threads, || share_map(0..tasks, square));
+            assert_eq!(squares, Vec::from_iter((0..tasks).map(|task| task * task)));
+            assert_eq!(runs.into_inner(), tasks);
+        }
+    }
+
+    #[test]
+    fn tasks_may_share_work_of_their_own() {
+        let row = |row: usize| share_map(0..10, |col| row * 10 + col);
+        assert_eq!(on_threads(3, || share_map(0..10, row)).concat(), Vec::from_iter(0..100));
+    }
+}
