@@ -128,6 +128,8 @@ def check_tokens(bench: Bench) -> None:
 
 
 def parity(bench: Bench, tolerance: float) -> bool:
+    if bench.recipe["train"]["task"] != "sft":
+        sys.exit("parity needs the peer to tokenize the rows, which it does only for sft")
     check_tokens(bench)
     bench.make_start(0.01)  # At zero, B would hide A's gradient.
     ours, theirs = bench.train("peft", bench.ours), bench.train("peer", PEER)

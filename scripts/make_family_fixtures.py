@@ -12,11 +12,12 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from sklearn import metrics
-from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+from trl.experimental.orpo import ORPOConfig
 
 import reference
 from fixture_chats import Json
 from make_fixtures import EXPECTED, FIXTURES, VOCAB, Tensors, collate, write_cases, write_json, write_tensors
+from tokenized_orpo import TokenizedOrpo, as_orpo_row
 
 MODELS = FIXTURES / "families"
 IDS: Json = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
@@ -129,13 +130,6 @@ def write_classifier(family: str, rows: list[Json]) -> None:
     )
 
 
-class TokenizedOrpo(ORPOTrainer):
-    def tokenize_row(self, feature: Json, model: Any = None) -> Json:
-        sides = {name: feature[f"{name}_side"] for name in ("chosen", "rejected")}
-        masks = {f"{name}_attention_mask": [1] * len(side["labels"]) for name, side in sides.items()}
-        return masks | {f"{name}_{key}": side[key] for name, side in sides.items() for key in side}
-
-
 class TokenizedDpo(trl.DPOTrainer):
     def _prepare_dataset(self, dataset: Any, *_args: Any, **_options: Any) -> Any:
         return dataset
@@ -163,8 +157,7 @@ def write_preference(task: str, pairs: list[Json]) -> None:
         }
         if task == "orpo":
             kind, config = TokenizedOrpo, ORPOConfig(max_length=512, **options)
-            blank = dict.fromkeys(("prompt", "chosen", "rejected"), "")
-            rows = [blank | {f"{name}_side": side for name, side in pair.items()} for pair in pairs]
+            rows = [as_orpo_row(pair) for pair in pairs]
         else:
             kind, config, rows = TokenizedDpo, trl.DPOConfig(max_length=None, **options), []
             for pair in pairs:

@@ -1,6 +1,7 @@
-"""The peer: a supervised `peft` recipe run by TRL, transformers, PEFT and bitsandbytes.
+"""The peer: a `peft` recipe run by TRL, transformers, PEFT and bitsandbytes.
 
-It takes the same arguments as `peft train` and `peft preview --json`, and leaves the same files.
+It takes the same arguments as `peft train` and `peft preview --json`, and leaves the same files. For ORPO and
+for two-class classifiers, it reads only the tokens that `peft preview --json` prints.
 """
 
 import argparse
@@ -16,11 +17,18 @@ import transformers as hf
 import trl
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
+from trl.experimental.orpo import ORPOConfig
 
 import reference
 from recipe import Recipe, Row, load, read_rows
+from tokenized_orpo import TokenizedOrpo, as_orpo_row
 
 ON_GPU = torch.cuda.is_available()
+TRAINERS: dict[str, tuple[Any, Any]] = {
+    "sft": (trl.SFTTrainer, trl.SFTConfig),
+    "orpo": (TokenizedOrpo, ORPOConfig),
+    "classify": (hf.Trainer, hf.TrainingArguments),
+}
 
 
 def load_tokenizer(recipe: Recipe) -> Any:
@@ -64,8 +72,13 @@ def tokenize(row: Row, data: dict[str, Any], tokenizer: Any) -> Row:
 
 
 def examples(recipe: Recipe, split: str, tokenizer: Any, count: int | None = None) -> list[Row]:
-    data = recipe["data"]
-    return [tokenize(row, data, tokenizer) for row in read_rows(data[split], data.get("columns"))[:count]]
+    data, task = recipe["data"], recipe["train"]["task"]
+    rows = read_rows(data[split], data.get("columns"))[:count]
+    if task == "sft":
+        return [tokenize(row, data, tokenizer) for row in rows]
+    if not all("input_ids" in row or isinstance(row.get("chosen"), dict) for row in rows):
+        sys.exit(f"for {task}, data.{split} must hold the tokens that `peft preview --json` prints")
+    return [as_orpo_row(row) for row in rows] if task == "orpo" else rows
 
 
 def uses_bf16(recipe: Recipe) -> bool:
@@ -80,6 +93,7 @@ def base_model(recipe: Recipe) -> Any:
         double_quant=model["double_quant"],
         dtype=torch.bfloat16 if uses_bf16(recipe) else torch.float32,
         device="cuda:0" if ON_GPU else "cpu",
+        classifies=recipe["train"]["task"] == "classify",
         revision=model["revision"],
     )
     for module in loaded.modules():
@@ -92,13 +106,15 @@ def adapted_model(recipe: Recipe) -> Any:
     lora = dict(recipe["lora"])
     if start := lora.pop("init_from", None):
         return PeftModel.from_pretrained(base_model(recipe), start, is_trainable=True)
-    return get_peft_model(base_model(recipe), LoraConfig(task_type="CAUSAL_LM", **lora))
+    kind = "SEQ_CLS" if recipe["train"]["task"] == "classify" else "CAUSAL_LM"
+    return get_peft_model(base_model(recipe), LoraConfig(task_type=kind, **lora))
 
 
 def arguments(recipe: Recipe) -> Any:
     train = dict(recipe["train"])
-    if (task := train.pop("task")) != "sft":
-        sys.exit(f"train.task is {task!r}; the peer runs only sft")
+    if (task := train.pop("task")) not in TRAINERS:
+        sys.exit(f"train.task is {task!r}; the peer runs {', '.join(TRAINERS)}")
+    lengths = {"sft": {"max_length": None}, "orpo": {"max_length": recipe["data"]["max_length"]}}
     shuffle, grouped = train.pop("shuffle"), train.pop("group_by_length")
     if not ON_GPU:
         train["optim"] = train["optim"].removeprefix("paged_")  # bitsandbytes pages on GPUs only.
@@ -109,7 +125,6 @@ def arguments(recipe: Recipe) -> Any:
         else "group_by_length"
         if grouped
         else "random",
-        "max_length": None,
         "bf16": uses_bf16(recipe),
         "use_cpu": not ON_GPU,
         "logging_nan_inf_filter": False,
@@ -118,7 +133,7 @@ def arguments(recipe: Recipe) -> Any:
         "report_to": "none",
         "disable_tqdm": True,
     }
-    return trl.SFTConfig(**(train | fixed))
+    return TRAINERS[task][1](**(train | fixed | lengths.get(task, {})))
 
 
 class Meter(hf.TrainerCallback):
@@ -130,8 +145,8 @@ class Meter(hf.TrainerCallback):
         step = trainer.training_step
 
         def counted(model: Any, batch: Row, *more: Any, **options: Any) -> Any:
-            mask = batch.get("attention_mask")
-            self.tokens += batch["input_ids"].numel() if mask is None else int(mask.sum())
+            masks = [mask for name, mask in batch.items() if name.endswith("attention_mask")]
+            self.tokens += sum(int(mask.sum()) for mask in masks) if masks else batch["input_ids"].numel()
             return step(model, batch, *more, **options)
 
         trainer.training_step = counted
@@ -157,7 +172,8 @@ def train(recipe: Recipe, tokenizer: Any) -> None:
     config = arguments(recipe)
     splits = [split for split in ("train", "eval") if split in recipe["data"]]
     sets = {f"{split}_dataset": Dataset.from_list(examples(recipe, split, tokenizer)) for split in splits}
-    trainer = trl.SFTTrainer(adapted_model(recipe), args=config, processing_class=tokenizer, **sets)
+    kind = TRAINERS[recipe["train"]["task"]][0]
+    trainer = kind(adapted_model(recipe), args=config, processing_class=tokenizer, **sets)
     out = Path(recipe["train"]["output_dir"])
     out.mkdir(parents=True, exist_ok=True)
     meter = Meter(trainer, out / "metrics.jsonl")

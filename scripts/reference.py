@@ -7,6 +7,9 @@ import bitsandbytes as bnb
 import torch
 import transformers as hf
 
+# `peft` quantizes only the blocks.
+CLASSIFIER_MODULES = ["pooler", "pre_classifier", "classifier", "score"]
+
 
 def use_nearest_codes() -> None:
     """Make double quantization exact: bitsandbytes' coder misses the nearest code once in a thousand."""
@@ -34,6 +37,7 @@ def load_base(
     double_quant: bool = True,
     dtype: torch.dtype = torch.float32,
     device: str = "cpu",
+    classifies: bool = False,
     **options: Any,
 ) -> Any:
     if quant not in ("none", "nf4", "fp4", "int8"):
@@ -45,8 +49,10 @@ def load_base(
             bnb_4bit_quant_type="fp4" if quant == "fp4" else "nf4",
             bnb_4bit_use_double_quant=double_quant,
             bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=CLASSIFIER_MODULES if classifies else None,
         )
-    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, **options)
+    kind = hf.AutoModelForSequenceClassification if classifies else hf.AutoModelForCausalLM
+    model = kind.from_pretrained(name, dtype=dtype, device_map=device, **options)
     for module in model.modules():
         if isinstance(module, bnb.nn.Linear4bit) and dtype == torch.float32:
             # In eval mode, CPUs with AVX-512 BF16 would otherwise compute in bf16.
