@@ -138,12 +138,7 @@ impl<'a> Head<'a> {
     fn weigh(&self, block: &Block, queries: Mat, weights: &mut Scores, slopes: &mut Vec<f32>) {
         self.dots(weights, block, &self.keys, queries, self.spec.scale);
         if let Some(cap) = self.spec.score_cap {
-            slopes.clear();
-            slopes.extend(weights.values_mut().iter_mut().map(|score| {
-                let bounded = (*score / cap).tanh();
-                *score = cap * bounded;
-                1.0 - bounded * bounded
-            }));
+            weights.cap(cap, slopes);
         }
         if let Some(bias) = self.bias {
             weights.add(bias.slice(block.queries.clone(), 0..bias.cols()));

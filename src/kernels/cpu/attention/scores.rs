@@ -10,7 +10,7 @@ use crate::kernels::cpu::matrix::MatBuffer;
 use crate::kernels::cpu::{Mat, MatMut};
 
 const MAX_LINES: usize = 3;
-/// One tile of a product is this wide. A larger block would compute more scores that the causal mask hides.
+/// It fits one AVX-512 tile. A larger block would compute more scores that the causal mask hides.
 pub const QUERY_BLOCK: usize = MAX_LINES * LANES;
 
 type Lanes<T> = [T; LANES];
@@ -54,6 +54,19 @@ impl Scores {
         let mut all = [[of_query(self.queries - 1); LANES]; MAX_LINES];
         (0..self.queries).for_each(|query| all.as_flattened_mut()[query] = of_query(query));
         all
+    }
+
+    /// Makes each score `cap × tanh(score / cap)`, and `slopes` the derivatives, laid out alike.
+    pub fn cap(&mut self, cap: f32, slopes: &mut Vec<f32>) {
+        let (queries, width) = (self.queries, self.queries.next_multiple_of(LANES));
+        let scores = self.values_mut();
+        slopes.resize(scores.len(), 0.0);
+        for (scores, slopes) in scores.chunks_mut(width).zip(slopes.chunks_mut(width)) {
+            for (score, slope) in scores[..queries].iter_mut().zip(slopes) {
+                let bounded = (*score / cap).tanh();
+                (*score, *slope) = (cap * bounded, 1.0 - bounded * bounded);
+            }
+        }
     }
 
     /// `bias` is [queries, the whole context].

@@ -28,7 +28,7 @@ use super::{Isa, Mat, MatMut};
 pub const TILE_ROWS: usize = 6;
 /// The width of a panel. A tile has up to [`super::Simd::TILE_PANELS`] of them.
 const TILE_COLS: usize = LANES;
-/// With these two, a task's f32 panels take 288 KiB of L2, and a strip of `left` 18 KiB of L1.
+/// With these two, a task's f32 panels take 288 KiB of L2.
 const MAX_DEPTH: usize = 768;
 const MAX_PANELS: usize = 6;
 

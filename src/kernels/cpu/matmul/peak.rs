@@ -16,13 +16,18 @@ const PATIENCE: Duration = Duration::from_millis(100);
 /// Operations a second, on all threads of the pool at once.
 pub fn measure_peak(isa: Isa, integers: bool) -> f64 {
     let of_thread = |_: rayon::BroadcastContext| {
-        with_simd!(isa, |simd| if integers { 2.0 * widest::<_, Pair>(simd) } else { widest::<_, f32>(simd) })
+        with_simd!(isa, |simd| if integers {
+            2.0 * of_usual_tile::<_, Pair>(simd)
+        } else {
+            of_usual_tile::<_, f32>(simd)
+        })
     };
     rayon::broadcast(of_thread).iter().sum()
 }
 
+/// A task's six panels are two tiles of three, where the registers allow.
 #[inline(always)]
-fn widest<S: Simd, T: Factor<S>>(simd: S) -> f64 {
+fn of_usual_tile<S: Simd, T: Factor<S>>(simd: S) -> f64 {
     if S::TILE_PANELS == 1 { fastest::<S, T, 1>(simd) } else { fastest::<S, T, 3>(simd) }
 }
 
