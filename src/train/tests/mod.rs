@@ -87,7 +87,11 @@ fn with_replica<T>(recipe: Recipe, work: impl FnOnce(&Replica) -> T) -> T {
 }
 
 fn for_each_case(check: impl Fn(&Replica, &Expected, f32)) {
-    for (family, quant) in CASES {
+    for_each_of(&CASES, check);
+}
+
+fn for_each_of(cases: &[(&str, &str)], check: impl Fn(&Replica, &Expected, f32)) {
+    for (family, quant) in cases {
         for (form, slack) in forms() {
             eprintln!("{family} in {quant}, {form}");
             let expected = Expected::load(&format!("{family}-{quant}"));
@@ -173,7 +177,10 @@ impl Listener for Reports {
 
 #[test]
 fn ten_steps_match_the_trainer_of_transformers() {
-    for_each_case(|replica, expected, slack| {
+    // Each case takes the emulator most of a minute, and it checks every format's gradients elsewhere.
+    let cases =
+        if cfg!(feature = "emulator") { &[("llama", "nf4"), ("mistral", "none")] } else { &CASES[..] };
+    for_each_of(cases, |replica, expected, slack| {
         let mut reports = Reports::default();
         train(std::slice::from_ref(replica), None, &mut reports, &AtomicBool::new(false)).unwrap();
         let column =
