@@ -1,4 +1,4 @@
-//! [`Simd`] for AVX-512 with VNNI, which multiplies and adds 16-bit integers in one instruction.
+//! [`Simd`] for AVX-512. With VNNI, it multiplies and adds 16-bit integers in one instruction, not two.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -8,33 +8,37 @@ use super::simd::{Pair, Simd, Square};
 
 /// Proof that the processor has all that `vectorize` enables: only `detect` makes one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Avx512(());
+pub struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let has_all = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         has_all.then_some(Self(()))
     }
 }
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = __m512;
     type Words = __m512i;
-    /// Twenty-four sums, four operands and a broadcast take 29 of the 32 registers.
+    /// Twenty-four sums, four operands, a broadcast and a product take 30 of the 32 registers.
     const TILE_PANELS: usize = 4;
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn without_vnni<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
         // SAFETY: `self` proves the features.
-        unsafe { compiled(work) }
+        unsafe { if VNNI { with_vnni(work) } else { without_vnni(work) } }
     }
 
     #[inline(always)]
@@ -88,7 +92,13 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn add_dots(self, sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
         // SAFETY: `self` proves the features.
-        unsafe { _mm512_dpwssd_epi32(sums, a, b) }
+        unsafe {
+            if VNNI {
+                _mm512_dpwssd_epi32(sums, a, b)
+            } else {
+                _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
+            }
+        }
     }
 
     #[inline(always)]

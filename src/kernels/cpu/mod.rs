@@ -31,7 +31,9 @@ pub enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512(avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(avx512::Avx512<true>),
 }
 
 /// Compiles `$work` once for each instruction set, with `$simd` as its [`Simd`], and runs that of `$isa`.
@@ -53,6 +55,11 @@ macro_rules! with_simd {
                 #[inline(always)]
                 || $work,
             ),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni($simd) => $simd.vectorize(
+                #[inline(always)]
+                || $work,
+            ),
         }
     }};
 }
@@ -67,6 +74,8 @@ impl Isa {
             avx2::Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Self::Avx512Vnni),
         ];
         all.into_iter().flatten().collect()
     }
@@ -82,6 +91,8 @@ impl Isa {
             Self::Avx2(_) => "AVX2",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(_) => "AVX-512 VNNI",
         }
     }
 
