@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 const CASES: u64 = 300;
 

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod api;
+mod backend;
 mod cli;
 mod config;
 mod data;
@@ -10,12 +11,9 @@ mod export;
 mod files;
 #[cfg(test)]
 mod fuzz;
-mod kernels;
 mod model;
 mod ops;
 mod plan;
-mod quant;
-mod random;
 mod report;
 mod sweep;
 #[cfg(test)]

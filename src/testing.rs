@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
 
-use crate::kernels::cpu::Isa;
-use crate::kernels::cuda::{self, Gpu};
+use crate::backend::cuda::{self, Gpu};
 use crate::ops::{Form, Place};
-use crate::random::Key;
+use peft_kernels::cpu::Isa;
+use peft_kernels::random::Key;
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
@@ -43,11 +43,6 @@ impl Expected {
 /// Seeded values in [-1, 1).
 pub fn noise(seed: u64, len: usize) -> Vec<f32> {
     Key::new(seed).uniform(len, 1.0)
-}
-
-/// The sizes at which code that works in tiles of `tile` can go wrong.
-pub fn edges(tile: usize) -> Vec<usize> {
-    vec![0, 1, tile - 1, tile, tile + 1, 3 * tile + 2]
 }
 
 /// The machine's GPUs, real or emulated.

@@ -9,7 +9,7 @@ use super::{Adapter, BaseTensors, Kind, Module, Part, Settings, svd};
 use crate::config::{Init, Quant};
 use crate::error::{Error, Result};
 use crate::ops::{Format, Lora, Parameter, Place, Weight};
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// The spread of a new classifier's weights in transformers, 0.02, as the bound of a uniform distribution.
 const CLASSIFIER_BOUND: f32 = 0.0346;

@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Tensor};
 
 use crate::error::Result;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// Weights have flat spectra, so the subspace is much wider than the rank.
 const EXTRA_VECTORS: usize = 32;

@@ -6,9 +6,9 @@ use candle_core::DType;
 use serde_json::json;
 
 use super::console::print;
+use crate::backend::cuda::{self, survey::Survey};
 use crate::config::{Bytes, DeviceName, Recipe};
 use crate::error::Result;
-use crate::kernels::cuda::{self, survey::Survey};
 use crate::model::devices;
 use crate::ops::check::{self, Finding, Scope};
 use crate::ops::{Form, Place, Ring};

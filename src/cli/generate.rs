@@ -10,9 +10,9 @@ use super::console::print;
 use crate::data::{Prompt, Prompter};
 use crate::error::{Error, Result};
 use crate::model::{Model, Sampling};
-use crate::random::Key;
 use crate::train::bundle::Bundle;
 use crate::train::{Answer, Speaker};
+use peft_kernels::random::Key;
 
 /// Memory is planned for no more tokens than this.
 const MOST_TOKENS: usize = 1 << 20;

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::{Example, Examples, Extra};
-use crate::kernels::Segment;
 use crate::model::{Architecture, Input};
-use crate::random::Key;
+use peft_kernels::Segment;
+use peft_kernels::random::Key;
 
 /// Micro-batches are joined up to this many tokens: each pass has to expand all the weights.
 pub const JOIN_TOKENS: usize = 512;

@@ -14,7 +14,7 @@ use super::{Dataset, Example, Examples, Packs, Prompting, Tokenizer, check};
 use crate::config::{Data, Files, Recipe, Task};
 use crate::error::{Result, quoted};
 use crate::model::Architecture;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// A sample is looked for among so many rows.
 const SAMPLED_ROWS: usize = 100;

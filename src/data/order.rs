@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Dataset, Examples};
 use crate::config::Train;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// How far a run has come through the data.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

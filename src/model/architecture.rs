@@ -4,7 +4,7 @@ use super::family::{Names, Step, fused_biases};
 use super::pages::PageShape;
 use super::rope::Rope;
 use crate::adapter::{Kind, Module};
-use crate::kernels::{Activation, Norm};
+use peft_kernels::{Activation, Norm};
 
 pub const HEAD: &str = "lm_head";
 

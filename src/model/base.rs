@@ -19,7 +19,7 @@ use crate::files::hub::{CONFIG, ModelFiles};
 use crate::files::tensors::{TensorFiles, Tensors};
 use crate::files::{damaged, read_json};
 use crate::ops::{Format, Packed};
-use crate::quant::four_bit::{FP4, NF4};
+use peft_kernels::quant::four_bit::{FP4, NF4};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";

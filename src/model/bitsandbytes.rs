@@ -8,9 +8,9 @@ use crate::config::{Quant, Recipe};
 use crate::error::{Error, Result};
 use crate::files::tensors::{TensorFiles, Tensors};
 use crate::ops::{Format, Packed};
-use crate::quant::dynamic;
-use crate::quant::four_bit::{BLOCK, FP4, Levels, NF4};
-use crate::random::Key;
+use peft_kernels::quant::dynamic;
+use peft_kernels::quant::four_bit::{BLOCK, FP4, Levels, NF4};
+use peft_kernels::random::Key;
 
 pub const CONFIG_KEY: &str = "quantization_config";
 const STATES: [(&str, &Levels); 2] =

@@ -5,8 +5,8 @@ use std::sync::{Mutex, PoisonError};
 use super::Pass;
 use super::loader::{Linear, Loader};
 use crate::error::{Error, Result};
-use crate::kernels::Attention;
 use crate::ops::{self, Deferred, Normalizer, Tape, Value, Var};
+use peft_kernels::Attention;
 
 /// One block's keys and values of the tokens so far, while text is generated.
 #[derive(Default)]

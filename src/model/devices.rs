@@ -4,9 +4,9 @@ use std::sync::Once;
 
 use candle_core::DType;
 
+use crate::backend::cuda::{self, Gpu};
 use crate::config::{ComputeDtype, DeviceMap, DeviceName, Kernels, Recipe};
 use crate::error::Result;
-use crate::kernels::cuda::{self, Gpu};
 use crate::ops::{Form, Place};
 
 /// Left free on a GPU for what the account does not see: cuBLAS's workspace, code, and gaps between buffers.

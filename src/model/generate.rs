@@ -4,7 +4,7 @@ use super::pass::Cache;
 use super::{Architecture, Input, Model, Pass, Sampling};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
-use crate::kernels::Segment;
+use peft_kernels::Segment;
 
 /// The endless continuation of a prompt, a token at a time.
 pub struct Generation<'a> {

@@ -11,7 +11,7 @@ use crate::adapter::Adapter;
 use crate::error::Result;
 use crate::files::tensors::Tensors;
 use crate::ops::{Form, Place, Tape};
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// The logits of the input's `outputs`, on the CPU and in f32. `files` hold the tensors of `base`.
 pub fn logits(

@@ -8,7 +8,7 @@ use crate::adapter::{Kind, Module};
 use crate::error::Result;
 use crate::files::tensors::Tensors;
 use crate::ops::{Format, Normalizer, Place, Projection, Value, Weight};
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// A frozen linear layer.
 pub(super) struct Linear {

@@ -52,7 +52,7 @@ use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::check::{self, Scope};
 use crate::ops::{Format, Normalizer, Place};
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 pub struct Model {
     pub architecture: Architecture,

@@ -9,7 +9,7 @@ use super::family::{self, Names};
 use super::pages::PageShape;
 use super::rope::Rope;
 use crate::error::{Error, Result, quoted};
-use crate::kernels::{Activation, Norm};
+use peft_kernels::{Activation, Norm};
 
 type Reader = fn(&Config) -> Result<Architecture>;
 

@@ -8,9 +8,9 @@ use super::pages::PagePass;
 use super::{Lane, Model, embedding};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
-use crate::kernels::{Dropout, Segment};
 use crate::ops::{self, Deferred, Parcel, Place, Recording, Rotation, Tape, Value, Var};
-use crate::random::Key;
+use peft_kernels::random::Key;
+use peft_kernels::{Dropout, Segment};
 
 /// Segments of tokens laid end to end.
 #[derive(Debug, Default)]

@@ -3,9 +3,9 @@
 use super::device_map::{self, Layout, OUTER_PARTS};
 use super::footprint::{Candidate, Workload};
 use super::{Architecture, Base, devices};
+use crate::backend::cuda;
 use crate::config::{Bytes, DeviceMap, DeviceName, Recipe};
 use crate::error::{Error, Result};
-use crate::kernels::cuda;
 use crate::ops::Place;
 
 /// A replica's position among those of its machine.

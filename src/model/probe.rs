@@ -14,9 +14,9 @@ use super::{Base, Input, Keep, Model, Pass, Placement};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
-use crate::kernels::{AdamStep, Segment};
 use crate::ops::{self, AdamW, Format, Place, Tape, Value, Weight, Work};
-use crate::random::Key;
+use peft_kernels::random::Key;
+use peft_kernels::{AdamStep, Segment};
 
 /// Tries go on for this long: that of a block's training, which is most of a step, and any other.
 const LONG: Duration = Duration::from_millis(2000);

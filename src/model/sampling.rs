@@ -1,6 +1,6 @@
 //! From logits to one token.
 
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// The index of the largest logit; of equals, the first.
 pub fn likeliest(logits: &[f32]) -> usize {

@@ -10,12 +10,12 @@ use super::host::Locked;
 use super::memory::Lease;
 use super::pages::Pages;
 use super::{Form, Operation, Parameter, Place, Value, Work};
+use crate::backend::cuda::adamw::Entry;
+use crate::backend::cuda::{Gpu, Pinned};
 use crate::error::Result;
-use crate::kernels::AdamStep;
-use crate::kernels::cpu::{Isa, adamw as cpu};
-use crate::kernels::cuda::adamw::Entry;
-use crate::kernels::cuda::{Gpu, Pinned};
-use crate::quant::dynamic::{BLOCK, SIGNED, UNSIGNED};
+use peft_kernels::AdamStep;
+use peft_kernels::cpu::{Isa, adamw as cpu};
+use peft_kernels::quant::dynamic::{BLOCK, SIGNED, UNSIGNED};
 
 /// Smaller tensors keep 32-bit moments, as in bitsandbytes.
 pub(super) const MIN_8BIT_LEN: usize = 4096;

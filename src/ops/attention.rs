@@ -6,8 +6,8 @@ use super::portable::{self, try_map};
 use super::value::{compute, shared_place, with_mats};
 use super::{Form, Operation, Place, Tape, Value, Var, Work};
 use crate::error::Result;
-use crate::kernels::Attention;
-use crate::kernels::cpu::{MatMut, attention as cpu};
+use peft_kernels::Attention;
+use peft_kernels::cpu::{MatMut, attention as cpu};
 
 fn form_for<'p>(place: &'p Place, spec: &Attention) -> &'p Form {
     match place.form(Operation::Attention) {

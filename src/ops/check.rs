@@ -7,11 +7,12 @@ use candle_core::{DType, Device, Tensor};
 use super::adamw::MIN_8BIT_LEN;
 use super::log_probs::{GPU_TOKEN_PART, TOKEN_PART, VOCABULARY_PART};
 use super::*;
+use crate::backend::cuda;
 use crate::error::Result;
-use crate::kernels::cpu::attention::QUERY_BLOCK;
-use crate::kernels::{Activation, AdamStep, Attention, Dropout, Norm, Segment, cuda};
-use crate::quant::four_bit::{FP4, NF4};
-use crate::random::Key;
+use peft_kernels::cpu::attention::QUERY_BLOCK;
+use peft_kernels::quant::four_bit::{FP4, NF4};
+use peft_kernels::random::Key;
+use peft_kernels::{Activation, AdamStep, Attention, Dropout, Norm, Segment};
 
 /// Each list is compared with the reference's by itself.
 pub(super) type Results = Result<Vec<Vec<f32>>>;

@@ -6,7 +6,7 @@ use std::ops::{Deref, Range};
 use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Storage, Tensor, WithDType};
 
 use crate::error::{Error, Result};
-use crate::kernels::cpu::Mat;
+use peft_kernels::cpu::Mat;
 
 fn contiguous(layout: &Layout) -> candle_core::Result<Range<usize>> {
     let offsets = layout.contiguous_offsets();

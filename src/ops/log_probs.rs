@@ -6,11 +6,11 @@ use super::product::{Left, sum};
 use super::value::with_mats;
 use super::weight::RowRange;
 use super::{Form, Operation, Value, Weight, Work, scale_rows};
+use crate::backend::cuda::Gpu;
 use crate::error::{Error, Result};
-use crate::kernels::cpu::matmul::{self, IntegerRows, Right, Rows, Start, Term};
-use crate::kernels::cpu::rowwise::{RunningSoftmax, absorb_logits};
-use crate::kernels::cpu::{Isa, Mat, MatMut};
-use crate::kernels::cuda::Gpu;
+use peft_kernels::cpu::matmul::{self, IntegerRows, Right, Rows, Start, Term};
+use peft_kernels::cpu::rowwise::{RunningSoftmax, absorb_logits};
+use peft_kernels::cpu::{Isa, Mat, MatMut};
 
 /// The CPU's form takes the vocabulary in parts, and so reads the head once whatever the batch.
 pub(super) const VOCABULARY_PART: usize = 1536;

@@ -8,9 +8,9 @@ use candle_core::{DType, Device};
 
 use super::Profile;
 use super::memory::Memory;
+use crate::backend::cuda::{Card, Gpu};
 use crate::error::{Error, Result};
-use crate::kernels::cpu::Isa;
-use crate::kernels::cuda::{Card, Gpu};
+use peft_kernels::cpu::Isa;
 
 /// Which form of the operations a place runs.
 #[derive(Clone)]

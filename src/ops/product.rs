@@ -8,11 +8,11 @@ use super::host::Locked;
 use super::profile::Timer;
 use super::weight::LockedWeight;
 use super::{Form, Operation, Place, Value, Weight, Work};
+use crate::backend::cuda::Gpu;
 use crate::error::Result;
-use crate::kernels::cpu::matmul::{self, IntegerRows, Start};
-use crate::kernels::cpu::{Isa, Mat, MatMut};
-use crate::kernels::cuda::Gpu;
-use crate::quant::{Matrix, Values};
+use peft_kernels::cpu::matmul::{self, IntegerRows, Start};
+use peft_kernels::cpu::{Isa, Mat, MatMut};
+use peft_kernels::quant::{Matrix, Values};
 
 /// A left factor. It keeps its integer form, so that several products round it once.
 pub struct Left<'a> {

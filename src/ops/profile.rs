@@ -4,7 +4,7 @@ use std::sync::{MutexGuard, PoisonError};
 use std::time::Instant;
 
 use super::{Form, Place};
-use crate::kernels::cpu::matmul;
+use peft_kernels::cpu::matmul;
 
 /// No work of one kind runs inside that of another, so their times add up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

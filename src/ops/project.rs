@@ -8,7 +8,7 @@ use super::product::{Left, accumulate, sum, sum_with_bias};
 use super::rowwise::{add_values, drop_out};
 use super::{Deferred, Parameter, Tape, Value, Var, Weight};
 use crate::error::Result;
-use crate::kernels::Dropout;
+use peft_kernels::Dropout;
 
 pub struct Lora {
     /// [rank, inputs]

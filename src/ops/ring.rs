@@ -1,8 +1,8 @@
 //! GPUs that sum their gradients among themselves.
 
 use super::{Parameter, Place};
+use crate::backend::cuda::{Communicator, Gpu};
 use crate::error::{Error, Result};
-use crate::kernels::cuda::{Communicator, Gpu};
 
 pub struct Ring(Box<dyn Communicator>, Place);
 

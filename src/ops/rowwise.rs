@@ -6,8 +6,8 @@ use super::portable::{self, try_map};
 use super::value::{compute, launch, shared_place, with_mats};
 use super::{Form, Operation, Place, Tape, Value, Var, Work};
 use crate::error::Result;
-use crate::kernels::cpu::rowwise as cpu;
-use crate::kernels::{Activation, Dropout, Norm};
+use peft_kernels::cpu::rowwise as cpu;
+use peft_kernels::{Activation, Dropout, Norm};
 
 pub(super) fn add_values(a: &Value, b: &Value) -> Result<Value> {
     let _timer = a.place().time(Work::Rows, 0);

@@ -6,7 +6,7 @@ use super::product::{Left, accumulate, sum};
 use super::rowwise::gather;
 use super::{Deferred, Dense, Lora, Parameter, Projection, Tape, Value, Var, dense, portable, project};
 use crate::error::{Error, Result};
-use crate::kernels::Dropout;
+use peft_kernels::Dropout;
 
 /// The head holds the logits of so many tokens at a time, and computes them again for its backward pass.
 const TOKEN_PART: usize = 128;

@@ -5,9 +5,10 @@ use candle_core::{DType, Tensor};
 use super::check::{self, Scope, both_ways, parameter, random, random_f32, token_keys, weight};
 use super::*;
 use crate::error::Result;
-use crate::kernels::{Dropout, Norm};
-use crate::quant::four_bit::{FP4, NF4};
 use crate::testing::{Expected, assert_close, assert_near, places};
+use peft_kernels::quant::dynamic::{SIGNED, UNSIGNED};
+use peft_kernels::quant::four_bit::{FP4, NF4};
+use peft_kernels::{Dropout, Norm};
 
 fn place(form: Form) -> Place {
     Place::cpu(0, Some(2), form, DType::F32).unwrap()
@@ -53,6 +54,13 @@ fn a_failing_form_is_found_and_replaced_by_the_portable_one() {
         findings.iter().any(|finding| finding.passed)
             && findings.iter().any(|finding| finding.fault.is_some())
     );
+}
+
+#[test]
+fn the_levels_of_8_bit_state_are_those_of_bitsandbytes() {
+    let expected = Expected::load("quant");
+    assert_eq!(SIGNED.levels.to_vec(), expected.floats("signed_map"));
+    assert_eq!(UNSIGNED.levels.to_vec(), expected.floats("unsigned_map"));
 }
 
 #[test]

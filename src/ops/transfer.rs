@@ -3,8 +3,8 @@
 use candle_core::{Device, Tensor};
 
 use super::{Place, Value};
+use crate::backend::cuda::Pinned;
 use crate::error::Result;
-use crate::kernels::cuda::Pinned;
 
 /// Activations on their way, or put by for the backward pass.
 pub enum Parcel {

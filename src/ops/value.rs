@@ -8,7 +8,7 @@ use super::host::{self, Locked};
 use super::memory::{Lease, bytes_of};
 use super::{Form, Place};
 use crate::error::Result;
-use crate::kernels::cpu::Mat;
+use peft_kernels::cpu::Mat;
 
 /// A contiguous matrix. Clones share their memory.
 ///

@@ -8,12 +8,12 @@ use super::host::Locked;
 use super::memory::{Lease, bytes_of};
 use super::rowwise::gather;
 use super::{Form, Operation, Place, Value};
+use crate::backend::cuda::{FourBit, Gpu};
 use crate::error::Result;
-use crate::kernels::cpu::matmul::Rows;
-use crate::kernels::cpu::{Isa, MatMut};
-use crate::kernels::cuda::{FourBit, Gpu};
-use crate::quant::four_bit::{self, Levels, Nested, Scales};
-use crate::quant::{Matrix, Values, dynamic, int8};
+use peft_kernels::cpu::matmul::Rows;
+use peft_kernels::cpu::{Isa, MatMut};
+use peft_kernels::quant::four_bit::{self, Levels, Nested, Scales};
+use peft_kernels::quant::{Matrix, Values, dynamic, int8};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Format {

@@ -5,7 +5,7 @@ use super::{Job, Replica};
 use crate::data::{Examples, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::{Keep, Pass};
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// With this many micro-batches for each device of a pipeline, filling and draining it costs under a fifth.
 const BATCHES_A_DEVICE: usize = 4;

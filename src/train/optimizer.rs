@@ -8,8 +8,8 @@ use crate::adapter::Adapter;
 use crate::config::{Recipe, Train};
 use crate::error::Result;
 use crate::files::tensors::{self, TensorFiles};
-use crate::kernels::AdamStep;
 use crate::ops::{AdamW, Parameter, Place};
+use peft_kernels::AdamStep;
 
 type Named<'a> = Vec<(String, &'a Parameter)>;
 

@@ -9,7 +9,7 @@ use crate::data::tokenizer::TOKENIZER_FILE;
 use crate::error::{Error, Result};
 use crate::files::hub::ModelFiles;
 use crate::model::Base;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// The keys that an adapter to start from decides, besides its targets.
 const SHAPE_KEYS: [&str; 8] = [

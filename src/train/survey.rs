@@ -6,7 +6,7 @@ use super::Job;
 use super::gradients::Method;
 use crate::data::{Cursor, Order, deal};
 use crate::model::probe::Size;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// Shared starts and untrained ends make a batch less than its rows, so several of the longest are laid out.
 const LARGEST_TRIED: usize = 16;

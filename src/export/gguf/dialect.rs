@@ -4,8 +4,8 @@ use candle_core::{Device, Tensor};
 
 use super::container::Metadata;
 use crate::error::{Error, Result};
-use crate::kernels::Activation;
 use crate::model::{Architecture, Scaling};
+use peft_kernels::Activation;
 
 /// `gemma2` always has caps. This one changes no value that f32 can tell.
 const NO_CAP: f32 = 1e6;

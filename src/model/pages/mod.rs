@@ -26,7 +26,7 @@ pub use self::shape::PageShape;
 use self::shape::{NORM, POSITIONS, PROJECTION, SEGMENT, table_names};
 use crate::error::Result;
 use crate::files::tensors::{TensorFiles, Tensors};
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 struct Reader<'a> {
     files: &'a TensorFiles,

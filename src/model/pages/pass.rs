@@ -7,10 +7,10 @@ use candle_core::{DType, Device, Tensor};
 
 use super::{PageShape, Pages, embed_boxes};
 use crate::error::{Error, Result};
-use crate::kernels::{Dropout, Segment};
 use crate::model::Input;
 use crate::ops::{self, Tape, Value, Var};
-use crate::random::Key;
+use peft_kernels::random::Key;
+use peft_kernels::{Dropout, Segment};
 
 impl PageShape {
     /// The classifier sees a page's first token, and the mean of its visual tokens before and after the blocks.

@@ -8,7 +8,7 @@ use crate::data::{Batch, Dataset, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, likeliest};
 use crate::ops::Value;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// Its tally is the weighted loss, the weights, and then the confusion matrix.
 pub struct Classify {

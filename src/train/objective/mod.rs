@@ -13,7 +13,7 @@ use crate::data::{Batch, Dataset, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Model};
 use crate::ops::Value;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// A loss has up to two sums, each divided by the total of its weights over the whole step.
 pub type Weights = [f64; 2];

@@ -5,7 +5,7 @@ use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
 use crate::ops::Value;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// Its tally is the summed loss, and the number of tokens.
 pub struct NextToken;

@@ -5,7 +5,7 @@ use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
 use crate::ops::Value;
-use crate::random::Key;
+use peft_kernels::random::Key;
 
 /// A mean log-probability counts as at most this, where the odds would be infinite.
 const NEARLY_CERTAIN: f64 = -1e-7;

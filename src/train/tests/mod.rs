@@ -20,8 +20,8 @@ use crate::files::tensors::TensorFiles;
 use crate::model::{Generation, Model, Pass, Sampling};
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use crate::ops;
-use crate::random::Key;
 use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};
+use peft_kernels::random::Key;
 
 const CASES: [(&str, &str); 6] = [
     ("llama", "none"),

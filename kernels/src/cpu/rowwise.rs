@@ -3,7 +3,7 @@
 use super::lanes::{exp, exp_in_place, max, sum_by, sum_pairs};
 use super::threads::share;
 use super::{Isa, Mat, MatMut};
-use crate::kernels::{Activation, Dropout, Norm};
+use crate::{Activation, Dropout, Norm};
 
 /// Less work than this is not worth handing to another thread.
 const MIN_TASK_VALUES: usize = 8192;

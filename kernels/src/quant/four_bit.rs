@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::{dynamic, midpoints};
-use crate::kernels::cpu::{Isa, Simd, abs_max, expand, prefetch};
+use crate::cpu::{Isa, Simd, abs_max, expand, prefetch};
 
 pub const BLOCK: usize = 64;
 

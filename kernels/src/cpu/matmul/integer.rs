@@ -5,10 +5,10 @@
 
 use super::tile::Tile;
 use super::{MAX_DEPTH, TILE_ROWS, stretches};
-use crate::kernels::cpu::lanes::{LANES, ROUNDER, abs_max, sum_by};
-use crate::kernels::cpu::simd::Pair;
-use crate::kernels::cpu::threads::share_map;
-use crate::kernels::cpu::{Isa, Mat, Simd, prefetch};
+use crate::cpu::lanes::{LANES, ROUNDER, abs_max, sum_by};
+use crate::cpu::simd::Pair;
+use crate::cpu::threads::share_map;
+use crate::cpu::{Isa, Mat, Simd, prefetch};
 
 const MAX_NORM: f32 = 46_200.0;
 // Rounding adds at most half the root of the depth to a norm.

@@ -2,7 +2,7 @@
 
 use super::Isa;
 use super::lanes::dot;
-use crate::kernels::AdamStep;
+use crate::AdamStep;
 
 /// Updates the weights and the two moments. Decay comes first, as in PyTorch.
 pub fn update(

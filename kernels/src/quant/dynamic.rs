@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::midpoints;
-use crate::kernels::cpu::abs_max;
+use crate::cpu::abs_max;
 
 /// Values that share one f32 scale, their largest magnitude.
 pub const BLOCK: usize = 256;
@@ -77,14 +77,6 @@ impl Codebook {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::Expected;
-
-    #[test]
-    fn levels_are_those_of_bitsandbytes() {
-        let expected = Expected::load("quant");
-        assert_eq!(SIGNED.levels.to_vec(), expected.floats("signed_map"));
-        assert_eq!(UNSIGNED.levels.to_vec(), expected.floats("unsigned_map"));
-    }
 
     #[test]
     fn the_table_agrees_with_a_search_at_both_ends_of_every_entry() {

@@ -3,7 +3,7 @@
 use half::f16;
 use rayon::prelude::*;
 
-use crate::kernels::cpu::abs_max;
+use crate::cpu::abs_max;
 
 pub const LEVELS: f32 = 127.0;
 

@@ -7,7 +7,7 @@ use super::panels::Panels;
 use super::target::Target;
 use super::tile::{Columns, tile};
 use super::{IntegerRows, Left, MAX_PANELS, Right, Start, TILE_COLS, TILE_ROWS, Term, stretches};
-use crate::kernels::cpu::{Isa, Mat, MatMut, Simd, with_simd};
+use crate::cpu::{Isa, Mat, MatMut, Simd, with_simd};
 
 const MAX_UNPACKED_ROWS: usize = 8 * TILE_ROWS;
 /// Tiles are made in stacks, one below the other, which share their set-up.

@@ -6,7 +6,7 @@ use super::driver::Argument::{self, Int, Real, Word};
 use super::program::{File, width_for};
 use super::{Geometry, Gpu, size};
 use crate::error::Result;
-use crate::kernels::{Activation, Dropout, Norm};
+use peft_kernels::{Activation, Dropout, Norm};
 
 impl Gpu {
     /// Each of these kernels takes its output first, and the number of columns last.

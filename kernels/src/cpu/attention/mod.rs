@@ -14,7 +14,7 @@ use super::matmul::{Right, Start, Term, multiply_here};
 use super::matrix::MatBuffer;
 use super::threads::{share, share_map};
 use super::{Isa, Mat, MatMut};
-use crate::kernels::{Attention, Segment};
+use crate::{Attention, Segment};
 
 pub fn forward(isa: Isa, spec: &Attention, out: MatMut, inputs: [Mat; 3]) {
     share(tasks(spec, out).into_iter(), |(segment, head, out)| {

@@ -2,8 +2,8 @@
 
 use super::tile::Tile;
 use super::{Start, TILE_COLS, TILE_ROWS};
-use crate::kernels::cpu::cache::{claim_line, prefetch_line};
-use crate::kernels::cpu::{MatMut, Simd};
+use crate::cpu::cache::{claim_line, prefetch_line};
+use crate::cpu::{MatMut, Simd};
 
 /// A part of the result, and what its sums are added to.
 pub struct Target<'a> {

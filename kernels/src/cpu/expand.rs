@@ -25,7 +25,7 @@ pub fn nibbles(simd: impl Simd, table: &[f32; 16], scale: f32, codes: &[u8], fir
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::cpu::{Isa, with_simd};
+    use crate::cpu::{Isa, with_simd};
     use crate::random::Key;
 
     #[test]

@@ -4,10 +4,10 @@
 
 use std::ops::Range;
 
-use crate::kernels::Dropout;
-use crate::kernels::cpu::lanes::{LANES, exp};
-use crate::kernels::cpu::matrix::MatBuffer;
-use crate::kernels::cpu::{Mat, MatMut};
+use crate::Dropout;
+use crate::cpu::lanes::{LANES, exp};
+use crate::cpu::matrix::MatBuffer;
+use crate::cpu::{Mat, MatMut};
 
 const MAX_LINES: usize = 3;
 /// It fits one AVX-512 tile. A larger block would compute more scores that the causal mask hides.

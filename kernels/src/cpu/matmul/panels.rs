@@ -7,9 +7,9 @@ use bytemuck::Pod;
 use super::integer::Rounding;
 use super::tile::Columns;
 use super::{Line, MAX_DEPTH, MAX_PANELS, Right, Rows, TILE_COLS};
-use crate::kernels::cpu::lanes::ROUNDER;
-use crate::kernels::cpu::simd::{Pair, Square};
-use crate::kernels::cpu::{Isa, Mat, MatMut, Simd, with_simd};
+use crate::cpu::lanes::ROUNDER;
+use crate::cpu::simd::{Pair, Square};
+use crate::cpu::{Isa, Mat, MatMut, Simd, with_simd};
 
 /// Lines between the starts of panels. The odd one keeps them in different cache sets.
 const PITCH: usize = MAX_DEPTH + 1;

@@ -9,8 +9,8 @@ use std::ops::Range;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::kernels::cpu::matmul::Rows;
-use crate::kernels::cpu::{Isa, Mat, MatMut, prefetch, with_simd};
+use crate::cpu::matmul::Rows;
+use crate::cpu::{Isa, Mat, MatMut, prefetch, with_simd};
 
 /// A product reads a short piece of each row, so it asks for the piece this many rows on.
 const ROWS_AHEAD: usize = 16;

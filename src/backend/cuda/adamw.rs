@@ -6,7 +6,7 @@ use super::driver::Argument::{Real, Word};
 use super::program::File;
 use super::{Geometry, Gpu, int, size};
 use crate::error::Result;
-use crate::kernels::AdamStep;
+use peft_kernels::AdamStep;
 
 /// The kernel's `BLOCK`.
 const BLOCK: usize = 256;

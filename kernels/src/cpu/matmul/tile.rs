@@ -1,10 +1,10 @@
 //! The inner kernel of all products: the sums of a few rows with a few panels, held in registers.
 
 use super::TILE_ROWS;
-use crate::kernels::cpu::cache::prefetch_line;
-use crate::kernels::cpu::lanes::LANES;
-use crate::kernels::cpu::simd::Pair;
-use crate::kernels::cpu::{Mat, Simd};
+use crate::cpu::cache::prefetch_line;
+use crate::cpu::lanes::LANES;
+use crate::cpu::simd::Pair;
+use crate::cpu::{Mat, Simd};
 
 pub type Tile<V, const PANELS: usize> = [[V; PANELS]; TILE_ROWS];
 

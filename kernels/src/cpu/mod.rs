@@ -39,7 +39,7 @@ pub enum Isa {
 /// Compiles `$work` once for each instruction set, with `$simd` as its [`Simd`], and runs that of `$isa`.
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $work:expr) => {{
-        use $crate::kernels::cpu::{Isa, Simd};
+        use $crate::cpu::{Isa, Simd};
         match $isa {
             Isa::Baseline($simd) => $simd.vectorize(
                 #[inline(always)]

@@ -8,7 +8,7 @@ use super::driver::Argument;
 use super::program::File;
 use super::{Geometry, Gpu, WARP, int};
 use crate::error::{Error, Result};
-use crate::kernels::Attention;
+use peft_kernels::Attention;
 
 /// A wider head's sums do not fit in a thread's registers.
 const MAX_HEAD_DIM: usize = 256;

@@ -1,7 +1,4 @@
-//! Inner loops over slices, and the plain descriptions of their work that every device shares.
-
-pub mod cpu;
-pub mod cuda;
+//! Plain descriptions of a kernel's work, which every back end shares.
 
 use std::ops::Range;
 
@@ -23,23 +20,24 @@ impl Dropout<'_> {
     }
 
     #[inline(always)]
-    fn key(&self, token: usize) -> u32 {
+    pub(crate) fn key(&self, token: usize) -> u32 {
         mix(self.token_keys[token] ^ self.module_key)
     }
 
     /// [`Self::factors`], for any token's [`Self::key`].
     #[inline(always)]
-    fn factor_by_key(&self) -> impl Fn(u32, usize) -> f32 + use<> {
+    pub(crate) fn factor_by_key(&self) -> impl Fn(u32, usize) -> f32 + use<> {
         let (threshold, kept) = (self.threshold(), self.kept());
         move |key, channel| if mix(mix(channel as u32) ^ key) < threshold { 0.0 } else { kept }
     }
 
     /// A channel whose hash is below this is dropped.
-    fn threshold(&self) -> u32 {
+    pub fn threshold(&self) -> u32 {
         (f64::from(self.rate) * 2f64.powi(32)) as u32
     }
 
-    fn kept(&self) -> f32 {
+    /// What a channel that is kept is multiplied by.
+    pub fn kept(&self) -> f32 {
         1.0 / (1.0 - self.rate)
     }
 

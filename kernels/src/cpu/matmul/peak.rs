@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::tile::{Columns, Factor, tile};
 use super::{Line, TILE_COLS, TILE_ROWS};
-use crate::kernels::cpu::simd::Pair;
-use crate::kernels::cpu::{Isa, Mat, Simd, with_simd};
+use crate::cpu::simd::Pair;
+use crate::cpu::{Isa, Mat, Simd, with_simd};
 
 /// Both operands stay in the L1 cache.
 const STEPS: usize = 256;

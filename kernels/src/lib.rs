@@ -1,0 +1,13 @@
+//! The CPU kernels and the number formats of `peft`, over plain slices.
+//!
+//! They are a crate of their own so that they are optimized in every profile: tests then train at full speed,
+//! while the rest of `peft` compiles quickly.
+
+pub mod cpu;
+pub mod quant;
+pub mod random;
+mod spec;
+#[cfg(test)]
+mod testing;
+
+pub use spec::{Activation, AdamStep, Attention, Dropout, Norm, Segment};

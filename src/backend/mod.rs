@@ -1,0 +1,3 @@
+//! Kernels and device memory.
+
+pub mod cuda;
