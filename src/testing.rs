@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use crate::backend::cuda::{self, Gpu};
-use crate::ops::{Form, Place};
+use crate::ops::{Backend, Device};
 use peft_kernels::cpu::Isa;
 use peft_kernels::random::Key;
 
@@ -20,7 +20,7 @@ pub struct Expected(HashMap<String, Tensor>);
 impl Expected {
     pub fn load(name: &str) -> Self {
         let path = fixture(&format!("expected/{name}.safetensors"));
-        Self(candle_core::safetensors::load(path, &Device::Cpu).unwrap())
+        Self(candle_core::safetensors::load(path, &Cpu).unwrap())
     }
 
     pub fn json(name: &str) -> serde_json::Value {
@@ -54,21 +54,22 @@ pub fn gpus() -> std::ops::Range<usize> {
 }
 
 /// Every device in every form and type that it can run.
-pub fn places() -> Vec<Place> {
-    let cpu = |form, dtype| Place::cpu(0, Some(2), form, dtype).unwrap();
-    let mut places = Vec::from([DType::F32, DType::BF16, DType::F16].map(|dtype| cpu(Form::Portable, dtype)));
+pub fn devices() -> Vec<Device> {
+    let cpu = |form, dtype| Device::cpu(0, Some(2), form, dtype).unwrap();
+    let mut devices =
+        Vec::from([DType::F32, DType::BF16, DType::F16].map(|dtype| cpu(Backend::Portable, dtype)));
     for isa in Isa::available() {
-        places.extend([false, true].map(|integers| cpu(Form::Cpu { isa, integers }, DType::F32)));
+        devices.extend([false, true].map(|integers| cpu(Backend::Cpu { isa, integers }, DType::F32)));
     }
     for (index, dtype) in
         gpus().flat_map(|index| [DType::F32, DType::BF16, DType::F16].map(|dtype| (index, dtype)))
     {
         let gpu = Gpu::open(index).unwrap();
         if dtype != DType::BF16 || gpu.has_bf16() {
-            places.push(Place::cuda(index, gpu, true, dtype).unwrap());
+            devices.push(Device::cuda(index, gpu, true, dtype).unwrap());
         }
     }
-    places
+    devices
 }
 
 pub fn on_threads<R: Send>(count: usize, work: impl FnOnce() -> R + Send) -> R {

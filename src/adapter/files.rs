@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::start::{Shift, Shifts};
 use super::{Adapter, BaseTensors, CONFIG_FILE, Kind, Module, Part, Settings, targets};
@@ -165,7 +165,7 @@ impl Adapter {
     }
 
     fn stored(&self, (path, part, parameter): (&str, Part, &Parameter)) -> Result<Tensor> {
-        let own = Tensor::from_vec(parameter.value.to_vec()?, &parameter.value.shape(), &Device::Cpu)?;
+        let own = Tensor::from_vec(parameter.value.to_vec()?, &parameter.value.shape(), &Cpu)?;
         Ok(match (part.rank_axis(), self.starts.of(path)) {
             (Some(0), Some(start)) => Tensor::cat(&[&own, &start.a], 0)?,
             (Some(_), Some(start)) => Tensor::cat(&[&own, &start.b.neg()?], 1)?.contiguous()?,
@@ -190,7 +190,7 @@ impl Adapter {
         let shapes: Vec<_> = own.chain(copied).collect();
         tensors::write(&folder.join(WEIGHTS_FILE), DType::F32, &shapes, |index| match parts.get(index) {
             Some(part) => self.stored(*part),
-            None => Ok(Tensor::new(copies[index - parts.len()].1.weight_in(tensors)?, &Device::Cpu)?),
+            None => Ok(Tensor::new(copies[index - parts.len()].1.weight_in(tensors)?, &Cpu)?),
         })?;
         self.settings.write(folder, base, revision)
     }

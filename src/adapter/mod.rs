@@ -15,7 +15,7 @@ pub use self::settings::{CONFIG_FILE, START_FILE, Settings};
 pub use self::spectrum::{Spectrum, spectra};
 pub use self::start::{Shifts, as_quantized};
 use crate::error::{Error, Result};
-use crate::ops::{Dense, Lora, Magnitude, Parameter, Place};
+use crate::ops::{Dense, Device, Lora, Magnitude, Parameter};
 
 /// A part of the base model that has a weight matrix.
 #[derive(Debug, Clone)]
@@ -134,9 +134,9 @@ impl Adapter {
         (settings.targets, settings.narrowing) = (targets::spell(&selected, modules), Default::default());
         settings.classifies = modules.iter().any(|module| module.kind == Kind::Classifier);
         settings.transposed = selected.iter().any(|module| module.transposed);
-        let (mut layers, place) = (BTreeMap::new(), &Place::host()?);
+        let (mut layers, device) = (BTreeMap::new(), &Device::host()?);
         for (module, (rank, scale)) in selected.iter().zip(settings.ranks_and_scales(&selected)?) {
-            let parameter = |part, shape| Parameter::new(place, values(&module.path, part, shape)?, shape);
+            let parameter = |part, shape| Parameter::new(device, values(&module.path, part, shape)?, shape);
             let ([outputs, inputs], [a, b]) = (module.mapping(), Part::sides(module.kind == Kind::Embedding));
             let (a, b) = (parameter(a, [rank, inputs])?, parameter(b, [outputs, rank])?);
             let lengths = settings.dora.then(|| parameter(Part::Magnitude, [1, outputs])).transpose()?;
@@ -149,22 +149,22 @@ impl Adapter {
     }
 
     fn build_saved(names: &[String], modules: &[Module], values: Values) -> Result<BTreeMap<String, Dense>> {
-        let place = &Place::host()?;
+        let device = &Device::host()?;
         let dense = |Module { path, shape, has_bias, .. }: &Module| {
-            let parameter = |part, shape| Parameter::new(place, values(path, part, shape)?, shape);
+            let parameter = |part, shape| Parameter::new(device, values(path, part, shape)?, shape);
             let bias = has_bias.then(|| parameter(Part::Bias, [1, shape[0]])).transpose()?;
             Ok((path.clone(), Dense { weight: parameter(Part::Weight, *shape)?, bias }))
         };
         targets::trained_whole(names, modules)?.into_iter().map(dense).collect()
     }
 
-    /// A copy with each layer on the place of its module. New and loaded adapters are on the host.
-    pub fn placed<'p>(&self, place_of: impl Fn(&str) -> &'p Place) -> Result<Self> {
+    /// A copy with each layer on the device of its module. New and loaded adapters are on the host.
+    pub fn placed<'p>(&self, place_of: impl Fn(&str) -> &'p Device) -> Result<Self> {
         self.placed_under("", place_of)
     }
 
     /// Likewise, of the modules whose paths start with `prefix`.
-    pub fn placed_under<'p>(&self, prefix: &str, place_of: impl Fn(&str) -> &'p Place) -> Result<Self> {
+    pub fn placed_under<'p>(&self, prefix: &str, place_of: impl Fn(&str) -> &'p Device) -> Result<Self> {
         let copy = |path: &str, one: &Parameter| {
             Parameter::new(place_of(path), one.value.to_vec()?, one.value.shape())
         };
@@ -249,14 +249,14 @@ impl Adapter {
         self.parts().map(|(path, part, parameter)| (part.name(path), parameter)).collect()
     }
 
-    /// In the order in which [`Self::parameters`] first has each place.
-    pub fn parameters_by_place(&self) -> Vec<(&Place, Vec<(String, &Parameter)>)> {
-        let mut groups: Vec<(&Place, Vec<_>)> = Vec::new();
+    /// In the order in which [`Self::parameters`] first has each device.
+    pub fn parameters_by_place(&self) -> Vec<(&Device, Vec<(String, &Parameter)>)> {
+        let mut groups: Vec<(&Device, Vec<_>)> = Vec::new();
         for (name, parameter) in self.parameters() {
-            let place = parameter.value.place();
-            match groups.iter_mut().find(|(known, _)| known.is(place)) {
+            let device = parameter.value.device();
+            match groups.iter_mut().find(|(known, _)| known.is(device)) {
                 Some((_, group)) => group.push((name, parameter)),
-                None => groups.push((place, vec![(name, parameter)])),
+                None => groups.push((device, vec![(name, parameter)])),
             }
         }
         groups

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 use rayon::prelude::*;
 
 use super::svd::{Rows, dot};
@@ -57,7 +57,7 @@ fn singular_values(left: &Tensor, right: &Tensor) -> Result<Option<Vec<f64>>> {
     let (rank, root) = (left.dim(0)?, cholesky(right.to_vec2()?));
     let mut squares = Vec::new();
     if !root.is_empty() {
-        let root = Tensor::new(root, &Device::Cpu)?;
+        let root = Tensor::new(root, &Cpu)?;
         squares = eigenvalues(root.matmul(&left)?.matmul(&root.t()?)?.to_vec2()?);
     }
     squares.resize(rank, 0.0);
@@ -147,13 +147,13 @@ mod tests {
             (2.0 / len as f64).sqrt() * angle.cos()
         };
         let rows: Rows = (0..rows).map(|row| (0..len).map(|at| entry(row, at)).collect()).collect();
-        Tensor::new(rows, &Device::Cpu).unwrap()
+        Tensor::new(rows, &Cpu).unwrap()
     }
 
     #[test]
     fn a_product_that_is_built_from_its_singular_values_gives_them_back() -> Result<()> {
         for want in [&[3.0][..], &[5.0, 2.0, 2.0, 0.5, 1e-3, 0.0, 0.0], &[1.0; 4], &[0.0; 3]] {
-            let (rank, values) = (want.len(), Tensor::new(want, &Device::Cpu)?.to_dtype(DType::F64)?);
+            let (rank, values) = (want.len(), Tensor::new(want, &Cpu)?.to_dtype(DType::F64)?);
             // B = U·S·M⁻¹ and A = M·Vᵀ, where M = I + N and N² = 0, so that neither side is orthogonal.
             let shear: Vec<f64> = (noise(1, rank * rank).into_iter().enumerate())
                 .map(
@@ -162,8 +162,8 @@ mod tests {
                     },
                 )
                 .collect();
-            let shear = Tensor::from_vec(shear, (rank, rank), &Device::Cpu)?;
-            let identity = Tensor::eye(rank, DType::F64, &Device::Cpu)?;
+            let shear = Tensor::from_vec(shear, (rank, rank), &Cpu)?;
+            let identity = Tensor::eye(rank, DType::F64, &Cpu)?;
             let b = cosines(rank, 40).t()?.broadcast_mul(&values)?.matmul(&(&identity - &shear)?)?;
             let a = (&identity + &shear)?.matmul(&cosines(rank, 23))?;
             assert_close(&narrowed(singular_values(&b.t()?, &a)?), want, 1e-6);
@@ -175,7 +175,7 @@ mod tests {
     #[test]
     fn weights_that_are_not_finite_have_no_values() -> Result<()> {
         for bad in [f64::NAN, f64::INFINITY] {
-            let (bad, good) = (Tensor::new(&[[1.0, bad], [0.0, 2.0]], &Device::Cpu)?, cosines(2, 5));
+            let (bad, good) = (Tensor::new(&[[1.0, bad], [0.0, 2.0]], &Cpu)?, cosines(2, 5));
             assert!(singular_values(&bad, &good)?.is_none() && singular_values(&good, &bad)?.is_none());
         }
         Ok(())

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::{Adapter, BaseTensors, Kind, Module, Part, Settings, svd};
 use crate::config::{Init, Quant};
 use crate::error::{Error, Result};
-use crate::ops::{Format, Lora, Parameter, Place, Weight};
+use crate::ops::{Device, Format, Lora, Parameter, Weight};
 use peft_kernels::random::Key;
 
 /// The spread of a new classifier's weights in transformers, 0.02, as the bound of a uniform distribution.
@@ -52,7 +52,7 @@ impl Shifts {
 
 /// A matrix on the host, after a round trip through `format`.
 pub fn as_quantized(weight: &Tensor, format: Format) -> Result<Tensor> {
-    Weight::new(&Place::host()?, weight.contiguous()?, format)?.on_host()
+    Weight::new(&Device::host()?, weight.contiguous()?, format)?.on_host()
 }
 
 /// By the method of Box and Muller.
@@ -81,8 +81,8 @@ impl Module {
     fn matrix_in(&self, base: BaseTensors) -> Result<Tensor> {
         let (values, [rows, cols]) = (self.weight_in(base)?, self.shape);
         Ok(match self.transposed {
-            true => Tensor::from_vec(values, (cols, rows), &Device::Cpu)?.t()?.contiguous()?,
-            false => Tensor::from_vec(values, (rows, cols), &Device::Cpu)?,
+            true => Tensor::from_vec(values, (cols, rows), &Cpu)?.t()?.contiguous()?,
+            false => Tensor::from_vec(values, (rows, cols), &Cpu)?,
         })
     }
 }
@@ -164,9 +164,9 @@ impl Adapter {
 
     /// The start that came from the base's weights, as an adapter on the host; `None` for other starts.
     pub fn start_alone(&self) -> Result<Option<Self>> {
-        let place = &Place::host()?;
+        let device = &Device::host()?;
         let parameter =
-            |side: &Tensor| Parameter::new(place, side.flatten_all()?.to_vec1()?, side.dims2()?.into());
+            |side: &Tensor| Parameter::new(device, side.flatten_all()?.to_vec1()?, side.dims2()?.into());
         let layer = |(path, Shift { a, b, scale }): (&String, &Shift)| {
             Ok((path.clone(), Lora { a: parameter(a)?, b: parameter(b)?, scale: *scale, magnitude: None }))
         };
@@ -181,7 +181,7 @@ impl Adapter {
 }
 
 fn no_shift(lora: &Lora) -> Result<Shift> {
-    let zeros = |like: &Parameter| Tensor::zeros(&like.value.shape(), DType::F32, &Device::Cpu);
+    let zeros = |like: &Parameter| Tensor::zeros(&like.value.shape(), DType::F32, &Cpu);
     Ok(Shift { a: zeros(&lora.a)?, b: zeros(&lora.b)?, scale: lora.scale })
 }
 

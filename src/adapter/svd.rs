@@ -1,6 +1,6 @@
 //! The largest singular vectors of a matrix, by random subspace iteration (Halko, Martinsson and Tropp).
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use crate::error::Result;
 use peft_kernels::random::Key;
@@ -42,7 +42,7 @@ pub fn factors(matrix: &Tensor, rank: usize, key: Key) -> Result<[Tensor; 2]> {
 
 fn to_tensor(rows: &Rows) -> Result<Tensor> {
     let values = rows.iter().flatten().map(|value| *value as f32);
-    Ok(Tensor::from_iter(values, &Device::Cpu)?.reshape((rows.len(), ()))?)
+    Ok(Tensor::from_iter(values, &Cpu)?.reshape((rows.len(), ()))?)
 }
 
 pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -99,8 +99,7 @@ mod tests {
 
     #[test]
     fn a_matrix_of_lower_rank_than_is_asked_for_comes_back_whole() {
-        let random =
-            |seed, rows, cols| Tensor::from_vec(noise(seed, rows * cols), (rows, cols), &Device::Cpu);
+        let random = |seed, rows, cols| Tensor::from_vec(noise(seed, rows * cols), (rows, cols), &Cpu);
         let flat = |matrix: &Tensor| matrix.flatten_all().unwrap().to_vec1::<f32>().unwrap();
         let of_rank_two = random(1, 70, 2).unwrap().matmul(&random(2, 2, 50).unwrap()).unwrap();
         for matrix in [of_rank_two.zeros_like().unwrap(), of_rank_two] {

@@ -11,22 +11,22 @@ use crate::config::{Bytes, DeviceName, Recipe};
 use crate::error::Result;
 use crate::model::devices;
 use crate::ops::check::{self, Finding, Scope};
-use crate::ops::{Form, Place, Ring};
+use crate::ops::{Backend, Device, Ring};
 
 /// The default form of a device first, then the others that a recipe can ask for.
-fn variants(place: &Place) -> Vec<Place> {
-    let fused = place.fused_form();
-    let others = match (place.dtype(), fused) {
-        (_, Form::Cpu { integers: true, .. }) => vec![(Form::fused(true), DType::F32)],
-        (_, Form::Cpu { .. } | Form::Portable) => Vec::new(),
-        (default, Form::Gpu(_)) => {
+fn variants(device: &Device) -> Vec<Device> {
+    let fused = device.backend();
+    let others = match (device.dtype(), fused) {
+        (_, Backend::Cpu { integers: true, .. }) => vec![(Backend::fused(true), DType::F32)],
+        (_, Backend::Cpu { .. } | Backend::Portable) => Vec::new(),
+        (default, Backend::Gpu(_)) => {
             let types = [DType::F16, DType::F32].into_iter().filter(|dtype| *dtype != default);
-            types.map(|dtype| (fused.clone(), dtype)).chain([(Form::Portable, default)]).collect()
+            types.map(|dtype| (fused.clone(), dtype)).chain([(Backend::Portable, default)]).collect()
         }
     };
-    [place.clone()]
+    [device.clone()]
         .into_iter()
-        .chain(others.into_iter().map(|(form, dtype)| place.variant(form, dtype)))
+        .chain(others.into_iter().map(|(form, dtype)| device.variant(form, dtype)))
         .collect()
 }
 
@@ -61,8 +61,8 @@ pub fn run(as_json: bool) -> Result<ExitCode> {
 
     let (mut reports, mut gpus, mut passed) = (Vec::new(), Vec::new(), true);
     for name in [DeviceName::Cpu(0)].into_iter().chain((0..count.unwrap_or(0)).map(DeviceName::Cuda)) {
-        let place = match devices::open(&Recipe::default(), [name; 2], 1) {
-            Ok(place) => place,
+        let device = match devices::open(&Recipe::default(), [name; 2], 1) {
+            Ok(device) => device,
             Err(error) => {
                 remedies
                     .push(format!("{name} cannot be opened: {}; run `nvidia-smi` to see why", error.cause()));
@@ -70,20 +70,20 @@ pub fn run(as_json: bool) -> Result<ExitCode> {
                 continue;
             }
         };
-        let memory = place
+        let memory = device
             .card()
             .map(|card| format!(", {} of {} free", Bytes(card.free_bytes), Bytes(card.total_bytes)));
-        say(format!("\n{name}: {}{}\n", place.hardware(), memory.unwrap_or_default()))?;
-        gpus.extend(place.is_gpu().then(|| place.clone()));
+        say(format!("\n{name}: {}{}\n", device.hardware(), memory.unwrap_or_default()))?;
+        gpus.extend(device.is_gpu().then(|| device.clone()));
         let mut checks = Vec::new();
-        for variant in variants(&place) {
+        for variant in variants(&device) {
             let findings = check::run(&variant, Scope::Thorough);
             say(describe(&variant.kernels(), &findings))?;
             passed &= findings.iter().all(|finding| finding.passed);
             checks.push(json!({ "kernels": variant.kernels(), "operations": findings }));
         }
-        let (hardware, kernels) = (place.hardware(), place.kernels());
-        reports.push(json!({ "name": name, "hardware": hardware, "card": place.card(), "kernels": kernels, "checks": checks }));
+        let (hardware, kernels) = (device.hardware(), device.kernels());
+        reports.push(json!({ "name": name, "hardware": hardware, "card": device.card(), "kernels": kernels, "checks": checks }));
     }
     if !passed {
         remedies

@@ -1,11 +1,11 @@
 //! `peft train --profile`: where the time of the optimizer steps goes.
 
 use super::table::aligned;
-use crate::ops::{Place, Profile, Spent, Work};
+use crate::ops::{Device, Profile, Spent, Work};
 use crate::train::Event;
 
 pub struct Profiler<'a> {
-    totals: Vec<(&'a Place, Profile)>,
+    totals: Vec<(&'a Device, Profile)>,
     /// The run's time before the latest step. It is not known for the first step after a resume.
     before: Option<f64>,
     seconds: f64,
@@ -23,8 +23,8 @@ fn title(work: Work) -> &'static str {
 }
 
 impl<'a> Profiler<'a> {
-    pub fn new(places: &'a [Place]) -> Self {
-        let totals = places.iter().map(|place| (place, Profile::default())).collect();
+    pub fn new(devices: &'a [Device]) -> Self {
+        let totals = devices.iter().map(|device| (device, Profile::default())).collect();
         Self { totals, before: None, seconds: 0.0 }
     }
 
@@ -38,8 +38,8 @@ impl<'a> Profiler<'a> {
             _ => None,
         };
         self.seconds += seconds.unwrap_or(0.0);
-        for (place, total) in &mut self.totals {
-            let profile = place.take_profile();
+        for (device, total) in &mut self.totals {
+            let profile = device.take_profile();
             Work::ALL
                 .into_iter()
                 .filter(|_| seconds.is_some())
@@ -52,10 +52,10 @@ impl<'a> Profiler<'a> {
         if self.seconds == 0.0 {
             return "\nNo whole step was profiled.\n".to_owned();
         }
-        self.totals.iter().map(|(place, profile)| self.table(place, profile)).collect()
+        self.totals.iter().map(|(device, profile)| self.table(device, profile)).collect()
     }
 
-    fn table(&self, place: &Place, profile: &Profile) -> String {
+    fn table(&self, device: &Device, profile: &Profile) -> String {
         let row = |title: &str, Spent { seconds, operations }| {
             let rate =
                 if operations > 0.0 { format!("{:.0}", operations / seconds / 1e9) } else { String::new() };
@@ -69,13 +69,13 @@ impl<'a> Profiler<'a> {
         let parts = Work::ALL.map(|work| profile.of(work));
         let (timed, operations): (f64, f64) =
             (parts.iter().map(|part| part.seconds).sum(), parts.iter().map(|part| part.operations).sum());
-        let mut rows = vec![[place.name(), "seconds", "share", "GFLOP/s"].map(String::from)];
+        let mut rows = vec![[device.name(), "seconds", "share", "GFLOP/s"].map(String::from)];
         rows.extend(Work::ALL.map(|work| row(title(work), profile.of(work))));
         rows.push(row("the rest, and waiting", Spent { seconds: self.seconds - timed, operations: 0.0 }));
         rows.push(row("whole steps", Spent { seconds: self.seconds, operations }));
-        let share = place.measure_peak().map_or(String::new(), |peak| {
+        let share = device.measure_peak().map_or(String::new(), |peak| {
             let (share, hardware, kernels) =
-                (100.0 * operations / self.seconds / peak, place.hardware(), place.kernels());
+                (100.0 * operations / self.seconds / peak, device.hardware(), device.kernels());
             format!(
                 "That is {share:.0}% of the {:.0} GFLOP/s measured as the peak of {kernels} on {hardware}.\n",
                 peak / 1e9

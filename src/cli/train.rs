@@ -59,7 +59,7 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>, profiles: bool
     let replicas = job.replicas(&models, start)?;
     let (mut display, signals) = (TrainingDisplay::new(&models[0]), Signals::catch()?);
     let leads = ranks.is_none_or(|team| team.leads());
-    display.profiler = (profiles && leads).then(|| Profiler::new(&models[0].placement.places));
+    display.profiler = (profiles && leads).then(|| Profiler::new(&models[0].placement.devices));
     let outcome = train::train(&replicas, ranks, &mut display, &signals.stop)?;
     let (losses, profiler) = (display.losses, display.profiler.take());
     drop((display, signals));
@@ -98,11 +98,12 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>, profiles: bool
 /// A line for each device of this process.
 fn device_table(job: &Job) -> Vec<String> {
     let rows = job.placements.iter().flat_map(|placement| {
-        placement.places.iter().map(move |place| {
-            let weights = job.base.weight_bytes(placement.parts_on(place), job.base.quant, place.on_gpu_as());
-            let limit = place.limit().map_or(String::new(), |limit| format!(" of {}", Bytes(limit)));
-            let runs = format!("{}, {}", place.hardware(), place.kernels());
-            [place.name().to_owned(), placement.describe(place), format!("{}{limit}", Bytes(weights)), runs]
+        placement.devices.iter().map(move |device| {
+            let weights =
+                job.base.weight_bytes(placement.parts_on(device), job.base.quant, device.on_gpu_as());
+            let limit = device.limit().map_or(String::new(), |limit| format!(" of {}", Bytes(limit)));
+            let runs = format!("{}, {}", device.hardware(), device.kernels());
+            [device.name().to_owned(), placement.describe(device), format!("{}{limit}", Bytes(weights)), runs]
         })
     });
     let rows: Vec<_> =

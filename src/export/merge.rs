@@ -96,7 +96,7 @@ fn write_shards(
 
 #[cfg(test)]
 mod tests {
-    use candle_core::Device;
+    use candle_core::Device::Cpu;
 
     use super::*;
 
@@ -107,7 +107,7 @@ mod tests {
             [("a", 4), ("b", 6), ("c", 30), ("d", 1)].map(|(name, len)| (name.to_owned(), vec![len]));
         let ramp = |name: &str| {
             let len = shapes.iter().find(|(known, _)| known == name).unwrap().1[0];
-            Ok(Tensor::arange(0.0, len as f32, &Device::Cpu)?)
+            Ok(Tensor::arange(0.0, len as f32, &Cpu)?)
         };
         write_shards(folder.path(), &shapes, DType::F16, 20, ramp).unwrap();
         let index: serde_json::Value = files::read_json(&folder.path().join(INDEX_FILE)).unwrap();
@@ -115,8 +115,7 @@ mod tests {
         for ((name, _), shard) in shapes.iter().zip([1, 1, 2, 3]) {
             let file = format!("model-0000{shard}-of-00003.safetensors");
             assert_eq!(index["weight_map"][name], file);
-            let stored =
-                &candle_core::safetensors::load(folder.path().join(file), &Device::Cpu).unwrap()[name];
+            let stored = &candle_core::safetensors::load(folder.path().join(file), &Cpu).unwrap()[name];
             assert_eq!(
                 stored.to_dtype(DType::F32).unwrap().to_vec1::<f32>().unwrap(),
                 ramp(name).unwrap().to_vec1::<f32>().unwrap()

@@ -1,6 +1,6 @@
 //! A model with its adapter folded in, whose tensors are made one at a time.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use crate::adapter::{Adapter, Kind, Module, as_quantized};
 use crate::config::Quant;
@@ -85,7 +85,7 @@ impl<'a> Merged<'a> {
         let (path, part) = name.rsplit_once('.').unwrap_or_default();
         if let Some(Dense { weight, bias }) = self.adapter.saved(path) {
             let trained = bias.as_ref().filter(|_| part == "bias").unwrap_or(weight);
-            return Ok(Tensor::new(trained.value.to_vec()?, &Device::Cpu)?);
+            return Ok(Tensor::new(trained.value.to_vec()?, &Cpu)?);
         }
         let stored = self.base.read(&self.files, name)?;
         // A frozen table is often the largest tensor, and is passed on without a copy.

@@ -7,7 +7,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use candle_core::{DType, Device, Tensor, WithDType};
+use candle_core::{DType, Device::Cpu, Tensor, WithDType};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use super::{damaged, torch, write_with};
@@ -232,7 +232,7 @@ impl Tensors for TensorFiles {
     fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor> {
         let (shard, Stored { info, strides }, dtype) = self.find(name)?;
         if strides.is_some() {
-            return Ok(self.read(name)?.index_select(&Tensor::new(rows, &Device::Cpu)?, 0)?);
+            return Ok(self.read(name)?.index_select(&Tensor::new(rows, &Cpu)?, 0)?);
         }
         let row_bytes = info.shape[1] * dtype.size_in_bytes();
         filled(dtype, &[rows.len(), info.shape[1]], |bytes| {
@@ -252,7 +252,7 @@ fn filled(dtype: DType, shape: &[usize], fill: impl FnOnce(&mut [u8]) -> Result<
     ) -> Result<Tensor> {
         let mut values: Vec<T> = bytemuck::zeroed_vec(shape.iter().product());
         fill(bytemuck::cast_slice_mut(&mut values))?;
-        Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
+        Ok(Tensor::from_vec(values, shape, &Cpu)?)
     }
     match dtype {
         DType::F16 => typed::<half::f16>(shape, fill),
@@ -326,9 +326,9 @@ mod tests {
     fn a_tensor_that_is_written_in_parts_is_whole() {
         let (folder, shape) = (tempfile::tempdir().unwrap(), [WRITTEN_AT_ONCE / 2 + 1, 3]);
         let (path, count) = (folder.path().join("a.safetensors"), shape[0] * shape[1]);
-        let ramp = Tensor::arange(0.0, count as f32, &Device::Cpu).unwrap().reshape(&shape).unwrap();
+        let ramp = Tensor::arange(0.0, count as f32, &Cpu).unwrap().reshape(&shape).unwrap();
         write(&path, DType::F32, &[("a".to_owned(), shape.into())], |_| Ok(ramp.clone())).unwrap();
-        let stored = &candle_core::safetensors::load(path, &Device::Cpu).unwrap()["a"];
+        let stored = &candle_core::safetensors::load(path, &Cpu).unwrap()["a"];
         assert!(stored.to_vec2::<f32>().unwrap() == ramp.to_vec2::<f32>().unwrap());
     }
 

@@ -1,6 +1,6 @@
 //! What transformers saves of a model that bitsandbytes has quantized: its config, and each layer's tensors.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -150,7 +150,7 @@ impl Layer {
                 DType::U8 => {
                     let bytes = files.read_bytes(name)?;
                     let (own, len) = (xxhash_rust::xxh3::xxh3_64(&bytes), bytes.len());
-                    (Tensor::from_vec(bytes, len, &Device::Cpu)?, own)
+                    (Tensor::from_vec(bytes, len, &Cpu)?, own)
                 }
                 _ => files.read_hashed(name)?,
             };

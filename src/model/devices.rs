@@ -7,7 +7,7 @@ use candle_core::DType;
 use crate::backend::cuda::{self, Gpu};
 use crate::config::{ComputeDtype, DeviceMap, DeviceName, Kernels, Recipe};
 use crate::error::Result;
-use crate::ops::{Form, Place};
+use crate::ops::{Backend, Device};
 
 /// Left free on a GPU for what the account does not see: cuBLAS's workspace, code, and gaps between buffers.
 pub const RESERVED_BYTES: usize = 512 << 20;
@@ -30,18 +30,18 @@ pub fn usable(recipe: &Recipe) -> Vec<DeviceName> {
 
 /// `like` is the first replica's device in the same role, whose limit applies where `name` has none.
 /// A CPU device takes one of `sharers` equal shares of the process's threads.
-pub fn open(recipe: &Recipe, [name, like]: [DeviceName; 2], sharers: usize) -> Result<Place> {
-    let place = match name {
+pub fn open(recipe: &Recipe, [name, like]: [DeviceName; 2], sharers: usize) -> Result<Device> {
+    let device = match name {
         DeviceName::Cpu(index) => {
             open_cpu(recipe, index, (rayon::current_num_threads() / sharers.max(1)).max(1))?
         }
         DeviceName::Cuda(index) => open_gpu(recipe, index)?,
     };
     let (limits, available) =
-        (&recipe.model.max_memory, place.card().map(|card| card.free_bytes.saturating_sub(RESERVED_BYTES)));
+        (&recipe.model.max_memory, device.card().map(|card| card.free_bytes.saturating_sub(RESERVED_BYTES)));
     let allowed = limits.get(&name).or(limits.get(&like)).map(|bytes| bytes.0);
-    available.into_iter().chain(allowed).min().into_iter().for_each(|limit| place.limit_to(limit));
-    Ok(place)
+    available.into_iter().chain(allowed).min().into_iter().for_each(|limit| device.limit_to(limit));
+    Ok(device)
 }
 
 fn storage_type(asked: ComputeDtype) -> Option<DType> {
@@ -53,34 +53,34 @@ fn storage_type(asked: ComputeDtype) -> Option<DType> {
     }
 }
 
-fn open_cpu(recipe: &Recipe, index: usize, threads: usize) -> Result<Place> {
+fn open_cpu(recipe: &Recipe, index: usize, threads: usize) -> Result<Device> {
     let (_, asked) = recipe.compute_dtype();
     match recipe.model.kernels {
         Kernels::Portable => {
-            Place::cpu(index, Some(threads), Form::Portable, storage_type(asked).unwrap_or(DType::F32))
+            Device::cpu(index, Some(threads), Backend::Portable, storage_type(asked).unwrap_or(DType::F32))
         }
         Kernels::Fused => {
-            Place::cpu(index, Some(threads), Form::fused(asked == ComputeDtype::F32), DType::F32)
+            Device::cpu(index, Some(threads), Backend::fused(asked == ComputeDtype::F32), DType::F32)
         }
     }
 }
 
-/// Warns of the settings that have no effect on these places.
-pub fn warn_of_unused(recipe: &Recipe, places: &[&Place]) {
+/// Warns of the settings that have no effect on these devices.
+pub fn warn_of_unused(recipe: &Recipe, devices: &[&Device]) {
     let (key, asked) = recipe.compute_dtype();
-    if let Some(place) =
-        places.iter().find(|place| storage_type(asked).is_some_and(|dtype| dtype != place.dtype()))
+    if let Some(device) =
+        devices.iter().find(|device| storage_type(asked).is_some_and(|dtype| dtype != device.dtype()))
     {
-        let (setting, name, kernels) = (recipe.place_of(key), place.name(), place.kernels());
+        let (setting, name, kernels) = (recipe.place_of(key), device.name(), device.kernels());
         tracing::warn!("{setting} is for GPUs; {name} uses {kernels}, which are faster there and more exact");
     }
-    let is_unused = |name: &&DeviceName| places.iter().all(|place| place.name() != name.to_string());
+    let is_unused = |name: &&DeviceName| devices.iter().all(|device| device.name() != name.to_string());
     if let Some(name) =
         recipe.model.max_memory.keys().find(is_unused).filter(|_| recipe.model.device_map != DeviceMap::Auto)
     {
         tracing::warn!("{} has no effect on {name}, which is not used", recipe.place_of("model.max_memory"));
     }
-    if recipe.train.activation_offloading && !places.iter().any(|place| place.can_offload()) {
+    if recipe.train.activation_offloading && !devices.iter().any(|device| device.can_offload()) {
         tracing::warn!(
             "{} has no effect without a GPU's kernels",
             recipe.place_of("train.activation_offloading")
@@ -88,7 +88,7 @@ pub fn warn_of_unused(recipe: &Recipe, places: &[&Place]) {
     }
 }
 
-fn open_gpu(recipe: &Recipe, index: usize) -> Result<Place> {
+fn open_gpu(recipe: &Recipe, index: usize) -> Result<Device> {
     let absent = |cause: String, hint: &str| {
         let key =
             if recipe.model.device_map == DeviceMap::Auto { "model.max_memory" } else { "model.device_map" };
@@ -112,5 +112,5 @@ fn open_gpu(recipe: &Recipe, index: usize) -> Result<Place> {
         return Err(recipe.error(key, cause, "remove it: f16 with loss scaling is then used"));
     }
     let fastest = if gpu.has_bf16() { DType::BF16 } else { DType::F16 };
-    Place::cuda(index, gpu, recipe.model.kernels == Kernels::Fused, storage_type(asked).unwrap_or(fastest))
+    Device::cuda(index, gpu, recipe.model.kernels == Kernels::Fused, storage_type(asked).unwrap_or(fastest))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::growth::NewRows;
 use super::head::Head;
@@ -37,7 +37,7 @@ fn scaled(pass: &Pass, x: Value) -> Result<Value> {
         return Ok(x);
     }
     // transformers rounds this factor to the model's type.
-    let factor = Tensor::new((shape.hidden as f32).sqrt(), &Device::Cpu)?.to_dtype(x.place().dtype())?;
+    let factor = Tensor::new((shape.hidden as f32).sqrt(), &Cpu)?.to_dtype(x.device().dtype())?;
     ops::scale_rows(&x, &vec![factor.to_dtype(DType::F32)?.to_scalar()?; x.shape()[0]])
 }
 
@@ -51,15 +51,15 @@ impl Embedding {
     }
 
     pub fn forward(&self, pass: &Pass) -> Result<Value> {
-        let place = pass.model.placement.embedding();
-        place.run(|| Tape::run(self.tokens(pass)?, |tape, tokens| self.finish(tape, pass, tokens)))
+        let device = pass.model.placement.embedding();
+        device.run(|| Tape::run(self.tokens(pass)?, |tape, tokens| self.finish(tape, pass, tokens)))
     }
 
     /// Adds to the gradients of a table that is trained. It runs the forward pass again.
     pub fn backward(&self, pass: &Pass, table: TrainedEmbedding, d_output: Value) -> Result<()> {
-        let place = pass.model.placement.embedding();
-        let d_output = d_output.depart(place)?.arrive(place)?;
-        place.run(|| {
+        let device = pass.model.placement.embedding();
+        let d_output = d_output.depart(device)?.arrive(device)?;
+        device.run(|| {
             let (_, recording) =
                 Tape::record(self.tokens(pass)?, true, |tape, x| self.finish(tape, pass, x))?;
             let lost = || Error::failure("the embedding passed no gradient back");
@@ -83,7 +83,7 @@ impl Embedding {
 
     /// Adds the positions and the types, where the model has tables of them.
     fn finish<'a>(&'a self, tape: &mut Tape<'a>, pass: &'a Pass, tokens: Var) -> Result<Deferred<'a>> {
-        let (shape, input, place) = (&pass.model.architecture, pass.input, pass.model.placement.embedding());
+        let (shape, input, device) = (&pass.model.architecture, pass.input, pass.model.placement.embedding());
         let rows = |table: &str, rows: &[u32]| self.files.read_rows(&(shape.path(table) + ".weight"), rows);
         let Some(table) = shape.names.positions else { return Ok(tokens.into()) };
 
@@ -107,7 +107,7 @@ impl Embedding {
         if let Some(pages) = &pass.pages {
             others = (others + pages.box_embeddings()?)?;
         }
-        let others = Var::constant(Value::activations(place, &others)?);
+        let others = Var::constant(Value::activations(device, &others)?);
         let sum = ops::add(tape, &tokens, &others)?;
         let normed = self.norm.iter().try_fold(sum, |sum, norm| ops::normalize(tape, &sum, norm))?;
         let normed =

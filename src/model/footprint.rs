@@ -7,7 +7,7 @@ use super::device_map::{Layout, OUTER_PARTS};
 use super::{Base, Keep};
 use crate::adapter::{Adapter, Kind};
 use crate::config::{DeviceName, Quant};
-use crate::ops::{self, Format, Place};
+use crate::ops::{self, Device, Format};
 
 /// What a model will be used for.
 #[derive(Clone, Copy)]
@@ -48,8 +48,8 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn of(name: DeviceName, place: &Place) -> Self {
-        Self { name, limit: place.limit().unwrap_or(usize::MAX), on_gpu_as: place.on_gpu_as() }
+    pub fn of(name: DeviceName, device: &Device) -> Self {
+        Self { name, limit: device.limit().unwrap_or(usize::MAX), on_gpu_as: device.on_gpu_as() }
     }
 }
 

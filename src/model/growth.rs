@@ -1,7 +1,7 @@
 //! Rows for added tokens, in the embedding and in the head. Each starts as the mean of the stored rows,
 //! unless an adapter brings it.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::architecture::HEAD;
 use super::{Base, StoredTensors};
@@ -125,7 +125,6 @@ impl NewRows {
         let stored = read(&tokens.iter().map(|token| *token.min(&(self.first - 1))).collect::<Vec<_>>())?;
         let source = |(at, token): (u32, &u32)| token.checked_sub(self.first).unwrap_or(at);
         let sources = (self.rows.dim(0)? as u32..).zip(tokens).map(source);
-        Ok(Tensor::cat(&[&self.rows, &stored], 0)?
-            .index_select(&Tensor::from_iter(sources, &Device::Cpu)?, 0)?)
+        Ok(Tensor::cat(&[&self.rows, &stored], 0)?.index_select(&Tensor::from_iter(sources, &Cpu)?, 0)?)
     }
 }

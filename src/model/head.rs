@@ -49,7 +49,7 @@ impl LanguageHead {
 
     /// All logits, for the few tokens from which text is generated. `hidden` is what `pass` gave.
     pub fn logits(&self, pass: &Pass, hidden: &Value) -> Result<Vec<f32>> {
-        let mut logits = hidden.place().run(|| match self.trained(pass) {
+        let mut logits = hidden.device().run(|| match self.trained(pass) {
             Some(head) => head.logits(hidden),
             None => ops::logits(hidden, &self.weight),
         })?;
@@ -66,16 +66,16 @@ impl LanguageHead {
         targets: &'a [u32],
         with_gradients: bool,
     ) -> Result<Scores<'a>> {
-        let (place, cap) = (hidden.place(), self.cap);
+        let (device, cap) = (hidden.device(), self.cap);
         let Some(head) = self.trained(pass) else {
             let found =
-                place.run(|| ops::target_log_probs(hidden, (&self.weight, cap), targets, with_gradients))?;
+                device.run(|| ops::target_log_probs(hidden, (&self.weight, cap), targets, with_gradients))?;
             let values = found.values.clone();
             return Ok(Scores { values, backward: Box::new(move |factors| found.gradient(factors)) });
         };
         Ok(Scores {
-            values: place.run(|| head.log_probs(hidden, targets, cap))?,
-            backward: Box::new(move |factors| place.run(|| head.backward(hidden, targets, cap, factors))),
+            values: device.run(|| head.log_probs(hidden, targets, cap))?,
+            backward: Box::new(move |factors| device.run(|| head.backward(hidden, targets, cap, factors))),
         })
     }
 }

@@ -10,7 +10,7 @@ use super::{Base, Input, Model, Pass, Placement};
 use crate::adapter::Adapter;
 use crate::error::Result;
 use crate::files::tensors::Tensors;
-use crate::ops::{Form, Place, Tape};
+use crate::ops::{Backend, Device, Tape};
 use peft_kernels::random::Key;
 
 /// The logits of the input's `outputs`, on the CPU and in f32. `files` hold the tensors of `base`.
@@ -20,15 +20,16 @@ pub fn logits(
     adapter: Option<&Adapter>,
     input: &Input,
 ) -> Result<Vec<f32>> {
-    let (place, blocks) = (Place::cpu(0, None, Form::fused(true), DType::F32)?, base.architecture.blocks);
-    let model = Model::load_first(0, base, files.clone(), &Placement::all_on(place.clone(), blocks))?;
+    let (device, blocks) =
+        (Device::cpu(0, None, Backend::fused(true), DType::F32)?, base.architecture.blocks);
+    let model = Model::load_first(0, base, files.clone(), &Placement::all_on(device.clone(), blocks))?;
     let adapter = adapter.map(|adapter| model.adopt(adapter)).transpose()?;
     let pass = Pass::new(&model, adapter.as_ref(), input)?;
-    let mut loader = Loader { base, place: place.clone(), files: &*files, fingerprint: Key::new(0) };
+    let mut loader = Loader { base, device: device.clone(), files: &*files, fingerprint: Key::new(0) };
     let mut x = model.embedding.forward(&pass)?;
     for index in 0..blocks {
-        let block = place.run(|| Block::load(&mut loader, index))?;
-        x = place.run(|| Tape::run(x, |tape, x| block.forward(tape, &pass, x)))?;
+        let block = device.run(|| Block::load(&mut loader, index))?;
+        x = device.run(|| Tape::run(x, |tape, x| block.forward(tape, &pass, x)))?;
     }
     let outputs = pass.finish(x)?;
     match base.architecture.labels {

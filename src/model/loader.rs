@@ -1,4 +1,4 @@
-//! Brings tensors to their place one at a time, so that the full-precision model is never resident.
+//! Brings tensors to their device one at a time, so that the full-precision model is never resident.
 
 use candle_core::{DType, Tensor};
 
@@ -7,7 +7,7 @@ use super::{Base, Pass};
 use crate::adapter::{Kind, Module};
 use crate::error::Result;
 use crate::files::tensors::Tensors;
-use crate::ops::{Format, Normalizer, Place, Projection, Value, Weight};
+use crate::ops::{Device, Format, Normalizer, Projection, Value, Weight};
 use peft_kernels::random::Key;
 
 /// A frozen linear layer.
@@ -30,7 +30,7 @@ impl Linear {
 pub(super) struct Loader<'a> {
     pub base: &'a Base,
     /// Where the next tensors go.
-    pub place: Place,
+    pub device: Device,
     pub files: &'a dyn Tensors,
     /// A hash of all that was read.
     pub fingerprint: Key,
@@ -46,19 +46,19 @@ impl Loader<'_> {
     /// The weight of the module at `path`.
     pub fn matrix(&mut self, path: &str, format: Format) -> Result<Weight> {
         let source = self.read(&format!("{path}.weight"))?;
-        Weight::new(&self.place, source, format)
+        Weight::new(&self.device, source, format)
     }
 
     fn linear_weight(&mut self, Module { path, kind, transposed, .. }: &Module) -> Result<Weight> {
         let (name, is_of_block) = (format!("{path}.weight"), *kind == Kind::Quantized);
         if is_of_block && let Some((packed, hash)) = self.base.packed(&name)? {
             self.fingerprint = self.fingerprint.with(hash);
-            return Weight::from_packed(&self.place, packed);
+            return Weight::from_packed(&self.device, packed);
         }
         let source = self.read(&name)?;
         let source = if *transposed { source.t()?.contiguous()? } else { source };
         let format = if is_of_block { self.base.format() } else { Format::Dense };
-        Weight::new(&self.place, self.base.shifts.apply(path, source)?, format)
+        Weight::new(&self.device, self.base.shifts.apply(path, source)?, format)
     }
 
     pub fn linear(&mut self, module @ Module { path, has_bias, .. }: &Module) -> Result<Linear> {
@@ -75,7 +75,7 @@ impl Loader<'_> {
         let [queries, values] =
             [self.read(queries)?.to_dtype(DType::F32)?, self.read(values)?.to_dtype(DType::F32)?];
         let bias = Tensor::cat(&[&queries, &queries.zeros_like()?, &values], 2)?.flatten_all()?;
-        Value::from_vec(&self.place, bias.to_vec1()?, [1, bias.elem_count()])
+        Value::from_vec(&self.device, bias.to_vec1()?, [1, bias.elem_count()])
     }
 
     /// The norm at `path`.
@@ -93,6 +93,6 @@ impl Loader<'_> {
     fn vector(&mut self, name: &str, offset: f64) -> Result<Value> {
         let values = (self.read(name)?.to_dtype(DType::F32)? + offset)?.to_vec1()?;
         let shape = [1, values.len()];
-        Value::from_vec(&self.place, values, shape)
+        Value::from_vec(&self.device, values, shape)
     }
 }

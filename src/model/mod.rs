@@ -51,7 +51,7 @@ use crate::config::{Bytes, Recipe};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::check::{self, Scope};
-use crate::ops::{Format, Normalizer, Place};
+use crate::ops::{Device, Format, Normalizer};
 use peft_kernels::random::Key;
 
 pub struct Model {
@@ -78,7 +78,7 @@ impl Model {
     ) -> Result<(Self, Option<Adapter>)> {
         let work = Workload { adapter, quant: base.quant, tokens, outputs: tokens, training: None };
         let placement = Placement::new(recipe, base, work, Seat::ALONE)?;
-        devices::warn_of_unused(recipe, &placement.places.iter().collect::<Vec<_>>());
+        devices::warn_of_unused(recipe, &placement.devices.iter().collect::<Vec<_>>());
         let model = Self::load_checked(base, &placement)?;
         let adapter = adapter.map(|adapter| model.adopt(adapter)).transpose()?;
         Ok((model, adapter))
@@ -86,10 +86,10 @@ impl Model {
 
     /// Checks the devices' kernels first; one that fails is replaced by its portable form.
     pub fn load_checked(base: &Base, placement: &Placement) -> Result<Self> {
-        for place in &placement.places {
-            let findings = check::run(place, Scope::Quick { head_dim: base.architecture.head_dim });
+        for device in &placement.devices {
+            let findings = check::run(device, Scope::Quick { head_dim: base.architecture.head_dim });
             for finding in findings.iter().filter(|finding| !finding.passed) {
-                let (operation, device) = (finding.operation, place.name());
+                let (operation, device) = (finding.operation, device.name());
                 tracing::warn!(
                     "on {device}, the kernel for `{operation}` fails its check, so its portable form is used: {finding}"
                 );
@@ -114,16 +114,16 @@ impl Model {
         let pages = base.pages()?;
         let fingerprint = Key::new(0).named(&base.config.to_string());
         let fingerprint = pages.iter().fold(fingerprint, |key, pages| key.with(pages.fingerprint));
-        let loader = &mut Loader { base, place: placement.head().clone(), files: &*files, fingerprint };
+        let loader = &mut Loader { base, device: placement.head().clone(), files: &*files, fingerprint };
         fn at<T: Send>(
             loader: &mut Loader,
-            (placement, place): (&Placement, &Place),
+            (placement, device): (&Placement, &Device),
             load: impl FnOnce(&mut Loader) -> Result<T> + Send,
         ) -> Result<T> {
-            loader.place = place.clone();
-            let loaded = place.run(|| load(loader));
+            loader.device = device.clone();
+            let loaded = device.run(|| load(loader));
             loaded.map_err(|error| {
-                if error.is_out_of_memory() { too_large(loader.base, placement, place) } else { error }
+                if error.is_out_of_memory() { too_large(loader.base, placement, device) } else { error }
             })
         }
         let stage = |index| (placement, placement.stage(index));
@@ -190,16 +190,16 @@ impl Model {
     }
 }
 
-fn too_large(base: &Base, placement: &Placement, place: &Place) -> Error {
+fn too_large(base: &Base, placement: &Placement, device: &Device) -> Error {
     let [needed, in_nf4] = [base.quant, base.smallest_quant()]
-        .map(|quant| base.weight_bytes(placement.parts_on(place), quant, place.on_gpu_as()));
-    let limit = place.limit().unwrap_or(0);
+        .map(|quant| base.weight_bytes(placement.parts_on(device), quant, device.on_gpu_as()));
+    let limit = device.limit().unwrap_or(0);
     let missing = match needed.checked_sub(limit) {
         Some(missing) => format!(": {} is missing", Bytes(missing)),
         None => ", and more while they load".to_owned(),
     };
     let cause =
-        format!("{} has {}, and its weights take {}{missing}", place.name(), Bytes(limit), Bytes(needed));
+        format!("{} has {}, and its weights take {}{missing}", device.name(), Bytes(limit), Bytes(needed));
     Error::out_of_memory(cause).with_hint(match in_nf4 < needed {
         true => format!("with `model.quant = \"nf4\"` they take {}", Bytes(in_nf4)),
         false => "choose a smaller model, or spread it over more devices with `model.device_map`".to_owned(),

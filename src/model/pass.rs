@@ -8,7 +8,7 @@ use super::pages::PagePass;
 use super::{Lane, Model, embedding};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
-use crate::ops::{self, Deferred, Parcel, Place, Recording, Rotation, Tape, Value, Var};
+use crate::ops::{self, Deferred, Device, Recording, RopeTables, Tape, Transfer, Value, Var};
 use peft_kernels::random::Key;
 use peft_kernels::{Dropout, Segment};
 
@@ -49,8 +49,8 @@ pub struct Pass<'a> {
     pub(super) input: &'a Input,
     pub(super) cache: Option<&'a Cache>,
     pub(super) pages: Option<PagePass<'a>>,
-    /// For each of the model's places and ropes.
-    rotations: Vec<Vec<Rotation>>,
+    /// For each of the model's devices and ropes.
+    rotations: Vec<Vec<RopeTables>>,
     /// The dropout keys of the input's `outputs`.
     output_keys: Vec<u32>,
 }
@@ -59,8 +59,8 @@ impl<'a> Pass<'a> {
     pub fn new(model: &'a Model, adapter: Option<&'a Adapter>, input: &'a Input) -> Result<Self> {
         let shape = &model.architecture;
         let rotations =
-            |place| shape.ropes.iter().map(|rope| rope.rotation(place, shape.head_dim, input)).collect();
-        let rotations = model.placement.places.iter().map(rotations).collect::<Result<_>>()?;
+            |device| shape.ropes.iter().map(|rope| rope.rotation(device, shape.head_dim, input)).collect();
+        let rotations = model.placement.devices.iter().map(rotations).collect::<Result<_>>()?;
         let of_pages = |pages| model.placement.embedding().run(|| PagePass::new(pages, input));
         let pages = model.pages.as_deref().map(of_pages).transpose()?;
         Ok(Self { rotations, pages, ..Self::for_head(model, adapter, input) })
@@ -77,7 +77,7 @@ impl<'a> Pass<'a> {
         Self { model, adapter, input, cache: None, pages: None, rotations: Vec::new(), output_keys }
     }
 
-    pub(super) fn rotation_at(&self, stage: usize, has_window: bool) -> Option<&Rotation> {
+    pub(super) fn rotation_at(&self, stage: usize, has_window: bool) -> Option<&RopeTables> {
         let rotations = &self.rotations[self.model.placement.stages()[stage]];
         if has_window { rotations.last() } else { rotations.first() }
     }
@@ -131,7 +131,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn place(&self, stage: usize) -> &Place {
+    fn place(&self, stage: usize) -> &Device {
         self.model.placement.stage(stage)
     }
 
@@ -183,7 +183,7 @@ impl<'a> Pass<'a> {
             // The last block's backward pass comes first, so running it again would save no memory.
             if keep != Keep::Everything && stage + 1 < blocks.len() {
                 let input =
-                    if keep == Keep::InputsOnHost { x.clone().offload()? } else { Parcel::Here(x.clone()) };
+                    if keep == Keep::InputsOnHost { x.clone().offload()? } else { Transfer::Here(x.clone()) };
                 trace.saved.push(Saved::Input(input));
                 x = self.run(stage, x)?;
             } else {
@@ -199,7 +199,7 @@ impl<'a> Pass<'a> {
 }
 
 enum Saved<'a> {
-    Input(Parcel),
+    Input(Transfer),
     Recording(Recording<'a>),
 }
 
@@ -217,14 +217,14 @@ impl Trace<'_> {
         let Self { pass, first, saved } = self;
         let (mut gradient, table) = (Some(d_hidden), embedding::trained(pass));
         for (offset, saved) in saved.into_iter().enumerate().rev() {
-            let (stage, place) = (first + offset, pass.place(first + offset));
+            let (stage, device) = (first + offset, pass.place(first + offset));
             let d_output = gradient.ok_or_else(|| Error::failure("a block passed no gradient back"))?;
             let d_output = pass.carry(d_output, stage, true, lane)?;
-            gradient = place.run(|| match saved {
+            gradient = device.run(|| match saved {
                 Saved::Recording(recording) => recording.backward(d_output),
                 Saved::Input(x) => {
                     let (_, recording) =
-                        pass.record(stage, x.arrive(place)?, table.is_some() || offset > 0)?;
+                        pass.record(stage, x.arrive(device)?, table.is_some() || offset > 0)?;
                     recording.backward(d_output)
                 }
             })?;

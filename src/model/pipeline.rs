@@ -93,7 +93,7 @@ impl Drop for Lane<'_> {
 impl Placement {
     /// How many micro-batches it takes to keep all devices at work.
     pub fn depth(&self) -> usize {
-        (0..self.places.len()).filter(|place| self.stages().contains(place)).count()
+        (0..self.devices.len()).filter(|device| self.stages().contains(device)).count()
     }
 
     /// Runs `work` for each of `batches` micro-batches, up to `depth` of them at once.

@@ -6,7 +6,7 @@ use super::{Architecture, Base, devices};
 use crate::backend::cuda;
 use crate::config::{Bytes, DeviceMap, DeviceName, Recipe};
 use crate::error::{Error, Result};
-use crate::ops::Place;
+use crate::ops::Device;
 
 /// A replica's position among those of its machine.
 #[derive(Debug, Clone, Copy)]
@@ -44,9 +44,9 @@ impl Seat {
 #[derive(Clone)]
 pub struct Placement {
     /// In the order of first use.
-    pub places: Vec<Place>,
+    pub devices: Vec<Device>,
     names: Vec<DeviceName>,
-    /// For each part of a [`Layout`], its index in `places`.
+    /// For each part of a [`Layout`], its index in `devices`.
     parts: Vec<usize>,
 }
 
@@ -72,21 +72,21 @@ impl Placement {
         let sharers = seat.cpu_sharers * names.iter().filter(|name| !name.is_gpu()).count();
         let open = |name: &DeviceName| {
             let shifted = seat.shift(*name, &pattern);
-            let reused = opened.iter().find(|place: &&Place| place.name() == shifted.to_string());
+            let reused = opened.iter().find(|device: &&Device| device.name() == shifted.to_string());
             reused.cloned().map_or_else(|| devices::open(recipe, [shifted, *name], sharers), Ok)
         };
-        let places = names.iter().map(open).collect::<Result<_>>()?;
+        let devices = names.iter().map(open).collect::<Result<_>>()?;
         let parts =
             layout.0.iter().filter_map(|device| names.iter().position(|name| name == device)).collect();
-        Ok(Self { places, names, parts })
+        Ok(Self { devices, names, parts })
     }
 
-    pub(super) fn all_on(place: Place, blocks: usize) -> Self {
-        Self { places: vec![place], names: vec![DeviceName::Cpu(0)], parts: vec![0; blocks + OUTER_PARTS] }
+    pub(super) fn all_on(device: Device, blocks: usize) -> Self {
+        Self { devices: vec![device], names: vec![DeviceName::Cpu(0)], parts: vec![0; blocks + OUTER_PARTS] }
     }
 
-    pub(super) fn embedding(&self) -> &Place {
-        &self.places[self.parts[0]]
+    pub(super) fn embedding(&self) -> &Device {
+        &self.devices[self.parts[0]]
     }
 
     /// The stages are the blocks, the final norm and the head.
@@ -94,15 +94,15 @@ impl Placement {
         &self.parts[1..]
     }
 
-    pub(super) fn stage(&self, stage: usize) -> &Place {
-        &self.places[self.stages()[stage]]
+    pub(super) fn stage(&self, stage: usize) -> &Device {
+        &self.devices[self.stages()[stage]]
     }
 
-    pub fn head(&self) -> &Place {
+    pub fn head(&self) -> &Device {
         self.stage(self.stages().len() - 1)
     }
 
-    pub(super) fn of_module(&self, shape: &Architecture, path: &str) -> &Place {
+    pub(super) fn of_module(&self, shape: &Architecture, path: &str) -> &Device {
         match (0..shape.blocks).find(|block| path.starts_with(&shape.block_path(*block))) {
             Some(block) => self.stage(block),
             None if path == shape.path(shape.names.tokens) => self.embedding(),
@@ -110,29 +110,29 @@ impl Placement {
         }
     }
 
-    /// The parts on `place`, numbered as in a [`Layout`].
-    pub fn parts_on(&self, place: &Place) -> impl Iterator<Item = usize> {
-        (0..self.parts.len()).filter(|part| self.places[self.parts[*part]].is(place))
+    /// The parts on `device`, numbered as in a [`Layout`].
+    pub fn parts_on(&self, device: &Device) -> impl Iterator<Item = usize> {
+        (0..self.parts.len()).filter(|part| self.devices[self.parts[*part]].is(device))
     }
 
-    /// What `place` holds, in the words of a device map.
-    pub fn describe(&self, place: &Place) -> String {
-        device_map::describe_all(&Vec::from_iter(self.parts_on(place)), self.parts.len() - OUTER_PARTS)
+    /// What `device` holds, in the words of a device map.
+    pub fn describe(&self, device: &Device) -> String {
+        device_map::describe_all(&Vec::from_iter(self.parts_on(device)), self.parts.len() - OUTER_PARTS)
     }
 
     /// Its devices, by the names that the device map has for them.
     pub fn candidates(&self) -> Vec<Candidate> {
-        self.names.iter().zip(&self.places).map(|(name, place)| Candidate::of(*name, place)).collect()
+        self.names.iter().zip(&self.devices).map(|(name, device)| Candidate::of(*name, device)).collect()
     }
 
-    /// See [`Place::trim`].
+    /// See [`Device::trim`].
     pub fn trim(&self) {
-        self.places.iter().for_each(Place::trim);
+        self.devices.iter().for_each(Device::trim);
     }
 
-    /// See [`Place::settle`].
+    /// See [`Device::settle`].
     pub fn settle(&self) {
-        self.places.iter().for_each(Place::settle);
+        self.devices.iter().for_each(Device::settle);
     }
 }
 
@@ -157,7 +157,7 @@ fn balance(
     base: &Base,
     work: Workload,
     names: &[DeviceName],
-    opened: &mut Vec<Place>,
+    opened: &mut Vec<Device>,
 ) -> Result<Layout> {
     let (blocks, mut candidates) = (base.architecture.blocks, Vec::new());
     if let [only] = names {
@@ -165,9 +165,9 @@ fn balance(
         return Ok(Layout::all_on(*only, blocks));
     }
     for name in names {
-        let place = devices::open(recipe, [*name; 2], 1)?;
-        candidates.push(Candidate::of(*name, &place));
-        opened.extend(place.is_gpu().then_some(place));
+        let device = devices::open(recipe, [*name; 2], 1)?;
+        candidates.push(Candidate::of(*name, &device));
+        opened.extend(device.is_gpu().then_some(device));
         if let Some(layout) = base.balance(&candidates[..1], work) {
             return Ok(layout);
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::block::Block;
 use super::embedding::Embedding;
@@ -14,7 +14,7 @@ use super::{Base, Input, Keep, Model, Pass, Placement};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
-use crate::ops::{self, AdamW, Format, Place, Tape, Value, Weight, Work};
+use crate::ops::{self, AdamW, Device, Format, Tape, Value, Weight, Work};
 use peft_kernels::random::Key;
 use peft_kernels::{AdamStep, Segment};
 
@@ -86,8 +86,7 @@ fn noise(shape: &[usize], dtype: DType) -> Result<Tensor> {
     let len: usize = shape.iter().product();
     // One stretch, repeated: drawing a large model's block would take longer than running it.
     let (stretch, bound) = (len.clamp(1, 65_521), if shape.len() == 1 { 1.0 } else { 0.05 });
-    let drawn =
-        Tensor::from_vec(Key::new(0).uniform(stretch, bound), stretch, &Device::Cpu)?.to_dtype(dtype)?;
+    let drawn = Tensor::from_vec(Key::new(0).uniform(stretch, bound), stretch, &Cpu)?.to_dtype(dtype)?;
     Ok(Tensor::cat(&vec![&drawn; len.div_ceil(stretch).max(1)], 0)?.narrow(0, 0, len)?.reshape(shape)?)
 }
 
@@ -124,12 +123,16 @@ fn input_of(tokens: usize, length: usize) -> Input {
 }
 
 /// The mean seconds that `work` takes outside attention, and in it. The first of several tries only warms up.
-fn time(place: &Place, patience: Duration, mut work: impl FnMut() -> Result<()> + Send) -> Result<[f64; 2]> {
+fn time(
+    device: &Device,
+    patience: Duration,
+    mut work: impl FnMut() -> Result<()> + Send,
+) -> Result<[f64; 2]> {
     let (began, mut tries) = (Instant::now(), Vec::new());
     while tries.is_empty() || (began.elapsed() < patience && tries.len() < MAX_TRIES) {
-        let (_, start) = (place.take_profile(), Instant::now());
-        place.run(&mut work)?;
-        let attention = place.take_profile().of(Work::Attention).seconds;
+        let (_, start) = (device.take_profile(), Instant::now());
+        device.run(&mut work)?;
+        let attention = device.take_profile().of(Work::Attention).seconds;
         tries.push([start.elapsed().as_secs_f64() - attention, attention]);
     }
     let warm = &tries[usize::from(tries.len() > 1)..];
@@ -154,21 +157,21 @@ fn fit(
 pub fn measure(
     base: &Base,
     adapter: &Adapter,
-    place: &Place,
+    device: &Device,
     typical: Size,
     (keep, eight_bit): (Keep, bool),
 ) -> Result<Costs> {
     // An account of its own has no limit.
-    let (shape, place) = (&base.architecture, &place.variant(place.fused_form().clone(), place.dtype()));
+    let (shape, device) = (&base.architecture, &device.variant(device.backend().clone(), device.dtype()));
     let files = Arc::new(Noise { shapes: shape.tensors().into_iter().collect(), dtype: base.stored_type() });
     let index =
         (0..shape.blocks).max_by_key(|block| adapter.weights_under(&shape.block_path(*block))).unwrap_or(0);
-    let mut loader = Loader { base, place: place.clone(), files: &*files, fingerprint: Key::new(0) };
-    let block = place.run(|| Block::load(&mut loader, index))?;
-    let adapter = adapter.placed_under(&block.path, |_| place)?;
+    let mut loader = Loader { base, device: device.clone(), files: &*files, fingerprint: Key::new(0) };
+    let block = device.run(|| Block::load(&mut loader, index))?;
+    let adapter = adapter.placed_under(&block.path, |_| device)?;
     let model = Model {
         architecture: shape.clone(),
-        placement: Placement::all_on(place.clone(), shape.blocks),
+        placement: Placement::all_on(device.clone(), shape.blocks),
         fingerprint: 0,
         table_fingerprint: 0,
         embedding: Embedding { files, new_rows: None, is_head: false, norm: None },
@@ -178,15 +181,16 @@ pub fn measure(
         head: Head::Classifier(Vec::new()),
     };
     let weights: usize = shape.linears(index).iter().map(|module| module.shape[0] * module.shape[1]).sum();
-    let most = if place.is_gpu() { MAX_TOKENS } else { (MAX_PRODUCT / weights.max(1)).clamp(64, MAX_TOKENS) };
+    let most =
+        if device.is_gpu() { MAX_TOKENS } else { (MAX_PRODUCT / weights.max(1)).clamp(64, MAX_TOKENS) };
     let (tokens, length) =
         (typical.tokens.clamp(1, most), (2 * typical.pairs / typical.tokens.max(1)).max(1));
-    let states = |tokens| Value::activations(place, &noise(&[tokens, shape.hidden], DType::F32)?);
+    let states = |tokens| Value::activations(device, &noise(&[tokens, shape.hidden], DType::F32)?);
     let of_block = |trains: bool| {
         fit(tokens, if trains { LONG } else { SHORT }, |tokens, patience| {
             let (input, x) = (input_of(tokens, length), states(tokens)?);
             let pass = Pass::new(&model, Some(&adapter), &input)?;
-            let seconds = time(place, patience, || {
+            let seconds = time(device, patience, || {
                 if !trains || keep != Keep::Everything {
                     Tape::run(x.clone(), |tape, x| block.forward(tape, &pass, x))?;
                 }
@@ -204,28 +208,28 @@ pub fn measure(
     let (block_forward, block_training) = (of_block(false)?, of_block(true)?);
     let head = match shape.labels {
         Some(_) => Cost::default(),
-        None => of_head(base, place, typical.outputs.clamp(1, most), &states)?,
+        None => of_head(base, device, typical.outputs.clamp(1, most), &states)?,
     };
     Ok(Costs {
         block_forward,
         block_training,
         head,
-        optimizer_a_weight: of_optimizer(&adapter, place, eight_bit)?,
+        optimizer_a_weight: of_optimizer(&adapter, device, eight_bit)?,
     })
 }
 
 fn of_head(
     base: &Base,
-    place: &Place,
+    device: &Device,
     outputs: usize,
     states: &dyn Fn(usize) -> Result<Value>,
 ) -> Result<Cost> {
     let (shape, rows) = (&base.architecture, base.architecture.vocabulary.min(MAX_VOCABULARY));
-    let head = Weight::new(place, noise(&[rows, shape.hidden], base.stored_type())?, Format::Dense)?;
+    let head = Weight::new(device, noise(&[rows, shape.hidden], base.stored_type())?, Format::Dense)?;
     let Cost { fixed, a_token, .. } = fit(outputs, 2 * SHORT, |tokens, patience| {
         let (hidden, targets) = (states(tokens)?, vec![0; tokens]);
         Ok((
-            time(place, patience, || {
+            time(device, patience, || {
                 ops::target_log_probs(&hidden, (&head, shape.logit_cap), &targets, true).map(drop)
             })?,
             0,
@@ -235,7 +239,7 @@ fn of_head(
     Ok(Cost { fixed: fixed * parts, a_token: a_token * parts, a_pair: 0.0 })
 }
 
-fn of_optimizer(adapter: &Adapter, place: &Place, eight_bit: bool) -> Result<f64> {
+fn of_optimizer(adapter: &Adapter, device: &Device, eight_bit: bool) -> Result<f64> {
     let parameters = Vec::from_iter(adapter.parameters().into_iter().map(|(_, parameter)| parameter));
     if parameters.is_empty() {
         return Ok(0.0);
@@ -249,8 +253,8 @@ fn of_optimizer(adapter: &Adapter, place: &Place, eight_bit: bool) -> Result<f64
         step_size: 1e-4,
         variance_correction: 1.0,
     };
-    let mut optimizer = AdamW::new(place, &parameters, eight_bit, None)?;
+    let mut optimizer = AdamW::new(device, &parameters, eight_bit, None)?;
     let [seconds, _] =
-        time(place, SHORT, || optimizer.squared_gradient_norm().and_then(|_| optimizer.update(&step)))?;
+        time(device, SHORT, || optimizer.squared_gradient_norm().and_then(|_| optimizer.update(&step)))?;
     Ok(seconds / adapter.trained_weights() as f64)
 }

@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use super::Input;
 use super::parse::unsupported;
 use crate::error::{Error, Result};
-use crate::ops::{Place, Rotation, Value};
+use crate::ops::{Device, RopeTables, Value};
 
 #[derive(Debug, Clone)]
 pub struct Rope {
@@ -121,7 +121,7 @@ impl Rope {
     }
 
     /// The angles are rounded to f32, as in transformers.
-    pub fn rotation(&self, place: &Place, head_dim: usize, input: &Input) -> Result<Rotation> {
+    pub fn rotation(&self, device: &Device, head_dim: usize, input: &Input) -> Result<RopeTables> {
         let frequencies = [false, true].map(|is_long| self.frequencies(head_dim, is_long));
         let amplitude = if let Scaling::Long { amplitude, .. } = self.scaling { amplitude } else { 1.0 };
         let angles = input.positions.iter().zip(&input.row_lengths).flat_map(|(at, length)| {
@@ -131,7 +131,10 @@ impl Rope {
         let (sin, cos) =
             angles.map(f32::sin_cos).map(|(sin, cos)| (sin * amplitude, cos * amplitude)).unzip();
         let shape = [input.positions.len(), head_dim / 2];
-        Ok(Rotation { cos: Value::from_vec(place, cos, shape)?, sin: Value::from_vec(place, sin, shape)? })
+        Ok(RopeTables {
+            cos: Value::from_vec(device, cos, shape)?,
+            sin: Value::from_vec(device, sin, shape)?,
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! AdamW over the parameters of one place, with its moments in 32 or 8 bits.
+//! AdamW over the parameters of one device, with its moments in 32 or 8 bits.
 
 use std::ops::Range;
 use std::path::Path;
@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::host::Locked;
 use super::memory::Lease;
 use super::pages::Pages;
-use super::{Form, Operation, Parameter, Place, Value, Work};
+use super::{Backend, Device, Operation, Parameter, Value, Work};
 use crate::backend::cuda::adamw::Entry;
 use crate::backend::cuda::{Gpu, Pinned};
 use crate::error::Result;
@@ -98,7 +98,7 @@ enum State {
 }
 
 pub struct AdamW<'a> {
-    place: Place,
+    device: Device,
     slots: Vec<Slot<'a>>,
     state: State,
     is_paged: bool,
@@ -107,7 +107,7 @@ pub struct AdamW<'a> {
 impl<'a> AdamW<'a> {
     /// With a `paging` folder, the state may leave the device: a CPU's lies in a file there.
     pub fn new(
-        place: &Place,
+        device: &Device,
         parameters: &[&'a Parameter],
         eight_bit: bool,
         paging: Option<&Path>,
@@ -115,13 +115,13 @@ impl<'a> AdamW<'a> {
         let mut words = 0;
         let mut slots = Vec::new();
         for parameter in parameters {
-            place.expect_same("the optimizer", parameter.value.place())?;
+            device.expect_same("the optimizer", parameter.value.device())?;
             let (moments, start) = (Moments::choose(parameter.len(), eight_bit), words);
             words += moments.words(parameter.len());
             slots.push(Slot { parameter, moments, span: start..words });
         }
-        let state = match (place.form(Operation::Optimizer), paging) {
-            (Form::Gpu(gpu), _) => match Value::zeros(place, [1, words]) {
+        let state = match (device.backend_for(Operation::Optimizer), paging) {
+            (Backend::Gpu(gpu), _) => match Value::zeros(device, [1, words]) {
                 Err(error) if error.is_out_of_memory() && paging.is_some() => {
                     let mut pinned = gpu.pin(words * size_of::<f32>())?;
                     pinned.values()?.fill(0u8);
@@ -129,18 +129,18 @@ impl<'a> AdamW<'a> {
                 }
                 state => State::Device(state?),
             },
-            (_, Some(folder)) => State::Host(Pages::evictable(words, folder)?, place.charge(0)?),
+            (_, Some(folder)) => State::Host(Pages::evictable(words, folder)?, device.charge(0)?),
             (_, None) => {
-                let lease = place.charge(if place.is_gpu() { 0 } else { words * size_of::<f32>() })?;
+                let lease = device.charge(if device.is_gpu() { 0 } else { words * size_of::<f32>() })?;
                 State::Host(Pages::resident(words), lease)
             }
         };
-        Ok(Self { place: place.clone(), slots, state, is_paged: paging.is_some() })
+        Ok(Self { device: device.clone(), slots, state, is_paged: paging.is_some() })
     }
 
     /// Moves paged state from a GPU to the host. Returns whether that freed any memory.
     pub fn page_out(&mut self) -> Result<bool> {
-        let (State::Device(state), Some(gpu), true) = (&self.state, self.place.gpu(), self.is_paged) else {
+        let (State::Device(state), Some(gpu), true) = (&self.state, self.device.gpu(), self.is_paged) else {
             return Ok(false);
         };
         self.state = State::Pinned(gpu.stash(state.tensor())?);
@@ -164,62 +164,62 @@ impl<'a> AdamW<'a> {
     }
 
     pub fn squared_gradient_norm(&self) -> Result<f64> {
-        let (place, slots) = (&self.place, &self.slots);
-        let _timer = place.time(Work::Optimizer, 0);
+        let (device, slots) = (&self.device, &self.slots);
+        let _timer = device.time(Work::Optimizer, 0);
         let squares = |slot: &Slot| {
             let gradient = slot.parameter.gradient.tensor();
-            Ok(match place.form(Operation::Optimizer) {
-                Form::Cpu { isa, .. } => cpu::sum_of_squares(*isa, Locked::new(gradient)?.slice()?),
+            Ok(match device.backend_for(Operation::Optimizer) {
+                Backend::Cpu { isa, .. } => cpu::sum_of_squares(*isa, Locked::new(gradient)?.slice()?),
                 _ => gradient.sqr()?.sum(1)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum(),
             })
         };
-        match self.place.form(Operation::Optimizer) {
-            Form::Gpu(gpu) => gpu.squared_gradient_norm(&Self::entries(slots, None)?, self.place.dtype()),
-            Form::Portable => slots.iter().map(squares).sum(),
-            Form::Cpu { .. } => {
-                Ok(place.run(|| slots.par_iter().map(squares).collect::<Result<Vec<f64>>>())?.iter().sum())
+        match self.device.backend_for(Operation::Optimizer) {
+            Backend::Gpu(gpu) => gpu.squared_gradient_norm(&Self::entries(slots, None)?, self.device.dtype()),
+            Backend::Portable => slots.iter().map(squares).sum(),
+            Backend::Cpu { .. } => {
+                Ok(device.run(|| slots.par_iter().map(squares).collect::<Result<Vec<f64>>>())?.iter().sum())
             }
         }
     }
 
     /// Applies the gradients, and clears them.
     pub fn update(&mut self, step: &AdamStep) -> Result<()> {
-        let Self { place, slots, state, .. } = self;
-        let _timer = place.time(Work::Optimizer, 0);
+        let Self { device, slots, state, .. } = self;
+        let _timer = device.time(Work::Optimizer, 0);
         let launch = |gpu: &Gpu, slots: &[Slot<'a>], state: &Value| {
             let books = [SIGNED.levels, SIGNED.upper_bounds, UNSIGNED.levels, UNSIGNED.upper_bounds];
             gpu.adamw(
                 &Self::entries(slots, Some(state))?,
-                place.dtype(),
+                device.dtype(),
                 &gpu.upload(books.as_flattened())?,
                 step,
             )
         };
-        match (state, place.form(Operation::Optimizer)) {
+        match (state, device.backend_for(Operation::Optimizer)) {
             (State::Host(pages, _), form) => {
                 let mut rest = pages.words();
                 let states: Vec<_> =
                     slots.iter().filter_map(|slot| rest.split_off_mut(..slot.span.len())).collect();
-                let Form::Cpu { isa, .. } = form else {
+                let Backend::Cpu { isa, .. } = form else {
                     return slots
                         .iter()
                         .zip(states)
                         .try_for_each(|(slot, state)| update_portably(slot, step, state));
                 };
-                place.run(|| {
+                device.run(|| {
                     slots
                         .par_iter()
                         .zip(states)
                         .try_for_each(|(slot, state)| update_on_cpu(*isa, slot, step, state))
                 })
             }
-            (State::Device(state), Form::Gpu(gpu)) => launch(gpu, slots, state),
-            (State::Pinned(pinned), Form::Gpu(gpu)) => {
+            (State::Device(state), Backend::Gpu(gpu)) => launch(gpu, slots, state),
+            (State::Pinned(pinned), Backend::Gpu(gpu)) => {
                 let parts = slots.chunks(slots.len().div_ceil(PAGED_PARTS));
                 let span = |part: &[Slot]| part[0].span.start..part[part.len() - 1].span.end;
                 // Taken before any update, so that a lack of memory leaves every weight as it was.
                 let widest = parts.clone().map(|part| span(part).len()).max().unwrap_or(0);
-                let window = Value::scratch_as(place, [1, widest], DType::F32)?;
+                let window = Value::scratch_as(device, [1, widest], DType::F32)?;
                 parts.into_iter().try_for_each(|part| {
                     let (used, offset) =
                         (window.tensor().narrow(1, 0, span(part).len())?, 4 * span(part).start);
@@ -239,7 +239,7 @@ impl<'a> AdamW<'a> {
             State::Host(pages, _) => Ok(pages.words()[span].to_vec()),
             State::Pinned(pinned) => Ok(pinned.values()?[span].to_vec()),
             State::Device(state) => {
-                Value::borrowed(&self.place, &state.tensor().narrow(1, span.start, span.len())?)?.to_vec()
+                Value::borrowed(&self.device, &state.tensor().narrow(1, span.start, span.len())?)?.to_vec()
             }
         }
     }
@@ -255,7 +255,7 @@ impl<'a> AdamW<'a> {
             State::Pinned(pinned) => pinned.values()?[span].copy_from_slice(words),
             State::Device(state) => {
                 let part = state.tensor().narrow(1, span.start, span.len())?;
-                self.place.gpu().map_or(Ok(()), |gpu| gpu.overwrite(&part, words))?;
+                self.device.gpu().map_or(Ok(()), |gpu| gpu.overwrite(&part, words))?;
             }
         }
         Ok(())
@@ -279,7 +279,8 @@ fn update_on_cpu(isa: Isa, slot: &Slot, step: &AdamStep, state: &mut [f32]) -> R
 /// The moments stay on the host, and visit the device in f32.
 fn update_portably(slot: &Slot, step: &AdamStep, state: &mut [f32]) -> Result<()> {
     let (Parameter { value, gradient, rounded }, len) = (slot.parameter, slot.parameter.len());
-    let (times, device) = (|tensor: &Tensor, factor: f32| tensor * f64::from(factor), value.place().device());
+    let (times, device) =
+        (|tensor: &Tensor, factor: f32| tensor * f64::from(factor), value.device().candle());
     slot.moments.edit(state, (len, len.next_multiple_of(BLOCK)), |_, mut moments| {
         let clipped = times(gradient.tensor(), step.gradient_scale)?;
         let mut blend = |which: usize, new: &Tensor| -> Result<Tensor> {

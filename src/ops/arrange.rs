@@ -20,10 +20,13 @@ pub fn split_columns<const N: usize>(tape: &mut Tape, x: &Var, widths: [usize; N
     let parts = try_map(widths, |width| {
         end += width;
         // Always a copy: a view would outlive its buffer.
-        Value::adopt(x.value.place(), x.value.tensor().narrow(1, end - width, width)?.force_contiguous()?)
+        Value::adopt(x.value.device(), x.value.tensor().narrow(1, end - width, width)?.force_contiguous()?)
     })?;
     let slots: [_; N] = tape.push([x], false, |d_parts| {
-        Ok([Some(Value::adopt(d_parts[0].place(), Tensor::cat(&d_parts.each_ref().map(Value::tensor), 1)?)?)])
+        Ok([Some(Value::adopt(
+            d_parts[0].device(),
+            Tensor::cat(&d_parts.each_ref().map(Value::tensor), 1)?,
+        )?)])
     });
     Ok(std::array::from_fn(|index| Var { value: parts[index].clone(), slot: slots[index] }))
 }
@@ -41,7 +44,7 @@ pub fn mean_rows(tape: &mut Tape, x: &Var, spans: &[Range<usize>]) -> Result<Var
     for (shares, span) in shares.chunks_mut(rows).zip(spans) {
         shares[span.clone()].fill((span.len() as f32).recip());
     }
-    let shares = Value::from_vec(x.value.place(), shares, [spans.len(), rows])?;
+    let shares = Value::from_vec(x.value.device(), shares, [spans.len(), rows])?;
     let means = portable::forward([&shares, &x.value], |[shares, x]| shares.matmul(x))?;
     Ok(tape.output([x], means, move |dy| {
         Ok([portable::forward([&shares, &dy], |[shares, dy]| shares.t()?.matmul(dy))?])

@@ -3,15 +3,15 @@
 use candle_core::{D, DType, Tensor};
 
 use super::portable::{self, try_map};
-use super::value::{compute, shared_place, with_mats};
-use super::{Form, Operation, Place, Tape, Value, Var, Work};
+use super::value::{compute, shared_device, with_mats};
+use super::{Backend, Device, Operation, Tape, Value, Var, Work};
 use crate::error::Result;
 use peft_kernels::Attention;
 use peft_kernels::cpu::{MatMut, attention as cpu};
 
-fn form_for<'p>(place: &'p Place, spec: &Attention) -> &'p Form {
-    match place.form(Operation::Attention) {
-        Form::Gpu(gpu) if !gpu.can_attend(spec, place.dtype()) => &Form::Portable,
+fn form_for<'p>(device: &'p Device, spec: &Attention) -> &'p Backend {
+    match device.backend_for(Operation::Attention) {
+        Backend::Gpu(gpu) if !gpu.can_attend(spec, device.dtype()) => &Backend::Portable,
         form => form,
     }
 }
@@ -28,16 +28,16 @@ fn product_operations(spec: &Attention) -> usize {
 /// `inputs` are the queries, the keys and the values.
 pub fn attend<'a>(tape: &mut Tape<'a>, spec: Attention<'a>, inputs: [Var; 3]) -> Result<Var> {
     let values = inputs.each_ref().map(|input| input.value.clone());
-    let (place, [tokens, channels]) = (shared_place("attention", values.each_ref())?, values[0].shape());
-    let (mut kept, timer) = (None, place.time(Work::Attention, 2 * product_operations(&spec)));
-    let out = match form_for(place, &spec) {
-        Form::Portable => portable::forward(values.each_ref(), |inputs| reference(&spec, inputs))?,
-        Form::Cpu { isa, .. } => compute(values.each_ref(), |out, inputs| {
+    let (device, [tokens, channels]) = (shared_device("attention", values.each_ref())?, values[0].shape());
+    let (mut kept, timer) = (None, device.time(Work::Attention, 2 * product_operations(&spec)));
+    let out = match form_for(device, &spec) {
+        Backend::Portable => portable::forward(values.each_ref(), |inputs| reference(&spec, inputs))?,
+        Backend::Cpu { isa, .. } => compute(values.each_ref(), |out, inputs| {
             cpu::forward(*isa, &spec, MatMut::new(out, tokens, channels), inputs);
         })?,
-        Form::Gpu(gpu) => {
-            let out = Value::scratch(place, [tokens, channels])?;
-            let log_sums = Value::scratch_as(place, [tokens, spec.heads], DType::F32)?;
+        Backend::Gpu(gpu) => {
+            let out = Value::scratch(device, [tokens, channels])?;
+            let log_sums = Value::scratch_as(device, [tokens, spec.heads], DType::F32)?;
             gpu.attend(&spec, [out.tensor(), log_sums.tensor()], values.each_ref().map(Value::tensor))?;
             kept = Some([out.clone(), log_sums]);
             out
@@ -54,11 +54,11 @@ fn backward(
     kept: Option<[Value; 2]>,
     d_out: &Value,
 ) -> Result<[Value; 3]> {
-    let place = d_out.place();
-    let _timer = place.time(Work::Attention, 5 * product_operations(spec));
-    let scratch = || try_map(inputs, |input| Value::scratch(place, input.shape()));
-    match (form_for(place, spec), kept) {
-        (Form::Cpu { isa, .. }, _) => {
+    let device = d_out.device();
+    let _timer = device.time(Work::Attention, 5 * product_operations(spec));
+    let scratch = || try_map(inputs, |input| Value::scratch(device, input.shape()));
+    match (form_for(device, spec), kept) {
+        (Backend::Cpu { isa, .. }, _) => {
             let [dq, dk, dv] = scratch()?;
             with_mats([d_out, inputs[0], inputs[1], inputs[2]], |[d_out, q, k, v]| {
                 let kernel = |dq: &mut [f32], dk: &mut [f32], dv: &mut [f32]| {
@@ -70,8 +70,9 @@ fn backward(
             })?;
             Ok([dq, dk, dv])
         }
-        (Form::Gpu(gpu), Some([out, log_sums])) => {
-            let ([dq, dk, dv], means) = (scratch()?, Value::scratch_as(place, log_sums.shape(), DType::F32)?);
+        (Backend::Gpu(gpu), Some([out, log_sums])) => {
+            let ([dq, dk, dv], means) =
+                (scratch()?, Value::scratch_as(device, log_sums.shape(), DType::F32)?);
             let (outs, kept) = ([&dq, &dk, &dv, &means], [d_out, &out, &log_sums]);
             gpu.attend_backward(
                 spec,

@@ -1,8 +1,8 @@
-//! Holds a place's operations, forward and backward, to their portable forms on the CPU.
+//! Holds a device's operations, forward and backward, to their portable forms on the CPU.
 //!
 //! `peft doctor` runs the thorough cases, training the quick ones first, and the tests both.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::adamw::MIN_8BIT_LEN;
 use super::log_probs::{GPU_TOKEN_PART, TOKEN_PART, VOCABULARY_PART};
@@ -17,7 +17,7 @@ use peft_kernels::{Activation, AdamStep, Attention, Dropout, Norm, Segment};
 /// Each list is compared with the reference's by itself.
 pub(super) type Results = Result<Vec<Vec<f32>>>;
 
-type Case = (Operation, fn(&Place, Scope) -> Results);
+type Case = (Operation, fn(&Device, Scope) -> Results);
 
 const CASES: [Case; 10] = [
     (Operation::Rows, rows),
@@ -72,32 +72,32 @@ impl std::fmt::Display for Finding {
     }
 }
 
-/// Checks each operation in turn. One that fails is distrusted on `place`, and so in the later checks too.
-pub fn run(place: &Place, scope: Scope) -> Vec<Finding> {
-    let (trial, reference) = (place.variant(place.fused_form().clone(), place.dtype()), place.reference());
+/// Checks each operation in turn. One that fails is fallbacks on `device`, and so in the later checks too.
+pub fn run(device: &Device, scope: Scope) -> Vec<Finding> {
+    let (trial, reference) = (device.variant(device.backend().clone(), device.dtype()), device.reference());
     let check = |(operation, case): Case| {
         let compared =
-            place.run(|| case(&trial, scope).and_then(|got| Ok(gap(&got, &case(&reference, scope)?))));
-        let (error, tolerance) = (compared.as_ref().ok().copied().flatten(), tolerance(place, operation));
+            device.run(|| case(&trial, scope).and_then(|got| Ok(gap(&got, &case(&reference, scope)?))));
+        let (error, tolerance) = (compared.as_ref().ok().copied().flatten(), tolerance(device, operation));
         let passed = error.is_some_and(|error| error <= tolerance);
         if !passed {
-            [place, &trial].into_iter().for_each(|place| place.distrust(operation));
+            [device, &trial].into_iter().for_each(|device| device.fall_back(operation));
         }
         Finding { operation, error, tolerance, fault: compared.err().map(|error| error.to_string()), passed }
     };
     CASES.map(check).into()
 }
 
-fn tolerance(place: &Place, operation: Operation) -> f32 {
+fn tolerance(device: &Device, operation: Operation) -> f32 {
     let multiplies = [Operation::Product, Operation::Head].contains(&operation);
-    match (operation, place.dtype(), place.fused_form()) {
+    match (operation, device.dtype(), device.backend()) {
         (Operation::Quantize, ..) => 3e-7,
         (Operation::Optimizer, ..) => 1e-5,
         // Three steps of the format: results are rounded several times, at other points than the reference's.
         (_, DType::BF16, _) => 3.0 / 128.0,
         (_, DType::F16, _) => 3.0 / 1024.0,
         // Rounding to 16-bit integers leaves 3e-4 of a typical value.
-        (.., Form::Cpu { integers: true, .. }) if multiplies => 1e-3,
+        (.., Backend::Cpu { integers: true, .. }) if multiplies => 1e-3,
         _ => 1e-5,
     }
 }
@@ -118,23 +118,23 @@ fn noise(seed: u64, [rows, cols]: [usize; 2]) -> Vec<f32> {
 }
 
 fn on_host(seed: u64, shape: [usize; 2]) -> Result<Tensor> {
-    Ok(Tensor::from_vec(noise(seed, shape), &shape, &Device::Cpu)?)
+    Ok(Tensor::from_vec(noise(seed, shape), &shape, &Cpu)?)
 }
 
-pub(super) fn random(place: &Place, seed: u64, shape: [usize; 2]) -> Result<Value> {
-    Value::activations(place, &on_host(seed, shape)?)
+pub(super) fn random(device: &Device, seed: u64, shape: [usize; 2]) -> Result<Value> {
+    Value::activations(device, &on_host(seed, shape)?)
 }
 
-pub(super) fn random_f32(place: &Place, seed: u64, shape: [usize; 2]) -> Result<Value> {
-    Value::from_vec(place, noise(seed, shape), shape)
+pub(super) fn random_f32(device: &Device, seed: u64, shape: [usize; 2]) -> Result<Value> {
+    Value::from_vec(device, noise(seed, shape), shape)
 }
 
-pub(super) fn parameter(place: &Place, seed: u64, shape: [usize; 2]) -> Result<Parameter> {
-    Parameter::new(place, noise(seed, shape), shape)
+pub(super) fn parameter(device: &Device, seed: u64, shape: [usize; 2]) -> Result<Parameter> {
+    Parameter::new(device, noise(seed, shape), shape)
 }
 
-pub(super) fn weight(place: &Place, shape: [usize; 2], format: Format) -> Result<Weight> {
-    Weight::new(place, on_host(9, shape)?.to_dtype(place.dtype())?, format)
+pub(super) fn weight(device: &Device, shape: [usize; 2], format: Format) -> Result<Weight> {
+    Weight::new(device, on_host(9, shape)?.to_dtype(device.dtype())?, format)
 }
 
 pub(super) fn token_keys(count: usize) -> Vec<u32> {
@@ -143,14 +143,14 @@ pub(super) fn token_keys(count: usize) -> Vec<u32> {
 
 /// The output of `forward` on random input, and the input's gradient.
 pub(super) fn both_ways<'a>(
-    place: &Place,
+    device: &Device,
     shape: [usize; 2],
     forward: impl FnOnce(&mut Tape<'a>, Var) -> Result<Var>,
 ) -> Results {
     let (output, recording) =
-        Tape::record(random(place, 1, shape)?, true, |tape, x| Ok(forward(tape, x)?.into()))?;
+        Tape::record(random(device, 1, shape)?, true, |tape, x| Ok(forward(tape, x)?.into()))?;
     let output = output.get()?.value;
-    let gradient = recording.backward(random(place, 2, output.shape())?)?;
+    let gradient = recording.backward(random(device, 2, output.shape())?)?;
     [output].iter().chain(&gradient).map(Value::to_vec).collect()
 }
 
@@ -159,11 +159,11 @@ fn for_each<T>(items: impl IntoIterator<Item = T>, case: impl FnMut(T) -> Result
     Ok(items.into_iter().map(case).collect::<Result<Vec<_>>>()?.concat())
 }
 
-fn rows(place: &Place, scope: Scope) -> Results {
+fn rows(device: &Device, scope: Scope) -> Results {
     for_each(scope.widths(), |cols| {
-        let (x, keys) = (random(place, 3, [5, cols])?, token_keys(5));
+        let (x, keys) = (random(device, 3, [5, cols])?, token_keys(5));
         let dropped = rowwise::drop_out(&x, Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 }))?;
-        let mut results = both_ways(place, [5, cols], |tape, x| select_rows(tape, &x, &[4, 0, 4, 2]))?;
+        let mut results = both_ways(device, [5, cols], |tape, x| select_rows(tape, &x, &[4, 0, 4, 2]))?;
         results.extend([
             rowwise::add_values(&x, &dropped)?.to_vec()?,
             scale_rows(&x, &noise(4, [1, 5]))?.to_vec()?,
@@ -172,33 +172,33 @@ fn rows(place: &Place, scope: Scope) -> Results {
     })
 }
 
-fn norms(place: &Place, scope: Scope) -> Results {
+fn norms(device: &Device, scope: Scope) -> Results {
     for_each(scope.widths().into_iter().flat_map(|cols| [(cols, false), (cols, true)]), |(cols, centred)| {
-        let (weight, bias) = (random_f32(place, 3, [1, cols])?, random_f32(place, 4, [1, cols])?);
+        let (weight, bias) = (random_f32(device, 3, [1, cols])?, random_f32(device, 4, [1, cols])?);
         let layer =
             Normalizer { norm: Norm { centred, epsilon: 1e-2 }, weight, bias: centred.then_some(bias) };
-        both_ways(place, [5, cols], |tape, x| normalize(tape, &x, &layer))
+        both_ways(device, [5, cols], |tape, x| normalize(tape, &x, &layer))
     })
 }
 
-fn rope(place: &Place, scope: Scope) -> Results {
+fn rope(device: &Device, scope: Scope) -> Results {
     let half = if let Scope::Quick { head_dim } = scope { head_dim / 2 } else { 32 };
     for_each(scope.pick(half, [1, 7, 8, 9, 100]), |half| {
         let rotation =
-            Rotation { cos: random_f32(place, 4, [5, half])?, sin: random_f32(place, 5, [5, half])? };
-        both_ways(place, [5, 6 * half], |tape, x| rotate(tape, x, &rotation))
+            RopeTables { cos: random_f32(device, 4, [5, half])?, sin: random_f32(device, 5, [5, half])? };
+        both_ways(device, [5, 6 * half], |tape, x| rotate(tape, x, &rotation))
     })
 }
 
-fn activations(place: &Place, scope: Scope) -> Results {
+fn activations(device: &Device, scope: Scope) -> Results {
     let kinds = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
     for_each(
         scope.widths().into_iter().flat_map(|cols| kinds.map(|kind| ([3, cols], kind))),
         |(shape, kind)| {
             // Wide enough to reach both flat ends.
-            let other = || Ok(Var::constant(Value::activations(place, &(on_host(3, shape)? * 8.0)?)?));
+            let other = || Ok(Var::constant(Value::activations(device, &(on_host(3, shape)? * 8.0)?)?));
             for_each(0..3, |trained| {
-                both_ways(place, shape, |tape, x| match trained {
+                both_ways(device, shape, |tape, x| match trained {
                     0 => activate(tape, kind, x, None),
                     1 => other().and_then(|up| activate(tape, kind, x, Some(up))),
                     _ => other().and_then(|gate| activate(tape, kind, gate, Some(x))),
@@ -220,42 +220,44 @@ fn quantized_shapes(scope: Scope) -> impl Iterator<Item = ([usize; 2], Format)> 
     shapes.into_iter().flat_map(|shape| QUANTIZED.map(|format| (shape, format)))
 }
 
-fn expansion(place: &Place, scope: Scope) -> Results {
-    // A place of its own, so that the CPU makes the codes.
-    let place = place.variant(place.form(Operation::Expand).clone(), place.dtype());
-    [Operation::Rows, Operation::Quantize].into_iter().for_each(|operation| place.distrust(operation));
+fn expansion(device: &Device, scope: Scope) -> Results {
+    // A device of its own, so that the CPU makes the codes.
+    let device = device.variant(device.backend_for(Operation::Expand).clone(), device.dtype());
+    [Operation::Rows, Operation::Quantize].into_iter().for_each(|operation| device.fall_back(operation));
     for_each(quantized_shapes(scope), |(shape, format)| {
         Ok(vec![
-            weight(&place, shape, format)?.rows(&(0..shape[0] as u32).rev().collect::<Vec<_>>())?.to_vec()?,
+            weight(&device, shape, format)?
+                .rows(&(0..shape[0] as u32).rev().collect::<Vec<_>>())?
+                .to_vec()?,
         ])
     })
 }
 
-fn quantization(place: &Place, scope: Scope) -> Results {
-    // Files have all three types, whatever the place's.
+fn quantization(device: &Device, scope: Scope) -> Results {
+    // Files have all three types, whatever the device's.
     for_each(scope.pick(DType::BF16, [DType::F16, DType::F32]), |stored| {
         for_each(quantized_shapes(scope), |(shape, format)| {
-            let weight = Weight::new(place, on_host(9, shape)?.to_dtype(stored)?, format)?;
+            let weight = Weight::new(device, on_host(9, shape)?.to_dtype(stored)?, format)?;
             Ok(vec![weight.expand()?.flatten_all()?.to_vec1()?])
         })
     })
 }
 
-fn products(place: &Place, scope: Scope) -> Results {
+fn products(device: &Device, scope: Scope) -> Results {
     let (tokens, keys) = (29, token_keys(29));
     let dropout = Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 });
     let more =
         [([37, 70], Format::Dense, None), ([37, 70], Format::Int8, dropout), ([37, 70], QUANTIZED[0], None)];
     for_each(scope.pick(([40, 72], QUANTIZED[0], dropout), more), |(shape, format, dropout)| {
-        let (weight, bias) = (weight(place, shape, format)?, random_f32(place, 6, [1, shape[0]])?);
+        let (weight, bias) = (weight(device, shape, format)?, random_f32(device, 6, [1, shape[0]])?);
         let lora = Lora {
-            a: parameter(place, 7, [8, shape[1]])?,
-            b: parameter(place, 8, [shape[0], 8])?,
+            a: parameter(device, 7, [8, shape[1]])?,
+            b: parameter(device, 8, [shape[0], 8])?,
             scale: 0.5,
             magnitude: None,
         };
         let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
-        let mut results = both_ways(place, [tokens, shape[1]], |tape, x| {
+        let mut results = both_ways(device, [tokens, shape[1]], |tape, x| {
             let [first] = project(tape, &x, [Projection { bias: None, ..layer }])?;
             project_onto(tape, &x, layer, &first)?.get()
         })?;
@@ -264,7 +266,7 @@ fn products(place: &Place, scope: Scope) -> Results {
     })
 }
 
-fn attention(place: &Place, scope: Scope) -> Results {
+fn attention(device: &Device, scope: Scope) -> Results {
     let (rows, edges) = (cuda::attention::MAX_ROWS, |tile: usize| [tile - 1, tile, tile + 1]);
     let all_edges = [&[1, 2 * rows + 18][..], &edges(QUERY_BLOCK), &edges(rows)].concat();
     let head_dim = if let Scope::Quick { head_dim } = scope { head_dim } else { 64 };
@@ -302,9 +304,9 @@ fn attention(place: &Place, scope: Scope) -> Results {
             );
             for_each(specs, |spec| {
                 let shapes = [heads, kv_heads, kv_heads].map(|count| [keys.len(), count * head_dim]);
-                let inputs = portable::try_map([0, 1, 2], |at| random(place, 10 + at as u64, shapes[at]))?;
+                let inputs = portable::try_map([0, 1, 2], |at| random(device, 10 + at as u64, shapes[at]))?;
                 let (out, gradients) =
-                    Tape::differentiate(inputs, random(place, 2, shapes[0])?, |tape, inputs| {
+                    Tape::differentiate(inputs, random(device, 2, shapes[0])?, |tape, inputs| {
                         attend(tape, spec, inputs)
                     })?;
                 gradients.iter().chain([&out]).map(Value::to_vec).collect()
@@ -313,7 +315,7 @@ fn attention(place: &Place, scope: Scope) -> Results {
     )
 }
 
-fn head(place: &Place, scope: Scope) -> Results {
+fn head(device: &Device, scope: Scope) -> Results {
     let part = VOCABULARY_PART;
     let more = [(part - 1, 1), (part, 7), (3 * part + 2, 20), (40, TOKEN_PART + 1), (9, GPU_TOKEN_PART + 1)];
     let shapes = scope.pick((part + 1, 13), more).into_iter();
@@ -321,24 +323,24 @@ fn head(place: &Place, scope: Scope) -> Results {
         let targets: Vec<u32> =
             (0..tokens).map(|token| (vocabulary - 1 - token * 997 % vocabulary) as u32).collect();
         let (hidden, head) =
-            (random(place, 1, [tokens, 24])?, weight(place, [vocabulary, 24], Format::Dense)?);
+            (random(device, 1, [tokens, 24])?, weight(device, [vocabulary, 24], Format::Dense)?);
         let found = target_log_probs(&hidden, (&head, cap), &targets, true)?;
         let alone = target_log_probs(&hidden, (&head, cap), &targets, false)?;
         [found.values, alone.values].iter().chain(&found.gradients).map(Value::to_vec).collect()
     })
 }
 
-fn optimizer(place: &Place, scope: Scope) -> Results {
+fn optimizer(device: &Device, scope: Scope) -> Results {
     let lens = [1, 300, MIN_8BIT_LEN + 257, cuda::adamw::STRETCH];
     for_each(scope.pick(true, [false]), |eight_bit| {
-        let parameters = portable::try_map(lens, |len| parameter(place, len as u64, [1, len]))?;
-        let mut adamw = AdamW::new(place, &parameters.each_ref(), eight_bit, None)?;
+        let parameters = portable::try_map(lens, |len| parameter(device, len as u64, [1, len]))?;
+        let mut adamw = AdamW::new(device, &parameters.each_ref(), eight_bit, None)?;
         let mut results = Vec::new();
         for seed in 0..3 {
             for Parameter { gradient, .. } in &parameters {
                 // Added, so that a gradient that the last update left behind would show.
                 gradient
-                    .assign(&(gradient.tensor() + random_f32(place, seed, gradient.shape())?.tensor())?)?;
+                    .assign(&(gradient.tensor() + random_f32(device, seed, gradient.shape())?.tensor())?)?;
             }
             results.push(vec![adamw.squared_gradient_norm()? as f32]);
             // Powers of two keep the moments exact on every device, so that all round them to the same codes.
@@ -354,8 +356,7 @@ fn optimizer(place: &Place, scope: Scope) -> Results {
         }
         for one in &parameters {
             let (value, operand) = (one.value.to_vec()?, one.operand().to_vec()?);
-            let rounded =
-                Tensor::new(&value[..], &Device::Cpu)?.to_dtype(place.dtype())?.to_dtype(DType::F32)?;
+            let rounded = Tensor::new(&value[..], &Cpu)?.to_dtype(device.dtype())?.to_dtype(DType::F32)?;
             results.extend([value, vec![if rounded.to_vec1::<f32>()? == operand { 1.0 } else { f32::NAN }]]);
         }
         Ok(results)

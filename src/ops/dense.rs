@@ -1,6 +1,6 @@
 //! A linear layer that is trained whole.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::product::{Left, accumulate, sum, sum_with_bias};
 use super::{Parameter, Tape, Value, Var};
@@ -24,8 +24,7 @@ pub fn dense<'a>(tape: &mut Tape<'a>, x: &Var, layer: &'a Dense) -> Result<Var> 
     let [slot] = tape.push([x], true, move |[dy]| {
         accumulate(&weight.gradient, Left::transposed(&dy).times(&input.value))?;
         if let Some(bias) = bias {
-            let ones =
-                Value::activations(dy.place(), &Tensor::ones((1, dy.shape()[0]), DType::F32, &Device::Cpu)?)?;
+            let ones = Value::activations(dy.device(), &Tensor::ones((1, dy.shape()[0]), DType::F32, &Cpu)?)?;
             accumulate(&bias.gradient, Left::new(&ones).times(&dy))?;
         }
         Ok([input.slot.map(|_| sum(None, &[Left::new(&dy).times(weight.operand())])).transpose()?])

@@ -37,7 +37,7 @@ impl Magnitude {
             Ok(part.widened()?.sqr()?.sum(1)?)
         };
         let parts = rows.chunks(MEASURED_ROWS).map(measure).collect::<Result<Vec<_>>>()?;
-        let squares = Value::adopt(weight.place(), Tensor::cat(&parts, 0)?.unsqueeze(0)?)?;
+        let squares = Value::adopt(weight.device(), Tensor::cat(&parts, 0)?.unsqueeze(0)?)?;
         Ok(self.frozen.get_or_init(|| squares))
     }
 
@@ -75,12 +75,12 @@ impl<'a> Rescaled<'a> {
     /// `reduced` is `dropped·Aᵀ`.
     pub fn new(weight: &Weight, lora: &'a Lora, [dropped, reduced]: [&Value; 2]) -> Result<Option<Self>> {
         let Some(magnitude) = &lora.magnitude else { return Ok(None) };
-        let (place, lengths) = (weight.place(), &magnitude.lengths);
+        let (device, lengths) = (weight.device(), &magnitude.lengths);
         let (dropped, reduced) = (Left::new(dropped), Left::new(reduced));
         let adapted = reduced.times_transposed(lora.b.operand()).scaled(lora.scale);
         let unscaled = sum(None, &[dropped.times_transposed(weight), adapted])?;
-        let norms = Value::adopt(place, magnitude.norms(lora, weight)?)?;
-        let gains = Value::adopt(place, (lengths.value.tensor() / norms.tensor())?)?;
+        let norms = Value::adopt(device, magnitude.norms(lora, weight)?)?;
+        let gains = Value::adopt(device, (lengths.value.tensor() / norms.tensor())?)?;
         Ok(Some(Self { lengths, norms, gains, unscaled }))
     }
 
@@ -95,7 +95,7 @@ impl<'a> Rescaled<'a> {
         for addend in [residual, layer.bias].into_iter().flatten() {
             total = total.broadcast_add(&addend.widened()?)?;
         }
-        let total = Value::rounded(self.unscaled.place(), &total)?;
+        let total = Value::rounded(self.unscaled.device(), &total)?;
         match withheld {
             Some(withheld) => sum(Some(&total), &[Left::new(withheld).times_transposed(layer.weight)]),
             None => Ok(total),

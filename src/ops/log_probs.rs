@@ -5,7 +5,7 @@ use candle_core::{D, DType, Tensor};
 use super::product::{Left, sum};
 use super::value::with_mats;
 use super::weight::RowRange;
-use super::{Form, Operation, Value, Weight, Work, scale_rows};
+use super::{Backend, Operation, Value, Weight, Work, scale_rows};
 use crate::backend::cuda::Gpu;
 use crate::error::{Error, Result};
 use peft_kernels::cpu::matmul::{self, IntegerRows, Right, Rows, Start, Term};
@@ -58,24 +58,24 @@ pub fn target_log_probs(
     targets: &[u32],
     with_gradients: bool,
 ) -> Result<LogProbs> {
-    let place = hidden.place();
-    place.expect_same("the head", head.place())?;
+    let device = hidden.device();
+    device.expect_same("the head", head.device())?;
     let products = 1 + usize::from(with_gradients);
-    let _timer = place.time(Work::Head, products * 2 * hidden.tensor().elem_count() * head.shape()[0]);
-    let (isa, integers) = match place.form(Operation::Head) {
-        Form::Portable => return reference(hidden, (head, cap), targets, with_gradients),
-        Form::Gpu(gpu) => return on_gpu(gpu, hidden, (head, cap), targets, with_gradients),
-        Form::Cpu { isa, integers } => (*isa, *integers),
+    let _timer = device.time(Work::Head, products * 2 * hidden.tensor().elem_count() * head.shape()[0]);
+    let (isa, integers) = match device.backend_for(Operation::Head) {
+        Backend::Portable => return reference(hidden, (head, cap), targets, with_gradients),
+        Backend::Gpu(gpu) => return on_gpu(gpu, hidden, (head, cap), targets, with_gradients),
+        Backend::Cpu { isa, integers } => (*isa, *integers),
     };
     let [tokens, channels] = hidden.shape();
-    let logits = Value::scratch(place, [tokens, VOCABULARY_PART])?;
-    let gradients = Value::scratch(place, [tokens, if with_gradients { channels } else { 0 }])?;
+    let logits = Value::scratch(device, [tokens, VOCABULARY_PART])?;
+    let gradients = Value::scratch(device, [tokens, if with_gradients { channels } else { 0 }])?;
     let locked = head.lock()?;
     let fused = Fused { isa, integers, head: &locked.matrix()?, cap, targets };
     let values = with_mats([hidden], |[hidden]| {
         logits.write(|logits| gradients.write(|gradients| fused.run(hidden, logits, gradients)))?
     })?;
-    let values = Value::from_vec(place, values, [tokens, 1])?;
+    let values = Value::from_vec(device, values, [tokens, 1])?;
     Ok(LogProbs { values, gradients: with_gradients.then_some(gradients) })
 }
 
@@ -86,12 +86,12 @@ fn on_gpu(
     targets: &[u32],
     with_gradients: bool,
 ) -> Result<LogProbs> {
-    let (place, tokens) = (hidden.place(), targets.len());
+    let (device, tokens) = (hidden.device(), targets.len());
     let part_shape = [tokens.min(GPU_TOKEN_PART), head.shape()[0]];
     let (head, targets) = (head.expanded()?, gpu.upload(targets)?);
-    let values = Value::scratch_as(place, [tokens, 1], DType::F32)?;
-    let logits = Value::scratch_as(place, part_shape, DType::F32)?;
-    let wanted = |shape| with_gradients.then(|| Value::scratch(place, shape)).transpose();
+    let values = Value::scratch_as(device, [tokens, 1], DType::F32)?;
+    let logits = Value::scratch_as(device, part_shape, DType::F32)?;
+    let wanted = |shape| with_gradients.then(|| Value::scratch(device, shape)).transpose();
     let (d_logits, gradients) = (wanted(part_shape)?, wanted(hidden.shape())?);
     // It lifts probabilities down to 1e-8 above f16's subnormals.
     let magnify = 4096.0;
@@ -101,7 +101,7 @@ fn on_gpu(
             (|all: &Tensor| all.narrow(0, first, count), |part: &Value| part.tensor().narrow(0, 0, count));
         let (logits, d_logits) = (top(&logits)?, d_logits.as_ref().map(top).transpose()?);
         gpu.multiply(&logits, false, [(&these(hidden.tensor())?, false), (head.tensor(), true)], 1.0)?;
-        let gradient = (d_logits.as_ref(), place.dtype());
+        let gradient = (d_logits.as_ref(), device.dtype());
         gpu.target_log_probs(&these(values.tensor())?, gradient, [&logits, &these(&targets)?], magnify, cap)?;
         if let (Some(d_logits), Some(gradients)) = (d_logits, &gradients) {
             let factors = [(&d_logits, false), (head.tensor(), false)];
@@ -184,6 +184,6 @@ fn reference(hidden: &Value, (head, cap): Head, targets: &[u32], with_gradients:
         }
     }
     let gradients =
-        with_gradients.then(|| Value::rounded(hidden.place(), &Tensor::cat(&gradients, 0)?)).transpose()?;
-    Ok(LogProbs { values: Value::adopt(hidden.place(), Tensor::cat(&values, 0)?)?, gradients })
+        with_gradients.then(|| Value::rounded(hidden.device(), &Tensor::cat(&gradients, 0)?)).transpose()?;
+    Ok(LogProbs { values: Value::adopt(hidden.device(), Tensor::cat(&values, 0)?)?, gradients })
 }

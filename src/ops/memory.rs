@@ -1,11 +1,11 @@
-//! A place's memory: its account, its limit and its reusable buffers.
+//! A device's memory: its account, its limit and its reusable buffers.
 
 use std::sync::{MutexGuard, PoisonError};
 
 use candle_core::{DType, Tensor};
 
 use super::host::Locked;
-use super::{Form, Place};
+use super::{Backend, Device};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -38,10 +38,10 @@ impl Memory {
     }
 
     /// Idle buffers make room, the longest idle first.
-    fn hold(&mut self, place: &str, bytes: usize) -> Result<()> {
+    fn hold(&mut self, device: &str, bytes: usize) -> Result<()> {
         while self.limit.is_some_and(|limit| self.held_bytes + bytes > limit) {
             if self.idle.is_empty() {
-                return Err(Error::out_of_memory(format!("{place} is out of memory")));
+                return Err(Error::out_of_memory(format!("{device} is out of memory")));
             }
             self.held_bytes -= bytes_of(&self.idle.remove(0).buffer);
         }
@@ -61,7 +61,7 @@ pub(super) fn bytes_of(tensor: &Tensor) -> usize {
     tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
-impl Place {
+impl Device {
     fn account(&self) -> MutexGuard<'_, Memory> {
         self.memory().lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -103,16 +103,16 @@ impl Place {
     /// Enters `bytes` in the account until the lease ends.
     pub fn charge(&self, bytes: usize) -> Result<Lease> {
         self.account().hold(self.name(), bytes)?;
-        Ok(Lease { place: self.clone(), held: Held::Bytes(bytes) })
+        Ok(Lease { device: self.clone(), held: Held::Bytes(bytes) })
     }
 
     /// For the CPU's kernels it starts on a cache line, or each of their vectors would lie across two.
     fn allocate(&self, len: usize, dtype: DType) -> Result<Tensor> {
         const LINE_BYTES: usize = 64;
-        if !matches!(self.fused_form(), Form::Cpu { .. }) || dtype != DType::F32 {
-            return Ok(Tensor::zeros(len, dtype, self.device())?);
+        if !matches!(self.backend(), Backend::Cpu { .. }) || dtype != DType::F32 {
+            return Ok(Tensor::zeros(len, dtype, self.candle())?);
         }
-        let padded = Tensor::zeros(len + LINE_BYTES / size_of::<f32>(), dtype, self.device())?;
+        let padded = Tensor::zeros(len + LINE_BYTES / size_of::<f32>(), dtype, self.candle())?;
         let skipped = Locked::new(&padded)?.slice::<f32>()?.as_ptr().align_offset(LINE_BYTES);
         Ok(padded.narrow(0, skipped, len)?)
     }
@@ -138,13 +138,13 @@ impl Place {
             }
         };
         memory.note_peaks();
-        Ok((buffer.clone(), Lease { place: self.clone(), held: Held::Buffer(buffer) }))
+        Ok((buffer.clone(), Lease { device: self.clone(), held: Held::Buffer(buffer) }))
     }
 }
 
-/// A claim on a place's memory, given back when dropped.
+/// A claim on a device's memory, given back when dropped.
 pub struct Lease {
-    pub(super) place: Place,
+    pub(super) device: Device,
     held: Held,
 }
 
@@ -155,7 +155,7 @@ enum Held {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut memory = self.place.account();
+        let mut memory = self.device.account();
         match &self.held {
             Held::Bytes(bytes) => memory.held_bytes -= bytes,
             Held::Buffer(buffer) => memory.idle.push(Idle { buffer: buffer.clone(), used_since_trim: true }),

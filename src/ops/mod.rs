@@ -1,4 +1,4 @@
-//! Each operation's forward and backward pass, on values that know their place.
+//! Each operation's forward and backward pass, on values that know their device.
 //!
 //! An operation has a portable form of plain candle operations, differentiated by candle itself, and
 //! fused forms with a backward pass written by hand. `check` holds the fused forms to the portable one.
@@ -8,12 +8,12 @@ mod arrange;
 mod attention;
 pub mod check;
 mod dense;
+mod device;
 mod dora;
 mod host;
 mod log_probs;
 mod memory;
 mod pages;
-mod place;
 mod portable;
 mod product;
 mod profile;
@@ -32,15 +32,17 @@ pub use adamw::AdamW;
 pub use arrange::{Squash, mask_rows, mean_rows, reshape, split_columns, squash};
 pub use attention::attend;
 pub use dense::{Dense, dense};
+pub use device::{Backend, Device, Operation};
 pub use dora::Magnitude;
 pub use log_probs::{head_bytes, logits, target_log_probs};
-pub use place::{Form, Operation, Place};
 pub use profile::{Profile, Spent, Work};
 pub use project::{Lora, Projection, project, project_onto};
 pub use ring::Ring;
-pub use rowwise::{Normalizer, Rotation, activate, add, dropout, normalize, rotate, scale_rows, select_rows};
+pub use rowwise::{
+    Normalizer, RopeTables, activate, add, dropout, normalize, rotate, scale_rows, select_rows,
+};
 pub use tables::{TrainedEmbedding, TrainedHead};
 pub use tape::{Deferred, Recording, Tape, Var};
-pub use transfer::Parcel;
+pub use transfer::Transfer;
 pub use value::{Parameter, Value};
 pub use weight::{Format, Packed, Weight};

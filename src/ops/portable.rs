@@ -1,6 +1,6 @@
 //! Runs portable forms, and differentiates them with candle's autograd.
 //!
-//! They compute in f32, and round their results to the place's storage type.
+//! They compute in f32, and round their results to the device's storage type.
 
 use candle_core::Tensor;
 
@@ -11,7 +11,7 @@ pub fn forward<const N: usize>(
     inputs: [&Value; N],
     form: impl FnOnce([&Tensor; N]) -> candle_core::Result<Tensor>,
 ) -> Result<Value> {
-    Value::rounded(inputs[0].place(), &form(try_map(inputs, Value::widened)?.each_ref())?)
+    Value::rounded(inputs[0].device(), &form(try_map(inputs, Value::widened)?.each_ref())?)
 }
 
 /// The gradients of `form`'s inputs, given that of its output.
@@ -24,7 +24,7 @@ pub fn backward<const N: usize>(
     let variables = variables.each_ref().map(candle_core::Var::as_tensor);
     let mut gradients = (form(variables)? * d_out.widened()?)?.sum_all()?.backward()?;
     try_map(variables, |variable| match gradients.remove(variable) {
-        Some(gradient) => Value::rounded(d_out.place(), &gradient),
+        Some(gradient) => Value::rounded(d_out.device(), &gradient),
         None => Err(Error::failure("a portable form dropped a gradient")),
     })
 }

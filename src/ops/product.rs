@@ -7,7 +7,7 @@ use candle_core::Tensor;
 use super::host::Locked;
 use super::profile::Timer;
 use super::weight::LockedWeight;
-use super::{Form, Operation, Place, Value, Weight, Work};
+use super::{Backend, Device, Operation, Value, Weight, Work};
 use crate::backend::cuda::Gpu;
 use crate::error::Result;
 use peft_kernels::cpu::matmul::{self, IntegerRows, Start};
@@ -60,10 +60,10 @@ impl<'a> From<&'a Weight> for Right<'a> {
 }
 
 impl Right<'_> {
-    fn place_and_shape(&self) -> (&Place, [usize; 2]) {
+    fn device_and_shape(&self) -> (&Device, [usize; 2]) {
         match self {
-            Self::Value(value) => (value.place(), value.shape()),
-            Self::Frozen(weight) => (weight.place(), weight.shape()),
+            Self::Value(value) => (value.device(), value.shape()),
+            Self::Frozen(weight) => (weight.device(), weight.shape()),
         }
     }
 }
@@ -83,7 +83,7 @@ impl Term<'_> {
 
     fn shape(&self) -> [usize; 2] {
         let rows = self.left.value.shape()[usize::from(self.left.transposed)];
-        [rows, self.right.place_and_shape().1[usize::from(!self.transposed)]]
+        [rows, self.right.device_and_shape().1[usize::from(!self.transposed)]]
     }
 
     fn portable(&self) -> Result<Tensor> {
@@ -104,19 +104,19 @@ pub fn sum(start: Option<&Value>, terms: &[Term]) -> Result<Value> {
 
 /// `bias` is one row of f32, which is added to every row.
 pub fn sum_with_bias(start: Option<&Value>, bias: Option<&Value>, terms: &[Term]) -> Result<Value> {
-    let place = terms[0].left.value.place();
-    check_places(place, [start, bias], terms)?;
-    let _timer = time(place, terms);
-    match place.form(Operation::Product) {
-        Form::Portable => Value::rounded(place, &portable_sum([start, bias], terms)?),
-        Form::Cpu { isa, integers } => {
-            let out = Value::scratch(place, terms[0].shape())?;
+    let device = terms[0].left.value.device();
+    check_devices(device, [start, bias], terms)?;
+    let _timer = time(device, terms);
+    match device.backend_for(Operation::Product) {
+        Backend::Portable => Value::rounded(device, &portable_sum([start, bias], terms)?),
+        Backend::Cpu { isa, integers } => {
+            let out = Value::scratch(device, terms[0].shape())?;
             let start = start.map(|start| Locked::new(start.tensor())).transpose()?;
             let start = start.as_ref().map_or(Ok(Start::Zero), |start| start.mat().map(Start::Copy))?;
             on_cpu(*isa, *integers, &out, (start, bias), terms).map(|()| out)
         }
-        Form::Gpu(gpu) => {
-            let (out, has_start) = (Value::scratch(place, terms[0].shape())?, start.or(bias).is_some());
+        Backend::Gpu(gpu) => {
+            let (out, has_start) = (Value::scratch(device, terms[0].shape())?, start.or(bias).is_some());
             if has_start {
                 gpu.add(out.tensor(), [start, None, bias].map(|addend| addend.map(Value::tensor)))?;
             }
@@ -127,25 +127,25 @@ pub fn sum_with_bias(start: Option<&Value>, bias: Option<&Value>, terms: &[Term]
 
 /// Adds `term` to `out`, which is f32, in place.
 pub fn accumulate(out: &Value, term: Term) -> Result<()> {
-    check_places(out.place(), [None; 2], &[term])?;
-    let _timer = time(out.place(), &[term]);
-    match out.place().form(Operation::Product) {
-        Form::Portable => out.assign(&portable_sum([Some(out), None], &[term])?),
-        Form::Cpu { isa, integers } => on_cpu(*isa, *integers, out, (Start::Kept, None), &[term]),
-        Form::Gpu(gpu) => on_gpu(gpu, out, true, &[term]),
+    check_devices(out.device(), [None; 2], &[term])?;
+    let _timer = time(out.device(), &[term]);
+    match out.device().backend_for(Operation::Product) {
+        Backend::Portable => out.assign(&portable_sum([Some(out), None], &[term])?),
+        Backend::Cpu { isa, integers } => on_cpu(*isa, *integers, out, (Start::Kept, None), &[term]),
+        Backend::Gpu(gpu) => on_gpu(gpu, out, true, &[term]),
     }
 }
 
-fn time<'p>(place: &'p Place, terms: &[Term]) -> Option<Timer<'p>> {
+fn time<'p>(device: &'p Device, terms: &[Term]) -> Option<Timer<'p>> {
     let has_frozen = terms.iter().any(|term| matches!(term.right, Right::Frozen(_)));
     let operations = |term: &Term| 2 * term.left.value.tensor().elem_count() * term.shape()[1];
-    place.time(if has_frozen { Work::Frozen } else { Work::Adapters }, terms.iter().map(operations).sum())
+    device.time(if has_frozen { Work::Frozen } else { Work::Adapters }, terms.iter().map(operations).sum())
 }
 
-fn check_places(place: &Place, addends: [Option<&Value>; 2], terms: &[Term]) -> Result<()> {
-    let factors = terms.iter().flat_map(|term| [term.left.value.place(), term.right.place_and_shape().0]);
-    let mut places = factors.chain(addends.into_iter().flatten().map(Value::place));
-    places.try_for_each(|other| place.expect_same("a product", other))
+fn check_devices(device: &Device, addends: [Option<&Value>; 2], terms: &[Term]) -> Result<()> {
+    let factors = terms.iter().flat_map(|term| [term.left.value.device(), term.right.device_and_shape().0]);
+    let mut devices = factors.chain(addends.into_iter().flatten().map(Value::device));
+    devices.try_for_each(|other| device.expect_same("a product", other))
 }
 
 fn portable_sum(addends: [Option<&Value>; 2], terms: &[Term]) -> Result<Tensor> {

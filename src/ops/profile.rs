@@ -1,9 +1,9 @@
-//! Where a place's time goes.
+//! Where a device's time goes.
 
 use std::sync::{MutexGuard, PoisonError};
 use std::time::Instant;
 
-use super::{Form, Place};
+use super::{Backend, Device};
 use peft_kernels::cpu::matmul;
 
 /// No work of one kind runs inside that of another, so their times add up.
@@ -45,9 +45,9 @@ impl Profile {
     }
 }
 
-/// Enters the time until it is dropped in a place's profile.
+/// Enters the time until it is dropped in a device's profile.
 pub(super) struct Timer<'a> {
-    place: &'a Place,
+    device: &'a Device,
     work: Work,
     operations: usize,
     began: Instant,
@@ -56,13 +56,13 @@ pub(super) struct Timer<'a> {
 impl Drop for Timer<'_> {
     fn drop(&mut self) {
         // A GPU has only queued the work. If it has failed, its next use says so.
-        self.place.device().synchronize().ok();
+        self.device.candle().synchronize().ok();
         let spent = Spent { seconds: self.began.elapsed().as_secs_f64(), operations: self.operations as f64 };
-        self.place.profile_in_use().iter_mut().for_each(|profile| profile.add(self.work, spent));
+        self.device.profile_in_use().iter_mut().for_each(|profile| profile.add(self.work, spent));
     }
 }
 
-impl Place {
+impl Device {
     fn profile_in_use(&self) -> MutexGuard<'_, Option<Profile>> {
         self.profile().lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -74,12 +74,12 @@ impl Place {
 
     pub(super) fn time(&self, work: Work, operations: usize) -> Option<Timer<'_>> {
         let is_on = self.profile_in_use().is_some();
-        is_on.then(|| Timer { place: self, work, operations, began: Instant::now() })
+        is_on.then(|| Timer { device: self, work, operations, began: Instant::now() })
     }
 
     /// The operations a second that a CPU's product kernel reaches on operands in the nearest cache.
     pub fn measure_peak(&self) -> Option<f64> {
-        let &Form::Cpu { isa, integers } = self.fused_form() else { return None };
+        let &Backend::Cpu { isa, integers } = self.backend() else { return None };
         Some(self.run(|| matmul::measure_peak(isa, integers)))
     }
 }

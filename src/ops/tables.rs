@@ -23,7 +23,7 @@ impl TrainedEmbedding<'_> {
     pub fn rows(self, tokens: &[u32], frozen: impl FnOnce() -> Result<Value>) -> Result<Value> {
         match self {
             Self::Whole(Dense { weight, .. }) => {
-                gather(weight.value.place(), weight.operand().tensor(), tokens)
+                gather(weight.value.device(), weight.operand().tensor(), tokens)
             }
             Self::Adapted(lora) => {
                 let reduced = columns_of_a(lora, tokens)?;
@@ -54,9 +54,9 @@ fn columns_of_a(lora: &Lora, tokens: &[u32]) -> Result<Value> {
 
 /// Adds each of `gradients`' lines along `axis` to the line of its token, in place and in order.
 fn scatter(table: &Parameter, axis: usize, tokens: &[u32], gradients: &Tensor) -> Result<()> {
-    let places =
+    let devices =
         Tensor::new(tokens, gradients.device())?.unsqueeze(1 - axis)?.broadcast_as(gradients.shape())?;
-    Ok(table.gradient.tensor().scatter_add_set(&places.contiguous()?, &gradients.contiguous()?, axis)?)
+    Ok(table.gradient.tensor().scatter_add_set(&devices.contiguous()?, &gradients.contiguous()?, axis)?)
 }
 
 #[derive(Clone, Copy)]
@@ -88,7 +88,7 @@ impl<'a> TrainedHead<'a> {
         in_parts(hidden, |first, x| {
             let targets = &targets[first..][..x.shape()[0]];
             let logits = Tape::run(x, |tape, x| self.apply(tape, &x, first))?;
-            Value::adopt(hidden.place(), chosen_log_probs(&logits.widened()?, targets, cap)?)
+            Value::adopt(hidden.device(), chosen_log_probs(&logits.widened()?, targets, cap)?)
         })
     }
 
@@ -103,7 +103,8 @@ impl<'a> TrainedHead<'a> {
     ) -> Result<Value> {
         in_parts(hidden, |first, x| {
             let these = first..first + x.shape()[0];
-            let factors = Value::from_vec(hidden.place(), factors[these.clone()].to_vec(), [these.len(), 1])?;
+            let factors =
+                Value::from_vec(hidden.device(), factors[these.clone()].to_vec(), [these.len(), 1])?;
             let (logits, recording) = Tape::record(x, true, |tape, x| self.apply(tape, &x, first))?;
             let form = |[logits]: [&Tensor; 1]| chosen_log_probs(logits, &targets[these], cap);
             let [d_logits] = portable::backward([&logits.get()?.value], &factors, form)?;
@@ -114,13 +115,13 @@ impl<'a> TrainedHead<'a> {
 
 /// Joins what `work` makes of each part of the tokens, which it gets with the number of its first.
 fn in_parts(hidden: &Value, work: impl Fn(usize, Value) -> Result<Value>) -> Result<Value> {
-    let (place, tokens): (_, Vec<u32>) = (hidden.place(), (0..hidden.shape()[0] as u32).collect());
-    let run = |rows: &[u32]| work(rows[0] as usize, gather(place, hidden.tensor(), rows)?);
+    let (device, tokens): (_, Vec<u32>) = (hidden.device(), (0..hidden.shape()[0] as u32).collect());
+    let run = |rows: &[u32]| work(rows[0] as usize, gather(device, hidden.tensor(), rows)?);
     let parts = tokens.chunks(TOKEN_PART).map(run).collect::<Result<Vec<_>>>()?;
     match &parts[..] {
         // candle would return a view of it, which may not outlive its buffer.
         [only] => Ok(only.clone()),
-        _ => Value::adopt(place, Tensor::cat(&parts.iter().map(Value::tensor).collect::<Vec<_>>(), 0)?),
+        _ => Value::adopt(device, Tensor::cat(&parts.iter().map(Value::tensor).collect::<Vec<_>>(), 0)?),
     }
 }
 

@@ -1,22 +1,22 @@
-//! The operations against their references, and the rules of places.
+//! The operations against their references, and the rules of devices.
 
 use candle_core::{DType, Tensor};
 
 use super::check::{self, Scope, both_ways, parameter, random, random_f32, token_keys, weight};
 use super::*;
 use crate::error::Result;
-use crate::testing::{Expected, assert_close, assert_near, places};
+use crate::testing::{Expected, assert_close, assert_near, devices};
 use peft_kernels::quant::dynamic::{SIGNED, UNSIGNED};
 use peft_kernels::quant::four_bit::{FP4, NF4};
 use peft_kernels::{Dropout, Norm};
 
-fn place(form: Form) -> Place {
-    Place::cpu(0, Some(2), form, DType::F32).unwrap()
+fn device(form: Backend) -> Device {
+    Device::cpu(0, Some(2), form, DType::F32).unwrap()
 }
 
-fn assert_all_pass(place: &Place, scope: Scope) {
-    for finding in check::run(place, scope) {
-        let label = format!("{}, {}: {}: {finding}", place.name(), place.kernels(), finding.operation);
+fn assert_all_pass(device: &Device, scope: Scope) {
+    for finding in check::run(device, scope) {
+        let label = format!("{}, {}: {}: {finding}", device.name(), device.kernels(), finding.operation);
         eprintln!("{label}");
         assert!(finding.passed, "{label}");
     }
@@ -24,31 +24,31 @@ fn assert_all_pass(place: &Place, scope: Scope) {
 
 #[test]
 fn every_fused_form_matches_the_portable_one_across_tile_edges() {
-    let fused = places().into_iter().filter(|place| !matches!(place.fused_form(), Form::Portable));
-    fused.for_each(|place| assert_all_pass(&place, Scope::Thorough));
+    let fused = devices().into_iter().filter(|device| !matches!(device.backend(), Backend::Portable));
+    fused.for_each(|device| assert_all_pass(&device, Scope::Thorough));
 }
 
 #[test]
 fn the_quick_check_passes() {
-    let on_cpus = places().into_iter().filter(|place| !place.is_gpu());
-    on_cpus.for_each(|place| assert_all_pass(&place, Scope::Quick { head_dim: 16 }));
+    let on_cpus = devices().into_iter().filter(|device| !device.is_gpu());
+    on_cpus.for_each(|device| assert_all_pass(&device, Scope::Quick { head_dim: 16 }));
 }
 
 /// `scripts/check-cuda` plants its bugs under this one.
 #[test]
 #[cfg(any(feature = "cuda", feature = "emulator"))]
 fn the_quick_check_passes_on_a_gpu() {
-    let place = places().into_iter().find(|place| place.is_gpu() && place.dtype() != DType::F32);
-    assert_all_pass(&place.expect("a GPU"), Scope::Quick { head_dim: 16 });
+    let device = devices().into_iter().find(|device| device.is_gpu() && device.dtype() != DType::F32);
+    assert_all_pass(&device.expect("a GPU"), Scope::Quick { head_dim: 16 });
 }
 
 #[test]
 fn a_failing_form_is_found_and_replaced_by_the_portable_one() {
     // The CPU's kernels cannot read bf16.
-    let place = Place::cpu(0, Some(1), Form::fused(true), DType::BF16).unwrap();
-    let findings = check::run(&place, Scope::Quick { head_dim: 16 });
+    let device = Device::cpu(0, Some(1), Backend::fused(true), DType::BF16).unwrap();
+    let findings = check::run(&device, Scope::Quick { head_dim: 16 });
     for finding in &findings {
-        assert_eq!(matches!(place.form(finding.operation), Form::Portable), !finding.passed);
+        assert_eq!(matches!(device.backend_for(finding.operation), Backend::Portable), !finding.passed);
     }
     assert!(
         findings.iter().any(|finding| finding.passed)
@@ -75,9 +75,9 @@ fn quantized_values_are_those_of_bitsandbytes() {
         ("fp4_double", four_bit(&FP4, true), 3e-7),
         ("int8", Format::Int8, 3e-7),
     ] {
-        for place in places().iter().filter(|place| place.dtype() == DType::F32) {
+        for device in devices().iter().filter(|device| device.dtype() == DType::F32) {
             let source = expected.tensor("input").to_dtype(DType::BF16).unwrap();
-            let weight = Weight::new(place, source, format).unwrap();
+            let weight = Weight::new(device, source, format).unwrap();
             let rows: Vec<u32> = (0..weight.shape()[0] as u32).collect();
             assert_near(&weight.rows(&rows).unwrap().to_vec().unwrap(), &expected.floats(name), tolerance);
         }
@@ -85,36 +85,36 @@ fn quantized_values_are_those_of_bitsandbytes() {
 }
 
 /// The layer as one candle expression, so that autograd checks the backward pass written by hand.
-fn projection_by_autograd(place: &Place, layer: Projection, tokens: usize) -> check::Results {
+fn projection_by_autograd(device: &Device, layer: Projection, tokens: usize) -> check::Results {
     let (lora, [outputs, inputs]) = (layer.lora.unwrap(), layer.weight.shape());
-    let (x, weight) = (random(place, 1, [tokens, inputs])?, layer.weight.expand()?);
+    let (x, weight) = (random(device, 1, [tokens, inputs])?, layer.weight.expand()?);
     let mask =
-        rowwise::drop_out(&Value::from_vec(place, vec![1.0; tokens * inputs], x.shape())?, layer.dropout)?;
+        rowwise::drop_out(&Value::from_vec(device, vec![1.0; tokens * inputs], x.shape())?, layer.dropout)?;
     let form = |[x, a, b]: [&Tensor; 3]| {
         let adapted = ((x * mask.tensor())?.matmul(&a.t()?)?.matmul(&b.t()?)? * f64::from(lora.scale))?;
         (x.matmul(&weight.t()?)? + adapted)?.broadcast_add(layer.bias.unwrap().tensor())
     };
     let inputs = [&x, &lora.a.value, &lora.b.value];
-    let gradients = portable::backward(inputs, &random(place, 2, [tokens, outputs])?, form)?;
+    let gradients = portable::backward(inputs, &random(device, 2, [tokens, outputs])?, form)?;
     [portable::forward(inputs, form)?].iter().chain(&gradients).map(Value::to_vec).collect()
 }
 
 #[test]
 fn a_projections_backward_pass_is_that_of_autograd() -> Result<()> {
-    let (place, tokens, shape, keys) = (&place(Form::Portable), 29, [37, 70], token_keys(29));
+    let (device, tokens, shape, keys) = (&device(Backend::Portable), 29, [37, 70], token_keys(29));
     for dropout in [None, Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 })] {
-        let (weight, bias) = (weight(place, shape, Format::Int8)?, random_f32(place, 6, [1, shape[0]])?);
+        let (weight, bias) = (weight(device, shape, Format::Int8)?, random_f32(device, 6, [1, shape[0]])?);
         let lora = Lora {
-            a: parameter(place, 7, [3, shape[1]])?,
-            b: parameter(place, 8, [shape[0], 3])?,
+            a: parameter(device, 7, [3, shape[1]])?,
+            b: parameter(device, 8, [shape[0], 3])?,
             scale: 0.5,
             magnitude: None,
         };
         let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
         let mut got =
-            both_ways(place, [tokens, shape[1]], |tape, x| project(tape, &x, [layer]).map(|[y]| y))?;
+            both_ways(device, [tokens, shape[1]], |tape, x| project(tape, &x, [layer]).map(|[y]| y))?;
         got.extend([lora.a.gradient.to_vec()?, lora.b.gradient.to_vec()?]);
-        let want = projection_by_autograd(place, layer, tokens)?;
+        let want = projection_by_autograd(device, layer, tokens)?;
         assert_eq!(got.len(), want.len());
         got.iter().zip(want).for_each(|(got, want)| assert_near(got, &want, 1e-5));
     }
@@ -123,8 +123,8 @@ fn a_projections_backward_pass_is_that_of_autograd() -> Result<()> {
 
 #[test]
 fn dropout_drops_its_share_and_differs_by_token_and_module() {
-    let (place, keys) = (place(Form::fused(true)), token_keys(200));
-    let ones = Value::from_vec(&place, vec![1.0; 200 * 200], [200, 200]).unwrap();
+    let (device, keys) = (device(Backend::fused(true)), token_keys(200));
+    let ones = Value::from_vec(&device, vec![1.0; 200 * 200], [200, 200]).unwrap();
     let mask = |module_key| {
         let dropout = Dropout { rate: 0.25, token_keys: &keys, module_key };
         rowwise::drop_out(&ones, Some(dropout)).unwrap().to_vec().unwrap()
@@ -143,9 +143,9 @@ fn dropout_drops_its_share_and_differs_by_token_and_module() {
 }
 
 #[test]
-fn mixing_places_is_an_error() {
+fn mixing_devices_is_an_error() {
     let [here, there] =
-        [0, 1].map(|index| Place::cpu(index, Some(1), Form::fused(true), DType::F32).unwrap());
+        [0, 1].map(|index| Device::cpu(index, Some(1), Backend::fused(true), DType::F32).unwrap());
     let (x, scale) = (random(&here, 1, [2, 4]).unwrap(), random(&there, 2, [1, 4]).unwrap());
     let norm = Normalizer { norm: Norm { centred: false, epsilon: 0.0 }, weight: scale, bias: None };
     let weight = weight(&there, [4, 4], Format::Dense).unwrap();
@@ -162,33 +162,34 @@ fn mixing_places_is_an_error() {
 
 #[test]
 fn buffers_are_reused_and_those_of_past_batches_freed() {
-    let place = place(Form::fused(true));
+    let device = device(Backend::fused(true));
     for rows in [100, 90, 1000, 100, 3000, 2000] {
         for _ in 0..3 {
-            Value::scratch(&place, [rows, 1]).unwrap();
+            Value::scratch(&device, [rows, 1]).unwrap();
         }
-        place.trim();
+        device.trim();
     }
-    assert_eq!(place.peak_bytes(), 3000 * size_of::<f32>());
+    assert_eq!(device.peak_bytes(), 3000 * size_of::<f32>());
 }
 
 #[test]
 fn doras_passes_with_dropout_are_those_of_pefts_formula_under_autograd() -> Result<()> {
-    let (place, tokens, [outputs, inputs], keys) = (&place(Form::fused(true)), 29, [37, 70], token_keys(29));
+    let (device, tokens, [outputs, inputs], keys) =
+        (&device(Backend::fused(true)), 29, [37, 70], token_keys(29));
     let dropout = Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 });
     let (weight, bias) =
-        (weight(place, [outputs, inputs], Format::Int8)?, random_f32(place, 6, [1, outputs])?);
-    let (a, b) = (parameter(place, 7, [3, inputs])?, parameter(place, 8, [outputs, 3])?);
-    let lengths = parameter(place, 9, [1, outputs])?;
+        (weight(device, [outputs, inputs], Format::Int8)?, random_f32(device, 6, [1, outputs])?);
+    let (a, b) = (parameter(device, 7, [3, inputs])?, parameter(device, 8, [outputs, 3])?);
+    let lengths = parameter(device, 9, [1, outputs])?;
     let (trained, d_lengths) = ([&a, &b, &lengths].map(|one| one.value.clone()), lengths.gradient.clone());
     let lora = Lora { a, b, scale: 0.5, magnitude: Some(Magnitude::new(lengths)) };
     let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
-    let mut got = both_ways(place, [tokens, inputs], |tape, x| project(tape, &x, [layer]).map(|[y]| y))?;
+    let mut got = both_ways(device, [tokens, inputs], |tape, x| project(tape, &x, [layer]).map(|[y]| y))?;
     got.extend([lora.a.gradient.to_vec()?, lora.b.gradient.to_vec()?, d_lengths.to_vec()?]);
 
-    let ones = Value::from_vec(place, vec![1.0; tokens * inputs], [tokens, inputs])?;
+    let ones = Value::from_vec(device, vec![1.0; tokens * inputs], [tokens, inputs])?;
     let (mask, frozen, x) =
-        (rowwise::drop_out(&ones, dropout)?, weight.expand()?, random(place, 1, [tokens, inputs])?);
+        (rowwise::drop_out(&ones, dropout)?, weight.expand()?, random(device, 1, [tokens, inputs])?);
     let form = |[x, a, b, lengths]: [&Tensor; 4]| {
         let (delta, dropped) = ((b.matmul(a)? * 0.5)?, (x * mask.tensor())?);
         let gains = (lengths / (&frozen + &delta)?.sqr()?.sum_keepdim(1)?.sqrt()?.t()?.detach())?;
@@ -197,7 +198,7 @@ fn doras_passes_with_dropout_are_those_of_pefts_formula_under_autograd() -> Resu
         x.matmul(&frozen.t()?)?.broadcast_add(bias.tensor())? + extra
     };
     let all = [&x, &trained[0], &trained[1], &trained[2]];
-    let gradients = portable::backward(all, &random(place, 2, [tokens, outputs])?, form)?;
+    let gradients = portable::backward(all, &random(device, 2, [tokens, outputs])?, form)?;
     assert_eq!(got.len(), 5);
     for (got, want) in got.iter().zip([portable::forward(all, form)?].iter().chain(&gradients)) {
         assert_near(got, &want.to_vec()?, 1e-5);

@@ -1,18 +1,18 @@
-//! A matrix together with the place that holds it.
+//! A matrix together with the device that holds it.
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::host::{self, Locked};
 use super::memory::{Lease, bytes_of};
-use super::{Form, Place};
+use super::{Backend, Device};
 use crate::error::Result;
 use peft_kernels::cpu::Mat;
 
 /// A contiguous matrix. Clones share their memory.
 ///
-/// Activations have their place's storage type. Parameters, norms' weights and angles are f32.
+/// Activations have their device's storage type. Parameters, norms' weights and angles are f32.
 #[derive(Clone)]
 pub struct Value {
     /// It may lie in a buffer that is reused once the lease ends, so no view of it may outlive this.
@@ -22,66 +22,66 @@ pub struct Value {
 
 impl Value {
     /// In f32.
-    pub fn from_vec(place: &Place, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
-        Self::from_host(place, &Tensor::from_vec(values, &shape, &Device::Cpu)?)
+    pub fn from_vec(device: &Device, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
+        Self::from_host(device, &Tensor::from_vec(values, &shape, &Cpu)?)
     }
 
     /// A CPU tensor as activations.
-    pub fn activations(place: &Place, tensor: &Tensor) -> Result<Self> {
-        Self::from_host(place, &tensor.to_dtype(place.dtype())?)
+    pub fn activations(device: &Device, tensor: &Tensor) -> Result<Self> {
+        Self::from_host(device, &tensor.to_dtype(device.dtype())?)
     }
 
-    fn from_host(place: &Place, tensor: &Tensor) -> Result<Self> {
-        let (Some(gpu), (rows, cols)) = (place.gpu(), tensor.dims2()?) else {
-            return Self::adopt(place, tensor.to_device(place.device())?);
+    fn from_host(device: &Device, tensor: &Tensor) -> Result<Self> {
+        let (Some(gpu), (rows, cols)) = (device.gpu(), tensor.dims2()?) else {
+            return Self::adopt(device, tensor.to_device(device.candle())?);
         };
-        let (value, locked) = (Self::exact(place, [rows, cols], tensor.dtype())?, Locked::new(tensor)?);
+        let (value, locked) = (Self::exact(device, [rows, cols], tensor.dtype())?, Locked::new(tensor)?);
         gpu.overwrite(&value.tensor, locked.bytes()?).map(|()| value)
     }
 
     /// In f32.
-    pub fn zeros(place: &Place, shape: [usize; 2]) -> Result<Self> {
-        Self::exact(place, shape, DType::F32)
+    pub fn zeros(device: &Device, shape: [usize; 2]) -> Result<Self> {
+        Self::exact(device, shape, DType::F32)
     }
 
     /// Zeros in memory of their own, which is freed with them.
-    fn exact(place: &Place, shape: [usize; 2], dtype: DType) -> Result<Self> {
-        let lease = Arc::new(place.charge(shape[0] * shape[1] * dtype.size_in_bytes())?);
-        Ok(Self { tensor: Tensor::zeros(&shape, dtype, place.device())?, lease })
+    fn exact(device: &Device, shape: [usize; 2], dtype: DType) -> Result<Self> {
+        let lease = Arc::new(device.charge(shape[0] * shape[1] * dtype.size_in_bytes())?);
+        Ok(Self { tensor: Tensor::zeros(&shape, dtype, device.candle())?, lease })
     }
 
     /// Takes over a newly computed tensor.
-    pub(super) fn adopt(place: &Place, tensor: Tensor) -> Result<Self> {
+    pub(super) fn adopt(device: &Device, tensor: Tensor) -> Result<Self> {
         tensor.dims2()?;
         let tensor = tensor.detach().contiguous()?;
-        Ok(Self { lease: Arc::new(place.charge(bytes_of(&tensor))?), tensor })
+        Ok(Self { lease: Arc::new(device.charge(bytes_of(&tensor))?), tensor })
     }
 
     /// A tensor whose memory is in the account already.
-    pub(super) fn borrowed(place: &Place, tensor: &Tensor) -> Result<Self> {
-        Ok(Self { tensor: tensor.clone(), lease: Arc::new(place.charge(0)?) })
+    pub(super) fn borrowed(device: &Device, tensor: &Tensor) -> Result<Self> {
+        Ok(Self { tensor: tensor.clone(), lease: Arc::new(device.charge(0)?) })
     }
 
     /// A newly computed tensor as activations.
-    pub(super) fn rounded(place: &Place, tensor: &Tensor) -> Result<Self> {
-        Self::adopt(place, tensor.to_dtype(place.dtype())?)
+    pub(super) fn rounded(device: &Device, tensor: &Tensor) -> Result<Self> {
+        Self::adopt(device, tensor.to_dtype(device.dtype())?)
     }
 
     /// Activations with any contents, for a kernel to fill.
-    pub(super) fn scratch(place: &Place, shape: [usize; 2]) -> Result<Self> {
-        Self::scratch_as(place, shape, place.dtype())
+    pub(super) fn scratch(device: &Device, shape: [usize; 2]) -> Result<Self> {
+        Self::scratch_as(device, shape, device.dtype())
     }
 
-    pub(super) fn scratch_as(place: &Place, shape: [usize; 2], dtype: DType) -> Result<Self> {
-        let (buffer, lease) = place.lend(shape[0] * shape[1], dtype)?;
+    pub(super) fn scratch_as(device: &Device, shape: [usize; 2], dtype: DType) -> Result<Self> {
+        let (buffer, lease) = device.lend(shape[0] * shape[1], dtype)?;
         Ok(Self {
             tensor: buffer.narrow(0, 0, shape[0] * shape[1])?.reshape(&shape)?,
             lease: Arc::new(lease),
         })
     }
 
-    pub fn place(&self) -> &Place {
-        &self.lease.place
+    pub fn device(&self) -> &Device {
+        &self.lease.device
     }
 
     pub fn shape(&self) -> [usize; 2] {
@@ -99,7 +99,7 @@ impl Value {
 
     /// On a GPU, this waits for all work that is queued.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        match self.place().gpu() {
+        match self.device().gpu() {
             Some(gpu) => gpu.download(&self.tensor),
             None => Ok(self.widened()?.flatten_all()?.to_vec1()?),
         }
@@ -111,16 +111,18 @@ impl Value {
 
     /// Its rows, followed by those of `more`.
     pub fn extended(&self, more: &Self) -> Result<Self> {
-        let place = shared_place("extend", [self, more])?;
-        Self::adopt(place, Tensor::cat(&[&self.tensor, &more.tensor], 0)?)
+        let device = shared_device("extend", [self, more])?;
+        Self::adopt(device, Tensor::cat(&[&self.tensor, &more.tensor], 0)?)
     }
 
     /// Of a value in f32.
     pub fn overwrite(&self, values: &[f32]) -> Result<()> {
-        match self.place().fused_form() {
-            Form::Portable => self.assign(&Tensor::from_slice(values, &self.shape(), self.tensor.device())?),
-            Form::Cpu { .. } => self.write(|own| own.copy_from_slice(values)),
-            Form::Gpu(gpu) => gpu.overwrite(&self.tensor, values),
+        match self.device().backend() {
+            Backend::Portable => {
+                self.assign(&Tensor::from_slice(values, &self.shape(), self.tensor.device())?)
+            }
+            Backend::Cpu { .. } => self.write(|own| own.copy_from_slice(values)),
+            Backend::Gpu(gpu) => gpu.overwrite(&self.tensor, values),
         }
     }
 
@@ -134,19 +136,22 @@ impl Value {
     }
 
     pub(super) fn clear(&self) -> Result<()> {
-        match self.place().fused_form() {
-            Form::Portable => self.assign(&self.tensor.zeros_like()?),
-            Form::Cpu { .. } => self.write(|values| values.fill(0.0)),
-            Form::Gpu(gpu) => gpu.clear(&self.tensor),
+        match self.device().backend() {
+            Backend::Portable => self.assign(&self.tensor.zeros_like()?),
+            Backend::Cpu { .. } => self.write(|values| values.fill(0.0)),
+            Backend::Gpu(gpu) => gpu.clear(&self.tensor),
         }
     }
 }
 
-/// The place of all of an operation's inputs, of which there is at least one.
-pub(super) fn shared_place<'a, const N: usize>(operation: &str, values: [&'a Value; N]) -> Result<&'a Place> {
-    let place = values[0].place();
-    values.iter().try_for_each(|value| place.expect_same(operation, value.place()))?;
-    Ok(place)
+/// The device of all of an operation's inputs, of which there is at least one.
+pub(super) fn shared_device<'a, const N: usize>(
+    operation: &str,
+    values: [&'a Value; N],
+) -> Result<&'a Device> {
+    let device = values[0].device();
+    values.iter().try_for_each(|value| device.expect_same(operation, value.device()))?;
+    Ok(device)
 }
 
 /// Gives a CPU kernel its inputs.
@@ -164,14 +169,14 @@ pub(super) fn compute<const N: usize>(
     inputs: [&Value; N],
     kernel: impl FnOnce(&mut [f32], [Mat; N]),
 ) -> Result<Value> {
-    let out = Value::scratch(inputs[0].place(), inputs[0].shape())?;
+    let out = Value::scratch(inputs[0].device(), inputs[0].shape())?;
     with_mats(inputs, |mats| out.write(|out| kernel(out, mats)))?;
     Ok(out)
 }
 
 /// Runs a CUDA kernel likewise.
 pub(super) fn launch(like: &Value, kernel: impl FnOnce(&Tensor) -> Result<()>) -> Result<Value> {
-    let out = Value::scratch(like.place(), like.shape())?;
+    let out = Value::scratch(like.device(), like.shape())?;
     kernel(&out.tensor).map(|()| out)
 }
 
@@ -179,17 +184,19 @@ pub(super) fn launch(like: &Value, kernel: impl FnOnce(&Tensor) -> Result<()>) -
 pub struct Parameter {
     pub value: Value,
     pub gradient: Value,
-    /// The value in the place's 16-bit storage type, if it has one. The optimizer keeps it up to date.
+    /// The value in the device's 16-bit storage type, if it has one. The optimizer keeps it up to date.
     pub(super) rounded: Option<Value>,
 }
 
 impl Parameter {
-    pub fn new(place: &Place, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
-        let tensor = Tensor::from_vec(values, &shape, &Device::Cpu)?;
+    pub fn new(device: &Device, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
+        let tensor = Tensor::from_vec(values, &shape, &Cpu)?;
         Ok(Self {
-            value: Value::from_host(place, &tensor)?,
-            gradient: Value::zeros(place, shape)?,
-            rounded: (place.dtype() != DType::F32).then(|| Value::activations(place, &tensor)).transpose()?,
+            value: Value::from_host(device, &tensor)?,
+            gradient: Value::zeros(device, shape)?,
+            rounded: (device.dtype() != DType::F32)
+                .then(|| Value::activations(device, &tensor))
+                .transpose()?,
         })
     }
 

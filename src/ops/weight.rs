@@ -1,13 +1,13 @@
-//! A frozen matrix [outputs, inputs] on a place, in the format that it was quantized to.
+//! A frozen matrix [outputs, inputs] on a device, in the format that it was quantized to.
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::host::Locked;
 use super::memory::{Lease, bytes_of};
 use super::rowwise::gather;
-use super::{Form, Operation, Place, Value};
+use super::{Backend, Device, Operation, Value};
 use crate::backend::cuda::{FourBit, Gpu};
 use crate::error::Result;
 use peft_kernels::cpu::matmul::Rows;
@@ -41,7 +41,7 @@ impl Format {
     }
 }
 
-/// A matrix in its format, before it is on a place.
+/// A matrix in its format, before it is on a device.
 pub struct Packed {
     pub shape: [usize; 2],
     pub format: Format,
@@ -53,7 +53,7 @@ pub struct Packed {
 impl Packed {
     /// In f32, on the host.
     pub fn expand(self) -> Result<Tensor> {
-        Weight::from_packed(&Place::host()?, self)?.on_host()
+        Weight::from_packed(&Device::host()?, self)?.on_host()
     }
 }
 
@@ -71,7 +71,7 @@ pub struct Weight {
 
 fn flat<T: candle_core::WithDType>(values: Vec<T>) -> candle_core::Result<Tensor> {
     let len = values.len();
-    Tensor::from_vec(values, len, &Device::Cpu)
+    Tensor::from_vec(values, len, &Cpu)
 }
 
 /// The codes and the peaks.
@@ -98,13 +98,13 @@ fn quantize_on_gpu(gpu: &Gpu, source: &Tensor, levels: Option<&Levels>) -> Resul
 }
 
 impl Weight {
-    /// Quantizes a CPU tensor and moves it to `place`.
-    pub fn new(place: &Place, source: Tensor, format: Format) -> Result<Self> {
-        let (shape, on_gpu_as) = (source.dims2()?.into(), place.on_gpu_as());
-        let lease = place.charge(format.bytes(shape, source.dtype(), on_gpu_as))?;
-        let quantize = |levels| match place.form(Operation::Quantize) {
-            Form::Gpu(gpu) => {
-                place.charge(bytes_of(&source)).and_then(|_copy| quantize_on_gpu(gpu, &source, levels))
+    /// Quantizes a CPU tensor and moves it to `device`.
+    pub fn new(device: &Device, source: Tensor, format: Format) -> Result<Self> {
+        let (shape, on_gpu_as) = (source.dims2()?.into(), device.on_gpu_as());
+        let lease = device.charge(format.bytes(shape, source.dtype(), on_gpu_as))?;
+        let quantize = |levels| match device.backend_for(Operation::Quantize) {
+            Backend::Gpu(gpu) => {
+                device.charge(bytes_of(&source)).and_then(|_copy| quantize_on_gpu(gpu, &source, levels))
             }
             _ => quantize_on_cpu(&source, levels),
         };
@@ -127,47 +127,47 @@ impl Weight {
         Self::placed(Packed { shape, format, parts, nested_offset }, lease)
     }
 
-    /// Moves a matrix that is quantized already to `place`.
-    pub fn from_packed(place: &Place, packed: Packed) -> Result<Self> {
-        let lease = place.charge(packed.parts.iter().map(bytes_of).sum())?;
+    /// Moves a matrix that is quantized already to `device`.
+    pub fn from_packed(device: &Device, packed: Packed) -> Result<Self> {
+        let lease = device.charge(packed.parts.iter().map(bytes_of).sum())?;
         Self::placed(packed, lease)
     }
 
     fn placed(Packed { shape, format, parts, nested_offset }: Packed, lease: Lease) -> Result<Self> {
-        let tables = match (format, lease.place.gpu()) {
+        let tables = match (format, lease.device.gpu()) {
             (Format::FourBit { levels, .. }, Some(gpu)) => {
                 Some([gpu.upload(levels)?, gpu.upload(&dynamic::SIGNED.levels)?])
             }
             _ => None,
         };
         let parts =
-            parts.iter().map(|part| part.to_device(lease.place.device())).collect::<Result<_, _>>()?;
+            parts.iter().map(|part| part.to_device(lease.device.candle())).collect::<Result<_, _>>()?;
         Ok(Self { shape, format, parts, nested_offset, tables, lease })
     }
 
     /// All its values, in f32.
     pub fn on_host(&self) -> Result<Tensor> {
         let rows: Vec<u32> = (0..self.shape[0] as u32).collect();
-        Ok(Tensor::from_vec(self.rows(&rows)?.to_vec()?, &self.shape, &Device::Cpu)?)
+        Ok(Tensor::from_vec(self.rows(&rows)?.to_vec()?, &self.shape, &Cpu)?)
     }
 
     pub fn shape(&self) -> [usize; 2] {
         self.shape
     }
 
-    pub fn place(&self) -> &Place {
-        &self.lease.place
+    pub fn device(&self) -> &Device {
+        &self.lease.device
     }
 
     /// The rows numbered `rows`, as activations.
     pub fn rows(&self, rows: &[u32]) -> Result<Value> {
-        let &Form::Cpu { isa, .. } = self.place().form(Operation::Expand) else {
+        let &Backend::Cpu { isa, .. } = self.device().backend_for(Operation::Expand) else {
             if let Format::Dense = self.format {
-                return gather(self.place(), &self.parts[0], rows);
+                return gather(self.device(), &self.parts[0], rows);
             }
-            return gather(self.place(), self.expanded()?.tensor(), rows);
+            return gather(self.device(), self.expanded()?.tensor(), rows);
         };
-        let (locked, out) = (self.lock()?, Value::scratch(self.place(), [rows.len(), self.shape[1]])?);
+        let (locked, out) = (self.lock()?, Value::scratch(self.device(), [rows.len(), self.shape[1]])?);
         let matrix = locked.matrix()?;
         out.write(|out| {
             out.chunks_mut(self.shape[1])
@@ -177,15 +177,15 @@ impl Weight {
         Ok(out)
     }
 
-    /// The whole matrix as cuBLAS takes it. The buffer is one of the place's, and so is used again.
+    /// The whole matrix as cuBLAS takes it. The buffer is one of the device's, and so is used again.
     pub(super) fn expanded(&self) -> Result<Value> {
-        let (place, parts) = (self.place(), &self.parts);
-        let gpu = match (self.format, place.form(Operation::Expand)) {
-            (Format::Dense, _) => return Value::borrowed(place, &parts[0]),
-            (_, Form::Gpu(gpu)) => gpu,
-            _ => return Value::rounded(place, &self.expand()?),
+        let (device, parts) = (self.device(), &self.parts);
+        let gpu = match (self.format, device.backend_for(Operation::Expand)) {
+            (Format::Dense, _) => return Value::borrowed(device, &parts[0]),
+            (_, Backend::Gpu(gpu)) => gpu,
+            _ => return Value::rounded(device, &self.expand()?),
         };
-        let out = Value::scratch(place, self.shape)?;
+        let out = Value::scratch(device, self.shape)?;
         if let Some([levels, peak_levels]) = &self.tables {
             let (peaks, nested) =
                 parts.get(2).map_or((&parts[1], None), |peaks| (peaks, Some((&parts[1], peak_levels))));
@@ -199,7 +199,7 @@ impl Weight {
 
     /// The whole matrix in f32, by the portable form.
     pub fn expand(&self) -> Result<Tensor> {
-        let device = self.place().device();
+        let device = self.device().candle();
         // candle reads the index 255 of a u8 tensor as "no row".
         let look_up = |table: Tensor, codes: &Tensor| table.index_select(&codes.to_dtype(DType::U32)?, 0);
         let by_blocks = |values: Tensor, scales: &Tensor, block: usize, len: usize| {

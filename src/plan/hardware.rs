@@ -45,7 +45,7 @@ pub(super) fn here(job: &mut Job, outline: &Adapter) -> Result<(Vec<Candidate>, 
         }
         Err(error) if error.is_out_of_memory() => {
             let open =
-                |name| devices::open(&job.recipe, [name; 2], 1).map(|place| Candidate::of(name, &place));
+                |name| devices::open(&job.recipe, [name; 2], 1).map(|device| Candidate::of(name, &device));
             let all = devices::usable(&job.recipe).into_iter().map(open).collect::<Result<_>>()?;
             share_out(job, outline, all)
         }

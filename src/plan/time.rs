@@ -69,8 +69,8 @@ pub(super) fn of_run(job: &Job, outline: &Adapter, estimate: &Estimate, sample: 
         tracing::warn!("the time leaves out the visual backbone and the relative positions");
     }
     let (typical, how) = (mean(&sample.steps.concat()), (job.keep(), job.recipe.train.optim.is_8bit()));
-    let stages = estimate.loads.iter().zip(&job.placements[0].places).map(|(load, place)| {
-        Ok(Stage::new(job, outline, load, probe::measure(&job.base, outline, place, typical, how)?))
+    let stages = estimate.loads.iter().zip(&job.placements[0].devices).map(|(load, device)| {
+        Ok(Stage::new(job, outline, load, probe::measure(&job.base, outline, device, typical, how)?))
     });
     let stages = stages.collect::<Result<Vec<_>>>()?;
     let of_step = |batches: &Vec<Size>| {

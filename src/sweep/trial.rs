@@ -36,8 +36,9 @@ impl Trial {
         let in_trial = |error| in_trial(error, name);
         let (mut job, adapter) = Job::check_trial(variant.recipe, corpora).map_err(in_trial)?;
         let placements = job.place_at(site, &adapter).map_err(in_trial)?;
-        let places = placements.iter().flat_map(|placement| &placement.places);
-        let (devices, replicas) = (places.map(|place| place.name().to_owned()).collect(), placements.len());
+        let devices = placements.iter().flat_map(|placement| &placement.devices);
+        let (devices, replicas) =
+            (devices.map(|device| device.name().to_owned()).collect(), placements.len());
         job.settle_on(placements, replicas);
         Ok(Self {
             name: name.to_owned(),

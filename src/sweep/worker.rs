@@ -113,8 +113,8 @@ impl<'a> Worker<'a> {
         let pause_at = rung.map(|rung| self.sweep.halving.step_of(rung, trial.steps, warmup));
         job.begin_leg(&mut adapter, pause_at)?;
 
-        let places = job.placements.iter().flat_map(|placement| &placement.places);
-        let devices = places.map(|place| place.name()).collect::<Vec<_>>().join(", ");
+        let devices = job.placements.iter().flat_map(|placement| &placement.devices);
+        let devices = devices.map(|device| device.name()).collect::<Vec<_>>().join(", ");
         if self.base.is_none() {
             tracing::info!("loading {} on {devices}", trial.recipe.model.name_or_path);
             (self.models, self.base) = (job.load_models()?, Some(trial.base.as_str()));

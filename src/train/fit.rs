@@ -8,7 +8,7 @@ use crate::config::Bytes;
 use crate::data::{Example, Examples, Extra};
 use crate::error::{Error, Result};
 use crate::model::Keep;
-use crate::ops::Place;
+use crate::ops::Device;
 
 /// The first `len` tokens of each side of a row, with as many of them trained as can be.
 fn cut_to(row: &Example, len: usize) -> Example {
@@ -27,13 +27,13 @@ fn cut_to(row: &Example, len: usize) -> Example {
 }
 
 impl Trainer<'_> {
-    fn places(&self) -> &[Place] {
-        &self.replica.model.placement.places
+    fn devices(&self) -> &[Device] {
+        &self.replica.model.placement.devices
     }
 
     /// Runs the largest batches that the data can make, so that a lack of memory shows before step 1.
     pub(super) fn rehearse(&mut self) -> Result<()> {
-        if self.places().iter().all(|place| place.limit().is_none()) {
+        if self.devices().iter().all(|device| device.limit().is_none()) {
             return Ok(());
         }
         let (examples, settings) = (&self.replica.job.train.examples, &self.replica.job.recipe.train);
@@ -73,7 +73,7 @@ impl Trainer<'_> {
             let max_tokens = examples.token_count(largest).div_ceil(2);
             self.method.max_tokens = Some(max_tokens);
             format!("micro-batches are now split at {max_tokens} tokens")
-        } else if self.method.keep == Keep::Inputs && self.places().iter().any(Place::can_offload) {
+        } else if self.method.keep == Keep::Inputs && self.devices().iter().any(Device::can_offload) {
             self.method.keep = Keep::InputsOnHost;
             "checkpointed activations now wait in host memory".to_owned()
         } else if self.method.depth > 1 {
@@ -94,7 +94,7 @@ impl Trainer<'_> {
         self.replica.model.placement.settle();
         match self.try_out(&Examples::of(&[cut_to(row, len)])?, &[&[0]], Method { keep, ..self.method }) {
             Err(error) if error.is_out_of_memory() => Ok(None),
-            outcome => outcome.map(|()| Some(self.places().iter().map(Place::peak_bytes_in_use).collect())),
+            outcome => outcome.map(|()| Some(self.devices().iter().map(Device::peak_bytes_in_use).collect())),
         }
     }
 
@@ -113,7 +113,7 @@ impl Trainer<'_> {
                 None => too_long = middle,
             }
         }
-        let mut needs: Vec<usize> = self.places().iter().map(Place::peak_bytes_in_use).collect();
+        let mut needs: Vec<usize> = self.devices().iter().map(Device::peak_bytes_in_use).collect();
         let mut remedies = Vec::new();
         if let Some(bytes) = &fitting {
             let shorter = (fits_up_to / 2).max(2);
@@ -124,32 +124,35 @@ impl Trainer<'_> {
             needs = bytes.iter().zip(fewer).map(grown).collect();
             remedies.push(format!("`data.max_length = {fits_up_to}` fits"));
         }
-        let limits = self.places().iter().map(|place| (place, place.limit().unwrap_or(usize::MAX)));
+        let limits = self.devices().iter().map(|device| (device, device.limit().unwrap_or(usize::MAX)));
         let fullest = limits.zip(needs).max_by_key(|((_, limit), need)| *need as i128 - *limit as i128);
-        let ((place, limit), need) = fullest.ok_or_else(|| Error::failure("there is no device"))?;
+        let ((device, limit), need) = fullest.ok_or_else(|| Error::failure("there is no device"))?;
         if keep == Keep::Everything && self.measure(row, len, Keep::Inputs)?.is_some() {
             remedies.push("`train.gradient_checkpointing = true` fits".to_owned());
         }
-        remedies.extend(self.savings(place));
+        remedies.extend(self.savings(device));
         let missing = fitting
             .map_or(String::new(), |_| format!("about {} ", Bytes(need.saturating_sub(limit).max(1024))));
-        let (device, at) = (place.name(), &row.location);
+        let (device, at) = (device.name(), &row.location);
         let cause = format!(
             "{device} has {}, and the row at {at}, of {len} tokens, needs {missing}more",
             Bytes(limit)
         );
-        let by_map = (job.placements[0].places.len() > 1).then(|| format!("or move layers off {device}"));
+        let by_map = (job.placements[0].devices.len() > 1).then(|| format!("or move layers off {device}"));
         Ok(Error::out_of_memory(cause)
             .with_hint(remedies.into_iter().chain(by_map).collect::<Vec<_>>().join("; ")))
     }
 
-    /// The settings that would leave more room on `place`.
-    fn savings(&self, place: &Place) -> Vec<String> {
+    /// The settings that would leave more room on `device`.
+    fn savings(&self, device: &Device) -> Vec<String> {
         let (job, placement) = (self.replica.job, &self.replica.model.placement);
-        let weights = |quant| job.base.weight_bytes(placement.parts_on(place), quant, place.on_gpu_as());
+        let weights = |quant| job.base.weight_bytes(placement.parts_on(device), quant, device.on_gpu_as());
         let parameters = self.replica.adapter.parameters();
-        let trained: usize =
-            parameters.iter().filter(|(_, one)| one.value.place().is(place)).map(|(_, one)| one.len()).sum();
+        let trained: usize = parameters
+            .iter()
+            .filter(|(_, one)| one.value.device().is(device))
+            .map(|(_, one)| one.len())
+            .sum();
         let optim = job.recipe.train.optim;
         let savings = [
             (

@@ -52,7 +52,7 @@ use crate::config::{DeviceMap, Recipe, Replicas, Task};
 use crate::data::{Dataset, Loader, Tokenizer};
 use crate::error::Result;
 use crate::model::{Base, Keep, Placement, Seat, Workload, devices};
-use crate::ops::Place;
+use crate::ops::Device;
 
 /// What to do with a run that `output_dir` holds already.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -155,7 +155,7 @@ impl Job {
 
     /// The adapter to start from, which may need the base's weights.
     fn fill(&mut self, outline: Adapter) -> Result<Adapter> {
-        let (adapter, host) = (start::fill(outline, &self.recipe, &mut self.base)?, Place::host()?);
+        let (adapter, host) = (start::fill(outline, &self.recipe, &mut self.base)?, Device::host()?);
         let has_reference = self.recipe.train.task == Task::Dpo && !adapter.changes_nothing()?;
         self.reference = has_reference.then(|| adapter.placed(|_| &host)).transpose()?;
         self.start_fingerprint =
@@ -172,8 +172,8 @@ impl Job {
     /// Takes this process's `placements`. `replicas` counts those of all processes, and decides the steps.
     pub fn settle_on(&mut self, placements: Vec<Placement>, replicas: usize) {
         (self.placements, self.recipe.train.data_parallel) = (placements, Replicas(Some(replicas)));
-        let places: Vec<_> = self.placements.iter().flat_map(|one| &one.places).collect();
-        devices::warn_of_unused(&self.recipe, &places);
+        let devices: Vec<_> = self.placements.iter().flat_map(|one| &one.devices).collect();
+        devices::warn_of_unused(&self.recipe, &devices);
         let steps = self.schedule().steps;
         if self.recipe.train.warmup_steps.of(steps) > steps {
             let setting = self.recipe.place_of("train.warmup_steps");
@@ -209,7 +209,7 @@ impl Job {
                     .flatten()
                     .filter(|one| one.is_gpu())
                     .collect();
-                let fits_on_one = matches!((&first.places[..], &gpus[..]), ([only], [gpu, ..]) if only.name() == gpu.to_string());
+                let fits_on_one = matches!((&first.devices[..], &gpus[..]), ([only], [gpu, ..]) if only.name() == gpu.to_string());
                 let count = if fits_on_one { gpus.len() } else { 1 };
                 [Ok(first)].into_iter().chain((1..count).map(|index| local(index, count))).collect()
             }

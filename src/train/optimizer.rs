@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use crate::adapter::Adapter;
 use crate::config::{Recipe, Train};
 use crate::error::Result;
 use crate::files::tensors::{self, TensorFiles};
-use crate::ops::{AdamW, Parameter, Place};
+use crate::ops::{AdamW, Device, Parameter};
 use peft_kernels::AdamStep;
 
 type Named<'a> = Vec<(String, &'a Parameter)>;
@@ -47,10 +47,10 @@ impl<'a> Optimizer<'a> {
     pub fn new(recipe: &'a Recipe, adapter: &'a Adapter, folder: &Path) -> Result<Self> {
         let treat = |name: &str| Treatment::of(name, adapter, recipe.lora.loraplus_lr_ratio);
         let mut groups = Vec::new();
-        for (place, mut rest) in adapter.parameters_by_place() {
+        for (device, mut rest) in adapter.parameters_by_place() {
             while let Some(treatment) = rest.first().map(|(name, _)| treat(name)) {
                 groups.push((
-                    place,
+                    device,
                     rest.extract_if(.., |(name, _)| treat(name) == treatment).collect(),
                     treatment,
                 ));
@@ -59,11 +59,15 @@ impl<'a> Optimizer<'a> {
         Self::over(&recipe.train, groups, folder)
     }
 
-    fn over(settings: &'a Train, groups: Vec<(&Place, Named<'a>, Treatment)>, folder: &Path) -> Result<Self> {
-        let group = |(place, named, treatment): (&Place, Named<'a>, Treatment)| {
+    fn over(
+        settings: &'a Train,
+        groups: Vec<(&Device, Named<'a>, Treatment)>,
+        folder: &Path,
+    ) -> Result<Self> {
+        let group = |(device, named, treatment): (&Device, Named<'a>, Treatment)| {
             let parameters: Vec<_> = named.iter().map(|(_, parameter)| *parameter).collect();
             let paging = settings.optim.is_paged().then_some(folder);
-            match AdamW::new(place, &parameters, settings.optim.is_8bit() && !treatment.is_embedding, paging)
+            match AdamW::new(device, &parameters, settings.optim.is_8bit() && !treatment.is_embedding, paging)
             {
                 Err(error) if error.is_out_of_memory() => Err(error
                     .at("the optimizer's state")
@@ -138,7 +142,7 @@ impl<'a> Optimizer<'a> {
             .collect();
         tensors::write(path, DType::F32, &shapes, |index| {
             let (_, group, at) = entries[index];
-            Ok(Tensor::new(self.groups[group].1.state(at)?, &Device::Cpu)?)
+            Ok(Tensor::new(self.groups[group].1.state(at)?, &Cpu)?)
         })
     }
 
@@ -156,36 +160,36 @@ mod tests {
     use super::*;
     use crate::config::Optim;
     use crate::ops::Value;
-    use crate::testing::{Expected, assert_close, assert_near, places};
+    use crate::testing::{Expected, assert_close, assert_near, devices};
 
     #[test]
     fn every_step_follows_pytorch_and_bitsandbytes() {
-        places().iter().filter(|place| place.dtype() == DType::F32).for_each(follow_fixed_gradients);
+        devices().iter().filter(|device| device.dtype() == DType::F32).for_each(follow_fixed_gradients);
     }
 
-    fn follow_fixed_gradients(place: &Place) {
+    fn follow_fixed_gradients(device: &Device) {
         let (expected, folder) = (Expected::load("adamw"), tempfile::tempdir().unwrap());
         let len = expected.floats("start").len();
         let plain = Treatment { decays: true, pace: 1.0, is_embedding: false };
         let row = |name: &str, step: usize| {
             expected.floats(name).chunks(expected.tensor(name).dims()[1]).nth(step).unwrap().to_vec()
         };
-        let value = |values| Value::from_vec(place, values, [1, len]).unwrap();
+        let value = |values| Value::from_vec(device, values, [1, len]).unwrap();
         for optim in [Optim::AdamwTorch, Optim::PagedAdamw32bit, Optim::Adamw8bit, Optim::PagedAdamw8bit] {
             let settings = Train { optim, weight_decay: 0.1, max_grad_norm: 0.0, ..Train::default() };
             let (weights, state_file) = (value(expected.floats("start")), folder.path().join("state"));
             // A new optimizer at each step also carries the state through its file.
             for step in 0..6 {
-                let mut parameter = Parameter::new(place, vec![0.0; len], [1, len]).unwrap();
+                let mut parameter = Parameter::new(device, vec![0.0; len], [1, len]).unwrap();
                 (parameter.value, parameter.gradient) = (weights.clone(), value(row("grads", step)));
                 let mut optimizer = Optimizer::over(
                     &settings,
-                    vec![(place, vec![("p".into(), &parameter)], plain)],
+                    vec![(device, vec![("p".into(), &parameter)], plain)],
                     folder.path(),
                 )
                 .unwrap();
                 if step % 3 == 2 {
-                    assert_eq!(optimizer.page_out().unwrap(), optim.is_paged() && place.can_offload());
+                    assert_eq!(optimizer.page_out().unwrap(), optim.is_paged() && device.can_offload());
                 }
                 if step > 0 {
                     optimizer.load(&state_file).unwrap();

@@ -145,12 +145,14 @@ impl Replica<'_> {
     }
 
     fn summarize(&self, team: &dyn Team, progress: &Progress) -> Result<serde_json::Value> {
-        let places = &self.model.placement.places;
+        let devices = &self.model.placement.devices;
         let is_process = self.job.placements.len() == 1;
         let suffix =
             if is_process && !team.leads() { format!("@rank{}", team.rank()) } else { String::new() };
-        let by_device: Vec<_> =
-            places.iter().map(|place| (format!("{}{suffix}", place.name()), place.peak_bytes())).collect();
+        let by_device: Vec<_> = devices
+            .iter()
+            .map(|device| (format!("{}{suffix}", device.name()), device.peak_bytes()))
+            .collect();
         let peaks = team.gather(&(by_device, peak_memory_bytes(self.model, is_process || team.leads())))?;
         let Progress { step, tokens, tokens_by_rank, seconds, .. } = progress;
         let summary = json!({
@@ -174,10 +176,10 @@ pub fn peak_memory_bytes(model: &Model, with_process: bool) -> usize {
     let [on_cpus, on_gpus] = [false, true].map(|is_gpu| {
         model
             .placement
-            .places
+            .devices
             .iter()
-            .filter(|place| place.is_gpu() == is_gpu)
-            .map(|place| place.peak_bytes())
+            .filter(|device| device.is_gpu() == is_gpu)
+            .map(|device| device.peak_bytes())
             .sum::<usize>()
     });
     let resident = host::peak_resident_bytes().filter(|_| on_cpus > 0);

@@ -181,7 +181,7 @@ impl Trainer<'_> {
     }
 
     fn start(&mut self) -> Result<()> {
-        let has_f16 = self.replica.model.placement.places.iter().any(|place| place.dtype() == DType::F16);
+        let has_f16 = self.replica.model.placement.devices.iter().any(|device| device.dtype() == DType::F16);
         let (scales_loss, progress) = (self.team.gather(&has_f16)?.contains(&true), &mut self.progress);
         progress.loss_scale = scales_loss.then(|| progress.loss_scale.unwrap_or_default());
         if progress.tokens_by_rank.is_empty() {

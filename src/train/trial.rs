@@ -73,18 +73,18 @@ impl Job {
         let (mut recipe, replicas) = (self.recipe.clone(), self.recipe.train.data_parallel.0.unwrap_or(1));
         recipe.model.device_map = device.map_or(recipe.model.device_map, DeviceMap::One);
         let (count, cpu_sharers) = (seat.count * replicas, seat.cpu_sharers * replicas);
-        let place = |replica| {
+        let device = |replica| {
             let seat = Seat { index: seat.index * replicas + replica, count, cpu_sharers, ..seat };
             Placement::new(&recipe, &self.base, self.workload(adapter), seat)
         };
-        (0..replicas).map(place).collect()
+        (0..replicas).map(device).collect()
     }
 
     /// Placed jobs with the same identity can train on the same loaded models.
     pub fn base_identity(&self) -> String {
         let (Recipe { model, lora, train, .. }, shape) = (&self.recipe, &self.base.architecture);
         let held = |one: &Placement| {
-            one.places.iter().map(|place| json!([place.name(), one.describe(place)])).collect::<Vec<_>>()
+            one.devices.iter().map(|device| json!([device.name(), one.describe(device)])).collect::<Vec<_>>()
         };
         let layouts: Vec<_> = self.placements.iter().map(held).collect();
         // A start such as PiSSA's is taken out of the weights, and an earlier adapter may bring rows for tokens.

@@ -13,7 +13,7 @@ use candle_core::cuda::cudarc::driver::{
 use candle_core::{DType, Device, Storage, Tensor};
 
 use super::driver::{
-    Argument, Card, Communicator, Driver, Factor, Fence, Gemm, Geometry, Module, PinnedBytes,
+    Argument, Communicator, Driver, Factor, Fence, Gemm, Geometry, GpuInfo, Module, PinnedBytes,
 };
 use super::program::Program;
 use super::{nccl, nvrtc};
@@ -71,7 +71,7 @@ pub fn open(index: usize) -> Result<Box<dyn Driver>> {
     let ((major, minor), (free_bytes, total_bytes)) =
         (context.compute_capability().map_err(failed)?, context.mem_get_info().map_err(failed)?);
     let shared = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-    let card = Card {
+    let card = GpuInfo {
         name: context.name().map_err(failed)?,
         uuid: context.uuid().map_err(failed)?.bytes.map(|byte| format!("{byte:02x}")).concat(),
         capability: (major * 10 + minor) as u32,
@@ -83,7 +83,7 @@ pub fn open(index: usize) -> Result<Box<dyn Driver>> {
 }
 
 struct RealCard {
-    card: Card,
+    card: GpuInfo,
     device: Device,
     stream: Arc<CudaStream>,
     blas: Arc<CudaBlas>,
@@ -110,7 +110,7 @@ impl RealCard {
 }
 
 impl Driver for RealCard {
-    fn card(&self) -> &Card {
+    fn card(&self) -> &GpuInfo {
         &self.card
     }
 

@@ -7,7 +7,7 @@ use candle_core::{Device, Tensor};
 use crate::error::Result;
 
 #[derive(Debug, Clone, serde::Serialize)]
-pub struct Card {
+pub struct GpuInfo {
     pub name: String,
     /// The same in every process.
     pub uuid: String,
@@ -98,7 +98,7 @@ pub trait Communicator {
 
 /// All work goes into one queue, which candle's operations on `device` share, and runs in order.
 pub trait Driver: Send + Sync {
-    fn card(&self) -> &Card;
+    fn card(&self) -> &GpuInfo;
     fn device(&self) -> &Device;
     fn load(&self, program: &super::program::Program) -> Result<Box<dyn Module>>;
     fn address(&self, tensor: &Tensor) -> Result<u64>;

@@ -14,7 +14,7 @@ use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use libloading::Library;
 
 use super::driver::{
-    Argument, Card, Communicator, Driver, Factor, Fence, Gemm, Geometry, Module, PinnedBytes,
+    Argument, Communicator, Driver, Factor, Fence, Gemm, Geometry, GpuInfo, Module, PinnedBytes,
 };
 use super::program::Program;
 use crate::error::{Error, Result};
@@ -37,7 +37,7 @@ pub fn versions() -> Vec<(&'static str, String)> {
 pub fn open(index: usize) -> Result<Box<dyn Driver>> {
     let (capability, shared_kib) = CARDS[index];
     let (name, total_bytes, free_bytes) = ("an emulated GPU".to_owned(), MEMORY_BYTES, MEMORY_BYTES);
-    let card = Card {
+    let card = GpuInfo {
         name,
         uuid: index.to_string(),
         capability,
@@ -49,7 +49,7 @@ pub fn open(index: usize) -> Result<Box<dyn Driver>> {
 }
 
 struct Emulator {
-    card: Card,
+    card: GpuInfo,
     waits: Arc<AtomicUsize>,
 }
 
@@ -139,7 +139,7 @@ impl Emulator {
 }
 
 impl Driver for Emulator {
-    fn card(&self) -> &Card {
+    fn card(&self) -> &GpuInfo {
         &self.card
     }
 

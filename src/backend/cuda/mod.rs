@@ -36,7 +36,7 @@ use candle_core::{DType, Device, Tensor};
 #[cfg(feature = "cuda")]
 use self::card as backend;
 use self::driver::{Argument, Driver, Factor, Gemm, Geometry, Module};
-pub use self::driver::{Card, Communicator};
+pub use self::driver::{Communicator, GpuInfo};
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use self::emulator as backend;
 pub use self::pinned::Pinned;
@@ -89,7 +89,7 @@ impl Gpu {
         })
     }
 
-    pub fn card(&self) -> &Card {
+    pub fn card(&self) -> &GpuInfo {
         self.driver.card()
     }
 

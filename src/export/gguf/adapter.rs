@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use candle_core::{Device, Tensor};
+use candle_core::{Device::Cpu, Tensor};
 
 use super::container::{self, Entry, Metadata};
 use super::dialect::Dialect;
@@ -72,7 +72,7 @@ fn obstacle(bundle: &Bundle, adapter: &Adapter, modules: &[Module]) -> Option<St
 /// one alpha, so B takes up rsLoRA and the patterns. A `start` that came from the weights is taken out again.
 fn factors(lora: &Lora, start: Option<&Lora>, alpha: f32) -> Result<[Tensor; 2]> {
     let matrix = |side: &Parameter| -> Result<Tensor> {
-        Ok(Tensor::from_vec(side.value.to_vec()?, &side.value.shape(), &Device::Cpu)?)
+        Ok(Tensor::from_vec(side.value.to_vec()?, &side.value.shape(), &Cpu)?)
     };
     let (mut a, mut b) = (matrix(&lora.a)?, matrix(&lora.b)?);
     if let Some(start) = start {

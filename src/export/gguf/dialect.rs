@@ -1,6 +1,6 @@
 //! A model as one of llama.cpp's architectures: its settings, and what that architecture cannot express.
 
-use candle_core::{Device, Tensor};
+use candle_core::{Device::Cpu, Tensor};
 
 use super::container::Metadata;
 use crate::error::{Error, Result};
@@ -180,7 +180,7 @@ impl<'a> Dialect<'a> {
         };
         let table = |(name, is_long): &(&str, bool)| {
             let divisors = rope.divisors(self.model.head_dim, *is_long);
-            Ok((format!("{name}.weight"), Tensor::new(divisors, &Device::Cpu)?))
+            Ok((format!("{name}.weight"), Tensor::new(divisors, &Cpu)?))
         };
         tables.iter().map(table).collect()
     }

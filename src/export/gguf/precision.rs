@@ -1,7 +1,7 @@
 //! Which type each tensor is stored in, and its bytes in that type.
 
 use candle_core::quantized::{GgmlDType, QTensor};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 use rayon::prelude::*;
 
 use super::layout::{self, Slot};
@@ -95,7 +95,7 @@ pub(super) fn encode(
         let values: Vec<f32> = band.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
         check_range(name, &values, dtype)?;
         // A copy each, since candle's quantizer reads a tensor's whole storage.
-        let quantize = |piece: &[f32]| Ok(QTensor::quantize(&Tensor::new(piece, &Device::Cpu)?, dtype)?);
+        let quantize = |piece: &[f32]| Ok(QTensor::quantize(&Tensor::new(piece, &Cpu)?, dtype)?);
         let pieces = values.par_chunks(PIECE).map(quantize).collect::<Result<Vec<_>>>()?;
         pieces.iter().try_for_each(|piece| put(&piece.data()?))?;
     }

@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 
 use candle_core::quantized::ggml_file::qtensor_from_ggml;
 use candle_core::quantized::gguf_file::{Content, TensorInfo};
-use candle_core::{Device, Tensor};
+use candle_core::{Device::Cpu, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::dialect::Dialect;
@@ -71,8 +71,7 @@ impl Written {
         read.map_err(|cause| unreadable(&self.path, cause))?;
         hash.update(&bytes);
         let shape = [&[rows.len()], &slot.shape[1..]].concat();
-        let values =
-            qtensor_from_ggml(info.ggml_dtype, &bytes, shape, &Device::Cpu)?.dequantize(&Device::Cpu)?;
+        let values = qtensor_from_ggml(info.ggml_dtype, &bytes, shape, &Cpu)?.dequantize(&Cpu)?;
         Ok(values.to_dtype(slot.held_as(info.ggml_dtype))?)
     }
 }
@@ -85,7 +84,7 @@ impl Tensors for Written {
     fn read_hashed(&self, name: &str) -> Result<(Tensor, u64)> {
         let stored @ (slot, info) = self.find(name)?;
         let (rows, step) = (slot.shape[0], band_rows(slot.shape[1..].iter().product()));
-        let whole = Tensor::zeros(slot.shape.as_slice(), slot.held_as(info.ggml_dtype), &Device::Cpu)?;
+        let whole = Tensor::zeros(slot.shape.as_slice(), slot.held_as(info.ggml_dtype), &Cpu)?;
         let mut hash = Xxh3::new();
         for first in (0..rows).step_by(step) {
             whole.slice_set(&self.band(stored, first..rows.min(first + step), &mut hash)?, 0, first)?;
@@ -96,7 +95,7 @@ impl Tensors for Written {
     fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor> {
         let stored @ (slot, _) = self.find(name)?;
         if !slot.is_verbatim() || rows.is_empty() {
-            return Ok(self.read_hashed(name)?.0.index_select(&Tensor::new(rows, &Device::Cpu)?, 0)?);
+            return Ok(self.read_hashed(name)?.0.index_select(&Tensor::new(rows, &Cpu)?, 0)?);
         }
         let row = |row: &u32| self.band(stored, *row as usize..*row as usize + 1, &mut Xxh3::new());
         Ok(Tensor::cat(&rows.iter().map(row).collect::<Result<Vec<_>>>()?, 0)?)

@@ -2,7 +2,7 @@
 
 use candle_core::quantized::GgmlDType::{self, *};
 use candle_core::quantized::gguf_file::Content;
-use candle_core::{Device, Tensor};
+use candle_core::{Device::Cpu, Tensor};
 
 use super::container::{self, Entry, Metadata};
 use super::template::{Frame, Turn};
@@ -28,17 +28,16 @@ fn candle_reads_back_every_type() {
     let (folder, mut metadata) = (tempfile::tempdir().unwrap(), Metadata::default());
     metadata.set("texts", vec!["a", "é"]);
     let path = folder.path().join("a.gguf");
-    container::write(&path, &metadata, &types.map(entry), |_| Ok(Tensor::new(&values[..], &Device::Cpu)?))
-        .unwrap();
+    container::write(&path, &metadata, &types.map(entry), |_| Ok(Tensor::new(&values[..], &Cpu)?)).unwrap();
 
     let mut file = std::fs::File::open(path).unwrap();
     let content = Content::read(&mut file).unwrap();
     assert_eq!(content.metadata["texts"].to_vec().unwrap()[1].to_string().unwrap(), "é");
     let largest = values.iter().fold(0f32, |largest, value| largest.max(value.abs()));
     for (dtype, share) in types {
-        let stored = content.tensor(&mut file, &format!("{dtype:?}"), &Device::Cpu).unwrap();
+        let stored = content.tensor(&mut file, &format!("{dtype:?}"), &Cpu).unwrap();
         assert_eq!((stored.dtype(), stored.shape().dims()), (dtype, &shape[..]));
-        let got = stored.dequantize(&Device::Cpu).unwrap().flatten_all().unwrap().to_vec1().unwrap();
+        let got = stored.dequantize(&Cpu).unwrap().flatten_all().unwrap().to_vec1().unwrap();
         assert_close(&got, &values, share * largest);
     }
 }
@@ -48,7 +47,7 @@ fn a_value_that_does_not_fit_leaves_no_file() {
     let folder = tempfile::tempdir().unwrap();
     for (dtype, value) in [(F16, 7e4), (Q8_0, f32::INFINITY), (F32, f32::NAN)] {
         let entries = [Entry { name: "a".to_owned(), shape: vec![1, 32], dtype }];
-        let produce = |_| Ok(Tensor::new(&[value; 32], &Device::Cpu)?);
+        let produce = |_| Ok(Tensor::new(&[value; 32], &Cpu)?);
         let error = container::write(&folder.path().join("a.gguf"), &Metadata::default(), &entries, produce);
         assert!(error.is_err_and(|error| error.cause().contains("not finite")));
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);

@@ -1,6 +1,6 @@
 //! The frozen visual backbone, in plain candle operations on the host. It has no backward pass.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device::Cpu, Result, Tensor};
 
 use super::Reader;
 use super::picture::SIDE;
@@ -68,9 +68,9 @@ impl ResNet<Conv> {
 
     /// [1, 3, SIDE, SIDE] in BGR.
     fn normalized(&self, pixels: Vec<u8>) -> Result<Tensor> {
-        let rgb = Tensor::from_vec(pixels, (1, SIDE, SIDE, 3), &Device::Cpu)?.to_dtype(DType::F32)?;
-        let [mean, std] = [&self.pixel_mean, &self.pixel_std].map(|values| Tensor::new(values, &Device::Cpu));
-        let bgr = rgb.index_select(&Tensor::new(&[2u32, 1, 0], &Device::Cpu)?, 3)?;
+        let rgb = Tensor::from_vec(pixels, (1, SIDE, SIDE, 3), &Cpu)?.to_dtype(DType::F32)?;
+        let [mean, std] = [&self.pixel_mean, &self.pixel_std].map(|values| Tensor::new(values, &Cpu));
+        let bgr = rgb.index_select(&Tensor::new(&[2u32, 1, 0], &Cpu)?, 3)?;
         bgr.broadcast_sub(&mean?)?.broadcast_div(&std?)?.permute((0, 3, 1, 2))?.contiguous()
     }
 }

@@ -15,7 +15,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use candle_core::{D, DType, Device, Tensor};
+use candle_core::{D, DType, Device::Cpu, Tensor};
 
 use self::backbone::Conv;
 pub use self::pass::PagePass;
@@ -126,7 +126,7 @@ fn embed_boxes(tables: &[Tensor], boxes: &[[u16; 4]]) -> Result<Tensor> {
     };
     let parts = [0, 1, 0, 1, 2, 3].into_iter().enumerate().map(|(measure, table)| {
         let rows = boxes.iter().map(|edges| u32::from(measures(edges)[measure]));
-        tables[table].index_select(&Tensor::from_iter(rows, &Device::Cpu)?, 0)
+        tables[table].index_select(&Tensor::from_iter(rows, &Cpu)?, 0)
     });
     Ok(Tensor::cat(&parts.collect::<candle_core::Result<Vec<_>>>()?, 1)?)
 }

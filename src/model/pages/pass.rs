@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device::Cpu, Tensor};
 
 use super::{PageShape, Pages, embed_boxes};
 use crate::error::{Error, Result};
@@ -52,7 +52,7 @@ impl<'a> PagePass<'a> {
         let mut parts = Vec::new();
         for (segment, image) in input.segments.iter().zip(&input.images) {
             let words = segment.queries.len() - pages.shape.cells();
-            parts.push(Tensor::zeros((words, pages.shape.hidden), DType::F32, &Device::Cpu)?);
+            parts.push(Tensor::zeros((words, pages.shape.hidden), DType::F32, &Cpu)?);
             parts.push(pages.visual_tokens(image)?);
         }
         let bias = |Segment { keys, .. }: &Segment| {
@@ -77,7 +77,7 @@ impl<'a> PagePass<'a> {
     pub fn insert_visual_tokens(&self, tape: &mut Tape, words: &Var) -> Result<Var> {
         let mut is_word = vec![true; self.input.tokens.len()];
         self.cells().for_each(|cells| is_word[cells].fill(false));
-        let visual = Var::constant(Value::activations(words.value.place(), &self.visual)?);
+        let visual = Var::constant(Value::activations(words.value.device(), &self.visual)?);
         let words = ops::mask_rows(tape, words, &is_word)?;
         ops::add(tape, &words, &visual)
     }
@@ -89,7 +89,7 @@ impl<'a> PagePass<'a> {
         output: &Var,
         dropout: Option<Dropout<'t>>,
     ) -> Result<Var> {
-        let visual = Var::constant(Value::activations(output.value.place(), &self.visual)?);
+        let visual = Var::constant(Value::activations(output.value.device(), &self.visual)?);
         let initial = ops::dropout(tape, visual, dropout)?;
         let firsts =
             self.input.segments.iter().map(|segment| segment.queries.start..segment.queries.start + 1);

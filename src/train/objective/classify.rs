@@ -1,6 +1,6 @@
 //! Classification: cross-entropy, weighted by class as in PyTorch.
 
-use candle_core::{Device, Tensor};
+use candle_core::{Device::Cpu, Tensor};
 
 use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
 use crate::config::{ClassWeights, Recipe};
@@ -96,10 +96,10 @@ impl Objective for Classify {
                     .map(|(at, share)| (scale * weight * (share - f64::from(at == label))) as f32),
             );
         }
-        let gradient = Tensor::from_vec(gradient, &logits.shape(), &Device::Cpu)?;
+        let gradient = Tensor::from_vec(gradient, &logits.shape(), &Cpu)?;
         Ok((
             Box::new(|| Ok(Tally(sums))),
-            scales.map(|_| Value::activations(logits.place(), &gradient)).transpose()?,
+            scales.map(|_| Value::activations(logits.device(), &gradient)).transpose()?,
         ))
     }
 

@@ -3,7 +3,7 @@
 use super::Team;
 use crate::adapter::Adapter;
 use crate::error::Result;
-use crate::ops::{Parameter, Place, Ring};
+use crate::ops::{Device, Parameter, Ring};
 
 pub struct GradientSums<'a> {
     team: &'a dyn Team,
@@ -19,16 +19,16 @@ impl<'a> GradientSums<'a> {
             return Ok(sums);
         }
         let groups = adapter.parameters_by_place();
-        let outline = |(place, parameters): &(&Place, Vec<(String, &Parameter)>)| {
+        let outline = |(device, parameters): &(&Device, Vec<(String, &Parameter)>)| {
             let names: String = parameters.iter().map(|(name, _)| name.as_str()).collect();
             (
                 xxhash_rust::xxh3::xxh3_64(names.as_bytes()),
-                Ring::card_of(place).map_err(|error| error.cause().to_owned()),
+                Ring::card_of(device).map_err(|error| error.cause().to_owned()),
             )
         };
         let outlines = team.gather(&groups.iter().map(outline).collect::<Vec<_>>())?;
         let mut ringed = Vec::new();
-        for (index, (place, parameters)) in groups.into_iter().enumerate() {
+        for (index, (device, parameters)) in groups.into_iter().enumerate() {
             let cards = outlines.iter().map(|replica| match replica.get(index) {
                 Some((names, card)) if *names == outlines[team.rank()][index].0 => card.clone(),
                 _ => Err("the replicas have different maps".to_owned()),
@@ -39,16 +39,16 @@ impl<'a> GradientSums<'a> {
                 Err(cause) => Some(cause),
             };
             let Some(refusal) = refusal else {
-                let id = if team.leads() { Ring::new_id(place)? } else { Vec::new() };
-                let ring = Ring::join(place, &team.gather_bytes(&id)?[0], team.rank(), team.size())?;
+                let id = if team.leads() { Ring::new_id(device)? } else { Vec::new() };
+                let ring = Ring::join(device, &team.gather_bytes(&id)?[0], team.rank(), team.size())?;
                 ringed.extend(parameters.iter().map(|(name, _)| name.clone()));
                 sums.by_ring.push((ring, parameters.into_iter().map(|(_, parameter)| parameter).collect()));
                 continue;
             };
-            if place.is_gpu() && team.leads() {
+            if device.is_gpu() && team.leads() {
                 tracing::warn!(
                     "the gradients on {} are summed through host memory, which is slower: {refusal}",
-                    place.name()
+                    device.name()
                 );
             }
         }

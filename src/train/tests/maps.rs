@@ -125,10 +125,10 @@ fn replicas_give_the_results_of_their_total_batch_even_when_one_gets_no_row() {
 fn auto_takes_a_replica_on_each_gpu_or_else_one_over_all() {
     let names = |settings: &str| {
         with_replicas(recipe("llama", &["model.device_map=auto", settings]), |replicas| {
-            let places = replicas.iter().map(|replica| &replica.model.placement.places);
-            ops::Ring::check(&places.clone().flatten().cloned().collect::<Vec<_>>())?;
-            Ok(places
-                .map(|places| places.iter().map(ops::Place::name).collect::<Vec<_>>().join("+"))
+            let devices = replicas.iter().map(|replica| &replica.model.placement.devices);
+            ops::Ring::check(&devices.clone().flatten().cloned().collect::<Vec<_>>())?;
+            Ok(devices
+                .map(|devices| devices.iter().map(ops::Device::name).collect::<Vec<_>>().join("+"))
                 .collect::<Vec<_>>())
         })
     };
@@ -162,7 +162,7 @@ fn auto_balances_by_memory_and_uses_one_device_where_that_is_enough() {
         recipe.model.max_memory = limits.collect();
         let placement = Placement::new(&recipe, &base, work, Seat::ALONE)?;
         Result::<_>::Ok(
-            placement.places.iter().map(|place| placement.parts_on(place).count()).collect::<Vec<_>>(),
+            placement.devices.iter().map(|device| placement.parts_on(device).count()).collect::<Vec<_>>(),
         )
     };
     assert_eq!(shares(&[8, 8]).unwrap(), [35]);
@@ -177,7 +177,7 @@ fn auto_balances_by_memory_and_uses_one_device_where_that_is_enough() {
 fn the_estimate_of_memory_is_near_the_account() {
     for settings in ["", "train.gradient_checkpointing=false"] {
         with_replica(recipe("llama", &[settings]), |replica| {
-            let (job, place) = (replica.job, replica.model.placement.head());
+            let (job, device) = (replica.job, replica.model.placement.head());
             let mut row = job.train.examples.get(0);
             (row.tokens, row.labels) = (vec![5; 400], vec![5; 400]);
             let share = Share {
@@ -195,7 +195,7 @@ fn the_estimate_of_memory_is_near_the_account() {
             };
             assert_near(
                 &[job.base.footprint(&[0, 1, 2, 3, 4], None, work, 1).total() as f32],
-                &[place.peak_bytes_in_use() as f32],
+                &[device.peak_bytes_in_use() as f32],
                 0.15,
             );
         });

@@ -22,16 +22,16 @@ fn train(settings: &str, limit: Option<usize>, progress: Progress) -> Result<Tra
     let settings = ["train.max_steps=2 train.warmup_steps=0 train.save_strategy=no", settings];
     with_replicas(recipe("mistral", &settings), |replicas| {
         let (replica, table) = (&replicas[0], Table::new(1));
-        let (place, team, settings) =
-            (&replica.model.placement.places[0], &table.member(0), &replica.job.recipe.train);
-        limit.iter().for_each(|limit| place.limit_to(*limit));
+        let (device, team, settings) =
+            (&replica.model.placement.devices[0], &table.member(0), &replica.job.recipe.train);
+        limit.iter().for_each(|limit| device.limit_to(*limit));
         let optimizer = Optimizer::new(&replica.job.recipe, &replica.adapter, &settings.output_dir)?;
-        place.settle();
+        device.settle();
         let (sums, method) = (GradientSums::new(team, &replica.adapter)?, replica.method());
         let mut trainer = Trainer { replica, team, sums, optimizer, progress, method, listeners: Vec::new() };
         trainer.run(&AtomicBool::new(false), &std::time::Instant::now)?;
         let (progress, keep) = (trainer.progress, trainer.method.keep);
-        Ok(Trained { weights: weights(replica), progress, keep, peak_bytes: place.peak_bytes_in_use() })
+        Ok(Trained { weights: weights(replica), progress, keep, peak_bytes: device.peak_bytes_in_use() })
     })
 }
 
@@ -114,7 +114,7 @@ fn the_host_never_waits_for_the_card_until_it_reads_the_loss() {
         let share = Share { step: 1, examples, batches: &[&[0, 1], &[2]], scales: [0.1; 2] };
         let scores = replica.accumulate_gradients(&share, replica.method()).unwrap();
         optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();
-        let ops::Parcel::OnHost(witness, ..) = witness else { unreachable!() };
+        let ops::Transfer::OnHost(witness, ..) = witness else { unreachable!() };
         assert!(witness.is_busy());
         assert!(read_all(scores).unwrap().0[0] > 0.0 && !witness.is_busy());
     });

@@ -4,17 +4,17 @@ use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use candle_core::{DType, Device};
+use candle_core::{DType, Device::Cpu};
 
 use super::Profile;
 use super::memory::Memory;
-use crate::backend::cuda::{Card, Gpu};
+use crate::backend::cuda::{Gpu, GpuInfo};
 use crate::error::{Error, Result};
 use peft_kernels::cpu::Isa;
 
-/// Which form of the operations a place runs.
+/// Which form of the operations a device runs.
 #[derive(Clone)]
-pub enum Form {
+pub enum Backend {
     Portable,
     /// With `integers`, products with frozen weights are done in 16-bit integers.
     Cpu {
@@ -24,7 +24,7 @@ pub enum Form {
     Gpu(Arc<Gpu>),
 }
 
-impl Form {
+impl Backend {
     /// The fastest form of this processor, or with `exact` the fastest in f32.
     pub fn fused(exact: bool) -> Self {
         let isa = Isa::detect();
@@ -56,66 +56,66 @@ impl fmt::Display for Operation {
 }
 
 #[derive(Clone)]
-pub struct Place(Arc<Shared>);
+pub struct Device(Arc<Shared>);
 
 struct Shared {
     name: String,
     /// Whatever the form.
     card: Option<Arc<Gpu>>,
-    form: Form,
+    form: Backend,
     dtype: DType,
     /// A bit for each operation that runs in its portable form instead.
-    distrusted: AtomicU32,
+    fallbacks: AtomicU32,
     threads: Arc<rayon::ThreadPool>,
     memory: Mutex<Memory>,
     /// Only once it is asked for.
     profile: Mutex<Option<Profile>>,
 }
 
-impl Place {
+impl Device {
     /// With no number of `threads`, it takes `RAYON_NUM_THREADS`, else the process's CPU allowance.
     /// Only the portable form takes a `dtype` other than f32.
-    pub fn cpu(index: usize, threads: Option<usize>, form: Form, dtype: DType) -> Result<Self> {
+    pub fn cpu(index: usize, threads: Option<usize>, form: Backend, dtype: DType) -> Result<Self> {
         Ok(Self::new(format!("cpu:{index}"), None, form, dtype, start_threads(threads)?))
     }
 
     /// For values that are only read, written and copied.
     pub fn host() -> Result<Self> {
-        Self::cpu(0, Some(1), Form::fused(true), DType::F32)
+        Self::cpu(0, Some(1), Backend::fused(true), DType::F32)
     }
 
     pub fn cuda(index: usize, gpu: Gpu, fused: bool, dtype: DType) -> Result<Self> {
         let gpu = Arc::new(gpu);
-        let form = if fused { Form::Gpu(gpu.clone()) } else { Form::Portable };
+        let form = if fused { Backend::Gpu(gpu.clone()) } else { Backend::Portable };
         Ok(Self::new(format!("cuda:{index}"), Some(gpu), form, dtype, start_threads(None)?))
     }
 
     fn new(
         name: String,
         card: Option<Arc<Gpu>>,
-        form: Form,
+        form: Backend,
         dtype: DType,
         threads: Arc<rayon::ThreadPool>,
     ) -> Self {
-        let (distrusted, memory, profile) = Default::default();
-        Self(Arc::new(Shared { name, card, form, dtype, distrusted, threads, memory, profile }))
+        let (fallbacks, memory, profile) = Default::default();
+        Self(Arc::new(Shared { name, card, form, dtype, fallbacks, threads, memory, profile }))
     }
 
     /// The same device in another form or type, with an account of its own.
-    pub fn variant(&self, form: Form, dtype: DType) -> Self {
+    pub fn variant(&self, form: Backend, dtype: DType) -> Self {
         Self::new(self.0.name.clone(), self.0.card.clone(), form, dtype, self.0.threads.clone())
     }
 
-    /// The CPU's portable forms, in this place's type: what its results are held to.
+    /// The CPU's portable forms, in this device's type: what its results are held to.
     pub fn reference(&self) -> Self {
-        Self::new("cpu:0".to_owned(), None, Form::Portable, self.dtype(), self.0.threads.clone())
+        Self::new("cpu:0".to_owned(), None, Backend::Portable, self.dtype(), self.0.threads.clone())
     }
 
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    pub fn card(&self) -> Option<&Card> {
+    pub fn card(&self) -> Option<&GpuInfo> {
         self.0.card.as_deref().map(Gpu::card)
     }
 
@@ -134,23 +134,23 @@ impl Place {
     }
 
     /// The form of the operations that are trusted.
-    pub fn fused_form(&self) -> &Form {
+    pub fn backend(&self) -> &Backend {
         &self.0.form
     }
 
-    pub fn form(&self, operation: Operation) -> &Form {
-        let is_trusted = self.0.distrusted.load(Ordering::Relaxed) & 1 << operation as u32 == 0;
-        if is_trusted { &self.0.form } else { &Form::Portable }
+    pub fn backend_for(&self, operation: Operation) -> &Backend {
+        let is_trusted = self.0.fallbacks.load(Ordering::Relaxed) & 1 << operation as u32 == 0;
+        if is_trusted { &self.0.form } else { &Backend::Portable }
     }
 
     /// From now on, `operation` runs in its portable form.
-    pub fn distrust(&self, operation: Operation) {
-        self.0.distrusted.fetch_or(1 << operation as u32, Ordering::Relaxed);
+    pub fn fall_back(&self, operation: Operation) {
+        self.0.fallbacks.fetch_or(1 << operation as u32, Ordering::Relaxed);
     }
 
     /// The card, where its kernels and its queue of copies are in use.
     pub(super) fn gpu(&self) -> Option<&Gpu> {
-        if let Form::Gpu(gpu) = &self.0.form { Some(gpu) } else { None }
+        if let Backend::Gpu(gpu) = &self.0.form { Some(gpu) } else { None }
     }
 
     /// Whether values can wait in host memory, to spare the device's.
@@ -158,8 +158,8 @@ impl Place {
         self.gpu().is_some()
     }
 
-    pub(super) fn device(&self) -> &Device {
-        self.0.card.as_ref().map_or(&Device::Cpu, |gpu| gpu.device())
+    pub(super) fn candle(&self) -> &candle_core::Device {
+        self.0.card.as_ref().map_or(&Cpu, |gpu| gpu.device())
     }
 
     pub(super) fn memory(&self) -> &Mutex<Memory> {
@@ -170,7 +170,7 @@ impl Place {
         &self.0.profile
     }
 
-    /// Runs `work` on this place's threads. Entering costs a wake-up, so enter once for many operations.
+    /// Runs `work` on this device's threads. Entering costs a wake-up, so enter once for many operations.
     pub fn run<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
         self.0.threads.install(work)
     }
@@ -179,7 +179,7 @@ impl Place {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Fails unless `other` is this place, as a GPU would.
+    /// Fails unless `other` is this device, as a GPU would.
     pub(super) fn expect_same(&self, operation: &str, other: &Self) -> Result<()> {
         if self.is(other) {
             return Ok(());
@@ -199,10 +199,10 @@ impl Place {
     pub fn kernels(&self) -> String {
         let dtype = self.dtype().as_str();
         match self.0.form {
-            Form::Portable => format!("portable forms in {dtype}"),
-            Form::Cpu { isa, integers: true } => format!("{} kernels in 16-bit integers", isa.name()),
-            Form::Cpu { isa, integers: false } => format!("{} kernels in f32", isa.name()),
-            Form::Gpu(_) => format!("CUDA kernels in {dtype}"),
+            Backend::Portable => format!("portable forms in {dtype}"),
+            Backend::Cpu { isa, integers: true } => format!("{} kernels in 16-bit integers", isa.name()),
+            Backend::Cpu { isa, integers: false } => format!("{} kernels in f32", isa.name()),
+            Backend::Gpu(_) => format!("CUDA kernels in {dtype}"),
         }
     }
 }
