@@ -159,14 +159,14 @@ impl Adapter {
     }
 
     /// A copy with each layer on the device of its module. New and loaded adapters are on the host.
-    pub fn placed<'p>(&self, place_of: impl Fn(&str) -> &'p Device) -> Result<Self> {
-        self.placed_under("", place_of)
+    pub fn placed<'p>(&self, device_of: impl Fn(&str) -> &'p Device) -> Result<Self> {
+        self.placed_under("", device_of)
     }
 
     /// Likewise, of the modules whose paths start with `prefix`.
-    pub fn placed_under<'p>(&self, prefix: &str, place_of: impl Fn(&str) -> &'p Device) -> Result<Self> {
+    pub fn placed_under<'p>(&self, prefix: &str, device_of: impl Fn(&str) -> &'p Device) -> Result<Self> {
         let copy = |path: &str, one: &Parameter| {
-            Parameter::new(place_of(path), one.value.to_vec()?, one.value.shape())
+            Parameter::new(device_of(path), one.value.to_vec()?, one.value.shape())
         };
         let layer = |(path, Lora { a, b, scale, magnitude }): (&String, &Lora)| {
             let magnitude =
@@ -250,7 +250,7 @@ impl Adapter {
     }
 
     /// In the order in which [`Self::parameters`] first has each device.
-    pub fn parameters_by_place(&self) -> Vec<(&Device, Vec<(String, &Parameter)>)> {
+    pub fn parameters_by_device(&self) -> Vec<(&Device, Vec<(String, &Parameter)>)> {
         let mut groups: Vec<(&Device, Vec<_>)> = Vec::new();
         for (name, parameter) in self.parameters() {
             let device = parameter.value.device();

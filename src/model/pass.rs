@@ -131,7 +131,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn place(&self, stage: usize) -> &Device {
+    fn device(&self, stage: usize) -> &Device {
         self.model.placement.stage(stage)
     }
 
@@ -139,13 +139,13 @@ impl<'a> Pass<'a> {
     fn carry(&self, x: Value, stage: usize, backward: bool, lane: &mut Lane) -> Result<Value> {
         let stage = stage.min(self.model.blocks.len() + 1);
         // It leaves before the turn ends, or it would queue behind the next micro-batch's work.
-        let parcel = x.depart(self.place(stage))?;
+        let transfer = x.depart(self.device(stage))?;
         lane.reach(stage, backward)?;
-        parcel.arrive(self.place(stage))
+        transfer.arrive(self.device(stage))
     }
 
     fn run(&self, stage: usize, x: Value) -> Result<Value> {
-        self.place(stage).run(|| Tape::run(x, |tape, x| self.stage(stage, tape, x)))
+        self.device(stage).run(|| Tape::run(x, |tape, x| self.stage(stage, tape, x)))
     }
 
     fn record(&self, stage: usize, x: Value, input_gradient: bool) -> Result<(Deferred<'_>, Recording<'_>)> {
@@ -188,9 +188,9 @@ impl<'a> Pass<'a> {
                 x = self.run(stage, x)?;
             } else {
                 let (output, recording) =
-                    self.place(stage).run(|| self.record(stage, x, embeds || stage > first))?;
+                    self.device(stage).run(|| self.record(stage, x, embeds || stage > first))?;
                 trace.saved.push(Saved::Recording(recording));
-                x = self.place(stage).run(|| output.get())?.value;
+                x = self.device(stage).run(|| output.get())?.value;
             }
             x = self.carry(x, stage + 1, false, lane)?;
         }
@@ -217,7 +217,7 @@ impl Trace<'_> {
         let Self { pass, first, saved } = self;
         let (mut gradient, table) = (Some(d_hidden), embedding::trained(pass));
         for (offset, saved) in saved.into_iter().enumerate().rev() {
-            let (stage, device) = (first + offset, pass.place(first + offset));
+            let (stage, device) = (first + offset, pass.device(first + offset));
             let d_output = gradient.ok_or_else(|| Error::failure("a block passed no gradient back"))?;
             let d_output = pass.carry(d_output, stage, true, lane)?;
             gradient = device.run(|| match saved {

@@ -72,7 +72,7 @@ impl std::fmt::Display for Finding {
     }
 }
 
-/// Checks each operation in turn. One that fails is fallbacks on `device`, and so in the later checks too.
+/// Checks each operation in turn. One that fails falls back on `device`, and so in the later checks too.
 pub fn run(device: &Device, scope: Scope) -> Vec<Finding> {
     let (trial, reference) = (device.variant(device.backend().clone(), device.dtype()), device.reference());
     let check = |(operation, case): Case| {

@@ -47,7 +47,7 @@ impl<'a> Optimizer<'a> {
     pub fn new(recipe: &'a Recipe, adapter: &'a Adapter, folder: &Path) -> Result<Self> {
         let treat = |name: &str| Treatment::of(name, adapter, recipe.lora.loraplus_lr_ratio);
         let mut groups = Vec::new();
-        for (device, mut rest) in adapter.parameters_by_place() {
+        for (device, mut rest) in adapter.parameters_by_device() {
             while let Some(treatment) = rest.first().map(|(name, _)| treat(name)) {
                 groups.push((
                     device,

@@ -18,7 +18,7 @@ impl<'a> GradientSums<'a> {
         if team.size() == 1 {
             return Ok(sums);
         }
-        let groups = adapter.parameters_by_place();
+        let groups = adapter.parameters_by_device();
         let outline = |(device, parameters): &(&Device, Vec<(String, &Parameter)>)| {
             let names: String = parameters.iter().map(|(name, _)| name.as_str()).collect();
             (
