@@ -10,7 +10,7 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
-from runs import measure
+from bench.runs import measure
 
 MOST_MEGABYTES, MOST_SLOWDOWN = 300, 1.25
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from runs import random_recipe, run, train
+from bench.runs import random_recipe, run, train
 
 
 def start(args: argparse.Namespace, work: Path) -> bool:

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from runs import measure
+from bench.runs import measure
 
 MOST_MEGABYTES = 1000
 WAYS = [

@@ -7,7 +7,7 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
-from runs import random_recipe, run, train
+from bench.runs import random_recipe, run, train
 
 MEMORY_ERROR, TIME_ERROR = 0.10, 0.25
 LENGTHS_AND_ROWS = [(128, 2), (1024, 1)]

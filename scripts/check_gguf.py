@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gguf_models import MIXED_TEXT, Json, write_model
-from gguf_programs import LlamaCpp, Ollama, llama_cpp, ollama
+from ci.gguf_models import MIXED_TEXT, Json, write_model
+from lib.gguf_programs import LlamaCpp, Ollama, llama_cpp, ollama
 
 DATA = Path(__file__).resolve().parent.parent / "data"
 ORDER = "Hello, three large mochas to go."

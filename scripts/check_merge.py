@@ -19,8 +19,7 @@ import torch
 import transformers as hf
 from peft import PeftModel
 
-import recipe
-import reference
+from lib import recipe, reference
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures"
 TEXT = "Can I get two large lattes to go? <tool>The quick brown fox</tool> jumps over 13 lazy dogs."

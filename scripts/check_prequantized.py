@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-import reference
+from lib import reference
 
 ROOT = Path(__file__).resolve().parent.parent
 # Only double quantization may differ: bitsandbytes' coder misses the nearest code once in a thousand.

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from toolbox import enter_environment
+from lib.toolbox import enter_environment
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 VIEWS = {"wide": (1280, "light"), "narrow": (390, "light"), "dark": (1280, "dark")}

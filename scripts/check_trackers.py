@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf_programs import Server, free_port, serving
-from toolbox import enter_environment
+from lib.gguf_programs import Server, free_port, serving
+from lib.toolbox import enter_environment
 
 PACKAGES = ["tensorboard==2.22.0", "mlflow==3.18.2", "wandb==0.32.0"]
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"

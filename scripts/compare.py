@@ -19,10 +19,10 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 
-import peer
-from recipe import Row, load, read_rows
+from bench import peer
+from lib.recipe import Row, load, read_rows
 
-PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
+PEER = [sys.executable, str(Path(__file__).parent / "bench/peer.py")]
 # A child inherits its parent's peak memory, so a small process starts the trainer and reads the peak.
 MEASURED = [
     sys.executable,

@@ -21,10 +21,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import gpu_bench
-import gpu_parity
-from gpu_rig import ROOT, Machine, Rig, require
-from recipe import Row
+from gpu import bench, parity
+from gpu.rig import ROOT, Machine, Rig, require
+from lib.recipe import Row
 
 
 @dataclass(frozen=True)
@@ -41,18 +40,18 @@ ROUNDS = [
     Round(
         170,
         {
-            "doctor": gpu_parity.doctor,
-            "parity": gpu_parity.parity,
-            "maps": gpu_parity.maps,
-            "repeats": gpu_parity.repeats,
-            "sanitizer": gpu_parity.sanitizer,
-            "weights": gpu_bench.weights,
+            "doctor": parity.doctor,
+            "parity": parity.parity,
+            "maps": parity.maps,
+            "repeats": parity.repeats,
+            "sanitizer": parity.sanitizer,
+            "weights": bench.weights,
         },
     ),
-    Round(80, {"tinyllama": partial(gpu_bench.benchmark, "tinyllama")}),
-    Round(130, {"llama-8b": partial(gpu_bench.benchmark, "llama-8b")}),
-    Round(50, {"short-step": gpu_bench.short_step}),
-    Round(110, {"limited": gpu_bench.limited}),
+    Round(80, {"tinyllama": partial(bench.benchmark, "tinyllama")}),
+    Round(130, {"llama-8b": partial(bench.benchmark, "llama-8b")}),
+    Round(50, {"short-step": bench.short_step}),
+    Round(110, {"limited": bench.limited}),
 ]
 STAGES = [name for one in ROUNDS for name in one.stages]
 # The larger model, its merged copy, and room to spare.

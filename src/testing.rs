@@ -14,7 +14,7 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
-/// Values that PyTorch computed; `scripts/make_fixtures.py` writes them.
+/// Values that PyTorch computed; `scripts/fixtures/make_fixtures.py` writes them.
 pub struct Expected(HashMap<String, Tensor>);
 
 impl Expected {

@@ -1,4 +1,4 @@
-//! Adapters as other trainers leave them; `scripts/make_foreign_fixtures.py` writes them, and PEFT's losses.
+//! Adapters as other trainers leave them; `scripts/fixtures/make_foreign_fixtures.py` writes them, and PEFT's losses.
 
 use serde_json::{Value, json};
 

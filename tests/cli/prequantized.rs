@@ -1,4 +1,4 @@
-//! Models that transformers saved quantized; `scripts/make_foreign_fixtures.py` writes them, and their losses.
+//! Models that transformers saved quantized; `scripts/fixtures/make_foreign_fixtures.py` writes them, and their losses.
 
 use serde_json::{Value, json};
 

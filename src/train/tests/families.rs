@@ -1,4 +1,4 @@
-//! Each family and task against transformers and TRL; `scripts/make_family_fixtures.py` writes what they give.
+//! Each family and task against transformers and TRL; `scripts/fixtures/make_family_fixtures.py` writes what they give.
 
 use super::maps::{STEPS, assert_same, outcome, random_map};
 use super::*;

@@ -50,7 +50,7 @@ fn on_gpu(index: usize) -> String {
     format!("model.device_map=cuda:{index}")
 }
 
-/// The run that `scripts/make_fixtures.py` makes with transformers. Settings are split at spaces.
+/// The run that `scripts/fixtures/make_fixtures.py` makes with transformers. Settings are split at spaces.
 fn recipe(family: &str, settings: &[&str]) -> Recipe {
     let mut layers = Layers::default();
     let paths = [

@@ -1,4 +1,4 @@
-//! Each variant of LoRA against PEFT; `scripts/make_variant_fixtures.py` writes what it gives.
+//! Each variant of LoRA against PEFT; `scripts/fixtures/make_variant_fixtures.py` writes what it gives.
 
 use std::path::Path;
 

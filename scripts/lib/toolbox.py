@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gguf_programs import TOOLS
+from lib.gguf_programs import TOOLS
 
 
 def enter_environment(name: str, packages: list[str]) -> Path:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gpu_rig import FIXTURES, CheckError, CommandError, Rig, Run, UnavailableError, require, within
+from gpu.rig import FIXTURES, CheckError, CommandError, Rig, Run, UnavailableError, require, within
 
 ADAPTER = "adapter_model.safetensors"
 # Relative, against the CPU in f32: the loss, the gradient norm, and the adapter's change in the L2 norm.

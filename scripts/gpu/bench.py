@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from gpu_rig import ROOT, SCRIPTS, CommandError, Rig, Run, UnavailableError, require, within
-from recipe import Row, load
+from gpu.rig import ROOT, SCRIPTS, CommandError, Rig, Run, UnavailableError, require, within
+from lib.recipe import Row, load
 
 GIB = 2**30
 # Aims for an H100, and not measurements.
@@ -99,7 +99,7 @@ def train_peer(rig: Rig, settings: list[str]) -> tuple[Run, Row]:
     def peer(packages: list[str], *words: object) -> str:
         path = [*(str(ROOT / "python" / name) for name in packages), os.environ.get("PYTHONPATH")]
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, path))}
-        return rig.call([sys.executable, "-B", SCRIPTS / "gpu_peer.py", *words], variables)
+        return rig.call([sys.executable, "-B", SCRIPTS / "gpu/peer.py", *words], variables)
 
     quant, errors = load(os.devnull, settings)["model"]["quant"], []
     for quantized, packages in PEERS:

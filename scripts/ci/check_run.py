@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-HELD_OUT = Path(__file__).parent.parent / "data" / "sample-eval.jsonl"
+HELD_OUT = Path(__file__).resolve().parents[2] / "data" / "sample-eval.jsonl"
 ASKED, NEEDED = 4, 3
 
 

@@ -6,6 +6,7 @@ tokenized and of one length, the learning rate constant, and `lora.init_from` se
 
 import argparse
 import json
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ import peft
 import torch
 import transformers as hf
 
-from recipe import Recipe, load, read_rows
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The imports below are from scripts/.
+
+from lib.recipe import Recipe, load, read_rows
 
 
 def adapted_model(recipe: Recipe, device: Any, dtype: Any) -> Any:

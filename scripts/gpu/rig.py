@@ -21,9 +21,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from recipe import Row, read_rows
+from lib.recipe import Row, read_rows
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS, FIXTURES = ROOT / "scripts", ROOT / "tests/fixtures"
 T = TypeVar("T")
 

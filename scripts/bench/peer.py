@@ -19,9 +19,11 @@ from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from trl.experimental.orpo import ORPOConfig
 
-import reference
-from recipe import Recipe, Row, load, read_rows
-from tokenized_orpo import TokenizedOrpo, as_orpo_row
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The imports below are from scripts/.
+
+from lib import reference
+from lib.recipe import Recipe, Row, load, read_rows
+from lib.tokenized_orpo import TokenizedOrpo, as_orpo_row
 
 ON_GPU = torch.cuda.is_available()
 TRAINERS: dict[str, tuple[Any, Any]] = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from trl.experimental.orpo import ORPOTrainer
 
-from recipe import Row
+from lib.recipe import Row
 
 
 def as_orpo_row(pair: Row) -> Row:

@@ -1,0 +1,1 @@
+"""Parts of the benchmarks, and the PyTorch trainer that they compare with."""

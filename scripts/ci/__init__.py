@@ -1,0 +1,1 @@
+"""Checks that `.ci/run` calls, and their parts."""
