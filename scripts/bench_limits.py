@@ -1,4 +1,4 @@
-"""`peft` on its own: its start, two threads, long rows, a large model, and the quality of `auto`."""
+"""`peft` alone: its startup time, two threads, long rows, a large model, and the quality of `auto`."""
 
 import argparse
 import json

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ci.gguf_models import MIXED_TEXT, Json, write_model
-from lib.gguf_programs import LlamaCpp, Ollama, llama_cpp, ollama
+from ci.gguf_programs import LlamaCpp, Ollama, llama_cpp, ollama
+from lib.toolbox import program
 
 DATA = Path(__file__).resolve().parent.parent / "data"
 ORDER = "Hello, three large mochas to go."
@@ -226,7 +227,13 @@ def main() -> None:
     parser.add_argument("--peft", type=Path, default=Path("target/release/peft"))
     parser.add_argument("--quick", action="store_true", help="only the tiny models, and only llama.cpp")
     parser.add_argument("--only", default="", help="only the cases whose names have this text")
+    parser.add_argument("--install", action="store_true", help="install the programs, and check nothing")
     args = parser.parse_args()
+    if args.install:
+        program("llama-server", "llama.cpp")
+        if not args.quick:
+            program("ollama", "ollama")
+        return
     cases = [case for case in TINY + ([] if args.quick else REAL) if args.only in case.name]
     if not cases:
         parser.error(f"no case has {args.only!r} in its name")

@@ -59,8 +59,8 @@ CASES = [
       for task in ("orpo", "dpo")),
     Case("llama", "rslora-patterns", {"lora.use_rslora": True} | PATTERNS),
     *(Case(family, "dora", {"lora.use_dora": True}) for family in ("llama", "gpt2")),
-    *(Case(family, start, {"lora.init_lora_weights": start})
-      for family in ("llama", "gpt2") for start in ("pissa", "loftq")),
+    *(Case(family, init, {"lora.init_lora_weights": init})
+      for family in ("llama", "gpt2") for init in ("pissa", "loftq")),
     *(Case(family, "tables", TABLES) for family in ("llama", "mistral", "gemma2")),
     *(Case(family, "saved", SAVED) for family in ("qwen3", "gemma3_text")),
     Case("llama", "added-saved", ADDED | SAVED, rows=322),
@@ -152,15 +152,17 @@ def check(peft: Path, name: str, run: Path, case: Case | None = None) -> bool:
     else:
         model = recipe.load(run / "recipe.toml", [])["model"]
     bases = {"original": "none"}
-    # PEFT has no way to quantize a base from which a start was taken out.
+    # PEFT has no way to quantize a base from which the initial adapter was subtracted.
     if model["quant"] != "none" and not (run / "adapter_start.json").exists():
         bases["dequantized"] = model["quant"]
     holds = True
     for base, quant in bases.items():
         with tempfile.TemporaryDirectory() as work:
             merged = Path(work) / "merged"
-            place = ["--set", f"model.name_or_path={case.model}"] if case else []
-            run_peft(peft, "merge", "--from", run, "--output", merged, "--dtype=f32", "--base", base, *place)
+            override = ["--set", f"model.name_or_path={case.model}"] if case else []
+            run_peft(
+                peft, "merge", "--from", run, "--output", merged, "--dtype=f32", "--base", base, *override
+            )
             error, effect, largest = compare(merged, run, model, quant, case.rows if case else 0)
         unit = 1.0 if case else largest
         # The bare base must fail this comparison, or passing it would prove nothing.

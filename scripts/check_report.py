@@ -14,9 +14,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lib.toolbox import enter_environment
+from lib.toolbox import enter_environment, install_environment
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
+PACKAGES = ["playwright==1.66.1"]
 VIEWS = {"wide": (1280, "light"), "narrow": (390, "light"), "dark": (1280, "dark")}
 MARKUP = '</pre><img src="absent.png"><script>console.error(1)</script>'
 RECIPE = f"""
@@ -92,9 +93,13 @@ def main() -> None:
     parser.add_argument("folders", nargs="*", type=Path, help="runs or sweeps that have a report.html")
     parser.add_argument("--peft", type=Path, default="target/release/peft", metavar="BINARY")
     parser.add_argument("--screenshots", type=Path, metavar="DIR")
+    parser.add_argument("--install", action="store_true", help="install Playwright, and check nothing")
     args = parser.parse_args()
+    if args.install:
+        install_environment("browser", PACKAGES)
+        return
     chromium = shutil.which("chromium") or sys.exit("chromium is not on PATH; Debian's package has that name")
-    enter_environment("browser", ["playwright==1.66.1"])
+    enter_environment("browser", PACKAGES)
     from playwright.sync_api import sync_playwright
 
     passed = True

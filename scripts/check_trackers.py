@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lib.gguf_programs import Server, free_port, serving
+from lib.servers import Server, free_port, serving
 from lib.toolbox import enter_environment
 
 PACKAGES = ["tensorboard==2.22.0", "mlflow==3.18.2", "wandb==0.32.0"]

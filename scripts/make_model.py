@@ -32,7 +32,7 @@ TINY = {"llama": DECODER | {"rope_parameters": LLAMA3_ROPE}, "mistral": DECODER 
 
 def tiny(family: str) -> Any:
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family, **TINY[family]))
-    for weight in model.parameters():  # Large enough that a wrong norm, bias or rotation shows in the loss.
+    for weight in model.parameters():  # Large enough that a wrong norm, bias or RoPE shows in the loss.
         weight.data += 0.08 * torch.randn_like(weight)
     return model
 

@@ -174,7 +174,7 @@ def rotary_shapes(config: Json) -> dict[str, list[int]]:
 
 
 def write_weights(folder: Path, config: Json, printable: list[bool]) -> None:
-    """Large enough that a wrong norm, bias or rotation changes the answer."""
+    """Large enough that a wrong norm, bias or RoPE changes the answer."""
     family, draw = config["model_type"], random.Random(0).random
     header: Json = {}
     data = array("f")

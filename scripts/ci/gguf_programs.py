@@ -1,80 +1,14 @@
 """llama.cpp and Ollama, each as a server of our own on a loopback port."""
 
-import json
 import os
-import shutil
-import socket
 import subprocess
-import sys
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "peft"
-START_SECONDS = 120
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def program(name: str, package: str) -> str:
-    """From PATH, or else conda-forge's CPU build, which is installed on first use."""
-    found = shutil.which(name) or shutil.which(name, path=TOOLS / package / "bin")
-    if found:
-        return found
-    if not shutil.which("micromamba"):
-        sys.exit(f"{name} is missing: put it on PATH, or install micromamba, which fetches it")
-    create = ["micromamba", "create", "-qy", "-p", str(TOOLS / package), "-c", "conda-forge"]
-    subprocess.run([*create, f"{package}=*=cpu*"], check=True)
-    return str(TOOLS / package / "bin" / name)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-class Server:
-    def __init__(self, port: int) -> None:
-        self.address = f"127.0.0.1:{port}"
-
-    def ask(self, path: str, **body: Any) -> Any:
-        data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(
-            f"http://{self.address}{path}", data, {"Content-Type": "application/json"}
-        )
-        try:
-            with DIRECT.open(request, timeout=600) as reply:
-                return json.load(reply)
-        except urllib.error.HTTPError as error:
-            raise OSError(f"{path}: {error.read().decode(errors='replace')}") from error
-
-
-@contextmanager
-def serving(command: list[str], server: Server, health: str, log: Path, **env: str) -> Iterator[None]:
-    with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | env)
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while True:
-            try:
-                server.ask(health)
-                break
-            except OSError:
-                if process.poll() is not None or time.monotonic() > deadline:
-                    tail = log.read_text(errors="replace")[-2000:]
-                    raise OSError(f"{command[0]} did not start:\n{tail}") from None
-                time.sleep(0.05)
-        yield
-    finally:
-        process.terminate()
-        try:
-            process.wait(10)
-        except subprocess.TimeoutExpired:
-            process.kill()
+from lib.servers import Server, free_port, serving
+from lib.toolbox import program
 
 
 class LlamaCpp(Server):
