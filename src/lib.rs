@@ -6,11 +6,14 @@ mod backend;
 mod cli;
 mod config;
 mod data;
+mod env;
 mod error;
 mod export;
 mod files;
 #[cfg(test)]
 mod fuzz;
+mod http;
+mod hub;
 mod model;
 mod ops;
 mod plan;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::start::{Shift, Shifts};
+use super::init::{InitDelta, InitDeltas};
 use super::{Adapter, BaseTensors, CONFIG_FILE, Kind, Module, Part, Settings, targets};
 use crate::error::{Error, Result};
 use crate::files::tensors::{self, TensorFiles, Tensors};
@@ -52,7 +52,7 @@ impl Part {
         }
     }
 
-    fn shape_with_start(self, mut shape: [usize; 2]) -> [usize; 2] {
+    fn shape_with_init(self, mut shape: [usize; 2]) -> [usize; 2] {
         self.rank_axis().into_iter().for_each(|axis| shape[axis] *= 2);
         shape
     }
@@ -61,7 +61,7 @@ impl Part {
 /// The trained half of a matrix that is stored with its start, or else the other.
 fn read_half(file: &TensorFiles, path: &str, part: Part, shape: [usize; 2], trained: bool) -> Result<Tensor> {
     let (name, axis) = (part.name(path), part.rank_axis().unwrap_or(0));
-    file.expect(&name, &part.shape_with_start(shape))?;
+    file.expect(&name, &part.shape_with_init(shape))?;
     let first = if trained { 0 } else { shape[axis] };
     Ok(file.read(&name)?.to_dtype(DType::F32)?.narrow(axis, first, shape[axis])?.contiguous()?)
 }
@@ -72,16 +72,14 @@ impl Adapter {
         let mut settings = Settings::read(folder)?;
         settings.targets = targets::without_absent(settings.targets, modules);
         settings.adapted(modules).map_err(|error| error.at(folder.join(CONFIG_FILE).display()))?;
-        let (path, has_start) = (weights_in(folder), settings.init.decomposes());
+        let (path, has_init) = (weights_in(folder), settings.init.decomposes());
         let file = open(folder)?;
         let mut adapter = Self::build(settings, modules, &|path, part, shape| match part.rank_axis() {
-            Some(_) if has_start => {
-                Ok(read_half(&file, path, part, shape, true)?.flatten_all()?.to_vec1()?)
-            }
+            Some(_) if has_init => Ok(read_half(&file, path, part, shape, true)?.flatten_all()?.to_vec1()?),
             _ => file.read_floats(&part.name(path), part.stored_shape(&shape)),
         })?;
-        if has_start {
-            adapter.starts = adapter.read_starts(&file)?;
+        if has_init {
+            adapter.init_deltas = adapter.read_init_deltas(&file)?;
         }
         let tables = modules.iter().filter(|module| !module.is_linear());
         let copies = tables.flat_map(|module| adapter.copy_names(module));
@@ -94,15 +92,15 @@ impl Adapter {
         Ok(adapter)
     }
 
-    fn read_starts(&self, file: &TensorFiles) -> Result<Shifts> {
+    fn read_init_deltas(&self, file: &TensorFiles) -> Result<InitDeltas> {
         let mut starts = BTreeMap::new();
         for (path, lora) in &self.layers {
             let [a, b] = Part::sides(self.embedding.as_ref() == Some(path));
             let a = read_half(file, path, a, lora.a.value.shape(), false)?;
             let b = read_half(file, path, b, lora.b.value.shape(), false)?.neg()?;
-            starts.insert(path.clone(), Shift { a, b, scale: lora.scale });
+            starts.insert(path.clone(), InitDelta { a, b, scale: lora.scale });
         }
-        Ok(Shifts::new(starts))
+        Ok(InitDeltas::new(starts))
     }
 
     /// The names under which PEFT may keep a copy of a frozen embedding or head.
@@ -160,13 +158,13 @@ impl Adapter {
 
     fn stored_shape(&self, part: Part, parameter: &Parameter) -> Vec<usize> {
         let shape = parameter.value.shape();
-        let shape = if self.settings.init.decomposes() { part.shape_with_start(shape) } else { shape };
+        let shape = if self.settings.init.decomposes() { part.shape_with_init(shape) } else { shape };
         part.stored_shape(&shape).to_vec()
     }
 
     fn stored(&self, (path, part, parameter): (&str, Part, &Parameter)) -> Result<Tensor> {
         let own = Tensor::from_vec(parameter.value.to_vec()?, &parameter.value.shape(), &Cpu)?;
-        Ok(match (part.rank_axis(), self.starts.of(path)) {
+        Ok(match (part.rank_axis(), self.init_deltas.of(path)) {
             (Some(0), Some(start)) => Tensor::cat(&[&own, &start.a], 0)?,
             (Some(_), Some(start)) => Tensor::cat(&[&own, &start.b.neg()?], 1)?.contiguous()?,
             _ => own,

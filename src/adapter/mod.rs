@@ -1,19 +1,19 @@
 //! LoRA weights, and the files in which PEFT keeps them.
 
 mod files;
-mod narrowing;
+mod filters;
+mod init;
 mod settings;
 mod spectrum;
-mod start;
 mod svd;
 mod targets;
 
 use std::collections::BTreeMap;
 
 pub use self::files::WEIGHTS_FILE;
-pub use self::settings::{CONFIG_FILE, START_FILE, Settings};
+pub use self::init::{InitDeltas, as_quantized};
+pub use self::settings::{CONFIG_FILE, INIT_FILE, Settings};
 pub use self::spectrum::{Spectrum, spectra};
-pub use self::start::{Shifts, as_quantized};
 use crate::error::{Error, Result};
 use crate::ops::{Dense, Device, Lora, Magnitude, Parameter};
 
@@ -67,7 +67,7 @@ pub struct Adapter {
     /// The path of the model's embedding.
     embedding: Option<String>,
     /// Where a start came from the base's weights, what it added to each layer.
-    starts: Shifts,
+    init_deltas: InitDeltas,
 }
 
 /// Which of a module's tensors, and how PEFT's file names it.
@@ -126,12 +126,18 @@ impl Adapter {
             base(&name, part.stored_shape(&shape))?.ok_or_else(missing)
         })?;
         let settings = Settings::from_recipe(&Default::default());
-        Ok(Self { settings, layers: BTreeMap::new(), saved, embedding: None, starts: Shifts::default() })
+        Ok(Self {
+            settings,
+            layers: BTreeMap::new(),
+            saved,
+            embedding: None,
+            init_deltas: InitDeltas::default(),
+        })
     }
 
     fn build(mut settings: Settings, modules: &[Module], values: Values) -> Result<Self> {
         let selected = settings.adapted(modules)?;
-        (settings.targets, settings.narrowing) = (targets::spell(&selected, modules), Default::default());
+        (settings.targets, settings.filters) = (targets::spell(&selected, modules), Default::default());
         settings.classifies = modules.iter().any(|module| module.kind == Kind::Classifier);
         settings.transposed = selected.iter().any(|module| module.transposed);
         let (mut layers, device) = (BTreeMap::new(), &Device::host()?);
@@ -145,7 +151,7 @@ impl Adapter {
         let saved = Self::build_saved(&settings.saved, modules, values)?;
         let embedding = modules.iter().find(|module| module.kind == Kind::Embedding);
         let embedding = embedding.map(|module| module.path.clone());
-        Ok(Self { settings, layers, saved, embedding, starts: Shifts::default() })
+        Ok(Self { settings, layers, saved, embedding, init_deltas: InitDeltas::default() })
     }
 
     fn build_saved(names: &[String], modules: &[Module], values: Values) -> Result<BTreeMap<String, Dense>> {
@@ -192,7 +198,7 @@ impl Adapter {
                 .map(dense)
                 .collect::<Result<_>>()?,
             embedding: self.embedding.clone(),
-            starts: self.starts.clone(),
+            init_deltas: self.init_deltas.clone(),
         })
     }
 

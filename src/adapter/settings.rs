@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::narrowing::Narrowing;
+use super::filters::TargetFilters;
 use super::targets::{self, CLASSIFIERS};
 use super::{Kind, Module};
 use crate::config::{self, Init, MAX_RANK, Patterns, Quant, Recipe, Targets};
@@ -14,7 +14,7 @@ use crate::files::{self, damaged, read_json, write_json};
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
 /// Beside an adapter whose start came from the base's weights: how to take its matrices apart again.
-pub const START_FILE: &str = "adapter_start.json";
+pub const INIT_FILE: &str = "adapter_start.json";
 
 /// Fields that may have any value, because they do not change what a saved adapter computes.
 const HARMLESS: &[&str] = &[
@@ -38,7 +38,7 @@ pub struct Settings {
     pub sizes: Sizes,
     pub dropout: f64,
     pub targets: Targets,
-    pub(super) narrowing: Narrowing,
+    pub(super) filters: TargetFilters,
     pub rslora: bool,
     pub dora: bool,
     /// `modules_to_save`, without a classifier's head.
@@ -63,7 +63,7 @@ pub struct Sizes {
 }
 
 #[derive(Serialize, Deserialize)]
-struct StoredStart {
+struct StoredInit {
     init_lora_weights: Init,
     corrected: Option<Quant>,
     /// Those of training.
@@ -84,7 +84,7 @@ struct Stored {
     base_model_name_or_path: Option<String>,
     revision: Option<String>,
     #[serde(flatten)]
-    narrowing: Narrowing,
+    filters: TargetFilters,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -141,7 +141,7 @@ impl Settings {
             sizes: Sizes { r, lora_alpha, rank_pattern, alpha_pattern },
             dropout: lora.lora_dropout,
             targets: lora.target_modules.clone(),
-            narrowing: Narrowing::default(),
+            filters: TargetFilters::default(),
             rslora: lora.use_rslora,
             dora: lora.use_dora,
             saved: without_classifiers(&lora.modules_to_save),
@@ -175,7 +175,7 @@ impl Settings {
     pub(super) fn adapted<'a>(&self, modules: &'a [Module]) -> Result<Vec<&'a Module>> {
         let (mut selected, whole) =
             (targets::select(&self.targets, modules)?, targets::trained_whole(&self.saved, modules)?);
-        self.narrowing.apply(&self.targets, &mut selected)?;
+        self.filters.apply(&self.targets, &mut selected)?;
         if selected.is_empty() {
             let cause = "`exclude_modules` or `layers_to_transform` leaves no target";
             return Err(Error::input(cause, "check that the adapter was made for this base model"));
@@ -255,10 +255,10 @@ impl Settings {
             init_lora_weights: if is_gaussian { Init::Gaussian } else { Init::Uniform },
             ..Default::default()
         });
-        settings.narrowing = stored.narrowing;
+        settings.filters = stored.filters;
         settings.base = stored.base_model_name_or_path.map(|name| (name, stored.revision));
-        if folder.join(START_FILE).is_file() {
-            let start: StoredStart = read_json(&folder.join(START_FILE))?;
+        if folder.join(INIT_FILE).is_file() {
+            let start: StoredInit = read_json(&folder.join(INIT_FILE))?;
             (settings.init, settings.corrected, settings.sizes) =
                 (start.init_lora_weights, start.corrected, start.sizes);
         }
@@ -282,18 +282,15 @@ impl Settings {
         }
     }
 
-    fn write_start(&self, path: &Path) -> Result<()> {
-        let start = StoredStart {
-            init_lora_weights: self.init,
-            corrected: self.corrected,
-            sizes: self.sizes.clone(),
-        };
+    fn write_init(&self, path: &Path) -> Result<()> {
+        let start =
+            StoredInit { init_lora_weights: self.init, corrected: self.corrected, sizes: self.sizes.clone() };
         if self.init.decomposes() { write_json(path, &start) } else { files::remove(path) }
     }
 
     /// Fields that older releases of PEFT do not know are written only where they are needed.
     pub(super) fn write(&self, folder: &Path, base: &str, revision: Option<&str>) -> Result<()> {
-        self.write_start(&folder.join(START_FILE))?;
+        self.write_init(&folder.join(INIT_FILE))?;
         let Sizes { r, lora_alpha: alpha, rank_pattern, alpha_pattern } = self.stored_sizes();
         let classifiers = CLASSIFIERS.into_iter().filter(|_| self.classifies);
         let saved: Vec<_> = self.saved.iter().map(String::as_str).chain(classifiers).collect();

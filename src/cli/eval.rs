@@ -30,7 +30,9 @@ fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Resu
     if recipe.train.task != Task::Dpo {
         return Ok(None);
     }
-    let Some(folder) = &recipe.lora.init_from else { return adapter.map_or(Ok(None), Adapter::start_alone) };
+    let Some(folder) = &recipe.lora.init_from else {
+        return adapter.map_or(Ok(None), Adapter::initial_adapter);
+    };
     let start = Adapter::load(folder, &base.architecture.modules())?;
     let decomposition = |adapter: &Adapter| Some(adapter.settings.init).filter(|init| init.decomposes());
     if decomposition(&start) != adapter.and_then(decomposition) {

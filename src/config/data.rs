@@ -31,7 +31,7 @@ impl Recipe {
                 return Err(self.error(
                     key,
                     format!("needs {least} or more names, each once"),
-                    "mend the list",
+                    "fix the list",
                 ));
             }
         }

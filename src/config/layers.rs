@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use toml::de::DeTable;
 use toml::{Table, Value};
 
-use super::{Recipe, pasted, typed};
+use super::{Recipe, aliases, spelling};
 use crate::error::{Error, Result, closest};
 use crate::files::{line_at, read_text};
 
@@ -57,7 +57,7 @@ impl Layers {
         let place = |offset| format!("{}:{}", path.display(), line_at(&text, offset));
         let invalid = |error: toml::de::Error| {
             let offset = error.span().map_or(0, |span| span.start);
-            typed::explain(error.message().trim_end(), &text, offset).at(place(offset))
+            spelling::explain(error.message().trim_end(), &text, offset).at(place(offset))
         };
         let (spans, values) =
             (DeTable::parse(&text).map_err(invalid)?, text.parse::<Table>().map_err(invalid)?);
@@ -122,7 +122,7 @@ impl Layers {
     }
 
     fn push(&mut self, key: String, origin: String, value: Value) {
-        let other_readings = typed::other_readings(&value);
+        let other_readings = spelling::other_readings(&value);
         self.push_readings(Setting { key, origin, value, other_readings });
     }
 
@@ -133,7 +133,7 @@ impl Layers {
             // A data set's table with a wrong key is not the name of a file.
             Ok(table @ Value::Table(_)) if PATH_KEYS.contains(&key.as_str()) => self.push(key, origin, table),
             Ok(value) => {
-                let other_readings = [vec![text.into()], typed::other_readings(&value)].concat();
+                let other_readings = [vec![text.into()], spelling::other_readings(&value)].concat();
                 self.push_readings(Setting { key, origin, value, other_readings });
             }
         }
@@ -142,7 +142,9 @@ impl Layers {
     /// A setting under one of Python's names becomes ours here, so that it overrides ours and is overridden.
     fn push_readings(&mut self, mut setting: Setting) {
         setting.key = setting.key.to_lowercase().replace(['-', ' '], "_");
-        let Some(ours) = pasted::translate(&setting.key, &setting.value) else { return self.0.push(setting) };
+        let Some(ours) = aliases::translate(&setting.key, &setting.value) else {
+            return self.0.push(setting);
+        };
         self.0.extend(ours.into_iter().map(|(key, value)| Setting {
             key: key.to_owned(),
             origin: format!("{} (as `{}`)", setting.origin, setting.key),
@@ -160,7 +162,7 @@ impl Layers {
         for Setting { key, origin, value, .. } in
             self.0.iter().filter(|setting| !known.contains_key(&setting.key))
         {
-            if let Some(remedy) = pasted::remedy(key, value) {
+            if let Some(remedy) = aliases::remedy(key, value) {
                 meaningless.push(format!("\n  {origin}: `{key}`: {remedy}"));
             } else {
                 let (cause, hint) = explain_unknown(key, &known);
@@ -179,7 +181,7 @@ impl Layers {
         for setting in winners.values() {
             let mut value = setting.typed()?.clone();
             if PATH_KEYS.contains(&setting.key.as_str()) {
-                typed::mend_paths(&mut value)
+                spelling::normalize_paths(&mut value)
                     .map_err(|error| error.at(format!("{}: `{}`", setting.origin, setting.key)))?;
             }
             insert(&mut merged, &setting.key, value);
@@ -220,7 +222,8 @@ impl Setting {
 /// One file may set a key under two names, but not to two values: neither line comes "later" to its reader.
 fn check_agreement(settings: &[Setting]) -> Result<()> {
     for (at, one) in settings.iter().enumerate() {
-        let differs = |other: &&Setting| other.key == one.key && !pasted::are_equal(&other.value, &one.value);
+        let differs =
+            |other: &&Setting| other.key == one.key && !aliases::are_equal(&other.value, &one.value);
         if let Some(other) = settings[..at].iter().find(differs) {
             let cause =
                 format!("`{}` is {} here, and {} at {}", one.key, one.value, other.value, other.origin);

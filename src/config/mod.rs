@@ -1,14 +1,14 @@
 //! The recipe: layers of settings, checked once into types.
 
+mod aliases;
 mod check;
 mod data;
 mod devices;
 mod layers;
-mod pasted;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod trackers;
-mod typed;
 mod values;
 mod variants;
 

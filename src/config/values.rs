@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Recipe;
 use crate::error::Result;
-use crate::files::dataset::HubSplit;
+use crate::hub::HubSplit;
 
 /// A number of steps or, below 1, a share of the run.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]

@@ -12,8 +12,8 @@ use super::chat::{ChatTemplate, DEFAULT_TEMPLATE};
 use super::wordpiece;
 use crate::config::Data;
 use crate::error::{Error, Result};
-use crate::files::hub::{CONFIG, ModelFiles};
 use crate::files::{self, damaged, read_json, read_text};
+use crate::hub::{CONFIG, ModelFiles};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const VOCABULARY_FILE: &str = "vocab.txt";

@@ -8,7 +8,8 @@ use serde_json::{Map, json};
 use super::config::merged_config;
 use super::merged::{MergeBase, Merged, Shapes};
 use crate::error::{Error, Result};
-use crate::files::{self, hub, tensors};
+use crate::files::{self, tensors};
+use crate::hub;
 use crate::model::{INDEX_FILE, WEIGHTS_FILE};
 use crate::train::bundle::{Bundle, PROMPTING_FILE};
 

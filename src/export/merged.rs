@@ -104,7 +104,7 @@ impl<'a> Merged<'a> {
     fn weight(&self, module: &Module, stored: Tensor) -> Result<Tensor> {
         let is_quantized = module.kind == Kind::Quantized && self.onto == MergeBase::Dequantized;
         let quant = if is_quantized { self.base.quant } else { Quant::None };
-        let mut weight = self.adapter.shifts(quant).apply(&module.path, stored)?;
+        let mut weight = self.adapter.init_deltas(quant).apply(&module.path, stored)?;
         if quant != Quant::None {
             weight = as_quantized(&weight, self.base.format())?;
         }

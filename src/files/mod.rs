@@ -1,14 +1,8 @@
-//! Reading and writing files: text, tensors and the Hub's cache.
+//! Reading and writing files: text, tensors, and writes that are whole or absent.
 
-pub mod dataset;
-pub mod http;
-pub mod hub;
-mod repository;
-mod splits;
 pub mod tensors;
 pub mod text;
 mod torch;
-mod transfer;
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -19,6 +13,9 @@ use serde::de::DeserializeOwned;
 
 pub use self::text::{line_at, read_text};
 use crate::error::{Error, Result};
+
+/// Every model's folder has this file.
+pub const MODEL_CONFIG: &str = "config.json";
 
 /// Reads a file that a program wrote.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -171,7 +168,7 @@ pub fn remove_abandoned(path: &Path) {
 fn move_files(from: &Path, to: &Path) -> std::io::Result<()> {
     let mut names =
         fs::read_dir(from)?.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()?;
-    names.sort_by_key(|name| name == hub::CONFIG);
+    names.sort_by_key(|name| name == MODEL_CONFIG);
     names.iter().try_for_each(|name| fs::rename(from.join(name), to.join(name)))
 }
 

@@ -12,12 +12,12 @@ use super::bitsandbytes::Scheme;
 use super::growth::GivenRows;
 use super::pages::{self, Pages};
 use super::stored::StoredTensors;
-use crate::adapter::Shifts;
+use crate::adapter::InitDeltas;
 use crate::config::{self, Quant, Recipe, Task};
 use crate::error::{Error, Result};
-use crate::files::hub::{CONFIG, ModelFiles};
 use crate::files::tensors::{TensorFiles, Tensors};
 use crate::files::{damaged, read_json};
+use crate::hub::{CONFIG, ModelFiles};
 use crate::ops::{Format, Packed};
 use peft_kernels::quant::four_bit::{FP4, NF4};
 
@@ -40,7 +40,7 @@ pub struct Base {
     unused_warning: Once,
     pages: OnceLock<Result<Arc<Pages>>>,
     /// What an adapter's start takes from the linear layers, before they are quantized.
-    pub shifts: Shifts,
+    pub init_deltas: InitDeltas,
     /// The rows of the tables in its files; added tokens make the architecture's more.
     pub(super) stored_vocabulary: usize,
     pub(super) given_rows: GivenRows,
@@ -80,14 +80,14 @@ impl Base {
         }
         let quant = scheme.map_or(settings.quant, |scheme| scheme.quant);
         let double_quant = scheme.and_then(|scheme| scheme.double_quant).unwrap_or(settings.double_quant);
-        let (shifts, stored_vocabulary) = (Shifts::default(), architecture.vocabulary);
+        let (init_deltas, stored_vocabulary) = (InitDeltas::default(), architecture.vocabulary);
         Ok(Self {
             files,
             config,
             architecture,
             quant,
             double_quant,
-            shifts,
+            init_deltas,
             stored_vocabulary,
             given_rows: GivenRows::default(),
             is_prequantized: scheme.is_some(),

@@ -58,7 +58,7 @@ impl Loader<'_> {
         let source = self.read(&name)?;
         let source = if *transposed { source.t()?.contiguous()? } else { source };
         let format = if is_of_block { self.base.format() } else { Format::Dense };
-        Weight::new(&self.device, self.base.shifts.apply(path, source)?, format)
+        Weight::new(&self.device, self.base.init_deltas.apply(path, source)?, format)
     }
 
     pub fn linear(&mut self, module @ Module { path, has_bias, .. }: &Module) -> Result<Linear> {

@@ -177,7 +177,7 @@ impl Model {
 
     /// What makes this the base model again, where the start of `adapter` was taken out of its weights.
     pub fn restoring(&self, base: &Base, adapter: &Adapter) -> Result<Option<Adapter>> {
-        let start = if base.shifts.is_empty() { None } else { adapter.start_alone()? };
+        let start = if base.init_deltas.is_empty() { None } else { adapter.initial_adapter()? };
         start.map(|start| self.adopt(&start)).transpose()
     }
 

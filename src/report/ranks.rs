@@ -164,7 +164,7 @@ impl Ranks {
             median: uses.get(uses.len() / 2).copied(),
             fullest: uses.last().copied(),
             not_finite: spectra.len() - uses.len(),
-            has_start: folder.join(adapter::START_FILE).exists(),
+            has_start: folder.join(adapter::INIT_FILE).exists(),
             count: spectra.len(),
             layers: spectra.iter().take(LISTED_LAYERS).map(layer).collect(),
             heat: heat(&kinds),

@@ -9,7 +9,8 @@ use super::results;
 use crate::adapter;
 use crate::config::Recipe;
 use crate::error::{Error, Result};
-use crate::files::{self, hub};
+use crate::files;
+use crate::hub;
 use crate::train::{Existing, METRICS_FILE};
 
 const LOCKS: &str = ".locks";

@@ -9,8 +9,8 @@ use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
 use crate::error::{Error, Result};
-use crate::files::hub;
 use crate::files::{self, read_json};
+use crate::hub;
 use crate::model::Base;
 
 pub const RECIPE_FILE: &str = "recipe.toml";
@@ -21,7 +21,7 @@ const CARD_FILE: &str = "README.md";
 pub const FILES: [&str; 7] = [
     adapter::CONFIG_FILE,
     adapter::WEIGHTS_FILE,
-    adapter::START_FILE,
+    adapter::INIT_FILE,
     RECIPE_FILE,
     PROMPTING_FILE,
     LABELS_FILE,

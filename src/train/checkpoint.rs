@@ -29,7 +29,7 @@ const CHECKED_FILES: [&str; 6] = [
     bundle::RECIPE_FILE,
     adapter::CONFIG_FILE,
     adapter::WEIGHTS_FILE,
-    adapter::START_FILE,
+    adapter::INIT_FILE,
 ];
 
 #[derive(Serialize, Deserialize)]
@@ -70,7 +70,7 @@ fn verify_files(folder: &Path, names: &[&str]) -> Result<()> {
     let checksums: BTreeMap<String, String> = read_json(&folder.join(CHECKSUMS_FILE))?;
     for (name, path) in names.iter().map(|name| (*name, folder.join(name))) {
         match (checksum(&path)?, checksums.get(name)) {
-            (None, None) if name == adapter::START_FILE => {}
+            (None, None) if name == adapter::INIT_FILE => {}
             (None, _) => return Err(damaged(&path, "it is missing")),
             (found, stored) if found.as_ref() == stored => {}
             _ => return Err(damaged(&path, "it does not match its checksum")),

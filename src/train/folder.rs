@@ -13,7 +13,8 @@ use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Recipe};
 use crate::data::tokenizer;
 use crate::error::{Error, Result};
-use crate::files::{self, PARTIAL_FOLDER, hub};
+use crate::files::{self, PARTIAL_FOLDER};
+use crate::hub;
 
 pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const SUMMARY_FILE: &str = "summary.json";

@@ -7,7 +7,7 @@ use crate::config::{Init, Recipe};
 use crate::data::Tokenizer;
 use crate::data::tokenizer::TOKENIZER_FILE;
 use crate::error::{Error, Result};
-use crate::files::hub::ModelFiles;
+use crate::hub::ModelFiles;
 use crate::model::Base;
 use peft_kernels::random::Key;
 
@@ -59,8 +59,8 @@ fn fit_base(adapter: Adapter, folder: &Path, base: &mut Base) -> Result<Adapter>
     let modules = base.architecture.modules();
     base.take_new_rows(|table| adapter.table_copy(folder, table))?;
     adapter.check_tables(folder, &modules, &|name, shape| base.floats(name, shape))?;
-    base.shifts = adapter.shifts(base.quant);
-    if base.is_prequantized && !base.shifts.is_empty() {
+    base.init_deltas = adapter.init_deltas(base.quant);
+    if base.is_prequantized && !base.init_deltas.is_empty() {
         return Err(needs_original(adapter.settings.init, base).at(folder.display()));
     }
     Ok(adapter)
@@ -98,7 +98,7 @@ pub(super) fn fill(outline: Adapter, recipe: &Recipe, base: &mut Base) -> Result
     let (modules, key) = (base.architecture.modules(), Key::new(recipe.train.seed).named("adapter"));
     let (settings, held_as) = (Settings::from_recipe(&recipe.lora), (base.quant, base.format()));
     let adapter = Adapter::new(settings, &modules, key, &|name, shape| base.floats(name, shape), held_as)?;
-    base.shifts = adapter.shifts(base.quant);
+    base.init_deltas = adapter.init_deltas(base.quant);
     Ok(adapter)
 }
 

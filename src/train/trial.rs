@@ -88,7 +88,7 @@ impl Job {
         };
         let layouts: Vec<_> = self.placements.iter().map(held).collect();
         // A start such as PiSSA's is taken out of the weights, and an earlier adapter may bring rows for tokens.
-        let start = (!self.base.shifts.is_empty()).then(|| json!([lora, train.seed]));
+        let start = (!self.base.init_deltas.is_empty()).then(|| json!([lora, train.seed]));
         let rows = lora.init_from.as_ref().filter(|_| !self.base.grown_tables().is_empty());
         json!([model, self.recipe.compute_dtype().1, shape.labels, shape.vocabulary, layouts, start, rows])
             .to_string()

@@ -9,7 +9,7 @@ use super::super::*;
 use super::{Loaded, load, load_file};
 use crate::config::{Layers, Recipe};
 use crate::error::Result;
-use crate::files::hub::ModelFiles;
+use crate::hub::ModelFiles;
 use crate::model::{Architecture, Base};
 use crate::testing::{Expected, fixture};
 

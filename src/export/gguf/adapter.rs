@@ -34,7 +34,7 @@ pub fn export(bundle: &Bundle, output: &Path) -> Result<PathBuf> {
     metadata.set("adapter.lora.alpha", alpha);
     prompts.describe_template(&mut metadata);
 
-    let (start, mut tensors) = (adapter.start_alone()?, Vec::new());
+    let (start, mut tensors) = (adapter.initial_adapter()?, Vec::new());
     for module in &modules {
         let Some(lora) = adapter.layer(&module.path) else { continue };
         let slot = Slot::new(&dialect, &format!("{}.weight", module.path), &module.shape)?;

@@ -6,8 +6,8 @@ use image::{ImageReader, RgbImage};
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
-use crate::files::hub::ModelFiles;
 use crate::files::read_json;
+use crate::hub::ModelFiles;
 use crate::model::parse::unsupported;
 
 /// Every page is squeezed to a square of this many pixels a side.

@@ -236,7 +236,7 @@ fn a_start_from_the_weights_is_exported_for_the_untouched_base() {
             merge(&open(&run, &[]), &run.join("original"), Some(DType::F32), MergeBase::Original).unwrap();
             assert_near(&logits_from(&run.join("original"), &[], example), &want, 1e-5);
             // Without this file, it is what PEFT sees: an ordinary adapter of twice the rank.
-            std::fs::remove_file(run.join(adapter::START_FILE)).unwrap();
+            std::fs::remove_file(run.join(adapter::INIT_FILE)).unwrap();
             assert_near(&logits_from(&run, &unquantized, example), &want, 1e-5);
         });
     }

@@ -11,7 +11,7 @@ use super::rows::{Row, Rows};
 use super::run::Run;
 use super::{Ending, Fault, Session, WAIT_VARIABLE, mlflow, tensorboard, wandb};
 use crate::config::Tracker;
-use crate::files::http;
+use crate::http;
 
 /// How often new rows are looked for.
 const INTERVAL: Duration = Duration::from_secs(1);

@@ -15,7 +15,7 @@ use self::follower::Follower;
 use self::rows::Row;
 use self::run::Run;
 use crate::config::{Recipe, Tracker};
-use crate::files::http::variable;
+use crate::env::variable;
 
 /// Says how many seconds the end of a run waits for the trackers.
 const WAIT_VARIABLE: &str = "PEFT_TRACKER_WAIT";

@@ -6,7 +6,8 @@ use serde_json::Value;
 use ureq::{Agent, Request, Response};
 
 use super::super::{Fault, quotable, seconds};
-use crate::files::http::{self, Refusal, variable};
+use crate::env::variable;
+use crate::http::{self, Refusal};
 
 const URI: &str = "MLFLOW_TRACKING_URI";
 const TIMEOUT: &str = "MLFLOW_HTTP_REQUEST_TIMEOUT";

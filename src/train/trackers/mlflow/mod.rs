@@ -10,7 +10,8 @@ use self::api::Api;
 use super::rows::{Row, now};
 use super::run::{Run, as_text};
 use super::{Ending, Fault, Session};
-use crate::files::http::{escaped, is_switched_on, variable};
+use crate::env::{is_switched_on, variable};
+use crate::http::escaped;
 
 const ID_TAG: &str = "peft.id";
 // The server's limits.

@@ -9,7 +9,7 @@ use super::follower::Leash;
 use super::rows::Row;
 use super::run::Run;
 use super::{Ending, Fault, Session, quotable};
-use crate::files::http::variable;
+use crate::env::variable;
 
 const BRIDGE: &str = include_str!("bridge.py");
 const INSTALL: &str = "run `pip install wandb`, or activate the environment that has it";

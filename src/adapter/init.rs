@@ -15,13 +15,13 @@ use peft_kernels::random::Key;
 const CLASSIFIER_BOUND: f32 = 0.0346;
 
 /// `scale × B·A`, on the host.
-pub(super) struct Shift {
+pub(super) struct InitDelta {
     pub a: Tensor,
     pub b: Tensor,
     pub scale: f32,
 }
 
-impl Shift {
+impl InitDelta {
     fn taken_from(&self, weight: &Tensor) -> Result<Tensor> {
         Ok((weight.to_dtype(DType::F32)? - (&self.b * f64::from(self.scale))?.matmul(&self.a)?)?)
     }
@@ -29,24 +29,24 @@ impl Shift {
 
 /// What to take from some layers' weights, because an adapter's start holds it instead.
 #[derive(Clone, Default)]
-pub struct Shifts(Arc<BTreeMap<String, Shift>>);
+pub struct InitDeltas(Arc<BTreeMap<String, InitDelta>>);
 
-impl Shifts {
-    pub(super) fn new(shifts: BTreeMap<String, Shift>) -> Self {
-        Self(Arc::new(shifts))
+impl InitDeltas {
+    pub(super) fn new(deltas: BTreeMap<String, InitDelta>) -> Self {
+        Self(Arc::new(deltas))
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) fn of(&self, path: &str) -> Option<&Shift> {
+    pub(super) fn of(&self, path: &str) -> Option<&InitDelta> {
         self.0.get(path)
     }
 
     /// What is left of the linear layer at `path`, whose `weight` is [outputs, inputs].
     pub fn apply(&self, path: &str, weight: Tensor) -> Result<Tensor> {
-        self.of(path).map_or(Ok(weight.clone()), |shift| shift.taken_from(&weight))
+        self.of(path).map_or(Ok(weight.clone()), |delta| delta.taken_from(&weight))
     }
 }
 
@@ -117,7 +117,7 @@ impl Adapter {
             })
         })?;
         if init.decomposes() || adapter.settings.dora {
-            adapter.fit(modules, key, base, format)?;
+            adapter.init_from_base(modules, key, base, format)?;
         }
         Ok(adapter)
     }
@@ -128,12 +128,18 @@ impl Adapter {
     }
 
     /// Sets what depends on the base's weights, which it reads one at a time.
-    fn fit(&mut self, modules: &[Module], key: Key, base: BaseTensors, format: Format) -> Result<()> {
+    fn init_from_base(
+        &mut self,
+        modules: &[Module],
+        key: Key,
+        base: BaseTensors,
+        format: Format,
+    ) -> Result<()> {
         let (init, mut starts) = (self.settings.init, BTreeMap::new());
         for module in modules {
             let Some(lora) = self.layers.get(&module.path) else { continue };
             let format = if module.kind == Kind::Quantized { format } else { Format::Dense };
-            let (mut weight, mut start) = (module.matrix_in(base)?, no_shift(lora)?);
+            let (mut weight, mut start) = (module.matrix_in(base)?, zero_delta(lora)?);
             let key = key.named(&module.path);
             match init {
                 Init::Pissa if module.is_linear() => {
@@ -152,41 +158,41 @@ impl Adapter {
             }
             starts.extend(init.decomposes().then(|| (module.path.clone(), start)));
         }
-        self.starts = Shifts::new(starts);
+        self.init_deltas = InitDeltas::new(starts);
         Ok(())
     }
 
     /// What a base that is held as `quant` must give up for this adapter. LoftQ's start is what its own
     /// quantization loses anyway.
-    pub fn shifts(&self, quant: Quant) -> Shifts {
-        if self.settings.corrected == Some(quant) { Shifts::default() } else { self.starts.clone() }
+    pub fn init_deltas(&self, quant: Quant) -> InitDeltas {
+        if self.settings.corrected == Some(quant) { InitDeltas::default() } else { self.init_deltas.clone() }
     }
 
     /// The start that came from the base's weights, as an adapter on the host; `None` for other starts.
-    pub fn start_alone(&self) -> Result<Option<Self>> {
+    pub fn initial_adapter(&self) -> Result<Option<Self>> {
         let device = &Device::host()?;
         let parameter =
             |side: &Tensor| Parameter::new(device, side.flatten_all()?.to_vec1()?, side.dims2()?.into());
-        let layer = |(path, Shift { a, b, scale }): (&String, &Shift)| {
+        let layer = |(path, InitDelta { a, b, scale }): (&String, &InitDelta)| {
             Ok((path.clone(), Lora { a: parameter(a)?, b: parameter(b)?, scale: *scale, magnitude: None }))
         };
         Ok(self.settings.init.decomposes().then_some(Self {
             settings: self.settings.clone(),
-            layers: self.starts.0.iter().map(layer).collect::<Result<_>>()?,
+            layers: self.init_deltas.0.iter().map(layer).collect::<Result<_>>()?,
             saved: BTreeMap::new(),
             embedding: self.embedding.clone(),
-            starts: self.starts.clone(),
+            init_deltas: self.init_deltas.clone(),
         }))
     }
 }
 
-fn no_shift(lora: &Lora) -> Result<Shift> {
+fn zero_delta(lora: &Lora) -> Result<InitDelta> {
     let zeros = |like: &Parameter| Tensor::zeros(&like.value.shape(), DType::F32, &Cpu);
-    Ok(Shift { a: zeros(&lora.a)?, b: zeros(&lora.b)?, scale: lora.scale })
+    Ok(InitDelta { a: zeros(&lora.a)?, b: zeros(&lora.b)?, scale: lora.scale })
 }
 
 /// Makes `lora` the best approximation of `matrix` that its rank allows.
-fn take_largest_part(lora: &Lora, matrix: &Tensor, module: &Module, key: Key) -> Result<Shift> {
+fn take_largest_part(lora: &Lora, matrix: &Tensor, module: &Module, key: Key) -> Result<InitDelta> {
     let (rank, most) = (lora.a.value.shape()[0], module.shape[0].min(module.shape[1]));
     if rank > most {
         let cause = format!("`{}` has only {most} singular vectors, and its rank is {rank}", module.path);
@@ -195,5 +201,5 @@ fn take_largest_part(lora: &Lora, matrix: &Tensor, module: &Module, key: Key) ->
     let [b, a] = svd::factors(&(matrix / f64::from(lora.scale))?, rank, key)?;
     overwrite(&lora.a, &a)?;
     overwrite(&lora.b, &b)?;
-    Ok(Shift { a, b, scale: lora.scale })
+    Ok(InitDelta { a, b, scale: lora.scale })
 }

@@ -23,20 +23,20 @@ fn listed<T>(given: &Option<OneOrMore<T>>) -> &[T] {
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
-pub(super) struct Narrowing {
+pub(super) struct TargetFilters {
     exclude_modules: Option<Targets>,
     layers_to_transform: Option<OneOrMore<usize>>,
     layers_pattern: Option<OneOrMore<String>>,
 }
 
-impl Narrowing {
+impl TargetFilters {
     pub fn apply(&self, targets: &Targets, selected: &mut Vec<&Module>) -> Result<()> {
         match &self.exclude_modules {
             Some(Targets::Names(names)) => {
                 selected.retain(|module| !names.iter().any(|name| ends_with(&module.path, name)));
             }
             Some(Targets::Pattern(pattern)) => {
-                let is_excluded = whole_match(pattern, "mend `exclude_modules`")?;
+                let is_excluded = whole_match(pattern, "fix `exclude_modules`")?;
                 selected.retain(|module| !is_excluded(&module.path));
             }
             None => {}

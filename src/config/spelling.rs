@@ -31,7 +31,7 @@ fn has_drive(path: &str) -> bool {
 }
 
 /// Expands `~`, and reads a backslash as Windows does, unless a file has it in its name.
-pub fn mend_paths(value: &mut Value) -> Result<()> {
+pub fn normalize_paths(value: &mut Value) -> Result<()> {
     match value {
         Value::String(path) if path.contains(char::is_control) => {
             let cause =
@@ -45,7 +45,7 @@ pub fn mend_paths(value: &mut Value) -> Result<()> {
             *path = expand_home(Path::new(path)).to_string_lossy().into_owned();
             Ok(())
         }
-        Value::Array(paths) => paths.iter_mut().try_for_each(mend_paths),
+        Value::Array(paths) => paths.iter_mut().try_for_each(normalize_paths),
         _ => Ok(()),
     }
 }

@@ -9,7 +9,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use ureq::Response;
 use ureq::rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
 
-use super::http::{self, ATTEMPTS, Refusal};
+use crate::http::{self, ATTEMPTS, Refusal};
 
 /// Smaller files come too fast to need a word.
 const ANNOUNCED_BYTES: u64 = 20_000_000;

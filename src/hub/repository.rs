@@ -9,11 +9,10 @@ use std::sync::OnceLock;
 use serde_json::{Value, json};
 use ureq::Response;
 
-use super::http::{self, Refusal, escaped};
-use super::hub::CONFIG;
 use super::transfer::{Fault, Remote, is_hash};
-use super::{create_folder, read_json, write};
 use crate::error::{Error, Result};
+use crate::files::{MODEL_CONFIG as CONFIG, create_folder, read_json, write};
+use crate::http::{self, Refusal, escaped};
 
 /// What messages call the answer of the Hub's API.
 const LISTING: &str = "the list of files";

@@ -3,21 +3,17 @@
 use std::error::Error as _;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use ureq::{AgentBuilder, ErrorKind, RedirectAuthHeaders, Request, Response};
 
-use super::{caches, path_variable};
+use crate::env::{is_switched_on, variable};
+use crate::files::{caches, path_variable};
 
 /// A request is given up after this many attempts in a row that brought nothing.
 pub const ATTEMPTS: u32 = 4;
 /// A server that asks for a longer wait is not waited for.
 const LONGEST_WAIT_SECONDS: u64 = 60;
-
-/// An environment variable, unless it is empty.
-pub fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
 
 fn hf_home() -> PathBuf {
     path_variable("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
@@ -34,10 +30,6 @@ fn token() -> Option<String> {
     let token: String =
         variable("HF_TOKEN").or_else(stored)?.chars().filter(char::is_ascii_graphic).collect();
     Some(token).filter(|token| !token.is_empty())
-}
-
-pub fn is_switched_on(name: &str) -> bool {
-    variable(name).is_some_and(|on| ["1", "true", "yes", "on"].contains(&&*on.to_lowercase()))
 }
 
 pub fn is_offline() -> bool {

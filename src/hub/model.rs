@@ -2,12 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::http::is_offline;
 use super::repository::{MODEL, Repository, is_hub_id, stays_inside};
 use crate::error::{Error, Result};
-
-/// Every model has it, so it is the file by which a revision is resolved.
-pub const CONFIG: &str = "config.json";
+use crate::files::MODEL_CONFIG as CONFIG;
+use crate::http::is_offline;
 
 pub struct ModelFiles {
     /// The folder itself, or the revision's snapshot in the cache.
