@@ -12,10 +12,12 @@ mod export;
 mod files;
 #[cfg(test)]
 mod fuzz;
+mod generate;
 mod http;
 mod hub;
 mod model;
 mod ops;
+mod placement;
 mod plan;
 mod report;
 mod sweep;

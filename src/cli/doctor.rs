@@ -9,9 +9,9 @@ use super::console::print;
 use crate::backend::cuda::{self, survey::Survey};
 use crate::config::{Bytes, DeviceName, Recipe};
 use crate::error::Result;
-use crate::model::devices;
 use crate::ops::check::{self, Finding, Scope};
 use crate::ops::{Backend, Device, Ring};
+use crate::placement::devices;
 
 /// The default form of a device first, then the others that a recipe can ask for.
 fn variants(device: &Device) -> Vec<Device> {

@@ -9,9 +9,10 @@ use super::args::GenerateArgs;
 use super::console::print;
 use crate::data::{Prompt, Prompter};
 use crate::error::{Error, Result};
-use crate::model::{Model, Sampling};
+use crate::generate::Sampling;
+use crate::generate::{Answer, Speaker};
+use crate::model::Model;
 use crate::train::bundle::Bundle;
-use crate::train::{Answer, Speaker};
 use peft_kernels::random::Key;
 
 /// Memory is planned for no more tokens than this.

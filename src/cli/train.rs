@@ -15,10 +15,11 @@ use crate::config::Bytes;
 use crate::data::Sample;
 use crate::error::{Error, Result};
 use crate::files::shell_word;
-use crate::model::Sampling;
+use crate::generate::Sampling;
+use crate::generate::{Answer, Speaker};
 use crate::train::notes::{self, SampleAnswers, When};
 use crate::train::team::{self, Ranks, Team};
-use crate::train::{self, Answer, Existing, Job, Outcome, Speaker};
+use crate::train::{self, Existing, Job, Outcome};
 
 const STOPPED: u8 = 130;
 

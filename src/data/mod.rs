@@ -1,51 +1,29 @@
 //! Files to rows, rows to tokens, tokens to batches.
 
-mod added;
 mod batch;
-mod cache;
-mod chat;
 mod check;
-mod class;
-mod columns;
-mod encode;
-mod examples;
-mod exposed;
-mod findings;
 mod jinja;
-mod labels;
 mod layout;
-mod limits;
 mod load;
-mod messages;
-mod order;
-mod packs;
-mod page;
-mod pair;
-mod prepare;
 mod prompts;
-mod recognize;
-mod record;
 mod source;
 mod store;
 #[cfg(test)]
 mod tests;
-mod tokenize;
 pub mod tokenizer;
-mod tools;
-mod wordpiece;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-pub use self::batch::{Batch, JOIN_TOKENS, micro_batches};
-pub use self::check::Check;
-pub use self::examples::Examples;
-pub use self::load::{Loader, Sample};
-pub use self::order::{Cursor, Order, deal};
-use self::packs::Packs;
+pub use self::batch::build::{Batch, JOIN_TOKENS, micro_batches};
+pub use self::batch::order::{Cursor, Order, deal};
+use self::batch::packs::Packs;
+pub use self::check::report::Check;
+pub use self::load::loader::{Loader, Sample};
 pub use self::prompts::{Prompt, Prompter};
 pub use self::source::Location;
-pub use self::tokenizer::Tokenizer;
+pub use self::store::examples::Examples;
+pub use self::tokenizer::load::Tokenizer;
 
 /// A row as the model sees it. Except for a classifier's, it has at least one target.
 #[derive(Debug, Clone)]

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::chat::Chat;
-use super::columns::{ColumnTemplate, Columns};
-use super::layout::{Reader, Round, chat_of, present, turn};
-use super::messages::{messages, unwrapped};
+use super::layout::columns::{ColumnTemplate, Columns};
+use super::layout::messages::{messages, unwrapped};
+use super::layout::reader::{Reader, Round, chat_of, present, turn};
 use super::source::{self, DataFile, Location};
+use super::tokenizer::template::Chat;
 use super::{Prompting, Tokenizer};
 use crate::config::Recipe;
 use crate::error::{Error, Result, quoted};

@@ -8,7 +8,8 @@ use crate::config::{Layers, Recipe};
 use crate::data::{Batch, Examples};
 use crate::error::Result;
 use crate::files::tensors::Tensors;
-use crate::model::{Base, Input, layered, likeliest};
+use crate::generate::likeliest;
+use crate::model::{Base, Input, layered};
 use crate::train::bundle::{self, Bundle};
 
 /// Rows are taken until they have this many tokens, and so many of their positions are compared.

@@ -1,7 +1,7 @@
 //! The description of a model, and the tensors that follow from it.
 
-use super::family::{Names, Step, fused_biases};
-use super::pages::PageShape;
+use super::families::names::{Names, Step, fused_biases};
+use super::layoutlmv2::PageShape;
 use super::rope::Rope;
 use crate::adapter::{Kind, Module};
 use peft_kernels::{Activation, Norm};

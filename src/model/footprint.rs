@@ -3,11 +3,11 @@
 use candle_core::DType;
 use serde::Serialize;
 
-use super::device_map::{Layout, OUTER_PARTS};
 use super::{Base, Keep};
 use crate::adapter::{Adapter, Kind};
 use crate::config::{DeviceName, Quant};
 use crate::ops::{self, Device, Format};
+use crate::placement::device_map::{Layout, OUTER_PARTS};
 
 /// What a model will be used for.
 #[derive(Clone, Copy)]

@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use super::Architecture;
-use super::device_map::{Layout, OUTER_PARTS};
 use crate::adapter::{self, Adapter};
 use crate::config::DeviceMap;
 use crate::fuzz::fuzz;
+use crate::placement::device_map::{Layout, OUTER_PARTS};
 use crate::testing::fixture;
 
 fn config_of(model: &str) -> Vec<u8> {

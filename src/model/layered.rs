@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use candle_core::DType;
 
-use super::block::Block;
-use super::loader::Loader;
-use super::{Base, Input, Model, Pass, Placement};
+use super::layers::block::Block;
+use super::load::loader::Loader;
+use super::{Base, Input, Model, Pass};
 use crate::adapter::Adapter;
 use crate::error::Result;
 use crate::files::tensors::Tensors;
 use crate::ops::{Backend, Device, Tape};
+use crate::placement::Placement;
 use peft_kernels::random::Key;
 
 /// The logits of the input's `outputs`, on the CPU and in f32. `files` hold the tensors of `base`.

@@ -1,57 +1,40 @@
 //! From a config and weights to an embedding, a list of blocks and a head.
 
 mod architecture;
-mod base;
-mod bitsandbytes;
-mod block;
-mod device_map;
-pub mod devices;
-mod embedding;
-mod family;
-mod footprint;
+mod families;
+pub mod footprint;
 #[cfg(test)]
 mod fuzzed;
-mod generate;
-mod growth;
-mod head;
 pub mod layered;
-mod loader;
-mod pages;
-mod parse;
-mod pass;
-mod pipeline;
-mod placement;
+mod layers;
+mod layoutlmv2;
+mod load;
+pub mod pass;
 pub mod probe;
 mod rope;
-mod sampling;
-mod stored;
 
 use std::sync::Arc;
 
 pub use self::architecture::{Architecture, HEAD};
-pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
-pub use self::bitsandbytes::CONFIG_KEY as QUANTIZATION_KEY;
-use self::block::Block;
-pub use self::device_map::{Layout, describe_all};
-use self::embedding::Embedding;
 pub use self::footprint::{Candidate, Footprint, Workload};
-pub use self::generate::Generation;
-use self::growth::NewRows;
-use self::head::{Head, LanguageHead};
-use self::loader::Loader;
-use self::pages::Pages;
+use self::layers::block::Block;
+use self::layers::embedding::Embedding;
+use self::layers::head::{Head, LanguageHead};
+use self::layoutlmv2::Pages;
+pub use self::load::base::{Base, INDEX_FILE, WEIGHTS_FILE};
+pub use self::load::bitsandbytes::CONFIG_KEY as QUANTIZATION_KEY;
+use self::load::growth::NewRows;
+use self::load::loader::Loader;
+pub use self::load::stored::StoredTensors;
 pub use self::pass::{Input, Keep, Pass};
-pub use self::pipeline::Lane;
-pub use self::placement::{Placement, Seat};
 pub use self::rope::Scaling;
-pub use self::sampling::{Sampling, likeliest};
-pub use self::stored::StoredTensors;
 use crate::adapter::{Adapter, Kind};
 use crate::config::{Bytes, Recipe};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::check::{self, Scope};
 use crate::ops::{Device, Format, Normalizer};
+use crate::placement::{Placement, Seat, devices};
 use peft_kernels::random::Key;
 
 pub struct Model {

@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 
-use super::block::{Block, Past};
-use super::head::{self, Head};
-use super::pages::PagePass;
-use super::{Lane, Model, embedding};
+use super::Model;
+use super::layers::block::{Block, Past};
+use super::layers::embedding;
+use super::layers::head::{self, Head};
+use super::layoutlmv2::PagePass;
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::ops::{self, Deferred, Device, Recording, RopeTables, Tape, Transfer, Value, Var};
+use crate::placement::Lane;
 use peft_kernels::random::Key;
 use peft_kernels::{Dropout, Segment};
 
@@ -41,7 +43,7 @@ pub enum Keep {
 }
 
 /// The keys and values of a text so far.
-pub struct Cache(pub(super) Vec<Past>);
+pub struct Cache(pub Vec<Past>);
 
 pub struct Pass<'a> {
     pub(super) model: &'a Model,

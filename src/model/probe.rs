@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::block::Block;
-use super::embedding::Embedding;
-use super::head::Head;
-use super::loader::Loader;
-use super::{Base, Input, Keep, Model, Pass, Placement};
+use super::layers::block::Block;
+use super::layers::embedding::Embedding;
+use super::layers::head::Head;
+use super::load::loader::Loader;
+use super::{Base, Input, Keep, Model, Pass};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::{self, AdamW, Device, Format, Tape, Value, Weight, Work};
+use crate::placement::Placement;
 use peft_kernels::random::Key;
 use peft_kernels::{AdamStep, Segment};
 

@@ -5,7 +5,7 @@ use std::f32::consts::TAU;
 use serde_json::Value as Json;
 
 use super::Input;
-use super::parse::unsupported;
+use super::families::parse::unsupported;
 use crate::error::{Error, Result};
 use crate::ops::{Device, RopeTables, Value};
 

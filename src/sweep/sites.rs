@@ -3,7 +3,7 @@
 use super::trial::Trial;
 use crate::config::{DeviceMap, DeviceName, Grid, Variant};
 use crate::error::{Error, Result};
-use crate::model::{Seat, devices};
+use crate::placement::{Seat, devices};
 use crate::train::trial::Site;
 
 /// Those that the user has named, if any.

@@ -10,7 +10,8 @@ use crate::config::{Bytes, DeviceMap, DeviceName, Lora, Optim};
 use crate::data::{JOIN_TOKENS, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::probe::Size;
-use crate::model::{Candidate, Footprint, Keep, Layout, Workload, describe_all};
+use crate::model::{Candidate, Footprint, Keep, Workload};
+use crate::placement::{Layout, describe_all};
 
 /// The estimate's error. `peft train` tries a run that is over its limit by less.
 const MARGIN_PERCENT: usize = 10;

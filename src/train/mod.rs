@@ -1,6 +1,5 @@
 //! A training run: its checks, its one loop, and what it leaves.
 
-mod answer;
 mod best;
 pub mod budget;
 pub mod bundle;
@@ -32,7 +31,6 @@ mod untrained;
 
 use std::sync::Arc;
 
-pub use self::answer::{Answer, Speaker};
 pub use self::best::Merit;
 use self::checkpoint::Checkpoint;
 pub use self::checkpoint::list as checkpoints;
@@ -51,8 +49,9 @@ use crate::adapter::Adapter;
 use crate::config::{DeviceMap, Recipe, Replicas, Task};
 use crate::data::{Dataset, Loader, Tokenizer};
 use crate::error::Result;
-use crate::model::{Base, Keep, Placement, Seat, Workload, devices};
+use crate::model::{Base, Keep, Workload};
 use crate::ops::Device;
+use crate::placement::{Placement, Seat, devices};
 
 /// What to do with a run that `output_dir` holds already.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::folder::joined;
-use super::{Answer, Job, Replica, Speaker};
+use super::{Job, Replica};
 use crate::adapter::Adapter;
 use crate::data::{Check, Sample};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::model::Sampling;
+use crate::generate::Sampling;
+use crate::generate::{Answer, Speaker};
 
 /// Raise it when a field goes or changes its meaning, and keep reading the older ones.
 const FORMAT_VERSION: u64 = 1;

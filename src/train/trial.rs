@@ -14,7 +14,7 @@ use crate::config::{DeviceMap, DeviceName, Recipe};
 use crate::data::Loader;
 use crate::error::Result;
 use crate::files::{damaged, read_json};
-use crate::model::{Placement, Seat};
+use crate::placement::{Placement, Seat};
 
 /// Where trials run, one at a time.
 #[derive(Debug, Clone, Copy)]

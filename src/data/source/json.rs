@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::stream::{Text, on_line};
 use super::{FORMATS, Item, Items, MAX_ROW_BYTES, Position, Unparsed, as_utf8, too_large};
-use crate::data::columns::Columns;
+use crate::data::layout::columns::Columns;
 use crate::error::{Error, Result};
 use crate::files::damaged;
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use self::find::expand;
 use self::stream::Text;
 pub use self::stream::{DataFile, Format};
-use super::columns::Columns;
+use super::layout::columns::Columns;
 use crate::config::Data;
 use crate::error::{Error, Result};
 

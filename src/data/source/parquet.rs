@@ -11,7 +11,7 @@ use parquet::record::{Field, Row};
 use serde_json::Value;
 
 use super::{DataFile, Item, Items, MAX_ROW_BYTES, Position, Unparsed, too_large};
-use crate::data::columns::Columns;
+use crate::data::layout::columns::Columns;
 use crate::error::{Error, Result};
 
 pub fn read(file: &DataFile) -> Result<Items> {

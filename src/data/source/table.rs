@@ -8,7 +8,7 @@ use fancy_regex::Regex;
 
 use super::stream::{Text, on_line};
 use super::{Item, Items, MAX_ROW_BYTES, Note, Position, Unparsed, as_utf8, too_large};
-use crate::data::columns::Columns;
+use crate::data::layout::columns::Columns;
 use crate::error::{Error, Result, quoted};
 use crate::files::damaged;
 

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::super::layout::turn;
 use super::super::*;
 use super::{Loaded, load, load_file};
 use crate::config::{Layers, Recipe};
+use crate::data::layout::reader::turn;
 use crate::error::Result;
 use crate::hub::ModelFiles;
 use crate::model::{Architecture, Base};

@@ -6,7 +6,8 @@ use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
 use crate::config::{ClassWeights, Recipe};
 use crate::data::{Batch, Dataset, Example, Examples};
 use crate::error::Result;
-use crate::model::{Architecture, likeliest};
+use crate::generate::likeliest;
+use crate::model::Architecture;
 use crate::ops::Value;
 use peft_kernels::random::Key;
 

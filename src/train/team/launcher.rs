@@ -1,7 +1,7 @@
 //! Finds out from the environment whether this process is one of several.
 
 use crate::error::{Error, Result};
-use crate::model::Seat;
+use crate::placement::Seat;
 
 /// The variables that a launcher sets.
 struct Signs {

@@ -14,7 +14,7 @@ pub use self::local::Table;
 pub use self::sums::GradientSums;
 use super::objective::Tally;
 use crate::error::{Error, Result};
-use crate::model::Seat;
+use crate::placement::Seat;
 
 /// One replica's link to the others. All of them must make the same calls in the same order.
 pub trait Team: Sync {

@@ -14,7 +14,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives};
 use super::launcher::Launch;
 use super::{Ranks, Team};
 use crate::error::{Error, Result};
-use crate::model::Seat;
+use crate::placement::Seat;
 
 /// Seconds of silence after which a rank counts as dead.
 const TIMEOUT: (&str, u32) = ("PEFT_RANK_TIMEOUT", 30);

@@ -17,7 +17,8 @@ use crate::adapter;
 use crate::config::Layers;
 use crate::data::Batch;
 use crate::files::tensors::TensorFiles;
-use crate::model::{Generation, Model, Pass, Sampling};
+use crate::generate::{Generation, Sampling};
+use crate::model::{Model, Pass};
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use crate::ops;
 use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};

@@ -1,0 +1,201 @@
+//! Rows to batches: segments laid end to end, with no padding.
+
+use std::ops::Range;
+
+use crate::data::{Example, Examples, Extra};
+use crate::model::{Architecture, Input};
+use peft_kernels::Segment;
+use peft_kernels::random::Key;
+
+/// Micro-batches are joined up to this many tokens: each pass has to expand all the weights.
+pub const JOIN_TOKENS: usize = 512;
+/// A shorter common start is not worth a segment of its own.
+const MIN_SHARED_TOKENS: usize = 8;
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub input: Input,
+    /// For each of `input.outputs`: the token that follows it, or its row's label.
+    pub targets: Vec<u32>,
+    pub pairs: Vec<Pair>,
+}
+
+/// Where a pair's targets lie among the batch's.
+#[derive(Debug)]
+pub struct Pair {
+    pub chosen: Range<usize>,
+    /// The rest of the chosen text, where it is wanted, follows its answer up to here.
+    pub others_end: usize,
+    pub rejected: Range<usize>,
+}
+
+/// Splits `rows` of `examples` into the groups that go through the model together: `size` rows, or more
+/// where they are short. A group of over `max_tokens` is split again, down to single rows.
+pub fn micro_batches<'a>(
+    examples: &Examples,
+    rows: &'a [usize],
+    size: usize,
+    max_tokens: Option<usize>,
+) -> Vec<&'a [usize]> {
+    let join = |rows: &'a [usize], size: usize, up_to: usize| {
+        let mut groups: Vec<Range<usize>> = Vec::new();
+        for start in (0..rows.len()).step_by(size) {
+            let end = rows.len().min(start.saturating_add(size));
+            match groups.last_mut() {
+                Some(last) if examples.token_count(&rows[last.start..end]) <= up_to => last.end = end,
+                _ => groups.push(start..end),
+            }
+        }
+        groups.into_iter().map(move |span| &rows[span])
+    };
+    join(rows, size, JOIN_TOKENS).flat_map(|group| join(group, 1, max_tokens.unwrap_or(usize::MAX))).collect()
+}
+
+/// A row in a batch: the tokens of its parent segment, and then its own.
+#[derive(Clone)]
+struct Laid {
+    parent: Range<usize>,
+    own: Range<usize>,
+}
+
+impl Laid {
+    /// The batch's token at a position of the row.
+    fn token_at(&self, position: usize) -> u32 {
+        position.checked_sub(self.parent.len()).map_or(self.parent.start + position, |at| self.own.start + at)
+            as u32
+    }
+}
+
+/// Tokens after the last target have no effect on the loss.
+fn needed_len(example: &Example) -> usize {
+    example.targets().next_back().map_or(0, |(at, _)| at + 1)
+}
+
+impl Batch {
+    /// `dropout` is the step's key, where any dropout is on. Without it, rows that start alike give
+    /// equal activations there; if the model `can_share`, that start is computed once.
+    pub fn of_texts(examples: &Examples, rows: &[usize], dropout: Option<Key>, can_share: bool) -> Self {
+        let mut batch = Self::default();
+        let examples: Vec<Example> = rows.iter().map(|row| examples.get(*row)).collect();
+        let shared = if dropout.is_none() && can_share { shared_start(&examples) } else { 0 };
+        let parent = batch.lay(&examples[0], 0..0, shared, None).own;
+        for (example, row) in examples.iter().zip(rows) {
+            let key = dropout.map(|key| key.with(*row as u64));
+            let laid = batch.lay(example, parent.clone(), needed_len(example), key);
+            batch.want(&laid, example.targets());
+        }
+        batch
+    }
+
+    /// What both sides of a pair start with is computed once. `with_prompts` asks for all of the chosen text.
+    pub fn of_pairs(examples: &Examples, rows: &[usize], with_prompts: bool) -> Self {
+        let mut batch = Self::default();
+        for &row in rows {
+            let chosen = &examples.get(row);
+            let rejected = chosen.sides().last().unwrap_or(chosen);
+            let ends = [
+                if with_prompts { chosen.tokens.len() - 1 } else { needed_len(chosen) },
+                needed_len(rejected),
+            ];
+            let common = chosen.tokens.iter().zip(&rejected.tokens).take_while(|(a, b)| a == b).count();
+            let parent = batch.lay(chosen, 0..0, common.min(ends[0]).min(ends[1]), None).own;
+            let sides = [
+                batch.lay(chosen, parent.clone(), ends[0], None),
+                batch.lay(rejected, parent.clone(), ends[1], None),
+            ];
+            // The sides share their start, and so their length as LongRoPE sees it.
+            batch.input.row_lengths[parent.start..]
+                .fill(chosen.tokens.len().max(rejected.tokens.len()) as u32);
+            let answer = batch.want(&sides[0], chosen.targets());
+            let others = chosen.tokens.iter().copied().skip(1).enumerate();
+            let others = others.filter(|(at, _)| with_prompts && chosen.labels[at + 1] == Example::UNTRAINED);
+            let others_end = batch.want(&sides[0], others).end;
+            let rejected = batch.want(&sides[1], rejected.targets());
+            batch.pairs.push(Pair { chosen: answer, others_end, rejected });
+        }
+        batch
+    }
+
+    /// An encoder classifies by a row's first token, and a decoder by its last.
+    pub fn to_classify(
+        model: &Architecture,
+        examples: &Examples,
+        rows: &[usize],
+        dropout: Option<Key>,
+    ) -> Self {
+        let mut batch = Self::default();
+        for &row in rows {
+            let example = &examples.get(row);
+            let (len, key) = (example.tokens.len(), dropout.map(|key| key.with(row as u64)));
+            let laid = batch.lay(example, 0..0, len, key);
+            batch.want(
+                &laid,
+                [(if model.is_encoder() { 0 } else { len - 1 }, example.class().unwrap_or(0))].into_iter(),
+            );
+            if let Extra::Class { token_types, .. } = &example.extra {
+                batch.input.token_types.extend(token_types);
+            }
+            batch.input.token_types.resize(laid.own.end, 0);
+            if let (Some(shape), Extra::Class { page: Some(page), .. }) = (&model.pages, &example.extra) {
+                shape.complete(&mut batch.input, &page.image, &page.boxes, key);
+            }
+        }
+        batch
+    }
+
+    /// One text, as far as the model has positions. A language model gives an output for each token.
+    pub fn of_tokens(model: &Architecture, mut tokens: Vec<u32>) -> Self {
+        tokens.retain(|token| (*token as usize) < model.vocabulary);
+        tokens.truncate(model.position_limit().unwrap_or(usize::MAX));
+        let len = tokens.len() as u32;
+        let outputs = match model.labels {
+            None => 0..len,
+            Some(_) if model.is_encoder() => 0..1,
+            Some(_) => len.saturating_sub(1)..len,
+        };
+        let input = Input {
+            positions: (0..len).collect(),
+            row_lengths: vec![len; tokens.len()],
+            segments: vec![Segment { queries: 0..tokens.len(), keys: 0..tokens.len(), parent: 0..0 }],
+            outputs: outputs.collect(),
+            tokens,
+            ..Input::default()
+        };
+        Self { input, ..Self::default() }
+    }
+
+    /// Adds a segment: the row's tokens after those that `parent` holds, up to `end`.
+    fn lay(&mut self, example: &Example, parent: Range<usize>, end: usize, dropout: Option<Key>) -> Laid {
+        let (input, span) = (&mut self.input, parent.len()..end);
+        let own = input.tokens.len()..input.tokens.len() + span.len();
+        input.tokens.extend(&example.tokens[span.clone()]);
+        input.positions.extend(span.clone().map(|at| at as u32));
+        input.row_lengths.resize(own.end, example.tokens.len() as u32);
+        if let Some(key) = dropout {
+            input.dropout_keys.extend(span.map(|at| key.with(at as u64).bits() as u32));
+        }
+        if !own.is_empty() {
+            input.segments.push(Segment { queries: own.clone(), keys: own.clone(), parent: parent.clone() });
+        }
+        Laid { parent, own }
+    }
+
+    /// Asks for the outputs at some positions of a row, and returns where their targets lie.
+    fn want(&mut self, row: &Laid, targets: impl Iterator<Item = (usize, u32)>) -> Range<usize> {
+        let first = self.targets.len();
+        for (position, target) in targets {
+            self.input.outputs.push(row.token_at(position));
+            self.targets.push(target);
+        }
+        first..self.targets.len()
+    }
+}
+
+/// How many tokens all rows start with, before any has a target.
+fn shared_start(rows: &[Example]) -> usize {
+    let common = |example: &Example| {
+        let equal = rows[0].tokens.iter().zip(&example.tokens).take_while(|(a, b)| a == b).count();
+        example.targets().next().map_or(0, |(at, _)| at.min(equal))
+    };
+    rows.iter().map(common).min().filter(|shared| rows.len() > 1 && *shared >= MIN_SHARED_TOKENS).unwrap_or(0)
+}

@@ -1,0 +1,82 @@
+//! The order of rows: a function of the recipe, the rows' lengths and the epoch alone.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Train;
+use crate::data::{Dataset, Examples};
+use peft_kernels::random::Key;
+
+/// How far a run has come through the data.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub epoch: usize,
+    /// The rows of this epoch that are done, or its packs.
+    pub row: usize,
+}
+
+pub struct Order<'a> {
+    data: &'a Dataset,
+    settings: &'a Train,
+    current: Option<(usize, Vec<usize>)>,
+}
+
+impl<'a> Order<'a> {
+    pub fn new(data: &'a Dataset, settings: &'a Train) -> Self {
+        Self { data, settings, current: None }
+    }
+
+    /// The rows of the step at `cursor`, which moves past them. An epoch's last step may be short.
+    pub fn take(&mut self, cursor: &mut Cursor) -> Vec<usize> {
+        let current = self.current.take().filter(|(epoch, _)| *epoch == cursor.epoch);
+        let (_, order) = self
+            .current
+            .insert(current.unwrap_or_else(|| (cursor.epoch, epoch(self.data, self.settings, cursor.epoch))));
+        let units: Vec<usize> =
+            order.iter().skip(cursor.row).take(self.settings.rows_a_step()).copied().collect();
+        cursor.row += units.len();
+        if cursor.row >= order.len() {
+            *cursor = Cursor { epoch: cursor.epoch + 1, row: 0 };
+        }
+        match &self.data.packs {
+            Some(packs) => units.into_iter().flat_map(|pack| packs.rows(pack)).collect(),
+            None => units,
+        }
+    }
+}
+
+/// Gives each of `replicas` about equally many tokens of `rows`, which keep their order.
+pub fn deal(examples: &Examples, rows: &[usize], replicas: usize) -> Vec<Vec<usize>> {
+    let mut longest_first: Vec<usize> = (0..rows.len()).collect();
+    longest_first.sort_by_key(|at| Reverse(examples.tokens(rows[*at])));
+    let mut loads: BinaryHeap<_> = (0..replicas).map(|rank| Reverse((0, rank))).collect();
+    let mut hands = vec![Vec::new(); replicas];
+    for at in longest_first {
+        let Some(mut lightest) = loads.peek_mut() else { break };
+        lightest.0.0 += examples.tokens(rows[at]);
+        hands[lightest.0.1].push(at);
+    }
+    hands.iter_mut().for_each(|hand| hand.sort_unstable());
+    hands.into_iter().map(|hand| hand.into_iter().map(|at| rows[at]).collect()).collect()
+}
+
+fn epoch(data: &Dataset, settings: &Train, epoch: usize) -> Vec<usize> {
+    let examples = &data.examples;
+    if !settings.shuffle {
+        return (0..data.units()).collect();
+    }
+    let mut order = Key::new(settings.seed).named("order").with(epoch as u64).permutation(data.units());
+    if settings.group_by_length && data.packs.is_none() {
+        // As in transformers: stretches of up to 50 steps are sorted, and the longest row comes first,
+        // so that a lack of memory shows at once.
+        let (step, longest_first) = (settings.rows_a_step(), |row: &usize| Reverse(examples.tokens(*row)));
+        let stretch = (examples.len() / step / 4).clamp(1, 50) * step;
+        order.chunks_mut(stretch).for_each(|rows| rows.sort_by_key(longest_first));
+        if let Some(longest) = (0..order.len()).min_by_key(|at| longest_first(&order[*at])) {
+            order.swap(0, longest);
+        }
+    }
+    order
+}

@@ -1,0 +1,65 @@
+//! Packing: rows gathered into packs of at most so many tokens. A batch then counts packs, not rows.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use crate::data::Examples;
+
+#[derive(Debug, Clone)]
+pub struct Packs {
+    pub capacity: usize,
+    /// Pack after pack.
+    rows: Vec<u32>,
+    ends: Vec<u32>,
+}
+
+impl Packs {
+    /// Best fit, the longest rows first, as TRL does it.
+    pub fn tightest(examples: &Examples, capacity: usize) -> Self {
+        let mut rows: Vec<u32> = (0..examples.len() as u32).collect();
+        rows.sort_by_key(|row| Reverse(examples.tokens(*row as usize)));
+        let (mut by_room, mut pack_of, mut count) = (BTreeSet::<(u32, u32)>::new(), vec![0; rows.len()], 0);
+        for row in rows {
+            let tokens = examples.tokens(row as usize) as u32;
+            let (room, pack) =
+                by_room.range((tokens, 0)..).next().copied().unwrap_or((capacity as u32, count));
+            by_room.remove(&(room, pack));
+            by_room.extend((room > tokens).then(|| (room - tokens, pack)));
+            (pack_of[row as usize], count) = (pack, count.max(pack + 1));
+        }
+        Self::of(&pack_of, capacity)
+    }
+
+    /// A pack ends where the next row does not fit.
+    pub fn in_order(examples: &Examples, capacity: usize) -> Self {
+        let (mut pack, mut filled) = (0, 0);
+        let pack_of = (0..examples.len()).map(|row| {
+            filled += examples.tokens(row);
+            if filled > capacity && row > 0 {
+                (pack, filled) = (pack + 1, examples.tokens(row));
+            }
+            pack
+        });
+        Self::of(&pack_of.collect::<Vec<_>>(), capacity)
+    }
+
+    fn of(pack_of: &[u32], capacity: usize) -> Self {
+        let mut rows: Vec<u32> = (0..pack_of.len() as u32).collect();
+        rows.sort_by_key(|row| pack_of[*row as usize]);
+        let packs = rows.chunk_by(|a, b| pack_of[*a as usize] == pack_of[*b as usize]);
+        let ends = packs.scan(0, |end, pack| {
+            *end += pack.len() as u32;
+            Some(*end)
+        });
+        Self { capacity, ends: ends.collect(), rows }
+    }
+
+    pub fn count(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn rows(&self, pack: usize) -> impl Iterator<Item = usize> {
+        let start = pack.checked_sub(1).map_or(0, |before| self.ends[before]);
+        self.rows[start as usize..self.ends[pack] as usize].iter().map(|row| *row as usize)
+    }
+}

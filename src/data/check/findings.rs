@@ -1,0 +1,98 @@
+//! What the check of the data counts, so that no row is changed or dropped in silence.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::source::{Location, Position};
+
+/// How many rows are named for each finding.
+pub const NAMED: usize = 3;
+
+/// The number of a file, and a place in it.
+pub type Spot = (u32, Position);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Finding {
+    Broken,
+    Cut,
+    TooLong,
+    CutToNothing,
+    NothingToTrain,
+    Blank,
+    Repeated,
+    SameSides,
+    TypedSpecial,
+    ToolsAsText,
+    /// It counts boxes, not rows.
+    Clamped,
+}
+
+impl Finding {
+    fn describe(self) -> &'static str {
+        match self {
+            Self::Broken => "skipped for being broken",
+            Self::Cut => "cut to the length limits",
+            Self::TooLong => "dropped for being over the length limits",
+            Self::CutToNothing => "dropped because the length limits leave nothing of the answer",
+            Self::NothingToTrain => "dropped for having no token to train",
+            Self::Blank => "have an empty text",
+            Self::Repeated => "repeat an earlier row",
+            Self::SameSides => "have the same tokens on both sides, and so show no preference",
+            Self::TypedSpecial => {
+                "have a special token typed in their text, which the model reads as that token"
+            }
+            Self::ToolsAsText => {
+                "use tools, which the chat template lacks, so they are written as text in <tools>, \
+                                  <tool_call> and <tool_response> tags"
+            }
+            Self::Clamped => "clamped to the page's edge (if they are many, check `data.box_units`)",
+        }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Cases {
+    count: usize,
+    first: Vec<Spot>,
+    /// Of the first.
+    detail: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Findings(BTreeMap<Finding, Cases>);
+
+impl Findings {
+    pub fn note(&mut self, finding: Finding, spot: Spot, detail: Option<String>) {
+        let cases = self.0.entry(finding).or_insert_with(|| Cases { detail, ..Cases::default() });
+        cases.count += 1;
+        if cases.first.len() < NAMED && cases.first.last() != Some(&spot) {
+            cases.first.push(spot);
+        }
+    }
+
+    pub fn count(&self, finding: Finding) -> usize {
+        self.0.get(&finding).map_or(0, |cases| cases.count)
+    }
+
+    /// A sentence for each, where `rows` were read.
+    pub fn describe(&self, rows: usize, locate: impl Fn(Spot) -> Location) -> Vec<String> {
+        let describe = |(finding, Cases { count, first, detail }): (&Finding, &Cases)| {
+            let counted =
+                if *finding == Finding::Clamped { "boxes".to_owned() } else { format!("of {rows} rows") };
+            let detail = detail.as_ref().map_or(String::new(), |detail| format!("; the first: {detail}"));
+            format!(
+                "{count} {counted} {}, {}{detail}",
+                finding.describe(),
+                places(first.iter().map(|spot| locate(*spot)), *count)
+            )
+        };
+        self.0.iter().map(describe).collect()
+    }
+}
+
+/// The `first` of `count` places.
+pub fn places(first: impl Iterator<Item = Location>, count: usize) -> String {
+    let first: Vec<String> = first.map(|location| location.to_string()).collect();
+    format!("at {}{}", first.join(", "), if count > first.len() { " and on" } else { "" })
+}

@@ -1,0 +1,153 @@
+//! Preference pairs: a row's columns to two sides that start with the same prompt.
+
+use serde_json::Value;
+
+use super::columns::{ColumnTemplate, Columns};
+use super::messages::messages;
+use super::reader::{Content, Layout, Reader, Round, chat, present, text, tokenized, turn, wrong};
+use crate::config::TrainOn;
+use crate::data::Tokenizer;
+use crate::data::tokenizer::encode::Encoded;
+use crate::error::{Error, Result};
+
+pub const SIDES: [&str; 2] = ["chosen", "rejected"];
+
+/// The columns that may hold a pair's prompt, the likeliest first. From `instruction` on, each is a user's turn.
+pub const PROMPTS: [&str; 6] = ["prompt", "conversations", "messages", "instruction", "question", "input"];
+
+/// How a chat's question is read from the column `asked`, if that holds one.
+pub fn round_of(asked: &'static str) -> Option<Round> {
+    PROMPTS[3..].contains(&asked).then_some(Round { asked, answered: SIDES[0] })
+}
+
+/// A prompt or a side.
+enum Part {
+    Text(String),
+    Turns(Vec<Value>),
+}
+
+impl Part {
+    /// By its template, or else from its column.
+    fn read(template: Option<&ColumnTemplate>, columns: &Columns, name: &str) -> Result<Self> {
+        match template {
+            Some(template) => template.render(columns).map(Self::Text),
+            None if columns.get(name).is_some_and(|part| part.is_array() || part.is_object()) => {
+                messages(columns, name).map(Self::Turns)
+            }
+            None => text(columns, name).map(Self::Text),
+        }
+    }
+}
+
+impl Reader {
+    /// The chosen side and the rejected one.
+    pub fn read_pair(&self, layout: Layout, columns: &Columns) -> Result<[Content; 2]> {
+        if layout == Layout::TokenizedPair {
+            return both(SIDES.map(|name| match columns.get(name) {
+                Some(Value::Object(side)) => tokenized(side).map_err(|error| error.at(format!("`{name}`"))),
+                other => Err(wrong(name, other, "an object with `input_ids`")),
+            }));
+        }
+        let column = if let Layout::Pair(column) = layout { column } else { None };
+        let prompt = self.read_prompt(column, columns)?;
+        let chosen = Part::read(self.answered.as_ref(), columns, SIDES[0])?;
+        let rejected = Part::read(self.second.as_ref(), columns, SIDES[1])?;
+        let sides = match (prompt, chosen, rejected) {
+            (Some(Part::Turns(prompt)), Part::Text(chosen), Part::Text(rejected)) => {
+                chats(columns, prompt, [chosen, rejected].map(|answer| vec![turn("assistant", &answer)]))?
+            }
+            (Some(Part::Text(prompt)), Part::Text(chosen), Part::Text(rejected)) => {
+                [chosen, rejected].map(|completion| Content::Plain { prompt: prompt.clone(), completion })
+            }
+            (None, Part::Text(chosen), Part::Text(rejected)) => split_texts([&chosen, &rejected]),
+            (Some(Part::Text(_)), Part::Turns(_), Part::Turns(_)) if self.asked.is_some() => {
+                let cause = "`data.prompt` is plain text, but `chosen` and `rejected` are messages";
+                return Err(Error::input(cause, "remove the key, or make it `data.user`"));
+            }
+            (prompt, Part::Turns(chosen), Part::Turns(rejected)) => {
+                let sides = [chosen, rejected];
+                chats(columns, context_of(prompt, &sides), sides)?
+            }
+            _ => {
+                let cause = "one of `chosen` and `rejected` is text, and the other a list of messages";
+                return Err(Error::input(cause, "give both in the same form"));
+            }
+        };
+        both(sides.map(|side| self.with_system(side, columns)))
+    }
+
+    fn read_prompt(&self, column: Option<&'static str>, columns: &Columns) -> Result<Option<Part>> {
+        if let Some(template) = &self.asked {
+            let asked = template.render(columns)?;
+            return Ok(Some(if self.as_chat {
+                Part::Turns(vec![turn("user", &asked)])
+            } else {
+                Part::Text(asked)
+            }));
+        }
+        let name = column.unwrap_or(PROMPTS[0]);
+        Ok(match round_of(name) {
+            Some(round) if !columns.get(name).is_some_and(Value::is_array) => {
+                Some(Part::Turns(round.prompt(columns)?))
+            }
+            _ if present(columns, name).is_none() => None,
+            // Some data sets repeat the whole chosen side as `messages`.
+            _ if name != PROMPTS[0] && columns.get(name) == columns.get(SIDES[0]) => None,
+            _ => Some(Part::read(None, columns, name)?),
+        })
+    }
+}
+
+fn both<T>([chosen, rejected]: [Result<T>; 2]) -> Result<[T; 2]> {
+    Ok([chosen?, rejected?])
+}
+
+/// The prompt is what both start with, short of a last space, as in TRL.
+fn split_texts(sides: [&str; 2]) -> [Content; 2] {
+    let common =
+        &sides[0][..crate::data::tokenizer::template::common_len(sides[0].chars(), sides[1].chars())];
+    let prompt = common.strip_suffix(' ').unwrap_or(common);
+    sides
+        .map(|side| Content::Plain { prompt: prompt.to_owned(), completion: side[prompt.len()..].to_owned() })
+}
+
+/// The turns before the answers. Data sets often repeat the question as text beside whole conversations.
+fn context_of(prompt: Option<Part>, [chosen, rejected]: &[Vec<Value>; 2]) -> Vec<Value> {
+    let equal = chosen.iter().zip(rejected).take_while(|(a, b)| a == b).count();
+    let common = &chosen[..equal.min(chosen.len().min(rejected.len()).saturating_sub(1))];
+    match prompt {
+        Some(Part::Turns(prompt)) => prompt,
+        Some(Part::Text(question)) if common.is_empty() => vec![turn("user", &question)],
+        _ => common.to_vec(),
+    }
+}
+
+/// A side may repeat `context`, or go on from it.
+fn chats(columns: &Columns, context: Vec<Value>, sides: [Vec<Value>; 2]) -> Result<[Content; 2]> {
+    both(sides.map(|side| {
+        let own = side.strip_prefix(&context[..]).unwrap_or(&side);
+        if own.first().is_some_and(|first| first["role"] != "assistant") {
+            let cause = "`chosen` and `rejected` must go on from one prompt with an assistant's turn";
+            return Err(Error::input(cause, "give both the same turns before the answer, or remove the row"));
+        }
+        chat(columns, context.clone(), own.to_vec())
+    }))
+}
+
+impl Tokenizer {
+    /// Both sides get one `prompt_len`, so that the length limits cut their prompts alike.
+    pub fn encode_pair(&self, sides: &[Content; 2], train_on: TrainOn) -> Result<[Encoded; 2]> {
+        let mut encoded = both(sides.each_ref().map(|side| self.encode(side, train_on)))?;
+        let [chosen, rejected] = &encoded;
+        let equal = chosen.tokens.iter().zip(&rejected.tokens).take_while(|(a, b)| a == b).count();
+        let prompt_len = equal.min(chosen.prompt_len).min(rejected.prompt_len);
+        for (side, content) in encoded.iter_mut().zip(sides) {
+            // Where a token of one side straddles the prompt's end, both are scored from there.
+            if matches!(content, Content::Plain { .. }) {
+                side.train(prompt_len..side.prompt_len);
+            }
+            side.prompt_len = prompt_len;
+        }
+        Ok(encoded)
+    }
+}

@@ -1,0 +1,99 @@
+//! The rows of a data set, by number. Their tokens are read when they are needed.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::format::{Entry, Store, Summary, Writer};
+use crate::data::check::findings::Spot;
+use crate::data::source::{Location, Position};
+use crate::data::{Example, Extra};
+use crate::error::{Error, Result};
+
+#[derive(Clone)]
+pub struct Examples {
+    store: Arc<Store>,
+    files: Arc<[Arc<Path>]>,
+    /// Those of the store's rows that it has, unless it has all.
+    rows: Option<Arc<[u32]>>,
+    /// The class of each of the store's labels.
+    classes: Option<Arc<[u32]>>,
+}
+
+impl Examples {
+    pub fn new(store: Store, files: Arc<[Arc<Path>]>) -> Self {
+        Self { store: store.into(), files, rows: None, classes: None }
+    }
+
+    pub fn of(examples: &[Example]) -> Result<Self> {
+        let mut writer = Writer::new(Vec::new());
+        let pushed = examples
+            .iter()
+            .zip(0..)
+            .try_for_each(|(example, file)| writer.push(example, example.hash(), file));
+        let store = pushed.and_then(|()| Store::hold(writer.finish(Summary::default())?));
+        let files = examples.iter().map(|example| example.location.file.clone()).collect();
+        Ok(Self::new(store.map_err(Error::failure)?, files))
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.as_ref().map_or(self.store.rows, |rows| rows.len())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    fn stored(&self, row: usize) -> usize {
+        self.rows.as_ref().map_or(row, |rows| rows[row] as usize)
+    }
+
+    pub fn get(&self, row: usize) -> Example {
+        let locate = |file: u32, position: Position| self.locate((file, position));
+        let mut example = self.store.example(self.stored(row), locate);
+        if let (Extra::Class { label: Some(label), .. }, Some(classes)) = (&mut example.extra, &self.classes)
+        {
+            *label = classes[*label as usize];
+        }
+        example
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Example> {
+        (0..self.len()).map(|row| self.get(row))
+    }
+
+    /// Of both sides of a pair, each with its prompt.
+    pub fn tokens(&self, row: usize) -> usize {
+        self.store.entry(self.stored(row)).tokens as usize
+    }
+
+    pub fn token_count(&self, rows: &[usize]) -> usize {
+        rows.iter().map(|row| self.tokens(*row)).sum()
+    }
+
+    /// The most tokens of a row.
+    pub fn longest(&self) -> usize {
+        self.entries().map(|entry| entry.tokens as usize).max().unwrap_or(0)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        (0..self.len()).map(|row| self.store.entry(self.stored(row)))
+    }
+
+    /// That of all the store's rows.
+    pub fn summary(&self) -> &Summary {
+        &self.store.summary
+    }
+
+    pub fn locate(&self, (file, position): Spot) -> Location {
+        Location { file: self.files[file as usize].clone(), position }
+    }
+
+    pub fn subset(&self, has: impl Fn(usize) -> bool) -> Self {
+        let rows = (0..self.len()).filter(|row| has(*row)).map(|row| self.stored(row) as u32);
+        Self { rows: Some(rows.collect()), ..self.clone() }
+    }
+
+    pub fn with_classes(self, classes: Vec<u32>) -> Self {
+        Self { classes: Some(classes.into()), ..self }
+    }
+}

@@ -1,0 +1,177 @@
+//! Tokenized rows, in memory or in a mapped file: their records, an index, a summary as JSON, and a trailer.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use memmap2::Mmap;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::record;
+use crate::data::check::findings::{Finding, Findings, Spot};
+use crate::data::layout::labels::Label;
+use crate::data::source::{Location, Note, Position};
+use crate::data::{Example, Prompting};
+use crate::files;
+
+const ENTRY_BYTES: usize = 24;
+/// The length of the records, the number of rows, and a checksum of all before it.
+const TRAILER_BYTES: usize = 24;
+/// Touched pages count as resident memory, so they are given back after this many rows are read.
+const READS_HELD: usize = 64;
+
+/// What reading the files found.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Summary {
+    /// For each file.
+    pub notes: Vec<Vec<Note>>,
+    /// Those that were left out too.
+    pub rows_read: usize,
+    pub findings: Findings,
+    /// A classifier's different labels, each with its first row. A record's label is an index of this.
+    pub labels: Vec<(Label, Spot)>,
+    pub prompting: Prompting,
+    /// In tokens, of a row or of a pair's side.
+    pub longest: usize,
+}
+
+/// What is known of a row without reading its record.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    start: u64,
+    /// Of its tokens and labels.
+    pub hash: u64,
+    pub tokens: u32,
+    pub targets: u32,
+}
+
+pub struct Writer<W> {
+    output: W,
+    checksum: Xxh3,
+    written: u64,
+    index: Vec<Entry>,
+    spots: Vec<Spot>,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(output: W) -> Self {
+        Self { output, checksum: Xxh3::new(), written: 0, index: Vec::new(), spots: Vec::new() }
+    }
+
+    fn put(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.checksum.update(bytes);
+        self.written += bytes.len() as u64;
+        self.output.write_all(bytes)
+    }
+
+    /// `file` is the number of the example's file.
+    pub fn push(&mut self, example: &Example, hash: u64, file: u32) -> io::Result<()> {
+        let targets = example.sides().map(|side| side.targets().count() as u32).sum();
+        let tokens = example.token_count() as u32;
+        self.index.push(Entry { start: self.written, hash, tokens, targets });
+        self.spots.push((file, example.location.position));
+        let mut bytes = Vec::new();
+        record::encode(example, file, &mut bytes);
+        self.put(&bytes)
+    }
+
+    pub fn finish(mut self, mut summary: Summary) -> io::Result<W> {
+        let (index, records) = (std::mem::take(&mut self.index), self.written);
+        for row in repeats(&index) {
+            summary.findings.note(Finding::Repeated, self.spots[row as usize], None);
+        }
+        for Entry { start, hash, tokens, targets } in &index {
+            let words = [*start, *hash, u64::from(*tokens) | u64::from(*targets) << 32];
+            self.put(words.map(u64::to_le_bytes).as_flattened())?;
+        }
+        self.put(&serde_json::to_vec(&summary)?)?;
+        self.put([records, index.len() as u64].map(u64::to_le_bytes).as_flattened())?;
+        self.put(&self.checksum.digest().to_le_bytes())?;
+        Ok(self.output)
+    }
+}
+
+/// The rows that equal an earlier one, in order.
+fn repeats(index: &[Entry]) -> Vec<u32> {
+    let mut rows: Vec<u32> = (0..index.len() as u32).collect();
+    rows.sort_unstable_by_key(|row| (index[*row as usize].hash, *row));
+    let mut previous = None;
+    rows.retain(|row| previous.replace(index[*row as usize].hash) == Some(index[*row as usize].hash));
+    rows.sort_unstable();
+    rows
+}
+
+enum Bytes {
+    Held(Vec<u8>),
+    Mapped(Mmap),
+}
+
+pub struct Store {
+    bytes: Bytes,
+    index_start: usize,
+    pub rows: usize,
+    pub summary: Summary,
+    reads: AtomicUsize,
+}
+
+fn word_at(bytes: &[u8], start: usize) -> u64 {
+    bytes[start..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word))
+}
+
+impl Store {
+    pub fn hold(bytes: Vec<u8>) -> io::Result<Self> {
+        Self::over(Bytes::Held(bytes))
+    }
+
+    /// Fails unless the file, which is read from its start, is whole.
+    #[allow(unsafe_code)]
+    pub fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: these files are only ever replaced by a rename, never changed in place.
+        let map = unsafe { Mmap::map(file)? };
+        let len = map.len().checked_sub(TRAILER_BYTES).ok_or(io::ErrorKind::InvalidData)? + 16;
+        if files::checksum(file.take(len as u64))? != word_at(&map, len) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Self::over(Bytes::Mapped(map))
+    }
+
+    fn over(bytes: Bytes) -> io::Result<Self> {
+        let mut store = Self { bytes, index_start: 0, rows: 0, summary: Summary::default(), reads: 0.into() };
+        let trailer = store.bytes().len() - TRAILER_BYTES;
+        [store.index_start, store.rows] = [0, 8].map(|at| word_at(store.bytes(), trailer + at) as usize);
+        let summary = store.bytes().get(store.index_start + store.rows * ENTRY_BYTES..trailer);
+        store.summary = serde_json::from_slice(summary.unwrap_or_default())?;
+        Ok(store)
+    }
+
+    fn bytes(&self) -> &[u8] {
+        match &self.bytes {
+            Bytes::Held(bytes) => bytes,
+            Bytes::Mapped(map) => map,
+        }
+    }
+
+    pub fn entry(&self, row: usize) -> Entry {
+        let [start, hash, counts] =
+            [0, 8, 16].map(|at| word_at(self.bytes(), self.index_start + row * ENTRY_BYTES + at));
+        Entry { start, hash, tokens: counts as u32, targets: (counts >> 32) as u32 }
+    }
+
+    pub fn example(&self, row: usize, locate: impl Fn(u32, Position) -> Location) -> Example {
+        let example = record::decode(&self.bytes()[self.entry(row).start as usize..], locate);
+        if self.reads.fetch_add(1, Ordering::Relaxed).is_multiple_of(READS_HELD) {
+            self.release();
+        }
+        example
+    }
+
+    #[allow(unsafe_code)]
+    fn release(&self) {
+        #[cfg(unix)]
+        if let Bytes::Mapped(map) = &self.bytes {
+            // SAFETY: the map is read-only, so a page comes back from the file as it was.
+            unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed).ok() };
+        }
+    }
+}

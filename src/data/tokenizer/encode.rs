@@ -1,0 +1,237 @@
+//! Contents to tokens and labels. Labels are chosen by position, never by token id.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use super::template::Chat;
+use crate::config::TrainOn;
+use crate::data::layout::reader::Content;
+use crate::data::{Example, Prompter, Prompting, Tokenizer};
+use crate::error::{Error, Result};
+
+/// A row before its length is limited.
+#[derive(Debug, Default)]
+pub struct Encoded {
+    pub tokens: Vec<u32>,
+    pub labels: Vec<u32>,
+    /// In a chat, the number of tokens up to the end of each answer.
+    pub turn_ends: Vec<usize>,
+    /// The tokens before the first answer that is trained, whether or not they are trained too.
+    pub prompt_len: usize,
+    /// The messages that have weight 0.
+    muted: Vec<Range<usize>>,
+}
+
+impl Encoded {
+    fn untrained(tokens: Vec<u32>) -> Self {
+        Self { labels: vec![Example::UNTRAINED; tokens.len()], tokens, ..Self::default() }
+    }
+
+    pub fn train(&mut self, span: Range<usize>) {
+        self.labels[span.clone()].copy_from_slice(&self.tokens[span]);
+    }
+
+    fn train_prompts_too(&mut self) {
+        self.train(0..self.tokens.len());
+        self.muted.iter().for_each(|span| self.labels[span.clone()].fill(Example::UNTRAINED));
+    }
+}
+
+/// A text's tokens, and the bytes that each covers.
+struct Split {
+    tokens: Vec<u32>,
+    offsets: Vec<(usize, usize)>,
+}
+
+impl Split {
+    /// The first token that reaches past `byte`. One that straddles a boundary thus joins the answer.
+    fn token_at(&self, byte: usize) -> usize {
+        self.offsets
+            .iter()
+            .position(|(start, end)| *end > byte || *start >= byte)
+            .unwrap_or(self.tokens.len())
+    }
+
+    /// The number of tokens that start before `byte`.
+    fn tokens_before(&self, byte: usize) -> usize {
+        self.offsets.iter().take_while(|(start, _)| *start < byte).count()
+    }
+}
+
+pub fn untokenizable(cause: tokenizers::Error) -> Error {
+    Error::input(format!("cannot tokenize this: {cause}"), "mend the text")
+}
+
+impl Tokenizer {
+    fn split(&self, text: &str) -> Result<Split> {
+        let encoding = self.inner.encode(text, false).map_err(untokenizable)?;
+        Ok(Split { tokens: encoding.get_ids().to_vec(), offsets: encoding.get_offsets().to_vec() })
+    }
+
+    /// What must go before `tokens` for there to be exactly one BOS.
+    fn missing_start(&self, tokens: &[u32]) -> &[u32] {
+        if tokens.starts_with(&self.leading) { &[] } else { &self.leading }
+    }
+
+    pub fn encode(&self, content: &Content, train_on: TrainOn) -> Result<Encoded> {
+        let mut encoded = match content {
+            Content::Tokens { tokens, labels } => {
+                Encoded { tokens: tokens.clone(), labels: labels.clone(), ..Encoded::default() }
+            }
+            Content::Plain { prompt, completion } => self.encode_plain(prompt, completion)?,
+            Content::Chat(chat) => self.encode_chat(chat, train_on)?,
+        };
+        encoded.prompt_len = encoded.labels.iter().take_while(|label| **label == Example::UNTRAINED).count();
+        if train_on == TrainOn::All && !matches!(content, Content::Tokens { .. }) {
+            encoded.train_prompts_too();
+        }
+        Ok(encoded)
+    }
+
+    fn encode_plain(&self, prompt: &str, completion: &str) -> Result<Encoded> {
+        let split = self.split(&format!("{prompt}{completion}"))?;
+        if split.tokens.is_empty() {
+            return Ok(Encoded::default());
+        }
+        let start = self.missing_start(&split.tokens);
+        let mut tokens = [start, &split.tokens].concat();
+        let eos = self.eos.clone()?;
+        if completion.is_empty() || tokens.last() != Some(&eos) {
+            tokens.push(eos);
+        }
+        let first = if prompt.is_empty() { 0 } else { start.len() + split.token_at(prompt.len()) };
+        let mut encoded = Encoded::untrained(tokens);
+        encoded.train(first..encoded.tokens.len());
+        Ok(encoded)
+    }
+
+    fn encode_chat(&self, chat: &Chat, train_on: TrainOn) -> Result<Encoded> {
+        if chat.messages.is_empty() {
+            return Ok(Encoded::default());
+        }
+        let template = self.chat_template()?;
+        let text = template.render(chat, &chat.messages, false)?;
+        template.check_tools(chat, &text)?;
+        let split = self.split(&text)?;
+        let mut encoded = Encoded::untrained(split.tokens.clone());
+        let is_answer =
+            |index: &usize| *index >= chat.context_turns && chat.messages[*index]["role"] == "assistant";
+        let last_answer = (0..chat.messages.len()).rfind(is_answer);
+        let mut earliest = 0;
+        for (index, message) in chat.messages.iter().enumerate() {
+            let is_muted = message["weight"].as_f64() == Some(0.0);
+            if is_answer(&index) {
+                let bytes = template.locate(chat, &text, index, earliest)?;
+                earliest = bytes.end;
+                let end = match self.end_token_after(&text, &split, bytes.end) {
+                    Some(end_token) => end_token + 1,
+                    None if index + 1 == chat.messages.len() => {
+                        self.end_with_eos(&text, &split, &mut encoded)?
+                    }
+                    None => self.end_of_closing(&text, &split, bytes.end, &template.closing()),
+                };
+                encoded.turn_ends.push(end);
+                let span = split.token_at(bytes.start).min(end)..end;
+                if is_muted {
+                    encoded.muted.push(span);
+                } else if train_on != TrainOn::Last || last_answer == Some(index) {
+                    encoded.train(span);
+                }
+            } else if is_muted && train_on == TrainOn::All {
+                let bytes = template.content(chat, &text, index)?;
+                let end_token = self.end_token_after(&text, &split, bytes.end);
+                let end = end_token.map_or_else(|| split.tokens_before(bytes.end), |end_token| end_token + 1);
+                encoded.muted.push(split.token_at(bytes.start).min(end)..end);
+            }
+        }
+        Ok(encoded)
+    }
+
+    /// The number of tokens through the final EOS, which is added if need be: without one, the model would
+    /// never learn to stop.
+    fn end_with_eos(&self, text: &str, split: &Split, encoded: &mut Encoded) -> Result<usize> {
+        let end = split.tokens_before(text.trim_end().len());
+        if split.tokens[..end].last().is_some_and(|token| self.end_tokens.contains(token)) {
+            return Ok(end);
+        }
+        encoded.tokens.push(self.eos.clone()?);
+        encoded.labels.push(Example::UNTRAINED);
+        Ok(encoded.tokens.len())
+    }
+
+    /// The number of tokens through the ordinary text `closing` at `byte`, and through an EOS after that.
+    fn end_of_closing(&self, text: &str, split: &Split, byte: usize, closing: &str) -> usize {
+        let end = byte + if text[byte..].starts_with(closing) { closing.len() } else { 0 };
+        let eos =
+            self.end_token_after(text, split, end).filter(|at| self.end_tokens.contains(&split.tokens[*at]));
+        eos.map_or_else(|| split.tokens_before(end), |eos| eos + 1)
+    }
+
+    /// What the chat template writes after an answer, if that is not a special token.
+    pub fn ordinary_closing(&self) -> Option<String> {
+        let (template, round) = (self.chat_template().ok()?, Chat::probe("b"));
+        let text = template.render(&round, &round.messages, false).ok()?;
+        let end = template.content(&round, &text, 1).ok()?.end;
+        self.end_token_after(&text, &self.split(&text).ok()?, end).is_none().then(|| template.closing())
+    }
+
+    /// The special token that closes a turn whose content ends at `byte`, with only white space between.
+    fn end_token_after(&self, text: &str, split: &Split, byte: usize) -> Option<usize> {
+        let index = split.token_at(text.len() - text[byte..].trim_start().len());
+        let token = split.tokens.get(index)?;
+        let is_added = self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(token);
+        (is_added || self.end_tokens.contains(token)).then_some(index)
+    }
+
+    /// The tokens with which training would have begun the answer to `text`.
+    pub fn prompt(&self, prompting: &Prompting, text: &str) -> Result<Vec<u32>> {
+        Prompter { tokenizer: self, prompting, system: None }.typed(&[], text)
+    }
+
+    pub fn plain_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let tokens = self.before_answer(text)?;
+        Ok([self.missing_start(&tokens), &tokens].concat())
+    }
+
+    pub fn chat_prompt(&self, chat: &Chat) -> Result<Vec<u32>> {
+        self.before_answer(&self.chat_template()?.render(chat, &chat.messages, true)?)
+    }
+
+    /// In training, a space at the end of a prompt joins the answer's first word.
+    fn before_answer(&self, prompt: &str) -> Result<Vec<u32>> {
+        if !prompt.ends_with(' ') {
+            return Ok(self.split(prompt)?.tokens);
+        }
+        let split = self.split(&format!("{prompt}a"))?;
+        Ok(split.tokens[..split.token_at(prompt.len())].to_vec())
+    }
+
+    /// The text of `prompt` without what [`Self::prompt`] puts around a question, where it has that.
+    pub fn question_in(&self, prompting: &Prompting, prompt: &[u32]) -> Result<String> {
+        const STAND_IN: &str = "zqzq";
+        let text = self.decode(prompt)?;
+        let frame =
+            self.prompt(prompting, STAND_IN).and_then(|frame| self.decode(&frame)).unwrap_or_default();
+        let inner = frame
+            .split_once(STAND_IN)
+            .and_then(|(before, after)| text.strip_prefix(before)?.strip_suffix(after));
+        Ok(inner.unwrap_or(&text).to_owned())
+    }
+
+    /// The added tokens that the chat template writes around turns, each with its text.
+    pub fn template_tokens(&self) -> Vec<(u32, String)> {
+        let tokens = self.encode_chat(&Chat::probe("b"), TrainOn::Assistant).unwrap_or_default().tokens;
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        BTreeSet::from_iter(tokens)
+            .into_iter()
+            .filter_map(|id| Some((id, added.get(&id)?.content.clone())))
+            .collect()
+    }
+
+    /// Where generation stops: at any end of text, and at the token that ends an answer in a chat.
+    pub fn stop_tokens(&self) -> BTreeSet<u32> {
+        let encoded = self.encode_chat(&Chat::probe("b"), TrainOn::Assistant).unwrap_or_default();
+        let end_of_turn = encoded.turn_ends.last().and_then(|end| encoded.tokens.get(end.checked_sub(1)?));
+        self.end_tokens.iter().chain(end_of_turn).copied().collect()
+    }
+}

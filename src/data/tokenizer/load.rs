@@ -1,0 +1,249 @@
+//! A model's tokenizer with its special tokens and its chat template, and the files that they came from.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use fancy_regex::Regex;
+use jiff::civil::Date;
+use serde_json::{Map, Value, json};
+
+use super::template::{ChatTemplate, DEFAULT_TEMPLATE};
+use super::wordpiece;
+use crate::config::Data;
+use crate::error::{Error, Result};
+use crate::files::{self, damaged, read_json, read_text};
+use crate::hub::{CONFIG, ModelFiles};
+
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
+const VOCABULARY_FILE: &str = "vocab.txt";
+const SETTINGS_FILES: [&str; 3] =
+    ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"];
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// All that [`Tokenizer::save`] may write.
+pub const FILES: [&str; 6] =
+    [TOKENIZER_FILE, VOCABULARY_FILE, SETTINGS_FILES[0], SETTINGS_FILES[1], SETTINGS_FILES[2], TEMPLATE_FILE];
+
+pub struct Tokenizer {
+    pub inner: tokenizers::Tokenizer,
+    /// What the tokenizer puts before a text: BOS, or nothing.
+    pub leading: Vec<u32>,
+    /// An encoder has none, and needs none.
+    pub eos: Result<u32>,
+    /// Every id that the model's files call an end of text.
+    pub end_tokens: BTreeSet<u32>,
+    /// A broken template matters only once a chat is rendered.
+    chat: Result<ChatTemplate>,
+    /// False where the default template stands in.
+    pub has_chat_template: bool,
+    /// The ids of the recipe's own tokens.
+    pub added: Vec<u32>,
+    sources: Vec<(&'static str, PathBuf)>,
+    /// `tokenizer_config.json` with the class added, where the model leaves that to its `config.json`.
+    completed_config: Option<Value>,
+    today: Date,
+    /// It matches any special token.
+    specials: OnceLock<Option<Regex>>,
+}
+
+impl Tokenizer {
+    /// `data` may replace the model's own chat template, and the date that it is told.
+    pub fn load(model: &ModelFiles, data: &Data) -> Result<Self> {
+        Self::load_for(model, model, data)
+    }
+
+    /// From the files of `model`, which may be an adapter's. Those seldom say how `base` generates.
+    pub fn load_for(base: &ModelFiles, model: &ModelFiles, data: &Data) -> Result<Self> {
+        let (template_file, today) = (data.chat_template.as_deref(), data.template_date());
+        let (name, path) = model.first_of(&[TOKENIZER_FILE, VOCABULARY_FILE])?;
+        let mut sources = vec![(name, path.clone())];
+        let mut settings = [Value::Null, Value::Null, Value::Null];
+        for (name, contents) in SETTINGS_FILES.into_iter().zip(&mut settings) {
+            // The first may hold the chat template: only the Hub's word that it is absent will do.
+            let found = if name == SETTINGS_FILES[0] { model.fetch(name) } else { model.optional(name) };
+            let found = match found? {
+                None if name == SETTINGS_FILES[2] && !std::ptr::eq(base, model) => base.optional(name)?,
+                found => found,
+            };
+            if let Some(path) = found {
+                *contents = read_json(&path)?;
+                sources.push((name, path));
+            }
+        }
+        let [config, special_map, generation] = settings;
+        let model_config = base.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
+        let listed_ends = [&generation, &model_config].map(|file| ids(&file["eos_token_id"])).concat();
+
+        let completed_config = with_class(&config, &model_config);
+        let mut specials = special_tokens([&config, &special_map]);
+        let mut inner = if name == TOKENIZER_FILE {
+            tokenizers::Tokenizer::from_file(&path).map_err(|cause| damaged(&path, cause))?
+        } else {
+            let added =
+                model.optional("added_tokens.json")?.map_or(Ok(Value::Null), |path| read_json(&path))?;
+            wordpiece::build(&path, completed_config.as_ref().unwrap_or(&config), &specials, &added)?
+        };
+        // Some files switch these on, which would cut and pad rows unseen.
+        inner.with_padding(None).with_truncation(None).map_err(|cause| damaged(&path, cause))?;
+        let probe = inner.encode("a", true).map_err(|cause| damaged(&path, cause))?;
+        let added = probe.get_ids().iter().zip(probe.get_special_tokens_mask());
+        let leading: Vec<u32> = added.take_while(|(_, special)| **special == 1).map(|(id, _)| *id).collect();
+
+        let named_eos =
+            specials.get("eos_token").and_then(Value::as_str).and_then(|name| inner.token_to_id(name));
+        let eos = named_eos.or(listed_ends.first().copied()).ok_or_else(|| {
+            let cause = format!("the tokenizer of {} has no end-of-text token", model.name());
+            Error::input(cause, "set `eos_token` in its tokenizer_config.json")
+        });
+        if let Ok(eos) = eos {
+            specials.entry("eos_token").or_insert(inner.id_to_token(eos).into());
+        }
+
+        let file =
+            template_file.map_or_else(|| model.optional(TEMPLATE_FILE), |path| Ok(Some(path.to_owned())))?;
+        let source = file
+            .map(|path| read_template(&path))
+            .transpose()?
+            .or_else(|| stored_template(&config["chat_template"]));
+        let has_chat_template = source.is_some();
+        // The saved template must work in other programs, which would not set the variable.
+        let default = || format!("{{%- set add_bos_token = {} %}}\n{DEFAULT_TEMPLATE}", !leading.is_empty());
+        let chat = ChatTemplate::new(source.unwrap_or_else(default), specials, today);
+        if let (Some(path), Err(error)) = (template_file, &chat) {
+            return Err(error.clone().at(path.display()));
+        }
+        let end_tokens = listed_ends.into_iter().chain(eos.clone()).collect();
+        Ok(Self {
+            inner,
+            leading,
+            eos,
+            end_tokens,
+            chat,
+            has_chat_template,
+            added: Vec::new(),
+            sources,
+            completed_config,
+            today,
+            specials: OnceLock::new(),
+        })
+    }
+
+    pub fn chat_template(&self) -> Result<&ChatTemplate> {
+        self.chat.as_ref().map_err(Error::clone)
+    }
+
+    /// The date that the chat template writes, if it writes one.
+    pub fn template_date(&self) -> Option<String> {
+        self.chat
+            .as_ref()
+            .ok()
+            .filter(|chat| chat.source.contains("strftime_now"))
+            .map(|_| self.today.to_string())
+    }
+
+    /// All that a row's tokens depend on here.
+    pub fn identity(&self) -> Result<Value> {
+        let checksum = |(_, path): &(_, PathBuf)| {
+            std::fs::File::open(path)
+                .and_then(files::checksum)
+                .map_err(|cause| Error::unreadable(path, cause))
+        };
+        let sources = self.sources.iter().map(checksum).collect::<Result<Vec<_>>>()?;
+        let added = std::collections::BTreeMap::from_iter(self.inner.get_added_tokens_decoder());
+        let chat = self.chat.as_ref().ok().map(|chat| (&chat.source, &chat.specials));
+        Ok(json!([sources, added, self.end_tokens, chat, self.template_date()]))
+    }
+
+    pub fn special_token_in<'t>(&self, text: &'t str) -> Option<&'t str> {
+        let any = self.specials.get_or_init(|| {
+            let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+            let specials: Vec<_> = added
+                .filter(|token| token.special)
+                .map(|token| fancy_regex::escape(&token.content))
+                .collect();
+            Regex::new(&specials.join("|")).ok().filter(|_| !specials.is_empty())
+        });
+        any.as_ref()?.find(text).ok()?.map(|found| found.as_str())
+    }
+
+    /// The text of `tokens`, special ones included.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.inner
+            .decode(tokens, false)
+            .map_err(|cause| Error::failure(format!("cannot decode tokens: {cause}")))
+    }
+
+    /// With `chats`, the default template is saved too: whoever uses the result needs it.
+    pub fn save(&self, folder: &Path, chats: bool) -> Result<()> {
+        self.sources.iter().try_for_each(|(name, path)| files::copy(path, &folder.join(name)))?;
+        if self.sources[0].0 != TOKENIZER_FILE {
+            files::write_json(&folder.join(TOKENIZER_FILE), &self.inner)?;
+        }
+        self.completed_config
+            .iter()
+            .try_for_each(|config| files::write_json(&folder.join(SETTINGS_FILES[0]), config))?;
+        self.save_added(folder)?;
+        match &self.chat {
+            Ok(template) if chats || self.has_chat_template => {
+                files::write(&folder.join(TEMPLATE_FILE), &template.source)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// An adapter's folder has no `config.json`, by which transformers would know the tokenizer's class.
+fn with_class(config: &Value, model_config: &Value) -> Option<Value> {
+    let class =
+        model_config["tokenizer_class"].as_str().or(match model_config["model_type"].as_str()? {
+            "bert" => Some("BertTokenizer"),
+            "distilbert" => Some("DistilBertTokenizer"),
+            "roberta" => Some("RobertaTokenizer"),
+            "xlm-roberta" => Some("XLMRobertaTokenizer"),
+            "layoutlmv2" => Some("LayoutLMv2Tokenizer"),
+            "gpt2" => Some("GPT2Tokenizer"),
+            _ => None,
+        })?;
+    let mut entries = config.as_object().cloned().unwrap_or_default();
+    entries.insert("tokenizer_class".to_owned(), class.into());
+    config["tokenizer_class"].is_null().then(|| entries.into())
+}
+
+/// One id, or a list of them.
+fn ids(value: &Value) -> Vec<u32> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    items.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
+}
+
+/// The `*_token` entries, each stored as text or as `{"content": text}`. The first file wins.
+fn special_tokens(files: [&Value; 2]) -> Map<String, Value> {
+    let entries = files.into_iter().rev().filter_map(Value::as_object).flatten();
+    let tokens = entries.filter(|(name, _)| name.ends_with("_token"));
+    tokens
+        .filter_map(|(name, token)| {
+            Some((name.clone(), token.as_str().or(token["content"].as_str())?.into()))
+        })
+        .collect()
+}
+
+/// A Jinja file, or a JSON file such as `tokenizer_config.json`.
+fn read_template(path: &Path) -> Result<String> {
+    let text = read_text(path)?;
+    let settings = match serde_json::from_str::<Value>(&text) {
+        Ok(settings) => settings,
+        Err(cause) if path.extension().is_some_and(|extension| extension == "json") => {
+            return Err(damaged(path, cause));
+        }
+        Err(_) => return Ok(text),
+    };
+    stored_template(&settings["chat_template"]).ok_or_else(|| {
+        let cause = format!("{} is JSON, and has no `chat_template`", path.display());
+        Error::input(cause, format!("give a Jinja file, such as a model's {TEMPLATE_FILE}"))
+    })
+}
+
+/// One template, or the default of a list of named ones.
+fn stored_template(stored: &Value) -> Option<String> {
+    let named = || stored.as_array()?.iter().find(|one| one["name"] == "default")?["template"].as_str();
+    stored.as_str().or_else(named).map(str::to_owned)
+}

@@ -1,0 +1,9 @@
+//! Text generation: the KV cache, sampling, and answers to prompts.
+
+mod generation;
+mod generator;
+mod sampling;
+
+pub use self::generation::Generation;
+pub use self::generator::{Answer, Speaker};
+pub use self::sampling::{Sampling, likeliest};

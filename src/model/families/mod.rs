@@ -1,0 +1,4 @@
+//! The model families.
+
+pub mod names;
+pub mod parse;

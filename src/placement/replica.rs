@@ -1,0 +1,184 @@
+//! One replica's devices, opened, and the parts of the model that each holds.
+
+use super::device_map::{self, Layout, OUTER_PARTS};
+use super::devices;
+use crate::backend::cuda;
+use crate::config::{Bytes, DeviceMap, DeviceName, Recipe};
+use crate::error::{Error, Result};
+use crate::model::footprint::{Candidate, Workload};
+use crate::model::{Architecture, Base};
+use crate::ops::Device;
+
+/// A replica's position among those of its machine.
+#[derive(Debug, Clone, Copy)]
+pub struct Seat {
+    pub index: usize,
+    pub count: usize,
+    /// How many replicas share the processors that this one may use.
+    pub cpu_sharers: usize,
+    /// Whether each is a process of its own, which a launcher may have given GPUs of its own.
+    pub is_launched: bool,
+}
+
+impl Seat {
+    pub const ALONE: Self = Self { index: 0, count: 1, cpu_sharers: 1, is_launched: false };
+
+    /// `devices` are those of the first replica; each further one takes the next ones of their kind.
+    fn shift(self, device: DeviceName, devices: &[DeviceName]) -> DeviceName {
+        let alike =
+            devices.iter().filter(|other| other.is_gpu() == device.is_gpu()).map(|other| other.index());
+        let (lowest, highest) = (alike.clone().min().unwrap_or(0), alike.max().unwrap_or(0));
+        let span = highest + 1 - lowest;
+        match device {
+            _ if !devices.contains(&device) => device,
+            DeviceName::Cpu(_) if self.is_launched => device,
+            DeviceName::Cpu(index) => DeviceName::Cpu(index + self.index * span),
+            DeviceName::Cuda(index) if self.is_launched => {
+                let groups = cuda::count().unwrap_or(0).saturating_sub(lowest) / span;
+                DeviceName::Cuda(index + self.index % groups.max(1) * span)
+            }
+            DeviceName::Cuda(index) => DeviceName::Cuda(index + self.index * span),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Placement {
+    /// In the order of first use.
+    pub devices: Vec<Device>,
+    names: Vec<DeviceName>,
+    /// For each part of a [`Layout`], its index in `devices`.
+    parts: Vec<usize>,
+}
+
+impl Placement {
+    pub fn new(recipe: &Recipe, base: &Base, work: Workload, seat: Seat) -> Result<Self> {
+        let (blocks, mut opened) = (base.architecture.blocks, Vec::new());
+        let (layout, pattern) = match &recipe.model.device_map {
+            DeviceMap::One(device) => (Layout::all_on(*device, blocks), vec![*device]),
+            DeviceMap::Table(table) => {
+                let layout = Layout::from_table(table, blocks);
+                let layout = layout.map_err(|error| error.at(recipe.place_of("model.device_map")))?;
+                (layout.clone(), layout.devices())
+            }
+            DeviceMap::Auto => {
+                let mut share = share_of(recipe, seat)?;
+                let layout = balance(recipe, base, work, &share, &mut opened)?;
+                // The GPUs are this replica's own already.
+                share.retain(|name| !name.is_gpu());
+                (layout, share)
+            }
+        };
+        let names = layout.devices();
+        let sharers = seat.cpu_sharers * names.iter().filter(|name| !name.is_gpu()).count();
+        let open = |name: &DeviceName| {
+            let shifted = seat.shift(*name, &pattern);
+            let reused = opened.iter().find(|device: &&Device| device.name() == shifted.to_string());
+            reused.cloned().map_or_else(|| devices::open(recipe, [shifted, *name], sharers), Ok)
+        };
+        let devices = names.iter().map(open).collect::<Result<_>>()?;
+        let parts =
+            layout.0.iter().filter_map(|device| names.iter().position(|name| name == device)).collect();
+        Ok(Self { devices, names, parts })
+    }
+
+    pub fn all_on(device: Device, blocks: usize) -> Self {
+        Self { devices: vec![device], names: vec![DeviceName::Cpu(0)], parts: vec![0; blocks + OUTER_PARTS] }
+    }
+
+    pub fn embedding(&self) -> &Device {
+        &self.devices[self.parts[0]]
+    }
+
+    /// The stages are the blocks, the final norm and the head.
+    pub fn stages(&self) -> &[usize] {
+        &self.parts[1..]
+    }
+
+    pub fn stage(&self, stage: usize) -> &Device {
+        &self.devices[self.stages()[stage]]
+    }
+
+    pub fn head(&self) -> &Device {
+        self.stage(self.stages().len() - 1)
+    }
+
+    pub fn of_module(&self, shape: &Architecture, path: &str) -> &Device {
+        match (0..shape.blocks).find(|block| path.starts_with(&shape.block_path(*block))) {
+            Some(block) => self.stage(block),
+            None if path == shape.path(shape.names.tokens) => self.embedding(),
+            None => self.head(),
+        }
+    }
+
+    /// The parts on `device`, numbered as in a [`Layout`].
+    pub fn parts_on(&self, device: &Device) -> impl Iterator<Item = usize> {
+        (0..self.parts.len()).filter(|part| self.devices[self.parts[*part]].is(device))
+    }
+
+    /// What `device` holds, in the words of a device map.
+    pub fn describe(&self, device: &Device) -> String {
+        device_map::describe_all(&Vec::from_iter(self.parts_on(device)), self.parts.len() - OUTER_PARTS)
+    }
+
+    /// Its devices, by the names that the device map has for them.
+    pub fn candidates(&self) -> Vec<Candidate> {
+        self.names.iter().zip(&self.devices).map(|(name, device)| Candidate::of(*name, device)).collect()
+    }
+
+    /// See [`Device::trim`].
+    pub fn trim(&self) {
+        self.devices.iter().for_each(Device::trim);
+    }
+
+    /// See [`Device::settle`].
+    pub fn settle(&self) {
+        self.devices.iter().for_each(Device::settle);
+    }
+}
+
+/// The devices that `auto` may give to a replica: its part of the GPUs, and the CPU devices.
+fn share_of(recipe: &Recipe, seat: Seat) -> Result<Vec<DeviceName>> {
+    let (gpus, cpus): (Vec<_>, Vec<_>) = devices::usable(recipe).into_iter().partition(|name| name.is_gpu());
+    if !seat.is_launched && (1..seat.count).contains(&gpus.len()) {
+        let cause = format!("asks for {} replicas, but there are {} GPUs", seat.count, gpus.len());
+        return Err(recipe.error(
+            "train.data_parallel",
+            cause,
+            "lower it, or set `model.device_map` to \"cpu\"",
+        ));
+    }
+    let parts: Vec<_> = gpus.chunks_exact((gpus.len() / seat.count).max(1)).collect();
+    Ok([parts.get(seat.index % parts.len().max(1)).copied().unwrap_or_default(), &cpus].concat())
+}
+
+/// GPUs are opened, and added to `opened`, only as far as they are needed: each costs a CUDA context.
+fn balance(
+    recipe: &Recipe,
+    base: &Base,
+    work: Workload,
+    names: &[DeviceName],
+    opened: &mut Vec<Device>,
+) -> Result<Layout> {
+    let (blocks, mut candidates) = (base.architecture.blocks, Vec::new());
+    if let [only] = names {
+        // Whether it is enough shows when the run is tried, with measures that this estimate does not know.
+        return Ok(Layout::all_on(*only, blocks));
+    }
+    for name in names {
+        let device = devices::open(recipe, [*name; 2], 1)?;
+        candidates.push(Candidate::of(*name, &device));
+        opened.extend(device.is_gpu().then_some(device));
+        if let Some(layout) = base.balance(&candidates[..1], work) {
+            return Ok(layout);
+        }
+    }
+    base.balance(&candidates, work).ok_or_else(|| {
+        let needed = base.footprint(&Vec::from_iter(0..blocks + OUTER_PARTS), candidates[0].on_gpu_as, work, 1).total();
+        let limits: Vec<_> = candidates.iter().map(|one| format!("{} on {}", Bytes(one.limit), one.name)).collect();
+        let cause = format!("the model needs {} or more, which does not fit in {}", Bytes(needed), limits.join(", "));
+        Error::out_of_memory(cause).with_hint(
+            "lower `data.max_length`, use `model.quant = \"nf4\"`, or give `model.max_memory` more; with a `cpu` in it, layers may go there",
+        )
+    })
+}
