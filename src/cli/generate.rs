@@ -10,7 +10,7 @@ use super::console::print;
 use crate::data::{Prompt, Prompter};
 use crate::error::{Error, Result};
 use crate::generate::Sampling;
-use crate::generate::{Answer, Speaker};
+use crate::generate::{Answer, Generator};
 use crate::model::Model;
 use crate::train::bundle::Bundle;
 use peft_kernels::random::Key;
@@ -26,7 +26,7 @@ enum Questions {
 
 /// One whose answers are shown.
 struct Voice<'a> {
-    speaker: Speaker<'a>,
+    generator: Generator<'a>,
     heading: &'static str,
     /// What its keys start with in JSON.
     prefix: &'static str,
@@ -45,7 +45,7 @@ pub fn run(arguments: &GenerateArgs) -> Result<()> {
     let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), tokens)?;
     let restoring = compared.map(|adapter| model.restoring(base, adapter)).transpose()?;
     let voice = |adapter, heading, prefix| Voice {
-        speaker: Speaker { model: &model, adapter, tokenizer, limit },
+        generator: Generator { model: &model, adapter, tokenizer, limit },
         heading,
         prefix,
         history: Vec::new(),
@@ -161,11 +161,11 @@ impl Voice<'_> {
     /// Prints an answer as it comes.
     fn say(&self, prompt: &[u32], sampling: Sampling) -> Result<Answer> {
         print(self.heading)?;
-        let answer = self.speaker.answer(prompt, sampling, |piece| print(piece))?;
+        let answer = self.generator.answer(prompt, sampling, |piece| print(piece))?;
         print("\n")?;
         match answer.tokens.len() {
             _ if answer.stopped => {}
-            count if count < self.speaker.limit => {
+            count if count < self.generator.limit => {
                 tracing::warn!("the answer was cut at the model's last position")
             }
             count => tracing::warn!("the answer was cut at {count} tokens; see --max-new-tokens"),
@@ -175,8 +175,8 @@ impl Voice<'_> {
 
     /// Forgets the oldest rounds that would leave no room for the answer.
     fn reply(&mut self, prompter: &Prompter, question: &str, sampling: Sampling) -> Result<()> {
-        let positions = self.speaker.model.architecture.position_limit().unwrap_or(usize::MAX);
-        let room = positions - self.speaker.limit.min(positions / 2);
+        let positions = self.generator.model.architecture.position_limit().unwrap_or(usize::MAX);
+        let room = positions - self.generator.limit.min(positions / 2);
         let mut prompt = prompter.typed(&self.history, question)?;
         while prompt.len() > room && !self.history.is_empty() {
             tracing::warn!("the model has {positions} positions, so the oldest round is forgotten");
@@ -216,8 +216,8 @@ fn converse(voices: &mut [Voice], prompter: &Prompter, sampling: Sampling) -> Re
 
 fn print_row(voices: &[Voice], prompt: &Prompt, sampling: Sampling) -> Result<()> {
     let mut row = json!({ "prompt": prompt.asked, "prompt_tokens": prompt.tokens.len() });
-    for Voice { speaker, prefix, .. } in voices.iter().rev() {
-        let answer = speaker.answer(&prompt.tokens, sampling, |_| Ok(()));
+    for Voice { generator, prefix, .. } in voices.iter().rev() {
+        let answer = generator.answer(&prompt.tokens, sampling, |_| Ok(()));
         let Answer { text, tokens, stopped } = answer.map_err(|error| error.at(&prompt.location))?;
         for (key, value) in [("answer", json!(text)), ("tokens", json!(tokens)), ("stopped", json!(stopped))]
         {

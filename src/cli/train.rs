@@ -16,7 +16,7 @@ use crate::data::Sample;
 use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::generate::Sampling;
-use crate::generate::{Answer, Speaker};
+use crate::generate::{Answer, Generator};
 use crate::train::notes::{self, SampleAnswers, When};
 use crate::train::team::{self, Ranks, Team};
 use crate::train::{self, Existing, Job, Outcome};
@@ -142,7 +142,7 @@ fn introduce(job: &Job, adapter: &Adapter) {
     );
 }
 
-fn answer_aloud(when: When, speaker: Speaker, sample: &Sample) -> Result<Answer> {
+fn answer_aloud(when: When, generator: Generator, sample: &Sample) -> Result<Answer> {
     match when {
         When::Before => {
             let prompt = sample.question.trim_end();
@@ -150,10 +150,10 @@ fn answer_aloud(when: When, speaker: Speaker, sample: &Sample) -> Result<Answer>
         }
         When::After => print("\nAfter, with the adapter:\n")?,
     }
-    let answer = speaker.answer(&sample.prompt, Sampling::Greedy, |piece| print(piece))?;
+    let answer = generator.answer(&sample.prompt, Sampling::Greedy, |piece| print(piece))?;
     print("\n")?;
     if !answer.stopped {
-        print(format_args!("[cut at {} tokens]\n", speaker.limit))?;
+        print(format_args!("[cut at {} tokens]\n", generator.limit))?;
     }
     Ok(answer)
 }

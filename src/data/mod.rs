@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 pub use self::batch::build::{Batch, JOIN_TOKENS, micro_batches};
-pub use self::batch::order::{Cursor, Order, deal};
+pub use self::batch::order::{Cursor, Order, shard_rows};
 use self::batch::packs::Packs;
 pub use self::check::report::Check;
 pub use self::load::loader::{Loader, Sample};

@@ -16,7 +16,7 @@ pub struct Answer {
 }
 
 #[derive(Clone, Copy)]
-pub struct Speaker<'a> {
+pub struct Generator<'a> {
     pub model: &'a Model,
     pub adapter: Option<&'a Adapter>,
     pub tokenizer: &'a Tokenizer,
@@ -24,7 +24,7 @@ pub struct Speaker<'a> {
     pub limit: usize,
 }
 
-impl Speaker<'_> {
+impl Generator<'_> {
     /// `hear` is given each piece of the text as it comes.
     pub fn answer(
         &self,

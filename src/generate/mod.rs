@@ -5,5 +5,5 @@ mod generator;
 mod sampling;
 
 pub use self::generation::Generation;
-pub use self::generator::{Answer, Speaker};
+pub use self::generator::{Answer, Generator};
 pub use self::sampling::{Sampling, likeliest};

@@ -96,7 +96,7 @@ impl Architecture {
     }
 
     /// Whether the start of a row gives the same activations whatever follows it.
-    pub fn can_share_starts(&self) -> bool {
+    pub fn can_share_prefixes(&self) -> bool {
         self.causal && self.ropes.iter().all(|rope| rope.long_from().is_none())
     }
 

@@ -3,7 +3,7 @@
 use candle_core::DType;
 use serde::Serialize;
 
-use super::{Base, Keep};
+use super::{Base, Checkpointing};
 use crate::adapter::{Adapter, Kind};
 use crate::config::{DeviceName, Quant};
 use crate::ops::{self, Device, Format};
@@ -18,7 +18,7 @@ pub struct Workload<'a> {
     pub tokens: usize,
     pub outputs: usize,
     /// What training keeps, and the bytes of optimizer state for each trained weight.
-    pub training: Option<(Keep, usize)>,
+    pub training: Option<(Checkpointing, usize)>,
 }
 
 /// In bytes.
@@ -126,9 +126,9 @@ impl Base {
         // The head is done before a block's backward pass begins.
         let transient = transient.saturating_sub(logits);
         let (kept, working, state) = match work.training {
-            Some((Keep::Everything, state)) => (recorded, transient, state),
-            Some((Keep::Inputs, state)) => (of_channels(shape.hidden), recorded + transient, state),
-            Some((Keep::InputsOnHost, state)) => (0, recorded + transient, state),
+            Some((Checkpointing::Off, state)) => (recorded, transient, state),
+            Some((Checkpointing::On, state)) => (of_channels(shape.hidden), recorded + transient, state),
+            Some((Checkpointing::Offloaded, state)) => (0, recorded + transient, state),
             // The keys and values of a text that is being generated.
             None => (of_channels(2 * keys), recorded, 0),
         };

@@ -26,7 +26,7 @@ pub use self::load::bitsandbytes::CONFIG_KEY as QUANTIZATION_KEY;
 use self::load::growth::NewRows;
 use self::load::loader::Loader;
 pub use self::load::stored::StoredTensors;
-pub use self::pass::{Input, Keep, Pass};
+pub use self::pass::{Checkpointing, Input, Pass};
 pub use self::rope::Scaling;
 use crate::adapter::{Adapter, Kind};
 use crate::config::{Bytes, Recipe};
@@ -34,7 +34,7 @@ use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::check::{self, Scope};
 use crate::ops::{Device, Format, Normalizer};
-use crate::placement::{Placement, Seat, devices};
+use crate::placement::{LocalRank, Placement, devices};
 use peft_kernels::random::Key;
 
 pub struct Model {
@@ -60,7 +60,7 @@ impl Model {
         tokens: usize,
     ) -> Result<(Self, Option<Adapter>)> {
         let work = Workload { adapter, quant: base.quant, tokens, outputs: tokens, training: None };
-        let placement = Placement::new(recipe, base, work, Seat::ALONE)?;
+        let placement = Placement::new(recipe, base, work, LocalRank::ALONE)?;
         devices::warn_of_unused(recipe, &placement.devices.iter().collect::<Vec<_>>());
         let model = Self::load_checked(base, &placement)?;
         let adapter = adapter.map(|adapter| model.adopt(adapter)).transpose()?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::Model;
-use super::layers::block::{Block, Past};
+use super::layers::block::{Block, LayerKvCache};
 use super::layers::embedding;
 use super::layers::head::{self, Head};
 use super::layoutlmv2::PagePass;
@@ -35,15 +35,15 @@ pub struct Input {
 
 /// What a forward pass keeps for the backward pass.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Keep {
-    Everything,
+pub enum Checkpointing {
+    Off,
     /// Each block's input, from which it is run again.
-    Inputs,
-    InputsOnHost,
+    On,
+    Offloaded,
 }
 
 /// The keys and values of a text so far.
-pub struct Cache(pub Vec<Past>);
+pub struct Cache(pub Vec<LayerKvCache>);
 
 pub struct Pass<'a> {
     pub(super) model: &'a Model,
@@ -172,7 +172,7 @@ impl<'a> Pass<'a> {
     }
 
     /// As [`Self::infer`], keeping what the backward pass needs.
-    pub fn trace(&self, keep: Keep, lane: &mut Lane) -> Result<(Value, Trace<'_>)> {
+    pub fn trace(&self, keep: Checkpointing, lane: &mut Lane) -> Result<(Value, Trace<'_>)> {
         let blocks = &self.model.blocks;
         // No gradient is needed before the first block that has an adapter.
         let is_adapted =
@@ -183,9 +183,12 @@ impl<'a> Pass<'a> {
         let mut x = self.run_up_to(first, lane)?;
         for stage in first..self.stages() {
             // The last block's backward pass comes first, so running it again would save no memory.
-            if keep != Keep::Everything && stage + 1 < blocks.len() {
-                let input =
-                    if keep == Keep::InputsOnHost { x.clone().offload()? } else { Transfer::Here(x.clone()) };
+            if keep != Checkpointing::Off && stage + 1 < blocks.len() {
+                let input = if keep == Checkpointing::Offloaded {
+                    x.clone().offload()?
+                } else {
+                    Transfer::Here(x.clone())
+                };
                 trace.saved.push(Saved::Input(input));
                 x = self.run(stage, x)?;
             } else {

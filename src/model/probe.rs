@@ -10,7 +10,7 @@ use super::layers::block::Block;
 use super::layers::embedding::Embedding;
 use super::layers::head::Head;
 use super::load::loader::Loader;
-use super::{Base, Input, Keep, Model, Pass};
+use super::{Base, Checkpointing, Input, Model, Pass};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
@@ -160,7 +160,7 @@ pub fn measure(
     adapter: &Adapter,
     device: &Device,
     typical: Size,
-    (keep, eight_bit): (Keep, bool),
+    (keep, eight_bit): (Checkpointing, bool),
 ) -> Result<Costs> {
     // An account of its own has no limit.
     let (shape, device) = (&base.architecture, &device.variant(device.backend().clone(), device.dtype()));
@@ -192,13 +192,13 @@ pub fn measure(
             let (input, x) = (input_of(tokens, length), states(tokens)?);
             let pass = Pass::new(&model, Some(&adapter), &input)?;
             let seconds = time(device, patience, || {
-                if !trains || keep != Keep::Everything {
+                if !trains || keep != Checkpointing::Off {
                     Tape::run(x.clone(), |tape, x| block.forward(tape, &pass, x))?;
                 }
                 if trains {
                     let (output, recording) =
                         Tape::record(x.clone(), true, |tape, x| block.forward(tape, &pass, x))?;
-                    (keep == Keep::Everything).then(|| output.get()).transpose()?;
+                    (keep == Checkpointing::Off).then(|| output.get()).transpose()?;
                     recording.backward(x.clone())?;
                 }
                 Ok(())

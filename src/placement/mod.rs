@@ -7,4 +7,4 @@ mod replica;
 
 pub use self::device_map::{Layout, describe_all};
 pub use self::pipeline::Lane;
-pub use self::replica::{Placement, Seat};
+pub use self::replica::{LocalRank, Placement};

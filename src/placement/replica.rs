@@ -11,7 +11,7 @@ use crate::ops::Device;
 
 /// A replica's position among those of its machine.
 #[derive(Debug, Clone, Copy)]
-pub struct Seat {
+pub struct LocalRank {
     pub index: usize,
     pub count: usize,
     /// How many replicas share the processors that this one may use.
@@ -20,7 +20,7 @@ pub struct Seat {
     pub is_launched: bool,
 }
 
-impl Seat {
+impl LocalRank {
     pub const ALONE: Self = Self { index: 0, count: 1, cpu_sharers: 1, is_launched: false };
 
     /// `devices` are those of the first replica; each further one takes the next ones of their kind.
@@ -52,7 +52,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn new(recipe: &Recipe, base: &Base, work: Workload, seat: Seat) -> Result<Self> {
+    pub fn new(recipe: &Recipe, base: &Base, work: Workload, local_rank: LocalRank) -> Result<Self> {
         let (blocks, mut opened) = (base.architecture.blocks, Vec::new());
         let (layout, pattern) = match &recipe.model.device_map {
             DeviceMap::One(device) => (Layout::all_on(*device, blocks), vec![*device]),
@@ -62,7 +62,7 @@ impl Placement {
                 (layout.clone(), layout.devices())
             }
             DeviceMap::Auto => {
-                let mut share = share_of(recipe, seat)?;
+                let mut share = share_of(recipe, local_rank)?;
                 let layout = balance(recipe, base, work, &share, &mut opened)?;
                 // The GPUs are this replica's own already.
                 share.retain(|name| !name.is_gpu());
@@ -70,9 +70,9 @@ impl Placement {
             }
         };
         let names = layout.devices();
-        let sharers = seat.cpu_sharers * names.iter().filter(|name| !name.is_gpu()).count();
+        let sharers = local_rank.cpu_sharers * names.iter().filter(|name| !name.is_gpu()).count();
         let open = |name: &DeviceName| {
-            let shifted = seat.shift(*name, &pattern);
+            let shifted = local_rank.shift(*name, &pattern);
             let reused = opened.iter().find(|device: &&Device| device.name() == shifted.to_string());
             reused.cloned().map_or_else(|| devices::open(recipe, [shifted, *name], sharers), Ok)
         };
@@ -138,18 +138,18 @@ impl Placement {
 }
 
 /// The devices that `auto` may give to a replica: its part of the GPUs, and the CPU devices.
-fn share_of(recipe: &Recipe, seat: Seat) -> Result<Vec<DeviceName>> {
+fn share_of(recipe: &Recipe, local_rank: LocalRank) -> Result<Vec<DeviceName>> {
     let (gpus, cpus): (Vec<_>, Vec<_>) = devices::usable(recipe).into_iter().partition(|name| name.is_gpu());
-    if !seat.is_launched && (1..seat.count).contains(&gpus.len()) {
-        let cause = format!("asks for {} replicas, but there are {} GPUs", seat.count, gpus.len());
+    if !local_rank.is_launched && (1..local_rank.count).contains(&gpus.len()) {
+        let cause = format!("asks for {} replicas, but there are {} GPUs", local_rank.count, gpus.len());
         return Err(recipe.error(
             "train.data_parallel",
             cause,
             "lower it, or set `model.device_map` to \"cpu\"",
         ));
     }
-    let parts: Vec<_> = gpus.chunks_exact((gpus.len() / seat.count).max(1)).collect();
-    Ok([parts.get(seat.index % parts.len().max(1)).copied().unwrap_or_default(), &cpus].concat())
+    let parts: Vec<_> = gpus.chunks_exact((gpus.len() / local_rank.count).max(1)).collect();
+    Ok([parts.get(local_rank.index % parts.len().max(1)).copied().unwrap_or_default(), &cpus].concat())
 }
 
 /// GPUs are opened, and added to `opened`, only as far as they are needed: each costs a CUDA context.

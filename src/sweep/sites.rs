@@ -3,11 +3,11 @@
 use super::trial::Trial;
 use crate::config::{DeviceMap, DeviceName, Grid, Variant};
 use crate::error::{Error, Result};
-use crate::placement::{Seat, devices};
+use crate::placement::{LocalRank, devices};
 use crate::train::trial::Site;
 
 /// Those that the user has named, if any.
-pub fn named(grid: &Grid, variants: &[Variant], seat: Seat) -> Result<Vec<Site>> {
+pub fn named(grid: &Grid, variants: &[Variant], seat: LocalRank) -> Result<Vec<Site>> {
     let (names, Some(first)) = (&grid.devices, variants.first()) else { return Ok(Vec::new()) };
     if let Some(at) = (0..names.len()).find(|at| names[..*at].contains(&names[*at])) {
         return Err(Error::input(
@@ -35,7 +35,7 @@ pub fn named(grid: &Grid, variants: &[Variant], seat: Seat) -> Result<Vec<Site>>
 
 /// Under `auto`, each GPU, if every trial fits on one; with no GPU, each CPU device of `model.max_memory`.
 /// Otherwise the trials take their turns wherever their recipes put them.
-pub fn found(trials: &[Trial], seat: Seat) -> Vec<Site> {
+pub fn found(trials: &[Trial], seat: LocalRank) -> Vec<Site> {
     let choice = |Trial { recipe, devices: needed, .. }: &Trial| {
         let mut usable = (recipe.model.device_map == DeviceMap::Auto).then(|| devices::usable(recipe))?;
         let has_gpu = usable.iter().any(|name| name.is_gpu());
@@ -52,14 +52,17 @@ pub fn found(trials: &[Trial], seat: Seat) -> Vec<Site> {
 }
 
 /// The processes of one machine divide its devices equally, or take them in turn.
-fn share(names: &[DeviceName], seat: Seat) -> &[DeviceName] {
+fn share(names: &[DeviceName], seat: LocalRank) -> &[DeviceName] {
     let mut parts = names.chunks_exact((names.len() / seat.count).max(1));
     parts.nth(seat.index % parts.len().max(1)).unwrap_or_default()
 }
 
-fn one_on_each(names: &[DeviceName], seat: Seat) -> Vec<Site> {
+fn one_on_each(names: &[DeviceName], seat: LocalRank) -> Vec<Site> {
     let cpu_sharers = seat.cpu_sharers * names.iter().filter(|name| !name.is_gpu()).count().max(1);
-    names.iter().map(|name| Site { device: Some(*name), seat: Seat { cpu_sharers, ..Seat::ALONE } }).collect()
+    names
+        .iter()
+        .map(|name| Site { device: Some(*name), seat: LocalRank { cpu_sharers, ..LocalRank::ALONE } })
+        .collect()
 }
 
 #[cfg(test)]
@@ -70,8 +73,9 @@ mod tests {
     fn a_machines_ranks_divide_its_gpus_or_take_them_in_turn() {
         let dealt = |gpus: usize, count: usize| {
             let names: Vec<_> = (0..gpus).map(DeviceName::Cuda).collect();
-            let own =
-                |index| share(&names, Seat { index, count, ..Seat::ALONE }).iter().map(|gpu| gpu.index());
+            let own = |index| {
+                share(&names, LocalRank { index, count, ..LocalRank::ALONE }).iter().map(|gpu| gpu.index())
+            };
             (0..count).map(|index| own(index).collect()).collect::<Vec<Vec<_>>>()
         };
         assert_eq!(dealt(4, 2), [[0, 1], [2, 3]]);

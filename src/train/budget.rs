@@ -10,7 +10,7 @@ use crate::config::{Bytes, DeviceMap, DeviceName, Lora, Optim};
 use crate::data::{JOIN_TOKENS, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::probe::Size;
-use crate::model::{Candidate, Footprint, Keep, Workload};
+use crate::model::{Candidate, Checkpointing, Footprint, Workload};
 use crate::placement::{Layout, describe_all};
 
 /// The estimate's error. `peft train` tries a run that is over its limit by less.
@@ -70,7 +70,7 @@ pub struct Estimate {
 #[derive(Clone, Copy)]
 struct Demand<'a> {
     work: Workload<'a>,
-    keep: Keep,
+    keep: Checkpointing,
     optim: Optim,
     longest_row: usize,
     /// Those of a GPU.
@@ -160,8 +160,8 @@ impl<'a> Budget<'a> {
                 measures.push("the optimizer's state will live in host memory".to_owned());
             } else if is_over_limit && demand.work.tokens > demand.longest_row {
                 demand.cap_tokens(demand.work.tokens.div_ceil(2).max(demand.longest_row));
-            } else if is_over_limit && has_gpu && demand.keep == Keep::Inputs {
-                demand.keep = Keep::InputsOnHost;
+            } else if is_over_limit && has_gpu && demand.keep == Checkpointing::On {
+                demand.keep = Checkpointing::Offloaded;
                 measures.push("checkpointed activations will wait in host memory".to_owned());
             } else if is_over_limit && estimate.loads.len() > 1 && demand.is_pipelined {
                 demand.is_pipelined = false;
@@ -195,7 +195,7 @@ impl<'a> Budget<'a> {
         for change in changes {
             match *change {
                 Change::Rows { size, .. } => rows = rows.min(size),
-                Change::Checkpointing => demand.keep = Keep::Inputs,
+                Change::Checkpointing => demand.keep = Checkpointing::On,
                 Change::Optim => demand.optim = Optim::PagedAdamw8bit,
                 Change::Quant(quant) => demand.work.quant = quant,
                 Change::Length(length) => demand.longest_row = demand.longest_row.min(sides * length),

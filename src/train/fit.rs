@@ -7,7 +7,7 @@ use super::trainer::Trainer;
 use crate::config::Bytes;
 use crate::data::{Example, Examples, Extra};
 use crate::error::{Error, Result};
-use crate::model::Keep;
+use crate::model::Checkpointing;
 use crate::ops::Device;
 
 /// The first `len` tokens of each side of a row, with as many of them trained as can be.
@@ -73,8 +73,8 @@ impl Trainer<'_> {
             let max_tokens = examples.token_count(largest).div_ceil(2);
             self.method.max_tokens = Some(max_tokens);
             format!("micro-batches are now split at {max_tokens} tokens")
-        } else if self.method.keep == Keep::Inputs && self.devices().iter().any(Device::can_offload) {
-            self.method.keep = Keep::InputsOnHost;
+        } else if self.method.keep == Checkpointing::On && self.devices().iter().any(Device::can_offload) {
+            self.method.keep = Checkpointing::Offloaded;
             "checkpointed activations now wait in host memory".to_owned()
         } else if self.method.depth > 1 {
             // A resumed run must find the same groups, whatever its depth.
@@ -90,7 +90,7 @@ impl Trainer<'_> {
     }
 
     /// What the first `len` tokens of `row` take on each device, if they fit.
-    fn measure(&self, row: &Example, len: usize, keep: Keep) -> Result<Option<Vec<usize>>> {
+    fn measure(&self, row: &Example, len: usize, keep: Checkpointing) -> Result<Option<Vec<usize>>> {
         self.replica.model.placement.settle();
         match self.try_out(&Examples::of(&[cut_to(row, len)])?, &[&[0]], Method { keep, ..self.method }) {
             Err(error) if error.is_out_of_memory() => Ok(None),
@@ -127,7 +127,7 @@ impl Trainer<'_> {
         let limits = self.devices().iter().map(|device| (device, device.limit().unwrap_or(usize::MAX)));
         let fullest = limits.zip(needs).max_by_key(|((_, limit), need)| *need as i128 - *limit as i128);
         let ((device, limit), need) = fullest.ok_or_else(|| Error::failure("there is no device"))?;
-        if keep == Keep::Everything && self.measure(row, len, Keep::Inputs)?.is_some() {
+        if keep == Checkpointing::Off && self.measure(row, len, Checkpointing::On)?.is_some() {
             remedies.push("`train.gradient_checkpointing = true` fits".to_owned());
         }
         remedies.extend(self.savings(device));

@@ -4,7 +4,7 @@ use super::objective::{Pending, Scorer, Tally, Weights};
 use super::{Job, Replica};
 use crate::data::{Examples, micro_batches};
 use crate::error::{Error, Result};
-use crate::model::{Keep, Pass};
+use crate::model::{Checkpointing, Pass};
 use peft_kernels::random::Key;
 
 /// With this many micro-batches for each device of a pipeline, filling and draining it costs under a fifth.
@@ -15,7 +15,7 @@ const MIN_PIPELINED_TOKENS: usize = 128;
 /// How a step is run. None of this changes its update, beyond rounding.
 #[derive(Debug, Clone, Copy)]
 pub struct Method {
-    pub keep: Keep,
+    pub keep: Checkpointing,
     /// Micro-batches of more tokens are split.
     pub max_tokens: Option<usize>,
     /// How many micro-batches are under way at once.

@@ -49,9 +49,9 @@ use crate::adapter::Adapter;
 use crate::config::{DeviceMap, Recipe, Replicas, Task};
 use crate::data::{Dataset, Loader, Tokenizer};
 use crate::error::Result;
-use crate::model::{Base, Keep, Workload};
+use crate::model::{Base, Checkpointing, Workload};
 use crate::ops::Device;
-use crate::placement::{Placement, Seat, devices};
+use crate::placement::{LocalRank, Placement, devices};
 
 /// What to do with a run that `output_dir` holds already.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -192,7 +192,7 @@ impl Job {
     pub fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
         let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
         let at = |seat| Placement::new(recipe, &self.base, self.workload(adapter), seat);
-        let local = |index, count| at(Seat { index, count, cpu_sharers: count, is_launched: false });
+        let local = |index, count| at(LocalRank { index, count, cpu_sharers: count, is_launched: false });
         match (ranks, asked) {
             (Some(ranks), Some(count)) if count != ranks.size() => {
                 let cause = format!("is {count}, but the launcher started {} ranks", ranks.size());
@@ -201,7 +201,7 @@ impl Job {
             (Some(ranks), _) => Ok(vec![at(ranks.seat())?]),
             (None, Some(count)) => (0..count).map(|index| local(index, count)).collect(),
             (None, None) => {
-                let (first, is_auto) = (at(Seat::ALONE)?, recipe.model.device_map == DeviceMap::Auto);
+                let (first, is_auto) = (at(LocalRank::ALONE)?, recipe.model.device_map == DeviceMap::Auto);
                 let gpus: Vec<_> = is_auto
                     .then(|| devices::usable(recipe))
                     .into_iter()
@@ -219,11 +219,11 @@ impl Job {
         Schedule::new(&self.recipe.train, self.train.units())
     }
 
-    pub fn keep(&self) -> Keep {
+    pub fn keep(&self) -> Checkpointing {
         match (self.recipe.train.gradient_checkpointing, self.recipe.train.activation_offloading) {
-            (false, _) => Keep::Everything,
-            (true, false) => Keep::Inputs,
-            (true, true) => Keep::InputsOnHost,
+            (false, _) => Checkpointing::Off,
+            (true, false) => Checkpointing::On,
+            (true, true) => Checkpointing::Offloaded,
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::data::{Check, Sample};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::generate::Sampling;
-use crate::generate::{Answer, Speaker};
+use crate::generate::{Answer, Generator};
 
 /// Raise it when a field goes or changes its meaning, and keep reading the older ones.
 const FORMAT_VERSION: u64 = 1;
@@ -69,19 +69,19 @@ pub enum When {
 }
 
 impl SampleAnswers {
-    /// Of the adapter that the run ends with: the `best`, if that is not the replica's. `ask` has each speaker
+    /// Of the adapter that the run ends with: the `best`, if that is not the replica's. `ask` has each generator
     /// answer the sample. `None` if no evaluation row has a prompt.
     pub fn of(
         Replica { job, model, adapter, .. }: &Replica,
         best: Option<&Adapter>,
-        mut ask: impl FnMut(When, Speaker, &Sample) -> Result<Answer>,
+        mut ask: impl FnMut(When, Generator, &Sample) -> Result<Answer>,
     ) -> Result<Option<Self>> {
         let Some(sample) = &job.eval.sample else { return Ok(None) };
         let best = best.map(|best| model.adopt(best)).transpose()?;
         let (adapter, tokenizer) = (best.as_ref().unwrap_or(adapter), &job.tokenizer);
         let limit = (2 * sample.answer.len()).clamp(32, 96);
         let mut reply = |when, adapter: Option<&Adapter>| {
-            let answer = ask(when, Speaker { model, adapter, tokenizer, limit }, sample);
+            let answer = ask(when, Generator { model, adapter, tokenizer, limit }, sample);
             answer.map(|Answer { text, stopped, .. }| Reply { text, stopped })
         };
         let before = reply(When::Before, model.restoring(&job.base, adapter)?.as_ref())?;
@@ -95,8 +95,8 @@ impl SampleAnswers {
 
 /// For a finished run that nobody watches. Its adapter is safe by now, so a failure is only a warning.
 pub fn keep_answers(replica: &Replica, best: Option<&Adapter>) {
-    let answers = SampleAnswers::of(replica, best, |_, speaker, sample| {
-        speaker.answer(&sample.prompt, Sampling::Greedy, |_| Ok(()))
+    let answers = SampleAnswers::of(replica, best, |_, generator, sample| {
+        generator.answer(&sample.prompt, Sampling::Greedy, |_| Ok(()))
     });
     let run = &replica.job.recipe.train.output_dir;
     answers

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::Job;
 use super::gradients::Method;
-use crate::data::{Cursor, Order, deal};
+use crate::data::{Cursor, Order, shard_rows};
 use crate::model::probe::Size;
 use peft_kernels::random::Key;
 
@@ -37,7 +37,7 @@ impl Job {
 
     /// For each replica, its micro-batches of a step. A pipeline has `depth` devices.
     fn dealt(&self, rows: &[usize], depth: usize) -> Vec<Vec<Vec<usize>>> {
-        let hands = deal(&self.train.examples, rows, self.recipe.train.data_parallel.0.unwrap_or(1));
+        let hands = shard_rows(&self.train.examples, rows, self.recipe.train.data_parallel.0.unwrap_or(1));
         let method = Method { keep: self.keep(), max_tokens: None, depth };
         hands.iter().map(|hand| self.split(hand, method).into_iter().map(Vec::from).collect()).collect()
     }

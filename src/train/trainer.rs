@@ -16,7 +16,7 @@ use super::optimizer::Optimizer;
 use super::team::{GradientSums, Team};
 use super::{Replica, checkpoint};
 use crate::config::Strategy;
-use crate::data::{Cursor, Order, deal};
+use crate::data::{Cursor, Order, shard_rows};
 use crate::error::{Error, Result};
 
 /// How many rows of a step that has diverged are named.
@@ -243,7 +243,7 @@ impl Trainer<'_> {
     fn step(&mut self, rows: &[usize]) -> Result<StepReport> {
         let (began, step, job) = (Instant::now(), self.progress.step + 1, self.replica.job);
         let (examples, schedule) = (&job.train.examples, job.schedule());
-        let hands = deal(examples, rows, self.team.size());
+        let hands = shard_rows(examples, rows, self.team.size());
         let (loss, grad_norm, metrics) = self.gradients(step, rows, &hands[self.team.rank()])?;
         if !loss.is_finite() || !grad_norm.is_finite() {
             let cause = format!("step {step} has the loss {loss} and the gradient norm {grad_norm}");

@@ -14,14 +14,14 @@ use crate::config::{DeviceMap, DeviceName, Recipe};
 use crate::data::Loader;
 use crate::error::Result;
 use crate::files::{damaged, read_json};
-use crate::placement::{Placement, Seat};
+use crate::placement::{LocalRank, Placement};
 
 /// Where trials run, one at a time.
 #[derive(Debug, Clone, Copy)]
 pub struct Site {
     /// It stands in for the recipe's map, which stays as it is, so that the run's folder suits any machine.
     pub device: Option<DeviceName>,
-    pub seat: Seat,
+    pub seat: LocalRank,
 }
 
 /// An evaluation, and how far the run had come by then.
@@ -74,7 +74,7 @@ impl Job {
         recipe.model.device_map = device.map_or(recipe.model.device_map, DeviceMap::One);
         let (count, cpu_sharers) = (seat.count * replicas, seat.cpu_sharers * replicas);
         let device = |replica| {
-            let seat = Seat { index: seat.index * replicas + replica, count, cpu_sharers, ..seat };
+            let seat = LocalRank { index: seat.index * replicas + replica, count, cpu_sharers, ..seat };
             Placement::new(&recipe, &self.base, self.workload(adapter), seat)
         };
         (0..replicas).map(device).collect()

@@ -77,7 +77,7 @@ impl Batch {
     pub fn of_texts(examples: &Examples, rows: &[usize], dropout: Option<Key>, can_share: bool) -> Self {
         let mut batch = Self::default();
         let examples: Vec<Example> = rows.iter().map(|row| examples.get(*row)).collect();
-        let shared = if dropout.is_none() && can_share { shared_start(&examples) } else { 0 };
+        let shared = if dropout.is_none() && can_share { shared_prefix(&examples) } else { 0 };
         let parent = batch.lay(&examples[0], 0..0, shared, None).own;
         for (example, row) in examples.iter().zip(rows) {
             let key = dropout.map(|key| key.with(*row as u64));
@@ -192,7 +192,7 @@ impl Batch {
 }
 
 /// How many tokens all rows start with, before any has a target.
-fn shared_start(rows: &[Example]) -> usize {
+fn shared_prefix(rows: &[Example]) -> usize {
     let common = |example: &Example| {
         let equal = rows[0].tokens.iter().zip(&example.tokens).take_while(|(a, b)| a == b).count();
         example.targets().next().map_or(0, |(at, _)| at.min(equal))

@@ -48,7 +48,7 @@ impl<'a> Order<'a> {
 }
 
 /// Gives each of `replicas` about equally many tokens of `rows`, which keep their order.
-pub fn deal(examples: &Examples, rows: &[usize], replicas: usize) -> Vec<Vec<usize>> {
+pub fn shard_rows(examples: &Examples, rows: &[usize], replicas: usize) -> Vec<Vec<usize>> {
     let mut longest_first: Vec<usize> = (0..rows.len()).collect();
     longest_first.sort_by_key(|at| Reverse(examples.tokens(rows[*at])));
     let mut loads: BinaryHeap<_> = (0..replicas).map(|rank| Reverse((0, rank))).collect();

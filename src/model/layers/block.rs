@@ -10,9 +10,9 @@ use peft_kernels::Attention;
 
 /// One block's keys and values of the tokens so far, while text is generated.
 #[derive(Default)]
-pub struct Past(Mutex<Option<[Value; 2]>>);
+pub struct LayerKvCache(Mutex<Option<[Value; 2]>>);
 
-impl Past {
+impl LayerKvCache {
     fn extend(&self, [keys, values]: [Var; 2]) -> Result<[Var; 2]> {
         let mut past = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let all = match past.take() {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use super::{Metrics, Scorer, Tally};
-use crate::data::{Examples, deal, micro_batches};
+use crate::data::{Examples, micro_batches, shard_rows};
 use crate::error::{Error, Result};
 use crate::model::{Model, Pass};
 use crate::train::team::Team;
@@ -65,7 +65,7 @@ impl Scorer<'_> {
         let (all, mut tally): (Vec<usize>, _) = ((0..examples.len()).collect(), Tally::default());
         in_fitting_batches(
             model,
-            (examples, &deal(examples, &all, team.size())[team.rank()]),
+            (examples, &shard_rows(examples, &all, team.size())[team.rank()]),
             batch_size,
             |rows| {
                 let batch = objective.batch(&model.architecture, examples, rows, None);

@@ -22,7 +22,7 @@ impl Objective for NextToken {
         rows: &[usize],
         dropout: Option<Key>,
     ) -> Batch {
-        Batch::of_texts(examples, rows, dropout, model.can_share_starts())
+        Batch::of_texts(examples, rows, dropout, model.can_share_prefixes())
     }
 
     fn score(

@@ -1,7 +1,7 @@
 //! Finds out from the environment whether this process is one of several.
 
 use crate::error::{Error, Result};
-use crate::placement::Seat;
+use crate::placement::LocalRank;
 
 /// The variables that a launcher sets.
 struct Signs {
@@ -64,7 +64,7 @@ pub struct Post {
     pub rank: Option<usize>,
     /// Whether it is a task of a Slurm array.
     pub is_of_array: bool,
-    pub seat: Seat,
+    pub seat: LocalRank,
 }
 
 impl Post {
@@ -75,13 +75,14 @@ impl Post {
     fn from_variables(variable: impl Fn(&str) -> Option<String>, is_bound: bool) -> Result<Self> {
         let is_of_array = variable("SLURM_ARRAY_TASK_ID").is_some();
         let Some(Launch { signs, .. }) = detect(&variable)? else {
-            return Ok(Self { rank: None, is_of_array, seat: Seat::ALONE });
+            return Ok(Self { rank: None, is_of_array, seat: LocalRank::ALONE });
         };
         // Slurm lists the machines' tasks as `4(x2),3`, the fullest first.
         let number = |name: &str| variable(name)?.split(['(', ',']).next()?.parse::<usize>().ok();
         let [index, count] = signs.local.map(|name| number(name).unwrap_or(0));
         let count = count.max(index.saturating_add(1));
-        let seat = Seat { index, count, cpu_sharers: if is_bound { 1 } else { count }, is_launched: true };
+        let seat =
+            LocalRank { index, count, cpu_sharers: if is_bound { 1 } else { count }, is_launched: true };
         Ok(Self { rank: Some(number(signs.rank).unwrap_or(0)), is_of_array, seat })
     }
 

@@ -14,7 +14,7 @@ pub use self::local::Table;
 pub use self::sums::GradientSums;
 use super::objective::Tally;
 use crate::error::{Error, Result};
-use crate::placement::Seat;
+use crate::placement::LocalRank;
 
 /// One replica's link to the others. All of them must make the same calls in the same order.
 pub trait Team: Sync {
@@ -52,7 +52,7 @@ impl dyn Team + '_ {
 
 /// The processes that a launcher such as `mpirun` started.
 pub trait Ranks: Team {
-    fn seat(&self) -> Seat;
+    fn seat(&self) -> LocalRank;
     /// Ends in good order; every rank must call it.
     fn finish(self: Box<Self>);
     /// Ends all ranks at once.

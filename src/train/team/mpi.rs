@@ -14,7 +14,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives};
 use super::launcher::Launch;
 use super::{Ranks, Team};
 use crate::error::{Error, Result};
-use crate::placement::Seat;
+use crate::placement::LocalRank;
 
 /// Seconds of silence after which a rank counts as dead.
 const TIMEOUT: (&str, u32) = ("PEFT_RANK_TIMEOUT", 30);
@@ -23,7 +23,7 @@ const POLLS_A_SECOND: u32 = 10;
 struct World {
     /// Dropping it waits for all ranks, and so must not happen on an error.
     universe: std::mem::ManuallyDrop<Universe>,
-    seat: Seat,
+    seat: LocalRank,
     is_finished: Arc<AtomicBool>,
     watch: JoinHandle<()>,
 }
@@ -98,7 +98,7 @@ fn gather(ranks: &SimpleCommunicator, own: &[u8]) -> Vec<Vec<u8>> {
     all.chunks(longest).zip(lens).map(|(bytes, len)| bytes[..len].to_vec()).collect()
 }
 
-fn find_seat() -> Seat {
+fn find_seat() -> LocalRank {
     let world = SimpleCommunicator::world();
     let machine = world.split_shared(world.rank());
     // A launcher may bind each rank to processors of its own, or leave them all to share.
@@ -106,7 +106,12 @@ fn find_seat() -> Seat {
     let allowed =
         status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default().as_bytes();
     let cpu_sharers = gather(&machine, allowed).iter().filter(|other| *other == allowed).count();
-    Seat { index: machine.rank() as usize, count: machine.size() as usize, cpu_sharers, is_launched: true }
+    LocalRank {
+        index: machine.rank() as usize,
+        count: machine.size() as usize,
+        cpu_sharers,
+        is_launched: true,
+    }
 }
 
 impl Team for World {
@@ -133,7 +138,7 @@ impl Team for World {
 }
 
 impl Ranks for World {
-    fn seat(&self) -> Seat {
+    fn seat(&self) -> LocalRank {
         self.seat
     }
 

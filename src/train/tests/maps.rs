@@ -154,13 +154,13 @@ fn auto_balances_by_memory_and_uses_one_device_where_that_is_enough() {
         quant: base.quant,
         tokens: 1024,
         outputs: 1024,
-        training: Some((Keep::Inputs, 2)),
+        training: Some((Checkpointing::On, 2)),
     };
     let mut shares = |gibibytes: &[usize]| {
         let limits =
             gibibytes.iter().enumerate().map(|(index, limit)| (DeviceName::Cpu(index), Bytes(limit << 30)));
         recipe.model.max_memory = limits.collect();
-        let placement = Placement::new(&recipe, &base, work, Seat::ALONE)?;
+        let placement = Placement::new(&recipe, &base, work, LocalRank::ALONE)?;
         Result::<_>::Ok(
             placement.devices.iter().map(|device| placement.parts_on(device).count()).collect::<Vec<_>>(),
         )

@@ -13,7 +13,7 @@ fn devices() -> impl Iterator<Item = String> {
 struct Trained {
     weights: Vec<f32>,
     progress: Progress,
-    keep: Keep,
+    keep: Checkpointing,
     peak_bytes: usize,
 }
 
@@ -47,7 +47,7 @@ fn less_and_less_memory_gives_the_same_adapter_and_at_last_an_error_that_says_wh
                     assert_close(&tight.weights, &free.weights, 1e-5);
                     assert!(tight.peak_bytes <= limit);
                     splits.push(tight.progress.max_tokens);
-                    offloaded |= tight.keep == Keep::InputsOnHost;
+                    offloaded |= tight.keep == Checkpointing::Offloaded;
                     limit = tight.peak_bytes - 1 - tight.peak_bytes / 100;
                 }
                 Err(error) => break error,

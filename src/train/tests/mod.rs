@@ -240,7 +240,7 @@ fn the_split_of_a_step_changes_only_rounding() {
 }
 
 #[test]
-fn a_shared_start_changes_only_rounding() {
+fn a_shared_prefix_changes_only_rounding() {
     let examples = with_replica(recipe("mistral", &[]), |replica| replica.job.train.examples.clone());
     assert!(!Batch::of_texts(&examples, &[0, 1, 2], None, true).input.segments[1].parent.is_empty());
     let weights = [0, 1, 2].map(|row| examples.get(row).targets().count() as f32);
