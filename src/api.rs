@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicBool;
 
 use crate::config::Layers;
 use crate::report;
-use crate::train::{self, Event, Existing, Job, Listener, Outcome, notes};
+use crate::run::report_inputs;
+use crate::train::{self, Event, Existing, Job, Listener, Outcome};
 
 /// A cause, with its place and a remedy where there are any.
 pub struct Error(crate::error::Error);
@@ -72,7 +73,7 @@ impl Training {
                 let replicas = job.replicas(&models, start)?;
                 let outcome = train::train(&replicas, None, &mut Steps(on_step), &AtomicBool::new(false))?;
                 if let Outcome::Finished(_, best) = outcome {
-                    notes::keep_answers(&replicas[0], best.as_deref());
+                    report_inputs::keep_answers(&replicas[0], best.as_deref());
                     report::leave(&job.recipe.train.output_dir);
                 }
             }

@@ -15,15 +15,18 @@ mod fuzz;
 mod generate;
 mod http;
 mod hub;
+mod memory;
 mod model;
 mod ops;
 mod placement;
 mod plan;
 mod report;
+mod run;
 mod sweep;
 #[cfg(test)]
 mod testing;
 mod threads;
+mod trackers;
 mod train;
 
 pub use api::{Error, Step, Training};

@@ -11,8 +11,8 @@ use crate::config::{ClassWeights, Recipe, Task};
 use crate::data::Loader;
 use crate::error::Result;
 use crate::model::{Base, Model};
-use crate::train::bundle::Bundle;
-use crate::train::team::Table;
+use crate::run::bundle::Bundle;
+use crate::train::distributed::Table;
 use crate::train::{Scorer, objective_of};
 
 fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {

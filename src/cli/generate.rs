@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::generate::Sampling;
 use crate::generate::{Answer, Generator};
 use crate::model::Model;
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 use peft_kernels::random::Key;
 
 /// Memory is planned for no more tokens than this.

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::export::gguf::{self, Precision, Written};
 use crate::export::verify::{self, ReadBack};
 use crate::export::{self, MergeBase};
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 
 pub fn run(bundle: &Bundle, arguments: &MergeArgs) -> Result<()> {
     let MergeArgs { output, format, dtype, base, .. } = arguments;

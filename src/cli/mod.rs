@@ -24,8 +24,8 @@ use clap::Parser;
 use self::args::{AdapterFormat, Cli, Command, SourceArgs};
 use crate::config::Layers;
 use crate::error::{Error, Result};
+use crate::run::bundle::Bundle;
 use crate::train::Existing;
-use crate::train::bundle::Bundle;
 
 /// Runs the `peft` command with this process's arguments.
 ///

@@ -9,9 +9,9 @@ use super::console::print;
 use super::table::aligned;
 use crate::config::{Bytes, Recipe};
 use crate::error::Result;
+use crate::memory::estimate::Load;
 use crate::model::Footprint;
 use crate::plan::{Gpus, Plan};
-use crate::train::budget::Load;
 
 pub fn run(recipe: Recipe, gpus: Option<&str>, as_json: bool) -> Result<()> {
     let plan = Plan::new(recipe, gpus.map(Gpus::parse).transpose()?.as_ref())?;

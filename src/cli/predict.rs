@@ -8,7 +8,7 @@ use super::console::print;
 use crate::data::{Batch, Loader};
 use crate::error::{Error, Result};
 use crate::model::{Model, Pass};
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 use crate::train::{in_fitting_batches, probabilities};
 
 pub fn run(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle, input: &Path) -> Result<()> {

@@ -8,7 +8,8 @@ use crate::config::Recipe;
 use crate::data::{Example, Extra, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
-use crate::train::{bundle, load_tokenizer};
+use crate::run::bundle;
+use crate::train::load_tokenizer;
 
 pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     recipe.check()?;

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::report::standings::{Standing, Standings, Status};
 use crate::sweep::{CSV_FILE, Sweep};
-use crate::train::team::Post;
+use crate::train::distributed::Post;
 use crate::train::{Event, Listener};
 
 const STOPPED: u8 = 130;

@@ -17,15 +17,15 @@ use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::generate::Sampling;
 use crate::generate::{Answer, Generator};
-use crate::train::notes::{self, SampleAnswers, When};
-use crate::train::team::{self, Ranks, Team};
+use crate::run::report_inputs::{self, SampleAnswers, When};
+use crate::train::distributed::{self, Ranks, Team};
 use crate::train::{self, Existing, Job, Outcome};
 
 const STOPPED: u8 = 130;
 
 pub fn run(arguments: &RecipeArgs, existing: Existing, profiles: bool) -> Result<ExitCode> {
     let prepare = |ranks: Option<&dyn Ranks>| Job::prepare(arguments.recipe()?, existing, ranks);
-    let Some(ranks) = team::join()? else {
+    let Some(ranks) = distributed::join()? else {
         let (job, start) = prepare(None)?;
         return carry_out(&job, start, None, profiles).map(ExitCode::from);
     };
@@ -90,7 +90,7 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>, profiles: bool
     // The page is written even if nobody reads what is printed.
     let answers = conclude();
     if let Ok(Some(answers)) = &answers {
-        notes::write(run, answers).unwrap_or_else(notes::warn_of_loss);
+        report_inputs::write(run, answers).unwrap_or_else(report_inputs::warn_of_loss);
     }
     crate::report::leave(run).iter().for_each(|page| tracing::info!("report: {}", page.display()));
     answers.map(|_| 0)

@@ -4,7 +4,7 @@ use candle_core::DType;
 use serde_json::{Map, Value};
 
 use crate::model::QUANTIZATION_KEY;
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 
 /// `unties` says that the embedding and the head no longer hold the same table.
 pub fn merged_config(bundle: &Bundle, dtype: DType, unties: bool) -> Value {

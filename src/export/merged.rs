@@ -7,7 +7,7 @@ use crate::config::Quant;
 use crate::error::{Error, Result};
 use crate::model::{Base, StoredTensors};
 use crate::ops::Dense;
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 
 /// Which weights the adapter is added to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::files::tensors::Tensors;
 use crate::generate::likeliest;
 use crate::model::{Base, Input, layered};
-use crate::train::bundle::{self, Bundle};
+use crate::run::bundle::{self, Bundle};
 
 /// Rows are taken until they have this many tokens, and so many of their positions are compared.
 const TOKENS: usize = 1024;

@@ -9,7 +9,7 @@ pub use self::hardware::Gpus;
 use crate::config::Recipe;
 use crate::data::Loader;
 use crate::error::Result;
-use crate::train::budget::{Budget, Load, Remedies};
+use crate::memory::estimate::{Budget, Load, Remedies};
 use crate::train::{Corpora, Job};
 
 /// Amounts of memory are in bytes.

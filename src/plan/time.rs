@@ -3,11 +3,11 @@
 use crate::adapter::Adapter;
 use crate::config::Task;
 use crate::error::Result;
+use crate::memory::estimate::{Estimate, Load};
 use crate::model::HEAD;
 use crate::model::probe::{self, Costs, Size};
 use crate::train::Job;
-use crate::train::budget::{Estimate, Load};
-use crate::train::survey::Sample;
+use crate::train::batch_sizes::Sample;
 
 /// One device's work on a micro-batch.
 struct Stage {

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::chart::Point;
 use crate::error::{Error, Result};
-use crate::train::METRICS_FILE;
+use crate::run::METRICS_FILE;
 
 #[derive(Default)]
 pub struct History {

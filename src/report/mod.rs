@@ -7,8 +7,8 @@ mod confusion;
 mod curves;
 mod heat;
 mod history;
+mod html;
 mod numbers;
-mod page;
 mod ranks;
 mod run;
 mod settings;
@@ -21,8 +21,8 @@ use std::path::{Path, PathBuf};
 use crate::adapter;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::train::METRICS_FILE;
-use crate::train::notes::PAGE_FILE;
+use crate::run::METRICS_FILE;
+use crate::run::report_inputs::PAGE_FILE;
 
 /// [`write`] for work that is done and safe, which a missing page must not fail.
 pub fn leave(folder: &Path) -> Option<PathBuf> {
@@ -39,16 +39,16 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
     let (name, has) =
         (whole.file_name().unwrap_or_default().to_string_lossy(), |file| folder.join(file).exists());
     let path = folder.join(PAGE_FILE);
-    if fs::read(&path).is_ok_and(|present| !page::is_ours(&present)) {
+    if fs::read(&path).is_ok_and(|present| !html::is_ours(&present)) {
         return Err(Error::input(
             format!("{} was not written by `peft`", path.display()),
             "move or delete it",
         ));
     }
     let html = if has(METRICS_FILE) || has(adapter::CONFIG_FILE) {
-        page::render("run.html", &name, &run::Run::read(folder)?)?
+        html::render("run.html", &name, &run::Run::read(folder)?)?
     } else if has(standings::FILE) {
-        page::render("sweep.html", &name, &sweep::Sweep::read(folder)?)?
+        html::render("sweep.html", &name, &sweep::Sweep::read(folder)?)?
     } else {
         let files = format!("{METRICS_FILE}, {} or {}", standings::FILE, adapter::CONFIG_FILE);
         return Err(Error::input(

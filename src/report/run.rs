@@ -9,16 +9,16 @@ use super::chart::Drawing;
 use super::confusion::Confusion;
 use super::curves;
 use super::history::History;
+use super::html::{Part, Tile};
 use super::numbers::{self, duration, grouped, rounded};
-use super::page::{Part, Tile};
 use super::ranks::Ranks;
 use super::settings::Settings;
 use crate::adapter::CONFIG_FILE;
 use crate::config::Bytes;
 use crate::error::Result;
 use crate::files;
-use crate::train::notes::{self, DataCheck, SampleAnswers};
-use crate::train::{METRICS_FILE, SUMMARY_FILE, checkpoints};
+use crate::run::report_inputs::{self, DataCheck, SampleAnswers};
+use crate::run::{METRICS_FILE, SUMMARY_FILE, checkpoint};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,7 +52,7 @@ impl Source {
             return source(Kind::Finished, own);
         }
         // An adapter beside an unfinished run is from before it was given more steps.
-        source(Kind::Unfinished, checkpoints(folder).pop().map(|(_, newest)| newest))
+        source(Kind::Unfinished, checkpoint::list(folder).pop().map(|(_, newest)| newest))
     }
 }
 
@@ -60,7 +60,7 @@ impl Source {
 fn run_around(folder: &Path) -> Option<(PathBuf, u64)> {
     let folder = folder.canonicalize().ok()?;
     let run = folder.parent().filter(|run| run.join(METRICS_FILE).exists())?;
-    let (step, _) = checkpoints(run).into_iter().find(|(_, checkpoint)| *checkpoint == folder)?;
+    let (step, _) = checkpoint::list(run).into_iter().find(|(_, checkpoint)| *checkpoint == folder)?;
     Some((run.to_owned(), step as u64))
 }
 
@@ -125,10 +125,10 @@ impl Run {
             tiles,
             charts: curves::of_run(&history)?,
             evaluation,
-            answers: notes::read(folder).into(),
+            answers: report_inputs::read(folder).into(),
             ranks,
             ranks_of: checkpoint.and_then(|path| Some(path.file_name()?.display().to_string())),
-            data: notes::read(&run).into(),
+            data: report_inputs::read(&run).into(),
             settings: Settings::read(folder).into(),
         })
     }

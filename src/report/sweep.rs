@@ -8,15 +8,15 @@ use super::chart::{self, COLORS, Drawing};
 use super::comparison::{self, color, label, score};
 use super::heat::Heat;
 use super::history::History;
+use super::html::{Part, Tile};
 use super::numbers::{self, duration, grouped, rounded};
-use super::page::{Part, Tile};
 use super::ranks::Ranks;
 use super::settings::Settings;
 use super::standings::{self, Standing, Standings, Status};
 use crate::config::Bytes;
 use crate::error::Result;
 use crate::files;
-use crate::train::notes::{self, DataCheck, PAGE_FILE, SampleAnswers};
+use crate::run::report_inputs::{self, DataCheck, PAGE_FILE, SampleAnswers};
 
 /// More would only be a thicket.
 const MOST_CURVES: usize = 48;
@@ -99,8 +99,8 @@ impl Sweep {
             colored: COLORS.len(),
             drawn: MOST_CURVES,
             ranks: best.map(|_| Ranks::read(&run)).transpose().into(),
-            answers: notes::read(&run).into(),
-            data: notes::read(&run).into(),
+            answers: report_inputs::read(&run).into(),
+            data: report_inputs::read(&run).into(),
             settings: Settings::read(&run).into(),
             metric: standings.metric,
             greater_is_better: standings.greater_is_better,

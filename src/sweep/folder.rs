@@ -4,14 +4,15 @@
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use super::charter::Charter;
+use super::manifest::Charter;
 use super::results;
 use crate::adapter;
 use crate::config::Recipe;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::hub;
-use crate::train::{Existing, METRICS_FILE};
+use crate::run::METRICS_FILE;
+use crate::train::Existing;
 
 const LOCKS: &str = ".locks";
 /// Held while the sweep's own files are written. A trial's lock has its name, which starts with a digit.

@@ -1,21 +1,21 @@
 //! Many trials of one recipe, trained in turn or side by side, and compared.
 
-mod charter;
+mod comparability;
+mod devices;
 mod folder;
 mod halving;
-mod meaning;
+mod manifest;
 mod record;
 mod results;
-mod sites;
 mod trial;
 mod worker;
 
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use self::charter::Charter;
 use self::folder::Folder;
 use self::halving::{Due, Halving};
+use self::manifest::Charter;
 use self::record::Record;
 pub use self::results::CSV_FILE;
 use self::trial::Trial;
@@ -24,11 +24,12 @@ use crate::config::Grid;
 use crate::error::{Error, Result};
 use crate::report;
 use crate::report::standings::Standings;
+use crate::run::report_inputs::PAGE_FILE;
+use crate::run::{METRICS_FILE, Merit};
 use crate::threads;
-use crate::train::notes::PAGE_FILE;
-use crate::train::team::Post;
+use crate::train::distributed::Post;
 use crate::train::trial::Site;
-use crate::train::{Corpora, Existing, Listener, METRICS_FILE, Merit};
+use crate::train::{Corpora, Existing, Listener};
 
 /// Makes the listener for a leg of the trial of some name.
 pub type Displays<'a> = &'a (dyn Fn(&str) -> Box<dyn Listener + Send> + Sync);
@@ -62,13 +63,13 @@ impl Sweep {
             variants.iter().try_for_each(|variant| folder::check_spared(path, &variant.recipe))?;
         }
 
-        let (corpora, named) = (Corpora::default(), sites::named(grid, &variants, post.seat)?);
+        let (corpora, named) = (Corpora::default(), devices::named(grid, &variants, post.seat)?);
         let checked_at = named.first().copied().unwrap_or(Site { device: None, seat: post.seat });
         let check = |(name, variant): (&String, _)| Trial::check(name, variant, &corpora, checked_at);
         let trials = names.iter().zip(variants).map(check).collect::<Result<Vec<_>>>()?;
-        let sites = if named.is_empty() { sites::found(&trials, post.seat) } else { named };
+        let sites = if named.is_empty() { devices::found(&trials, post.seat) } else { named };
         let (merit, halving) = (Merit::new(&common.train), Halving::new(trials.len(), grid.prunes));
-        meaning::warn_of_changes(&merit.metric, &keys, &trials);
+        comparability::warn_of_changes(&merit.metric, &keys, &trials);
 
         let charter = Charter::new(&trials, &merit, &halving);
         let folder = Folder::enter(&common, &charter, existing, post.is_alone() && sites.len() == 1)?;

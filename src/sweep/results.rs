@@ -15,8 +15,8 @@ use super::trial::Trial;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::report::standings::{self, Standing, Standings, Status};
-use crate::train::Merit;
-use crate::train::notes::PAGE_FILE;
+use crate::run::Merit;
+use crate::run::report_inputs::PAGE_FILE;
 use crate::train::trial::{Milestone, adapter_bytes};
 
 pub const CSV_FILE: &str = "results.csv";

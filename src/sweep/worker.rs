@@ -11,8 +11,9 @@ use super::{Displays, Sweep};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::report;
+use crate::run::report_inputs;
 use crate::train::trial::{Milestone, Site};
-use crate::train::{self, Job, Outcome, notes};
+use crate::train::{self, Job, Outcome};
 
 /// A worker that waits looks again after the first, and then ever less often.
 const POLLS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
@@ -123,7 +124,7 @@ impl<'a> Worker<'a> {
         tracing::info!("{}: training to step {last} of {} on {devices}", trial.name, trial.steps);
         let (replicas, mut display) = (job.replicas(&self.models, adapter)?, (self.displays)(&trial.name));
         if let Outcome::Finished(_, best) = train::train(&replicas, None, &mut *display, self.stop)? {
-            notes::keep_answers(&replicas[0], best.as_deref());
+            report_inputs::keep_answers(&replicas[0], best.as_deref());
             return Ok(Leg::Finished);
         }
         match job.milestone()? {

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use serde_json::json;
 
-use super::bundle;
 use super::start::load_tokenizer;
 use crate::config::Recipe;
 use crate::data::{Dataset, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
+use crate::run::bundle;
 
 #[derive(Clone)]
 pub struct Corpus {

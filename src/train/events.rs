@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::objective::{Evaluation, Metrics};
+use super::task::{Evaluation, Metrics};
 use crate::error::Result;
 
 /// A line of `metrics.jsonl`.

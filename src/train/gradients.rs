@@ -1,6 +1,6 @@
 //! One step's passes through the model, which leave its gradients in the adapter.
 
-use super::objective::{Pending, Scorer, Tally, Weights};
+use super::task::{Pending, Scorer, Tally, Weights};
 use super::{Job, Replica};
 use crate::data::{Examples, micro_batches};
 use crate::error::{Error, Result};

@@ -1,50 +1,34 @@
 //! A training run: its checks, its one loop, and what it leaves.
 
-mod best;
-pub mod budget;
-pub mod bundle;
-mod card;
-mod changes;
-mod checkpoint;
+pub mod batch_sizes;
 mod corpus;
-mod events;
-mod fit;
-mod folder;
+pub mod distributed;
+pub mod events;
 mod gradients;
-mod host;
-mod loss_scale;
-pub mod notes;
-mod objective;
-mod optimizer;
+mod oom_recovery;
+pub mod optimizer;
 mod replica;
-mod resume;
+pub mod resume;
 mod schedule;
-mod start;
-pub mod survey;
-pub mod team;
+pub mod start;
+pub mod task;
 #[cfg(test)]
 mod tests;
-mod trackers;
-mod trainer;
+pub mod trainer;
 pub mod trial;
 mod untrained;
 
 use std::sync::Arc;
 
-pub use self::best::Merit;
-use self::checkpoint::Checkpoint;
-pub use self::checkpoint::list as checkpoints;
 pub use self::corpus::Corpora;
 use self::corpus::Corpus;
+use self::distributed::Ranks;
 pub use self::events::{Event, Listener, StepReport};
-use self::folder::Folder;
-pub use self::folder::{METRICS_FILE, SUMMARY_FILE};
-use self::objective::Objective;
-pub use self::objective::{Scorer, in_fitting_batches, objective_of, probabilities};
 pub use self::replica::{Outcome, Replica, peak_memory_bytes, train};
 use self::schedule::Schedule;
 pub use self::start::load_tokenizer;
-use self::team::Ranks;
+use self::task::Objective;
+pub use self::task::{Scorer, in_fitting_batches, objective_of, probabilities};
 use crate::adapter::Adapter;
 use crate::config::{DeviceMap, Recipe, Replicas, Task};
 use crate::data::{Dataset, Loader, Tokenizer};
@@ -52,6 +36,9 @@ use crate::error::Result;
 use crate::model::{Base, Checkpointing, Workload};
 use crate::ops::Device;
 use crate::placement::{LocalRank, Placement, devices};
+use crate::run::checkpoint::Checkpoint;
+use crate::run::folder::Folder;
+use crate::run::{best, folder};
 
 /// What to do with a run that `output_dir` holds already.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -69,15 +56,15 @@ pub struct Job {
     pub tokenizer: Arc<Tokenizer>,
     pub train: Dataset,
     pub eval: Dataset,
-    objective: Box<dyn Objective + Send>,
+    pub objective: Box<dyn Objective + Send>,
     /// The policy that DPO compares with: the adapter that the run first started from, unless that changes nothing.
     reference: Option<Adapter>,
     /// One for each of this process's replicas.
     pub placements: Vec<Placement>,
     /// Of the adapter of `lora.init_from`.
-    start_fingerprint: Option<u64>,
+    pub start_fingerprint: Option<u64>,
     /// Of MPI's ranks, only the leader has it.
-    folder: Option<Folder>,
+    pub folder: Option<Folder>,
     resumed: Option<Checkpoint>,
     /// Whether `--resume` found this very run finished, with no checkpoint.
     pub is_finished: bool,

@@ -7,17 +7,19 @@ use std::time::Instant;
 
 use serde_json::json;
 
+use super::distributed::{GradientSums, Table, Team};
 use super::events::Listener;
-use super::folder::joined;
 use super::optimizer::Optimizer;
-use super::team::{GradientSums, Table, Team};
-use super::trackers::{Ending, Trackers};
 use super::trainer::{Progress, Trainer};
-use super::{Job, checkpoint, host, start};
+use super::{Job, start};
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
+use crate::memory::host;
 use crate::model::Model;
+use crate::run::checkpoint;
+use crate::run::folder::joined;
 use crate::threads;
+use crate::trackers::{Ending, Trackers};
 
 /// One copy of the model and of the adapter.
 pub struct Replica<'a> {

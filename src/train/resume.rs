@@ -2,16 +2,17 @@
 
 use std::path::Path;
 
-use super::checkpoint::{self, Checkpoint, OPTIMIZER_FILE, hex};
-use super::folder::{self, SUMMARY_FILE};
 use super::optimizer::Optimizer;
 use super::trainer::Progress;
-use super::{Job, bundle, start};
+use super::{Job, start};
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Recipe};
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::model::Model;
+use crate::run::bundle;
+use crate::run::checkpoint::{self, Checkpoint, OPTIMIZER_FILE, hex};
+use crate::run::folder::{self, SUMMARY_FILE};
 
 /// These say where a run lies, and nothing about it.
 const FOLDER_KEYS: &[&str] = &["train.output_dir", "train.overwrite_output_dir"];
@@ -60,7 +61,7 @@ fn is_fixed(key: &str) -> bool {
 }
 
 /// The recipe that `folder` was written with. Keys that were added since have their defaults.
-pub(super) fn stored_recipe(folder: &Path) -> Result<Recipe> {
+pub fn stored_recipe(folder: &Path) -> Result<Recipe> {
     let mut layers = Layers::default();
     layers.file(&folder.join(bundle::RECIPE_FILE), "")?;
     layers

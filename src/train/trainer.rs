@@ -7,17 +7,18 @@ use std::time::Instant;
 use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
-use super::best::Best;
+use super::Replica;
+use super::distributed::{GradientSums, Team};
 use super::events::{Event, Listener, StepReport};
 use super::gradients::{Method, Share, read_all};
-use super::loss_scale::LossScale;
-use super::objective::{Evaluation, Metrics};
 use super::optimizer::Optimizer;
-use super::team::{GradientSums, Team};
-use super::{Replica, checkpoint};
+use super::task::{Evaluation, Metrics};
 use crate::config::Strategy;
 use crate::data::{Cursor, Order, shard_rows};
 use crate::error::{Error, Result};
+use crate::run::best::Best;
+use crate::run::checkpoint;
+use crate::run::loss_scale::LossScale;
 
 /// How many rows of a step that has diverged are named.
 const NAMED_ROWS: usize = 64;

@@ -5,9 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::checkpoint::{self, Checkpoint};
-use super::folder::{self, Folder, SUMMARY_FILE};
-use super::objective::Metrics;
+use super::task::Metrics;
 use super::{Corpora, Existing, Job};
 use crate::adapter::{self, Adapter};
 use crate::config::{DeviceMap, DeviceName, Recipe};
@@ -15,6 +13,8 @@ use crate::data::Loader;
 use crate::error::Result;
 use crate::files::{damaged, read_json};
 use crate::placement::{LocalRank, Placement};
+use crate::run::checkpoint::{self, Checkpoint};
+use crate::run::folder::{self, Folder, SUMMARY_FILE};
 
 /// Where trials run, one at a time.
 #[derive(Debug, Clone, Copy)]

@@ -12,7 +12,7 @@ use super::prompts::Prompts;
 use crate::adapter::{Adapter, Kind, Module};
 use crate::error::{Error, Result};
 use crate::ops::{Lora, Parameter};
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 
 /// Writes the file `output`, and returns the path of its Modelfile.
 pub fn export(bundle: &Bundle, output: &Path) -> Result<PathBuf> {

@@ -15,7 +15,7 @@ use super::splitting::Definition;
 use super::vocabulary::Vocabulary;
 use crate::error::{Error, Result};
 use crate::export::merged::{MergeBase, Merged};
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 
 /// That of the quantized types' blocks.
 const QUANTIZATION_VERSION: u32 = 2;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::dialect::Dialect;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 
 const NAME: &str = "Modelfile";
 /// Ollama sets aside memory for the whole context, and a model's own limit may be 128k tokens.

@@ -17,7 +17,7 @@ use super::layout::Slot;
 use super::precision::{band_rows, bytes_of};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
-use crate::train::bundle::Bundle;
+use crate::run::bundle::Bundle;
 
 pub struct Written {
     path: PathBuf,

@@ -3,7 +3,7 @@
 use super::*;
 use crate::config::{Bytes, DeviceName, Targets};
 use crate::model::Workload;
-use crate::train::team::Table;
+use crate::train::distributed::Table;
 
 pub const TWO_CPUS: &str =
     r#"model.device_map={embed="cpu:0",layers.0="cpu:0",layers.1="cpu:1",head="cpu:1"}"#;

@@ -1,9 +1,9 @@
 //! What a lack of memory or of range makes a run do, and that its result stays the same.
 
 use super::*;
-use crate::train::loss_scale::LossScale;
+use crate::run::loss_scale::LossScale;
+use crate::train::distributed::{GradientSums, Table};
 use crate::train::optimizer::Optimizer;
-use crate::train::team::{GradientSums, Table};
 use crate::train::trainer::{Progress, Trainer};
 
 fn devices() -> impl Iterator<Item = String> {

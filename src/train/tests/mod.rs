@@ -21,6 +21,7 @@ use crate::generate::{Generation, Sampling};
 use crate::model::{Model, Pass};
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use crate::ops;
+use crate::run::{bundle, checkpoint};
 use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};
 use peft_kernels::random::Key;
 

@@ -10,8 +10,8 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::train::distributed::{GradientSums, Table};
 use crate::train::optimizer::Optimizer;
-use crate::train::team::{GradientSums, Table};
 use crate::train::trainer::{Progress, Trainer};
 
 struct Hearing<F>(F);

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use candle_core::DType;
 
-use super::bundle::Bundle;
 use super::maps::{STEPS, TWO_CPUS, assert_same, outcome, random_map};
 use super::optimizer::Optimizer;
 use super::*;
 use crate::data::Example;
 use crate::export::{MergeBase, merge};
+use crate::run::bundle::Bundle;
 
 const CASES: [(&str, &str); 6] = [
     ("rslora", "llama"),

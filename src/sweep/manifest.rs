@@ -11,7 +11,7 @@ use super::trial::Trial;
 use crate::config::Variant;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::train::Merit;
+use crate::run::Merit;
 
 const FILE: &str = "sweep.json";
 /// Raise it with any change to this file, to a trial's record or to how survivors are chosen, and keep

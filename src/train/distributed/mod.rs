@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 pub use self::launcher::Post;
 pub use self::local::Table;
 pub use self::sums::GradientSums;
-use super::objective::Tally;
+use super::task::Tally;
 use crate::error::{Error, Result};
 use crate::placement::LocalRank;
 

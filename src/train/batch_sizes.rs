@@ -48,7 +48,7 @@ impl Job {
         Size::of(&self.objective.batch(shape, &self.train.examples, rows, dropout).input, rows.len())
     }
 
-    pub(super) fn largest_batch(&self, depth: usize) -> Size {
+    pub fn largest_batch(&self, depth: usize) -> Size {
         let mut largest = Vec::new();
         for (rows, _) in self.distinct_steps() {
             let batches = self.dealt(&rows, depth).into_iter().flatten();

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::optimizer::Optimizer;
-use super::trainer::Progress;
-use super::{Replica, bundle};
+use super::bundle;
 use crate::adapter;
 use crate::config::Train;
 use crate::error::{Error, Result};
 use crate::files::{self, damaged, read_json};
+use crate::train::Replica;
+use crate::train::optimizer::Optimizer;
+use crate::train::trainer::Progress;
 
 /// Raise it with any change to these files or to their meaning, and keep reading the older ones. Every format
 /// keeps the version in [`STATE_FILE`] and that file's checksum in [`CHECKSUMS_FILE`], so that any release can

@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use super::Job;
 use super::bundle::RECIPE_FILE;
 use crate::adapter::{Adapter, Kind};
 use crate::config::Quant;
 use crate::files::shell_word;
+use crate::train::Job;
 
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];

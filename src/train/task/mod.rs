@@ -2,8 +2,8 @@
 
 mod classify;
 mod evaluate;
-mod next_token;
 mod preference;
+mod sft;
 
 pub use self::classify::probabilities;
 pub use self::evaluate::{Evaluation, in_fitting_batches};
@@ -78,7 +78,7 @@ pub struct Scorer<'a> {
 pub fn objective_of(recipe: &Recipe, train: &Dataset) -> Result<Box<dyn Objective + Send>> {
     let beta = recipe.train.beta;
     Ok(match recipe.train.task {
-        Task::Sft => Box::new(next_token::NextToken),
+        Task::Sft => Box::new(sft::NextToken),
         Task::Orpo => Box::new(preference::Preference { beta, is_orpo: true }),
         Task::Dpo => Box::new(preference::Preference { beta, is_orpo: false }),
         Task::Classify => Box::new(classify::Classify::new(recipe, train)?),

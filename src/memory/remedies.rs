@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::json;
 
-use super::budget::Budget;
+use super::estimate::Budget;
 use crate::config::{Optim, Quant};
 use crate::error::Result;
 
@@ -13,7 +13,7 @@ const MIN_RANK: usize = 2;
 const MIN_LENGTH: usize = 32;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Change {
+pub enum Change {
     /// With the same rows a step.
     Rows {
         size: usize,

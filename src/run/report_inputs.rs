@@ -7,18 +7,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::folder::joined;
-use super::{Job, Replica};
 use crate::adapter::Adapter;
 use crate::data::{Check, Sample};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::generate::Sampling;
 use crate::generate::{Answer, Generator};
+use crate::train::{Job, Replica};
 
 /// Raise it when a field goes or changes its meaning, and keep reading the older ones.
 const FORMAT_VERSION: u64 = 1;
 pub const PAGE_FILE: &str = "report.html";
-pub(super) const FILES: [&str; 3] = [DataCheck::FILE, SampleAnswers::FILE, PAGE_FILE];
+pub const FILES: [&str; 3] = [DataCheck::FILE, SampleAnswers::FILE, PAGE_FILE];
 
 pub trait Note: Serialize + DeserializeOwned {
     const FILE: &str;
@@ -36,7 +36,7 @@ impl Note for DataCheck {
 }
 
 impl DataCheck {
-    pub(super) fn of(job: &Job) -> Self {
+    pub fn of(job: &Job) -> Self {
         Self { train: job.train.check(), eval_rows: job.eval.examples.len() }
     }
 }
@@ -128,6 +128,6 @@ pub fn read<T: Note>(run: &Path) -> Result<Option<T>> {
 }
 
 /// Removes what further training would make untrue.
-pub(super) fn remove_results(run: &Path) -> Result<()> {
+pub fn remove_results(run: &Path) -> Result<()> {
     [PAGE_FILE, SampleAnswers::FILE].into_iter().try_for_each(|name| files::remove(&run.join(name)))
 }

@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::events::{Event, Listener};
-use super::trainer::Progress;
-use super::{Existing, Job, bundle, checkpoint, notes};
+use super::{bundle, checkpoint, report_inputs};
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Recipe};
 use crate::data::tokenizer;
 use crate::error::{Error, Result};
 use crate::files::{self, PARTIAL_FOLDER};
 use crate::hub;
+use crate::train::events::{Event, Listener};
+use crate::train::trainer::Progress;
+use crate::train::{Existing, Job};
 
 pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const SUMMARY_FILE: &str = "summary.json";
@@ -33,7 +34,8 @@ const TELLTALE_KEYS: [&str; 8] = [
 
 /// The files that a run writes, apart from its metrics. The first two say that it is finished, and whole.
 fn files_of(run: &Path) -> impl Iterator<Item = PathBuf> {
-    let names = [SUMMARY_FILE].into_iter().chain(bundle::FILES).chain(tokenizer::FILES).chain(notes::FILES);
+    let names =
+        [SUMMARY_FILE].into_iter().chain(bundle::FILES).chain(tokenizer::FILES).chain(report_inputs::FILES);
     names.map(|name| run.join(name))
 }
 
@@ -149,7 +151,7 @@ impl Folder {
 
     /// Takes the folder back to how it was at `progress`; at step 0, that is empty. Other files stay.
     pub fn begin(&self, job: &Job, progress: &Progress) -> Result<()> {
-        notes::remove_results(&self.run)?;
+        report_inputs::remove_results(&self.run)?;
         if progress.step == 0 {
             self.clear(job)?;
         }
@@ -163,7 +165,7 @@ impl Folder {
         }
         self.rewind_metrics(progress)?;
         bundle::write_recipe(job, &self.run)?;
-        notes::write(&self.run, &notes::DataCheck::of(job))
+        report_inputs::write(&self.run, &report_inputs::DataCheck::of(job))
     }
 
     /// A recipe stays throughout, so that the folder is still known for a run's if this is cut short.

@@ -8,7 +8,7 @@ use super::{Metrics, Scorer, Tally};
 use crate::data::{Examples, micro_batches, shard_rows};
 use crate::error::{Error, Result};
 use crate::model::{Model, Pass};
-use crate::train::team::Team;
+use crate::train::distributed::Team;
 
 /// Its names start with `eval_`.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::objective::{Evaluation, Metrics, Objective, Tally};
 use crate::config::{Recipe, Train};
 use crate::error::{Result, quoted};
+use crate::train::task::{Evaluation, Metrics, Objective, Tally};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Best {

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::changes::Change;
-pub use super::changes::Remedies;
-use super::{Job, host};
+use super::host;
+use super::remedies::Change;
+pub use super::remedies::Remedies;
 use crate::adapter::{Adapter, Settings};
 use crate::config::{Bytes, DeviceMap, DeviceName, Lora, Optim};
 use crate::data::{JOIN_TOKENS, micro_batches};
@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::probe::Size;
 use crate::model::{Candidate, Checkpointing, Footprint, Workload};
 use crate::placement::{Layout, describe_all};
+use crate::train::Job;
 
 /// The estimate's error. `peft train` tries a run that is over its limit by less.
 const MARGIN_PERCENT: usize = 10;
@@ -88,7 +89,7 @@ impl Demand<'_> {
 
 #[derive(Clone)]
 pub struct Budget<'a> {
-    pub(super) job: &'a Job,
+    pub job: &'a Job,
     outline: &'a Adapter,
     /// Those that one replica may use.
     devices: Vec<Candidate>,
@@ -121,7 +122,7 @@ impl<'a> Budget<'a> {
     }
 
     /// With less memory by the estimate's error: what fits that is safe to recommend.
-    pub(super) fn cautious(&self) -> Self {
+    pub fn cautious(&self) -> Self {
         let less =
             |limit: usize| if limit == usize::MAX { limit } else { limit - limit / 100 * MARGIN_PERCENT };
         let devices =
@@ -130,17 +131,17 @@ impl<'a> Budget<'a> {
     }
 
     /// Whether the run splits its micro-batches by itself, as it does within a device's limit.
-    pub(super) fn splits_itself(&self) -> bool {
+    pub fn splits_itself(&self) -> bool {
         are_all_limited(&self.devices)
     }
 
-    pub(super) fn longest_side(&self) -> usize {
+    pub fn longest_side(&self) -> usize {
         let (examples, limit) = (&self.job.train.examples, self.job.recipe.data.length_limit());
         examples.longest().min(limit)
     }
 
     /// After `changes`, and after the measures that a run takes by itself, in their order.
-    pub(super) fn estimate_after(&self, changes: &[Change]) -> Result<Estimate> {
+    pub fn estimate_after(&self, changes: &[Change]) -> Result<Estimate> {
         let rank =
             changes.iter().find_map(|change| if let Change::Rank(r) = change { Some(*r) } else { None });
         let lower = |r| {
@@ -291,7 +292,7 @@ fn are_all_limited(devices: &[Candidate]) -> bool {
 impl Job {
     /// Refuses a run that clearly cannot fit. Within a device's limit and with the weights at hand, trying
     /// it tells more exactly, and costs no download.
-    pub(super) fn check_memory(&self, outline: &Adapter) -> Result<()> {
+    pub fn check_memory(&self, outline: &Adapter) -> Result<()> {
         let devices = self.placements[0].candidates();
         if are_all_limited(&devices) && self.base.has_local_weights() {
             return Ok(());

@@ -2,9 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Job;
-use super::card::card;
-use super::start::{load_adapter, load_tokenizer};
+use super::model_card::card;
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
@@ -12,6 +10,8 @@ use crate::error::{Error, Result};
 use crate::files::{self, read_json};
 use crate::hub;
 use crate::model::Base;
+use crate::train::Job;
+use crate::train::start::{load_adapter, load_tokenizer};
 
 pub const RECIPE_FILE: &str = "recipe.toml";
 pub const PROMPTING_FILE: &str = "prompting.json";
@@ -28,12 +28,12 @@ pub const FILES: [&str; 7] = [
     CARD_FILE,
 ];
 
-pub(super) fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
+pub fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
     files::write(&folder.join(RECIPE_FILE), job.recipe.to_toml()?)
 }
 
 /// The adapter's config comes last, so that a folder that has one is whole.
-pub(super) fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
+pub fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
     write_recipe(job, folder)?;
     job.tokenizer.save(folder, job.train.prompting.chat)?;
     files::write_json(&folder.join(PROMPTING_FILE), &job.train.prompting)?;
@@ -180,7 +180,7 @@ impl Bundle {
 
     /// All settings of the run that wrote it, if `peft` did.
     pub fn run_recipe(&self) -> Option<Recipe> {
-        super::resume::stored_recipe(self.folder.as_ref()?).ok()
+        crate::train::resume::stored_recipe(self.folder.as_ref()?).ok()
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::{Map, Value};
 
 use super::Fault;
-use crate::train::folder::METRICS_FILE;
+use crate::run::folder::METRICS_FILE;
 
 /// A logged step, or an evaluation.
 pub struct Row {

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::config::{Recipe, ReportTo};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::train::checkpoint::hex;
+use crate::run::checkpoint::hex;
 
 const ID_FILE: &str = "trackers.json";
 const FORMAT_VERSION: u64 = 1;
