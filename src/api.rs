@@ -86,7 +86,7 @@ impl Training {
 struct Steps<F>(F);
 
 impl<F: FnMut(Step)> Listener for Steps<F> {
-    fn hear(&mut self, event: Event) -> crate::error::Result<()> {
+    fn on_event(&mut self, event: Event) -> crate::error::Result<()> {
         if let Event::Stepped(report) = event {
             self.0(Step { number: report.step, loss: report.loss });
         }

@@ -116,8 +116,8 @@ impl<'a> TrainingDisplay<'a> {
 }
 
 impl Listener for TrainingDisplay<'_> {
-    fn hear(&mut self, event: Event) -> Result<()> {
-        self.profiler.iter_mut().for_each(|profiler| profiler.hear(event));
+    fn on_event(&mut self, event: Event) -> Result<()> {
+        self.profiler.iter_mut().for_each(|profiler| profiler.on_event(event));
         match event {
             Event::Started { done, steps } => {
                 self.steps = steps;

@@ -12,7 +12,7 @@ use crate::data::Loader;
 use crate::error::Result;
 use crate::model::{Base, Model};
 use crate::run::bundle::Bundle;
-use crate::train::distributed::Table;
+use crate::train::distributed::Rendezvous;
 use crate::train::{Scorer, objective_of};
 
 fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
@@ -83,7 +83,7 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
         reference: reference.as_ref(),
     };
     let found =
-        scorer.evaluate(&examples, recipe.train.per_device_eval_batch_size, &Table::new(1).member(0))?;
+        scorer.evaluate(&examples, recipe.train.per_device_eval_batch_size, &Rendezvous::new(1).member(0))?;
     if as_json {
         return print(format_args!("{}\n", json!(found)));
     }

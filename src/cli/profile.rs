@@ -29,7 +29,7 @@ impl<'a> Profiler<'a> {
     }
 
     /// What was spent before any event but a step is not training, and is dropped.
-    pub fn hear(&mut self, event: Event) {
+    pub fn on_event(&mut self, event: Event) {
         let seconds = match event {
             Event::Started { done: 0, .. } => self.before.replace(0.0).and(None),
             Event::Stepped(report) => {

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::report::standings::{Standing, Standings, Status};
 use crate::sweep::{CSV_FILE, Sweep};
-use crate::train::distributed::Post;
+use crate::train::distributed::LaunchInfo;
 use crate::train::{Event, Listener};
 
 const STOPPED: u8 = 130;
@@ -77,13 +77,13 @@ impl SweepArgs {
 }
 
 pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
-    let post = Post::find()?;
+    let launch = LaunchInfo::find()?;
     console::warn_only_once();
-    if !post.speaks() {
+    if !launch.prints() {
         console::log_only_errors();
     }
     let sweep =
-        Sweep::prepare(&arguments.grid()?, super::existing(arguments.resume, arguments.overwrite), post)?;
+        Sweep::prepare(&arguments.grid()?, super::existing(arguments.resume, arguments.overwrite), launch)?;
     // Each rank tells of its own trials.
     console::log_everything();
     let signals = Signals::catch()?;
@@ -91,13 +91,13 @@ pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
     let is_stopped = signals.stop.load(Ordering::Relaxed);
     drop(signals);
 
-    match if post.speaks() { sweep.conclude()? } else { None } {
+    match if launch.prints() { sweep.conclude()? } else { None } {
         Some(standings) => announce(sweep.folder(), &standings, arguments.json)?,
         None if is_stopped => {
             tracing::info!("stopped; add --resume to the same command to carry on");
             return Ok(STOPPED.into());
         }
-        None if post.speaks() => {
+        None if launch.prints() => {
             tracing::info!("other tasks have the last trials; the last to end prints the results")
         }
         None => {}
@@ -188,7 +188,7 @@ impl TrialDisplay {
 }
 
 impl Listener for TrialDisplay {
-    fn hear(&mut self, event: Event) -> Result<()> {
+    fn on_event(&mut self, event: Event) -> Result<()> {
         let (name, steps) = (&self.name, self.steps);
         match event {
             Event::Started { steps, .. } => self.steps = steps,

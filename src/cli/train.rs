@@ -18,30 +18,31 @@ use crate::files::shell_word;
 use crate::generate::Sampling;
 use crate::generate::{Answer, Generator};
 use crate::run::report_inputs::{self, SampleAnswers, When};
-use crate::train::distributed::{self, Ranks, Team};
+use crate::train::distributed::{self, LaunchedGroup, ProcessGroup};
 use crate::train::{self, Existing, Job, Outcome};
 
 const STOPPED: u8 = 130;
 
 pub fn run(arguments: &RecipeArgs, existing: Existing, profiles: bool) -> Result<ExitCode> {
-    let prepare = |ranks: Option<&dyn Ranks>| Job::prepare(arguments.recipe()?, existing, ranks);
+    let prepare = |ranks: Option<&dyn LaunchedGroup>| Job::prepare(arguments.recipe()?, existing, ranks);
     let Some(ranks) = distributed::join()? else {
         let (job, start) = prepare(None)?;
         return carry_out(&job, start, None, profiles).map(ExitCode::from);
     };
-    let team: &dyn Team = &*ranks;
-    if !team.leads() {
+    let group: &dyn ProcessGroup = &*ranks;
+    if !group.is_leader() {
         console::log_only_errors();
     }
     // All ranks are likely to meet the same bad input, and one message is enough.
     let prepared = prepare(Some(&*ranks));
-    let statuses = team.gather(&prepared.as_ref().err().map(status_of))?;
+    let statuses = group.gather(&prepared.as_ref().err().map(status_of))?;
     let failure = statuses.iter().enumerate().find_map(|(rank, status)| Some((rank, (*status)?)));
-    let at_rank = |error: Error| if team.leads() { error } else { error.at(format!("rank {}", team.rank())) };
+    let at_rank =
+        |error: Error| if group.is_leader() { error } else { error.at(format!("rank {}", group.rank())) };
     let status = match (prepared, failure) {
-        (Ok((job, start)), None) => carry_out(&job, start, Some(team), profiles)
+        (Ok((job, start)), None) => carry_out(&job, start, Some(group), profiles)
             .unwrap_or_else(|error| ranks.abort(report(at_rank(error)))),
-        (Err(error), Some((rank, _))) if rank == team.rank() => report(at_rank(error)),
+        (Err(error), Some((rank, _))) if rank == group.rank() => report(at_rank(error)),
         (_, failure) => failure.map_or(1, |(_, status)| status),
     };
     ranks.finish();
@@ -49,9 +50,9 @@ pub fn run(arguments: &RecipeArgs, existing: Existing, profiles: bool) -> Result
 }
 
 /// Returns the exit status.
-fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>, profiles: bool) -> Result<u8> {
+fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn ProcessGroup>, profiles: bool) -> Result<u8> {
     // The leader knows: another machine may not have the folder.
-    if ranks.map_or(Ok(job.is_finished), |team| team.gather(&job.is_finished).map(|all| all[0]))? {
+    if ranks.map_or(Ok(job.is_finished), |group| group.gather(&job.is_finished).map(|all| all[0]))? {
         tracing::info!("the run in {} is finished already", job.recipe.train.output_dir.display());
         return Ok(0);
     }
@@ -59,7 +60,7 @@ fn carry_out(job: &Job, start: Adapter, ranks: Option<&dyn Team>, profiles: bool
     let models = job.load_models()?;
     let replicas = job.replicas(&models, start)?;
     let (mut display, signals) = (TrainingDisplay::new(&models[0]), Signals::catch()?);
-    let leads = ranks.is_none_or(|team| team.leads());
+    let leads = ranks.is_none_or(|group| group.is_leader());
     display.profiler = (profiles && leads).then(|| Profiler::new(&models[0].placement.devices));
     let outcome = train::train(&replicas, ranks, &mut display, &signals.stop)?;
     let (losses, profiler) = (display.losses, display.profiler.take());

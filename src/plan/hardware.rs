@@ -10,10 +10,10 @@ use crate::placement::{Layout, devices};
 use crate::train::Job;
 
 const MAX_GPUS: usize = 256;
-/// What a card's driver and its context take of the memory that is printed on the box.
+/// What a GPU's driver and its context take of the memory that is printed on the box.
 const CONTEXT_BYTES: usize = 768 << 20;
 
-/// The memory of each card of another machine.
+/// The memory of each GPU of another machine.
 pub struct Gpus(Vec<usize>);
 
 impl Gpus {
@@ -27,10 +27,9 @@ impl Gpus {
                 .filter(|_| memory.contains(char::is_alphabetic))?;
             Some(vec![bytes; count])
         };
-        let cards = text.split(',').map(group).collect::<Option<Vec<_>>>().map(|groups| groups.concat());
-        cards.filter(|cards| cards.len() <= MAX_GPUS).map(Self).ok_or_else(|| {
-            let hint =
-                format!("give up to {MAX_GPUS} cards and their memory, such as 2x24GiB or 24GiB,12GiB");
+        let memories = text.split(',').map(group).collect::<Option<Vec<_>>>().map(|groups| groups.concat());
+        memories.filter(|memories| memories.len() <= MAX_GPUS).map(Self).ok_or_else(|| {
+            let hint = format!("give up to {MAX_GPUS} GPUs and their memory, such as 2x24GiB or 24GiB,12GiB");
             Error::input(format!("`--gpus {text}` is not a list of GPUs"), hint)
         })
     }
@@ -57,10 +56,10 @@ pub(super) fn here(job: &mut Job, outline: &Adapter) -> Result<(Vec<Candidate>, 
 pub(super) fn elsewhere(
     job: &mut Job,
     outline: &Adapter,
-    Gpus(cards): &Gpus,
+    Gpus(memories): &Gpus,
 ) -> Result<(Vec<Candidate>, usize)> {
     let (limits, is_f32) = (&job.recipe.model.max_memory, job.recipe.compute_dtype().1 == ComputeDtype::F32);
-    let card = |(index, memory): (usize, &usize)| {
+    let gpu = |(index, memory): (usize, &usize)| {
         let (name, free) =
             (DeviceName::Cuda(index), memory.saturating_sub(CONTEXT_BYTES + devices::RESERVED_BYTES));
         let limit = limits.get(&name).map_or(free, |allowed| free.min(allowed.0)).max(1);
@@ -71,7 +70,7 @@ pub(super) fn elsewhere(
         limit: limits.get(&name).map_or(usize::MAX, |bytes| bytes.0),
         on_gpu_as: None,
     };
-    let gpus: Vec<_> = cards.iter().enumerate().map(card).collect();
+    let gpus: Vec<_> = memories.iter().enumerate().map(gpu).collect();
     let named = match &job.recipe.model.device_map {
         DeviceMap::Auto => {
             let cpus = limits.keys().filter(|name| !name.is_gpu()).map(|name| cpu(*name));
@@ -82,7 +81,7 @@ pub(super) fn elsewhere(
             if !all.iter().any(|device| device.name.is_gpu()) {
                 return Err(job.recipe.error(
                     "model.max_memory",
-                    "names none of the cards of `--gpus`",
+                    "names none of the GPUs of `--gpus`",
                     "remove it, or add \"cuda:0\"",
                 ));
             }

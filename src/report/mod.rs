@@ -22,7 +22,7 @@ use crate::adapter;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::run::METRICS_FILE;
-use crate::run::report_inputs::PAGE_FILE;
+use crate::run::report_inputs::HTML_FILE;
 
 /// [`write`] for work that is done and safe, which a missing page must not fail.
 pub fn leave(folder: &Path) -> Option<PathBuf> {
@@ -38,7 +38,7 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
     let whole = folder.canonicalize().map_err(|cause| Error::unreadable(folder, cause))?;
     let (name, has) =
         (whole.file_name().unwrap_or_default().to_string_lossy(), |file| folder.join(file).exists());
-    let path = folder.join(PAGE_FILE);
+    let path = folder.join(HTML_FILE);
     if fs::read(&path).is_ok_and(|present| !html::is_ours(&present)) {
         return Err(Error::input(
             format!("{} was not written by `peft`", path.display()),

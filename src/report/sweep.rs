@@ -16,7 +16,7 @@ use super::standings::{self, Standing, Standings, Status};
 use crate::config::Bytes;
 use crate::error::Result;
 use crate::files;
-use crate::run::report_inputs::{self, DataCheck, PAGE_FILE, SampleAnswers};
+use crate::run::report_inputs::{self, DataCheck, HTML_FILE, SampleAnswers};
 
 /// More would only be a thicket.
 const MOST_CURVES: usize = 48;
@@ -64,7 +64,7 @@ fn link_to(trial: &str) -> String {
         b'-' | b'_' | b'.' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
         _ => format!("%{byte:02X}"),
     });
-    format!("./{}/{PAGE_FILE}", encoded.collect::<String>())
+    format!("./{}/{HTML_FILE}", encoded.collect::<String>())
 }
 
 impl Sweep {
@@ -75,7 +75,7 @@ impl Sweep {
             number: trial.number().to_owned(),
             label: label(trial),
             color: chart::css(color(place)),
-            link: folder.join(&trial.name).join(PAGE_FILE).is_file().then(|| link_to(&trial.name)),
+            link: folder.join(&trial.name).join(HTML_FILE).is_file().then(|| link_to(&trial.name)),
             values: (standings.keys.iter())
                 .map(|key| trial.values.get(key).map(numbers::setting).unwrap_or_default())
                 .collect(),

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Recipe, Train};
 use crate::error::{Result, quoted};
-use crate::train::task::{Evaluation, Metrics, Objective, Tally};
+use crate::train::task::{Evaluation, MetricSums, Metrics, Objective};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Best {
@@ -44,7 +44,7 @@ impl Merit {
 
 /// Refuses a metric that the task does not have.
 pub fn check(recipe: &Recipe, objective: &dyn Objective) -> Result<()> {
-    let known = Evaluation::of(objective, &Tally::default()).0;
+    let known = Evaluation::of(objective, &MetricSums::default()).0;
     let names: Vec<_> =
         known.iter().filter(|(_, value)| !value.is_array()).map(|(name, _)| &name["eval_".len()..]).collect();
     let asked = metric(&recipe.train);

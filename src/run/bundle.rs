@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::model_card::card;
+use super::model_card::model_card;
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
@@ -16,7 +16,7 @@ use crate::train::start::{load_adapter, load_tokenizer};
 pub const RECIPE_FILE: &str = "recipe.toml";
 pub const PROMPTING_FILE: &str = "prompting.json";
 pub const LABELS_FILE: &str = "labels.json";
-const CARD_FILE: &str = "README.md";
+const MODEL_CARD_FILE: &str = "README.md";
 /// What it holds besides the tokenizer's files.
 pub const FILES: [&str; 7] = [
     adapter::CONFIG_FILE,
@@ -25,7 +25,7 @@ pub const FILES: [&str; 7] = [
     RECIPE_FILE,
     PROMPTING_FILE,
     LABELS_FILE,
-    CARD_FILE,
+    MODEL_CARD_FILE,
 ];
 
 pub fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
@@ -40,7 +40,7 @@ pub fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
     if !job.train.classes.is_empty() {
         files::write_json(&folder.join(LABELS_FILE), &job.train.classes)?;
     }
-    files::write(&folder.join(CARD_FILE), card(job, adapter))?;
+    files::write(&folder.join(MODEL_CARD_FILE), model_card(job, adapter))?;
     let base = &job.base;
     let origin = (&*base.files.name(), base.files.commit());
     adapter.save(folder, origin, (&base.grown_tables(), &|name, shape| base.floats(name, shape)))

@@ -122,7 +122,7 @@ pub fn save(replica: &Replica, optimizer: &mut Optimizer, progress: &Progress) -
     })
     .map_err(|error| {
         let hint =
-            "free some space or mend the permissions, then add --resume; earlier checkpoints are intact";
+            "free some space or fix the permissions, then add --resume; earlier checkpoints are intact";
         let error = error.at(format!("{} is not saved", folder.display()));
         if error.is_bad_input() || error.is_out_of_memory() { error } else { error.with_hint(hint) }
     })?;

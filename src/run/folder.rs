@@ -228,7 +228,7 @@ impl Drop for Folder {
 }
 
 impl Listener for &Folder {
-    fn hear(&mut self, event: Event) -> Result<()> {
+    fn on_event(&mut self, event: Event) -> Result<()> {
         let line = match event {
             Event::Logged(report) => json!(report),
             Event::Evaluated { step, evaluation } => joined(json!({ "step": step }), json!(evaluation)),

@@ -11,7 +11,7 @@ use crate::train::Job;
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
 
-pub fn card(job: &Job, adapter: &Adapter) -> String {
+pub fn model_card(job: &Job, adapter: &Adapter) -> String {
     // As JSON, the name is a literal in YAML and in Python, whatever it holds.
     let (base, lora) = (json!(job.base.files.name()), &job.recipe.lora);
     let held = match job.recipe.model.quant {

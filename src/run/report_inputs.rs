@@ -17,8 +17,8 @@ use crate::train::{Job, Replica};
 
 /// Raise it when a field goes or changes its meaning, and keep reading the older ones.
 const FORMAT_VERSION: u64 = 1;
-pub const PAGE_FILE: &str = "report.html";
-pub const FILES: [&str; 3] = [DataCheck::FILE, SampleAnswers::FILE, PAGE_FILE];
+pub const HTML_FILE: &str = "report.html";
+pub const FILES: [&str; 3] = [DataCheck::FILE, SampleAnswers::FILE, HTML_FILE];
 
 pub trait Note: Serialize + DeserializeOwned {
     const FILE: &str;
@@ -129,5 +129,5 @@ pub fn read<T: Note>(run: &Path) -> Result<Option<T>> {
 
 /// Removes what further training would make untrue.
 pub fn remove_results(run: &Path) -> Result<()> {
-    [PAGE_FILE, SampleAnswers::FILE].into_iter().try_for_each(|name| files::remove(&run.join(name)))
+    [HTML_FILE, SampleAnswers::FILE].into_iter().try_for_each(|name| files::remove(&run.join(name)))
 }

@@ -4,10 +4,10 @@ use super::trial::Trial;
 use crate::config::{DeviceMap, DeviceName, Grid, Variant};
 use crate::error::{Error, Result};
 use crate::placement::{LocalRank, devices};
-use crate::train::trial::Site;
+use crate::train::trial::TrialDevice;
 
 /// Those that the user has named, if any.
-pub fn named(grid: &Grid, variants: &[Variant], seat: LocalRank) -> Result<Vec<Site>> {
+pub fn named(grid: &Grid, variants: &[Variant], local_rank: LocalRank) -> Result<Vec<TrialDevice>> {
     let (names, Some(first)) = (&grid.devices, variants.first()) else { return Ok(Vec::new()) };
     if let Some(at) = (0..names.len()).find(|at| names[..*at].contains(&names[*at])) {
         return Err(Error::input(
@@ -26,42 +26,45 @@ pub fn named(grid: &Grid, variants: &[Variant], seat: LocalRank) -> Result<Vec<S
             return Err(recipe.error(key, cause, "keep one of them"));
         }
     }
-    let own = share(names, seat);
+    let own = share(names, local_rank);
     for name in own {
         devices::open(&first.recipe, [*name; 2], 1).map_err(|error| error.at("`sweep.devices`"))?;
     }
-    Ok(one_on_each(own, seat))
+    Ok(one_on_each(own, local_rank))
 }
 
 /// Under `auto`, each GPU, if every trial fits on one; with no GPU, each CPU device of `model.max_memory`.
 /// Otherwise the trials take their turns wherever their recipes put them.
-pub fn found(trials: &[Trial], seat: LocalRank) -> Vec<Site> {
+pub fn found(trials: &[Trial], local_rank: LocalRank) -> Vec<TrialDevice> {
     let choice = |Trial { recipe, devices: needed, .. }: &Trial| {
         let mut usable = (recipe.model.device_map == DeviceMap::Auto).then(|| devices::usable(recipe))?;
         let has_gpu = usable.iter().any(|name| name.is_gpu());
         usable.retain(|name| name.is_gpu() == has_gpu);
-        let own = share(&usable, seat);
+        let own = share(&usable, local_rank);
         (own.len() > 1 && *needed == [own[0].to_string()]).then(|| own.to_vec())
     };
     match trials.first().and_then(choice) {
         Some(own) if trials.iter().all(|trial| choice(trial).as_ref() == Some(&own)) => {
-            one_on_each(&own, seat)
+            one_on_each(&own, local_rank)
         }
-        _ => vec![Site { device: None, seat }],
+        _ => vec![TrialDevice { device: None, local_rank }],
     }
 }
 
 /// The processes of one machine divide its devices equally, or take them in turn.
-fn share(names: &[DeviceName], seat: LocalRank) -> &[DeviceName] {
-    let mut parts = names.chunks_exact((names.len() / seat.count).max(1));
-    parts.nth(seat.index % parts.len().max(1)).unwrap_or_default()
+fn share(names: &[DeviceName], local_rank: LocalRank) -> &[DeviceName] {
+    let mut parts = names.chunks_exact((names.len() / local_rank.count).max(1));
+    parts.nth(local_rank.index % parts.len().max(1)).unwrap_or_default()
 }
 
-fn one_on_each(names: &[DeviceName], seat: LocalRank) -> Vec<Site> {
-    let cpu_sharers = seat.cpu_sharers * names.iter().filter(|name| !name.is_gpu()).count().max(1);
+fn one_on_each(names: &[DeviceName], local_rank: LocalRank) -> Vec<TrialDevice> {
+    let cpu_sharers = local_rank.cpu_sharers * names.iter().filter(|name| !name.is_gpu()).count().max(1);
     names
         .iter()
-        .map(|name| Site { device: Some(*name), seat: LocalRank { cpu_sharers, ..LocalRank::ALONE } })
+        .map(|name| TrialDevice {
+            device: Some(*name),
+            local_rank: LocalRank { cpu_sharers, ..LocalRank::ALONE },
+        })
         .collect()
 }
 

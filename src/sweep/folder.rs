@@ -4,7 +4,7 @@
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use super::manifest::Charter;
+use super::manifest::Manifest;
 use super::results;
 use crate::adapter;
 use crate::config::Recipe;
@@ -37,8 +37,8 @@ pub struct Folder {
 }
 
 /// Refuses a folder in which a sweep with trials of these `names` would destroy something unasked. Returns
-/// the charter of the sweep that is there.
-pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Option<Charter>> {
+/// the manifest of the sweep that is there.
+pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Option<Manifest>> {
     let path = &recipe.train.output_dir;
     let refuse = |cause: String, hint: &str| {
         Err(recipe.error("train.output_dir", format!("is {}, {cause}", path.display()), hint))
@@ -47,10 +47,10 @@ pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Op
     if let Some(file) = files::obstacle(path) {
         return refuse(format!("but {} is a file", file.display()), elsewhere);
     }
-    // Before the charter is looked for: another process writes that first, and these after it.
+    // Before the manifest is looked for: another process writes that first, and these after it.
     let outputs = results::FILES.into_iter().chain(names.iter().map(String::as_str));
     let present: Vec<_> = outputs.filter(|name| path.join(name).symlink_metadata().is_ok()).collect();
-    let begun = Charter::read(path)?;
+    let begun = Manifest::read(path)?;
     let is_own = |name: &str| {
         begun
             .as_ref()
@@ -73,7 +73,7 @@ pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Op
 
 /// Refuses to overwrite a sweep one of whose trials holds what `recipe` starts from.
 pub fn check_spared(folder: &Path, recipe: &Recipe) -> Result<()> {
-    let Some(begun) = Charter::read(folder)? else { return Ok(()) };
+    let Some(begun) = Manifest::read(folder)? else { return Ok(()) };
     let doomed: Vec<_> = begun.names().filter_map(|name| folder.join(name).canonicalize().ok()).collect();
     let model = Some(Path::new(&recipe.model.name_or_path));
     for (key, input) in [("lora.init_from", recipe.lora.init_from.as_deref()), ("model.name_or_path", model)]
@@ -91,7 +91,7 @@ impl Folder {
     /// Begins the sweep, or joins it.
     pub fn enter(
         recipe: &Recipe,
-        charter: &Charter,
+        manifest: &Manifest,
         existing: Existing,
         is_sole_worker: bool,
     ) -> Result<Self> {
@@ -100,18 +100,18 @@ impl Folder {
         files::create_folder(&path.join(LOCKS))?;
         let _gate = folder.gate()?;
         // Another process may have come while the trials were checked.
-        match check(recipe, &Vec::from_iter(charter.names().map(str::to_owned)), existing)? {
-            Some(begun) if existing == Existing::Resume => folder.check_same(&begun, charter)?,
+        match check(recipe, &Vec::from_iter(manifest.names().map(str::to_owned)), existing)? {
+            Some(begun) if existing == Existing::Resume => folder.check_same(&begun, manifest)?,
             begun => {
                 begun.iter().try_for_each(|begun| folder.clear(begun))?;
-                charter.write(path)?;
+                manifest.write(path)?;
             }
         }
         folder.presence = folder.lock(PRESENCE, File::try_lock_shared)?;
         Ok(folder)
     }
 
-    fn check_same(&self, begun: &Charter, asked: &Charter) -> Result<()> {
+    fn check_same(&self, begun: &Manifest, asked: &Manifest) -> Result<()> {
         let (differences, path) = (begun.differences(asked), self.path.display());
         if differences.is_empty() {
             return Ok(());
@@ -125,8 +125,8 @@ impl Folder {
         ))
     }
 
-    /// The charter stays, so that the folder is still known for a sweep's if this is cut short.
-    fn clear(&self, begun: &Charter) -> Result<()> {
+    /// The manifest stays, so that the folder is still known for a sweep's if this is cut short.
+    fn clear(&self, begun: &Manifest) -> Result<()> {
         if self.claim(PRESENCE)?.is_none() {
             let cause = format!("another sweep is at work in {}", self.path.display());
             return Err(Error::input(cause, "wait for it, join it with --resume, or choose another folder"));

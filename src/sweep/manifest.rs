@@ -36,7 +36,7 @@ const FREE_KEYS: [&str; 14] = [
 ];
 
 #[derive(Serialize, Deserialize)]
-pub struct Charter {
+pub struct Manifest {
     format_version: u64,
     metric: String,
     greater_is_better: bool,
@@ -53,7 +53,7 @@ struct Entry {
     settings: BTreeMap<String, Value>,
 }
 
-impl Charter {
+impl Manifest {
     pub fn new(trials: &[Trial], merit: &Merit, halving: &Halving) -> Self {
         let entry = |trial: &Trial| {
             let [data_fingerprint, eval_fingerprint] = trial.fingerprints.map(|hash| format!("{hash:016x}"));
@@ -88,14 +88,14 @@ impl Charter {
             );
             return Err(Error::input(cause, "use a newer `peft`"));
         }
-        let charter: Self = serde_json::from_value(stored).map_err(|cause| unusable(cause.to_string()))?;
+        let manifest: Self = serde_json::from_value(stored).map_err(|cause| unusable(cause.to_string()))?;
         // Overwriting removes the folders of these names.
         let is_inside =
             |name: &str| matches!(Vec::from_iter(Path::new(name).components())[..], [Component::Normal(_)]);
-        if let Some(name) = charter.names().find(|name| !is_inside(name)) {
+        if let Some(name) = manifest.names().find(|name| !is_inside(name)) {
             return Err(unusable(format!("`{name}` is no trial's name")));
         }
-        Ok(Some(charter))
+        Ok(Some(manifest))
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
@@ -114,7 +114,7 @@ impl Charter {
         }
     }
 
-    /// A line for each thing that `now` has otherwise. Keys that are newer than this charter do not count.
+    /// A line for each thing that `now` has otherwise. Keys that are newer than this manifest do not count.
     pub fn differences(&self, now: &Self) -> Vec<String> {
         if !self.names().eq(now.names()) {
             return vec![format!("the trials, which were {:.300}", Vec::from_iter(self.names()).join(", "))];

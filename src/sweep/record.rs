@@ -12,7 +12,7 @@ use crate::files::{self, read_json};
 use crate::run::{METRICS_FILE, Merit};
 use crate::train::trial::Milestone;
 
-/// Its format is that of the sweep's charter.
+/// Its format is that of the sweep's manifest.
 const RUNGS_FILE: &str = "rungs.json";
 /// While it is there, the trial is not tried again.
 pub const ERROR_FILE: &str = "error.txt";

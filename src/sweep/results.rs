@@ -16,13 +16,13 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::report::standings::{self, Standing, Standings, Status};
 use crate::run::Merit;
-use crate::run::report_inputs::PAGE_FILE;
+use crate::run::report_inputs::HTML_FILE;
 use crate::train::trial::{Milestone, adapter_bytes};
 
 pub const CSV_FILE: &str = "results.csv";
 const BEST_LINK: &str = "best";
-/// What a sweep leaves besides its charter and its trials.
-pub const FILES: [&str; 4] = [BEST_LINK, CSV_FILE, standings::FILE, PAGE_FILE];
+/// What a sweep leaves besides its manifest and its trials.
+pub const FILES: [&str; 4] = [BEST_LINK, CSV_FILE, standings::FILE, HTML_FILE];
 /// A trial within this share of the best score is as good.
 const TOLERANCE: f64 = 0.01;
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::config::{Recipe, Strategy, Variant};
 use crate::error::{Error, Result};
-use crate::train::trial::Site;
+use crate::train::trial::TrialDevice;
 use crate::train::{Corpora, Job};
 
 /// The share of the rows that is held out where there is no evaluation set.
@@ -32,10 +32,10 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn check(name: &str, variant: Variant, corpora: &Corpora, site: Site) -> Result<Self> {
+    pub fn check(name: &str, variant: Variant, corpora: &Corpora, trial_device: TrialDevice) -> Result<Self> {
         let in_trial = |error| in_trial(error, name);
         let (mut job, adapter) = Job::check_trial(variant.recipe, corpora).map_err(in_trial)?;
-        let placements = job.place_at(site, &adapter).map_err(in_trial)?;
+        let placements = job.place_at(trial_device, &adapter).map_err(in_trial)?;
         let devices = placements.iter().flat_map(|placement| &placement.devices);
         let (devices, replicas) =
             (devices.map(|device| device.name().to_owned()).collect(), placements.len());

@@ -1,4 +1,4 @@
-//! Claims trials one after another, and trains each for a leg on a base that stays loaded.
+//! Claims trials one after another, and trains each for a stage on a base that stays loaded.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::report;
 use crate::run::report_inputs;
-use crate::train::trial::{Milestone, Site};
+use crate::train::trial::{Milestone, TrialDevice};
 use crate::train::{self, Job, Outcome};
 
 /// A worker that waits looks again after the first, and then ever less often.
@@ -20,7 +20,7 @@ const POLLS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)]
 
 pub struct Worker<'a> {
     sweep: &'a Sweep,
-    site: Site,
+    trial_device: TrialDevice,
     displays: Displays<'a>,
     stop: &'a AtomicBool,
     /// One for each replica.
@@ -29,22 +29,27 @@ pub struct Worker<'a> {
     base: Option<&'a str>,
 }
 
-enum Leg {
+enum TrialStage {
     Finished,
     Paused(Milestone),
     Stopped,
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(sweep: &'a Sweep, site: Site, displays: Displays<'a>, stop: &'a AtomicBool) -> Self {
-        Self { sweep, site, displays, stop, models: Vec::new(), base: None }
+    pub fn new(
+        sweep: &'a Sweep,
+        trial_device: TrialDevice,
+        displays: Displays<'a>,
+        stop: &'a AtomicBool,
+    ) -> Self {
+        Self { sweep, trial_device, displays, stop, models: Vec::new(), base: None }
     }
 
     pub fn run(mut self) -> Result<()> {
         // Whoever is to print the results sees the sweep out, and so takes over from a worker that dies.
         // An array's task gives its machine back as soon as it can; the last one prints.
-        let post = self.sweep.post;
-        let stays = post.rank.map_or(!post.is_of_array, |rank| rank == 0);
+        let launch = self.sweep.launch;
+        let stays = launch.rank.map_or(!launch.is_of_array, |rank| rank == 0);
         let mut poll = POLLS[0];
         while !self.stop.load(Ordering::Relaxed) {
             let due = self.sweep.due(&self.sweep.records()?);
@@ -70,7 +75,7 @@ impl<'a> Worker<'a> {
         order.sort_by_key(|index| self.base != Some(&sweep.trials[*index].base));
         for trial in order.into_iter().map(|index| &sweep.trials[index]) {
             let Some(claim) = sweep.folder.claim(&trial.name)? else { continue };
-            // Its last holder may have done this very leg in the meantime.
+            // Its last holder may have done this very stage in the meantime.
             let Record { rungs, end, error } = Record::read(trial.folder())?;
             if end.is_none() && error.is_none() && due.rung.is_none_or(|rung| rungs.len() <= rung) {
                 return Ok(Some((trial, claim)));
@@ -82,9 +87,9 @@ impl<'a> Worker<'a> {
     /// A trial's failure is only recorded. It is the sweep's when even that cannot be done.
     fn advance(&mut self, trial: &'a Trial, rung: Option<usize>) -> Result<()> {
         match self.train(trial, rung) {
-            Ok(Leg::Finished) => drop(report::leave(trial.folder())),
-            Ok(Leg::Paused(reached)) => Record::add_rung(trial.folder(), reached)?,
-            Ok(Leg::Stopped) => {}
+            Ok(TrialStage::Finished) => drop(report::leave(trial.folder())),
+            Ok(TrialStage::Paused(reached)) => Record::add_rung(trial.folder(), reached)?,
+            Ok(TrialStage::Stopped) => {}
             Err(error) => {
                 let record = trial.folder().join(ERROR_FILE);
                 tracing::warn!(
@@ -98,7 +103,7 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    fn train(&mut self, trial: &'a Trial, rung: Option<usize>) -> Result<Leg> {
+    fn train(&mut self, trial: &'a Trial, rung: Option<usize>) -> Result<TrialStage> {
         let (mut job, mut adapter) = Job::assemble(trial.recipe.clone(), &self.sweep.corpora)?;
         if self.base != Some(&trial.base) {
             // First, since the next base may need its memory.
@@ -108,11 +113,11 @@ impl<'a> Worker<'a> {
         self.models.iter().for_each(|model| model.placement.settle());
         job.placements = match self.base {
             Some(_) => self.models.iter().map(|model| model.placement.clone()).collect(),
-            None => job.place_at(self.site, &adapter)?,
+            None => job.place_at(self.trial_device, &adapter)?,
         };
         let warmup = trial.recipe.train.warmup_steps.of(trial.steps);
         let pause_at = rung.map(|rung| self.sweep.halving.step_of(rung, trial.steps, warmup));
-        job.begin_leg(&mut adapter, pause_at)?;
+        job.begin_stage(&mut adapter, pause_at)?;
 
         let devices = job.placements.iter().flat_map(|placement| &placement.devices);
         let devices = devices.map(|device| device.name()).collect::<Vec<_>>().join(", ");
@@ -125,11 +130,11 @@ impl<'a> Worker<'a> {
         let (replicas, mut display) = (job.replicas(&self.models, adapter)?, (self.displays)(&trial.name));
         if let Outcome::Finished(_, best) = train::train(&replicas, None, &mut *display, self.stop)? {
             report_inputs::keep_answers(&replicas[0], best.as_deref());
-            return Ok(Leg::Finished);
+            return Ok(TrialStage::Finished);
         }
         match job.milestone()? {
-            Some(reached) => Ok(Leg::Paused(reached)),
-            None if self.stop.load(Ordering::Relaxed) => Ok(Leg::Stopped),
+            Some(reached) => Ok(TrialStage::Paused(reached)),
+            None if self.stop.load(Ordering::Relaxed) => Ok(TrialStage::Stopped),
             None => {
                 Err(Error::failure(format!("the checkpoint of step {last} is lost, or has no evaluation")))
             }

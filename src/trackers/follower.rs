@@ -85,7 +85,7 @@ impl Follower {
         Some(Self { tracker, ending, alive, leash })
     }
 
-    pub fn tell(&self, ending: Ending) {
+    pub fn notify(&self, ending: Ending) {
         self.ending.send(ending).ok();
     }
 

@@ -85,7 +85,7 @@ impl Trackers {
 
     fn close(&mut self, ending: Ending) {
         let since = Instant::now();
-        self.followers.iter().for_each(|follower| follower.tell(ending));
+        self.followers.iter().for_each(|follower| follower.notify(ending));
         self.followers.drain(..).for_each(|follower| follower.wait(since, self.wait));
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Job;
-use super::gradients::Method;
+use super::gradients::StepPlan;
 use crate::data::{Cursor, Order, shard_rows};
 use crate::model::probe::Size;
 use peft_kernels::random::Key;
@@ -38,8 +38,8 @@ impl Job {
     /// For each replica, its micro-batches of a step. A pipeline has `depth` devices.
     fn dealt(&self, rows: &[usize], depth: usize) -> Vec<Vec<Vec<usize>>> {
         let hands = shard_rows(&self.train.examples, rows, self.recipe.train.data_parallel.0.unwrap_or(1));
-        let method = Method { keep: self.keep(), max_tokens: None, depth };
-        hands.iter().map(|hand| self.split(hand, method).into_iter().map(Vec::from).collect()).collect()
+        let plan = StepPlan { keep: self.keep(), max_tokens: None, depth };
+        hands.iter().map(|hand| self.split(hand, plan).into_iter().map(Vec::from).collect()).collect()
     }
 
     fn size_of(&self, rows: &[usize]) -> Size {

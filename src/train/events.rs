@@ -42,5 +42,5 @@ pub enum Event<'a> {
 }
 
 pub trait Listener {
-    fn hear(&mut self, event: Event) -> Result<()>;
+    fn on_event(&mut self, event: Event) -> Result<()>;
 }

@@ -1,6 +1,6 @@
 //! One step's passes through the model, which leave its gradients in the adapter.
 
-use super::task::{Pending, Scorer, Tally, Weights};
+use super::task::{MetricSums, Pending, Scorer, Weights};
 use super::{Job, Replica};
 use crate::data::{Examples, micro_batches};
 use crate::error::{Error, Result};
@@ -14,7 +14,7 @@ const MIN_PIPELINED_TOKENS: usize = 128;
 
 /// How a step is run. None of this changes its update, beyond rounding.
 #[derive(Debug, Clone, Copy)]
-pub struct Method {
+pub struct StepPlan {
     pub keep: Checkpointing,
     /// Micro-batches of more tokens are split.
     pub max_tokens: Option<usize>,
@@ -33,32 +33,32 @@ pub struct Share<'a> {
 
 impl Job {
     /// One replica's `rows` of a step, as micro-batches.
-    pub(super) fn split<'r>(&self, rows: &'r [usize], method: Method) -> Vec<&'r [usize]> {
+    pub(super) fn split<'r>(&self, rows: &'r [usize], plan: StepPlan) -> Vec<&'r [usize]> {
         let (examples, size) = (&self.train.examples, self.recipe.train.per_device_train_batch_size);
-        let even = examples.token_count(rows).div_ceil(BATCHES_A_DEVICE * method.depth);
-        let for_overlap = (method.depth > 1).then_some(even.max(MIN_PIPELINED_TOKENS));
+        let even = examples.token_count(rows).div_ceil(BATCHES_A_DEVICE * plan.depth);
+        let for_overlap = (plan.depth > 1).then_some(even.max(MIN_PIPELINED_TOKENS));
         let of_packs = self.train.packs.as_ref().map(|packs| packs.capacity.saturating_mul(size));
-        let max_tokens = [method.max_tokens, for_overlap, of_packs].into_iter().flatten().min();
+        let max_tokens = [plan.max_tokens, for_overlap, of_packs].into_iter().flatten().min();
         micro_batches(examples, rows, if of_packs.is_some() { usize::MAX } else { size }, max_tokens)
     }
 }
 
 impl Replica<'_> {
     /// The recipe's way, where memory is not short.
-    pub(super) fn method(&self) -> Method {
-        Method { keep: self.job.keep(), max_tokens: None, depth: self.model.placement.depth() }
+    pub(super) fn plan(&self) -> StepPlan {
+        StepPlan { keep: self.job.keep(), max_tokens: None, depth: self.model.placement.depth() }
     }
 
-    /// Adds to the adapter's gradients. Returns each micro-batch's tally.
-    pub(super) fn accumulate_gradients(&self, share: &Share, method: Method) -> Result<Vec<Pending>> {
+    /// Adds to the adapter's gradients. Returns each micro-batch's sums.
+    pub(super) fn accumulate_gradients(&self, share: &Share, plan: StepPlan) -> Result<Vec<Pending>> {
         let (Self { job, model, adapter, .. }, Share { step, examples, batches, scales }) = (self, share);
         let has_dropout = adapter.settings.dropout > 0.0 || model.architecture.dropout.is_any_on();
         let dropout =
             has_dropout.then(|| Key::new(job.recipe.train.seed).named("dropout").with(*step as u64));
-        model.placement.overlap(batches.len(), method.depth, |index, lane| {
+        model.placement.overlap(batches.len(), plan.depth, |index, lane| {
             let batch = job.objective.batch(&model.architecture, examples, batches[index], dropout);
             let pass = Pass::new(model, Some(adapter), &batch.input)?;
-            let (hidden, trace) = pass.trace(method.keep, lane)?;
+            let (hidden, trace) = pass.trace(plan.keep, lane)?;
             let (scores, gradient) = job.objective.score(&self.scorer(), &batch, hidden, Some(*scales))?;
             trace
                 .backward(gradient.ok_or_else(|| Error::failure("the objective gave no gradient"))?, lane)?;
@@ -93,8 +93,8 @@ impl Replica<'_> {
 }
 
 /// It waits for the device.
-pub(super) fn read_all(pending: Vec<Pending>) -> Result<Tally> {
-    let mut total = Tally::default();
-    pending.into_iter().try_for_each(|read| read().map(|tally| total.add(tally.0)))?;
+pub(super) fn read_all(pending: Vec<Pending>) -> Result<MetricSums> {
+    let mut total = MetricSums::default();
+    pending.into_iter().try_for_each(|read| read().map(|sums| total.add(sums.0)))?;
     Ok(total)
 }

@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 pub use self::corpus::Corpora;
 use self::corpus::Corpus;
-use self::distributed::Ranks;
+use self::distributed::LaunchedGroup;
 pub use self::events::{Event, Listener, StepReport};
 pub use self::replica::{Outcome, Replica, peak_memory_bytes, train};
 use self::schedule::Schedule;
@@ -77,7 +77,7 @@ impl Job {
     pub fn prepare(
         mut recipe: Recipe,
         existing: Existing,
-        ranks: Option<&dyn Ranks>,
+        ranks: Option<&dyn LaunchedGroup>,
     ) -> Result<(Self, Adapter)> {
         recipe.check()?;
         recipe.warn_of_overridden();
@@ -176,16 +176,16 @@ impl Job {
         Workload { adapter: Some(adapter), quant: self.base.quant, tokens, outputs: tokens, training }
     }
 
-    pub fn place(&self, adapter: &Adapter, ranks: Option<&dyn Ranks>) -> Result<Vec<Placement>> {
+    pub fn place(&self, adapter: &Adapter, ranks: Option<&dyn LaunchedGroup>) -> Result<Vec<Placement>> {
         let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
-        let at = |seat| Placement::new(recipe, &self.base, self.workload(adapter), seat);
+        let at = |local_rank| Placement::new(recipe, &self.base, self.workload(adapter), local_rank);
         let local = |index, count| at(LocalRank { index, count, cpu_sharers: count, is_launched: false });
         match (ranks, asked) {
             (Some(ranks), Some(count)) if count != ranks.size() => {
                 let cause = format!("is {count}, but the launcher started {} ranks", ranks.size());
                 Err(recipe.error("train.data_parallel", cause, "remove it: each rank is one replica"))
             }
-            (Some(ranks), _) => Ok(vec![at(ranks.seat())?]),
+            (Some(ranks), _) => Ok(vec![at(ranks.local_rank())?]),
             (None, Some(count)) => (0..count).map(|index| local(index, count)).collect(),
             (None, None) => {
                 let (first, is_auto) = (at(LocalRank::ALONE)?, recipe.model.device_map == DeviceMap::Auto);

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::gradients::{Method, Share};
+use super::gradients::{Share, StepPlan};
 use super::trainer::Trainer;
 use crate::config::Bytes;
 use crate::data::{Example, Examples, Extra};
@@ -32,14 +32,14 @@ impl Trainer<'_> {
     }
 
     /// Runs the largest batches that the data can make, so that a lack of memory shows before step 1.
-    pub(super) fn rehearse(&mut self) -> Result<()> {
+    pub(super) fn dry_run_largest_batch(&mut self) -> Result<()> {
         if self.devices().iter().all(|device| device.limit().is_none()) {
             return Ok(());
         }
         let (examples, settings) = (&self.replica.job.train.examples, &self.replica.job.recipe.train);
-        let rows = self.replica.job.train.longest_rows(settings.rows_a_step() / self.team.size());
+        let rows = self.replica.job.train.longest_rows(settings.rows_a_step() / self.group.size());
         loop {
-            match self.try_out(examples, &self.largest_batches(&rows), self.method) {
+            match self.try_out(examples, &self.largest_batches(&rows), self.plan) {
                 Err(error) if error.is_out_of_memory() => self.make_room(&rows)?,
                 outcome => return outcome,
             }
@@ -48,16 +48,15 @@ impl Trainer<'_> {
 
     /// As many as are under way at once.
     fn largest_batches<'r>(&self, rows: &'r [usize]) -> Vec<&'r [usize]> {
-        let mut batches = self.replica.job.split(rows, self.method);
+        let mut batches = self.replica.job.split(rows, self.plan);
         batches.sort_by_key(|batch| Reverse(self.replica.job.train.examples.token_count(batch)));
-        batches.truncate(self.method.depth);
+        batches.truncate(self.plan.depth);
         batches
     }
 
-    fn try_out(&self, examples: &Examples, batches: &[&[usize]], method: Method) -> Result<()> {
-        let outcome = self
-            .replica
-            .accumulate_gradients(&Share { step: 0, examples, batches, scales: [1.0; 2] }, method);
+    fn try_out(&self, examples: &Examples, batches: &[&[usize]], plan: StepPlan) -> Result<()> {
+        let outcome =
+            self.replica.accumulate_gradients(&Share { step: 0, examples, batches, scales: [1.0; 2] }, plan);
         self.optimizer.clear_gradients().and(outcome.map(drop))
     }
 
@@ -71,17 +70,17 @@ impl Trainer<'_> {
             "the optimizer's state now lives in host memory".to_owned()
         } else if largest.len() > 1 {
             let max_tokens = examples.token_count(largest).div_ceil(2);
-            self.method.max_tokens = Some(max_tokens);
+            self.plan.max_tokens = Some(max_tokens);
             format!("micro-batches are now split at {max_tokens} tokens")
-        } else if self.method.keep == Checkpointing::On && self.devices().iter().any(Device::can_offload) {
-            self.method.keep = Checkpointing::Offloaded;
+        } else if self.plan.keep == Checkpointing::On && self.devices().iter().any(Device::can_offload) {
+            self.plan.keep = Checkpointing::Offloaded;
             "checkpointed activations now wait in host memory".to_owned()
-        } else if self.method.depth > 1 {
+        } else if self.plan.depth > 1 {
             // A resumed run must find the same groups, whatever its depth.
-            self.method.max_tokens =
-                Some(self.method.max_tokens.unwrap_or(usize::MAX).min(examples.token_count(largest)));
-            self.method.depth -= 1;
-            format!("only {} micro-batches at a time are now under way", self.method.depth)
+            self.plan.max_tokens =
+                Some(self.plan.max_tokens.unwrap_or(usize::MAX).min(examples.token_count(largest)));
+            self.plan.depth -= 1;
+            format!("only {} micro-batches at a time are now under way", self.plan.depth)
         } else {
             return Err(self.explain_shortage(&examples.get(largest[0]))?);
         };
@@ -92,7 +91,7 @@ impl Trainer<'_> {
     /// What the first `len` tokens of `row` take on each device, if they fit.
     fn measure(&self, row: &Example, len: usize, keep: Checkpointing) -> Result<Option<Vec<usize>>> {
         self.replica.model.placement.settle();
-        match self.try_out(&Examples::of(&[cut_to(row, len)])?, &[&[0]], Method { keep, ..self.method }) {
+        match self.try_out(&Examples::of(&[cut_to(row, len)])?, &[&[0]], StepPlan { keep, ..self.plan }) {
             Err(error) if error.is_out_of_memory() => Ok(None),
             outcome => outcome.map(|()| Some(self.devices().iter().map(Device::peak_bytes_in_use).collect())),
         }
@@ -100,11 +99,8 @@ impl Trainer<'_> {
 
     /// Finds by trial a length that fits. Memory is linear in the length, which gives the rest.
     fn explain_shortage(&self, row: &Example) -> Result<Error> {
-        let (job, len, keep) = (
-            self.replica.job,
-            row.sides().map(|side| side.tokens.len()).max().unwrap_or(0),
-            self.method.keep,
-        );
+        let (job, len, keep) =
+            (self.replica.job, row.sides().map(|side| side.tokens.len()).max().unwrap_or(0), self.plan.keep);
         let (mut fits_up_to, mut too_long, mut fitting) = (1, len, None);
         while too_long - fits_up_to > (too_long / 8).max(1) {
             let middle = fits_up_to.midpoint(too_long);

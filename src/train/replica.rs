@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::distributed::{GradientSums, Table, Team};
+use super::distributed::{GradientSums, ProcessGroup, Rendezvous};
 use super::events::Listener;
 use super::optimizer::Optimizer;
 use super::trainer::{Progress, Trainer};
@@ -59,17 +59,21 @@ impl Job {
 /// Trains `replicas`, which are all of them unless there are other `ranks`. `listener` hears the leader.
 pub fn train(
     replicas: &[Replica],
-    ranks: Option<&dyn Team>,
+    ranks: Option<&dyn ProcessGroup>,
     listener: &mut (dyn Listener + Send),
     stop: &AtomicBool,
 ) -> Result<Outcome> {
-    if let Some(team) = ranks {
-        return replicas[0].run(team, team.leads().then_some(listener), stop);
+    if let Some(group) = ranks {
+        return replicas[0].run(group, group.is_leader().then_some(listener), stop);
     }
-    let (table, listener) = (Table::new(replicas.len()), Mutex::new(listener));
+    let (rendezvous, listener) = (Rendezvous::new(replicas.len()), Mutex::new(listener));
     let outcomes = threads::together(replicas.len(), |rank| {
         let mut listener = (rank == 0).then(|| listener.lock().ok()).flatten();
-        replicas[rank].run(&table.member(rank), listener.as_deref_mut().map(|listener| &mut **listener), stop)
+        replicas[rank].run(
+            &rendezvous.member(rank),
+            listener.as_deref_mut().map(|listener| &mut **listener),
+            stop,
+        )
     })?;
     outcomes.into_iter().next().ok_or_else(|| Error::failure("there is no replica"))
 }
@@ -77,20 +81,20 @@ pub fn train(
 impl Replica<'_> {
     fn run(
         &self,
-        team: &dyn Team,
+        group: &dyn ProcessGroup,
         listener: Option<&mut (dyn Listener + Send + '_)>,
         stop: &AtomicBool,
     ) -> Result<Outcome> {
         let (job, run) = (self.job, &self.job.recipe.train.output_dir);
-        let mut folder = job.folder.as_ref().filter(|_| team.leads());
-        self.agree(team)?;
+        let mut folder = job.folder.as_ref().filter(|_| group.is_leader());
+        self.agree(group)?;
         // First, since the optimizer may need the space.
         folder.iter().try_for_each(|folder| folder.sweep())?;
         // Another machine may not have the folder.
         let paging = if run.is_dir() { run.clone() } else { std::env::temp_dir() };
         let mut optimizer = Optimizer::new(&job.recipe, &self.adapter, &paging)?;
         let progress = job.restore(self.model, &mut optimizer)?;
-        let sums = GradientSums::new(team, &self.adapter)?;
+        let sums = GradientSums::new(group, &self.adapter)?;
         folder.iter().try_for_each(|folder| folder.begin(job, &progress))?;
         // Any way out of here that does not end them marks the run as failed.
         let trackers = folder.map_or_else(Trackers::default, |_| Trackers::start(&job.recipe, progress.step));
@@ -99,13 +103,14 @@ impl Replica<'_> {
         listeners.extend(folder.as_mut().map(|folder| folder as &mut dyn Listener));
         listeners.extend(listener.map(|listener| listener as &mut dyn Listener));
         let mut trainer =
-            Trainer { replica: self, team, sums, optimizer, progress, method: self.method(), listeners };
+            Trainer { replica: self, group, sums, optimizer, progress, plan: self.plan(), listeners };
         if !trainer.run(stop, &Instant::now)? {
             trackers.end(Ending::Stopped);
             return Ok(Outcome::Stopped);
         }
         let (mut progress, mut best_adapter) = (trainer.progress, None);
-        let best = progress.best.clone().filter(|_| job.recipe.train.load_best_model_at_end && team.leads());
+        let best =
+            progress.best.clone().filter(|_| job.recipe.train.load_best_model_at_end && group.is_leader());
         if let Some(best) = best.filter(|best| best.step != progress.step) {
             let folder = checkpoint::folder_of(run, best.step);
             tracing::info!("the run ends with the best adapter, that of {}", folder.display());
@@ -113,7 +118,7 @@ impl Replica<'_> {
             best_adapter = Some(Box::new(Adapter::load(&folder, &job.base.architecture.modules())?));
             progress.evaluation = Some(best.evaluation);
         }
-        let summary = self.summarize(team, &progress)?;
+        let summary = self.summarize(group, &progress)?;
         let adapter = best_adapter.as_deref().unwrap_or(&self.adapter);
         folder.iter().try_for_each(|folder| folder.finish(job, adapter, &summary))?;
         trackers.end(Ending::Finished);
@@ -121,8 +126,8 @@ impl Replica<'_> {
     }
 
     /// Ranks on other machines read their own files, and must have found the same there.
-    fn agree(&self, team: &dyn Team) -> Result<()> {
-        if team.size() == 1 {
+    fn agree(&self, group: &dyn ProcessGroup) -> Result<()> {
+        if group.size() == 1 {
             return Ok(());
         }
         let (job, hash) = (self.job, |bytes: &[u8]| xxhash_rust::xxh3::xxh3_64(bytes));
@@ -133,7 +138,7 @@ impl Replica<'_> {
             ("[train] settings", hash(json!(job.recipe.train).to_string().as_bytes())),
             ("starting adapter or checkpoint", start::fingerprint(&self.adapter)?),
         ];
-        let all = team.gather(&facts.map(|(_, hash)| hash))?;
+        let all = group.gather(&facts.map(|(_, hash)| hash))?;
         for (rank, theirs) in all.iter().enumerate() {
             if let Some(at) = (0..facts.len()).find(|at| theirs[*at] != all[0][*at]) {
                 let cause = format!("rank {rank} and rank 0 differ in their {}", facts[at].0);
@@ -146,16 +151,17 @@ impl Replica<'_> {
         Ok(())
     }
 
-    fn summarize(&self, team: &dyn Team, progress: &Progress) -> Result<serde_json::Value> {
+    fn summarize(&self, group: &dyn ProcessGroup, progress: &Progress) -> Result<serde_json::Value> {
         let devices = &self.model.placement.devices;
         let is_process = self.job.placements.len() == 1;
         let suffix =
-            if is_process && !team.leads() { format!("@rank{}", team.rank()) } else { String::new() };
+            if is_process && !group.is_leader() { format!("@rank{}", group.rank()) } else { String::new() };
         let by_device: Vec<_> = devices
             .iter()
             .map(|device| (format!("{}{suffix}", device.name()), device.peak_bytes()))
             .collect();
-        let peaks = team.gather(&(by_device, peak_memory_bytes(self.model, is_process || team.leads())))?;
+        let peaks =
+            group.gather(&(by_device, peak_memory_bytes(self.model, is_process || group.is_leader())))?;
         let Progress { step, tokens, tokens_by_rank, seconds, .. } = progress;
         let summary = json!({
             "steps": step,

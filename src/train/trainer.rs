@@ -8,9 +8,9 @@ use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
 use super::Replica;
-use super::distributed::{GradientSums, Team};
+use super::distributed::{GradientSums, ProcessGroup};
 use super::events::{Event, Listener, StepReport};
-use super::gradients::{Method, Share, read_all};
+use super::gradients::{Share, StepPlan, read_all};
 use super::optimizer::Optimizer;
 use super::task::{Evaluation, Metrics};
 use crate::config::Strategy;
@@ -53,11 +53,11 @@ pub struct Progress {
 
 pub struct Trainer<'a> {
     pub replica: &'a Replica<'a>,
-    pub team: &'a dyn Team,
+    pub group: &'a dyn ProcessGroup,
     pub sums: GradientSums<'a>,
     pub optimizer: Optimizer<'a>,
     pub progress: Progress,
-    pub method: Method,
+    pub plan: StepPlan,
     pub listeners: Vec<&'a mut dyn Listener>,
 }
 
@@ -70,7 +70,7 @@ impl Trainer<'_> {
         let is_exhausted =
             |progress: &Progress| progress.best.as_ref().is_some_and(|best| best.is_exhausted(settings));
         self.start()?;
-        self.tell(Event::Started { done: self.progress.step, steps: schedule.steps })?;
+        self.emit(Event::Started { done: self.progress.step, steps: schedule.steps })?;
         // A resumed run whose evaluation has changed may owe one.
         if self.progress.step > 0 && self.progress.evaluation.is_none() {
             self.evaluate_if_due()?;
@@ -85,13 +85,13 @@ impl Trainer<'_> {
             if std::mem::take(&mut has_surplus) {
                 self.prune()?;
             }
-            self.tell(Event::Stepped(&report))?;
+            self.emit(Event::Stepped(&report))?;
             if schedule.is_due(Strategy::Steps, Some(settings.logging_steps), step) {
                 self.log(report)?;
             }
             self.evaluate_if_due()?;
             let ends_early = is_exhausted(&self.progress) && step < schedule.steps;
-            stopping = self.confer(stop.load(Ordering::Relaxed))? && step < schedule.steps && !ends_early;
+            stopping = self.sync_stop(stop.load(Ordering::Relaxed))? && step < schedule.steps && !ends_early;
             stopping |= pauses(&self.progress);
             // Unlike those that are due, this one counts for neither the best adapter nor the patience.
             if pauses(&self.progress) && self.progress.evaluation.is_none() {
@@ -102,22 +102,22 @@ impl Trainer<'_> {
             let is_due =
                 schedule.is_save_due(if ends_early { schedule.steps } else { step }, clock() - saved_at);
             let saves = stopping || is_best || is_due;
-            if self.team.leads() && (saves || ends_early || step == schedule.steps) {
+            if self.group.is_leader() && (saves || ends_early || step == schedule.steps) {
                 self.check_weights(&rows)?;
             }
-            if self.team.leads() && saves {
+            if self.group.is_leader() && saves {
                 let folder = checkpoint::save(self.replica, &mut self.optimizer, &self.progress)?;
-                self.tell(Event::Saved(&folder))?;
+                self.emit(Event::Saved(&folder))?;
                 (saved_at, has_surplus) = (clock(), true);
             }
-            ends_early.then(|| self.tell(Event::StoppedEarly)).transpose()?;
+            ends_early.then(|| self.emit(Event::StoppedEarly)).transpose()?;
         }
         self.prune()?;
         Ok(!stopping)
     }
 
     fn prune(&self) -> Result<()> {
-        if self.team.leads() {
+        if self.group.is_leader() {
             checkpoint::prune(&self.replica.job.recipe.train, &self.progress)
         } else {
             Ok(())
@@ -155,7 +155,7 @@ impl Trainer<'_> {
         let (steps, names) = (losses.len() as f64, report.metrics.keys());
         let metrics =
             names.filter_map(|name| Some((name.clone(), (sums.get(name)? / steps).into()))).collect();
-        self.tell(Event::Logged(&StepReport { loss: losses.iter().sum::<f64>() / steps, metrics, ..report }))
+        self.emit(Event::Logged(&StepReport { loss: losses.iter().sum::<f64>() / steps, metrics, ..report }))
     }
 
     fn evaluate_if_due(&mut self) -> Result<()> {
@@ -176,34 +176,34 @@ impl Trainer<'_> {
     fn evaluate(&mut self) -> Result<Evaluation> {
         let (job, step) = (self.replica.job, self.progress.step);
         let batch_size = job.recipe.train.per_device_eval_batch_size;
-        let evaluation = self.replica.scorer().evaluate(&job.eval.examples, batch_size, self.team)?;
-        self.tell(Event::Evaluated { step, evaluation: &evaluation })?;
+        let evaluation = self.replica.scorer().evaluate(&job.eval.examples, batch_size, self.group)?;
+        self.emit(Event::Evaluated { step, evaluation: &evaluation })?;
         Ok(self.progress.evaluation.insert(evaluation).clone())
     }
 
     fn start(&mut self) -> Result<()> {
         let has_f16 = self.replica.model.placement.devices.iter().any(|device| device.dtype() == DType::F16);
-        let (scales_loss, progress) = (self.team.gather(&has_f16)?.contains(&true), &mut self.progress);
+        let (scales_loss, progress) = (self.group.gather(&has_f16)?.contains(&true), &mut self.progress);
         progress.loss_scale = scales_loss.then(|| progress.loss_scale.unwrap_or_default());
         if progress.tokens_by_rank.is_empty() {
             progress.tokens_by_rank.push(progress.tokens);
         }
-        progress.tokens_by_rank.resize(progress.tokens_by_rank.len().max(self.team.size()), 0);
-        self.method.max_tokens = progress.max_tokens;
-        self.rehearse()?;
-        self.confer(false).map(drop)
+        progress.tokens_by_rank.resize(progress.tokens_by_rank.len().max(self.group.size()), 0);
+        self.plan.max_tokens = progress.max_tokens;
+        self.dry_run_largest_batch()?;
+        self.sync_stop(false).map(drop)
     }
 
     /// Takes over the finest split of any replica, and returns whether any was asked to stop.
-    fn confer(&mut self, stop: bool) -> Result<bool> {
-        let all = self.team.gather(&(stop, self.method.max_tokens))?;
-        self.method.max_tokens = all.iter().filter_map(|(_, max_tokens)| *max_tokens).min();
-        self.progress.max_tokens = self.method.max_tokens;
+    fn sync_stop(&mut self, stop: bool) -> Result<bool> {
+        let all = self.group.gather(&(stop, self.plan.max_tokens))?;
+        self.plan.max_tokens = all.iter().filter_map(|(_, max_tokens)| *max_tokens).min();
+        self.progress.max_tokens = self.plan.max_tokens;
         Ok(all.iter().any(|(stop, _)| *stop))
     }
 
-    fn tell(&mut self, event: Event) -> Result<()> {
-        self.listeners.iter_mut().try_for_each(|listener| listener.hear(event))
+    fn emit(&mut self, event: Event) -> Result<()> {
+        self.listeners.iter_mut().try_for_each(|listener| listener.on_event(event))
     }
 
     fn loss_scale(&self) -> f64 {
@@ -217,9 +217,9 @@ impl Trainer<'_> {
         let (replica, examples) = (self.replica, &self.replica.job.train.examples);
         loop {
             let (batches, scales) =
-                (&replica.job.split(rows, self.method), replica.scales(all, self.loss_scale()));
+                (&replica.job.split(rows, self.plan), replica.scales(all, self.loss_scale()));
             let scores =
-                match replica.accumulate_gradients(&Share { step, examples, batches, scales }, self.method) {
+                match replica.accumulate_gradients(&Share { step, examples, batches, scales }, self.plan) {
                     Err(error) if error.is_out_of_memory() => {
                         self.make_room(rows)?;
                         continue;
@@ -227,15 +227,15 @@ impl Trainer<'_> {
                     scores => scores?,
                 };
             // This comes first: a replica that has failed is noticed here, where NCCL would wait for it.
-            let tally = self.team.total(&read_all(scores)?)?;
+            let totals = self.group.total(&read_all(scores)?)?;
             self.sums.sum()?;
-            let loss = replica.job.objective.loss(&tally) + replica.penalize(self.loss_scale())?;
+            let loss = replica.job.objective.loss(&totals) + replica.penalize(self.loss_scale())?;
             // One replica's norm serves all, whose devices may round it differently.
-            let norms = self.team.gather(&self.optimizer.gradient_norm()?.to_bits())?;
+            let norms = self.group.gather(&self.optimizer.gradient_norm()?.to_bits())?;
             let grad_norm = f64::from_bits(norms[0]) / self.loss_scale();
             let overflowed = loss.is_finite() && !grad_norm.is_finite();
             if !overflowed || !self.progress.loss_scale.as_mut().is_some_and(LossScale::shrink) {
-                return Ok((loss, grad_norm, replica.job.objective.metrics(&tally, false)));
+                return Ok((loss, grad_norm, replica.job.objective.metrics(&totals, false)));
             }
             self.optimizer.clear_gradients()?;
         }
@@ -244,8 +244,8 @@ impl Trainer<'_> {
     fn step(&mut self, rows: &[usize]) -> Result<StepReport> {
         let (began, step, job) = (Instant::now(), self.progress.step + 1, self.replica.job);
         let (examples, schedule) = (&job.train.examples, job.schedule());
-        let hands = shard_rows(examples, rows, self.team.size());
-        let (loss, grad_norm, metrics) = self.gradients(step, rows, &hands[self.team.rank()])?;
+        let hands = shard_rows(examples, rows, self.group.size());
+        let (loss, grad_norm, metrics) = self.gradients(step, rows, &hands[self.group.rank()])?;
         if !loss.is_finite() || !grad_norm.is_finite() {
             let cause = format!("step {step} has the loss {loss} and the gradient norm {grad_norm}");
             return Err(self.divergence(cause, rows));

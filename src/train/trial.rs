@@ -1,4 +1,4 @@
-//! A job as one of many: on devices that it is given, with a base that may be loaded already, in legs.
+//! A job as one of many: on devices that it is given, with a base that may be loaded already, in stages.
 
 use std::path::Path;
 
@@ -18,10 +18,10 @@ use crate::run::folder::{self, Folder, SUMMARY_FILE};
 
 /// Where trials run, one at a time.
 #[derive(Debug, Clone, Copy)]
-pub struct Site {
+pub struct TrialDevice {
     /// It stands in for the recipe's map, which stays as it is, so that the run's folder suits any machine.
     pub device: Option<DeviceName>,
-    pub seat: LocalRank,
+    pub local_rank: LocalRank,
 }
 
 /// An evaluation, and how far the run had come by then.
@@ -69,13 +69,18 @@ impl Job {
     }
 
     /// `auto` is one replica here, since the other devices have trials of their own.
-    pub fn place_at(&self, Site { device, seat }: Site, adapter: &Adapter) -> Result<Vec<Placement>> {
+    pub fn place_at(
+        &self,
+        TrialDevice { device, local_rank }: TrialDevice,
+        adapter: &Adapter,
+    ) -> Result<Vec<Placement>> {
         let (mut recipe, replicas) = (self.recipe.clone(), self.recipe.train.data_parallel.0.unwrap_or(1));
         recipe.model.device_map = device.map_or(recipe.model.device_map, DeviceMap::One);
-        let (count, cpu_sharers) = (seat.count * replicas, seat.cpu_sharers * replicas);
+        let (count, cpu_sharers) = (local_rank.count * replicas, local_rank.cpu_sharers * replicas);
         let device = |replica| {
-            let seat = LocalRank { index: seat.index * replicas + replica, count, cpu_sharers, ..seat };
-            Placement::new(&recipe, &self.base, self.workload(adapter), seat)
+            let local_rank =
+                LocalRank { index: local_rank.index * replicas + replica, count, cpu_sharers, ..local_rank };
+            Placement::new(&recipe, &self.base, self.workload(adapter), local_rank)
         };
         (0..replicas).map(device).collect()
     }
@@ -95,7 +100,7 @@ impl Job {
     }
 
     /// Claims the folder, to train from its newest checkpoint, if any, up to `pause_at` or else to the end.
-    pub fn begin_leg(&mut self, adapter: &mut Adapter, pause_at: Option<usize>) -> Result<()> {
+    pub fn begin_stage(&mut self, adapter: &mut Adapter, pause_at: Option<usize>) -> Result<()> {
         let resumes = !checkpoint::list(&self.recipe.train.output_dir).is_empty();
         let existing = if resumes { Existing::Resume } else { Existing::Overwrite };
         self.folder = Some(Folder::claim(&self.recipe, existing)?);

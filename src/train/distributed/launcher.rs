@@ -57,17 +57,17 @@ pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Launch
     }
 }
 
-/// Where a process stands among those that share work through files, and so join no team.
+/// Where a process stands among those that share work through files, and so join no group.
 #[derive(Debug, Clone, Copy)]
-pub struct Post {
+pub struct LaunchInfo {
     /// Only under a launcher that started several.
     pub rank: Option<usize>,
     /// Whether it is a task of a Slurm array.
     pub is_of_array: bool,
-    pub seat: LocalRank,
+    pub local_rank: LocalRank,
 }
 
-impl Post {
+impl LaunchInfo {
     pub fn find() -> Result<Self> {
         Self::from_variables(|name| std::env::var(name).ok(), has_own_processors())
     }
@@ -75,15 +75,15 @@ impl Post {
     fn from_variables(variable: impl Fn(&str) -> Option<String>, is_bound: bool) -> Result<Self> {
         let is_of_array = variable("SLURM_ARRAY_TASK_ID").is_some();
         let Some(Launch { signs, .. }) = detect(&variable)? else {
-            return Ok(Self { rank: None, is_of_array, seat: LocalRank::ALONE });
+            return Ok(Self { rank: None, is_of_array, local_rank: LocalRank::ALONE });
         };
         // Slurm lists the machines' tasks as `4(x2),3`, the fullest first.
         let number = |name: &str| variable(name)?.split(['(', ',']).next()?.parse::<usize>().ok();
         let [index, count] = signs.local.map(|name| number(name).unwrap_or(0));
         let count = count.max(index.saturating_add(1));
-        let seat =
+        let local_rank =
             LocalRank { index, count, cpu_sharers: if is_bound { 1 } else { count }, is_launched: true };
-        Ok(Self { rank: Some(number(signs.rank).unwrap_or(0)), is_of_array, seat })
+        Ok(Self { rank: Some(number(signs.rank).unwrap_or(0)), is_of_array, local_rank })
     }
 
     pub fn is_alone(self) -> bool {
@@ -91,7 +91,7 @@ impl Post {
     }
 
     /// A launcher's ranks share one output, and rank 0 speaks for all.
-    pub fn speaks(self) -> bool {
+    pub fn prints(self) -> bool {
         self.rank.is_none_or(|rank| rank == 0)
     }
 }
@@ -126,7 +126,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rank_finds_its_seat_and_shares_only_processors_that_are_not_its_own() {
+    fn a_rank_finds_its_local_rank_and_shares_only_processors_that_are_not_its_own() {
         let set = [
             ("SLURM_STEP_NUM_TASKS", "11"),
             ("SLURM_PROCID", "6"),
@@ -136,8 +136,11 @@ mod tests {
         let variable =
             |name: &str| set.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_string());
         for (is_bound, sharers) in [(false, 4), (true, 1)] {
-            let Post { rank, seat, .. } = Post::from_variables(variable, is_bound).unwrap();
-            assert_eq!((rank, seat.index, seat.count, seat.cpu_sharers), (Some(6), 2, 4, sharers));
+            let LaunchInfo { rank, local_rank, .. } = LaunchInfo::from_variables(variable, is_bound).unwrap();
+            assert_eq!(
+                (rank, local_rank.index, local_rank.count, local_rank.cpu_sharers),
+                (Some(6), 2, 4, sharers)
+            );
         }
     }
 }

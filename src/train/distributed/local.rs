@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use super::Team;
+use super::ProcessGroup;
 use crate::error::{Error, Result};
 
 /// Where the threads meet.
-pub struct Table {
+pub struct Rendezvous {
     size: usize,
     state: Mutex<State>,
     changed: Condvar,
@@ -24,46 +24,46 @@ struct State {
     has_lost_one: bool,
 }
 
-impl Table {
+impl Rendezvous {
     pub fn new(size: usize) -> Self {
         Self { size, state: Mutex::default(), changed: Condvar::new() }
     }
 
     pub fn member(&self, rank: usize) -> Member<'_> {
-        Member { table: self, rank }
+        Member { rendezvous: self, rank }
     }
 }
 
 /// Once it is dropped, the others fail instead of waiting for it.
 pub struct Member<'a> {
-    table: &'a Table,
+    rendezvous: &'a Rendezvous,
     rank: usize,
 }
 
 impl Member<'_> {
     fn exchange(&self, offer: &[u8]) -> Result<Arc<Offers>> {
-        let mut state = self.table.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.rendezvous.state.lock().unwrap_or_else(PoisonError::into_inner);
         let round = state.rounds;
         state.offers.push((self.rank, offer.to_vec()));
-        if state.offers.len() == self.table.size {
+        if state.offers.len() == self.rendezvous.size {
             state.offers.sort_by_key(|(rank, _)| *rank);
             (state.last, state.rounds) = (Arc::new(std::mem::take(&mut state.offers)), round + 1);
-            self.table.changed.notify_all();
+            self.rendezvous.changed.notify_all();
         }
         let state =
-            self.table.changed.wait_while(state, |state| state.rounds == round && !state.has_lost_one);
+            self.rendezvous.changed.wait_while(state, |state| state.rounds == round && !state.has_lost_one);
         let state = state.unwrap_or_else(PoisonError::into_inner);
         (state.rounds > round).then(|| state.last.clone()).ok_or_else(Error::abandoned)
     }
 }
 
-impl Team for Member<'_> {
+impl ProcessGroup for Member<'_> {
     fn rank(&self) -> usize {
         self.rank
     }
 
     fn size(&self) -> usize {
-        self.table.size
+        self.rendezvous.size
     }
 
     fn sum(&self, values: &mut [f32]) -> Result<()> {
@@ -85,7 +85,7 @@ impl Team for Member<'_> {
 
 impl Drop for Member<'_> {
     fn drop(&mut self) {
-        self.table.state.lock().unwrap_or_else(PoisonError::into_inner).has_lost_one = true;
-        self.table.changed.notify_all();
+        self.rendezvous.state.lock().unwrap_or_else(PoisonError::into_inner).has_lost_one = true;
+        self.rendezvous.changed.notify_all();
     }
 }

@@ -9,15 +9,15 @@ mod sums;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::launcher::Post;
-pub use self::local::Table;
+pub use self::launcher::LaunchInfo;
+pub use self::local::Rendezvous;
 pub use self::sums::GradientSums;
-use super::task::Tally;
+use super::task::MetricSums;
 use crate::error::{Error, Result};
 use crate::placement::LocalRank;
 
 /// One replica's link to the others. All of them must make the same calls in the same order.
-pub trait Team: Sync {
+pub trait ProcessGroup: Sync {
     fn rank(&self) -> usize;
     fn size(&self) -> usize;
     /// Replaces `values` by their sum over the replicas, the same to the bit on each.
@@ -26,9 +26,9 @@ pub trait Team: Sync {
     fn gather_bytes(&self, own: &[u8]) -> Result<Vec<Vec<u8>>>;
 }
 
-impl dyn Team + '_ {
+impl dyn ProcessGroup + '_ {
     /// The leader alone writes files and reports progress.
-    pub fn leads(&self) -> bool {
+    pub fn is_leader(&self) -> bool {
         self.rank() == 0
     }
 
@@ -42,17 +42,17 @@ impl dyn Team + '_ {
     }
 
     /// In the order of the ranks. NaN and infinities carry over.
-    pub fn total(&self, own: &Tally) -> Result<Tally> {
+    pub fn total(&self, own: &MetricSums) -> Result<MetricSums> {
         let (all, mut total) =
-            (self.gather(&own.0.iter().map(|sum| sum.to_bits()).collect::<Vec<_>>())?, Tally::default());
+            (self.gather(&own.0.iter().map(|sum| sum.to_bits()).collect::<Vec<_>>())?, MetricSums::default());
         all.into_iter().for_each(|sums| total.add(sums.into_iter().map(f64::from_bits)));
         Ok(total)
     }
 }
 
 /// The processes that a launcher such as `mpirun` started.
-pub trait Ranks: Team {
-    fn seat(&self) -> LocalRank;
+pub trait LaunchedGroup: ProcessGroup {
+    fn local_rank(&self) -> LocalRank;
     /// Ends in good order; every rank must call it.
     fn finish(self: Box<Self>);
     /// Ends all ranks at once.
@@ -60,7 +60,7 @@ pub trait Ranks: Team {
 }
 
 /// Joins the other ranks, if a launcher started this process as one of several.
-pub fn join() -> Result<Option<Box<dyn Ranks>>> {
+pub fn join() -> Result<Option<Box<dyn LaunchedGroup>>> {
     let Some(launch) = launcher::detect(|name| std::env::var(name).ok())? else { return Ok(None) };
     #[cfg(feature = "mpi")]
     return mpi::join(&launch).map(Some);

@@ -12,7 +12,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
 use super::launcher::Launch;
-use super::{Ranks, Team};
+use super::{LaunchedGroup, ProcessGroup};
 use crate::error::{Error, Result};
 use crate::placement::LocalRank;
 
@@ -23,12 +23,12 @@ const POLLS_A_SECOND: u32 = 10;
 struct World {
     /// Dropping it waits for all ranks, and so must not happen on an error.
     universe: std::mem::ManuallyDrop<Universe>,
-    seat: LocalRank,
+    local_rank: LocalRank,
     is_finished: Arc<AtomicBool>,
     watch: JoinHandle<()>,
 }
 
-pub fn join(launch: &Launch) -> Result<Box<dyn Ranks>> {
+pub fn join(launch: &Launch) -> Result<Box<dyn LaunchedGroup>> {
     let seconds = std::env::var(TIMEOUT.0).map_or(Ok(TIMEOUT.1), |text| {
         text.parse::<std::num::NonZeroU16>().map(|seconds| seconds.get().into())
     });
@@ -58,7 +58,7 @@ pub fn join(launch: &Launch) -> Result<Box<dyn Ranks>> {
     // Making a communicator is a call that all ranks must make in one order.
     start.recv().map_err(Error::failure)?;
     Ok(Box::new(World {
-        seat: find_seat(),
+        local_rank: find_local_rank(),
         universe: std::mem::ManuallyDrop::new(universe),
         is_finished,
         watch,
@@ -98,7 +98,7 @@ fn gather(ranks: &SimpleCommunicator, own: &[u8]) -> Vec<Vec<u8>> {
     all.chunks(longest).zip(lens).map(|(bytes, len)| bytes[..len].to_vec()).collect()
 }
 
-fn find_seat() -> LocalRank {
+fn find_local_rank() -> LocalRank {
     let world = SimpleCommunicator::world();
     let machine = world.split_shared(world.rank());
     // A launcher may bind each rank to processors of its own, or leave them all to share.
@@ -114,7 +114,7 @@ fn find_seat() -> LocalRank {
     }
 }
 
-impl Team for World {
+impl ProcessGroup for World {
     fn rank(&self) -> usize {
         self.universe.world().rank() as usize
     }
@@ -137,9 +137,9 @@ impl Team for World {
     }
 }
 
-impl Ranks for World {
-    fn seat(&self) -> LocalRank {
-        self.seat
+impl LaunchedGroup for World {
+    fn local_rank(&self) -> LocalRank {
+        self.local_rank
     }
 
     fn finish(self: Box<Self>) {

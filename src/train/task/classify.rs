@@ -2,7 +2,7 @@
 
 use candle_core::{Device::Cpu, Tensor};
 
-use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
+use super::{MetricSums, Metrics, Objective, Pending, Scorer, Weights, metrics_of};
 use crate::config::{ClassWeights, Recipe};
 use crate::data::{Batch, Dataset, Example, Examples};
 use crate::error::Result;
@@ -11,7 +11,7 @@ use crate::model::Architecture;
 use crate::ops::Value;
 use peft_kernels::random::Key;
 
-/// Its tally is the weighted loss, the weights, and then the confusion matrix.
+/// Its sums are the weighted loss, the weights, and then the confusion matrix.
 pub struct Classify {
     class_weights: Vec<f64>,
 }
@@ -82,14 +82,14 @@ impl Objective for Classify {
         scales: Option<Weights>,
     ) -> Result<(Pending, Option<Value>)> {
         let (labels, [scale, _]) = (self.class_weights.len(), scales.unwrap_or_default());
-        let (mut sums, mut gradient) = (vec![0.0; 2 + labels * labels], Vec::new());
+        let (mut totals, mut gradient) = (vec![0.0; 2 + labels * labels], Vec::new());
         for (logits, label) in
             logits.to_vec()?.chunks(labels).zip(batch.targets.iter().map(|label| *label as usize))
         {
             let (weight, (predicted, shares)) = (self.class_weights[label], probabilities(logits));
-            sums[0] -= weight * log_softmax(logits)[label];
-            sums[1] += weight;
-            sums[2 + label * labels + predicted] += 1.0;
+            totals[0] -= weight * log_softmax(logits)[label];
+            totals[1] += weight;
+            totals[2 + label * labels + predicted] += 1.0;
             gradient.extend(
                 shares
                     .iter()
@@ -99,19 +99,19 @@ impl Objective for Classify {
         }
         let gradient = Tensor::from_vec(gradient, &logits.shape(), &Cpu)?;
         Ok((
-            Box::new(|| Ok(Tally(sums))),
+            Box::new(|| Ok(MetricSums(totals))),
             scales.map(|_| Value::activations(logits.device(), &gradient)).transpose()?,
         ))
     }
 
-    fn loss(&self, tally: &Tally) -> f64 {
-        tally.at(0) / tally.at(1)
+    fn loss(&self, sums: &MetricSums) -> f64 {
+        sums.at(0) / sums.at(1)
     }
 
-    fn metrics(&self, tally: &Tally, is_evaluation: bool) -> Metrics {
+    fn metrics(&self, sums: &MetricSums, is_evaluation: bool) -> Metrics {
         let labels = self.class_weights.len();
         let row = |label: usize| {
-            (0..labels).map(|predicted| tally.at(2 + label * labels + predicted) as u64).collect()
+            (0..labels).map(|predicted| sums.at(2 + label * labels + predicted) as u64).collect()
         };
         if is_evaluation { of_confusion(&(0..labels).map(row).collect::<Vec<_>>()) } else { Metrics::new() }
     }

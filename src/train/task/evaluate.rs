@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Metrics, Scorer, Tally};
+use super::{MetricSums, Metrics, Scorer};
 use crate::data::{Examples, micro_batches, shard_rows};
 use crate::error::{Error, Result};
 use crate::model::{Model, Pass};
-use crate::train::distributed::Team;
+use crate::train::distributed::ProcessGroup;
 
 /// Its names start with `eval_`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -59,13 +59,18 @@ pub fn in_fitting_batches(
 }
 
 impl Scorer<'_> {
-    /// Over all of `examples` at once, so that `batch_size` and the team change only rounding.
-    pub fn evaluate(&self, examples: &Examples, batch_size: usize, team: &dyn Team) -> Result<Evaluation> {
+    /// Over all of `examples` at once, so that `batch_size` and the group change only rounding.
+    pub fn evaluate(
+        &self,
+        examples: &Examples,
+        batch_size: usize,
+        group: &dyn ProcessGroup,
+    ) -> Result<Evaluation> {
         let Self { objective, model, adapter, .. } = *self;
-        let (all, mut tally): (Vec<usize>, _) = ((0..examples.len()).collect(), Tally::default());
+        let (all, mut sums): (Vec<usize>, _) = ((0..examples.len()).collect(), MetricSums::default());
         in_fitting_batches(
             model,
-            (examples, &shard_rows(examples, &all, team.size())[team.rank()]),
+            (examples, &shard_rows(examples, &all, group.size())[group.rank()]),
             batch_size,
             |rows| {
                 let batch = objective.batch(&model.architecture, examples, rows, None);
@@ -81,19 +86,19 @@ impl Scorer<'_> {
                         Error::failure(cause).with_hint("the weights are damaged, or training has diverged")
                     );
                 }
-                tally.add(found.0);
+                sums.add(found.0);
                 Ok(())
             },
         )?;
-        Ok(Evaluation::of(objective, &team.total(&tally)?))
+        Ok(Evaluation::of(objective, &group.total(&sums)?))
     }
 }
 
 impl Evaluation {
-    pub fn of(objective: &dyn super::Objective, tally: &Tally) -> Self {
-        let metrics = [("loss".to_owned(), objective.loss(tally).into())]
+    pub fn of(objective: &dyn super::Objective, sums: &MetricSums) -> Self {
+        let metrics = [("loss".to_owned(), objective.loss(sums).into())]
             .into_iter()
-            .chain(objective.metrics(tally, true));
+            .chain(objective.metrics(sums, true));
         Self(metrics.map(|(name, value)| (format!("eval_{name}"), value)).collect())
     }
 }

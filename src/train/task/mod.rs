@@ -22,9 +22,9 @@ pub type Metrics = serde_json::Map<String, serde_json::Value>;
 
 /// Sums over rows, from which the metrics follow. Those of batches and of replicas add up.
 #[derive(Debug, Default)]
-pub struct Tally(pub Vec<f64>);
+pub struct MetricSums(pub Vec<f64>);
 
-impl Tally {
+impl MetricSums {
     pub fn add(&mut self, more: impl IntoIterator<Item = f64>) {
         for (index, value) in more.into_iter().enumerate() {
             match self.0.get_mut(index) {
@@ -39,8 +39,8 @@ impl Tally {
     }
 }
 
-/// A batch's tally. Where the gradient does not depend on it, it is read only at the end of the step.
-pub type Pending = Box<dyn FnOnce() -> Result<Tally> + Send>;
+/// A batch's sums. Where the gradient does not depend on it, it is read only at the end of the step.
+pub type Pending = Box<dyn FnOnce() -> Result<MetricSums> + Send>;
 
 pub trait Objective: Sync {
     fn weights(&self, example: &Example) -> Weights;
@@ -58,10 +58,10 @@ pub trait Objective: Sync {
         scales: Option<Weights>,
     ) -> Result<(Pending, Option<Value>)>;
 
-    fn loss(&self, tally: &Tally) -> f64;
+    fn loss(&self, sums: &MetricSums) -> f64;
 
     /// Besides the loss.
-    fn metrics(&self, tally: &Tally, is_evaluation: bool) -> Metrics;
+    fn metrics(&self, sums: &MetricSums, is_evaluation: bool) -> Metrics;
 }
 
 /// A model, as a task sees it.
@@ -78,7 +78,7 @@ pub struct Scorer<'a> {
 pub fn objective_of(recipe: &Recipe, train: &Dataset) -> Result<Box<dyn Objective + Send>> {
     let beta = recipe.train.beta;
     Ok(match recipe.train.task {
-        Task::Sft => Box::new(sft::NextToken),
+        Task::Sft => Box::new(sft::Sft),
         Task::Orpo => Box::new(preference::Preference { beta, is_orpo: true }),
         Task::Dpo => Box::new(preference::Preference { beta, is_orpo: false }),
         Task::Classify => Box::new(classify::Classify::new(recipe, train)?),

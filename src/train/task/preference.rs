@@ -1,6 +1,6 @@
 //! ORPO and DPO, with TRL's losses and its names for their metrics.
 
-use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
+use super::{MetricSums, Metrics, Objective, Pending, Scorer, Weights, metrics_of};
 use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
@@ -15,7 +15,7 @@ pub struct Preference {
     pub is_orpo: bool,
 }
 
-/// The places of the tally's sums. Those from `Chosen` on have the rejected side's next to them.
+/// The places of the sums. Those from `Chosen` on have the rejected side's next to them.
 #[derive(Clone, Copy)]
 enum Sum {
     Pairs,
@@ -91,7 +91,7 @@ impl Objective for Preference {
         let log_probs = head.log_probs(&pass, &hidden, &batch.targets, scales.is_some())?;
         let (values, [pair_scale, token_scale]) = (log_probs.values.to_vec()?, scales.unwrap_or_default());
         let total = |values: &[f32]| values.iter().copied().map(f64::from).sum::<f64>();
-        let (mut tally, mut factors) = (Tally::default(), vec![0.0; values.len()]);
+        let (mut sums, mut factors) = (MetricSums::default(), vec![0.0; values.len()]);
         for pair in &batch.pairs {
             let [chosen, rejected] = [&pair.chosen, &pair.rejected].map(|span| {
                 self.side(total(&values[span.clone()]), span.len(), total(&reference[span.clone()]))
@@ -103,7 +103,7 @@ impl Objective for Preference {
             let likely = if self.is_orpo { pair.chosen.start..pair.others_end } else { 0..0 };
             factors[likely.clone()].iter_mut().for_each(|factor| *factor -= token_scale as f32);
             let wins = f64::from(chosen.reward > rejected.reward);
-            tally.add(
+            sums.add(
                 [
                     1.0,
                     log_sigmoid(margin),
@@ -116,17 +116,17 @@ impl Objective for Preference {
                 .chain([chosen.log_prob, rejected.log_prob, chosen.reward, rejected.reward]),
             );
         }
-        Ok((Box::new(|| Ok(tally)), scales.map(|_| log_probs.gradient(&factors)).transpose()?))
+        Ok((Box::new(|| Ok(sums)), scales.map(|_| log_probs.gradient(&factors)).transpose()?))
     }
 
-    fn loss(&self, tally: &Tally) -> f64 {
-        let sum = |sum: Sum| tally.at(sum as usize);
+    fn loss(&self, sums: &MetricSums) -> f64 {
+        let sum = |sum: Sum| sums.at(sum as usize);
         let nll = if self.is_orpo { sum(Sum::Nll) / sum(Sum::NllTokens) } else { 0.0 };
         nll - self.agreement_weight() * sum(Sum::Agreement) / sum(Sum::Pairs)
     }
 
-    fn metrics(&self, tally: &Tally, _: bool) -> Metrics {
-        let mean = |sum: Sum, side: usize| tally.at(sum as usize + side) / tally.at(Sum::Pairs as usize);
+    fn metrics(&self, sums: &MetricSums, _: bool) -> Metrics {
+        let mean = |sum: Sum, side: usize| sums.at(sum as usize + side) / sums.at(Sum::Pairs as usize);
         let mut metrics = metrics_of([
             ("rewards/chosen", mean(Sum::ChosenReward, 0)),
             ("rewards/rejected", mean(Sum::ChosenReward, 1)),

@@ -1,16 +1,16 @@
 //! Supervised fine-tuning: the mean cross-entropy of the trained tokens.
 
-use super::{Metrics, Objective, Pending, Scorer, Tally, Weights, metrics_of};
+use super::{MetricSums, Metrics, Objective, Pending, Scorer, Weights, metrics_of};
 use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
 use crate::ops::Value;
 use peft_kernels::random::Key;
 
-/// Its tally is the summed loss, and the number of tokens.
-pub struct NextToken;
+/// Its sums are the summed loss, and the number of tokens.
+pub struct Sft;
 
-impl Objective for NextToken {
+impl Objective for Sft {
     fn weights(&self, example: &Example) -> Weights {
         [example.targets().count() as f64, 0.0]
     }
@@ -41,19 +41,19 @@ impl Objective for NextToken {
         let values = log_probs.values;
         let read = move || {
             values.to_vec().map(|values| {
-                Tally(vec![-values.iter().copied().map(f64::from).sum::<f64>(), values.len() as f64])
+                MetricSums(vec![-values.iter().copied().map(f64::from).sum::<f64>(), values.len() as f64])
             })
         };
         Ok((Box::new(read), gradient))
     }
 
-    fn loss(&self, tally: &Tally) -> f64 {
-        tally.at(0) / tally.at(1)
+    fn loss(&self, sums: &MetricSums) -> f64 {
+        sums.at(0) / sums.at(1)
     }
 
-    fn metrics(&self, tally: &Tally, is_evaluation: bool) -> Metrics {
+    fn metrics(&self, sums: &MetricSums, is_evaluation: bool) -> Metrics {
         if is_evaluation {
-            metrics_of([("perplexity", self.loss(tally).exp().min(f64::MAX))])
+            metrics_of([("perplexity", self.loss(sums).exp().min(f64::MAX))])
         } else {
             Metrics::new()
         }

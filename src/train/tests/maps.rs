@@ -3,7 +3,7 @@
 use super::*;
 use crate::config::{Bytes, DeviceName, Targets};
 use crate::model::Workload;
-use crate::train::distributed::Table;
+use crate::train::distributed::Rendezvous;
 
 pub const TWO_CPUS: &str =
     r#"model.device_map={embed="cpu:0",layers.0="cpu:0",layers.1="cpu:1",head="cpu:1"}"#;
@@ -16,7 +16,8 @@ pub fn outcome(recipe: Recipe) -> [Vec<f32>; 4] {
             (Reports::default(), &replicas[replicas.len() - 1]);
         train(replicas, None, &mut reports, &AtomicBool::new(false))?;
         replicas.iter().for_each(|replica| assert_close(&weights(replica), &weights(&replicas[0]), 0.0));
-        let evaluation = replicas[0].scorer().evaluate(&job.train.examples, 4, &Table::new(1).member(0))?;
+        let evaluation =
+            replicas[0].scorer().evaluate(&job.train.examples, 4, &Rendezvous::new(1).member(0))?;
         let mut generation = Generation::new(model, Some(adapter), &job.train.examples.get(0).tokens)?;
         let generated = if job.train.classes.is_empty() { 4 } else { 0 };
         Ok([
@@ -80,7 +81,7 @@ fn a_pipeline_gives_the_bits_of_its_micro_batches_in_turn_even_with_no_adapter_o
                 let share =
                     Share { step: 1, examples: &replica.job.train.examples, batches, scales: [1.0; 2] };
                 let scores = replica
-                    .accumulate_gradients(&share, gradients::Method { depth, ..replica.method() })
+                    .accumulate_gradients(&share, gradients::StepPlan { depth, ..replica.plan() })
                     .unwrap();
                 let gradients = gradients(replica).into_iter().map(|(_, gradient)| gradient);
                 scores
@@ -100,7 +101,7 @@ fn one_large_micro_batch_is_split_so_that_all_devices_work() {
     let counts = ["", TWO_CPUS].map(|map| {
         let rows: Vec<usize> = (0..14).cycle().take(42).collect();
         with_replica(recipe("llama", &[map, "train.per_device_train_batch_size=42"]), |replica| {
-            replica.job.split(&rows, replica.method()).len()
+            replica.job.split(&rows, replica.plan()).len()
         })
     });
     assert!(counts[0] == 1 && counts[1] >= 8, "{counts:?}");
@@ -186,7 +187,7 @@ fn the_estimate_of_memory_is_near_the_account() {
                 batches: &[&[0]],
                 scales: [1.0; 2],
             };
-            replica.accumulate_gradients(&share, replica.method()).unwrap();
+            replica.accumulate_gradients(&share, replica.plan()).unwrap();
             let work = Workload {
                 tokens: 400,
                 outputs: 400,

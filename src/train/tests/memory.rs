@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::run::loss_scale::LossScale;
-use crate::train::distributed::{GradientSums, Table};
+use crate::train::distributed::{GradientSums, Rendezvous};
 use crate::train::optimizer::Optimizer;
 use crate::train::trainer::{Progress, Trainer};
 
@@ -21,16 +21,16 @@ struct Trained {
 fn train(settings: &str, limit: Option<usize>, progress: Progress) -> Result<Trained> {
     let settings = ["train.max_steps=2 train.warmup_steps=0 train.save_strategy=no", settings];
     with_replicas(recipe("mistral", &settings), |replicas| {
-        let (replica, table) = (&replicas[0], Table::new(1));
-        let (device, team, settings) =
-            (&replica.model.placement.devices[0], &table.member(0), &replica.job.recipe.train);
+        let (replica, rendezvous) = (&replicas[0], Rendezvous::new(1));
+        let (device, group, settings) =
+            (&replica.model.placement.devices[0], &rendezvous.member(0), &replica.job.recipe.train);
         limit.iter().for_each(|limit| device.limit_to(*limit));
         let optimizer = Optimizer::new(&replica.job.recipe, &replica.adapter, &settings.output_dir)?;
         device.settle();
-        let (sums, method) = (GradientSums::new(team, &replica.adapter)?, replica.method());
-        let mut trainer = Trainer { replica, team, sums, optimizer, progress, method, listeners: Vec::new() };
+        let (sums, plan) = (GradientSums::new(group, &replica.adapter)?, replica.plan());
+        let mut trainer = Trainer { replica, group, sums, optimizer, progress, plan, listeners: Vec::new() };
         trainer.run(&AtomicBool::new(false), &std::time::Instant::now)?;
-        let (progress, keep) = (trainer.progress, trainer.method.keep);
+        let (progress, keep) = (trainer.progress, trainer.plan.keep);
         Ok(Trained { weights: weights(replica), progress, keep, peak_bytes: device.peak_bytes_in_use() })
     })
 }
@@ -112,7 +112,7 @@ fn the_host_never_waits_for_the_card_until_it_reads_the_loss() {
         // The emulated card finishes a copy only once the host has waited for something.
         let witness = ops::Value::zeros(replica.model.placement.head(), [1, 1]).unwrap().offload().unwrap();
         let share = Share { step: 1, examples, batches: &[&[0, 1], &[2]], scales: [0.1; 2] };
-        let scores = replica.accumulate_gradients(&share, replica.method()).unwrap();
+        let scores = replica.accumulate_gradients(&share, replica.plan()).unwrap();
         optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();
         let ops::Transfer::OnHost(witness, ..) = witness else { unreachable!() };
         assert!(witness.is_busy());

@@ -106,14 +106,14 @@ fn for_each_of(cases: &[(&str, &str)], check: impl Fn(&Replica, &Expected, f32))
 
 /// Returns the loss.
 fn accumulate(replica: &Replica, rows: &[usize]) -> f64 {
-    let (examples, method) = (&replica.job.train.examples, replica.method());
+    let (examples, plan) = (&replica.job.train.examples, replica.plan());
     let share = Share {
         step: 1,
         examples,
-        batches: &replica.job.split(rows, method),
+        batches: &replica.job.split(rows, plan),
         scales: replica.scales(rows, 1.0),
     };
-    replica.job.objective.loss(&read_all(replica.accumulate_gradients(&share, method).unwrap()).unwrap())
+    replica.job.objective.loss(&read_all(replica.accumulate_gradients(&share, plan).unwrap()).unwrap())
 }
 
 fn gradients(replica: &Replica) -> Vec<(String, Vec<f32>)> {
@@ -169,7 +169,7 @@ fn every_adapter_gradient_matches_pytorch() {
 struct Reports(Vec<StepReport>);
 
 impl Listener for Reports {
-    fn hear(&mut self, event: Event) -> Result<()> {
+    fn on_event(&mut self, event: Event) -> Result<()> {
         if let Event::Logged(report) = event {
             self.0.push((*report).clone());
         }

@@ -10,14 +10,14 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::train::distributed::{GradientSums, Table};
+use crate::train::distributed::{GradientSums, Rendezvous};
 use crate::train::optimizer::Optimizer;
 use crate::train::trainer::{Progress, Trainer};
 
-struct Hearing<F>(F);
+struct OnEvent<F>(F);
 
-impl<F: FnMut(Event)> Listener for Hearing<F> {
-    fn hear(&mut self, event: Event) -> Result<()> {
+impl<F: FnMut(Event)> Listener for OnEvent<F> {
+    fn on_event(&mut self, event: Event) -> Result<()> {
         self.0(event);
         Ok(())
     }
@@ -33,7 +33,7 @@ fn carry_on(settings: &str, folder: &Path, last: usize) {
     }
     let models: Vec<_> = job.placements.iter().map(|one| Model::load(&job.base, one).unwrap()).collect();
     let stop = AtomicBool::new(false);
-    let mut listener = Hearing(|event: Event| {
+    let mut listener = OnEvent(|event: Event| {
         stop.fetch_or(matches!(event, Event::Stepped(report) if report.step == last), Ordering::Relaxed);
     });
     train(&job.replicas(&models, start).unwrap(), None, &mut listener, &stop).unwrap();
@@ -109,20 +109,20 @@ proptest! {
 /// The checkpoints of ten steps, by a clock on which a step takes five minutes and a save four.
 fn saved_steps(settings: &str) -> Vec<usize> {
     with_replica(recipe("llama", &[settings]), |replica| {
-        let (table, run) = (Table::new(1), &replica.job.recipe.train.output_dir);
-        let (team, now) = (&table.member(0), Cell::new(Instant::now()));
-        let mut time = Hearing(|event: Event| match event {
+        let (rendezvous, run) = (Rendezvous::new(1), &replica.job.recipe.train.output_dir);
+        let (group, now) = (&rendezvous.member(0), Cell::new(Instant::now()));
+        let mut time = OnEvent(|event: Event| match event {
             Event::Stepped(_) => now.set(now.get() + Duration::from_secs(5 * 60)),
             Event::Saved(_) => now.set(now.get() + Duration::from_secs(4 * 60)),
             _ => {}
         });
         let mut trainer = Trainer {
             replica,
-            team,
-            sums: GradientSums::new(team, &replica.adapter).unwrap(),
+            group,
+            sums: GradientSums::new(group, &replica.adapter).unwrap(),
             optimizer: Optimizer::new(&replica.job.recipe, &replica.adapter, run).unwrap(),
             progress: Progress::default(),
-            method: replica.method(),
+            plan: replica.plan(),
             listeners: vec![&mut time],
         };
         assert!(trainer.run(&AtomicBool::new(false), &|| now.get()).unwrap());
