@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sixteen replicas on two machines:  sbatch configs/slurm.sbatch --adapter lora.toml
-# It needs a build with `--features cuda,mpi`, and an output folder that all machines share.
+# It needs a build with `--features mpi`, and an output folder that all machines share.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
