@@ -23,6 +23,7 @@ mod report;
 mod resume;
 mod rows;
 mod server;
+mod stored;
 mod sweep;
 mod tasks;
 mod trackers;
