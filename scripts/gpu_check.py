@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,8 +20,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from gpu import bench, parity
-from gpu.rig import ROOT, Machine, Rig, require
+from gpu import bench, features, parity
+from gpu.rig import ROOT, Machine, Rig
 from lib.recipe import Row
 
 
@@ -38,51 +37,34 @@ class Round:
 
 ROUNDS = [
     Round(
-        170,
+        180,
         {
             "doctor": parity.doctor,
+            "weights": bench.weights,
+            "sanitizer": parity.sanitizer,
             "parity": parity.parity,
             "maps": parity.maps,
             "repeats": parity.repeats,
-            "sanitizer": parity.sanitizer,
-            "weights": bench.weights,
+            "qwen3": features.qwen3,
+            "lengths": features.lengths,
+            "dora": features.dora,
+            "pairs": features.pairs,
+            "classifiers": features.classifiers,
+            "fused": features.fused,
+            "heads": features.heads,
+            "generate": features.generate,
         },
     ),
-    Round(80, {"tinyllama": partial(bench.benchmark, "tinyllama")}),
-    Round(130, {"llama-8b": partial(bench.benchmark, "llama-8b")}),
-    Round(50, {"short-step": bench.short_step}),
-    Round(110, {"limited": bench.limited}),
+    Round(55, {"tinyllama": partial(bench.benchmark, "tinyllama")}),
+    Round(55, {"qwen3-1.7b": partial(bench.benchmark, "qwen3-1.7b")}),
+    Round(25, {"varying": bench.varying}),
+    Round(110, {"llama-8b": partial(bench.benchmark, "llama-8b")}),
+    Round(30, {"short-step": bench.short_step}),
+    Round(85, {"limited": bench.limited}),
 ]
 STAGES = [name for one in ROUNDS for name in one.stages]
-# The larger model, its merged copy, and room to spare.
-WORK_BYTES = 48 * 2**30
-
-
-def library_folders() -> list[Path]:
-    """Where CUDA's libraries may lie: in a toolkit, in PyTorch's wheels, or in a container's driver mount."""
-    homes = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
-    if nvcc := shutil.which("nvcc"):
-        homes.append(Path(nvcc).resolve().parent.parent)
-    homes += sorted(Path("/usr/local").glob("cuda*"))
-    homes += [home for site in sys.path for home in sorted(Path(site).glob("nvidia/*"))]
-    return [home / name for home in (*homes, Path("/usr/local/nvidia")) for name in ("lib64", "lib")]
-
-
-def find_libraries(binary: str) -> dict[str, str]:
-    """The variables under which the loader finds all that `binary` links."""
-    path = list(filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
-    # NCCL is not linked, but loaded when it is needed.
-    path += [str(one) for one in library_folders() if (one / "libnccl.so.2").exists()][:1]
-    while True:
-        variables = {"LD_LIBRARY_PATH": os.pathsep.join(path)} if path else {}
-        listing = subprocess.run(["ldd", binary], env=os.environ | variables, capture_output=True, text=True)
-        missing = re.findall(r"(\S+) => not found", listing.stdout)
-        if not missing:
-            return variables
-        holders = (one for one in library_folders() if any((one / name).exists() for name in missing))
-        folder = next((str(one) for one in holders if str(one) not in path), "")
-        require(folder, f"cannot find {', '.join(missing)}; name the folder in LD_LIBRARY_PATH")
-        path.append(folder)
+# The models, the largest one's merged copy, and room to spare.
+WORK_BYTES = 52 * 2**30
 
 
 def set_up(rig: Rig, folder: Path) -> str:
@@ -91,7 +73,13 @@ def set_up(rig: Rig, folder: Path) -> str:
         packed, binary = binary, folder / "peft"
         binary.write_bytes(lzma.decompress(packed.read_bytes()))
         binary.chmod(0o755)
-    machine.peft, machine.peft_variables = str(binary), find_libraries(str(binary))
+    machine.peft = str(binary)
+    machine.peft_variables = {
+        # The first runs must compile their kernels, and the later ones load them from this cache.
+        "PEFT_CACHE": str(folder / "cache"),
+        # `peft` looks for NVIDIA's wheels beside the Python on PATH, and this one has PyTorch's.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+    }
     machine.log(f"peft runs with {machine.peft_variables}")
     return rig.peft("--version").strip()
 
@@ -183,7 +171,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=work_folder(), help="a folder with room for the models")
     parser.add_argument("--set", action="append", default=[], help="a setting for the stages that measure")
     parser.add_argument(
-        "--tiny", action="store_true", help="rehearse: a small model, and the peer on the CPU"
+        "--tiny", action="store_true", help="a dry run: small models, and the peer on the CPU"
     )
     args = parser.parse_args()
     if unknown := [name for name in args.stages if name not in STAGES]:

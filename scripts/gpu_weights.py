@@ -1,4 +1,4 @@
-"""Write a llama model with random weights, a shard at a time, and in `start/` an adapter to train from."""
+"""Write a Llama or Qwen3 model with random weights, a shard at a time, and an adapter for it in `start/`."""
 
 import argparse
 import json
@@ -51,15 +51,22 @@ def shards(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Each block adds little to the embedding, or a deep random model would magnify rounding errors."""
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
 
-    def norms(*names: str) -> dict[str, Any]:
-        return {f"{name}.weight": torch.ones(hidden, dtype=torch.bfloat16) for name in names}
+    def norms(size: int, *names: str) -> dict[str, Any]:
+        return {f"{name}.weight": torch.ones(size, dtype=torch.bfloat16) for name in names}
 
     yield {"model.embed_tokens.weight": normal(vocabulary, hidden, 1.0)}
     for index in range(config["num_hidden_layers"]):
         layers, block = linear_layers(config, index).items(), f"model.layers.{index}"
         weights = {f"{path}.weight": normal(rows, cols, (2 * cols) ** -0.5) for path, (rows, cols) in layers}
-        yield weights | norms(f"{block}.input_layernorm", f"{block}.post_attention_layernorm")
-    yield {"lm_head.weight": normal(vocabulary, hidden, hidden**-0.5)} | norms("model.norm")
+        weights |= norms(hidden, f"{block}.input_layernorm", f"{block}.post_attention_layernorm")
+        if config["model_type"] == "qwen3":
+            weights |= norms(config["head_dim"], f"{block}.self_attn.q_norm", f"{block}.self_attn.k_norm")
+        yield weights
+    if config["tie_word_embeddings"]:
+        # With a norm of ones, each token would predict itself with a logit far above all others.
+        yield {"model.norm.weight": normal(1, hidden, hidden**-0.5).flatten()}
+    else:
+        yield {"lm_head.weight": normal(vocabulary, hidden, hidden**-0.5)} | norms(hidden, "model.norm")
 
 
 def write_model(config: dict[str, Any], out: Path) -> None:

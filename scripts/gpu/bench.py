@@ -1,6 +1,7 @@
 """The stages of the GPU check that measure speed and memory, and the aims that they are held against."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -9,31 +10,36 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from gpu.rig import ROOT, SCRIPTS, CommandError, Rig, Run, UnavailableError, require, within
+from gpu.rig import ROOT, SCRIPTS, CommandError, Rig, Run, UnavailableError, require, shape_file, within
 from lib.recipe import Row, load
 
 GIB = 2**30
 # Aims for an H100, and not measurements.
 FASTER, SMALLER = 2.0, 2.0
 TOKENS_A_SECOND = {"llama-8b": 10_000}
+VARYING_SPEED = 0.9
 SHORT_STEP_BYTES, LIMIT_BYTES = 7 * GIB, 12 * GIB
 # The peer is the first of these that runs: whether it is quantized, and the bundle's packages that it takes.
 PEERS = [(True, ["peft", "bitsandbytes"]), (True, ["peft"]), (False, ["peft"]), (False, [])]
+# What stands in for each shape under --tiny.
+TINY_SHAPES = {"tinyllama": "small", "qwen3-1.7b": "small-qwen3", "llama-8b": "small"}
 
 
 def shape_of(rig: Rig, shape: str) -> str:
-    return "small" if rig.args.tiny else shape
+    return TINY_SHAPES[shape] if rig.args.tiny else shape
 
 
 def weights(rig: Rig) -> str:
     """Makes the models ahead of their stages, while nothing is being timed."""
-    for shape in ("tinyllama", "llama-8b"):
+    for shape in TINY_SHAPES:
         rig.made_model(shape_of(rig, shape))
     return "written"
 
 
-def workload(rig: Rig, shape: str, steps: int, size: int = 4, parts: int = 2) -> list[str]:
-    """Steps of `parts` micro-batches, each of `size` rows of 2,048 tokens."""
+def workload(
+    rig: Rig, shape: str, steps: int, size: int = 4, parts: int = 2, varies: bool = False
+) -> list[str]:
+    """Steps of `parts` micro-batches, each of `size` rows. A row has 2,048 tokens, unless it `varies`."""
     shape = shape_of(rig, shape)
     settings = [
         *rig.made_model(shape),
@@ -46,12 +52,16 @@ def workload(rig: Rig, shape: str, steps: int, size: int = 4, parts: int = 2) ->
     ]
     train = load(os.devnull, settings)["train"]
     count = train["max_steps"] * train["per_device_train_batch_size"] * train["gradient_accumulation_steps"]
-    return [*settings, *rig.made_rows(shape, [16 if rig.args.tiny else 2048] * count)]
+    longest = 16 if rig.args.tiny else 2048
+    lengths = [longest] * count
+    if varies:
+        lengths = random.Random(0).choices(range(2, longest + 1), k=count)
+    return [*settings, *rig.made_rows(shape_file(shape), lengths)]
 
 
 @contextmanager
 def watched(rig: Rig, name: str) -> Iterator[Row]:
-    """The figures of `name`. Where nvidia-smi tells, they get the most that a card's used memory grew."""
+    """The figures of `name`. Where nvidia-smi tells, they get the most that a GPU's used memory grew."""
     figures: Row = {}
     query = ["nvidia-smi", "--query-gpu=index,memory.used", "--format=csv,noheader,nounits"]
     watcher = None
@@ -68,11 +78,11 @@ def watched(rig: Rig, name: str) -> Iterator[Row]:
                     watcher.wait(1)
                 watcher.kill()
         file.seek(0)
-        cards: dict[str, list[int]] = {}
+        gpus: dict[str, list[int]] = {}
         for index, _, used in (line.strip().partition(", ") for line in file):
             if used.isdigit():
-                cards.setdefault(index, []).append(int(used) << 20)
-    figures["card_peak_bytes"] = max((max(used) - used[0] for used in cards.values()), default=0) or None
+                gpus.setdefault(index, []).append(int(used) << 20)
+    figures["card_peak_bytes"] = max((max(used) - used[0] for used in gpus.values()), default=0) or None
     rig.machine.figures[f"{rig.stage}/{name}"] = figures
 
 
@@ -158,6 +168,28 @@ def benchmark(shape: str, rig: Rig) -> None:
         rig.check(name, body)
 
 
+def varying(rig: Rig) -> None:
+    """Rows of varying length give each micro-batch buffers of other sizes, which must not cost speed."""
+    # Varying rows are half as long on average, so twice as many make a micro-batch of the same size.
+    workloads = {
+        "equal rows": workload(rig, "qwen3-1.7b", steps=4),
+        "varying rows": workload(rig, "qwen3-1.7b", steps=8, size=8, varies=True),
+    }
+    rates = {}
+
+    def train(name: str) -> str:
+        with watched(rig, name) as figures:
+            figures |= measure(rig.train(name.replace(" ", "-"), *workloads[name]))
+        rates[name] = figures["tokens_per_second"]
+        return describe(figures)
+
+    for name in workloads:
+        rig.check(name, partial(train, name))
+    if len(rates) == len(workloads):
+        ratio = rates["varying rows"] / rates["equal rows"]
+        rig.aim(f"{VARYING_SPEED:.0%} of the tokens/s on equal rows", ratio >= VARYING_SPEED, f"{ratio:.0%}")
+
+
 def short_step(rig: Rig) -> str:
     settings = workload(rig, "llama-8b", steps=3, size=1, parts=1)
     with watched(rig, "peft") as figures:
@@ -171,7 +203,7 @@ def short_step(rig: Rig) -> str:
 def limited(rig: Rig) -> None:
     settings, merged = workload(rig, "llama-8b", steps=2), rig.work / "merged"
     limit = f'model.max_memory={{"{rig.device}"={LIMIT_BYTES}}}'
-    placed = ["--set", limit, "--set", f"model.device_map={rig.device}"]
+    on_gpu = ["--set", limit, "--set", f"model.device_map={rig.device}"]
 
     def train() -> str:
         with watched(rig, "train") as figures:
@@ -182,7 +214,7 @@ def limited(rig: Rig) -> None:
 
     def command(*words: object) -> str:
         with watched(rig, str(words[0])) as figures:
-            rig.peft(*words, *placed)
+            rig.peft(*words, *on_gpu)
         return describe(figures)
 
     sample = ["--prompt", "Hello", "--max-new-tokens", "8", "--set", "model.quant=nf4"]

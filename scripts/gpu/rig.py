@@ -49,6 +49,10 @@ def require(holds: object, otherwise: str) -> None:
         raise CheckError(otherwise)
 
 
+def shape_file(shape: str) -> Path:
+    return SCRIPTS / "shapes" / f"{shape}.json"
+
+
 def worst_gap(pairs: Iterable[tuple[float, float]]) -> float:
     """The largest relative gap. Python's max can drop a NaN; this keeps it."""
     gaps = [abs(got - want) / abs(want) for got, want in pairs]
@@ -170,7 +174,7 @@ class Rig:
                 time.sleep(0.05)
             if status is None:
                 os.killpg(child.pid, signal.SIGKILL)
-                with suppress(subprocess.TimeoutExpired):  # A hung card can hold even a killed process.
+                with suppress(subprocess.TimeoutExpired):  # A hung GPU can hold even a killed process.
                     child.wait(3)
             file.seek(0)
             output = file.read().decode(errors="replace")
@@ -219,18 +223,18 @@ class Rig:
         return run
 
     def made_model(self, shape: str) -> list[str]:
-        """The settings for random weights in one of `scripts/shapes`, and for their starting adapter."""
+        """The settings for random weights in one of `scripts/shapes`, and for their initial adapter."""
         if not find_spec("torch"):
             raise UnavailableError(f"{sys.executable} has no PyTorch; set PYTHON to one that has")
-        file, folder = SCRIPTS / f"shapes/{shape}.json", self.machine.work / f"model-{shape}"
+        file, folder = shape_file(shape), self.machine.work / f"model-{shape}"
         self.once(
             folder.name, lambda: self.call([sys.executable, "-B", SCRIPTS / "gpu_weights.py", file, folder])
         )
         return [f"model.name_or_path={folder}", f"lora.init_from={folder / 'start'}"]
 
-    def made_rows(self, shape: str, lengths: Sequence[int]) -> list[str]:
-        """The settings for rows of random tokens, all of them trained."""
-        vocabulary = range(json.loads((SCRIPTS / f"shapes/{shape}.json").read_text())["vocab_size"])
+    def made_rows(self, config: Path, lengths: Sequence[int]) -> list[str]:
+        """The settings for rows of random tokens from the vocabulary of `config`, all of them trained."""
+        vocabulary = range(json.loads(config.read_text())["vocab_size"])
         source = random.Random(0)
         with tempfile.NamedTemporaryFile("w", dir=self.work, suffix=".jsonl", delete=False) as file:
             for length in lengths:
