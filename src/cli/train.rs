@@ -118,7 +118,7 @@ fn introduce(job: &Job, adapter: &Adapter) {
     tracing::info!(
         "model: {} ({}), quantization {quant}",
         recipe.model.name_or_path,
-        job.base.architecture.family
+        job.base.architecture.family.model_type
     );
     device_table(job).iter().for_each(|line| tracing::info!("  {line}"));
     tracing::info!(

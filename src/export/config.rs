@@ -3,7 +3,7 @@
 use candle_core::DType;
 use serde_json::{Map, Value};
 
-use crate::model::QUANTIZATION_KEY;
+use crate::model::{Family, QUANTIZATION_KEY};
 use crate::run::bundle::Bundle;
 
 /// `unties` says that the embedding and the head no longer hold the same table.
@@ -23,32 +23,19 @@ pub fn merged_config(bundle: &Bundle, dtype: DType, unties: bool) -> Value {
         config["tie_word_embeddings"] = false.into();
     }
     if !bundle.classes.is_empty() {
-        describe_classifier(&mut config, &shape.family, &bundle.classes);
+        describe_classifier(&mut config, shape.family, &bundle.classes);
     }
     config
 }
 
-fn describe_classifier(config: &mut Value, family: &str, classes: &[String]) {
+fn describe_classifier(config: &mut Value, family: &Family, classes: &[String]) {
     let labels = || classes.iter().cloned().enumerate();
-    config["architectures"] =
-        [format!("{}ForSequenceClassification", class_prefix(family))].as_slice().into();
+    config["architectures"] = [format!("{}ForSequenceClassification", family.class_prefix)].as_slice().into();
     config["problem_type"] = "single_label_classification".into();
     config["id2label"] =
         labels().map(|(id, name)| (id.to_string(), name.into())).collect::<Map<_, _>>().into();
     config["label2id"] = labels().map(|(id, name)| (name, id.into())).collect::<Map<_, _>>().into();
     for stale in ["num_labels", "_num_labels"] {
         config.as_object_mut().map(|config| config.shift_remove(stale));
-    }
-}
-
-/// How the names of a family's classes begin in transformers.
-fn class_prefix(family: &str) -> String {
-    match family {
-        "distilbert" => "DistilBert".to_owned(),
-        "gemma3_text" => "Gemma3Text".to_owned(),
-        "gpt2" => "GPT2".to_owned(),
-        "layoutlmv2" => "LayoutLMv2".to_owned(),
-        "xlm-roberta" => "XLMRoberta".to_owned(),
-        _ => family.chars().take(1).flat_map(char::to_uppercase).chain(family.chars().skip(1)).collect(),
     }
 }

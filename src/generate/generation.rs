@@ -1,9 +1,9 @@
 //! Decoding with a cache of keys and values.
 
-use super::Sampling;
+use super::kv_cache::KvCache;
+use super::sampling::Sampling;
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
-use crate::model::pass::Cache;
 use crate::model::{Architecture, Input, Model, Pass};
 use peft_kernels::Segment;
 
@@ -11,7 +11,8 @@ use peft_kernels::Segment;
 pub struct Generation<'a> {
     model: &'a Model,
     adapter: Option<&'a Adapter>,
-    cache: Cache,
+    cache: KvCache,
+    /// How many of the tokens are in the cache.
     cached: usize,
     /// The prompt and what has followed. There are more than `cached`.
     tokens: Vec<u32>,
@@ -26,17 +27,18 @@ impl Architecture {
             let cause = format!("the prompt has {} tokens, and the model {limit} positions", prompt.len());
             return Err(Error::input(cause, "shorten it"));
         }
-        prompt.iter().find(|id| **id as usize >= self.vocabulary).map_or(Ok(()), |id| {
+        if let Some(id) = prompt.iter().find(|id| **id as usize >= self.vocabulary) {
             let cause = format!("the prompt has the token id {id}, which is beyond the model's vocabulary");
-            Err(Error::input(cause, "use the tokenizer that belongs to the model"))
-        })
+            return Err(Error::input(cause, "use the tokenizer that belongs to the model"));
+        }
+        Ok(())
     }
 }
 
 impl<'a> Generation<'a> {
     pub fn new(model: &'a Model, adapter: Option<&'a Adapter>, prompt: &[u32]) -> Result<Self> {
         model.architecture.check_prompt(prompt)?;
-        Ok(Self { model, adapter, cache: Cache(Vec::new()), cached: 0, tokens: prompt.to_vec() })
+        Ok(Self { model, adapter, cache: KvCache::new(0), cached: 0, tokens: prompt.to_vec() })
     }
 
     /// Whether the model has a position for the next token.
@@ -61,10 +63,11 @@ impl<'a> Generation<'a> {
         let changes_rope =
             self.model.architecture.ropes.iter().any(|rope| rope.long_from() == Some(self.tokens.len()));
         if self.cached == 0 || changes_rope {
-            (self.cache, self.cached) =
-                (Cache((0..self.model.architecture.blocks).map(|_| Default::default()).collect()), 0);
+            self.cache = KvCache::new(self.model.architecture.blocks);
+            self.cached = 0;
         }
-        let (cached, count) = (self.cached, self.tokens.len() - self.cached);
+        let cached = self.cached;
+        let count = self.tokens.len() - cached;
         let input = Input {
             tokens: self.tokens[cached..].to_vec(),
             row_lengths: vec![self.tokens.len() as u32; count],
@@ -73,9 +76,8 @@ impl<'a> Generation<'a> {
             outputs: vec![count as u32 - 1],
             ..Input::default()
         };
-        let hidden = Pass::new(self.model, self.adapter, &input)?.continuing(&self.cache).infer()?;
-        let logits =
-            self.model.language_head()?.logits(&Pass::for_head(self.model, self.adapter, &input), &hidden)?;
+        let pass = Pass::new(self.model, self.adapter, &input)?.continuing(&self.cache);
+        let logits = pass.logits(&pass.infer()?)?;
         if logits.iter().any(|logit| !logit.is_finite()) {
             return Err(Error::input(
                 "the model's output is not finite",

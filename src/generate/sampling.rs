@@ -10,7 +10,7 @@ pub fn likeliest(logits: &[f32]) -> usize {
 #[derive(Debug, Clone, Copy)]
 pub enum Sampling {
     Greedy,
-    /// From the fewest tokens that have `top_p` of the probability at `temperature`. Both are above 0.
+    /// Draws from the fewest tokens that have `top_p` of the probability at `temperature`. Both are above 0.
     Random {
         temperature: f64,
         top_p: f64,
@@ -19,7 +19,7 @@ pub enum Sampling {
 }
 
 impl Sampling {
-    /// The same, with random numbers of its own.
+    /// The same settings, with random numbers of its own.
     pub fn with(self, index: usize) -> Self {
         match self {
             Self::Greedy => self,
@@ -30,7 +30,7 @@ impl Sampling {
     }
 
     /// `logits` are finite.
-    pub fn choose(self, logits: &[f32]) -> usize {
+    pub(super) fn choose(self, logits: &[f32]) -> usize {
         let best = likeliest(logits);
         let Self::Random { temperature, top_p, key } = self else { return best };
         let weight = |logit: &f32| ((f64::from(*logit) - f64::from(logits[best])) / temperature).exp();

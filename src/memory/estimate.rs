@@ -10,7 +10,8 @@ use crate::config::{Bytes, DeviceMap, DeviceName, Lora, Optim};
 use crate::data::{JOIN_TOKENS, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::probe::Size;
-use crate::model::{Candidate, Checkpointing, Footprint, Workload};
+use crate::model::{Checkpointing, Footprint, Workload};
+use crate::placement::Candidate;
 use crate::placement::{Layout, describe_all};
 use crate::train::Job;
 

@@ -1,7 +1,7 @@
 //! The description of a model, and the tensors that follow from it.
 
-use super::families::names::{Names, Step, fused_biases};
-use super::layoutlmv2::PageShape;
+use super::family::{Family, Names, Step};
+use super::layoutlmv2::{PageShape, fused_biases};
 use super::rope::Rope;
 use crate::adapter::{Kind, Module};
 use peft_kernels::{Activation, Norm};
@@ -10,7 +10,8 @@ pub const HEAD: &str = "lm_head";
 
 #[derive(Debug, Clone)]
 pub struct Architecture {
-    pub family: String,
+    pub family: &'static Family,
+    /// These are the family's, unless a setting of the config changes them.
     pub names: &'static Names,
     pub vocabulary: usize,
     pub hidden: usize,
@@ -26,12 +27,14 @@ pub struct Architecture {
     pub token_types: usize,
     /// A LayerNorm has a bias.
     pub norm: Norm,
-    /// Gemma stores its norms' weights less 1, and multiplies its embeddings by the root of `hidden`.
-    pub is_gemma: bool,
+    /// This is added to each stored weight of a norm.
+    pub norm_offset: f64,
+    /// Whether the tokens' vectors are multiplied by the root of `hidden`.
+    pub scales_embeddings: bool,
     pub activation: Activation,
-    /// None, one, or that of the blocks that see everything and that of those with a window.
+    /// If there are two, the first is for the blocks that see everything, and the second for those with a window.
     pub ropes: Vec<Rope>,
-    /// For each block.
+    /// Each block's sliding window, if it has one.
     pub windows: Vec<Option<usize>>,
     pub attention_scale: f32,
     pub score_cap: Option<f32>,
@@ -41,7 +44,7 @@ pub struct Architecture {
     pub tied: bool,
     /// A classifier's number of labels; `None` for a language model.
     pub labels: Option<usize>,
-    /// Of a model that reads pages.
+    /// Only LayoutLMv2 has this.
     pub pages: Option<PageShape>,
 }
 
@@ -52,12 +55,12 @@ pub struct Biases {
     pub mlp: bool,
 }
 
-/// `None` where the family has no dropout.
+/// A rate is `None` where the family has no dropout.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Dropouts {
     pub embedding: Option<f32>,
     pub attention: Option<f32>,
-    /// On the outputs of the attention and of the MLP.
+    /// The rates on the outputs of the attention and of the MLP.
     pub outputs: [Option<f32>; 2],
     pub classifier: Option<f32>,
 }
@@ -80,7 +83,7 @@ impl Architecture {
         format!("{}{name}", self.names.root)
     }
 
-    /// It ends in a dot.
+    /// The path ends in a dot, so that block 1's is no prefix of block 10's.
     pub fn block_path(&self, index: usize) -> String {
         format!("{}{index}.", self.path(self.names.blocks))
     }
@@ -95,7 +98,7 @@ impl Architecture {
         !self.causal
     }
 
-    /// Whether the start of a row gives the same activations whatever follows it.
+    /// Whether a prefix of a row gives the same activations whatever follows it.
     pub fn can_share_prefixes(&self) -> bool {
         self.causal && self.ropes.iter().all(|rope| rope.long_from().is_none())
     }
@@ -106,12 +109,12 @@ impl Architecture {
     }
 
     pub(super) fn mlp_widths(&self) -> Vec<usize> {
-        vec![self.intermediate; 1 + usize::from(self.names.is_gated)]
+        vec![self.intermediate; if self.names.is_gated { 2 } else { 1 }]
     }
 
     /// A block's linear layers, in the order of use.
     pub(super) fn linears(&self, block: usize) -> Vec<Module> {
-        let (names, biases, hidden) = (self.names, self.biases, self.hidden);
+        let Self { names, biases, hidden, .. } = *self;
         let module = |name: &str, shape, has_bias| Module {
             path: self.block_path(block) + name,
             shape,
@@ -173,48 +176,57 @@ impl Architecture {
     }
 
     pub fn modules(&self) -> Vec<Module> {
-        let (path, shape) = (self.path(self.names.tokens), [self.vocabulary, self.hidden]);
-        let embedding = Module { path, shape, kind: Kind::Embedding, has_bias: false, transposed: false };
-        (0..self.blocks)
-            .flat_map(|block| self.linears(block))
-            .chain([embedding])
-            .chain(self.head_modules())
-            .collect()
+        let mut modules: Vec<Module> = (0..self.blocks).flat_map(|block| self.linears(block)).collect();
+        modules.push(Module {
+            path: self.path(self.names.tokens),
+            shape: [self.vocabulary, self.hidden],
+            kind: Kind::Embedding,
+            has_bias: false,
+            transposed: false,
+        });
+        modules.extend(self.head_modules());
+        modules
     }
 
     /// The name and stored shape of every tensor of the base. A classifier's trained layers are not among them.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let (names, positions) = (self.names, self.first_position + self.max_positions.unwrap_or(0));
-        let tables = [
-            (Some(names.tokens), self.vocabulary),
-            (names.positions, positions),
-            (names.token_types, self.token_types),
-        ];
-        let table = |(name, rows): (Option<&str>, usize)| {
-            Some((self.path(name?) + ".weight", vec![rows, self.hidden]))
-        };
-        let mut tensors: Vec<_> = tables.into_iter().filter_map(table).collect();
+        let names = self.names;
+        let mut tensors = Vec::new();
         let mut add = |path: &str, shape: Vec<usize>, bias: Option<usize>| {
             tensors.push((format!("{path}.weight"), shape));
-            tensors.extend(bias.map(|len| (format!("{path}.bias"), vec![len])));
+            if let Some(len) = bias {
+                tensors.push((format!("{path}.bias"), vec![len]));
+            }
         };
+        let tables = [
+            (Some(names.tokens), self.vocabulary),
+            (names.positions, self.first_position + self.max_positions.unwrap_or(0)),
+            (names.token_types, self.token_types),
+        ];
+        for (name, rows) in tables {
+            if let Some(name) = name {
+                add(&self.path(name), vec![rows, self.hidden], None);
+            }
+        }
         let outer_norms = [names.embedding_norm, names.final_norm].into_iter().flatten();
         let norms = (0..self.blocks).flat_map(|block| self.norms(block));
         for (path, width) in norms.chain(outer_norms.map(|name| (self.path(name), self.hidden))) {
             add(&path, vec![width], self.norm.centred.then_some(width));
         }
-        for Module { path, shape: [outputs, inputs], kind, has_bias, transposed } in self.modules() {
-            if ![Kind::Embedding, Kind::Classifier].contains(&kind) {
-                add(
-                    &path,
-                    if transposed { vec![inputs, outputs] } else { vec![outputs, inputs] },
-                    has_bias.then_some(outputs),
-                );
-            }
+        let modules = self.modules();
+        for module in
+            modules.iter().filter(|module| !matches!(module.kind, Kind::Embedding | Kind::Classifier))
+        {
+            let [outputs, inputs] = module.shape;
+            let shape = if module.transposed { vec![inputs, outputs] } else { vec![outputs, inputs] };
+            add(&module.path, shape, module.has_bias.then_some(outputs));
         }
-        tensors.extend(self.pages.iter().flat_map(PageShape::tensors));
-        let fused_biases = self.modules().into_iter().filter_map(|module| fused_biases(&module.path));
-        tensors.extend(fused_biases.flatten().map(|name| (name, vec![1, 1, self.hidden])));
+        if let Some(pages) = &self.pages {
+            tensors.extend(pages.tensors());
+        }
+        for name in modules.iter().filter_map(|module| fused_biases(&module.path)).flatten() {
+            tensors.push((name, vec![1, 1, self.hidden]));
+        }
         tensors
     }
 }

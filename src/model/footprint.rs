@@ -1,31 +1,34 @@
-//! An estimate of the memory that each part of a model takes, and the layout that balances it.
+//! An estimate of the memory that each part of a model takes.
 
 use candle_core::DType;
 use serde::Serialize;
 
-use super::{Base, Checkpointing};
+use super::input::Checkpointing;
+use super::load::Base;
 use crate::adapter::{Adapter, Kind};
-use crate::config::{DeviceName, Quant};
-use crate::ops::{self, Device, Format};
-use crate::placement::device_map::{Layout, OUTER_PARTS};
+use crate::config::{Quant, Recipe};
+use crate::error::Result;
+use crate::ops::{self, Format};
+use crate::placement::{self, Candidate, Layout, LocalRank, MemoryEstimate, Placement};
 
 /// What a model will be used for.
 #[derive(Clone, Copy)]
 pub struct Workload<'a> {
     pub adapter: Option<&'a Adapter>,
     pub quant: Quant,
-    /// Of a micro-batch: its tokens, and those of them that reach the head.
+    /// The tokens of a micro-batch.
     pub tokens: usize,
+    /// Those of its tokens that reach the head.
     pub outputs: usize,
     /// What training keeps, and the bytes of optimizer state for each trained weight.
     pub training: Option<(Checkpointing, usize)>,
 }
 
-/// In bytes.
+/// All sizes are in bytes.
 #[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct Footprint {
     pub weights: usize,
-    /// With their gradients.
+    /// This includes their gradients.
     pub adapters: usize,
     pub optimizer: usize,
     pub activations: usize,
@@ -38,18 +41,18 @@ impl Footprint {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct Candidate {
-    pub name: DeviceName,
-    /// `usize::MAX` where there is none.
-    pub limit: usize,
-    /// The storage type of a GPU.
-    pub on_gpu_as: Option<DType>,
+struct Estimate<'a> {
+    base: &'a Base,
+    work: Workload<'a>,
 }
 
-impl Candidate {
-    pub fn of(name: DeviceName, device: &Device) -> Self {
-        Self { name, limit: device.limit().unwrap_or(usize::MAX), on_gpu_as: device.on_gpu_as() }
+impl MemoryEstimate for Estimate<'_> {
+    fn blocks(&self) -> usize {
+        self.base.architecture.blocks
+    }
+
+    fn bytes(&self, parts: &[usize], on_gpu_as: Option<DType>, in_flight: usize) -> usize {
+        self.base.footprint(parts, on_gpu_as, self.work, in_flight).total()
     }
 }
 
@@ -84,22 +87,24 @@ impl Base {
         quant: Quant,
         on_gpu_as: Option<DType>,
     ) -> usize {
-        let (shape, stored) = (&self.architecture, self.stored_type());
-        let block: usize = (shape.linears(0).iter())
-            .map(|module| self.format_under(quant).bytes(module.shape, stored, on_gpu_as))
-            .sum();
+        let shape = &self.architecture;
+        let stored = self.stored_type();
+        let format = self.format_under(quant);
+        let block: usize =
+            shape.linears(0).iter().map(|module| format.bytes(module.shape, stored, on_gpu_as)).sum();
         let frozen = shape.head_modules().into_iter().filter(|module| module.kind != Kind::Classifier);
         let head: usize = frozen.map(|module| Format::Dense.bytes(module.shape, stored, on_gpu_as)).sum();
-        // The embedding is the head, or stays on disk.
-        parts
-            .map(|part| {
-                if (1..=shape.blocks).contains(&part) {
-                    block
-                } else {
-                    usize::from(part == shape.blocks + 2) * head
-                }
-            })
-            .sum()
+        let bytes_of = |part: usize| {
+            if (1..=shape.blocks).contains(&part) {
+                block
+            } else if part == shape.blocks + 2 {
+                head
+            } else {
+                // The embedding is the head, or stays on disk.
+                0
+            }
+        };
+        parts.map(bytes_of).sum()
     }
 
     /// The most that `parts` take on a device, while `in_flight` micro-batches await their backward pass.
@@ -110,9 +115,10 @@ impl Base {
         work: Workload,
         in_flight: usize,
     ) -> Footprint {
-        let (shape, element) = (&self.architecture, on_gpu_as.map_or(4, |dtype| dtype.size_in_bytes()));
+        let shape = &self.architecture;
+        let element = on_gpu_as.map_or(4, |dtype| dtype.size_in_bytes());
         let blocks: Vec<usize> = (0..shape.blocks).filter(|block| parts.contains(&(block + 1))).collect();
-        let (queries, keys) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
+        let [queries, keys, _] = shape.attention_widths();
         let tokens = work.tokens + shape.pages.as_ref().map_or(0, |pages| pages.cells());
         let of_channels = |channels: usize| tokens * channels * element;
         // What a block's backward pass needs, and what that pass adds.
@@ -121,8 +127,11 @@ impl Base {
             of_channels(4 * shape.hidden + 2 * queries + 2 * keys + (gates + 1) * shape.intermediate);
         let transient = of_channels(3 * shape.hidden + queries + 2 * keys + 2 * shape.intermediate);
         let has_head = parts.contains(&(shape.blocks + 2));
-        let logits = usize::from(has_head && shape.labels.is_none())
-            * ops::head_bytes(work.outputs, [shape.vocabulary, shape.hidden], on_gpu_as);
+        let logits = if has_head && shape.labels.is_none() {
+            ops::head_bytes(work.outputs, [shape.vocabulary, shape.hidden], on_gpu_as)
+        } else {
+            0
+        };
         // The head is done before a block's backward pass begins.
         let transient = transient.saturating_sub(logits);
         let (kept, working, state) = match work.training {
@@ -152,37 +161,13 @@ impl Base {
         }
     }
 
-    /// Fills the candidates in turn, each up to its `budget`.
-    fn fill(
-        &self,
-        candidates: &[Candidate],
-        work: Workload,
-        budget: impl Fn(&Candidate) -> usize,
-    ) -> Option<Layout> {
-        let (count, mut layout) = (self.architecture.blocks + OUTER_PARTS, Vec::new());
-        for (index, candidate) in candidates.iter().enumerate() {
-            let (start, in_flight) = (layout.len(), candidates.len() - index);
-            let fits = |end: &usize| {
-                let parts = Vec::from_iter(start..*end);
-                self.footprint(&parts, candidate.on_gpu_as, work, in_flight).total() <= budget(candidate)
-            };
-            // The embedding is of no use without a block, nor the final norm without the head.
-            let ends = (start + 1..=count).filter(|end| *end != 1 && *end != count - 1);
-            layout.resize(ends.take_while(fits).last().unwrap_or(start), candidate.name);
-        }
-        (layout.len() == count).then_some(Layout(layout))
+    /// Opens one replica's devices, and decides which parts of the model each holds.
+    pub fn place(&self, recipe: &Recipe, work: Workload, local_rank: LocalRank) -> Result<Placement> {
+        Placement::new(recipe, &Estimate { base: self, work }, local_rank)
     }
 
-    /// One device if the model fits on it. Else the GPUs, each equally full; CPUs take what is left over.
+    /// The layout that `device_map = "auto"` would choose among `candidates`, if the model fits.
     pub fn balance(&self, candidates: &[Candidate], work: Workload) -> Option<Layout> {
-        let gpus = candidates.iter().take_while(|candidate| candidate.on_gpu_as.is_some()).count();
-        let first = if gpus > 0 { &candidates[..gpus] } else { candidates };
-        let alone = first.chunks(1).find_map(|one| self.fill(one, work, |one| one.limit));
-        let evenly = || {
-            let at_share = |permille: usize| self.fill(first, work, |one| one.limit / 1000 * permille);
-            let shares: Vec<usize> = (1..=1000).collect();
-            at_share(shares.partition_point(|share| at_share(*share).is_none()).min(999) + 1)
-        };
-        alone.or_else(evenly).or_else(|| self.fill(candidates, work, |one| one.limit))
+        placement::balance(&Estimate { base: self, work }, candidates)
     }
 }

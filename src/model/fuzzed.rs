@@ -7,7 +7,7 @@ use super::Architecture;
 use crate::adapter::{self, Adapter};
 use crate::config::DeviceMap;
 use crate::fuzz::fuzz;
-use crate::placement::device_map::{Layout, OUTER_PARTS};
+use crate::placement::{Layout, OUTER_PARTS};
 use crate::testing::fixture;
 
 fn config_of(model: &str) -> Vec<u8> {

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use candle_core::DType;
 
-use super::layers::block::Block;
-use super::load::loader::Loader;
-use super::{Base, Input, Model, Pass};
+use super::input::Input;
+use super::layers::Block;
+use super::load::{Base, Loader};
+use super::pass::Pass;
+use super::transformer::Model;
 use crate::adapter::Adapter;
 use crate::error::Result;
 use crate::files::tensors::Tensors;
@@ -21,20 +23,20 @@ pub fn logits(
     adapter: Option<&Adapter>,
     input: &Input,
 ) -> Result<Vec<f32>> {
-    let (device, blocks) =
-        (Device::cpu(0, None, Backend::fused(true), DType::F32)?, base.architecture.blocks);
+    let device = Device::cpu(0, None, Backend::fused(true), DType::F32)?;
+    let blocks = base.architecture.blocks;
     let model = Model::load_first(0, base, files.clone(), &Placement::all_on(device.clone(), blocks))?;
     let adapter = adapter.map(|adapter| model.adopt(adapter)).transpose()?;
     let pass = Pass::new(&model, adapter.as_ref(), input)?;
     let mut loader = Loader { base, device: device.clone(), files: &*files, fingerprint: Key::new(0) };
-    let mut x = model.embedding.forward(&pass)?;
+    let mut x = pass.embed()?;
     for index in 0..blocks {
         let block = device.run(|| Block::load(&mut loader, index))?;
-        x = device.run(|| Tape::run(x, |tape, x| block.forward(tape, &pass, x)))?;
+        x = device.run(|| Tape::run(x, |tape, x| block.forward(tape, &pass.context, x)))?;
     }
     let outputs = pass.finish(x)?;
     match base.architecture.labels {
         Some(_) => outputs.to_vec(),
-        None => model.language_head()?.logits(&pass, &outputs),
+        None => pass.logits(&outputs),
     }
 }

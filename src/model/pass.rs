@@ -1,135 +1,110 @@
 //! One batch's way through the model and back, a stage at a time.
+//!
+//! The stages are the blocks, the final norm of the wanted tokens, and a classifier's head. A language head is no
+//! stage: the task runs it.
 
-use std::path::PathBuf;
-
-use super::Model;
-use super::layers::block::{Block, LayerKvCache};
-use super::layers::embedding;
-use super::layers::head::{self, Head};
+use super::input::{Checkpointing, Input};
+use super::layers::{Block, Context, Head, KeyValueStore, LanguageHead, Scores, classify, trained_table};
 use super::layoutlmv2::PagePass;
+use super::transformer::Model;
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
-use crate::ops::{self, Deferred, Device, Recording, RopeTables, Tape, Transfer, Value, Var};
-use crate::placement::Lane;
-use peft_kernels::random::Key;
-use peft_kernels::{Dropout, Segment};
-
-/// Segments of tokens laid end to end.
-#[derive(Debug, Default)]
-pub struct Input {
-    pub tokens: Vec<u32>,
-    pub positions: Vec<u32>,
-    /// For each token, how long its row is.
-    pub row_lengths: Vec<u32>,
-    /// Empty where all are 0.
-    pub token_types: Vec<u32>,
-    pub segments: Vec<Segment>,
-    /// The tokens whose final hidden states are wanted.
-    pub outputs: Vec<u32>,
-    /// A key for each token; empty where dropout is off.
-    pub dropout_keys: Vec<u32>,
-    /// Of pages: a box for each token, and an image for each segment.
-    pub boxes: Vec<[u16; 4]>,
-    pub images: Vec<PathBuf>,
-}
-
-/// What a forward pass keeps for the backward pass.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Checkpointing {
-    Off,
-    /// Each block's input, from which it is run again.
-    On,
-    Offloaded,
-}
-
-/// The keys and values of a text so far.
-pub struct Cache(pub Vec<LayerKvCache>);
+use crate::ops::{self, Deferred, Device, Recording, Tape, Transfer, Value, Var};
+use crate::placement::{Direction, PipelineSlot};
 
 pub struct Pass<'a> {
-    pub(super) model: &'a Model,
-    pub(super) adapter: Option<&'a Adapter>,
-    pub(super) input: &'a Input,
-    pub(super) cache: Option<&'a Cache>,
-    pub(super) pages: Option<PagePass<'a>>,
-    /// For each of the model's devices and ropes.
-    rotations: Vec<Vec<RopeTables>>,
-    /// The dropout keys of the input's `outputs`.
-    output_keys: Vec<u32>,
+    model: &'a Model,
+    pub(super) context: Context<'a>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(model: &'a Model, adapter: Option<&'a Adapter>, input: &'a Input) -> Result<Self> {
         let shape = &model.architecture;
-        let rotations =
-            |device| shape.ropes.iter().map(|rope| rope.rotation(device, shape.head_dim, input)).collect();
-        let rotations = model.placement.devices.iter().map(rotations).collect::<Result<_>>()?;
-        let of_pages = |pages| model.placement.embedding().run(|| PagePass::new(pages, input));
-        let pages = model.pages.as_deref().map(of_pages).transpose()?;
-        Ok(Self { rotations, pages, ..Self::for_head(model, adapter, input) })
+        let mut pass = Self::for_head(model, adapter, input);
+        for device in &model.placement.devices {
+            let tables = shape.ropes.iter().map(|rope| rope.tables(device, shape.head_dim, input));
+            pass.context.rope_tables.push(tables.collect::<Result<_>>()?);
+        }
+        if let Some(pages) = model.pages.as_deref() {
+            pass.context.pages = Some(model.placement.embedding().run(|| PagePass::new(pages, input))?);
+        }
+        Ok(pass)
     }
 
-    /// Only for the language head, which needs no rotations.
+    /// A pass that can run only the language head, and so computes no RoPE tables.
     pub fn for_head(model: &'a Model, adapter: Option<&'a Adapter>, input: &'a Input) -> Self {
-        let output_keys = input
-            .outputs
-            .iter()
-            .filter_map(|token| input.dropout_keys.get(*token as usize))
-            .copied()
-            .collect();
-        Self { model, adapter, input, cache: None, pages: None, rotations: Vec::new(), output_keys }
+        let output_keys = input.outputs.iter().filter_map(|token| input.dropout_keys.get(*token as usize));
+        let context = Context {
+            architecture: &model.architecture,
+            placement: &model.placement,
+            adapter,
+            input,
+            kv_cache: None,
+            pages: None,
+            rope_tables: Vec::new(),
+            output_keys: output_keys.copied().collect(),
+        };
+        Self { model, context }
     }
 
-    pub(super) fn rotation_at(&self, stage: usize, has_window: bool) -> Option<&RopeTables> {
-        let rotations = &self.rotations[self.model.placement.stages()[stage]];
-        if has_window { rotations.last() } else { rotations.first() }
+    /// The input continues the text in `kv_cache`, and is added to it.
+    pub fn continuing(mut self, kv_cache: &'a dyn KeyValueStore) -> Self {
+        self.context.kv_cache = Some(kv_cache);
+        self
     }
 
-    /// The input continues the text in `cache`, and is added to it.
-    pub fn continuing(self, cache: &'a Cache) -> Self {
-        Self { cache: Some(cache), ..self }
+    fn language_head(&self) -> Result<&LanguageHead> {
+        match &self.model.head {
+            Head::Language(head) => Ok(head),
+            Head::Classifier(_) => {
+                Err(Error::input("the model is a classifier, and writes no text", "use `peft predict`"))
+            }
+        }
     }
 
-    /// A module's path and a `role` there name the mask.
-    pub(super) fn dropout(&self, rate: Option<f32>, module: &str, role: &str) -> Option<Dropout<'_>> {
-        let token_keys = &self.input.dropout_keys;
-        let rate = rate.filter(|rate| *rate > 0.0 && !token_keys.is_empty())?;
-        Some(Dropout {
-            rate,
-            token_keys,
-            module_key: Key::new(0).named(&[module, role].concat()).bits() as u32,
-        })
+    /// All logits of the final `hidden` states. This is meant for the few tokens from which text is generated.
+    pub fn logits(&self, hidden: &Value) -> Result<Vec<f32>> {
+        self.language_head()?.logits(&self.context, hidden)
     }
 
-    /// The same dropout, for a matrix that has only the rows of the input's `outputs`.
-    pub(super) fn for_outputs(&self, dropout: Dropout) -> Dropout<'_> {
-        Dropout { rate: dropout.rate, token_keys: &self.output_keys, module_key: dropout.module_key }
+    /// The log-probability of one target for each of the final `hidden` states.
+    pub fn log_probs<'p>(
+        &'p self,
+        hidden: &'p Value,
+        targets: &'p [u32],
+        with_gradients: bool,
+    ) -> Result<Scores<'p>> {
+        self.language_head()?.log_probs(&self.context, hidden, targets, with_gradients)
     }
 
-    /// The stages are the blocks, the final norm of the wanted tokens, and a classifier's head. A language
-    /// head is the objective's to run.
     fn stages(&self) -> usize {
-        self.model.blocks.len() + 1 + usize::from(matches!(self.model.head, Head::Classifier(_)))
+        let classifier_stages = if matches!(self.model.head, Head::Classifier(_)) { 1 } else { 0 };
+        self.model.blocks.len() + 1 + classifier_stages
     }
 
     fn stage<'p>(&'p self, stage: usize, tape: &mut Tape<'p>, x: Var) -> Result<Deferred<'p>> {
-        match (self.model.blocks.get(stage), &self.model.head) {
-            (Some(block), _) => block.forward(tape, self, x),
-            (None, Head::Classifier(frozen)) if stage > self.model.blocks.len() => {
-                Ok(head::classify(frozen, tape, self, x)?.into())
+        if let Some(block) = self.model.blocks.get(stage) {
+            return block.forward(tape, &self.context, x);
+        }
+        let output = match &self.model.head {
+            Head::Classifier(frozen) if stage > self.model.blocks.len() => {
+                classify(frozen, tape, &self.context, x)?
             }
-            (None, _) if let Some(pages) = &self.pages => {
-                let dropout = self.dropout(self.model.architecture.dropout.embedding, "embedding", "summary");
-                Ok(pages.summarize(tape, &x, dropout)?.into())
-            }
-            (None, _) => {
-                let wanted = ops::select_rows(tape, &x, &self.input.outputs)?;
-                Ok(self
-                    .model
-                    .final_norm
-                    .iter()
-                    .try_fold(wanted, |wanted, norm| ops::normalize(tape, &wanted, norm))?
-                    .into())
-            }
+            _ => self.final_hidden_states(tape, x)?,
+        };
+        Ok(output.into())
+    }
+
+    fn final_hidden_states<'p>(&'p self, tape: &mut Tape<'p>, x: Var) -> Result<Var> {
+        let context = &self.context;
+        if let Some(pages) = &context.pages {
+            let dropout = context.dropout(context.architecture.dropout.embedding, "embedding", "summary");
+            return pages.summarize(tape, &x, dropout);
+        }
+        let wanted = ops::select_rows(tape, &x, &context.input.outputs)?;
+        match &self.model.final_norm {
+            Some(norm) => ops::normalize(tape, &wanted, norm),
+            None => Ok(wanted),
         }
     }
 
@@ -138,11 +113,11 @@ impl<'a> Pass<'a> {
     }
 
     /// Takes `x` to a stage's device, when its turn there has come.
-    fn carry(&self, x: Value, stage: usize, backward: bool, lane: &mut Lane) -> Result<Value> {
+    fn send(&self, x: Value, stage: usize, direction: Direction, slot: &mut PipelineSlot) -> Result<Value> {
         let stage = stage.min(self.model.blocks.len() + 1);
         // It leaves before the turn ends, or it would queue behind the next micro-batch's work.
         let transfer = x.depart(self.device(stage))?;
-        lane.reach(stage, backward)?;
+        slot.wait_for(stage, direction)?;
         transfer.arrive(self.device(stage))
     }
 
@@ -154,52 +129,68 @@ impl<'a> Pass<'a> {
         Tape::record(x, input_gradient, |tape, x| self.stage(stage, tape, x))
     }
 
-    /// The input of the stage `end`.
-    fn run_up_to(&self, end: usize, lane: &mut Lane) -> Result<Value> {
-        lane.reach(0, false)?;
-        let x = self.carry(self.model.embedding.forward(self)?, 0, false, lane)?;
-        (0..end).try_fold(x, |x, stage| self.carry(self.run(stage, x)?, stage + 1, false, lane))
+    pub(super) fn embed(&self) -> Result<Value> {
+        self.model.embedding.forward(&self.context, &self.model.head)
+    }
+
+    /// Returns the input of the stage `end`.
+    fn run_up_to(&self, end: usize, slot: &mut PipelineSlot) -> Result<Value> {
+        slot.wait_for(0, Direction::Forward)?;
+        let mut x = self.send(self.embed()?, 0, Direction::Forward, slot)?;
+        for stage in 0..end {
+            x = self.run(stage, x)?;
+            x = self.send(x, stage + 1, Direction::Forward, slot)?;
+        }
+        Ok(x)
     }
 
     /// The final hidden states of the input's `outputs`, or a classifier's logits, on the head's device.
     pub fn infer(&self) -> Result<Value> {
-        self.run_up_to(self.stages(), &mut Lane::free())
+        self.run_up_to(self.stages(), &mut PipelineSlot::free())
     }
 
-    /// As [`Self::infer`], from the last block's output, on one device.
+    /// Gives what [`Self::infer`] gives, from the last block's output, on one device.
     pub(super) fn finish(&self, x: Value) -> Result<Value> {
         (self.model.blocks.len()..self.stages()).try_fold(x, |x, stage| self.run(stage, x))
     }
 
-    /// As [`Self::infer`], keeping what the backward pass needs.
-    pub fn trace(&self, keep: Checkpointing, lane: &mut Lane) -> Result<(Value, Trace<'_>)> {
-        let blocks = &self.model.blocks;
-        // No gradient is needed before the first block that has an adapter.
+    /// No gradient is needed before this stage, because nothing is trained there.
+    fn first_trained_stage(&self) -> usize {
+        if trained_table(&self.context).is_some() {
+            return 0;
+        }
+        let adapter = self.context.adapter;
         let is_adapted =
-            |block: &Block| self.adapter.is_some_and(|adapter| adapter.weights_under(&block.path) > 0);
-        let embeds = embedding::trained(self).is_some();
-        let first = if embeds { 0 } else { blocks.iter().position(is_adapted).unwrap_or(blocks.len() + 1) };
-        let mut trace = Trace { pass: self, first, saved: Vec::new() };
-        let mut x = self.run_up_to(first, lane)?;
+            |block: &Block| adapter.is_some_and(|adapter| adapter.weights_under(&block.path) > 0);
+        self.model.blocks.iter().position(is_adapted).unwrap_or(self.model.blocks.len() + 1)
+    }
+
+    /// Gives what [`Self::infer`] gives, and keeps what the backward pass needs.
+    pub fn trace(&self, checkpointing: Checkpointing, slot: &mut PipelineSlot) -> Result<(Value, Trace<'_>)> {
+        let trains_embedding = trained_table(&self.context).is_some();
+        let first = self.first_trained_stage();
+        let mut saved = Vec::new();
+        let mut x = self.run_up_to(first, slot)?;
         for stage in first..self.stages() {
+            let device = self.device(stage);
             // The last block's backward pass comes first, so running it again would save no memory.
-            if keep != Checkpointing::Off && stage + 1 < blocks.len() {
-                let input = if keep == Checkpointing::Offloaded {
+            if checkpointing != Checkpointing::Off && stage + 1 < self.model.blocks.len() {
+                let input = if checkpointing == Checkpointing::Offloaded {
                     x.clone().offload()?
                 } else {
                     Transfer::Here(x.clone())
                 };
-                trace.saved.push(Saved::Input(input));
+                saved.push(Saved::Input(input));
                 x = self.run(stage, x)?;
             } else {
-                let (output, recording) =
-                    self.device(stage).run(|| self.record(stage, x, embeds || stage > first))?;
-                trace.saved.push(Saved::Recording(recording));
-                x = self.device(stage).run(|| output.get())?.value;
+                let input_gradient = trains_embedding || stage > first;
+                let (output, recording) = device.run(|| self.record(stage, x, input_gradient))?;
+                saved.push(Saved::Recording(recording));
+                x = device.run(|| output.get())?.value;
             }
-            x = self.carry(x, stage + 1, false, lane)?;
+            x = self.send(x, stage + 1, Direction::Forward, slot)?;
         }
-        Ok((x, trace))
+        Ok((x, Trace { pass: self, first, saved }))
     }
 }
 
@@ -212,29 +203,34 @@ enum Saved<'a> {
 pub struct Trace<'a> {
     pass: &'a Pass<'a>,
     first: usize,
-    /// For each stage from `first` on.
+    /// Each stage from `first` on has an entry.
     saved: Vec<Saved<'a>>,
 }
 
 impl Trace<'_> {
     /// Adds to the adapter's gradients, given the gradient of the final hidden states.
-    pub fn backward(self, d_hidden: Value, lane: &mut Lane) -> Result<()> {
+    pub fn backward(self, d_hidden: Value, slot: &mut PipelineSlot) -> Result<()> {
         let Self { pass, first, saved } = self;
-        let (mut gradient, table) = (Some(d_hidden), embedding::trained(pass));
+        let table = trained_table(&pass.context);
+        let mut gradient = Some(d_hidden);
         for (offset, saved) in saved.into_iter().enumerate().rev() {
-            let (stage, device) = (first + offset, pass.device(first + offset));
+            let stage = first + offset;
+            let device = pass.device(stage);
             let d_output = gradient.ok_or_else(|| Error::failure("a block passed no gradient back"))?;
-            let d_output = pass.carry(d_output, stage, true, lane)?;
+            let d_output = pass.send(d_output, stage, Direction::Backward, slot)?;
             gradient = device.run(|| match saved {
                 Saved::Recording(recording) => recording.backward(d_output),
                 Saved::Input(x) => {
-                    let (_, recording) =
-                        pass.record(stage, x.arrive(device)?, table.is_some() || offset > 0)?;
+                    let input_gradient = table.is_some() || stage > first;
+                    let (_, recording) = pass.record(stage, x.arrive(device)?, input_gradient)?;
                     recording.backward(d_output)
                 }
             })?;
         }
-        let lost = || Error::failure("no gradient reached the embedding");
-        table.map_or(Ok(()), |table| pass.model.embedding.backward(pass, table, gradient.ok_or_else(lost)?))
+        if let Some(table) = table {
+            let gradient = gradient.ok_or_else(|| Error::failure("no gradient reached the embedding"))?;
+            pass.model.embedding.backward(&pass.context, &pass.model.head, table, gradient)?;
+        }
+        Ok(())
     }
 }

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::layers::block::Block;
-use super::layers::embedding::Embedding;
-use super::layers::head::Head;
-use super::load::loader::Loader;
-use super::{Base, Checkpointing, Input, Model, Pass};
+use super::input::{Checkpointing, Input};
+use super::layers::{Block, Embedding, Head};
+use super::load::{Base, Loader};
+use super::pass::Pass;
+use super::transformer::Model;
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
@@ -19,12 +19,12 @@ use crate::placement::Placement;
 use peft_kernels::random::Key;
 use peft_kernels::{AdamStep, Segment};
 
-/// Tries go on for this long: that of a block's training, which is most of a step, and any other.
+/// A block's training, which is most of a step, is timed for this long, and anything else for a shorter time.
 const LONG: Duration = Duration::from_millis(2000);
 const SHORT: Duration = Duration::from_millis(200);
 const MAX_TRIES: usize = 30;
 /// On a CPU, a block's weights times the tokens tried are at most this: a second or so.
-const MAX_PRODUCT: usize = 20_000_000_000;
+const MAX_MULTIPLICATIONS: usize = 20_000_000_000;
 const MAX_TOKENS: usize = 4096;
 /// The head's time is linear in the vocabulary, of which this much is tried.
 const MAX_VOCABULARY: usize = 6144;
@@ -35,7 +35,7 @@ pub struct Size {
     pub rows: usize,
     pub tokens: usize,
     pub outputs: usize,
-    /// Of a query and an earlier key.
+    /// The number of pairs of a query and an earlier key.
     pub pairs: usize,
 }
 
@@ -72,7 +72,7 @@ pub struct Costs {
     pub block_forward: Cost,
     /// All of a block's passes in training.
     pub block_training: Cost,
-    /// With its gradient; its tokens are the outputs.
+    /// This includes its gradient. Its tokens are the outputs.
     pub head: Cost,
     pub optimizer_a_weight: f64,
 }
@@ -160,7 +160,7 @@ pub fn measure(
     adapter: &Adapter,
     device: &Device,
     typical: Size,
-    (keep, eight_bit): (Checkpointing, bool),
+    (checkpointing, eight_bit): (Checkpointing, bool),
 ) -> Result<Costs> {
     // An account of its own has no limit.
     let (shape, device) = (&base.architecture, &device.variant(device.backend().clone(), device.dtype()));
@@ -175,15 +175,18 @@ pub fn measure(
         placement: Placement::all_on(device.clone(), shape.blocks),
         fingerprint: 0,
         table_fingerprint: 0,
-        embedding: Embedding { files, new_rows: None, is_head: false, norm: None },
+        embedding: Embedding { files, device: device.clone(), new_rows: None, is_head: false, norm: None },
         pages: None,
         blocks: Vec::new(),
         final_norm: None,
         head: Head::Classifier(Vec::new()),
     };
     let weights: usize = shape.linears(index).iter().map(|module| module.shape[0] * module.shape[1]).sum();
-    let most =
-        if device.is_gpu() { MAX_TOKENS } else { (MAX_PRODUCT / weights.max(1)).clamp(64, MAX_TOKENS) };
+    let most = if device.is_gpu() {
+        MAX_TOKENS
+    } else {
+        (MAX_MULTIPLICATIONS / weights.max(1)).clamp(64, MAX_TOKENS)
+    };
     let (tokens, length) =
         (typical.tokens.clamp(1, most), (2 * typical.pairs / typical.tokens.max(1)).max(1));
     let states = |tokens| Value::activations(device, &noise(&[tokens, shape.hidden], DType::F32)?);
@@ -192,13 +195,15 @@ pub fn measure(
             let (input, x) = (input_of(tokens, length), states(tokens)?);
             let pass = Pass::new(&model, Some(&adapter), &input)?;
             let seconds = time(device, patience, || {
-                if !trains || keep != Checkpointing::Off {
-                    Tape::run(x.clone(), |tape, x| block.forward(tape, &pass, x))?;
+                if !trains || checkpointing != Checkpointing::Off {
+                    Tape::run(x.clone(), |tape, x| block.forward(tape, &pass.context, x))?;
                 }
                 if trains {
                     let (output, recording) =
-                        Tape::record(x.clone(), true, |tape, x| block.forward(tape, &pass, x))?;
-                    (keep == Checkpointing::Off).then(|| output.get()).transpose()?;
+                        Tape::record(x.clone(), true, |tape, x| block.forward(tape, &pass.context, x))?;
+                    if checkpointing == Checkpointing::Off {
+                        output.get()?;
+                    }
                     recording.backward(x.clone())?;
                 }
                 Ok(())

@@ -4,8 +4,8 @@ use std::f32::consts::TAU;
 
 use serde_json::Value as Json;
 
-use super::Input;
-use super::families::parse::unsupported;
+use super::config_json::unsupported;
+use super::input::Input;
 use crate::error::{Error, Result};
 use crate::ops::{Device, RopeTables, Value};
 
@@ -121,7 +121,7 @@ impl Rope {
     }
 
     /// The angles are rounded to f32, as in transformers.
-    pub fn rotation(&self, device: &Device, head_dim: usize, input: &Input) -> Result<RopeTables> {
+    pub fn tables(&self, device: &Device, head_dim: usize, input: &Input) -> Result<RopeTables> {
         let frequencies = [false, true].map(|is_long| self.frequencies(head_dim, is_long));
         let amplitude = if let Scaling::Long { amplitude, .. } = self.scaling { amplitude } else { 1.0 };
         let angles = input.positions.iter().zip(&input.row_lengths).flat_map(|(at, length)| {

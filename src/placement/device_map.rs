@@ -10,10 +10,10 @@ use crate::error::{Error, Result};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Layout(pub Vec<DeviceName>);
 
-/// Parts besides the blocks.
+/// The embedding, the final norm and the head are the parts besides the blocks.
 pub const OUTER_PARTS: usize = 3;
 
-/// Neighbouring parts, as a table's keys name them: `embed, layers.0-15`.
+/// Describes neighbouring parts as a table's keys name them: `embed, layers.0-15`.
 fn describe(parts: Range<usize>, blocks: usize) -> String {
     let (first, last) = (parts.start.max(1) - 1, parts.end.min(blocks + 1).saturating_sub(1));
     let layers = if last == first + 1 {
@@ -33,7 +33,7 @@ fn describe(parts: Range<usize>, blocks: usize) -> String {
     names.into_iter().filter(|(has, _)| *has).map(|(_, name)| name).collect::<Vec<_>>().join(", ")
 }
 
-/// Any parts, in rising order.
+/// Describes any `parts`, which are in rising order.
 pub fn describe_all(parts: &[usize], blocks: usize) -> String {
     let runs = parts.chunk_by(|a, b| a + 1 == *b).map(|run| describe(run[0]..run[0] + run.len(), blocks));
     runs.collect::<Vec<_>>().join(", ")
@@ -41,12 +41,12 @@ pub fn describe_all(parts: &[usize], blocks: usize) -> String {
 
 /// The parts that a key names.
 fn parts_of(key: &str, blocks: usize) -> Result<Range<usize>> {
-    let mend = format!(
+    let hint = format!(
         "the keys are `embed`, `head`, and layers from 0 to {}, such as `layers.0-{}`",
         blocks - 1,
         blocks / 2
     );
-    let unknown = || Error::input(format!("`{key}` names no part of the model"), &mend);
+    let unknown = || Error::input(format!("`{key}` names no part of the model"), &hint);
     let name = ["model.", "bert.", "roberta.", "distilbert.", "transformer.", "encoder."]
         .iter()
         .fold(key, |key, prefix| key.strip_prefix(prefix).unwrap_or(key));
@@ -108,7 +108,7 @@ impl Layout {
         Ok(Self(owners.into_iter().flatten().map(|(_, device)| device).collect()))
     }
 
-    /// In the order of first use.
+    /// Lists the devices in the order of first use.
     pub fn devices(&self) -> Vec<DeviceName> {
         let is_first = |(at, device): &(usize, &DeviceName)| !self.0[..*at].contains(device);
         self.0.iter().enumerate().filter(is_first).map(|(_, device)| *device).collect()

@@ -6,7 +6,7 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use super::Placement;
+use super::replica::Placement;
 use crate::error::{Error, Result};
 
 struct Pipeline {
@@ -21,12 +21,12 @@ struct Pipeline {
 }
 
 impl Pipeline {
-    /// A micro-batch's legs are its forward passes through the spans, and then its backward ones.
-    /// Returns the leg's span, and how many passes come before it there.
-    fn turn(&self, batch: usize, leg: usize) -> (usize, usize) {
-        let span = leg.min(2 * self.spans - 1 - leg);
+    /// A micro-batch's hops are its forward passes through the spans, and then its backward ones.
+    /// Returns the hop's span, and how many passes come before it there.
+    fn turn(&self, batch: usize, hop: usize) -> (usize, usize) {
+        let span = hop.min(2 * self.spans - 1 - hop);
         let ahead = self.depth.min(self.spans - span);
-        let others = if leg < self.spans {
+        let others = if hop < self.spans {
             (batch + 1).saturating_sub(ahead)
         } else {
             (batch + ahead).min(self.batches)
@@ -40,32 +40,45 @@ impl Pipeline {
     }
 }
 
+#[derive(Debug, Clone, Copy)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
 /// One micro-batch's way through a pipeline.
-pub struct Lane<'a> {
+pub struct PipelineSlot<'a> {
     pipeline: Option<&'a Pipeline>,
     batch: usize,
-    /// The legs that it has begun; it is on the last of them.
+    /// The hops that it has begun; it is on the last of them.
     begun: usize,
 }
 
-impl Lane<'_> {
-    /// For a pass that shares its devices with no other.
+impl PipelineSlot<'_> {
+    /// This is for a pass that shares its devices with no other.
     pub fn free() -> Self {
         Self { pipeline: None, batch: 0, begun: 0 }
     }
 
     /// Waits for its turn at `stage`.
-    pub fn reach(&mut self, stage: usize, backward: bool) -> Result<()> {
+    pub fn wait_for(&mut self, stage: usize, direction: Direction) -> Result<()> {
         let Some(pipeline) = self.pipeline else { return Ok(()) };
         let span = pipeline.span_of_stage[stage];
-        self.advance(pipeline, if backward { 2 * pipeline.spans - 1 - span } else { span })
+        let hop = match direction {
+            Direction::Forward => span,
+            Direction::Backward => 2 * pipeline.spans - 1 - span,
+        };
+        self.advance(pipeline, hop)
     }
 
-    fn advance(&mut self, pipeline: &Pipeline, leg: usize) -> Result<()> {
-        while self.begun <= leg {
+    fn advance(&mut self, pipeline: &Pipeline, hop: usize) -> Result<()> {
+        while self.begun <= hop {
             if let Some(left) = self.begun.checked_sub(1) {
+                let (span, _) = pipeline.turn(self.batch, left);
                 pipeline.update(|done| {
-                    done.iter_mut().for_each(|done| done[pipeline.turn(self.batch, left).0] += 1)
+                    if let Some(done) = done {
+                        done[span] += 1;
+                    }
                 });
             }
             if self.begun < 2 * pipeline.spans {
@@ -74,7 +87,9 @@ impl Lane<'_> {
                 let done = pipeline
                     .changed
                     .wait_while(done, |done| done.as_ref().is_some_and(|done| done[span] < turn));
-                done.unwrap_or_else(PoisonError::into_inner).as_ref().ok_or_else(Error::abandoned)?;
+                if done.unwrap_or_else(PoisonError::into_inner).is_none() {
+                    return Err(Error::abandoned());
+                }
             }
             self.begun += 1;
         }
@@ -82,7 +97,7 @@ impl Lane<'_> {
     }
 }
 
-impl Drop for Lane<'_> {
+impl Drop for PipelineSlot<'_> {
     fn drop(&mut self) {
         if let Some(pipeline) = self.pipeline.filter(|pipeline| self.begun <= 2 * pipeline.spans) {
             pipeline.update(|done| *done = None);
@@ -101,23 +116,23 @@ impl Placement {
         &self,
         batches: usize,
         depth: usize,
-        work: impl Fn(usize, &mut Lane) -> Result<T> + Sync,
+        work: impl Fn(usize, &mut PipelineSlot) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let depth = depth.min(batches);
         if depth <= 1 {
-            return (0..batches).map(|batch| work(batch, &mut Lane::free())).collect();
+            return (0..batches).map(|batch| work(batch, &mut PipelineSlot::free())).collect();
         }
         let spans = self.stages().chunk_by(|a, b| a == b).enumerate();
         let span_of_stage: Vec<usize> = spans.flat_map(|(span, stages)| vec![span; stages.len()]).collect();
         let spans = span_of_stage[span_of_stage.len() - 1] + 1;
-        let (done, changed) = (Mutex::new(Some(vec![0; spans])), Condvar::new());
-        let pipeline = &Pipeline { span_of_stage, spans, batches, depth, done, changed };
+        let done = Mutex::new(Some(vec![0; spans]));
+        let pipeline = &Pipeline { span_of_stage, spans, batches, depth, done, changed: Condvar::new() };
         let mut results = crate::threads::together(depth, |first| {
             let run = |batch| {
-                let mut lane = Lane { pipeline: Some(pipeline), batch, begun: 0 };
-                let result = work(batch, &mut lane)?;
+                let mut slot = PipelineSlot { pipeline: Some(pipeline), batch, begun: 0 };
+                let result = work(batch, &mut slot)?;
                 // The backward pass stops at the first adapter; the spans below it wait for their turns too.
-                lane.advance(pipeline, 2 * spans).map(|()| result)
+                slot.advance(pipeline, 2 * spans).map(|()| result)
             };
             (first..batches).step_by(depth).map(run).collect::<Result<Vec<T>>>().map(Vec::into_iter)
         })?;
@@ -133,21 +148,21 @@ mod tests {
     fn simulate(spans: usize, depth: usize, batches: usize) -> usize {
         let (done, changed) = Default::default();
         let pipeline = Pipeline { span_of_stage: Vec::new(), spans, batches, depth, done, changed };
-        let (mut done, mut legs) = (vec![0; spans], vec![0; batches]);
+        let (mut done, mut hops) = (vec![0; spans], vec![0; batches]);
         for time in 0.. {
-            let has_worker = |batch: usize| batch < depth || legs[batch - depth] == 2 * spans;
+            let has_worker = |batch: usize| batch < depth || hops[batch - depth] == 2 * spans;
             let is_ready = |batch: &usize| {
                 let is_due = |(span, turn): (usize, usize)| done[span] == turn;
-                legs[*batch] < 2 * spans && has_worker(*batch) && is_due(pipeline.turn(*batch, legs[*batch]))
+                hops[*batch] < 2 * spans && has_worker(*batch) && is_due(pipeline.turn(*batch, hops[*batch]))
             };
             let ready: Vec<usize> = (0..batches).filter(is_ready).collect();
             if ready.is_empty() {
-                assert_eq!(legs, vec![2 * spans; batches], "stuck, with {spans} spans at depth {depth}");
+                assert_eq!(hops, vec![2 * spans; batches], "stuck, with {spans} spans at depth {depth}");
                 return time;
             }
             for batch in ready {
-                done[pipeline.turn(batch, legs[batch]).0] += 1;
-                legs[batch] += 1;
+                done[pipeline.turn(batch, hops[batch]).0] += 1;
+                hops[batch] += 1;
             }
         }
         unreachable!()

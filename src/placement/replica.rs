@@ -1,12 +1,11 @@
 //! One replica's devices, opened, and the parts of the model that each holds.
 
+use super::balance::{Candidate, MemoryEstimate, balance};
 use super::device_map::{self, Layout, OUTER_PARTS};
 use super::devices;
 use crate::backend::cuda;
 use crate::config::{Bytes, DeviceMap, DeviceName, Recipe};
 use crate::error::{Error, Result};
-use crate::model::footprint::{Candidate, Workload};
-use crate::model::{Architecture, Base};
 use crate::ops::Device;
 
 /// A replica's position among those of its machine.
@@ -44,7 +43,7 @@ impl LocalRank {
 
 #[derive(Clone)]
 pub struct Placement {
-    /// In the order of first use.
+    /// They are in the order of first use.
     pub devices: Vec<Device>,
     names: Vec<DeviceName>,
     /// For each part of a [`Layout`], its index in `devices`.
@@ -52,8 +51,9 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn new(recipe: &Recipe, base: &Base, work: Workload, local_rank: LocalRank) -> Result<Self> {
-        let (blocks, mut opened) = (base.architecture.blocks, Vec::new());
+    pub fn new(recipe: &Recipe, model: &dyn MemoryEstimate, local_rank: LocalRank) -> Result<Self> {
+        let blocks = model.blocks();
+        let mut opened = Vec::new();
         let (layout, pattern) = match &recipe.model.device_map {
             DeviceMap::One(device) => (Layout::all_on(*device, blocks), vec![*device]),
             DeviceMap::Table(table) => {
@@ -63,7 +63,7 @@ impl Placement {
             }
             DeviceMap::Auto => {
                 let mut share = share_of(recipe, local_rank)?;
-                let layout = balance(recipe, base, work, &share, &mut opened)?;
+                let layout = auto_layout(recipe, model, &share, &mut opened)?;
                 // The GPUs are this replica's own already.
                 share.retain(|name| !name.is_gpu());
                 (layout, share)
@@ -74,7 +74,10 @@ impl Placement {
         let open = |name: &DeviceName| {
             let shifted = local_rank.shift(*name, &pattern);
             let reused = opened.iter().find(|device: &&Device| device.name() == shifted.to_string());
-            reused.cloned().map_or_else(|| devices::open(recipe, [shifted, *name], sharers), Ok)
+            match reused {
+                Some(device) => Ok(device.clone()),
+                None => devices::open(recipe, [shifted, *name], sharers),
+            }
         };
         let devices = names.iter().map(open).collect::<Result<_>>()?;
         let parts =
@@ -101,14 +104,6 @@ impl Placement {
 
     pub fn head(&self) -> &Device {
         self.stage(self.stages().len() - 1)
-    }
-
-    pub fn of_module(&self, shape: &Architecture, path: &str) -> &Device {
-        match (0..shape.blocks).find(|block| path.starts_with(&shape.block_path(*block))) {
-            Some(block) => self.stage(block),
-            None if path == shape.path(shape.names.tokens) => self.embedding(),
-            None => self.head(),
-        }
     }
 
     /// The parts on `device`, numbered as in a [`Layout`].
@@ -153,32 +148,37 @@ fn share_of(recipe: &Recipe, local_rank: LocalRank) -> Result<Vec<DeviceName>> {
 }
 
 /// GPUs are opened, and added to `opened`, only as far as they are needed: each costs a CUDA context.
-fn balance(
+fn auto_layout(
     recipe: &Recipe,
-    base: &Base,
-    work: Workload,
+    model: &dyn MemoryEstimate,
     names: &[DeviceName],
     opened: &mut Vec<Device>,
 ) -> Result<Layout> {
-    let (blocks, mut candidates) = (base.architecture.blocks, Vec::new());
     if let [only] = names {
-        // Whether it is enough shows when the run is tried, with measures that this estimate does not know.
-        return Ok(Layout::all_on(*only, blocks));
+        // Whether it is enough shows when the run is tried, with remedies that this estimate does not know.
+        return Ok(Layout::all_on(*only, model.blocks()));
     }
+    let mut candidates = Vec::new();
     for name in names {
         let device = devices::open(recipe, [*name; 2], 1)?;
         candidates.push(Candidate::of(*name, &device));
-        opened.extend(device.is_gpu().then_some(device));
-        if let Some(layout) = base.balance(&candidates[..1], work) {
+        if device.is_gpu() {
+            opened.push(device);
+        }
+        if let Some(layout) = balance(model, &candidates[..1]) {
             return Ok(layout);
         }
     }
-    base.balance(&candidates, work).ok_or_else(|| {
-        let needed = base.footprint(&Vec::from_iter(0..blocks + OUTER_PARTS), candidates[0].on_gpu_as, work, 1).total();
-        let limits: Vec<_> = candidates.iter().map(|one| format!("{} on {}", Bytes(one.limit), one.name)).collect();
-        let cause = format!("the model needs {} or more, which does not fit in {}", Bytes(needed), limits.join(", "));
-        Error::out_of_memory(cause).with_hint(
-            "lower `data.max_length`, use `model.quant = \"nf4\"`, or give `model.max_memory` more; with a `cpu` in it, layers may go there",
-        )
-    })
+    balance(model, &candidates).ok_or_else(|| does_not_fit(model, &candidates))
+}
+
+fn does_not_fit(model: &dyn MemoryEstimate, candidates: &[Candidate]) -> Error {
+    let all_parts = Vec::from_iter(0..model.blocks() + OUTER_PARTS);
+    let needed = Bytes(model.bytes(&all_parts, candidates[0].on_gpu_as, 1));
+    let limits: Vec<_> =
+        candidates.iter().map(|one| format!("{} on {}", Bytes(one.limit), one.name)).collect();
+    let cause = format!("the model needs {needed} or more, which does not fit in {}", limits.join(", "));
+    let hint = "lower `data.max_length`, use `model.quant = \"nf4\"`, or give `model.max_memory` more; \
+                with a `cpu` in it, layers may go there";
+    Error::out_of_memory(cause).with_hint(hint)
 }

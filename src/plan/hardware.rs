@@ -5,7 +5,7 @@ use candle_core::DType;
 use crate::adapter::Adapter;
 use crate::config::{Bytes, ComputeDtype, DeviceMap, DeviceName, Replicas};
 use crate::error::{Error, Result};
-use crate::model::Candidate;
+use crate::placement::Candidate;
 use crate::placement::{Layout, devices};
 use crate::train::Job;
 

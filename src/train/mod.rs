@@ -178,7 +178,7 @@ impl Job {
 
     pub fn place(&self, adapter: &Adapter, ranks: Option<&dyn LaunchedGroup>) -> Result<Vec<Placement>> {
         let (recipe, asked) = (&self.recipe, self.recipe.train.data_parallel.0);
-        let at = |local_rank| Placement::new(recipe, &self.base, self.workload(adapter), local_rank);
+        let at = |local_rank| self.base.place(recipe, self.workload(adapter), local_rank);
         let local = |index, count| at(LocalRank { index, count, cpu_sharers: count, is_launched: false });
         match (ranks, asked) {
             (Some(ranks), Some(count)) if count != ranks.size() => {

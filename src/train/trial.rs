@@ -80,7 +80,7 @@ impl Job {
         let device = |replica| {
             let local_rank =
                 LocalRank { index: local_rank.index * replicas + replica, count, cpu_sharers, ..local_rank };
-            Placement::new(&recipe, &self.base, self.workload(adapter), local_rank)
+            self.base.place(&recipe, self.workload(adapter), local_rank)
         };
         (0..replicas).map(device).collect()
     }

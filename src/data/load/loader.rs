@@ -45,7 +45,7 @@ impl<'a> Loader<'a> {
     pub fn new(recipe: &'a Recipe, tokenizer: &'a Tokenizer, model: &'a Architecture) -> Result<Self> {
         let data =
             Data { max_length: Self::length_limit(recipe, model)?.try_into().ok(), ..recipe.data.clone() };
-        let reader = Reader::new(recipe, model.family == "layoutlmv2")?;
+        let reader = Reader::new(recipe, model.pages.is_some())?;
         Ok(Self {
             recipe,
             data,

@@ -112,8 +112,7 @@ impl Loader<'_> {
             )?,
         };
         // transformers gives the other families no token types, whatever their tokenizer.json says.
-        let has_types =
-            ["bert", "layoutlmv2"].contains(&self.model.family.as_str()) && encoded.types.contains(&1);
+        let has_types = self.model.family.uses_token_types && encoded.types.contains(&1);
         let token_types = if has_types { encoded.types } else { Vec::new() };
         let extra = Extra::Class { label: None, token_types, page: encoded.page.map(Box::new) };
         let example =

@@ -75,7 +75,7 @@ impl Loader<'_> {
         let program = program.map(|file| (file.len(), file.modified().ok()));
         let (train, eval) = Default::default();
         let settings = Data { train, eval, eval_fraction: None, chat_template: None, ..self.data.clone() };
-        let (task, model) = (self.recipe.train.task, (&self.model.family, self.model.vocabulary));
+        let (task, model) = (self.recipe.train.task, (self.model.family.model_type, self.model.vocabulary));
         let tokenizer = self.tokenizer.identity()?;
         let key = json!([
             env!("CARGO_PKG_VERSION"),

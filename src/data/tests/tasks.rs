@@ -10,7 +10,7 @@ use crate::config::{Layers, Recipe};
 use crate::data::layout::reader::turn;
 use crate::error::Result;
 use crate::hub::ModelFiles;
-use crate::model::{Architecture, Base};
+use crate::model::{Architecture, Base, Family};
 use crate::testing::{Expected, fixture};
 
 const DPO: &str = "train.task=dpo";
@@ -126,7 +126,7 @@ impl Classifier {
             .for_each(|one| layers.set(one).unwrap());
         let recipe = layers.resolve().unwrap();
         let mut architecture = Base::open(&recipe).unwrap().architecture;
-        architecture.family = self.family.into();
+        architecture.family = Family::of(&json!({ "model_type": self.family })).unwrap();
         (recipe, tokenizer_in(self.folder.path()), architecture)
     }
 

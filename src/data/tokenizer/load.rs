@@ -14,6 +14,7 @@ use crate::config::Data;
 use crate::error::{Error, Result};
 use crate::files::{self, damaged, read_json, read_text};
 use crate::hub::{CONFIG, ModelFiles};
+use crate::model::Family;
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const VOCABULARY_FILE: &str = "vocab.txt";
@@ -194,16 +195,10 @@ impl Tokenizer {
 
 /// An adapter's folder has no `config.json`, by which transformers would know the tokenizer's class.
 fn with_class(config: &Value, model_config: &Value) -> Option<Value> {
-    let class =
-        model_config["tokenizer_class"].as_str().or(match model_config["model_type"].as_str()? {
-            "bert" => Some("BertTokenizer"),
-            "distilbert" => Some("DistilBertTokenizer"),
-            "roberta" => Some("RobertaTokenizer"),
-            "xlm-roberta" => Some("XLMRobertaTokenizer"),
-            "layoutlmv2" => Some("LayoutLMv2Tokenizer"),
-            "gpt2" => Some("GPT2Tokenizer"),
-            _ => None,
-        })?;
+    let class = match model_config["tokenizer_class"].as_str() {
+        Some(class) => class,
+        None => Family::of(model_config)?.tokenizer_class?,
+    };
     let mut entries = config.as_object().cloned().unwrap_or_default();
     entries.insert("tokenizer_class".to_owned(), class.into());
     config["tokenizer_class"].is_null().then(|| entries.into())

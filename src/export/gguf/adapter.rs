@@ -28,7 +28,7 @@ pub fn export(bundle: &Bundle, output: &Path) -> Result<PathBuf> {
 
     let alpha = Some(adapter.settings.sizes.lora_alpha as f32).filter(|alpha| *alpha > 0.0).unwrap_or(1.0);
     let mut metadata = Metadata::default();
-    metadata.set("general.architecture", dialect.name);
+    metadata.set("general.architecture", dialect.target.name);
     metadata.set("general.type", "adapter");
     metadata.set("adapter.type", "lora");
     metadata.set("adapter.lora.alpha", alpha);

@@ -4,8 +4,7 @@ use candle_core::{Device::Cpu, Tensor};
 
 use super::container::Metadata;
 use crate::error::{Error, Result};
-use crate::model::{Architecture, Scaling};
-use peft_kernels::Activation;
+use crate::model::{Architecture, GgufArchitecture, Scaling};
 
 /// `gemma2` always has caps. This one changes no value that f32 can tell.
 const NO_CAP: f32 = 1e6;
@@ -14,23 +13,26 @@ const USUAL_CONTEXT: usize = 2048;
 
 pub struct Dialect<'a> {
     pub model: &'a Architecture,
-    /// `general.architecture`
-    pub name: &'static str,
+    pub target: GgufArchitecture,
 }
 
 impl<'a> Dialect<'a> {
     pub fn of(model: &'a Architecture) -> Result<Self> {
-        let name = match model.family.as_str() {
-            _ if model.labels.is_some() => None,
-            "llama" | "mistral" => Some("llama"),
-            "gemma3_text" => Some("gemma3"),
-            family => ["qwen2", "qwen3", "phi3", "gemma2", "gpt2"].into_iter().find(|name| *name == family),
-        };
         let hint = "use `peft merge --format safetensors`";
-        let name = name.ok_or_else(|| {
-            Error::input("GGUF is written for models that write text, and this is a classifier", hint)
-        })?;
-        let dialect = Self { model, name };
+        if model.labels.is_some() {
+            return Err(Error::input(
+                "GGUF is written for models that write text, and this is a classifier",
+                hint,
+            ));
+        }
+        let Some(target) = model.family.gguf else {
+            return Err(Error::input(
+                format!("GGUF is not written for `{}` models", model.family.model_type),
+                hint,
+            ));
+        };
+        let name = target.name;
+        let dialect = Self { model, target };
         match dialect.obstacle() {
             Some(what) => {
                 Err(Error::input(format!("llama.cpp cannot run a `{name}` model with {what}"), hint))
@@ -41,26 +43,24 @@ impl<'a> Dialect<'a> {
 
     /// A setting that llama.cpp has no key for, and would silently get wrong.
     fn obstacle(&self) -> Option<&'static str> {
-        let (model, name) = (self.model, self.name);
-        let activation =
-            if model.is_gemma || name == "gpt2" { Activation::GeluTanh } else { Activation::Silu };
+        let Self { model, target } = *self;
         let can_scale = |scaling: &Scaling| match scaling {
             Scaling::Linear { .. } => true,
-            Scaling::Llama3 { .. } => name == "llama",
-            Scaling::Long { .. } => name == "phi3",
+            Scaling::Llama3 { .. } => target.supports_llama3_rope,
+            Scaling::Long { .. } => target.supports_long_rope,
         };
         let is_plain = |scaling: &Scaling| matches!(scaling, Scaling::Linear { factor: 1.0 });
-        let period = if name == "gemma2" { 2 } else { 6 };
-        let has_usual_windows =
-            (1..).zip(&model.windows).all(|(block, window)| window.is_some() == (block % period != 0));
+        let has_usual_windows = target.window_period.is_none_or(|period| {
+            (1..).zip(&model.windows).all(|(block, window)| window.is_some() == (block % period != 0))
+        });
         let obstacles = [
-            (model.activation != activation, "this activation function"),
+            (model.activation != target.activation, "this activation function"),
             (!model.ropes.iter().all(|rope| can_scale(&rope.scaling)), "this `rope_type`"),
             (model.ropes.get(1).is_some_and(|local| !is_plain(&local.scaling)), "scaled RoPE in its windows"),
-            (model.is_gemma && !has_usual_windows, "these `layer_types`"),
-            (model.biases.attention_out && !["llama", "gpt2"].contains(&name), "`attention_bias`"),
+            (!has_usual_windows, "these `layer_types`"),
+            (model.biases.attention_out && !target.supports_output_bias, "`attention_bias`"),
             (
-                ["qwen2", "phi3"].contains(&name) && model.heads * model.head_dim != model.hidden,
+                !target.supports_head_dim && model.heads * model.head_dim != model.hidden,
                 "a `head_dim` of its own",
             ),
         ];
@@ -70,14 +70,14 @@ impl<'a> Dialect<'a> {
     /// llama.cpp takes Gemma's attention scale from its shape, so the queries must make up the difference.
     pub fn query_factor(&self) -> f64 {
         let model = self.model;
-        let is_27b = [("gemma2", 46), ("gemma3", 62)].contains(&(self.name, model.blocks));
-        let width = if is_27b { model.hidden / model.heads } else { model.head_dim };
+        let scales_by_hidden = self.target.blocks_scaled_by_hidden == Some(model.blocks);
+        let width = if scales_by_hidden { model.hidden / model.heads } else { model.head_dim };
         f64::from(model.attention_scale / (width as f32).sqrt().recip())
     }
 
     /// Whether the head can be another table than the embedding.
     pub fn has_own_head(&self) -> bool {
-        self.name != "gemma2"
+        self.target.supports_untied_head
     }
 
     pub fn context(&self) -> usize {
@@ -90,7 +90,7 @@ impl<'a> Dialect<'a> {
 
     /// llama.cpp has windows only for Gemma.
     fn ignored_window(&self) -> Option<usize> {
-        self.window().filter(|window| !self.model.is_gemma && *window < self.context())
+        self.window().filter(|window| self.target.window_period.is_none() && *window < self.context())
     }
 
     /// The longest context with which llama.cpp computes what transformers does for a short text. It picks
@@ -102,7 +102,7 @@ impl<'a> Dialect<'a> {
 
     pub fn warn_of_differences(&self) {
         if let Some(window) = self.ignored_window() {
-            let name = self.name;
+            let name = self.target.name;
             tracing::warn!(
                 "llama.cpp's `{name}` has no sliding window, so answers differ beyond {window} tokens"
             );
@@ -127,7 +127,7 @@ impl<'a> Dialect<'a> {
             ("attention.key_length", model.head_dim),
             ("attention.value_length", model.head_dim),
         ];
-        let window = self.window().filter(|_| model.is_gemma);
+        let window = self.window().filter(|_| self.target.window_period.is_some());
         for (key, size) in sizes.into_iter().chain(window.map(|window| ("attention.sliding_window", window)))
         {
             metadata.set(self.key(key), size as u32);
@@ -137,7 +137,7 @@ impl<'a> Dialect<'a> {
         for (key, cap) in
             [("attn_logit_softcapping", model.score_cap), ("final_logit_softcapping", model.logit_cap)]
         {
-            if let Some(cap) = cap.or((self.name == "gemma2").then_some(NO_CAP)) {
+            if let Some(cap) = cap.or(self.target.always_caps.then_some(NO_CAP)) {
                 metadata.set(self.key(key), cap);
             }
         }
@@ -145,7 +145,7 @@ impl<'a> Dialect<'a> {
     }
 
     fn key(&self, key: &str) -> String {
-        format!("{}.{key}", self.name)
+        format!("{}.{key}", self.target.name)
     }
 
     fn describe_ropes(&self, metadata: &mut Metadata) {

@@ -85,8 +85,8 @@ impl Slot {
             part,
             shape: if is_transposed { vec![shape[1], shape[0]] } else { shape.to_vec() },
             is_transposed,
-            interleaved: heads.filter(|_| dialect.name == "llama"),
-            offset: if model.is_gemma && part.ends_with("_norm") { 1.0 } else { 0.0 },
+            interleaved: heads.filter(|_| dialect.target.interleaves_rope),
+            offset: if part.ends_with("_norm") { model.norm_offset } else { 0.0 },
             factor: if part == last_on_queries { dialect.query_factor() } else { 1.0 },
         })
     }

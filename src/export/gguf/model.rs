@@ -55,7 +55,7 @@ fn describe(bundle: &Bundle, dialect: &Dialect, output: &Path) -> Result<(Metada
     let vocabulary = Vocabulary::new(tokenizer, &definition.model, splitting, dialect.model.vocabulary)?;
     let prompts = Prompts::new(tokenizer, &bundle.prompting, Some(splitting))?;
     let mut metadata = Metadata::default();
-    metadata.set("general.architecture", dialect.name);
+    metadata.set("general.architecture", dialect.target.name);
     metadata.set("general.type", "model");
     if let Some(name) = vocabulary.model_name(&output.file_stem().unwrap_or_default().to_string_lossy()) {
         metadata.set("general.name", name.as_str());
@@ -87,7 +87,7 @@ fn slots(dialect: &Dialect, merged: &Merged) -> Result<Vec<Slot>> {
     } else if !dialect.has_own_head() {
         let cause = format!(
             "llama.cpp's `{}` has one table for its embedding and its head, and here `{}` and `{}` differ",
-            dialect.name, slots[embedding].source, slots[head].source
+            dialect.target.name, slots[embedding].source, slots[head].source
         );
         return Err(Error::input(cause, "use --format safetensors, or train neither of the two"));
     }

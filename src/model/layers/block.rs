@@ -1,35 +1,18 @@
-//! One block, of any family: a forward pass over `ops`, from which its backward pass follows.
+//! One block, of any family.
 
-use std::sync::{Mutex, PoisonError};
-
-use crate::error::{Error, Result};
-use crate::model::Pass;
-use crate::model::load::loader::{Linear, Loader};
-use crate::ops::{self, Deferred, Normalizer, Tape, Value, Var};
 use peft_kernels::Attention;
 
-/// One block's keys and values of the tokens so far, while text is generated.
-#[derive(Default)]
-pub struct LayerKvCache(Mutex<Option<[Value; 2]>>);
+use super::context::Context;
+use super::linear::Linear;
+use crate::error::{Error, Result};
+use crate::model::load::Loader;
+use crate::ops::{self, Deferred, Normalizer, Tape, Var};
 
-impl LayerKvCache {
-    fn extend(&self, [keys, values]: [Var; 2]) -> Result<[Var; 2]> {
-        let mut past = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let all = match past.take() {
-            Some([old_keys, old_values]) => {
-                [old_keys.extended(&keys.value)?, old_values.extended(&values.value)?]
-            }
-            None => [keys.value, values.value],
-        };
-        Ok(past.insert(all).clone().map(Var::constant))
-    }
-}
-
-/// The attention or the MLP, with all that surrounds it.
+/// The attention or the MLP, with its norms, its linear layers and its residual sum.
 struct Branch {
     input_norm: Option<Normalizer>,
     inputs: Vec<Linear>,
-    /// Of what `inputs` give, once a fused layer's output is split.
+    /// The widths of what `inputs` give, once a fused layer's output is split.
     widths: Vec<usize>,
     output: Linear,
     output_norm: Option<Normalizer>,
@@ -38,13 +21,16 @@ struct Branch {
 }
 
 fn normalize<'a>(tape: &mut Tape<'a>, x: &Var, norm: &'a Option<Normalizer>) -> Result<Var> {
-    norm.as_ref().map_or_else(|| Ok(x.clone()), |norm| ops::normalize(tape, x, norm))
+    match norm {
+        Some(norm) => ops::normalize(tape, x, norm),
+        None => Ok(x.clone()),
+    }
 }
 
 impl Branch {
-    fn enter<'a>(&'a self, tape: &mut Tape<'a>, pass: &'a Pass, x: &Var) -> Result<Vec<Var>> {
+    fn project_in<'a>(&'a self, tape: &mut Tape<'a>, context: &'a Context, x: &Var) -> Result<Vec<Var>> {
         let x = &normalize(tape, x, &self.input_norm)?;
-        let layers: Vec<_> = self.inputs.iter().map(|linear| linear.under(pass)).collect();
+        let layers: Vec<_> = self.inputs.iter().map(|linear| linear.projection(context)).collect();
         let outputs = match layers[..] {
             [a] => ops::project(tape, x, [a])?.to_vec(),
             [a, b] => ops::project(tape, x, [a, b])?.to_vec(),
@@ -58,15 +44,15 @@ impl Branch {
         }
     }
 
-    fn leave<'a>(
+    fn project_out<'a>(
         &'a self,
         tape: &mut Tape<'a>,
-        pass: &'a Pass,
+        context: &'a Context,
         inner: &Var,
         residual: &Var,
     ) -> Result<Deferred<'a>> {
-        let (layer, dropout) =
-            (self.output.under(pass), pass.dropout(self.dropout, &self.output.path, "output"));
+        let layer = self.output.projection(context);
+        let dropout = context.dropout(self.dropout, &self.output.path, "output");
         let sum = if self.output_norm.is_none() && dropout.is_none() {
             ops::project_onto(tape, inner, layer, residual)?
         } else {
@@ -75,10 +61,9 @@ impl Branch {
             let output = ops::dropout(tape, output, dropout)?;
             ops::add(tape, &output, residual)?.into()
         };
-        if self.sum_norm.is_none() {
-            Ok(sum)
-        } else {
-            Ok(normalize(tape, &sum.get()?, &self.sum_norm)?.into())
+        match &self.sum_norm {
+            Some(norm) => Ok(ops::normalize(tape, &sum.get()?, norm)?.into()),
+            None => Ok(sum),
         }
     }
 }
@@ -87,88 +72,119 @@ pub struct Block {
     index: usize,
     pub path: String,
     attention: Branch,
-    head_norms: [Option<Normalizer>; 2],
+    query_norm: Option<Normalizer>,
+    key_norm: Option<Normalizer>,
     mlp: Branch,
 }
 
+fn load_norms(
+    loader: &mut Loader,
+    block_path: &str,
+    names: Option<[&str; 2]>,
+) -> Result<[Option<Normalizer>; 2]> {
+    let Some([first, second]) = names else { return Ok([None, None]) };
+    let first = loader.norm(&format!("{block_path}{first}"))?;
+    let second = loader.norm(&format!("{block_path}{second}"))?;
+    Ok([Some(first), Some(second)])
+}
+
 impl Block {
+    /// The fingerprint that checkpoints hold depends on the order in which weights are read here.
     pub fn load(loader: &mut Loader, index: usize) -> Result<Self> {
         let shape = &loader.base.architecture;
-        let (names, path) = (shape.names, shape.block_path(index));
-        // Read in this order, they give the fingerprint that checkpoints hold.
-        let mut pair = |names: Option<[&str; 2]>| -> Result<[Option<Normalizer>; 2]> {
-            let mut norm =
-                |at: usize| names.map(|names| loader.norm(&format!("{path}{}", names[at]))).transpose();
-            Ok([norm(0)?, norm(1)?])
+        let names = shape.names;
+        let path = shape.block_path(index);
+        let [attention_input_norm, mlp_input_norm] = load_norms(loader, &path, names.input_norms)?;
+        let [attention_output_norm, mlp_output_norm] = load_norms(loader, &path, names.output_norms)?;
+        let [attention_sum_norm, mlp_sum_norm] = load_norms(loader, &path, names.sum_norms)?;
+        let [query_norm, key_norm] = load_norms(loader, &path, names.head_norms)?;
+        let [attention_dropout, mlp_dropout] = shape.dropout.outputs;
+
+        let mut modules = shape.linears(index).into_iter();
+        let mut next_linear = || {
+            let module = modules.next().ok_or_else(|| Error::failure("a block has too few layers"))?;
+            Linear::load(loader, &module)
         };
-        let (mut input_norms, mut output_norms) = (pair(names.input_norms)?, pair(names.output_norms)?);
-        let (mut sum_norms, head_norms) = (pair(names.sum_norms)?, pair(names.head_norms)?);
-        let mut linears = shape.linears(index).into_iter().map(|module| loader.linear(&module));
-        let mut branch = |at: usize, inputs: usize, widths: Vec<usize>| -> Result<Branch> {
-            Ok(Branch {
-                input_norm: input_norms[at].take(),
-                inputs: linears.by_ref().take(inputs).collect::<Result<_>>()?,
-                widths,
-                output: linears.next().ok_or_else(|| Error::failure("a block has too few layers"))??,
-                output_norm: output_norms[at].take(),
-                dropout: shape.dropout.outputs[at],
-                sum_norm: sum_norms[at].take(),
-            })
+        let attention = Branch {
+            input_norm: attention_input_norm,
+            inputs: names.attention_in.iter().map(|_| next_linear()).collect::<Result<_>>()?,
+            widths: shape.attention_widths().into(),
+            output: next_linear()?,
+            output_norm: attention_output_norm,
+            dropout: attention_dropout,
+            sum_norm: attention_sum_norm,
         };
-        let attention = branch(0, names.attention_in.len(), shape.attention_widths().into())?;
-        let mlp = branch(1, names.mlp_in.len(), shape.mlp_widths())?;
-        Ok(Self { index, path, attention, head_norms, mlp })
+        let mlp = Branch {
+            input_norm: mlp_input_norm,
+            inputs: names.mlp_in.iter().map(|_| next_linear()).collect::<Result<_>>()?,
+            widths: shape.mlp_widths(),
+            output: next_linear()?,
+            output_norm: mlp_output_norm,
+            dropout: mlp_dropout,
+            sum_norm: mlp_sum_norm,
+        };
+        Ok(Self { index, path, attention, query_norm, key_norm, mlp })
     }
 
-    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, pass: &'a Pass, x: Var) -> Result<Deferred<'a>> {
-        let projected = self.attention.enter(tape, pass, &x)?.try_into();
-        let attended =
-            self.attend(tape, pass, projected.map_err(|_| Error::failure("attention has three inputs"))?)?;
-        let x = self.attention.leave(tape, pass, &attended, &x)?.get()?;
+    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, context: &'a Context, x: Var) -> Result<Deferred<'a>> {
+        let projected = self.attention.project_in(tape, context, &x)?;
+        let projected = projected.try_into().map_err(|_| Error::failure("attention has three inputs"))?;
+        let attended = self.attend(tape, context, projected)?;
+        let x = self.attention.project_out(tape, context, &attended, &x)?.get()?;
 
-        let mut projected = self.mlp.enter(tape, pass, &x)?;
+        let mut projected = self.mlp.project_in(tape, context, &x)?;
         let gate = projected.remove(0);
-        let activated = ops::activate(tape, pass.model.architecture.activation, gate, projected.pop())?;
-        self.mlp.leave(tape, pass, &activated, &x)
+        let up = projected.pop();
+        let activated = ops::activate(tape, context.architecture.activation, gate, up)?;
+        self.mlp.project_out(tape, context, &activated, &x)
     }
 
     fn attend<'a>(
         &'a self,
         tape: &mut Tape<'a>,
-        pass: &'a Pass,
+        context: &'a Context,
         [queries, keys, values]: [Var; 3],
     ) -> Result<Var> {
-        let (shape, window) = (&pass.model.architecture, pass.model.architecture.windows[self.index]);
-        let mut prepare = |mut x: Var, norm: &'a Option<Normalizer>| {
-            if let Some(norm) = norm {
-                let [tokens, channels] = x.value.shape();
-                let by_head = ops::reshape(tape, &x, [tokens * channels / shape.head_dim, shape.head_dim])?;
-                let normed = ops::normalize(tape, &by_head, norm)?;
-                x = ops::reshape(tape, &normed, [tokens, channels])?;
-            }
-            match pass.rotation_at(self.index, window.is_some()) {
-                Some(rotation) => ops::rotate(tape, x, rotation),
-                None => Ok(x),
-            }
+        let shape = context.architecture;
+        let queries = self.normalize_and_rotate(tape, context, queries, &self.query_norm)?;
+        let keys = self.normalize_and_rotate(tape, context, keys, &self.key_norm)?;
+        let [keys, values] = match context.kv_cache {
+            Some(cache) => cache.append(self.index, [keys.value, values.value])?.map(Var::constant),
+            None => [keys, values],
         };
-        let queries = prepare(queries, &self.head_norms[0])?;
-        let mut context = [prepare(keys, &self.head_norms[1])?, values];
-        if let Some(cache) = pass.cache {
-            context = cache.0[self.index].extend(context)?;
-        }
         let attention = Attention {
-            segments: &pass.input.segments,
+            segments: &context.input.segments,
             heads: shape.heads,
             kv_heads: shape.kv_heads,
             head_dim: shape.head_dim,
             scale: shape.attention_scale,
             causal: shape.causal,
-            window,
+            window: shape.windows[self.index],
             score_cap: shape.score_cap,
-            bias: pass.pages.as_ref().and_then(|pages| pages.attention_bias.as_deref()),
-            dropout: pass.dropout(shape.dropout.attention, &self.path, ""),
+            bias: context.pages.as_ref().and_then(|pages| pages.attention_bias.as_deref()),
+            dropout: context.dropout(shape.dropout.attention, &self.path, ""),
         };
-        let [keys, values] = context;
         ops::attend(tape, attention, [queries, keys, values])
+    }
+
+    /// Prepares the queries or the keys. `head_norm` applies to each head by itself.
+    fn normalize_and_rotate<'a>(
+        &self,
+        tape: &mut Tape<'a>,
+        context: &'a Context,
+        mut x: Var,
+        head_norm: &'a Option<Normalizer>,
+    ) -> Result<Var> {
+        if let Some(norm) = head_norm {
+            let head_dim = context.architecture.head_dim;
+            let [tokens, channels] = x.value.shape();
+            let by_head = ops::reshape(tape, &x, [tokens * channels / head_dim, head_dim])?;
+            let normed = ops::normalize(tape, &by_head, norm)?;
+            x = ops::reshape(tape, &normed, [tokens, channels])?;
+        }
+        match context.rope_tables_of(self.index) {
+            Some(tables) => ops::rotate(tape, x, tables),
+            None => Ok(x),
+        }
     }
 }

@@ -4,36 +4,40 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
+use super::context::Context;
 use super::head::Head;
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
-use crate::model::load::growth::NewRows;
-use crate::model::{Base, Pass};
-use crate::ops::{self, Deferred, Normalizer, Tape, TrainedEmbedding, Value, Var};
+use crate::model::load::{Base, NewRows};
+use crate::ops::{self, Deferred, Device, Normalizer, Tape, TrainedEmbedding, Value, Var};
 
-/// So many rows, spread over the table, tell it from others.
+/// This many rows, spread over the table, are hashed to tell it from other tables.
 const HASHED_ROWS: usize = 256;
 
 pub struct Embedding {
-    /// The tables stay on disk: a batch needs few of their rows.
+    /// The tables stay on disk, because a batch needs few of their rows.
     pub files: Arc<dyn Tensors>,
+    pub device: Device,
     pub new_rows: Option<NewRows>,
-    /// Whether the tokens' rows come from the head instead, which is the same table, on the same device.
+    /// Whether the tokens' rows come from the head instead, which is the same table on the same device.
     pub is_head: bool,
     pub norm: Option<Normalizer>,
 }
 
-/// What the pass's adapter trains of the tokens' table.
-pub fn trained<'a>(pass: &Pass<'a>) -> Option<TrainedEmbedding<'a>> {
-    let (shape, adapter) = (&pass.model.architecture, pass.adapter?);
-    let path = shape.path(shape.names.tokens);
-    adapter.layer(&path).map(TrainedEmbedding::Adapted).or(adapter.saved(&path).map(TrainedEmbedding::Whole))
+/// What the adapter trains of the tokens' table.
+pub fn trained_table<'a>(context: &Context<'a>) -> Option<TrainedEmbedding<'a>> {
+    let adapter = context.adapter?;
+    let path = context.architecture.path(context.architecture.names.tokens);
+    match adapter.layer(&path) {
+        Some(lora) => Some(TrainedEmbedding::Adapted(lora)),
+        None => adapter.saved(&path).map(TrainedEmbedding::Whole),
+    }
 }
 
-/// Gemma multiplies its tokens' vectors. It is its own backward pass.
-fn scaled(pass: &Pass, x: Value) -> Result<Value> {
-    let shape = &pass.model.architecture;
-    if !shape.is_gemma {
+/// Applies the family's factor on the tokens' vectors. Being linear, this is its own backward pass.
+fn scaled(context: &Context, x: Value) -> Result<Value> {
+    let shape = context.architecture;
+    if !shape.scales_embeddings {
         return Ok(x);
     }
     // transformers rounds this factor to the model's type.
@@ -43,75 +47,103 @@ fn scaled(pass: &Pass, x: Value) -> Result<Value> {
 
 impl Embedding {
     pub fn fingerprint(&self, base: &Base) -> Result<u64> {
-        let row = |at: usize| (at * (base.stored_vocabulary - 1) / (HASHED_ROWS - 1)) as u32;
-        let rows =
-            self.files.read_rows(&base.embedding_name(), &Vec::from_iter((0..HASHED_ROWS).map(row)))?;
-        let values: Vec<f32> = rows.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        let last_row = base.stored_vocabulary - 1;
+        let rows: Vec<u32> = (0..HASHED_ROWS).map(|at| (at * last_row / (HASHED_ROWS - 1)) as u32).collect();
+        let table = self.files.read_rows(&base.embedding_name(), &rows)?;
+        let values: Vec<f32> = table.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
         Ok(xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&values)))
     }
 
-    pub fn forward(&self, pass: &Pass) -> Result<Value> {
-        let device = pass.model.placement.embedding();
-        device.run(|| Tape::run(self.tokens(pass)?, |tape, tokens| self.finish(tape, pass, tokens)))
-    }
-
-    /// Adds to the gradients of a table that is trained. It runs the forward pass again.
-    pub fn backward(&self, pass: &Pass, table: TrainedEmbedding, d_output: Value) -> Result<()> {
-        let device = pass.model.placement.embedding();
-        let d_output = d_output.depart(device)?.arrive(device)?;
-        device.run(|| {
-            let (_, recording) =
-                Tape::record(self.tokens(pass)?, true, |tape, x| self.finish(tape, pass, x))?;
-            let lost = || Error::failure("the embedding passed no gradient back");
-            table
-                .backward(&pass.input.tokens, &scaled(pass, recording.backward(d_output)?.ok_or_else(lost)?)?)
+    pub fn forward(&self, context: &Context, head: &Head) -> Result<Value> {
+        self.device.run(|| {
+            let tokens = self.token_vectors(context, head)?;
+            Tape::run(tokens, |tape, tokens| self.add_positions(tape, context, tokens))
         })
     }
 
-    fn tokens(&self, pass: &Pass) -> Result<Value> {
-        let (shape, tokens) = (&pass.model.architecture, &pass.input.tokens);
-        let read = |rows: &[u32]| self.files.read_rows(&(shape.path(shape.names.tokens) + ".weight"), rows);
-        let frozen = || match (&pass.model.head, &self.new_rows) {
-            (Head::Language(head), _) if self.is_head => head.weight.rows(tokens),
-            (_, new_rows) => {
-                let rows = new_rows.as_ref().map_or_else(|| read(tokens), |new| new.among(tokens, read))?;
-                Value::activations(pass.model.placement.embedding(), &rows)
-            }
-        };
-        scaled(pass, trained(pass).map_or_else(frozen, |table| table.rows(tokens, frozen))?)
+    /// Adds to the gradients of a `table` that is trained. It runs the forward pass again.
+    pub fn backward(
+        &self,
+        context: &Context,
+        head: &Head,
+        table: TrainedEmbedding,
+        d_output: Value,
+    ) -> Result<()> {
+        let device = &self.device;
+        let d_output = d_output.depart(device)?.arrive(device)?;
+        device.run(|| {
+            let tokens = self.token_vectors(context, head)?;
+            let (_, recording) = Tape::record(tokens, true, |tape, x| self.add_positions(tape, context, x))?;
+            let d_tokens = recording.backward(d_output)?;
+            let d_tokens = d_tokens.ok_or_else(|| Error::failure("the embedding passed no gradient back"))?;
+            table.backward(&context.input.tokens, &scaled(context, d_tokens)?)
+        })
     }
 
-    /// Adds the positions and the types, where the model has tables of them.
-    fn finish<'a>(&'a self, tape: &mut Tape<'a>, pass: &'a Pass, tokens: Var) -> Result<Deferred<'a>> {
-        let (shape, input, device) = (&pass.model.architecture, pass.input, pass.model.placement.embedding());
-        let rows = |table: &str, rows: &[u32]| self.files.read_rows(&(shape.path(table) + ".weight"), rows);
+    fn read_rows(&self, context: &Context, table: &str, rows: &[u32]) -> Result<Tensor> {
+        self.files.read_rows(&(context.architecture.path(table) + ".weight"), rows)
+    }
+
+    fn token_vectors(&self, context: &Context, head: &Head) -> Result<Value> {
+        let frozen = || self.frozen_vectors(context, head);
+        let vectors = match trained_table(context) {
+            Some(table) => table.rows(&context.input.tokens, frozen)?,
+            None => frozen()?,
+        };
+        scaled(context, vectors)
+    }
+
+    fn frozen_vectors(&self, context: &Context, head: &Head) -> Result<Value> {
+        let tokens = &context.input.tokens;
+        if let Head::Language(head) = head
+            && self.is_head
+        {
+            return head.weight.rows(tokens);
+        }
+        let read = |rows: &[u32]| self.read_rows(context, context.architecture.names.tokens, rows);
+        let rows = match &self.new_rows {
+            Some(new_rows) => new_rows.among(tokens, read)?,
+            None => read(tokens)?,
+        };
+        Value::activations(&self.device, &rows)
+    }
+
+    /// Adds the positions and the token types, if the model has tables of them.
+    fn add_positions<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        context: &'a Context,
+        tokens: Var,
+    ) -> Result<Deferred<'a>> {
+        let shape = context.architecture;
+        let input = context.input;
         let Some(table) = shape.names.positions else { return Ok(tokens.into()) };
 
         let limit = shape.position_limit().unwrap_or(usize::MAX);
         if input.positions.iter().any(|position| *position as usize >= limit) {
-            return Err(Error::input(
-                format!("the text has more than the model's {limit} positions"),
-                "shorten it",
-            ));
+            let cause = format!("the text has more than the model's {limit} positions");
+            return Err(Error::input(cause, "shorten it"));
         }
         let positions: Vec<u32> = input.positions.iter().map(|at| at + shape.first_position as u32).collect();
-        let mut others = rows(table, &positions)?.to_dtype(DType::F32)?;
+        let mut others = self.read_rows(context, table, &positions)?.to_dtype(DType::F32)?;
         if let Some(table) = shape.names.token_types {
-            // A model with one type, as RoBERTa is, gives it to both texts of a pair.
+            // A model with one type, such as RoBERTa, gives it to both texts of a pair.
             let last = shape.token_types as u32 - 1;
-            let types: Vec<u32> = (0..positions.len())
-                .map(|at| input.token_types.get(at).map_or(0, |one| last.min(*one)))
-                .collect();
-            others = (others + rows(table, &types)?.to_dtype(DType::F32)?)?;
+            let mut types: Vec<u32> = input.token_types.iter().map(|kind| last.min(*kind)).collect();
+            types.resize(positions.len(), 0);
+            others = (others + self.read_rows(context, table, &types)?.to_dtype(DType::F32)?)?;
         }
-        if let Some(pages) = &pass.pages {
+        if let Some(pages) = &context.pages {
             others = (others + pages.box_embeddings()?)?;
         }
-        let others = Var::constant(Value::activations(device, &others)?);
-        let sum = ops::add(tape, &tokens, &others)?;
-        let normed = self.norm.iter().try_fold(sum, |sum, norm| ops::normalize(tape, &sum, norm))?;
-        let normed =
-            pass.pages.iter().try_fold(normed, |words, pages| pages.insert_visual_tokens(tape, &words))?;
-        Ok(ops::dropout(tape, normed, pass.dropout(shape.dropout.embedding, "embedding", ""))?.into())
+        let others = Var::constant(Value::activations(&self.device, &others)?);
+        let mut x = ops::add(tape, &tokens, &others)?;
+        if let Some(norm) = &self.norm {
+            x = ops::normalize(tape, &x, norm)?;
+        }
+        if let Some(pages) = &context.pages {
+            x = pages.insert_visual_tokens(tape, &x)?;
+        }
+        Ok(ops::dropout(tape, x, context.dropout(shape.dropout.embedding, "embedding", ""))?.into())
     }
 }

@@ -1,22 +1,39 @@
 //! What follows the final hidden states: a language model's head, or a classifier's.
 
+use super::context::Context;
+use super::linear::Linear;
+use crate::adapter::Kind;
 use crate::error::{Error, Result};
-use crate::model::Pass;
 use crate::model::architecture::HEAD;
-use crate::model::families::names::Step;
-use crate::model::load::loader::Linear;
-use crate::ops::{self, Projection, Squash, Tape, TrainedHead, Value, Var, Weight};
+use crate::model::family::Step;
+use crate::model::load::Loader;
+use crate::ops::{self, Format, Projection, Squash, Tape, TrainedHead, Value, Var, Weight};
 
 pub enum Head {
     Language(LanguageHead),
-    /// Its frozen layers; the adapter has the trained ones.
+    /// These are its frozen layers. The adapter has the trained ones.
     Classifier(Vec<Linear>),
 }
 
+impl Head {
+    /// A language head that `is_tied` is read from the embedding's table.
+    pub fn load(loader: &mut Loader, is_tied: bool) -> Result<Self> {
+        let shape = &loader.base.architecture;
+        if shape.labels.is_some() {
+            let frozen = shape.head_modules().into_iter().filter(|module| module.kind == Kind::Plain);
+            let layers = frozen.map(|module| Linear::load(loader, &module)).collect::<Result<_>>()?;
+            return Ok(Self::Classifier(layers));
+        }
+        let path = if is_tied { shape.path(shape.names.tokens) } else { HEAD.to_owned() };
+        let weight = loader.matrix(&path, Format::Dense)?;
+        Ok(Self::Language(LanguageHead { weight, cap: shape.logit_cap }))
+    }
+}
+
 pub struct LanguageHead {
-    pub weight: Weight,
+    pub(super) weight: Weight,
     /// Logits become `cap × tanh(logit / cap)`.
-    pub cap: Option<f32>,
+    cap: Option<f32>,
 }
 
 /// The log-probabilities of some targets.
@@ -30,44 +47,44 @@ type Backward<'a> = Box<dyn Fn(&[f32]) -> Result<Value> + 'a>;
 
 impl Scores<'_> {
     /// The gradient, by the hidden states, of the sum of each value times its factor. A head that is trained
-    /// gets its own too.
+    /// gets its own gradient too.
     pub fn gradient(&self, factors: &[f32]) -> Result<Value> {
         (self.backward)(factors)
     }
 }
 
 impl LanguageHead {
-    fn trained<'a>(&'a self, pass: &'a Pass) -> Option<TrainedHead<'a>> {
-        let adapter = pass.adapter?;
-        let adapted = |lora| {
-            let dropout = pass.dropout(Some(adapter.settings.dropout as f32), HEAD, "");
-            let dropout = dropout.map(|dropout| pass.for_outputs(dropout));
-            TrainedHead::Adapted(Projection { weight: &self.weight, bias: None, lora: Some(lora), dropout })
-        };
-        adapter.layer(HEAD).map(adapted).or(adapter.saved(HEAD).map(TrainedHead::Whole))
+    fn trained<'a>(&'a self, context: &'a Context) -> Option<TrainedHead<'a>> {
+        let adapter = context.adapter?;
+        let Some(lora) = adapter.layer(HEAD) else { return adapter.saved(HEAD).map(TrainedHead::Whole) };
+        let dropout = context.dropout(Some(adapter.settings.dropout as f32), HEAD, "");
+        let dropout = dropout.map(|dropout| context.for_outputs(dropout));
+        Some(TrainedHead::Adapted(Projection { weight: &self.weight, bias: None, lora: Some(lora), dropout }))
     }
 
-    /// All logits, for the few tokens from which text is generated. `hidden` is what `pass` gave.
-    pub fn logits(&self, pass: &Pass, hidden: &Value) -> Result<Vec<f32>> {
-        let mut logits = hidden.device().run(|| match self.trained(pass) {
+    pub fn logits(&self, context: &Context, hidden: &Value) -> Result<Vec<f32>> {
+        let mut logits = hidden.device().run(|| match self.trained(context) {
             Some(head) => head.logits(hidden),
             None => ops::logits(hidden, &self.weight),
         })?;
-        self.cap
-            .iter()
-            .for_each(|cap| logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh()));
+        if let Some(cap) = self.cap {
+            for logit in &mut logits {
+                *logit = cap * (*logit / cap).tanh();
+            }
+        }
         Ok(logits)
     }
 
     pub fn log_probs<'a>(
         &'a self,
-        pass: &'a Pass,
+        context: &'a Context,
         hidden: &'a Value,
         targets: &'a [u32],
         with_gradients: bool,
     ) -> Result<Scores<'a>> {
-        let (device, cap) = (hidden.device(), self.cap);
-        let Some(head) = self.trained(pass) else {
+        let device = hidden.device();
+        let cap = self.cap;
+        let Some(head) = self.trained(context) else {
             let found =
                 device.run(|| ops::target_log_probs(hidden, (&self.weight, cap), targets, with_gradients))?;
             let values = found.values.clone();
@@ -80,26 +97,36 @@ impl LanguageHead {
     }
 }
 
-/// From a hidden state for each row to its logits.
-pub fn classify<'a>(frozen: &'a [Linear], tape: &mut Tape<'a>, pass: &'a Pass, x: Var) -> Result<Var> {
-    let (shape, missing) = (&pass.model.architecture, || Error::failure("the classifier lacks a layer"));
-    shape.names.classifier.iter().enumerate().try_fold(x, |x, (index, step)| match *step {
-        Step::Frozen(path) => {
-            if let Some(whole) = pass.adapter.and_then(|adapter| adapter.saved(path)) {
-                return ops::dense(tape, &x, whole);
+/// Turns a hidden state for each row into that row's logits.
+pub fn classify<'a>(
+    frozen: &'a [Linear],
+    tape: &mut Tape<'a>,
+    context: &'a Context,
+    mut x: Var,
+) -> Result<Var> {
+    let shape = context.architecture;
+    let trained_whole = |path: &str| context.adapter.and_then(|adapter| adapter.saved(path));
+    let missing = || Error::failure("the classifier lacks a layer");
+    for (index, step) in shape.names.classifier.iter().enumerate() {
+        x = match *step {
+            Step::Frozen(path) | Step::Trained(path) if let Some(layer) = trained_whole(path) => {
+                ops::dense(tape, &x, layer)?
             }
-            let layer = frozen.iter().find(|layer| layer.path == path).ok_or_else(missing)?.under(pass);
-            let dropout = layer.dropout.map(|dropout| pass.for_outputs(dropout));
-            ops::project(tape, &x, [Projection { dropout, ..layer }]).map(|[y]| y)
-        }
-        Step::Trained(path) => {
-            ops::dense(tape, &x, pass.adapter.and_then(|adapter| adapter.saved(path)).ok_or_else(missing)?)
-        }
-        Step::Tanh => ops::squash(tape, x, Squash::Tanh),
-        Step::Relu => ops::squash(tape, x, Squash::Relu),
-        Step::Dropout => {
-            let dropout = pass.dropout(shape.dropout.classifier, "classifier", &index.to_string());
-            ops::dropout(tape, x, dropout.map(|dropout| pass.for_outputs(dropout)))
-        }
-    })
+            Step::Frozen(path) => {
+                let layer = frozen.iter().find(|layer| layer.path == path).ok_or_else(missing)?;
+                let mut projection = layer.projection(context);
+                projection.dropout = projection.dropout.map(|dropout| context.for_outputs(dropout));
+                let [output] = ops::project(tape, &x, [projection])?;
+                output
+            }
+            Step::Trained(_) => return Err(missing()),
+            Step::Tanh => ops::squash(tape, x, Squash::Tanh)?,
+            Step::Relu => ops::squash(tape, x, Squash::Relu)?,
+            Step::Dropout => {
+                let dropout = context.dropout(shape.dropout.classifier, "classifier", &index.to_string());
+                ops::dropout(tape, x, dropout.map(|dropout| context.for_outputs(dropout)))?
+            }
+        };
+    }
+    Ok(x)
 }

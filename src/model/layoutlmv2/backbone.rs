@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Device::Cpu, Result, Tensor};
 
-use super::Reader;
-use super::picture::SIDE;
+use super::page_image::SIDE;
+use super::reader::Reader;
 use super::resnet::{Bottleneck, ConvShape, NORM_PARTS, ResNet};
 
 const NORM_EPSILON: f64 = 1e-5;

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::{PageShape, Pages, embed_boxes};
+use super::encoder::{PageEncoder, embed_boxes};
+use super::shape::PageShape;
 use crate::error::{Error, Result};
-use crate::model::Input;
+use crate::model::input::Input;
 use crate::ops::{self, Tape, Value, Var};
 use peft_kernels::random::Key;
 use peft_kernels::{Dropout, Segment};
@@ -36,16 +37,16 @@ impl PageShape {
 }
 
 pub struct PagePass<'a> {
-    pages: &'a Pages,
+    pages: &'a PageEncoder,
     input: &'a Input,
     /// [tokens, hidden], with zeros for the words.
     visual: Tensor,
-    /// For each page, where the model has relative biases.
+    /// Each page has one, if the model has relative biases.
     pub attention_bias: Option<Vec<Vec<f32>>>,
 }
 
 impl<'a> PagePass<'a> {
-    pub fn new(pages: &'a Pages, input: &'a Input) -> Result<Self> {
+    pub fn new(pages: &'a PageEncoder, input: &'a Input) -> Result<Self> {
         if input.images.len() != input.segments.len() || input.boxes.len() != input.tokens.len() {
             return Err(Error::failure("a row is not a page"));
         }
@@ -62,7 +63,7 @@ impl<'a> PagePass<'a> {
         Ok(Self { pages, input, visual: Tensor::cat(&parts, 0)?, attention_bias })
     }
 
-    /// For each page, its visual tokens.
+    /// The positions of each page's visual tokens.
     fn cells(&self) -> impl Iterator<Item = Range<usize>> {
         let ends = self.input.segments.iter().map(|segment| segment.queries.end);
         ends.map(|end| end - self.pages.shape.cells()..end)

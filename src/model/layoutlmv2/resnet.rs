@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
-use crate::model::families::parse::{invalid, unsupported};
+use crate::model::config_json::{invalid, unsupported};
 
 const ARGUMENTS: &str = "detectron2_config_args";
 const PATH: &str = "layoutlmv2.visual.backbone";

@@ -3,11 +3,11 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::picture::SIDE;
+use super::page_image::SIDE;
 use super::relative::{Axis, Buckets};
 use super::resnet::{ConvShape, ResNet};
 use crate::error::Result;
-use crate::model::families::parse::invalid;
+use crate::model::config_json::invalid;
 
 pub const POSITIONS: &str = "layoutlmv2.embeddings.position_embeddings.weight";
 pub const PROJECTION: &str = "layoutlmv2.visual_proj";
@@ -19,6 +19,12 @@ const PAGE_UNITS: usize = 1000;
 /// The tables of x, y, height and width.
 pub fn table_names() -> [String; 4] {
     ["x", "y", "h", "w"].map(|name| format!("layoutlmv2.embeddings.{name}_position_embeddings.weight"))
+}
+
+/// The fused layer has no bias of its own. These are the names of the queries' and the values' biases beside it.
+pub fn fused_biases(path: &str) -> Option<[String; 2]> {
+    let parent = path.strip_suffix("qkv_linear")?;
+    Some([format!("{parent}q_bias"), format!("{parent}v_bias")])
 }
 
 #[derive(Deserialize)]

@@ -1,10 +1,13 @@
 //! The parts of a page against Pillow, detectron2 and transformers; `scripts/make_page_fixtures.py` runs those.
 
+use std::path::{Path, PathBuf};
+
 use serde_json::{Value, json};
 
 use super::relative::{Axis, Buckets};
 use super::*;
 use crate::files::read_json;
+use crate::files::tensors::TensorFiles;
 use crate::testing::{Expected, assert_near, fixture, on_threads};
 
 const PAGES: usize = 4;
@@ -13,16 +16,16 @@ fn config(model: &str) -> Value {
     read_json(&fixture(&format!("{model}/config.json"))).unwrap()
 }
 
-fn load(model: &str) -> Pages {
+fn load(model: &str) -> PageEncoder {
     let files = TensorFiles::open(&[fixture(&format!("{model}/model.safetensors"))]).unwrap();
-    Pages::load(&PageShape::parse(&config(model)).unwrap(), &files).unwrap()
+    PageEncoder::load(&PageShape::parse(&config(model)).unwrap(), &files).unwrap()
 }
 
 fn page(index: usize) -> PathBuf {
     fixture(&format!("pages/{index}.png"))
 }
 
-fn features(pages: &Pages, image: &Path) -> Vec<f32> {
+fn features(pages: &PageEncoder, image: &Path) -> Vec<f32> {
     pages.features(image).unwrap().flatten_all().unwrap().to_vec1().unwrap()
 }
 
@@ -30,7 +33,7 @@ fn features(pages: &Pages, image: &Path) -> Vec<f32> {
 fn resizing_gives_pillows_bytes() {
     for index in 0..PAGES {
         let want = image::open(fixture(&format!("pages/{index}-resized.png"))).unwrap().into_rgb8();
-        assert!(picture::read(&page(index)).unwrap() == want.into_raw(), "page {index}");
+        assert!(page_image::read(&page(index)).unwrap() == want.into_raw(), "page {index}");
     }
 }
 

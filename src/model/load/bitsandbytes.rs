@@ -26,7 +26,7 @@ pub struct Scheme {
 }
 
 impl Scheme {
-    /// Of a model's `config.json`. The defaults are those of transformers.
+    /// Reads a model's `config.json`, with the defaults of transformers.
     pub fn parse(config: &Value) -> Result<Option<Self>> {
         let settings = &config[CONFIG_KEY];
         if settings.is_null() {
@@ -58,12 +58,14 @@ impl Scheme {
             ("model.quant", json!(recipe.model.quant), json!(self.quant)),
             ("model.double_quant", json!(recipe.model.double_quant), json!(self.double_quant)),
         ];
-        let differing =
-            keys.iter().find(|(key, asked, own)| recipe.is_set(key) && !own.is_null() && asked != own);
-        differing.map_or(Ok(()), |(key, asked, own)| {
-            let cause = format!("is {asked}, but the model is quantized already, with {own}");
-            Err(recipe.error(key, cause, format!("remove the key or set it to {own}; or {USE_ORIGINAL}")))
-        })
+        for (key, asked, own) in keys {
+            if recipe.is_set(key) && !own.is_null() && asked != own {
+                let cause = format!("is {asked}, but the model is quantized already, with {own}");
+                let hint = format!("remove the key or set it to {own}; or {USE_ORIGINAL}");
+                return Err(recipe.error(key, cause, hint));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -93,7 +95,7 @@ pub fn is_part(name: &str) -> bool {
 }
 
 impl Layer {
-    /// `None` for a tensor that is not quantized.
+    /// Returns `None` for a tensor that is not quantized.
     pub fn find(files: &TensorFiles, name: &str) -> Result<Option<Self>> {
         match STATES.into_iter().find(|(suffix, _)| files.contains(&format!("{name}{suffix}"))) {
             Some((suffix, levels)) => Self::in_four_bits(files, name, suffix, levels).map(Some),
@@ -141,12 +143,12 @@ impl Layer {
         Ok(Self { shape, format: Format::Int8, nested_offset: 0.0 })
     }
 
-    /// With a hash of all its parts.
+    /// Returns the matrix, and a hash of all its parts.
     pub fn read(&self, files: &TensorFiles, name: &str) -> Result<(Packed, u64)> {
         let mut hash = Key::new(self.nested_offset.to_bits().into());
         let mut part = |name: &str, dtype: DType, len: usize| -> Result<Tensor> {
             let (tensor, own) = match dtype {
-                // Whatever `bnb_4bit_quant_storage` calls these bytes.
+                // `bnb_4bit_quant_storage` may give these bytes any type.
                 DType::U8 => {
                     let bytes = files.read_bytes(name)?;
                     let (own, len) = (xxhash_rust::xxh3::xxh3_64(&bytes), bytes.len());
@@ -161,7 +163,8 @@ impl Layer {
             Ok(tensor.to_dtype(dtype)?)
         };
         let len = self.shape[0].saturating_mul(self.shape[1]);
-        let (blocks, peaks) = (len.div_ceil(BLOCK), format!("{name}.absmax"));
+        let blocks = len.div_ceil(BLOCK);
+        let peaks = format!("{name}.absmax");
         let parts = match self.format {
             Format::FourBit { double: true, .. } => vec![
                 part(name, DType::U8, len.div_ceil(2))?,

@@ -3,13 +3,14 @@
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
+use super::base::Base;
+use super::stored::StoredTensors;
 use crate::adapter::{Kind, Module};
 use crate::error::Result;
 use crate::files::tensors::Tensors;
 use crate::model::architecture::HEAD;
-use crate::model::{Base, StoredTensors};
 
-/// So many rows are held in f32 at a time.
+/// This many rows are held in f32 at a time.
 const SUMMED_ROWS: usize = 4096;
 
 fn mean_row(table: &Tensor) -> Result<Tensor> {
@@ -18,10 +19,6 @@ fn mean_row(table: &Tensor) -> Result<Tensor> {
     let total = Tensor::cat(&sums.collect::<Result<Vec<_>, _>>()?, 0)?.sum_keepdim(0)?;
     Ok((total / table.dim(0)? as f64)?.to_dtype(table.dtype())?)
 }
-
-/// The new rows of the embedding and of the head, where an adapter's file has copies of them.
-#[derive(Default)]
-pub struct GivenRows([Option<Tensor>; 2]);
 
 impl Base {
     /// Tables that have rows to spare stay as they are.
@@ -35,31 +32,52 @@ impl Base {
 
     /// `copy` gives a table as an adapter was trained with it.
     pub fn take_new_rows(&mut self, copy: impl Fn(&Module) -> Result<Option<Tensor>>) -> Result<()> {
-        let (first, count) = (self.stored_vocabulary, self.new_rows());
-        for table in self.grown_tables().iter().filter(|_| count > 0) {
-            let rows = copy(table)?.map(|whole| whole.narrow(0, first, count)?.force_contiguous());
-            self.given_rows.0[usize::from(table.kind == Kind::LanguageHead)] = rows.transpose()?;
+        let count = self.new_rows();
+        if count == 0 {
+            return Ok(());
+        }
+        for table in self.grown_tables() {
+            let rows = match copy(&table)? {
+                Some(whole) => Some(whole.narrow(0, self.stored_vocabulary, count)?.force_contiguous()?),
+                None => None,
+            };
+            if table.kind == Kind::LanguageHead {
+                self.given_rows.head = rows;
+            } else {
+                self.given_rows.embedding = rows;
+            }
         }
         Ok(())
     }
 
-    /// What follows the `stored` rows of the table `name`.
+    /// The rows that follow the `stored` ones of the table `name`.
     fn rows_after(&self, name: &str, stored: &Tensor) -> Result<Tensor> {
-        let ([embedding, head], is_head) = (&self.given_rows.0, name != self.embedding_name());
-        let (own, other) = if is_head { (head, embedding) } else { (embedding, head) };
-        Ok(match own.as_ref().or(other.as_ref().filter(|_| self.architecture.tied)) {
+        let embedding = self.given_rows.embedding.as_ref();
+        let head = self.given_rows.head.as_ref();
+        let (own, other) = if name == self.embedding_name() { (embedding, head) } else { (head, embedding) };
+        let given = if self.architecture.tied { own.or(other) } else { own };
+        Ok(match given {
             Some(given) => given.to_dtype(stored.dtype())?,
             None => mean_row(stored)?.repeat((self.new_rows(), 1))?,
         })
     }
 
+    pub fn new_embedding_rows(&self, files: &dyn Tensors) -> Result<Option<NewRows>> {
+        if self.new_rows() == 0 {
+            return Ok(None);
+        }
+        let name = self.embedding_name();
+        let (stored, _) = files.read_hashed(&name)?;
+        Ok(Some(NewRows { first: self.stored_vocabulary as u32, rows: self.rows_after(&name, &stored)? }))
+    }
+
     /// The tables that have more rows, or fewer, than in the model's files.
     pub fn grown_tables(&self) -> Vec<Module> {
+        if self.architecture.vocabulary == self.stored_vocabulary {
+            return Vec::new();
+        }
         let mut modules = self.architecture.modules();
-        modules.retain(|module| {
-            self.architecture.vocabulary != self.stored_vocabulary
-                && matches!(module.kind, Kind::Embedding | Kind::LanguageHead)
-        });
+        modules.retain(|module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead));
         modules
     }
 
@@ -80,12 +98,12 @@ impl Base {
     }
 
     /// A tied head is stored as the embedding.
-    pub fn stored_name(&self, files: &StoredTensors, name: &str) -> String {
+    pub(super) fn stored_name(&self, files: &StoredTensors, name: &str) -> String {
         if self.is_table(name) && !files.contains(name) { self.embedding_name() } else { name.to_owned() }
     }
 
     /// The shape in the files of the model's tensor with `shape`.
-    pub fn stored_shape(&self, name: &str, shape: &[usize]) -> Vec<usize> {
+    pub(super) fn stored_shape(&self, name: &str, shape: &[usize]) -> Vec<usize> {
         match shape {
             [_, channels] if self.is_table(name) => vec![self.stored_vocabulary, *channels],
             _ => shape.to_vec(),
@@ -93,7 +111,7 @@ impl Base {
     }
 
     /// Another program's `resize_token_embeddings` may have cut a table's spare rows off.
-    pub fn resized(&self, name: &str, stored: Tensor) -> Result<Tensor> {
+    pub(super) fn resized(&self, name: &str, stored: Tensor) -> Result<Tensor> {
         Ok(match self.architecture.vocabulary {
             rows if rows == self.stored_vocabulary || !self.is_table(name) => stored,
             rows if rows < self.stored_vocabulary => stored.narrow(0, 0, rows)?.force_contiguous()?,
@@ -114,12 +132,6 @@ pub struct NewRows {
 }
 
 impl NewRows {
-    pub fn of(base: &Base, files: &dyn Tensors) -> Result<Option<Self>> {
-        let (first, name) = (base.stored_vocabulary as u32, base.embedding_name());
-        let read = || Ok(Self { first, rows: base.rows_after(&name, &files.read_hashed(&name)?.0)? });
-        (base.new_rows() > 0).then(read).transpose()
-    }
-
     /// The rows of `tokens`, of which `read` gives the stored ones.
     pub fn among(&self, tokens: &[u32], read: impl FnOnce(&[u32]) -> Result<Tensor>) -> Result<Tensor> {
         let stored = read(&tokens.iter().map(|token| *token.min(&(self.first - 1))).collect::<Vec<_>>())?;

@@ -1,7 +1,14 @@
 //! A base model's files, and reading its weights from them.
 
-pub mod base;
-pub mod bitsandbytes;
-pub mod growth;
-pub mod loader;
-pub mod stored;
+mod base;
+mod bitsandbytes;
+mod growth;
+mod loader;
+mod stored;
+mod weights;
+
+pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
+pub use self::bitsandbytes::CONFIG_KEY;
+pub use self::growth::NewRows;
+pub use self::loader::Loader;
+pub use self::stored::StoredTensors;

@@ -8,31 +8,32 @@ use candle_core::{DType, Tensor};
 use super::bitsandbytes::{self, CONFIG_KEY, Layer};
 use crate::error::{Error, Result};
 use crate::files::tensors::{TensorFiles, Tensors};
-use crate::model::Architecture;
+use crate::model::architecture::Architecture;
 use crate::ops::Packed;
 
 struct Quantized {
     layer: Layer,
     /// Whether the original is [inputs, outputs]; bitsandbytes turns it.
     transposed: bool,
-    /// That of the original.
+    /// The shape of the original.
     shape: [usize; 2],
 }
 
 #[derive(Clone)]
 pub struct StoredTensors {
-    pub files: Arc<TensorFiles>,
+    pub(super) files: Arc<TensorFiles>,
     quantized: Arc<BTreeMap<String, Quantized>>,
 }
 
 impl StoredTensors {
-    pub fn plain(files: TensorFiles) -> Self {
+    pub(super) fn plain(files: TensorFiles) -> Self {
         Self { files: Arc::new(files), quantized: Arc::default() }
     }
 
     /// The files tell which layers are quantized; the config's list of skipped ones does not.
-    pub fn quantized(files: TensorFiles, architecture: &Architecture) -> Result<Self> {
-        let (modules, mut quantized) = (architecture.modules(), BTreeMap::new());
+    pub(super) fn quantized(files: TensorFiles, architecture: &Architecture) -> Result<Self> {
+        let modules = architecture.modules();
+        let mut quantized = BTreeMap::new();
         for (name, path) in files.names().filter_map(|name| Some((name, name.strip_suffix(".weight")?))) {
             let Some(layer) = Layer::find(&files, name)? else { continue };
             let transposed = modules.iter().any(|module| module.path == path && module.transposed);
@@ -47,7 +48,7 @@ impl StoredTensors {
         Ok(Self { files: Arc::new(files), quantized: Arc::new(quantized) })
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
         self.files.names().filter(|name| self.quantized.is_empty() || !bitsandbytes::is_part(name))
     }
 
@@ -68,7 +69,7 @@ impl StoredTensors {
     }
 
     /// The codes and the scales of a quantized matrix, and their hash.
-    pub fn packed(&self, name: &str) -> Result<Option<(Packed, u64)>> {
+    pub(super) fn packed(&self, name: &str) -> Result<Option<(Packed, u64)>> {
         self.quantized.get(name).map(|one| one.layer.read(&self.files, name)).transpose()
     }
 }

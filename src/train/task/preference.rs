@@ -81,14 +81,13 @@ impl Objective for Preference {
         hidden: Value,
         scales: Option<Weights>,
     ) -> Result<(Pending, Option<Value>)> {
-        let head = scorer.model.language_head()?;
         let mut reference = vec![0.0; batch.targets.len()];
         if !self.is_orpo {
             let pass = Pass::new(scorer.model, scorer.reference, &batch.input)?;
-            reference = head.log_probs(&pass, &pass.infer()?, &batch.targets, false)?.values.to_vec()?;
+            reference = pass.log_probs(&pass.infer()?, &batch.targets, false)?.values.to_vec()?;
         }
         let pass = Pass::for_head(scorer.model, scorer.adapter, &batch.input);
-        let log_probs = head.log_probs(&pass, &hidden, &batch.targets, scales.is_some())?;
+        let log_probs = pass.log_probs(&hidden, &batch.targets, scales.is_some())?;
         let (values, [pair_scale, token_scale]) = (log_probs.values.to_vec()?, scales.unwrap_or_default());
         let total = |values: &[f32]| values.iter().copied().map(f64::from).sum::<f64>();
         let (mut sums, mut factors) = (MetricSums::default(), vec![0.0; values.len()]);

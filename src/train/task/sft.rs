@@ -33,8 +33,7 @@ impl Objective for Sft {
         scales: Option<Weights>,
     ) -> Result<(Pending, Option<Value>)> {
         let pass = Pass::for_head(scorer.model, scorer.adapter, &batch.input);
-        let log_probs =
-            scorer.model.language_head()?.log_probs(&pass, &hidden, &batch.targets, scales.is_some())?;
+        let log_probs = pass.log_probs(&hidden, &batch.targets, scales.is_some())?;
         let gradient = scales
             .map(|[scale, _]| log_probs.gradient(&vec![-scale as f32; batch.targets.len()]))
             .transpose()?;

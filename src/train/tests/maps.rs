@@ -161,7 +161,7 @@ fn auto_balances_by_memory_and_uses_one_device_where_that_is_enough() {
         let limits =
             gibibytes.iter().enumerate().map(|(index, limit)| (DeviceName::Cpu(index), Bytes(limit << 30)));
         recipe.model.max_memory = limits.collect();
-        let placement = Placement::new(&recipe, &base, work, LocalRank::ALONE)?;
+        let placement = base.place(&recipe, work, LocalRank::ALONE)?;
         Result::<_>::Ok(
             placement.devices.iter().map(|device| placement.parts_on(device).count()).collect::<Vec<_>>(),
         )

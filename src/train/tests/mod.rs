@@ -136,11 +136,7 @@ fn logits_match_pytorch() {
         example.labels = vec![0; example.tokens.len() + 1];
         let input = Batch::of_texts(&crate::data::Examples::of(&[example]).unwrap(), &[0], None, false).input;
         let pass = Pass::new(model, Some(adapter), &input).unwrap();
-        assert_near(
-            &model.language_head().unwrap().logits(&pass, &pass.infer().unwrap()).unwrap(),
-            &expected.floats("logits"),
-            1e-5 * slack,
-        );
+        assert_near(&pass.logits(&pass.infer().unwrap()).unwrap(), &expected.floats("logits"), 1e-5 * slack);
     });
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::hub::ModelFiles;
-use crate::model::families::parse::unsupported;
+use crate::model::config_json::unsupported;
 
 /// Every page is squeezed to a square of this many pixels a side.
 pub const SIDE: usize = 224;

@@ -1,0 +1,51 @@
+//! Llama, and the many models that use its config, such as SmolLM2 and TinyLlama.
+
+use super::common;
+use crate::error::Result;
+use crate::model::architecture::Architecture;
+use crate::model::config_json::Config;
+use crate::model::family::{Family, GgufArchitecture, Names, Step};
+use serde_json::Value;
+
+pub const FAMILY: Family = Family {
+    model_type: "llama",
+    class_prefix: "Llama",
+    tokenizer_class: None,
+    uses_token_types: false,
+    names: &NAMES,
+    gguf: Some(GgufArchitecture {
+        interleaves_rope: true,
+        supports_llama3_rope: true,
+        supports_output_bias: true,
+        ..GgufArchitecture::named("llama")
+    }),
+};
+
+pub const NAMES: Names = Names {
+    root: "model.",
+    tokens: "embed_tokens",
+    positions: None,
+    token_types: None,
+    embedding_norm: None,
+    blocks: "layers.",
+    attention_in: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    attention_out: "self_attn.o_proj",
+    mlp_in: &["mlp.gate_proj", "mlp.up_proj"],
+    mlp_out: "mlp.down_proj",
+    is_gated: true,
+    is_transposed: false,
+    input_norms: Some(["input_layernorm", "post_attention_layernorm"]),
+    output_norms: None,
+    sum_norms: None,
+    head_norms: None,
+    final_norm: Some("norm"),
+    classifier: &[Step::Trained("score")],
+};
+
+pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
+    config.require("layer_types", Value::Null)?;
+    let mut model = common::with_rope(config, family, "hidden_act")?;
+    model.biases = common::attention_biases(config)?;
+    model.biases.mlp = config.flag("mlp_bias")?;
+    Ok(model)
+}

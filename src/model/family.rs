@@ -1,0 +1,123 @@
+//! The kinds of facts that set a model family apart. Each family's own are in `families/`.
+
+use peft_kernels::Activation;
+
+#[derive(Debug)]
+pub struct Family {
+    /// The `model_type` in its `config.json`.
+    pub model_type: &'static str,
+    /// How the names of its classes begin in transformers, as in `LlamaForCausalLM`.
+    pub class_prefix: &'static str,
+    /// The tokenizer class that transformers assumes when the model's files name none.
+    pub tokenizer_class: Option<&'static str>,
+    /// Whether transformers tells the model which text of a pair each token belongs to.
+    pub uses_token_types: bool,
+    pub names: &'static Names,
+    /// It is `None` for a family that cannot be exported to GGUF.
+    pub gguf: Option<GgufArchitecture>,
+}
+
+/// The names that transformers gives a family's modules.
+///
+/// A path starts at `root`, and the path of a block's part starts at the block.
+#[derive(Debug)]
+pub struct Names {
+    pub root: &'static str,
+    pub tokens: &'static str,
+    pub positions: Option<&'static str>,
+    pub token_types: Option<&'static str>,
+    pub embedding_norm: Option<&'static str>,
+    pub blocks: &'static str,
+    /// Queries, keys and values have three layers, or one for all.
+    pub attention_in: &'static [&'static str],
+    pub attention_out: &'static str,
+    /// The gate and `up` have two layers or one for both. An MLP without a gate has one.
+    pub mlp_in: &'static [&'static str],
+    pub mlp_out: &'static str,
+    pub is_gated: bool,
+    /// Whether the blocks' matrices are stored as [inputs, outputs].
+    pub is_transposed: bool,
+    /// The norms on the input of the attention and on that of the MLP.
+    pub input_norms: Option<[&'static str; 2]>,
+    /// The norms on the output of the attention and on that of the MLP.
+    pub output_norms: Option<[&'static str; 2]>,
+    /// The norms that follow the residual sums of the attention and of the MLP.
+    pub sum_norms: Option<[&'static str; 2]>,
+    /// The norms on each head of the queries and of the keys.
+    pub head_norms: Option<[&'static str; 2]>,
+    pub final_norm: Option<&'static str>,
+    /// The paths in a classifier's head do not start at `root`.
+    pub classifier: &'static [Step],
+}
+
+/// A part of a classifier's head. The last layer has an output for each label.
+#[derive(Debug, Clone, Copy)]
+pub enum Step {
+    Frozen(&'static str),
+    Trained(&'static str),
+    Tanh,
+    Relu,
+    Dropout,
+}
+
+impl Names {
+    /// The name that a stored tensor has today. Old files lack the root, or call a norm's parts `gamma` and `beta`.
+    pub fn modernize(&self, stored: &str) -> String {
+        let under_root =
+            [Some(self.tokens), self.positions, Some(self.blocks), self.final_norm, Some("pooler")];
+        let first_part = stored.split('.').next();
+        let lacks_root = stored.starts_with("visual")
+            || under_root.into_iter().flatten().any(|path| path.split('.').next() == first_part);
+        let root = if lacks_root { self.root } else { "" };
+        if let Some(path) = stored.strip_suffix(".gamma") {
+            format!("{root}{path}.weight")
+        } else if let Some(path) = stored.strip_suffix(".beta") {
+            format!("{root}{path}.bias")
+        } else {
+            format!("{root}{stored}")
+        }
+    }
+}
+
+/// The llama.cpp architecture that runs a family, and what it fixes in code that a config could set otherwise.
+#[derive(Debug, Clone, Copy)]
+pub struct GgufArchitecture {
+    /// The value of `general.architecture`.
+    pub name: &'static str,
+    pub activation: Activation,
+    /// Whether RoPE rotates neighbouring channels. In transformers they are half a head apart.
+    pub interleaves_rope: bool,
+    pub supports_llama3_rope: bool,
+    pub supports_long_rope: bool,
+    /// Whether the attention's output layer can have a bias.
+    pub supports_output_bias: bool,
+    /// Whether the heads' channels can add up to another number than the hidden size.
+    pub supports_head_dim: bool,
+    /// Whether the head can be another table than the embedding.
+    pub supports_untied_head: bool,
+    /// Every n-th block sees everything, and the others have a window. Without this, windows are ignored.
+    pub window_period: Option<usize>,
+    /// Whether attention scores and logits are capped even if the file names no cap.
+    pub always_caps: bool,
+    /// With this many blocks, attention is scaled by `hidden / heads`, not by the size of a head.
+    pub blocks_scaled_by_hidden: Option<usize>,
+}
+
+impl GgufArchitecture {
+    /// An architecture that does what most do.
+    pub const fn named(name: &'static str) -> Self {
+        Self {
+            name,
+            activation: Activation::Silu,
+            interleaves_rope: false,
+            supports_llama3_rope: false,
+            supports_long_rope: false,
+            supports_output_bias: false,
+            supports_head_dim: true,
+            supports_untied_head: true,
+            window_period: None,
+            always_caps: false,
+            blocks_scaled_by_hidden: None,
+        }
+    }
+}
