@@ -66,6 +66,10 @@ pub fn start_logging() {
             mut out: Writer,
             event: &tracing::Event,
         ) -> fmt::Result {
+            // Libraries log URLs, which may hold passwords and signatures.
+            if !event.metadata().target().starts_with(env!("CARGO_CRATE_NAME")) {
+                return Ok(());
+            }
             let mut message = String::new();
             context.format_fields(Writer::new(&mut message), event)?;
             match *event.metadata().level() {

@@ -1,15 +1,17 @@
 //! A split of a data set on the Hub, as the published files that hold it.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::repository::{DATA_SET, Repository, is_hub_id, stays_inside};
-use super::splits::{self, Configuration, FORMATS, format_of, one_or_more};
+use super::cache::Listing;
+use super::repo_id::{RepoId, is_hub_id, stays_inside};
+use super::repository::Repository;
+use super::splits::{self, Configuration, FORMATS, Shard, format_of, one_or_more};
 use crate::error::{Error, Result, quoted};
 
 /// The branch on which the Hub keeps a Parquet copy of a data set.
@@ -25,7 +27,7 @@ pub struct HubSplit {
     revision: Option<String>,
 }
 
-/// What a [`HubSplit`] comes to.
+/// The commit, the configuration, the split and the files that a [`HubSplit`] resolves to.
 struct Choice {
     repository: Repository,
     commit: String,
@@ -42,7 +44,7 @@ impl HubSplit {
         is_id.then(|| Self { path: given.to_owned(), ..Self::default() })
     }
 
-    /// With nothing left open. `key` is the recipe's, and decides the split if none is named.
+    /// The same split with its configuration and its commit named. `key` is the recipe's, and decides the split if none is named.
     pub fn pinned(&self, key: &str) -> Result<Self> {
         let Choice { commit, name, split, .. } = self.choose(key)?;
         Ok(Self { path: self.path.clone(), name: Some(name), split: Some(split), revision: Some(commit) })
@@ -51,16 +53,19 @@ impl HubSplit {
     /// The split's files in the cache, under their published names. Those that are missing are downloaded.
     pub fn files(&self, key: &str) -> Result<Vec<PathBuf>> {
         let Choice { repository, commit, files, .. } = self.choose(key)?;
-        let fetch = |name: &String| {
-            let path = repository.snapshot(&commit).join(name);
+        let mut paths = Vec::new();
+        for name in &files {
+            let path = repository.cache.snapshot(&commit).join(name);
             if !path.is_file() {
                 repository.download(&commit, name)?;
             }
-            let lacking =
-                || Error::failure(format!("{repository} lists {name}, but the Hub does not have it"));
-            path.is_file().then_some(path).ok_or_else(|| lacking().with_hint("try another `revision`"))
-        };
-        files.iter().map(fetch).collect()
+            if !path.is_file() {
+                let cause = format!("{} lists {name}, but the Hub does not have it", repository.id);
+                return Err(Error::failure(cause).with_hint("try another `revision`"));
+            }
+            paths.push(path);
+        }
+        Ok(paths)
     }
 
     fn choose(&self, key: &str) -> Result<Choice> {
@@ -72,32 +77,39 @@ impl HubSplit {
                 "give an id such as `owner/name`; a file needs no table, only its path",
             ));
         }
-        let repository = Repository::new(DATA_SET, &self.path);
-        let (commit, listing) = repository.listing(revision)?;
-        let configuration = self.configuration(configurations(&repository, &listing)?)?;
-        let title = format!("{repository}, configuration `{}`", configuration.name);
+        let repository = Repository::new(RepoId::dataset(&self.path));
+        let (commit, listing) = repository.dataset_listing(revision)?;
+        let configuration = self.configuration(configurations(&repository.id, &listing)?)?;
+        let title = format!("{}, configuration `{}`", repository.id, configuration.name);
         let split = self.split(&configuration, key).map_err(|error| error.at(&title))?;
         let title = format!("{title}, split `{split}`");
         let (files, others) =
             of_one_format(&configuration.splits[&split]).map_err(|error| error.at(&title))?;
-        if is_news(format!("{key} {title} {commit}")) {
+        if let Err(error) = check_shards(&files, &listing) {
+            // A mirror may have listed too little, so the next run asks again.
+            repository.cache.remove_listing(&commit)?;
+            return Err(error.at(&title));
+        }
+        if is_first_mention(format!("{key} {title} {commit}")) {
             tracing::info!("`{key}` is {title}, at the commit {commit:.7}");
-            report(&configuration, &others, &listing["cardData"]);
+            report(&configuration, &others, &listing.card);
         }
         Ok(Choice { repository, commit, name: configuration.name, split, files })
     }
 
     fn configuration(&self, mut all: Vec<Configuration>) -> Result<Configuration> {
-        let is_meant = |one: &Configuration| {
-            self.name.as_ref().map_or(one.is_default || all.len() == 1, |name| *name == one.name)
+        let is_meant = |one: &Configuration| match &self.name {
+            Some(name) => *name == one.name,
+            None => one.is_default || all.len() == 1,
         };
-        if let [only] = (0..all.len()).filter(|index| is_meant(&all[*index])).collect::<Vec<_>>()[..] {
+        let meant: Vec<usize> = (0..all.len()).filter(|index| is_meant(&all[*index])).collect();
+        if let [only] = meant[..] {
             return Ok(all.swap_remove(only));
         }
-        let cause = self
-            .name
-            .as_ref()
-            .map_or("several configurations".to_owned(), |name| format!("no configuration `{name}`"));
+        let cause = match &self.name {
+            Some(name) => format!("no configuration `{name}`"),
+            None => "several configurations".to_owned(),
+        };
         let names = quoted(all.iter().map(|one| &one.name));
         let example = format!("{{ path = \"{}\", name = \"{}\" }}", self.path, all[0].name);
         Err(Error::input(
@@ -123,30 +135,47 @@ impl HubSplit {
     }
 }
 
-/// There is at least one.
-fn configurations(repository: &Repository, listing: &Value) -> Result<Vec<Configuration>> {
-    let mut files: Vec<_> =
-        one_or_more(&listing["siblings"]).iter().filter_map(|file| file["rfilename"].as_str()).collect();
+/// The data set's configurations, of which there is at least one.
+fn configurations(repository: &RepoId, listing: &Listing) -> Result<Vec<Configuration>> {
+    let mut files: Vec<_> = listing.files.iter().map(|file| file.name.as_str()).collect();
     files.sort_unstable();
     if let Some(name) = files.iter().find(|name| !stays_inside(name)) {
         let cause = format!("{repository} names the file `{name}`, which is outside its folder");
         return Err(Error::input(cause, "get the data from a source that you trust"));
     }
-    let listed = splits::of_card(&listing["cardData"], &files);
+    let listed = splits::of_card(&listing.card, &files);
     let lists_files = listed.iter().any(|one| one.splits.values().any(|files| !files.is_empty()));
-    let script = format!("{}.py", repository.id.rsplit('/').next().unwrap_or_default());
+    let script = format!("{}.py", repository.name.rsplit('/').next().unwrap_or_default());
     match splits::of_converted(&files) {
         Some(converted) if !lists_files => Ok(converted),
         None if !lists_files && files.contains(&script.as_str()) => Err(Error::input(
             format!("{repository} is made by the script {script}, and no script is ever run"),
             format!(
                 "if the Hub has a Parquet copy, {{ path = \"{}\", revision = \"{CONVERTED}\" }} reads it; else save the rows to a file",
-                repository.id
+                repository.name
             ),
         )),
         _ if listed.is_empty() => Ok(vec![splits::of_names(&files)]),
         _ => Ok(listed),
     }
+}
+
+/// Fails if one of `files` is named as a shard of a series that the listing does not hold in full.
+fn check_shards(files: &[String], listing: &Listing) -> Result<()> {
+    let mut indices = BTreeMap::<_, BTreeSet<usize>>::new();
+    for shard in listing.files.iter().filter_map(|file| Shard::parse(&file.name)) {
+        indices.entry((shard.stem, shard.count)).or_default().insert(shard.index);
+    }
+    for Shard { stem, count, .. } in files.iter().filter_map(|file| Shard::parse(file)) {
+        let found = indices.get(&(stem, count)).map_or(0, BTreeSet::len);
+        if found < count {
+            let cause = format!("the Hub lists only {found} of the {count} shards {stem}-*-of-{count:05}");
+            let hint =
+                "try again, or try another `revision`; to train on a part, download it and give its files";
+            return Err(Error::failure(cause).with_hint(hint));
+        }
+    }
+    Ok(())
 }
 
 fn no_files() -> Error {
@@ -170,7 +199,7 @@ fn of_one_format(files: &[String]) -> Result<(Vec<String>, Vec<String>)> {
 }
 
 /// A command looks for its files more than once, but says so once.
-fn is_news(message: String) -> bool {
+fn is_first_mention(message: String) -> bool {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(message)
 }
@@ -192,8 +221,8 @@ fn report(configuration: &Configuration, left_out: &[String], card: &Value) {
         .flat_map(|info| one_or_more(&info["features"]))
     {
         if let Some(names) = class_names(&column["dtype"]["class_label"]["names"]) {
-            let (column, names) =
-                (column["name"].as_str().unwrap_or_default(), Value::from(names).to_string());
+            let column = column["name"].as_str().unwrap_or_default();
+            let names = Value::from(names).to_string();
             tracing::info!("its column `{column}` numbers the classes {names:.300}");
         }
     }

@@ -1,8 +1,17 @@
 //! Models and data sets from the Hugging Face Hub, through the cache that Python's `huggingface_hub` keeps.
+//!
+//! `hf-hub` lists a repository's files and streams their bytes. Its `download_file` is not used, because it
+//! neither resumes nor checks a file before it enters the shared cache. `tests/cli/hf_hub_limits.rs` shows that,
+//! and the library's other limits that this module makes up for.
 
+mod cache;
+mod client;
 mod dataset;
+mod environment;
 mod model;
+mod repo_id;
 mod repository;
+mod retry;
 mod splits;
 mod transfer;
 

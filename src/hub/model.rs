@@ -1,15 +1,16 @@
-//! A model's files, from a folder or from the Hub through the cache that Python's `huggingface_hub` keeps.
+//! A model's files, from a folder or from the Hub.
 
 use std::path::{Path, PathBuf};
 
-use super::repository::{MODEL, Repository, is_hub_id, stays_inside};
+use super::repo_id::{RepoId, is_hub_id, stays_inside};
+use super::repository::Repository;
 use crate::error::{Error, Result};
-use crate::files::MODEL_CONFIG as CONFIG;
-use crate::http::is_offline;
+use crate::files::MODEL_CONFIG;
 
 pub struct ModelFiles {
     /// The folder itself, or the revision's snapshot in the cache.
     folder: PathBuf,
+    /// The repository and the commit of a model on the Hub.
     hub: Option<(Repository, String)>,
 }
 
@@ -22,29 +23,29 @@ impl ModelFiles {
             return Ok(Self { folder, hub: None });
         }
         if !is_hub_id(name_or_path) || !stays_inside(revision) {
-            let cause =
-                format!("`{name_or_path}` at the revision `{revision}` is neither a folder nor a Hub model");
             return Err(Error::input(
-                cause,
+                format!("`{name_or_path}` at the revision `{revision}` is neither a folder nor a Hub model"),
                 "give a folder that holds config.json, or an id such as `owner/name`",
             ));
         }
-        let repository = Repository::new(MODEL, name_or_path);
-        let cached = || {
-            repository.commit_of(revision).filter(|commit| repository.snapshot(commit).join(CONFIG).exists())
-        };
-        if cached().is_none() {
-            repository.download(revision, CONFIG)?;
+        let repository = Repository::new(RepoId::model(name_or_path));
+        let cache = &repository.cache;
+        // Every model has a config, so downloading that resolves the revision.
+        let cached_commit =
+            || cache.commit_of(revision).filter(|commit| cache.snapshot(commit).join(MODEL_CONFIG).exists());
+        if cached_commit().is_none() {
+            repository.download(revision, MODEL_CONFIG)?;
         }
-        let commit = cached().ok_or_else(|| lacks(name_or_path, CONFIG))?;
-        Ok(Self { folder: repository.snapshot(&commit), hub: Some((repository, commit)) })
+        let commit = cached_commit().ok_or_else(|| lacks(name_or_path, MODEL_CONFIG))?;
+        Ok(Self { folder: cache.snapshot(&commit), hub: Some((repository, commit)) })
     }
 
     /// The Hub id, or the folder's absolute path.
     pub fn name(&self) -> String {
-        self.hub
-            .as_ref()
-            .map_or_else(|| self.folder.display().to_string(), |(repository, _)| repository.id.clone())
+        match &self.hub {
+            Some((repository, _)) => repository.id.name.clone(),
+            None => self.folder.display().to_string(),
+        }
     }
 
     pub fn commit(&self) -> Option<&str> {
@@ -57,41 +58,36 @@ impl ModelFiles {
     }
 
     pub fn required(&self, name: &str) -> Result<PathBuf> {
-        self.fetch(name)?.ok_or_else(|| lacks(&self.name(), name))
+        self.optional(name)?.ok_or_else(|| lacks(&self.name(), name))
     }
 
     /// The first of these files that the model has. One that is here already spares asking for the others.
     pub fn first_of<'n>(&self, names: &[&'n str]) -> Result<(&'n str, PathBuf)> {
-        let cached = names.iter().filter_map(|name| Some(Ok((*name, self.local(name)?))));
-        let fetched =
-            names.iter().filter_map(|name| Some(self.fetch(name).transpose()?.map(|path| (*name, path))));
-        cached.chain(fetched).next().unwrap_or_else(|| Err(lacks(&self.name(), names[0])))
-    }
-
-    /// A file that many models lack, and that Python may never have asked for. Without the network, one
-    /// that is not cached counts as absent.
-    pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
-        match self.fetch(name) {
-            Err(error) if self.hub.as_ref().is_some_and(|(repository, _)| repository.is_unreachable()) => {
-                if !is_offline() {
-                    tracing::warn!("going on without {name}, which the model may have: {}", error.cause());
-                }
-                Ok(None)
+        for name in names {
+            if let Some(path) = self.local(name) {
+                return Ok((name, path));
             }
-            found => found,
         }
+        for name in names {
+            if let Some(path) = self.optional(name)? {
+                return Ok((name, path));
+            }
+        }
+        Err(lacks(&self.name(), names[0]))
     }
 
-    /// `None` if the model has no such file.
-    pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
+    /// Gives `None` only if the model is known to have no such file. One that cannot be asked for is an error,
+    /// since going on without a chat template, say, would train other tokens.
+    pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
         if !stays_inside(name) {
             let cause = format!("{} names the file `{name}`, which is outside its folder", self.name());
             return Err(Error::input(cause, "get the model from a source that you trust"));
         }
-        let (None, Some((repository, commit))) = (self.local(name), &self.hub) else {
-            return Ok(self.local(name));
-        };
-        repository.download(commit, name)?;
+        if let Some((repository, commit)) = &self.hub
+            && self.local(name).is_none()
+        {
+            repository.download(commit, name)?;
+        }
         Ok(self.local(name))
     }
 }

@@ -16,7 +16,7 @@ pub struct Configuration {
     pub options: Vec<String>,
 }
 
-/// In the order that settles a tie between them.
+/// The formats of data files, in the order that settles a tie between them.
 pub const FORMATS: [&str; 6] = ["parquet", "jsonl", "json", "csv", "tsv", "txt"];
 const NOT_DATA: [&str; 4] = ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
 const KEYWORDS: [(&str, &[&str]); 3] = [
@@ -32,7 +32,7 @@ pub fn format_of(file: &str) -> Option<usize> {
     FORMATS.iter().position(|format| plain.rsplit_once('.').is_some_and(|(_, end)| end == *format))
 }
 
-/// Those that the card lists. `files` are sorted.
+/// The configurations that the card lists. `files` are sorted.
 pub fn of_card(card: &Value, files: &[&str]) -> Vec<Configuration> {
     let configuration = |entry: &Value| {
         let name = text(&entry["config_name"])?;
@@ -62,7 +62,7 @@ pub fn of_card(card: &Value, files: &[&str]) -> Vec<Configuration> {
     one_or_more(&card["configs"]).iter().filter_map(configuration).collect()
 }
 
-/// Those of the Hub's own Parquet copy, all of whose files are `configuration/split/0000.parquet`.
+/// The configurations of the Hub's own Parquet copy, all of whose files are `configuration/split/0000.parquet`.
 pub fn of_converted(files: &[&str]) -> Option<Vec<Configuration>> {
     let mut found = BTreeMap::<_, Splits>::new();
     for file in files.iter().filter(|file| is_data(file)) {
@@ -139,7 +139,8 @@ fn is_data(file: &str) -> bool {
     format_of(file).is_some() && !is_hidden && !is_description(file)
 }
 
-/// By the first rule that finds a split: shards in `data/`, words in folders' names, words in files' names.
+/// Sorts files into splits by the first rule that finds one:
+/// shards in `data/`, words in folders' names, words in files' names.
 fn by_names(files: &[&str]) -> Splits {
     let rules: [fn(&str) -> Vec<&str>; 4] = [
         |file| split_of_shard(file).into_iter().collect(),
@@ -159,12 +160,28 @@ fn by_names(files: &[&str]) -> Splits {
     rules.into_iter().map(apply).find(|splits| !splits.is_empty()).unwrap_or_default()
 }
 
-/// Of `data/train-00000-of-00003.parquet`.
+/// The parts of a name such as `data/train-00000-of-00003.parquet`.
+pub struct Shard<'a> {
+    pub stem: &'a str,
+    pub index: usize,
+    pub count: usize,
+}
+
+impl<'a> Shard<'a> {
+    pub fn parse(file: &'a str) -> Option<Self> {
+        let number = |text: &str| {
+            let has_five_digits = text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
+            text.parse().ok().filter(|_| has_five_digits)
+        };
+        let (before, after) = file.rsplit_once("-of-")?;
+        let (stem, index) = before.rsplit_once('-')?;
+        Some(Self { stem, index: number(index)?, count: number(after.get(..5)?)? })
+    }
+}
+
+/// The split that a shard directly in `data/` is named after.
 fn split_of_shard(file: &str) -> Option<&str> {
-    let (start, count) = file.strip_prefix("data/")?.split_once("-of-")?;
-    let (split, index) = start.rsplit_once('-')?;
-    let is_number = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
-    (is_number(index) && is_number(count.get(..5)?) && !split.contains('/')).then_some(split)
+    Shard::parse(file)?.stem.strip_prefix("data/").filter(|split| !split.contains('/'))
 }
 
 fn splits_named_in(name: &str) -> Vec<&'static str> {

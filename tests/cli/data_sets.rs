@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::server::{Answer, COMMIT, Hub, Request, refusal};
+use crate::server::{Answer, COMMIT, Hub, Request, refusal, tree, with_header};
 use crate::workspace::{ADAPTER, Workspace, log_of, succeeds};
 
 const ROWS: [&str; 3] =
@@ -128,4 +128,51 @@ fn each_refusal_says_what_there_is() {
             .refuses("train --adapter lora.toml data.train=owner/absent")
             .contains("HF_HUB_OFFLINE is set")
     );
+}
+
+const SHARDS: [&str; 3] =
+    ["data/train-00000-of-00003.jsonl", "data/train-00001-of-00003.jsonl", "data/train-00002-of-00003.jsonl"];
+
+fn sharded(request: &Request) -> Answer {
+    let files: Vec<_> = SHARDS.into_iter().zip(ROWS).collect();
+    request.data_set("owner/sharded", &Value::Null, &files).unwrap()
+}
+
+fn assert_trains_all_shards(workspace: &Workspace, hub: &Hub) {
+    succeeds(&mut hub.train(workspace, "data.train=owner/sharded"));
+    workspace.write("all.jsonl", ROWS.concat());
+    workspace.train("data.train=all.jsonl train.output_dir=local");
+    assert!(workspace.read(&format!("run/{ADAPTER}")) == workspace.read(&format!("local/{ADAPTER}")));
+}
+
+#[test]
+fn a_listing_in_pages_gives_all_rows() {
+    let hub = Hub::start(|request| {
+        if request.path.ends_with("?cursor=2") {
+            tree([SHARDS[2]])
+        } else if let Some((path, _)) =
+            request.path.split_once('?').filter(|_| request.path.contains("/tree/"))
+        {
+            let host = request.headers.iter().find_map(|line| line.strip_prefix("Host: ")).unwrap();
+            with_header(
+                tree([SHARDS[0], SHARDS[1]]),
+                &format!("Link: <http://{host}{path}?cursor=2>; rel=\"next\""),
+            )
+        } else {
+            sharded(request)
+        }
+    });
+    assert_trains_all_shards(&Workspace::new(), &hub);
+}
+
+#[test]
+fn a_listing_that_lacks_a_shard_is_refused_and_forgotten() {
+    let hub = Hub::start(|request| {
+        let is_first_listing = request.path.contains("/tree/") && request.repeats == 0;
+        if is_first_listing { tree([SHARDS[0], SHARDS[2]]) } else { sharded(request) }
+    });
+    let workspace = Workspace::new();
+    let message = workspace.fails(1, &mut hub.train(&workspace, "data.train=owner/sharded"));
+    assert!(message.contains("lists only 2 of the 3 shards data/train-*-of-00003"), "{message}");
+    assert_trains_all_shards(&workspace, &hub);
 }

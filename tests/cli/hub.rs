@@ -1,10 +1,10 @@
 //! Downloads: the cache, bad connections, refusals and secrets.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::server::{Answer, COMMIT, Hub, Request, TOKEN, bare, refusal};
+use crate::server::{Answer, COMMIT, Hub, Request, TOKEN, bare, refusal, tree, with_header};
 use crate::workspace::{ADAPTER, Workspace, fixture, log_of, succeeds};
 
 /// A transfer breaks off after this many bytes, which is less than a shard.
@@ -21,6 +21,7 @@ fn model(request: &Request) -> Answer {
         _ if path.starts_with("/owner/busy/") => bare("429 Busy\r\nRetry-After: 0"),
         _ if path.starts_with("/owner/spent/") => bare("429 Busy\r\nRateLimit: \"resolvers\";r=0;t=290"),
         _ if path.starts_with("/owner/down/") => bare("503 Down\r\nRetry-After: 0"),
+        _ if path.starts_with("/owner/expired/") => bare("401 Unauthorized"),
         _ if !path.starts_with("/owner/model/") => refusal(404, "RepoNotFound"),
         _ if !request.has_token => refusal(401, "GatedRepo"),
         _ if !path.contains("/main/") && !path.contains(COMMIT) => refusal(404, "RevisionNotFound"),
@@ -48,8 +49,6 @@ fn a_model_is_downloaded_once_into_the_cache_that_python_uses() {
     succeeds(&mut hub.train(&workspace, "model.name_or_path=owner/model"));
     assert!(hub.requests.lock().unwrap().is_empty());
 
-    // Offline, a file that Python never looked for counts as absent.
-    std::fs::remove_dir_all(workspace.path("hf/hub/models--owner--model/.no_exist")).unwrap();
     workspace.train("model.name_or_path=owner/model train.output_dir=offline");
     workspace.copy_fixture("mistral", "mistral");
     workspace.train("model.name_or_path=mistral train.output_dir=local");
@@ -60,29 +59,73 @@ fn a_model_is_downloaded_once_into_the_cache_that_python_uses() {
     );
 }
 
+const PREVIEW_MODEL: &str = "preview --adapter lora.toml model.name_or_path=owner/model";
+const TEMPLATE: &str = "chat_template.jinja";
+
+fn absence_mark(workspace: &Workspace, name: &str) -> PathBuf {
+    workspace.path(&format!("hf/hub/models--owner--model/.no_exist/{COMMIT}/{name}"))
+}
+
 #[test]
 fn a_file_that_cannot_be_asked_for_is_not_taken_as_absent() {
-    let (workspace, hub) = (Workspace::new(), Hub::start(model));
-    let model = "model.name_or_path=owner/model";
-    succeeds(&mut hub.train(&workspace, model));
-    let cached = |name: &str| workspace.path("hf/hub/models--owner--model").join(name);
-    std::fs::remove_dir_all(cached(".no_exist")).unwrap();
-    let offline = || workspace.command(&format!("preview --adapter lora.toml {model}"));
-    let cut_off = || {
-        let mut command = offline();
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", format!("{}/silent", hub.endpoint));
-        command
-    };
-    for (mut command, warns) in [(offline(), false), (cut_off(), true)] {
-        let log = log_of(&mut command);
-        assert_eq!(log.contains("warning: going on without chat_template.jinja"), warns, "{log}");
-    }
+    std::thread::scope(|scope| {
+        for name in [TEMPLATE, "generation_config.json", "tokenizer_config.json"] {
+            scope.spawn(move || {
+                let workspace = Workspace::new();
+                let hub =
+                    Hub::start(move |request| if request.name() == name { bare("") } else { model(request) });
+                let message = workspace.fails(1, &mut hub.command(&workspace, PREVIEW_MODEL));
+                assert!(message.contains(&format!("cannot download {name} of owner/model")), "{message}");
+                let message = workspace.refuses(PREVIEW_MODEL);
+                assert!(message.contains(&format!("{name} of owner/model is not in")), "{message}");
+            });
+        }
+    });
+}
 
-    std::fs::remove_file(cached(&format!("snapshots/{COMMIT}/tokenizer_config.json"))).unwrap();
-    assert!(workspace.fails(2, &mut offline()).contains("tokenizer_config.json of owner/model is not in"));
-    assert!(workspace.fails(1, &mut cut_off()).contains("cannot download tokenizer_config.json"));
-    workspace.write(&format!("hf/hub/models--owner--model/.no_exist/{COMMIT}/tokenizer_config.json"), "");
-    succeeds(&mut offline());
+/// Serves the model as a mirror does, which gives no reason for a 404.
+fn mirror(request: &Request, listed: Option<&[&str]>) -> Answer {
+    match listed {
+        Some(names) if request.path.starts_with("/api/models/owner/model/tree/") => {
+            let own: Vec<_> = std::fs::read_dir(fixture("mistral"))
+                .unwrap()
+                .map(|file| file.unwrap().file_name())
+                .collect();
+            tree(own.iter().map(|name| name.to_str().unwrap()).chain(names.iter().copied()))
+        }
+        _ => match model(request) {
+            (head, _) if head.starts_with("404") => {
+                with_header(bare("404 No"), &format!("X-Repo-Commit: {COMMIT}"))
+            }
+            answer => answer,
+        },
+    }
+}
+
+#[test]
+fn only_the_hubs_own_word_marks_a_file_as_absent() {
+    let workspace = Workspace::new();
+    let preview = |hub: &Hub| hub.command(&workspace, PREVIEW_MODEL);
+    let lists_it = Hub::start(|request| mirror(request, Some(&[TEMPLATE])));
+    let message = workspace.fails(1, &mut preview(&lists_it));
+    assert!(message.contains("chat_template.jinja of owner/model: the server lists it"), "{message}");
+    assert!(!absence_mark(&workspace, TEMPLATE).exists());
+
+    let workspace = Workspace::new();
+    let preview = |hub: &Hub| hub.command(&workspace, PREVIEW_MODEL);
+    succeeds(&mut preview(&Hub::start(|request| mirror(request, None))));
+    assert!(!absence_mark(&workspace, TEMPLATE).exists());
+    succeeds(&mut preview(&Hub::start(model)));
+    assert!(absence_mark(&workspace, TEMPLATE).exists());
+}
+
+#[test]
+fn a_mirrors_list_of_files_lets_a_model_be_used_offline() {
+    let workspace = Workspace::new();
+    let hub = Hub::start(|request| mirror(request, Some(&[])));
+    let online = succeeds(&mut hub.command(&workspace, PREVIEW_MODEL));
+    assert!(!absence_mark(&workspace, TEMPLATE).exists());
+    assert_eq!(workspace.run(PREVIEW_MODEL), online);
 }
 
 #[test]
@@ -102,6 +145,7 @@ fn each_refusal_has_its_own_message() {
         workspace.fails(1, &mut hub.train(&workspace, "model.name_or_path=owner/busy")),
         workspace.fails(1, &mut hub.train(&workspace, "model.name_or_path=owner/spent")),
         workspace.fails(1, &mut hub.train(&workspace, "model.name_or_path=owner/down")),
+        workspace.fails(2, &mut hub.train(&workspace, "model.name_or_path=owner/expired")),
     ];
     let asked = |name| hub.requests.lock().unwrap().iter().filter(|one| one.path.contains(name)).count();
     assert_eq!(["absent", "busy", "spent", "down"].map(asked), [1, 4, 1, 4]);
@@ -131,6 +175,10 @@ fn stored_at(url: &str) -> Answer {
 #[test]
 fn every_kind_of_request_is_tried_again() {
     let hub = Hub::start(|request| match request.repeats {
+        // The wait is asked for again, where `hf-hub` has dropped it.
+        _ if request.method == "HEAD" && request.path.starts_with("/api/") => {
+            bare("429 Busy\r\nRetry-After: 0")
+        }
         0 => bare("502 Bad Gateway"),
         1 => bare(""),
         2 => bare("429 Busy\r\nRetry-After: 0"),
@@ -138,7 +186,7 @@ fn every_kind_of_request_is_tried_again() {
     });
     let workspace = Workspace::new();
     let log = log_of(&mut hub.command(&workspace, PREVIEW));
-    assert_eq!(log.matches("status 429; trying again in 0.0 s").count(), 3, "{log}");
+    assert_eq!(log.matches("status 429; trying again in 0.0 s").count(), 4, "{log}");
     assert_eq!(cached_rows(&workspace).unwrap(), ROW);
 }
 
@@ -182,10 +230,122 @@ fn a_damaged_remainder_is_fetched_again_from_a_storage_that_gets_no_token() {
     workspace.write(&format!("hf/hub/datasets--owner--set/blobs/{ROW_SHA256}.incomplete"), [0; 5]);
     succeeds(&mut hub.command(&workspace, PREVIEW));
     assert_eq!(cached_rows(&workspace).unwrap(), ROW);
-    let asked: Vec<_> =
-        storage.requests.lock().unwrap().iter().map(|one| (one.start, one.has_token)).collect();
-    assert_eq!(asked, [(Some(5), false), (None, false)]);
+    let asked = storage.requests.lock().unwrap();
+    let starts: Vec<_> = asked.iter().filter(|one| one.method == "GET").map(|one| one.start).collect();
+    assert_eq!(starts, [Some(5), None]);
+    assert!(asked.iter().all(|one| !one.has_token));
     assert!(hub.requests.lock().unwrap().iter().all(|one| one.has_token));
+}
+
+/// By `git hash-object`.
+const ROW_GIT_ID: &str = "e149cf53675d0f2bb647c7dea96d7cc294765d3e";
+
+#[test]
+fn a_small_file_is_checked_against_its_etag() {
+    let workspace = Workspace::new();
+    let serving = |rows: String| {
+        Hub::start(move |request| match request.name() {
+            "train.jsonl" => {
+                let head = format!("200 OK\r\nETag: W/\"{ROW_GIT_ID}\"\r\nX-Repo-Commit: {COMMIT}");
+                (format!("{head}\r\nContent-Length: {}", rows.len()), rows.clone().into())
+            }
+            _ => data_set(request, ROW),
+        })
+    };
+    let message = workspace.fails(1, &mut serving(ROW.replace("hot", "not")).command(&workspace, PREVIEW));
+    assert!(message.contains("checksum"), "{message}");
+    assert_eq!(cached_rows(&workspace), None);
+    succeeds(&mut serving(ROW.into()).command(&workspace, PREVIEW));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+}
+
+#[test]
+fn a_redirect_to_a_whole_url_is_followed() {
+    let (workspace, hub) = (Workspace::new(), Hub::start(|request| data_set(request, ROW)));
+    let target = hub.endpoint.clone();
+    let mirror = Hub::start(move |request| bare(&format!("308 Moved\r\nLocation: {target}{}", request.path)));
+    succeeds(&mut mirror.command(&workspace, PREVIEW));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+    assert!(hub.requests.lock().unwrap().iter().all(|one| !one.has_token));
+}
+
+#[test]
+fn a_redirects_own_length_is_not_taken_for_the_files() {
+    let workspace = Workspace::new();
+    let storage = Hub::start(|_| (format!("200 OK\r\nContent-Length: {}", ROW.len()), ROW.into()));
+    let hub = Hub::start(move |request| match request.name() {
+        "train.jsonl" => {
+            let linked = format!("X-Repo-Commit: {COMMIT}\r\nX-Linked-ETag: \"{ROW_SHA256}\"");
+            let location = format!("Location: {}/rows", storage.endpoint);
+            (format!("302 Found\r\n{location}\r\n{linked}\r\nContent-Length: 5"), "Found".into())
+        }
+        _ => data_set(request, ROW),
+    });
+    succeeds(&mut hub.command(&workspace, PREVIEW));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+}
+
+#[test]
+fn a_long_wait_for_the_list_of_files_ends_the_run() {
+    let hub = Hub::start(|request| match request.path.contains("/tree/") {
+        true => bare("429 Busy\r\nRateLimit: \"api\";r=0;t=290"),
+        false => data_set(request, ROW),
+    });
+    let workspace = Workspace::new();
+    let message = workspace.fails(1, &mut hub.command(&workspace, PREVIEW));
+    assert!(message.contains("wait 290 s"), "{message}");
+}
+
+#[test]
+fn a_server_that_falls_silent_is_asked_again() {
+    let hub = Hub::start(|request| {
+        if request.method == "GET" && request.name() == "train.jsonl" && request.repeats == 0 {
+            std::thread::sleep(std::time::Duration::from_millis(1500));
+        }
+        data_set(request, ROW)
+    });
+    let workspace = Workspace::new();
+    let log = log_of(hub.command(&workspace, PREVIEW).env("HF_HUB_DOWNLOAD_TIMEOUT", "1"));
+    assert!(log.contains("timed out; trying again"), "{log}");
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+}
+
+#[test]
+fn xet_can_be_turned_off() {
+    let hub = Hub::start(|request| match request.path.contains("xet-read-token") {
+        true => bare("404 No"),
+        false => with_header(data_set(request, ROW), &format!("X-Xet-Hash: {ROW_SHA256}")),
+    });
+    let workspace = Workspace::new();
+    succeeds(hub.command(&workspace, PREVIEW).env("HF_HUB_DISABLE_XET", "1"));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+}
+
+#[test]
+fn pythons_older_variables_are_honoured() {
+    let (workspace, hub) = (Workspace::new(), Hub::start(model));
+    let message = workspace.fails(2, hub.command(&workspace, PREVIEW_MODEL).env("TRANSFORMERS_OFFLINE", "1"));
+    assert!(message.contains("TRANSFORMERS_OFFLINE is set"), "{message}");
+    assert!(hub.requests.lock().unwrap().is_empty());
+
+    let mut command = hub.command(&workspace, PREVIEW_MODEL);
+    command.env_remove("HF_TOKEN").env("HUGGING_FACE_HUB_TOKEN", TOKEN);
+    succeeds(command.env("HUGGINGFACE_HUB_CACHE", workspace.path("older")));
+    assert_eq!(workspace.read("older/models--owner--model/refs/main"), COMMIT.as_bytes());
+}
+
+#[test]
+fn no_proxy_matches_whole_labels() {
+    let hub = Hub::start(|request| data_set(request, ROW));
+    let proxy = Hub::start(|_| bare("400 No"));
+    for (exempt, is_direct) in [("calhost", false), ("localhost", true)] {
+        let workspace = Workspace::new();
+        let mut command = hub.command(&workspace, PREVIEW);
+        command.env("HF_ENDPOINT", hub.endpoint.replace("127.0.0.1", "localhost"));
+        let output = command.env("HTTP_PROXY", &proxy.endpoint).env("NO_PROXY", exempt).output().unwrap();
+        assert_eq!(output.status.success(), is_direct);
+        assert_eq!(proxy.requests.lock().unwrap().drain(..).count(), usize::from(!is_direct));
+    }
 }
 
 #[test]

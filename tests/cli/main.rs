@@ -9,6 +9,7 @@ mod foreign;
 mod formats;
 mod generate;
 mod gguf;
+mod hf_hub_limits;
 mod hub;
 #[cfg(unix)]
 mod interruptions;

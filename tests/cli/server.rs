@@ -19,7 +19,7 @@ pub struct Request {
     pub has_token: bool,
     pub headers: Vec<String>,
     pub body: Vec<u8>,
-    /// Of a range.
+    /// The first byte of the range that is asked for.
     pub start: Option<usize>,
     /// How often this method and path were asked for before.
     pub repeats: usize,
@@ -83,7 +83,7 @@ impl Request {
             body,
             start: lines
                 .iter()
-                .find_map(|line| line.strip_prefix("Range: bytes=")?.trim_end_matches('-').parse().ok()),
+                .find_map(|line| line.strip_prefix("Range: bytes=")?.split('-').next()?.parse().ok()),
             repeats: earlier.iter().filter(|other| other.method == method && other.path == path).count(),
         }
     }
@@ -107,14 +107,16 @@ impl Request {
     /// The answer, if this is a request to the data set `id`.
     pub fn data_set(&self, id: &str, card: &Value, files: &[(&str, &str)]) -> Option<Answer> {
         if let Some(revision) = self.path.strip_prefix(&format!("/api/datasets/{id}/revision/")) {
-            let siblings: Vec<_> = files.iter().map(|(name, _)| json!({ "rfilename": name })).collect();
-            let listing = json!({ "id": id, "sha": COMMIT, "siblings": siblings, "cardData": card });
+            let info = json!({ "id": id, "sha": COMMIT, "cardData": card });
             let exists = ["main", "refs%2Fconvert%2Fparquet", COMMIT].contains(&revision);
             return Some(if exists {
-                ("200 OK".into(), listing.to_string().into())
+                ("200 OK".into(), info.to_string().into())
             } else {
                 refusal(404, "RevisionNotFound")
             });
+        }
+        if self.path.starts_with(&format!("/api/datasets/{id}/tree/{COMMIT}?")) {
+            return Some(tree(files.iter().map(|(name, _)| *name)));
         }
         let name = self
             .path
@@ -131,5 +133,19 @@ pub fn bare(head: &str) -> Answer {
 }
 
 pub fn refusal(status: u16, code: &str) -> Answer {
-    bare(&format!("{status} No\r\nX-Error-Code: {code}"))
+    let mut head = format!("{status} No\r\nX-Error-Code: {code}");
+    if code == "EntryNotFound" {
+        head += &format!("\r\nX-Repo-Commit: {COMMIT}");
+    }
+    bare(&head)
+}
+
+/// One page of the Hub's list of files.
+pub fn tree<'a>(names: impl IntoIterator<Item = &'a str>) -> Answer {
+    let entry = |name| json!({ "type": "file", "oid": COMMIT, "size": 1, "path": name });
+    ("200 OK".into(), Value::from_iter(names.into_iter().map(entry)).to_string().into())
+}
+
+pub fn with_header((head, body): Answer, header: &str) -> Answer {
+    (format!("{head}\r\n{header}"), body)
 }

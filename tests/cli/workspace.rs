@@ -122,7 +122,8 @@ impl Workspace {
             command.arg(word);
         }
         let inherited = |name: &String| {
-            name.starts_with("HF_") || name.starts_with("PEFT_") || name.to_lowercase().ends_with("_proxy")
+            ["HF_", "HUGGING", "TRANSFORMERS_", "PEFT_"].iter().any(|prefix| name.starts_with(prefix))
+                || name.to_lowercase().ends_with("_proxy")
         };
         for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).filter(inherited) {
             command.env_remove(name);

@@ -60,9 +60,7 @@ impl Tokenizer {
         let mut sources = vec![(name, path.clone())];
         let mut settings = [Value::Null, Value::Null, Value::Null];
         for (name, contents) in SETTINGS_FILES.into_iter().zip(&mut settings) {
-            // The first may hold the chat template: only the Hub's word that it is absent will do.
-            let found = if name == SETTINGS_FILES[0] { model.fetch(name) } else { model.optional(name) };
-            let found = match found? {
+            let found = match model.optional(name)? {
                 None if name == SETTINGS_FILES[2] && !std::ptr::eq(base, model) => base.optional(name)?,
                 found => found,
             };

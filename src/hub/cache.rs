@@ -1,0 +1,146 @@
+//! One repository's folder in the cache, with the layout and the locks of `huggingface_hub`.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::environment;
+use super::repo_id::{RepoId, is_hash};
+use crate::error::{Error, Result};
+use crate::files::{self, create_folder};
+
+/// The files and the card of one commit. Python does not keep these, so they lie in a folder of our own.
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    #[serde(rename = "siblings")]
+    pub files: Vec<ListedFile>,
+    #[serde(rename = "cardData")]
+    pub card: Value,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListedFile {
+    #[serde(rename = "rfilename")]
+    pub name: String,
+}
+
+impl Listing {
+    pub fn contains(&self, name: &str) -> bool {
+        self.files.iter().any(|file| file.name == name)
+    }
+}
+
+pub struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn of(repo: &RepoId) -> Self {
+        let root = environment::cache_folder();
+        Self { folder: root.join(repo.folder_name()), locks: root.join(".locks").join(repo.folder_name()) }
+    }
+
+    /// The commit that a revision stood for when it was last downloaded.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        if is_hash(revision) {
+            return Some(revision.to_owned());
+        }
+        let commit = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
+        Some(commit.trim().to_owned())
+    }
+
+    pub fn write_ref(&self, revision: &str, commit: &str) -> Result<()> {
+        if is_hash(revision) {
+            return Ok(());
+        }
+        write_with_parents(&self.folder.join("refs").join(revision), commit)
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    pub fn blob(&self, etag: &str) -> PathBuf {
+        self.folder.join("blobs").join(etag)
+    }
+
+    fn absence_mark(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+
+    /// Whether the Hub has said that the commit has no such file.
+    pub fn is_known_absent(&self, commit: &str, name: &str) -> bool {
+        self.absence_mark(commit, name).exists()
+            || self.listing(commit).is_some_and(|listing| !listing.contains(name))
+    }
+
+    pub fn mark_absent(&self, commit: &str, name: &str) {
+        // The mark only saves a request, and the cache may be read-only.
+        write_with_parents(&self.absence_mark(commit, name), "").ok();
+    }
+
+    fn listing_path(&self, commit: &str) -> PathBuf {
+        self.folder.join(".listings").join(commit).with_extension("json")
+    }
+
+    pub fn listing(&self, commit: &str) -> Option<Listing> {
+        files::read_json(&self.listing_path(commit)).ok()
+    }
+
+    pub fn write_listing(&self, revision: &str, commit: &str, listing: &Listing) -> Result<()> {
+        // Python's `scan_cache_dir` takes a repository without this folder for a damaged one.
+        create_folder(&self.folder.join("snapshots"))?;
+        // The ranks of one run write at the same time.
+        let _lock = self.lock(commit)?;
+        let text = serde_json::to_string(listing).map_err(Error::failure)?;
+        write_with_parents(&self.listing_path(commit), &text)?;
+        self.write_ref(revision, commit)
+    }
+
+    pub fn remove_listing(&self, commit: &str) -> Result<()> {
+        files::remove(&self.listing_path(commit))
+    }
+
+    /// Waits until no other process holds the lock of this name.
+    pub fn lock(&self, name: &str) -> Result<File> {
+        create_folder(&self.locks)?;
+        let path = self.locks.join(format!("{name}.lock"));
+        let lock = File::create(&path).map_err(|cause| Error::unwritable(&path, cause))?;
+        // Some network file systems have no locks. What is downloaded is checked all the same.
+        lock.lock().ok();
+        Ok(lock)
+    }
+
+    /// Puts a blob into a commit's snapshot. The link is relative, so that the cache can be moved.
+    pub fn link(&self, commit: &str, name: &str, etag: &str) -> Result<()> {
+        let link = self.snapshot(commit).join(name);
+        create_parent(&link)?;
+        // A link whose blob was deleted may be in the way.
+        fs::remove_file(&link).ok();
+        let up = "../".repeat(1 + Path::new(name).components().count());
+        symlink(&Path::new(&up).join("blobs").join(etag), &link)
+            // Where the file system has no links, the blob itself moves, as it does in Python.
+            .or_else(|_| fs::rename(self.blob(etag), &link))
+            .map_err(|cause| Error::unwritable(&link, cause))
+    }
+}
+
+pub fn create_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), create_folder)
+}
+
+fn write_with_parents(path: &Path, contents: &str) -> Result<()> {
+    create_parent(path)?;
+    files::write(path, contents)
+}
+
+fn symlink(target: &Path, link: &Path) -> io::Result<()> {
+    #[cfg(unix)]
+    return std::os::unix::fs::symlink(target, link);
+    #[cfg(windows)]
+    return std::os::windows::fs::symlink_file(target, link);
+}

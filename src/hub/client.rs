@@ -1,0 +1,247 @@
+//! Requests to the Hub about one repository.
+
+use std::ops::Range;
+
+use futures_util::stream::{LocalBoxStream, StreamExt, TryStreamExt};
+use hf_hub::repository::RepoTreeEntry;
+use hf_hub::{HFClient, HFError, HFRepository, RepoType, RepoTypeAny, RepoTypeDataset, RepoTypeModel};
+use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, HeaderValue, RANGE};
+use reqwest::redirect::Policy;
+use reqwest::{Response, Url};
+use tokio::runtime::Runtime;
+
+use super::cache::{ListedFile, Listing};
+use super::environment;
+use super::repo_id::{RepoId, is_hash};
+use super::retry::{Refusal, RequestError, header, may_ask_to_wait, with_retries};
+use crate::http::{self, escaped};
+
+const MAX_REDIRECTS: usize = 8;
+
+type Result<T, E = RequestError> = std::result::Result<T, E>;
+
+/// What the Hub says of a file.
+pub struct FileMetadata {
+    pub name: String,
+    pub commit: String,
+    pub etag: String,
+    /// Whether the Hub gave the tag, so that it may be a checksum. A storage host has tags of its own.
+    pub is_hubs_etag: bool,
+    pub size: u64,
+    is_on_xet: bool,
+}
+
+/// A file's bytes as they arrive.
+pub struct Body<'a> {
+    /// How many bytes the server announces.
+    pub len: Option<u64>,
+    chunks: LocalBoxStream<'a, Result<Vec<u8>>>,
+    runtime: &'a Runtime,
+}
+
+impl Iterator for Body<'_> {
+    type Item = Result<Vec<u8>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.runtime.block_on(self.chunks.next())
+    }
+}
+
+pub struct Client<'a> {
+    repo: &'a RepoId,
+    endpoint: String,
+    token: Option<String>,
+    no_redirects: reqwest::Client,
+    runtime: Runtime,
+}
+
+fn http_client(redirects: Policy) -> Result<reqwest::Client> {
+    // The size of a compressed answer is not the file's.
+    let headers = HeaderMap::from_iter([(ACCEPT_ENCODING, HeaderValue::from_static("identity"))]);
+    let builder = http::client().default_headers(headers).read_timeout(environment::read_timeout());
+    Ok(builder.redirect(redirects).build()?)
+}
+
+impl<'a> Client<'a> {
+    pub fn new(repo: &'a RepoId) -> Result<Self> {
+        let runtime = http::runtime()
+            .map_err(|cause| RequestError::Network { cause: cause.to_string(), is_transient: false })?;
+        Ok(Self {
+            repo,
+            endpoint: environment::endpoint(),
+            token: environment::token(),
+            no_redirects: http_client(Policy::none())?,
+            runtime,
+        })
+    }
+
+    /// `hf-hub`'s handle on the repository. reqwest drops the token when a redirect leaves the host.
+    fn library<T: RepoType>(&self, kind: T) -> Result<HFRepository<T>> {
+        let http = http_client(Policy::limited(MAX_REDIRECTS))?;
+        let mut builder = HFClient::builder().endpoint(&self.endpoint).client(http).retry_max_attempts(0);
+        if let Some(token) = &self.token {
+            builder = builder.token(token);
+        }
+        let (owner, name) = hf_hub::split_id(&self.repo.name);
+        Ok(builder.build()?.repository(kind, owner, name))
+    }
+
+    /// Runs one of `hf-hub`'s requests, with retries.
+    fn call<T>(&self, request: impl AsyncFn() -> Result<T, HFError>) -> Result<T> {
+        with_retries(|| self.runtime.block_on(request()).map_err(|error| self.with_asked_wait(error)))
+    }
+
+    /// `hf-hub` drops the `RateLimit` header and most `Retry-After`s, so the server is asked for them again.
+    fn with_asked_wait(&self, error: HFError) -> RequestError {
+        if let HFError::Http { context } | HFError::RateLimited { context, retry_after: None } = &error
+            && may_ask_to_wait(context.status.as_u16())
+            && let Ok(url) = Url::parse(&context.url)
+            && let Err(RequestError::Refused(again)) = self.head(&url)
+            && again.wait.is_some()
+        {
+            return RequestError::Refused(again);
+        }
+        error.into()
+    }
+
+    /// The commit of a data set's revision, with its files and its card.
+    pub fn dataset_listing(&self, revision: &str) -> Result<(String, Listing)> {
+        let dataset = self.library(RepoTypeDataset)?;
+        let info = self.call(async || dataset.info().revision(revision).send().await)?;
+        let commit = info.sha.filter(|commit| is_hash(commit)).ok_or(RequestError::Malformed)?;
+        let files = self.list_files(&commit)?;
+        Ok((commit, Listing { files, card: info.card_data.unwrap_or_default() }))
+    }
+
+    /// All files of a commit, from as many pages as the Hub needs.
+    pub fn list_files(&self, commit: &str) -> Result<Vec<ListedFile>> {
+        let library = self.library(self.repo.kind)?;
+        let entries: Vec<RepoTreeEntry> = self.call(async || {
+            library.list_tree().revision(commit).recursive(true).send()?.try_collect().await
+        })?;
+        let files = entries.into_iter().filter_map(|entry| match entry {
+            RepoTreeEntry::File { path, .. } => Some(ListedFile { name: path }),
+            RepoTreeEntry::Directory { .. } => None,
+        });
+        Ok(files.collect())
+    }
+
+    /// Asks for a file's headers. `hf-hub`'s `get_file_metadata` reads only the last answer, but for a large file
+    /// the commit and the checksum are in the redirect to the storage host.
+    pub fn metadata(&self, revision: &str, name: &str) -> Result<FileMetadata> {
+        let mut url = self.file_url(revision, name)?;
+        let mut answers = Vec::new();
+        for _ in 0..=MAX_REDIRECTS {
+            let response = with_retries(|| self.head(&url))?;
+            let is_redirect = response.status().is_redirection();
+            let next = header(&response, "location").and_then(|location| url.join(location).ok());
+            answers.push(response);
+            if let Some(metadata) = read_metadata(name, &answers) {
+                return Ok(metadata);
+            }
+            match next {
+                Some(next) if is_redirect => url = next,
+                _ => break,
+            }
+        }
+        Err(RequestError::Malformed)
+    }
+
+    /// Starts to download a file, or a range of it. It goes by the commit, since a branch may move meanwhile.
+    pub fn open(&self, file: &FileMetadata, range: Option<Range<u64>>) -> Result<Body<'_>> {
+        if file.is_on_xet && environment::is_xet_disabled() {
+            return self.open_without_xet(file, range);
+        }
+        // With a `RepoTypeAny`, `hf-hub` 1.0 looks for a data set's file among the models.
+        match self.repo.kind {
+            RepoTypeAny::Dataset => self.open_in(&self.library(RepoTypeDataset)?, file, range),
+            _ => self.open_in(&self.library(RepoTypeModel)?, file, range),
+        }
+    }
+
+    fn open_in(
+        &self,
+        library: &HFRepository<impl RepoType>,
+        file: &FileMetadata,
+        range: Option<Range<u64>>,
+    ) -> Result<Body<'_>> {
+        let (len, stream) = self.call(async || {
+            let request = library.download_file_stream().filename(&file.name).revision(&file.commit);
+            request.maybe_range(range.clone()).send().await
+        })?;
+        let chunks = stream.map_ok(Vec::from).err_into().boxed_local();
+        Ok(Body { len, chunks, runtime: &self.runtime })
+    }
+
+    /// `hf-hub` cannot be told to avoid Xet, which a mirror may announce and not serve.
+    fn open_without_xet(&self, file: &FileMetadata, range: Option<Range<u64>>) -> Result<Body<'_>> {
+        let url = self.file_url(&file.commit, &file.name)?;
+        let http = http_client(Policy::limited(MAX_REDIRECTS))?;
+        let response = with_retries(|| {
+            let mut request = http.get(url.clone()).headers(self.authorization(&url));
+            if let Some(range) = &range {
+                request = request.header(RANGE, format!("bytes={}-", range.start));
+            }
+            self.send(request)
+        })?;
+        let len = response.content_length();
+        let chunks = response.bytes_stream().map_ok(Vec::from).err_into().boxed_local();
+        Ok(Body { len, chunks, runtime: &self.runtime })
+    }
+
+    fn file_url(&self, revision: &str, name: &str) -> Result<Url> {
+        let name = name.split('/').map(escaped).collect::<Vec<_>>().join("/");
+        let url = format!("{}/{}/resolve/{}/{name}", self.endpoint, self.repo.url_path(), escaped(revision));
+        Url::parse(&url).map_err(|cause| HFError::Url(cause).into())
+    }
+
+    /// The token goes to the Hub's host alone.
+    fn authorization(&self, url: &Url) -> HeaderMap {
+        let is_hub = Url::parse(&self.endpoint).is_ok_and(|endpoint| endpoint.origin() == url.origin());
+        let mut headers = HeaderMap::new();
+        if is_hub
+            && let Some(token) = &self.token
+            && let Ok(value) = HeaderValue::from_str(&format!("Bearer {token}"))
+        {
+            headers.insert(AUTHORIZATION, value);
+        }
+        headers
+    }
+
+    fn head(&self, url: &Url) -> Result<Response> {
+        self.send(self.no_redirects.head(url.clone()).headers(self.authorization(url)))
+    }
+
+    fn send(&self, request: reqwest::RequestBuilder) -> Result<Response> {
+        // reqwest starts its timers in `send`, which must therefore be called inside the runtime.
+        let response = self.runtime.block_on(async { request.send().await })?;
+        if response.status().as_u16() >= 400 {
+            return Err(RequestError::Refused(Refusal::of(&response)));
+        }
+        Ok(response)
+    }
+}
+
+/// Gathers a file's metadata from a chain of redirects, or gives `None` if that does not say enough yet.
+fn read_metadata(name: &str, answers: &[Response]) -> Option<FileMetadata> {
+    let first = |key| answers.iter().find_map(|answer| header(answer, key));
+    let last = answers.last()?;
+    // A redirect's `Content-Length` and `ETag` are those of its own little page.
+    let of_file = |key| header(last, key).filter(|_| last.status().is_success());
+
+    let commit = first("x-repo-commit").filter(|commit| is_hash(commit))?;
+    let size = first("x-linked-size").or(of_file("content-length"))?.parse().ok()?;
+    let etag = first("x-linked-etag").or(of_file("etag"))?.trim_start_matches("W/").trim_matches('"');
+    // The tag becomes the name of a file.
+    if etag.is_empty() || !etag.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+        return None;
+    }
+    Some(FileMetadata {
+        name: name.to_owned(),
+        commit: commit.to_owned(),
+        etag: etag.to_owned(),
+        is_hubs_etag: first("x-linked-etag").is_some() || header(last, "x-repo-commit").is_some(),
+        size,
+        is_on_xet: first("x-xet-hash").is_some(),
+    })
+}
