@@ -1,20 +1,15 @@
 //! The limits of single settings, and the rules between them.
 
-use super::ComputeDtype::{Bf16, F16};
-use super::{ClassWeights, Recipe, Scheduler, Strategy, Task, Tracker};
+use super::choices::ComputeDtype::{Bf16, F16};
+use super::choices::{Quant, Scheduler, Strategy, Task};
+use super::recipe::{Recipe, Train};
+use super::spelling::has_drive;
+use super::trackers::Tracker;
+use super::values::ClassWeights;
+use super::variants::Init;
 use crate::error::Result;
 
 impl Recipe {
-    pub(super) fn require(&self, holds: bool, key: &str, what: &str) -> Result<()> {
-        if holds {
-            return Ok(());
-        }
-        // JSON has no NaN or infinity.
-        let value = self.entries().remove(key).filter(|value| !value.is_null());
-        let value = value.map_or("a number that is not finite".to_owned(), |value| value.to_string());
-        Err(self.error(key, format!("cannot be {value}"), format!("give {what}")))
-    }
-
     /// Checks what every command needs.
     pub fn check_model(&self) -> Result<()> {
         let model = &self.model;
@@ -35,8 +30,7 @@ impl Recipe {
 
     pub fn check(&self) -> Result<()> {
         self.check_model()?;
-        let (lora, train) = (&self.lora, &self.train);
-        let positive = |value: f64| value > 0.0 && value.is_finite();
+        let Self { lora, train, .. } = self;
         self.require((1..=MAX_RANK).contains(&lora.r), "lora.r", &format!("a rank from 1 to {MAX_RANK}"))?;
         self.check_variants()?;
         self.check_drive()?;
@@ -50,7 +44,7 @@ impl Recipe {
             ("train.gradient_accumulation_steps", train.gradient_accumulation_steps as f64),
             ("train.save_total_limit", train.save_total_limit.unwrap_or(1) as f64),
         ] {
-            self.require(positive(value), key, "a number above 0")?;
+            self.require(is_positive(value), key, "a number above 0")?;
         }
         for (key, value) in [
             ("train.learning_rate", train.learning_rate),
@@ -59,7 +53,7 @@ impl Recipe {
             ("train.early_stopping_threshold", train.early_stopping_threshold),
             ("train.max_grad_norm", train.max_grad_norm),
         ] {
-            self.require(value == 0.0 || positive(value), key, "a number that is not negative")?;
+            self.require(value == 0.0 || is_positive(value), key, "a number that is not negative")?;
         }
         for (key, value) in [
             ("lora.lora_dropout", lora.lora_dropout),
@@ -87,7 +81,7 @@ impl Recipe {
         self.require(has_name, "train.run_name", "a name")?;
         if let Some(ClassWeights::Given(weights)) = &train.class_weights {
             self.require(
-                weights.iter().all(|weight| positive(*weight)),
+                weights.iter().all(|weight| is_positive(*weight)),
                 "train.class_weights",
                 "weights above 0",
             )?;
@@ -96,8 +90,41 @@ impl Recipe {
         self.check_data()
     }
 
+    fn check_variants(&self) -> Result<()> {
+        let lora = &self.lora;
+        self.require(
+            lora.rank_pattern.values().all(|rank| (1..=MAX_RANK).contains(&rank)),
+            "lora.rank_pattern",
+            &format!("ranks from 1 to {MAX_RANK}"),
+        )?;
+        self.require(lora.alpha_pattern.values().all(is_positive), "lora.alpha_pattern", "numbers above 0")?;
+        self.require(is_positive(lora.loraplus_lr_ratio), "lora.loraplus_lr_ratio", "a number above 0")?;
+        let makes_loftq = lora.init_lora_weights == Init::Loftq && lora.init_from.is_none();
+        if makes_loftq && self.model.quant == Quant::None {
+            return Err(self.error(
+                "lora.init_lora_weights",
+                "is \"loftq\", which makes up for quantization, but `model.quant` is \"none\"",
+                "quantize the model, or remove the key",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Other systems than Windows would make a folder named `C:` in the current one.
+    fn check_drive(&self) -> Result<()> {
+        for (key, folder) in [
+            ("train.output_dir", Some(&self.train.output_dir)),
+            ("train.logging_dir", self.train.logging_dir.as_ref()),
+        ] {
+            let is_foreign = !cfg!(windows) && folder.is_some_and(|path| has_drive(&path.to_string_lossy()));
+            self.require(!is_foreign, key, "a folder of this machine, which has no Windows drives")?;
+        }
+        Ok(())
+    }
+
     fn check_task(&self) -> Result<()> {
-        let (train, usual) = (&self.train, super::Train::default());
+        let train = &self.train;
+        let usual = Train::default();
         for (key, is_misplaced, tasks) in [
             (
                 "train.beta",
@@ -118,27 +145,25 @@ impl Recipe {
                 ));
             }
         }
-        let evaluates = self.data.has_eval() && train.eval_strategy != Strategy::No;
-        let by_metric = [
+        let evaluates_during_run = match train.eval_strategy {
+            Strategy::No => false,
+            Strategy::Steps => self.data.has_eval() && train.eval_steps.is_some(),
+            Strategy::Epoch => self.data.has_eval(),
+        };
+        for (key, is_on) in [
             ("train.load_best_model_at_end", train.load_best_model_at_end),
             ("train.early_stopping_patience", train.early_stopping_patience.is_some()),
-        ];
-        match by_metric.into_iter().find(|(_, is_on)| *is_on) {
-            Some((key, _))
-                if !evaluates || (train.eval_strategy == Strategy::Steps && train.eval_steps.is_none()) =>
-            {
-                Err(self.error(
-                    key,
-                    "needs evaluations during the run",
-                    "give `data.eval`, and `train.eval_steps` or `train.eval_strategy = \"epoch\"`",
-                ))
+        ] {
+            if is_on && !evaluates_during_run {
+                let hint = "give `data.eval`, and `train.eval_steps` or `train.eval_strategy = \"epoch\"`";
+                return Err(self.error(key, "needs evaluations during the run", hint));
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 
     fn check_data(&self) -> Result<()> {
-        let (data, train) = (&self.data, &self.train);
+        let Self { data, train, .. } = self;
         if data.train.0.is_empty() {
             return Err(self.error(
                 "data.train",
@@ -170,9 +195,10 @@ impl Recipe {
         self.check_columns()
     }
 
-    /// Settings that, as in transformers, another one switches off.
+    /// Warns of settings that, as in transformers, another one switches off.
     pub fn warn_of_overridden(&self) {
-        let (train, is_preference) = (&self.train, [Task::Orpo, Task::Dpo].contains(&self.train.task));
+        let train = &self.train;
+        let is_preference = matches!(train.task, Task::Orpo | Task::Dpo);
         for (key, overridden, reason) in [
             (
                 "train.warmup_steps",
@@ -223,9 +249,13 @@ impl Recipe {
     }
 }
 
-/// Wider than any layer that an adapter would be put on.
+/// This is wider than any layer that an adapter would be put on.
 pub const MAX_RANK: usize = 8192;
 const RATE: &str = "a number from 0 up to, but not including, 1";
+
+fn is_positive(value: f64) -> bool {
+    value > 0.0 && value.is_finite()
+}
 
 fn is_rate(value: f64) -> bool {
     (0.0..1.0).contains(&value)

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use toml::Value;
 
-use super::Recipe;
 use crate::error::{Error, Result};
 use crate::files::{expand_home, line_at};
 
@@ -26,7 +25,21 @@ pub fn other_readings(value: &Value) -> Vec<Value> {
     }
 }
 
-fn has_drive(path: &str) -> bool {
+/// A value as a number, also if it is quoted.
+pub fn number(value: &Value) -> Option<f64> {
+    match value {
+        Value::Float(number) => Some(*number),
+        Value::Integer(whole) => Some(*whole as f64),
+        Value::String(text) => text.trim().parse().ok(),
+        _ => None,
+    }
+}
+
+pub fn are_equal(a: &Value, b: &Value) -> bool {
+    a == b || number(a).is_some_and(|a| number(b) == Some(a))
+}
+
+pub fn has_drive(path: &str) -> bool {
     matches!(path.as_bytes(), [letter, b':', b'/' | b'\\', ..] if letter.is_ascii_alphabetic())
 }
 
@@ -50,52 +63,55 @@ pub fn normalize_paths(value: &mut Value) -> Result<()> {
     }
 }
 
-impl Recipe {
-    /// Other systems would make a folder of that name in the current one.
-    pub(super) fn check_drive(&self) -> Result<()> {
-        let folders = [
-            ("train.output_dir", Some(&self.train.output_dir)),
-            ("train.logging_dir", self.train.logging_dir.as_ref()),
-        ];
-        folders.into_iter().try_for_each(|(key, folder)| {
-            let is_foreign = !cfg!(windows) && folder.is_some_and(|path| has_drive(&path.to_string_lossy()));
-            self.require(!is_foreign, key, "a folder of this machine, which has no Windows drives")
-        })
+/// Why the TOML parser stopped at `offset`. The line's own text shows which habit is the likely cause.
+pub fn explain_syntax(parser_says: &str, text: &str, offset: usize) -> Error {
+    let line = text.lines().nth(line_at(text, offset) - 1).unwrap_or_default();
+    let general =
+        "a recipe is TOML: text goes in quotes (single ones if it has backslashes), and a key stands once";
+    // A line that is valid alone clashes with another, as a repeated key does.
+    if line.parse::<toml::Table>().is_ok() {
+        return Error::input(parser_says, general);
+    }
+    let before = text.get(..offset).unwrap_or(text).rsplit('\n').next().unwrap_or_default();
+    if ends_in_escape(before) {
+        return Error::input("in double quotes, a backslash starts an escape", BACKSLASH_HINT);
+    }
+    if let Some(quote) = line.chars().find(|c| "“”„‘’".contains(*c)) {
+        let cause = format!("{parser_says}; the line has the curly quote {quote}");
+        return Error::input(cause, "put text in straight quotes: \"");
+    }
+    let is_hidden = |c: &char| !c.is_ascii() && (c.is_whitespace() || ['\u{200b}', '\u{feff}'].contains(c));
+    if let Some(hidden) = line.chars().find(is_hidden) {
+        let cause = format!("{parser_says}; the line has the invisible character U+{:04X}", hidden as u32);
+        return Error::input(cause, "type the line again");
+    }
+    if line.starts_with("```") {
+        return Error::input(
+            "this is the fence of a Markdown code block",
+            "delete it, and the one at the end",
+        );
+    }
+    let (key, value) = line.split_once('=').unwrap_or((line, ""));
+    if value.is_empty() && (key.contains(':') || key.trim() == "{") {
+        let hint = "a recipe is TOML: `key = value` under `[section]`; `peft init` writes one";
+        return Error::input("this looks like YAML or JSON", hint);
+    }
+    match value.split('#').next().unwrap_or_default().trim().trim_end_matches(',') {
+        word @ ("True" | "False" | "TRUE" | "FALSE") => {
+            Error::input(format!("`{word}` is not TOML"), "write `true` or `false`")
+        }
+        word @ ("None" | "null") => {
+            Error::input(format!("`{word}` is not TOML"), "delete the line to leave the key unset")
+        }
+        _ => Error::input(parser_says, general),
     }
 }
 
-/// Why the TOML parser stopped at `offset`, in the words of the habit that is the likely cause.
-pub fn explain(parser_says: &str, text: &str, offset: usize) -> Error {
-    let line = text.lines().nth(line_at(text, offset) - 1).unwrap_or_default();
-
-    let (key, value) = line.split_once('=').unwrap_or((line, ""));
-    let word = value.split('#').next().unwrap_or_default().trim().trim_end_matches(',');
-    let is_hidden = |c: &char| !c.is_ascii() && (c.is_whitespace() || ['\u{200b}', '\u{feff}'].contains(c));
-    let (cause, hint) = if parser_says.contains("escape") || parser_says.contains("unicode value") {
-        ("in double quotes, a backslash starts an escape".to_owned(), BACKSLASH_HINT)
-    } else if let Some(quote) =
-        line.chars().find(|c| "“”„‘’".contains(*c)).filter(|_| !parser_says.contains("duplicate"))
-    {
-        (format!("{parser_says}; the line has the curly quote {quote}"), "put text in straight quotes: \"")
-    } else if let Some(hidden) = line.chars().find(is_hidden) {
-        (
-            format!("{parser_says}; the line has the invisible character U+{:04X}", hidden as u32),
-            "type the line again",
-        )
-    } else if line.starts_with("```") {
-        ("this is the fence of a Markdown code block".to_owned(), "delete it, and the one at the end")
-    } else if ["True", "False", "TRUE", "FALSE"].contains(&word) {
-        (format!("`{word}` is not TOML"), "write `true` or `false`")
-    } else if ["None", "null"].contains(&word) {
-        (format!("`{word}` is not TOML"), "delete the line to leave the key unset")
-    } else if value.is_empty() && (key.contains(':') || key.trim() == "{") {
-        (
-            "this looks like YAML or JSON".to_owned(),
-            "a recipe is TOML: `key = value` under `[section]`; `peft init` writes one",
-        )
-    } else {
-        let hint = "a recipe is TOML: text goes in quotes (single ones if it has backslashes), and a key stands once";
-        (parser_says.to_owned(), hint)
-    };
-    Error::input(cause, hint)
+/// Whether text ends just after a backslash, or inside the digits of an escape such as `\u00e9`.
+fn ends_in_escape(text: &str) -> bool {
+    let Some((_, rest)) = text.rsplit_once('\\') else { return false };
+    match rest.strip_prefix(['u', 'U', 'x']) {
+        Some(digits) => digits.chars().all(|c| c.is_ascii_hexdigit()),
+        None => rest.is_empty(),
+    }
 }

@@ -99,6 +99,9 @@ fn what_could_be_misread_is_refused_by_its_cause() {
         ("[model]", "```toml\n[model]", 1, "Markdown"),
         ("r = 16", "r: 16", 8, "YAML"),
         ("r = 16", "r = 16\nR = 8", 9, "`lora.r` is 8 here, and 16"),
+        ("\"nf4\"", "1", 3, "give one of `nf4`"),
+        ("\"nf4\"", "true", 3, "give one of `nf4`"),
+        ("r = 16", "r = 16\nr = 8 # it’s small", 9, "a key stands once"),
         ("r = 16", "r = 16.5", 8, "a whole number"),
         ("false", "False", 21, "write `true` or `false`"),
         ("1000", "None", 20, "delete the line"),
@@ -108,6 +111,32 @@ fn what_could_be_misread_is_refused_by_its_cause() {
         let message = read(edited(from, to)).unwrap_err().to_string();
         assert!(message.contains(&format!(":{line}: ")) && message.contains(cause), "{to}: {message}");
     }
+}
+
+#[test]
+fn a_later_table_replaces_an_earlier_one_and_keeps_its_order() {
+    let mut layers = Layers::default();
+    for assignment in [
+        "lora.rank_pattern={k_proj=1}",
+        "lora.rank_pattern={v_proj=2,'layers.0.*'=4,'.*'=8}",
+        "lora.alpha_pattern={v_proj=2,'.*'=8}",
+        "lora.r=many",
+    ] {
+        layers.set(assignment).unwrap();
+    }
+    layers.push_text("lora.r".to_owned(), "later".to_owned(), "3");
+    let recipe = layers.resolve().unwrap();
+    assert_eq!(json!(recipe.lora.rank_pattern).to_string(), r#"{"v_proj":2,"layers.0.*":4,".*":8}"#);
+    assert_eq!(json!(recipe.lora.alpha_pattern).to_string(), r#"{"v_proj":2.0,".*":8.0}"#);
+    assert_eq!(recipe.lora.r, 3);
+    assert_eq!(recipe.place_of("lora.r"), "later: `lora.r`");
+    assert_eq!(recipe.place_of("lora.rank_pattern"), "--set: `lora.rank_pattern`");
+}
+
+#[test]
+fn a_date_needs_no_quotes() {
+    let recipe = read(edited("[data]", "[data]\ntemplate_date = 2026-07-26")).unwrap();
+    assert_eq!(recipe.data.template_date.as_deref(), Some("2026-07-26"));
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Recipe;
 use crate::error::Result;
 use crate::hub::HubSplit;
 
@@ -83,7 +82,7 @@ impl From<std::path::PathBuf> for Files {
     expecting = "expected a file, a glob, a Hub data set, or a list of them; a data set's table has `path`, and may have `name`, `split` and `revision`"
 )]
 enum OneOrMore {
-    // First, since serde would take a list for a table's values in their order.
+    // This variant comes first, since serde would take a list for a table's values in their order.
     More(Vec<Source>),
     One(Source),
 }
@@ -97,15 +96,12 @@ impl From<OneOrMore> for Files {
     }
 }
 
-impl Recipe {
-    /// Names the configuration, the split and the commit of each Hub data set, so that the recipe repeats.
-    pub fn pin_data_sets(&mut self) -> Result<()> {
-        let places = ["data.train", "data.eval"].map(|key| (key, self.place_of(key)));
-        for (files, (key, place)) in [&mut self.data.train, &mut self.data.eval].into_iter().zip(places) {
-            for source in &mut files.0 {
-                if let Some(split) = source.on_hub() {
-                    *source = Source::Hub(split.pinned(key).map_err(|error| error.at(&place))?);
-                }
+impl Files {
+    /// Replaces each Hub data set with its pinned form. `key` is the recipe's.
+    pub(super) fn pin(&mut self, key: &str) -> Result<()> {
+        for source in &mut self.0 {
+            if let Some(split) = source.on_hub() {
+                *source = Source::Hub(split.pinned(key)?);
             }
         }
         Ok(())

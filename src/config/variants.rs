@@ -1,4 +1,4 @@
-//! The values that choose a variant of LoRA, and their limits.
+//! The values that choose a variant of LoRA.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,9 +6,6 @@ use std::marker::PhantomData;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
-
-use super::{MAX_RANK, Quant, Recipe};
-use crate::error::Result;
 
 /// PEFT's `init_lora_weights`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,7 +19,7 @@ pub enum Init {
 }
 
 impl Init {
-    /// Whether the adapter starts as a part of the base's weights.
+    /// Whether the adapter is initialized from a decomposition of the base's weights.
     pub fn decomposes(self) -> bool {
         matches!(self, Self::Pissa | Self::Loftq)
     }
@@ -57,6 +54,11 @@ impl<T: Copy> Patterns<T> {
         self.0.iter().map(|(_, value)| *value)
     }
 
+    /// Puts the entries into the order of `patterns`.
+    pub(super) fn sort_as(&mut self, patterns: &[&str]) {
+        self.0.sort_by_key(|(pattern, _)| patterns.iter().position(|other| other == pattern));
+    }
+
     pub fn map(&self, change: impl Fn(T) -> T) -> Self {
         Self(self.0.iter().map(|(pattern, value)| (pattern.clone(), change(*value))).collect())
     }
@@ -85,27 +87,5 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Patterns<T> {
         }
 
         deserializer.deserialize_map(InOrder(PhantomData))
-    }
-}
-
-impl Recipe {
-    pub(super) fn check_variants(&self) -> Result<()> {
-        let (lora, positive) = (&self.lora, |value: f64| value > 0.0 && value.is_finite());
-        self.require(
-            lora.rank_pattern.values().all(|rank| (1..=MAX_RANK).contains(&rank)),
-            "lora.rank_pattern",
-            &format!("ranks from 1 to {MAX_RANK}"),
-        )?;
-        self.require(lora.alpha_pattern.values().all(positive), "lora.alpha_pattern", "numbers above 0")?;
-        self.require(positive(lora.loraplus_lr_ratio), "lora.loraplus_lr_ratio", "a number above 0")?;
-        let makes_loftq = lora.init_lora_weights == Init::Loftq && lora.init_from.is_none();
-        if makes_loftq && self.model.quant == Quant::None {
-            return Err(self.error(
-                "lora.init_lora_weights",
-                "is \"loftq\", which makes up for quantization, but `model.quant` is \"none\"",
-                "quantize the model, or remove the key",
-            ));
-        }
-        Ok(())
     }
 }

@@ -1,11 +1,12 @@
 //! A sweep's own settings, from `[sweep]` and from its flags, and the recipes that they spell out.
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use toml::Value;
 
-use super::{Layers, Setting};
-use crate::config::{DeviceName, Recipe};
+use super::devices::DeviceName;
+use super::layers::Layers;
+use super::recipe::Recipe;
+use super::setting::Setting;
 use crate::error::{Error, Result};
 
 const MAX_TRIALS: usize = 1000;
@@ -23,7 +24,7 @@ enum Alpha {
 
 struct Axis {
     origin: String,
-    /// Ours. Some of Python's names stand for two.
+    /// The keys that vary together. There are two for some of Python's names.
     keys: Vec<String>,
     choices: Vec<Layers>,
 }
@@ -31,7 +32,7 @@ struct Axis {
 /// One trial's recipe.
 pub struct Variant {
     pub recipe: Recipe,
-    /// Of the varied keys.
+    /// The values of the varied keys.
     pub values: serde_json::Map<String, serde_json::Value>,
 }
 
@@ -41,27 +42,11 @@ pub struct Grid {
     axes: Vec<Axis>,
     /// Whether the ranks were given as such, and not as one more key.
     has_ranks: bool,
-    /// With its origin.
+    /// The setting `sweep.alpha`, with its origin.
     alpha: Option<(Alpha, String)>,
     pub prunes: bool,
-    /// Each trains one trial at a time. With none, the recipe decides.
+    /// Each device trains one trial at a time. If there is none, the recipe decides.
     pub devices: Vec<DeviceName>,
-}
-
-impl Layers {
-    pub(super) fn take_sweep(&mut self) -> Vec<Setting> {
-        self.0.extract_if(.., |setting| setting.key.starts_with("sweep.")).collect()
-    }
-}
-
-impl Setting {
-    fn read<T: DeserializeOwned>(&self, expected: &str) -> Result<T> {
-        let mut readings = [&self.value].into_iter().chain(&self.other_readings);
-        readings.find_map(|value| value.clone().try_into().ok()).ok_or_else(|| {
-            Error::input(format!("`{}` cannot be {}", self.key, self.value), format!("give {expected}"))
-                .at(&self.origin)
-        })
-    }
 }
 
 impl Grid {
@@ -113,20 +98,24 @@ impl Grid {
             Error::input(format!("`{key}` cannot vary over {list}"), "give a list of values, such as [4, 8]")
                 .at(origin)
         })?;
-        self.add(origin, values, |choice, value| choice.push(key.into(), origin.into(), value.clone()))
+        self.add(origin, values, |choice, value| choice.push(Setting::new(key, origin.into(), value.clone())))
     }
 
     /// A later layer's list for a key replaces an earlier one's.
     fn add<T>(&mut self, origin: &str, values: &[T], set: impl Fn(&mut Layers, &T)) -> Result<()> {
         let mut choices = vec![Layers::default(); values.len()];
-        choices.iter_mut().zip(values).for_each(|(choice, value)| set(choice, value));
+        for (choice, value) in choices.iter_mut().zip(values) {
+            set(choice, value);
+        }
         let keys: Vec<_> = choices.iter().take(1).flat_map(Layers::keys).map(str::to_owned).collect();
         let is_fixed = |key: &&String| FOLDER_KEYS.contains(&key.as_str()) || key.starts_with("sweep.");
         if let Some(key) = keys.iter().find(is_fixed) {
             let hint = "it belongs to the sweep as a whole; set it once";
             return Err(Error::input(format!("`{key}` cannot vary"), hint).at(origin));
         }
-        self.has_ranks &= keys != [RANK];
+        if keys == [RANK] {
+            self.has_ranks = false;
+        }
         let axis = Axis { origin: origin.to_owned(), keys, choices };
         match self.axes.iter_mut().find(|earlier| earlier.keys.iter().any(|key| axis.keys.contains(key))) {
             Some(earlier) if layer_of(&earlier.origin) == layer_of(origin) && origin != "--set" => {
@@ -154,7 +143,8 @@ impl Grid {
         if self.axes.is_empty() {
             let hint = "give --ranks 4,8,16, or --grid KEY=V1,V2, or a --config file with a [sweep] table";
             return Err(Error::input("the sweep has nothing to vary", hint));
-        } else if count > MAX_TRIALS {
+        }
+        if count > MAX_TRIALS {
             let cause = format!("the sweep has {count} trials; the limit is {MAX_TRIALS}");
             return Err(Error::input(cause, "vary fewer keys at once, or give fewer values"));
         }
@@ -162,11 +152,14 @@ impl Grid {
             let with = |layers: Layers| axis.choices.iter().map(move |one| layers.clone().then(one.clone()));
             so_far.into_iter().flat_map(with).collect()
         });
-        let (keys, ratio, mut variants) = (self.keys(), self.alpha_ratio()?, Vec::<Variant>::new());
+        let keys = self.keys();
+        let ratio = self.alpha_ratio()?;
+        let mut variants: Vec<Variant> = Vec::new();
         for layers in combinations {
             let mut recipe = layers.resolve()?;
-            recipe.lora.lora_alpha =
-                ratio.map_or(recipe.lora.lora_alpha, |ratio| ratio * recipe.lora.r as f64);
+            if let Some(ratio) = ratio {
+                recipe.lora.lora_alpha = ratio * recipe.lora.r as f64;
+            }
             let mut entries = recipe.entries();
             let values = keys.iter().filter_map(|key| entries.remove_entry(key)).collect();
             if variants.iter().any(|earlier| earlier.values == values) {
@@ -178,10 +171,12 @@ impl Grid {
         Ok(variants)
     }
 
-    /// What alpha is of the rank, where it follows that. It says what becomes of alpha.
+    /// The ratio of alpha to the rank, if alpha follows the rank. The choice is logged.
     fn alpha_ratio(&self) -> Result<Option<f64>> {
-        let (keys, lora) = (self.keys(), self.common()?.lora);
-        let [rank_varies, alpha_varies] = [RANK, ALPHA].map(|name| keys.iter().any(|key| key == name));
+        let lora = self.common()?.lora;
+        let keys = self.keys();
+        let rank_varies = keys.iter().any(|key| key == RANK);
+        let alpha_varies = keys.iter().any(|key| key == ALPHA);
         let keeps_ratio = match &self.alpha {
             Some((_, origin)) if !rank_varies => {
                 let cause = "`sweep.alpha` has no meaning, since the rank does not vary";
@@ -195,7 +190,8 @@ impl Grid {
             Some((alpha, _)) => *alpha == Alpha::Ratio,
             None => self.has_ranks,
         };
-        let (alpha, ratio) = (lora.lora_alpha, lora.lora_alpha / lora.r as f64);
+        let alpha = lora.lora_alpha;
+        let ratio = alpha / lora.r as f64;
         if keeps_ratio {
             tracing::info!(
                 "alpha is {ratio} times the rank, as in the recipe; --alpha fixed keeps it at {alpha}"
@@ -216,7 +212,10 @@ fn layer_of(origin: &str) -> &str {
 
 /// Splits at the commas that are outside brackets and TOML's strings.
 fn split_list(list: &str) -> Vec<&str> {
-    let (mut depth, mut quote, mut is_escaped, mut is_at_start) = (0usize, None, false, true);
+    let mut depth = 0usize;
+    let mut quote = None;
+    let mut is_escaped = false;
+    let mut is_at_start = true;
     let ends_value = |c: char| {
         let was_at_start = is_at_start;
         is_at_start &= c.is_whitespace();

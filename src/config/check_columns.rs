@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Recipe, Task, TrainOn};
+use super::choices::{Task, TrainOn};
+use super::recipe::Recipe;
 use crate::error::Result;
 
 impl Recipe {
@@ -39,7 +40,8 @@ impl Recipe {
     }
 
     fn check_keys_of_task(&self) -> Result<()> {
-        let (data, task) = (&self.data, self.train.task);
+        let data = &self.data;
+        let task = self.train.task;
         let sft = (task == Task::Sft, "\"sft\"");
         let pairs = (matches!(task, Task::Orpo | Task::Dpo), "\"orpo\" or \"dpo\"");
         let classes = (task == Task::Classify, "\"classify\"");

@@ -1,0 +1,58 @@
+//! Keys that the recipe does not have, and what their writer may have meant.
+
+use super::aliases;
+use super::recipe::Recipe;
+use super::setting::Setting;
+use crate::error::{Error, Result, closest};
+
+/// Fails with one error that names every unknown key.
+pub fn check_keys(settings: &[Setting]) -> Result<()> {
+    let entries = Recipe::default().entries();
+    let known: Vec<&str> = entries.keys().map(String::as_str).collect();
+    let mut errors = Vec::new();
+    let mut meaningless = String::new();
+    for Setting { key, origin, value, .. } in settings {
+        if entries.contains_key(key) {
+            continue;
+        }
+        match aliases::remedy(name_of(key), value) {
+            Some(remedy) => meaningless += &format!("\n  {origin}: `{key}`: {remedy}"),
+            None => errors.push(Error::input(format!("unknown key `{key}`"), hint(key, &known)).at(origin)),
+        }
+    }
+    if !meaningless.is_empty() {
+        let cause = format!("these settings have no meaning here:{meaningless}");
+        errors.push(Error::input(cause, "change or delete each, as its line says"));
+    }
+    errors.into_iter().reduce(Error::and).map_or(Ok(()), Err)
+}
+
+/// A key without its section.
+fn name_of(key: &str) -> &str {
+    key.rsplit('.').next().unwrap_or(key)
+}
+
+fn hint(key: &str, known: &[&str]) -> String {
+    let name = name_of(key);
+    let section = key.strip_suffix(name).unwrap_or_default();
+    if let Some(meant) = suggest(section, name, known) {
+        return format!("did you mean `{meant}`?");
+    }
+    let neighbours: Vec<_> = known.iter().filter_map(|known| known.strip_prefix(section)).collect();
+    if section.is_empty() || neighbours.is_empty() {
+        return "keys go under [model], [lora], [data] or [train]".to_owned();
+    }
+    format!("the keys of this section are {}", neighbours.join(", "))
+}
+
+/// The known key that is most likely meant. `section` is empty or ends in a dot.
+fn suggest<'a>(section: &str, name: &str, known: &[&'a str]) -> Option<&'a str> {
+    // Of equally good names, those in the same section come first.
+    let mut keys = known.to_vec();
+    keys.sort_by_key(|key| !key.starts_with(section));
+    let by_name = |name: &str| keys.iter().copied().find(|key| name_of(key) == name);
+    let with_prefix = || by_name(&format!("lora_{name}")).filter(|_| section == "lora.");
+    let respelt = || by_name(closest(name, keys.iter().map(|key| name_of(key)))?);
+    let lengthened = || keys.iter().copied().find(|key| name.len() > 3 && name_of(key).contains(name));
+    aliases::our_key(name).or_else(with_prefix).or_else(respelt).or_else(lengthened)
+}
