@@ -1,15 +1,19 @@
 //! PEFT's `adapter_model.safetensors`.
 //!
-//! A start that came from the base's weights is stored with the adapter, as `[B, −B₀]·[A; A₀]`. On the
-//! untouched base, that takes the start out again.
+//! PiSSA's and LoftQ's initial weights are stored with the adapter, as `[B, −B₀]·[A; A₀]`. On the untouched
+//! base, that subtracts them again, and loading needs no decomposition.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::init::{InitDelta, InitDeltas};
-use super::{Adapter, BaseTensors, CONFIG_FILE, Kind, Module, Part, Settings, targets};
+use super::delta::{InitDelta, InitDeltas};
+use super::module::{BaseTensors, Kind, Module};
+use super::part::Part;
+use super::settings::{CONFIG_FILE, Settings};
+use super::targets;
+use super::weights::Adapter;
 use crate::error::{Error, Result};
 use crate::files::tensors::{self, TensorFiles, Tensors};
 use crate::ops::Parameter;
@@ -34,7 +38,7 @@ fn weights_in(folder: &Path) -> PathBuf {
     folder.join(present.unwrap_or(WEIGHTS_FILE))
 }
 
-/// With the names that PEFT gives the tensors today.
+/// Opens the weights in `folder`, with the names that PEFT gives the tensors today.
 pub(super) fn open(folder: &Path) -> Result<TensorFiles> {
     Ok(TensorFiles::open(&[weights_in(folder)])?.renamed(|name| {
         let parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
@@ -42,25 +46,10 @@ pub(super) fn open(folder: &Path) -> Result<TensorFiles> {
     }))
 }
 
-impl Part {
-    /// The axis that is as long as the rank.
-    fn rank_axis(self) -> Option<usize> {
-        match self {
-            Self::A | Self::EmbeddingA => Some(0),
-            Self::B | Self::EmbeddingB => Some(1),
-            _ => None,
-        }
-    }
-
-    fn shape_with_init(self, mut shape: [usize; 2]) -> [usize; 2] {
-        self.rank_axis().into_iter().for_each(|axis| shape[axis] *= 2);
-        shape
-    }
-}
-
-/// The trained half of a matrix that is stored with its start, or else the other.
+/// The trained half of a matrix that is stored with its initial value, or else the initial half.
 fn read_half(file: &TensorFiles, path: &str, part: Part, shape: [usize; 2], trained: bool) -> Result<Tensor> {
-    let (name, axis) = (part.name(path), part.rank_axis().unwrap_or(0));
+    let name = part.name(path);
+    let axis = part.rank_axis().unwrap_or(0);
     file.expect(&name, &part.shape_with_init(shape))?;
     let first = if trained { 0 } else { shape[axis] };
     Ok(file.read(&name)?.to_dtype(DType::F32)?.narrow(axis, first, shape[axis])?.contiguous()?)
@@ -72,7 +61,8 @@ impl Adapter {
         let mut settings = Settings::read(folder)?;
         settings.targets = targets::without_absent(settings.targets, modules);
         settings.adapted(modules).map_err(|error| error.at(folder.join(CONFIG_FILE).display()))?;
-        let (path, has_init) = (weights_in(folder), settings.init.decomposes());
+        let path = weights_in(folder);
+        let has_init = settings.init.decomposes();
         let file = open(folder)?;
         let mut adapter = Self::build(settings, modules, &|path, part, shape| match part.rank_axis() {
             Some(_) if has_init => Ok(read_half(&file, path, part, shape, true)?.flatten_all()?.to_vec1()?),
@@ -82,7 +72,7 @@ impl Adapter {
             adapter.init_deltas = adapter.read_init_deltas(&file)?;
         }
         let tables = modules.iter().filter(|module| !module.is_linear());
-        let copies = tables.flat_map(|module| adapter.copy_names(module));
+        let copies = tables.map(|module| adapter.copy_name(module));
         let used: Vec<String> =
             adapter.parameters().into_iter().map(|(name, _)| name).chain(copies).collect();
         if let Some(unused) = file.names().find(|name| !used.iter().any(|used| used == name)) {
@@ -93,27 +83,30 @@ impl Adapter {
     }
 
     fn read_init_deltas(&self, file: &TensorFiles) -> Result<InitDeltas> {
-        let mut starts = BTreeMap::new();
+        let mut deltas = BTreeMap::new();
         for (path, lora) in &self.layers {
             let [a, b] = Part::sides(self.embedding.as_ref() == Some(path));
             let a = read_half(file, path, a, lora.a.value.shape(), false)?;
             let b = read_half(file, path, b, lora.b.value.shape(), false)?.neg()?;
-            starts.insert(path.clone(), InitDelta { a, b, scale: lora.scale });
+            deltas.insert(path.clone(), InitDelta { a, b, scale: lora.scale });
         }
-        Ok(InitDeltas::new(starts))
+        Ok(InitDeltas::new(deltas))
     }
 
-    /// The names under which PEFT may keep a copy of a frozen embedding or head.
-    fn copy_names(&self, module: &Module) -> Vec<String> {
-        let plain = (!self.trains(&module.path)).then(|| Part::Weight.name(&module.path));
-        self.trains(&module.path).then(|| table_name(&module.path)).into_iter().chain(plain).collect()
+    /// The name under which PEFT may keep a copy of a frozen embedding or head.
+    fn copy_name(&self, module: &Module) -> String {
+        if self.trains(&module.path) { table_name(&module.path) } else { Part::Weight.name(&module.path) }
     }
 
     /// The copy in `folder` of a frozen embedding or head, if there is one.
     pub fn table_copy(&self, folder: &Path, table: &Module) -> Result<Option<Tensor>> {
         let file = open(folder)?;
-        let name = self.copy_names(table).into_iter().find(|name| file.contains(name));
-        name.map(|name| file.expect(&name, &table.shape).and_then(|_| file.read(&name))).transpose()
+        let name = self.copy_name(table);
+        if !file.contains(&name) {
+            return Ok(None);
+        }
+        file.expect(&name, &table.shape)?;
+        file.read(&name).map(Some)
     }
 
     /// The rows that the embedding and the head had in training, if the adapter in `folder` shows that.
@@ -141,7 +134,8 @@ impl Adapter {
             let own = module.weight_in(base)?;
             let limit = TABLE_TOLERANCE * own.iter().fold(0.0, |peak: f32, one| peak.max(one.abs()));
             if !copy.iter().zip(own).all(|(copy, own)| (copy - own).abs() <= limit) {
-                let (file, path) = (weights_in(folder), &module.path);
+                let file = weights_in(folder);
+                let path = &module.path;
                 let cause =
                     format!("{}: its copy of `{path}` differs from the base model's table", file.display());
                 return Err(Error::input(cause, "give the model that the adapter was trained on"));
@@ -165,8 +159,8 @@ impl Adapter {
     fn stored(&self, (path, part, parameter): (&str, Part, &Parameter)) -> Result<Tensor> {
         let own = Tensor::from_vec(parameter.value.to_vec()?, &parameter.value.shape(), &Cpu)?;
         Ok(match (part.rank_axis(), self.init_deltas.of(path)) {
-            (Some(0), Some(start)) => Tensor::cat(&[&own, &start.a], 0)?,
-            (Some(_), Some(start)) => Tensor::cat(&[&own, &start.b.neg()?], 1)?.contiguous()?,
+            (Some(0), Some(delta)) => Tensor::cat(&[&own, &delta.a], 0)?,
+            (Some(_), Some(delta)) => Tensor::cat(&[&own, &delta.b.neg()?], 1)?.contiguous()?,
             _ => own,
         })
     }
@@ -181,8 +175,7 @@ impl Adapter {
     ) -> Result<()> {
         let parts: Vec<_> = self.parts().collect();
         let frozen = grown.iter().filter(|module| self.saved(&module.path).is_none());
-        let copies: Vec<_> =
-            frozen.filter_map(|module| Some((self.copy_names(module).pop()?, module))).collect();
+        let copies: Vec<_> = frozen.map(|module| (self.copy_name(module), module)).collect();
         let own = parts.iter().map(|(path, part, one)| (part.name(path), self.stored_shape(*part, one)));
         let copied = copies.iter().map(|(name, module)| (name.clone(), module.shape.to_vec()));
         let shapes: Vec<_> = own.chain(copied).collect();

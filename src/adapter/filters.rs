@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::Module;
+use super::module::Module;
 use super::targets::{ends_with, whole_match};
 use crate::config::Targets;
 use crate::error::Result;

@@ -1,11 +1,15 @@
-//! The weights that a new adapter starts from.
+//! The initial weights of a new adapter.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::{Adapter, BaseTensors, Kind, Module, Part, Settings, svd};
+use super::delta::{InitDelta, InitDeltas};
+use super::module::{BaseTensors, Kind, Module};
+use super::part::Part;
+use super::settings::Settings;
+use super::svd;
+use super::weights::Adapter;
 use crate::config::{Init, Quant};
 use crate::error::{Error, Result};
 use crate::ops::{Device, Format, Lora, Parameter, Weight};
@@ -14,77 +18,21 @@ use peft_kernels::random::Key;
 /// The spread of a new classifier's weights in transformers, 0.02, as the bound of a uniform distribution.
 const CLASSIFIER_BOUND: f32 = 0.0346;
 
-/// `scale × B·A`, on the host.
-pub(super) struct InitDelta {
-    pub a: Tensor,
-    pub b: Tensor,
-    pub scale: f32,
-}
-
-impl InitDelta {
-    fn taken_from(&self, weight: &Tensor) -> Result<Tensor> {
-        Ok((weight.to_dtype(DType::F32)? - (&self.b * f64::from(self.scale))?.matmul(&self.a)?)?)
-    }
-}
-
-/// What to take from some layers' weights, because an adapter's start holds it instead.
-#[derive(Clone, Default)]
-pub struct InitDeltas(Arc<BTreeMap<String, InitDelta>>);
-
-impl InitDeltas {
-    pub(super) fn new(deltas: BTreeMap<String, InitDelta>) -> Self {
-        Self(Arc::new(deltas))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub(super) fn of(&self, path: &str) -> Option<&InitDelta> {
-        self.0.get(path)
-    }
-
-    /// What is left of the linear layer at `path`, whose `weight` is [outputs, inputs].
-    pub fn apply(&self, path: &str, weight: Tensor) -> Result<Tensor> {
-        self.of(path).map_or(Ok(weight.clone()), |delta| delta.taken_from(&weight))
-    }
-}
-
 /// A matrix on the host, after a round trip through `format`.
 pub fn as_quantized(weight: &Tensor, format: Format) -> Result<Tensor> {
     Weight::new(&Device::host()?, weight.contiguous()?, format)?.on_host()
 }
 
-/// By the method of Box and Muller.
+/// Draws from a normal distribution, by the method of Box and Muller.
 fn normal(key: Key, count: usize, spread: f32) -> Vec<f32> {
-    let (radii, angles) = (key.with(0).uniform(count, 0.5), key.with(1).uniform(count, std::f32::consts::PI));
+    let radii = key.with(0).uniform(count, 0.5);
+    let angles = key.with(1).uniform(count, std::f32::consts::PI);
     let value = |(radius, angle): (f32, f32)| spread * (-2.0 * (0.5 - radius).ln()).sqrt() * angle.cos();
     radii.into_iter().zip(angles).map(value).collect()
 }
 
 fn overwrite(parameter: &Parameter, values: &Tensor) -> Result<()> {
     parameter.value.overwrite(&values.flatten_all()?.to_vec1()?)
-}
-
-impl Module {
-    /// Its weight, as its file has it.
-    pub(super) fn weight_in(&self, base: BaseTensors) -> Result<Vec<f32>> {
-        let (name, [rows, cols]) = (format!("{}.weight", self.path), self.shape);
-        let shape = if self.transposed { [cols, rows] } else { [rows, cols] };
-        base(&name, &shape)?.ok_or_else(|| {
-            let cause = format!("the model has no `{name}` of the shape {shape:?}");
-            Error::input(cause, "check that its weights belong to its config.json")
-        })
-    }
-
-    /// Its weight, in its shape.
-    fn matrix_in(&self, base: BaseTensors) -> Result<Tensor> {
-        let (values, [rows, cols]) = (self.weight_in(base)?, self.shape);
-        Ok(match self.transposed {
-            true => Tensor::from_vec(values, (cols, rows), &Cpu)?.t()?.contiguous()?,
-            false => Tensor::from_vec(values, (rows, cols), &Cpu)?,
-        })
-    }
 }
 
 impl Adapter {
@@ -100,7 +48,8 @@ impl Adapter {
         let init = settings.init;
         settings.corrected = (init == Init::Loftq).then_some(quant);
         let mut adapter = Self::build(settings, modules, &|path, part, shape @ [rows, cols]| {
-            let (key, count) = (key.named(&part.name(path)), rows * cols);
+            let key = key.named(&part.name(path));
+            let count = rows * cols;
             let stored = || base(&format!("{path}.{}", part.suffix()), part.stored_shape(&shape));
             let table =
                 || modules.iter().find(|module| module.path == path && module.kind != Kind::Classifier);
@@ -135,50 +84,57 @@ impl Adapter {
         base: BaseTensors,
         format: Format,
     ) -> Result<()> {
-        let (init, mut starts) = (self.settings.init, BTreeMap::new());
+        let init = self.settings.init;
+        let mut deltas = BTreeMap::new();
         for module in modules {
             let Some(lora) = self.layers.get(&module.path) else { continue };
             let format = if module.kind == Kind::Quantized { format } else { Format::Dense };
-            let (mut weight, mut start) = (module.matrix_in(base)?, zero_delta(lora)?);
             let key = key.named(&module.path);
-            match init {
+            let mut weight = module.matrix_in(base)?;
+            let delta = match init {
                 Init::Pissa if module.is_linear() => {
-                    start = take_largest_part(lora, &weight, module, key)?;
-                    weight = start.taken_from(&weight)?;
+                    let delta = take_largest_part(lora, &weight, module, key)?;
+                    weight = delta.taken_from(&weight)?;
+                    delta
                 }
                 Init::Loftq if module.kind == Kind::Quantized => {
-                    start =
-                        take_largest_part(lora, &(&weight - as_quantized(&weight, format)?)?, module, key)?;
+                    let quantization_error = (&weight - as_quantized(&weight, format)?)?;
+                    take_largest_part(lora, &quantization_error, module, key)?
                 }
-                _ => {}
-            }
+                _ => zero_delta(lora)?,
+            };
             if let Some(magnitude) = &lora.magnitude {
                 let total = lora.added_to(&as_quantized(&weight, format)?)?;
                 overwrite(&magnitude.lengths, &total.sqr()?.sum(1)?.sqrt()?)?;
             }
-            starts.extend(init.decomposes().then(|| (module.path.clone(), start)));
+            if init.decomposes() {
+                deltas.insert(module.path.clone(), delta);
+            }
         }
-        self.init_deltas = InitDeltas::new(starts);
+        self.init_deltas = InitDeltas::new(deltas);
         Ok(())
     }
 
-    /// What a base that is held as `quant` must give up for this adapter. LoftQ's start is what its own
+    /// What a base that is held as `quant` must give up for this adapter. LoftQ's delta is what its own
     /// quantization loses anyway.
     pub fn init_deltas(&self, quant: Quant) -> InitDeltas {
         if self.settings.corrected == Some(quant) { InitDeltas::default() } else { self.init_deltas.clone() }
     }
 
-    /// The start that came from the base's weights, as an adapter on the host; `None` for other starts.
+    /// The adapter as PiSSA or LoftQ initialized it, on the host. Other initializations give `None`.
     pub fn initial_adapter(&self) -> Result<Option<Self>> {
+        if !self.settings.init.decomposes() {
+            return Ok(None);
+        }
         let device = &Device::host()?;
         let parameter =
             |side: &Tensor| Parameter::new(device, side.flatten_all()?.to_vec1()?, side.dims2()?.into());
         let layer = |(path, InitDelta { a, b, scale }): (&String, &InitDelta)| {
             Ok((path.clone(), Lora { a: parameter(a)?, b: parameter(b)?, scale: *scale, magnitude: None }))
         };
-        Ok(self.settings.init.decomposes().then_some(Self {
+        Ok(Some(Self {
             settings: self.settings.clone(),
-            layers: self.init_deltas.0.iter().map(layer).collect::<Result<_>>()?,
+            layers: self.init_deltas.iter().map(layer).collect::<Result<_>>()?,
             saved: BTreeMap::new(),
             embedding: self.embedding.clone(),
             init_deltas: self.init_deltas.clone(),
@@ -193,12 +149,17 @@ fn zero_delta(lora: &Lora) -> Result<InitDelta> {
 
 /// Makes `lora` the best approximation of `matrix` that its rank allows.
 fn take_largest_part(lora: &Lora, matrix: &Tensor, module: &Module, key: Key) -> Result<InitDelta> {
-    let (rank, most) = (lora.a.value.shape()[0], module.shape[0].min(module.shape[1]));
+    let rank = lora.a.value.shape()[0];
+    let most = module.shape[0].min(module.shape[1]);
     if rank > most {
         let cause = format!("`{}` has only {most} singular vectors, and its rank is {rank}", module.path);
         return Err(Error::input(cause, "lower `lora.r`, or this module's in `lora.rank_pattern`"));
     }
-    let [b, a] = svd::factors(&(matrix / f64::from(lora.scale))?, rank, key)?;
+    let Some(svd::Factors { b, a }) = svd::factors(&(matrix / f64::from(lora.scale))?, rank, key)? else {
+        let cause =
+            format!("the weights of `{}` are not finite, so they have no singular vectors", module.path);
+        return Err(Error::input(cause, "get the model again, or use another"));
+    };
     overwrite(&lora.a, &a)?;
     overwrite(&lora.b, &b)?;
     Ok(InitDelta { a, b, scale: lora.scale })

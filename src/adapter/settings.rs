@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::filters::TargetFilters;
+use super::module::{Kind, Module};
 use super::targets::{self, CLASSIFIERS};
-use super::{Kind, Module};
 use crate::config::{self, Init, MAX_RANK, Patterns, Quant, Recipe, Targets};
 use crate::error::{Error, Result};
 use crate::files::{self, damaged, read_json, write_json};
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
-/// Beside an adapter whose start came from the base's weights: how to take its matrices apart again.
+/// This file lies beside a PiSSA or LoftQ adapter, and says how to take its matrices apart again.
 pub const INIT_FILE: &str = "adapter_start.json";
 
 /// Fields that may have any value, because they do not change what a saved adapter computes.
@@ -44,7 +44,7 @@ pub struct Settings {
     /// `modules_to_save`, without a classifier's head.
     pub saved: Vec<String>,
     pub init: Init,
-    /// The quantization whose error LoftQ's start makes up for.
+    /// The quantization whose error LoftQ's initialization makes up for.
     pub(super) corrected: Option<Quant>,
     /// These two follow from the model, and are only written.
     pub(super) classifies: bool,
@@ -66,7 +66,7 @@ pub struct Sizes {
 struct StoredInit {
     init_lora_weights: Init,
     corrected: Option<Quant>,
-    /// Those of training.
+    /// The ranks and alphas of training, which are not those of the file.
     sizes: Sizes,
 }
 
@@ -95,9 +95,9 @@ fn is_plain(key: &str, value: &Value) -> bool {
         ("peft_type", _) => value == "LORA",
         ("task_type", Value::String(task)) => task == "CAUSAL_LM" || task == "SEQ_CLS",
         ("bias", Value::String(bias)) => bias == "none",
-        // The other starts change the base model's weights.
-        ("init_lora_weights", Value::String(start)) => {
-            ["gaussian", "eva", "orthogonal"].contains(&start.as_str())
+        // The other initializations change the base model's weights.
+        ("init_lora_weights", Value::String(init)) => {
+            ["gaussian", "eva", "orthogonal"].contains(&init.as_str())
         }
         ("init_lora_weights", _) | (_, Value::Null | Value::Bool(false)) => true,
         _ => HARMLESS.contains(&key) || *value == json!([]) || *value == json!({}),
@@ -116,7 +116,7 @@ fn no_adapter(folder: &Path) -> Error {
     Error::input(cause, hint)
 }
 
-/// Of ours, or of transformers' trainer, which names them alike.
+/// Finds our checkpoints and those of transformers' trainer, which names them alike.
 fn newest_checkpoint(run: &Path) -> Option<PathBuf> {
     let step = |path: &Path| path.file_name()?.to_str()?.strip_prefix("checkpoint-")?.parse::<usize>().ok();
     let paths = run.read_dir().ok()?.flatten().map(|entry| entry.path());
@@ -173,8 +173,8 @@ impl Settings {
 
     /// The modules that get an adapter. As in PEFT, one that is trained whole gets none.
     pub(super) fn adapted<'a>(&self, modules: &'a [Module]) -> Result<Vec<&'a Module>> {
-        let (mut selected, whole) =
-            (targets::select(&self.targets, modules)?, targets::trained_whole(&self.saved, modules)?);
+        let mut selected = targets::select(&self.targets, modules)?;
+        let whole = targets::trained_whole(&self.saved, modules)?;
         self.filters.apply(&self.targets, &mut selected)?;
         if selected.is_empty() {
             let cause = "`exclude_modules` or `layers_to_transform` leaves no target";
@@ -206,7 +206,8 @@ impl Settings {
 
     /// Checks a recipe's `[lora]` against a model. It is stricter than PEFT, whose adapters still load.
     pub fn check(recipe: &Recipe, modules: &[Module]) -> Result<()> {
-        let (lora, at) = (&recipe.lora, |key| move |error: Error| error.at(recipe.place_of(key)));
+        let lora = &recipe.lora;
+        let at = |key| move |error: Error| error.at(recipe.place_of(key));
         let settings = Self::from_recipe(lora);
         let classifies = modules.iter().any(|module| module.kind == Kind::Classifier);
         let names = if classifies { &settings.saved } else { &lora.modules_to_save };
@@ -258,9 +259,10 @@ impl Settings {
         settings.filters = stored.filters;
         settings.base = stored.base_model_name_or_path.map(|name| (name, stored.revision));
         if folder.join(INIT_FILE).is_file() {
-            let start: StoredInit = read_json(&folder.join(INIT_FILE))?;
-            (settings.init, settings.corrected, settings.sizes) =
-                (start.init_lora_weights, start.corrected, start.sizes);
+            let init: StoredInit = read_json(&folder.join(INIT_FILE))?;
+            settings.init = init.init_lora_weights;
+            settings.corrected = init.corrected;
+            settings.sizes = init.sizes;
         }
         let Sizes { r, rank_pattern, .. } = &settings.sizes;
         let ranks_fit = rank_pattern.values().chain([*r]).all(|rank| (1..=MAX_RANK).contains(&rank));
@@ -270,7 +272,7 @@ impl Settings {
         Ok(settings)
     }
 
-    /// With the start in the file, every rank is twice that of training, and every scale the same.
+    /// With the initial weights in the file, every rank is twice that of training, and every scale the same.
     fn stored_sizes(&self) -> Sizes {
         let Sizes { r, lora_alpha, rank_pattern, alpha_pattern } = &self.sizes;
         let times = if self.init.decomposes() { 2 } else { 1 };
@@ -283,9 +285,9 @@ impl Settings {
     }
 
     fn write_init(&self, path: &Path) -> Result<()> {
-        let start =
+        let init =
             StoredInit { init_lora_weights: self.init, corrected: self.corrected, sizes: self.sizes.clone() };
-        if self.init.decomposes() { write_json(path, &start) } else { files::remove(path) }
+        if self.init.decomposes() { write_json(path, &init) } else { files::remove(path) }
     }
 
     /// Fields that older releases of PEFT do not know are written only where they are needed.

@@ -1,95 +1,64 @@
 //! The largest singular vectors of a matrix, by random subspace iteration (Halko, Martinsson and Tropp).
 
 use candle_core::{DType, Device::Cpu, Tensor};
+use nalgebra::DMatrix;
+use peft_kernels::random::Key;
 
 use crate::error::Result;
-use peft_kernels::random::Key;
 
 /// Weights have flat spectra, so the subspace is much wider than the rank.
 const EXTRA_VECTORS: usize = 32;
 const ITERATIONS: usize = 8;
-/// Jacobi's method needs fewer than ten; the limit is for weights that are not finite.
-const MAX_SWEEPS: usize = 30;
-/// A share of a vector's length below which there is only rounding.
-const NEGLIGIBLE: f64 = 1e-9;
 
-pub(super) type Rows = Vec<Vec<f64>>;
+/// The factors of a matrix's best approximation `B·A` of some rank.
+pub struct Factors {
+    /// `U·√S`.
+    pub b: Tensor,
+    /// `√S·Vᵀ`.
+    pub a: Tensor,
+}
 
-/// `[U·√S, √S·Vᵀ]` for the `rank` largest singular values, of which `matrix` has at least as many.
-pub fn factors(matrix: &Tensor, rank: usize, key: Key) -> Result<[Tensor; 2]> {
+/// Keeps the `rank` largest singular values, of which `matrix` has at least as many. A matrix that is not finite
+/// gives `None`.
+pub fn factors(matrix: &Tensor, rank: usize, key: Key) -> Result<Option<Factors>> {
     let (rows, cols) = matrix.dims2()?;
     let width = (rank + EXTRA_VECTORS).min(rows).min(cols);
-    let times = |vectors: &Rows, matrix: &Tensor| -> Result<Rows> {
-        Ok(to_tensor(vectors)?.matmul(matrix)?.to_dtype(DType::F64)?.to_vec2()?)
+    // The matmuls with the large matrix stay in candle and in f32, where they use all threads.
+    let transposed = matrix.t()?;
+    let times = |vectors: &DMatrix<f64>, right_factor: &Tensor| {
+        rows_to_columns(&columns_to_rows(vectors)?.matmul(right_factor)?)
     };
-    let random = |index| key.with(index).uniform(cols, 1.0).into_iter().map(f64::from).collect();
-    let (mut left, mut right): (Rows, Rows) = (Vec::new(), (0..width as u64).map(random).collect());
+
+    let random = (0..width as u64).flat_map(|index| key.with(index).uniform(cols, 1.0)).map(f64::from);
+    let mut right = DMatrix::from_iterator(cols, width, random);
+    let mut left = DMatrix::zeros(rows, width);
     for _ in 0..=ITERATIONS {
-        left = orthonormal(times(&orthonormal(right), &matrix.t()?)?);
+        left = times(&right.qr().q(), &transposed)?.qr().q();
         right = times(&left, matrix)?;
     }
-    rotate_apart(&mut right, &mut left);
-
-    let mut triples: Vec<_> = left.iter().zip(&right).map(|(u, v)| (dot(v, v).sqrt(), u, v)).collect();
-    triples.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let balanced = |(value, u, v): &(f64, &Vec<f64>, &Vec<f64>)| {
-        let root = value.sqrt().max(f64::MIN_POSITIVE);
-        (u.iter().map(|one| one * root).collect(), v.iter().map(|one| one / root).collect())
-    };
-    let (left, right): (Rows, Rows) = triples.iter().take(rank).map(balanced).unzip();
-    Ok([to_tensor(&left)?.t()?.contiguous()?, to_tensor(&right)?])
-}
-
-fn to_tensor(rows: &Rows) -> Result<Tensor> {
-    let values = rows.iter().flatten().map(|value| *value as f32);
-    Ok(Tensor::from_iter(values, &Cpu)?.reshape((rows.len(), ()))?)
-}
-
-pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| a * b).sum()
-}
-
-/// By Gram and Schmidt. A row that depends on the earlier ones becomes zero.
-fn orthonormal(rows: Rows) -> Rows {
-    let mut done: Rows = Vec::new();
-    for mut row in rows {
-        let length = dot(&row, &row).sqrt();
-        for earlier in &done {
-            let share = dot(&row, earlier);
-            row.iter_mut().zip(earlier).for_each(|(value, earlier)| *value -= share * earlier);
-        }
-        let rest = dot(&row, &row).sqrt();
-        let factor = if rest > NEGLIGIBLE * length { rest.recip() } else { 0.0 };
-        done.push(row.into_iter().map(|value| value * factor).collect());
+    if !right.iter().all(|value| value.is_finite()) {
+        return Ok(None);
     }
-    done
+
+    // Now `matrix ≈ left·rightᵀ` with an orthonormal `left`, and `right = V·S·Wᵀ` gives `U = left·W`.
+    let svd = right.svd(true, true);
+    let (Some(v), Some(w_transposed)) = (svd.u, svd.v_t) else { return Ok(None) };
+    let roots = DMatrix::from_diagonal(&svd.singular_values.rows(0, rank).map(f64::sqrt));
+    let b = left * w_transposed.rows(0, rank).transpose() * &roots;
+    let a = v.columns(0, rank).into_owned() * roots;
+    Ok(Some(Factors { b: columns_to_rows(&b)?.t()?.contiguous()?, a: columns_to_rows(&a)? }))
 }
 
-/// Rotates pairs of `rows` until all are orthogonal, by Jacobi's method, and `partners` alike.
-fn rotate_apart(rows: &mut Rows, partners: &mut Rows) {
-    for _ in 0..MAX_SWEEPS {
-        let mut is_done = true;
-        for (i, j) in (0..rows.len()).flat_map(|j| (0..j).map(move |i| (i, j))) {
-            let [ii, jj, ij] = [(i, i), (j, j), (i, j)].map(|(a, b)| dot(&rows[a], &rows[b]));
-            if ij.abs() > NEGLIGIBLE * (ii * jj).sqrt() {
-                let angle = 0.5 * (2.0 * ij / (ii - jj)).atan();
-                rotate(rows, [i, j], angle);
-                rotate(partners, [i, j], angle);
-                is_done = false;
-            }
-        }
-        if is_done {
-            return;
-        }
-    }
+/// The transpose, in f32. nalgebra stores a matrix by columns, and candle by rows.
+fn columns_to_rows(matrix: &DMatrix<f64>) -> Result<Tensor> {
+    let shape = (matrix.ncols(), matrix.nrows());
+    Ok(Tensor::from_slice(matrix.as_slice(), shape, &Cpu)?.to_dtype(DType::F32)?)
 }
 
-/// `i` is below `j`.
-fn rotate(rows: &mut Rows, [i, j]: [usize; 2], angle: f64) {
-    let ((sin, cos), (before, after)) = (angle.sin_cos(), rows.split_at_mut(j));
-    for (a, b) in before[i].iter_mut().zip(&mut after[0]) {
-        (*a, *b) = (cos * *a + sin * *b, cos * *b - sin * *a);
-    }
+/// The transpose, in f64.
+pub fn rows_to_columns(tensor: &Tensor) -> Result<DMatrix<f64>> {
+    let (rows, cols) = tensor.dims2()?;
+    Ok(DMatrix::from_vec(cols, rows, tensor.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?))
 }
 
 #[cfg(test)]
@@ -103,8 +72,36 @@ mod tests {
         let flat = |matrix: &Tensor| matrix.flatten_all().unwrap().to_vec1::<f32>().unwrap();
         let of_rank_two = random(1, 70, 2).unwrap().matmul(&random(2, 2, 50).unwrap()).unwrap();
         for matrix in [of_rank_two.zeros_like().unwrap(), of_rank_two] {
-            let [b, a] = factors(&matrix, 5, Key::new(0)).unwrap();
+            let Factors { b, a } = factors(&matrix, 5, Key::new(0)).unwrap().unwrap();
             assert_close(&flat(&b.matmul(&a).unwrap()), &flat(&matrix), 1e-5);
         }
+    }
+
+    #[test]
+    fn the_largest_singular_values_are_kept_and_split_evenly() -> Result<()> {
+        // The singular values of a diagonal matrix are its entries. Three stand out among 45.
+        let large = |at: usize| [(7, 9.0), (20, 4.0), (44, 16.0)].into_iter().find(|one| one.0 == at);
+        let diagonal = |rest: f32| {
+            let mut values = vec![0.0; 60 * 45];
+            for at in 0..45 {
+                values[at * 45 + at] = large(at).map_or(rest, |(_, value)| value);
+            }
+            values
+        };
+        let matrix = Tensor::from_vec(diagonal(1.0), (60, 45), &Cpu)?;
+        let Factors { b, a } = factors(&matrix, 3, Key::new(0))?.unwrap();
+        assert_close(&b.matmul(&a)?.flatten_all()?.to_vec1()?, &diagonal(0.0), 1e-5);
+        assert_close(&b.sqr()?.sum(0)?.to_vec1()?, &[16.0, 9.0, 4.0], 1e-5);
+        assert_close(&a.sqr()?.sum(1)?.to_vec1()?, &[16.0, 9.0, 4.0], 1e-5);
+        Ok(())
+    }
+
+    #[test]
+    fn a_matrix_that_is_not_finite_has_no_factors() -> Result<()> {
+        for bad in [f32::NAN, f32::INFINITY] {
+            let matrix = Tensor::new(&[[1.0, bad], [0.0, 2.0]], &Cpu)?;
+            assert!(factors(&matrix, 1, Key::new(0))?.is_none());
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Which modules `target_modules`, `modules_to_save` and the patterns mean, by PEFT's rules.
 
-use super::{Kind, Module};
+use super::module::{Kind, Module};
 use crate::config::{Patterns, Targets};
 use crate::error::{Error, Result, closest, quoted};
 
@@ -18,7 +18,7 @@ pub(super) fn whole_match(pattern: &str, hint: &str) -> Result<impl Fn(&str) -> 
     Ok(move |path: &str| regex.is_match(path).unwrap_or(false))
 }
 
-/// Without the names that the model lacks, as long as it has one: people give PEFT one list for all models.
+/// Drops the names that the model lacks, as long as one remains: people give PEFT one list for all models.
 pub(super) fn without_absent(targets: Targets, modules: &[Module]) -> Targets {
     let exists = |name: &String| modules.iter().any(|module| ends_with(&module.path, name));
     match targets {

@@ -1,5 +1,6 @@
 //! Reading and writing files: text, tensors, and writes that are whole or absent.
 
+mod stored;
 pub mod tensors;
 pub mod text;
 mod torch;
@@ -28,7 +29,8 @@ pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
 
 /// XXH3 of all that `contents` gives.
 pub fn checksum(mut contents: impl std::io::Read) -> std::io::Result<u64> {
-    let (mut hash, mut buffer) = (xxhash_rust::xxh3::Xxh3::new(), vec![0; 1 << 18]);
+    let mut hash = xxhash_rust::xxh3::Xxh3::new();
+    let mut buffer = vec![0; 1 << 18];
     loop {
         match contents.read(&mut buffer)? {
             0 => return Ok(hash.digest()),
@@ -72,7 +74,8 @@ pub fn create_folder(path: &Path) -> Result<()> {
 
 /// Removes a file or a folder, if it is there.
 pub fn remove(path: &Path) -> Result<()> {
-    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    match removed {
         Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => Err(Error::unwritable(path, cause)),
         _ => Ok(()),
     }
@@ -146,9 +149,12 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
     // This tells it from the folder of a process that was killed.
     let _lock = File::open(partial.path()).inspect(|folder| drop(folder.lock()));
     fill(partial.path())?;
-    if stays { move_files(partial.path(), &path) } else { fs::rename(partial.path(), &path) }
-        .and_then(|()| sync_parent(partial.path()))
-        .map_err(failed)
+    if stays {
+        move_files(partial.path(), &path).map_err(failed)?;
+    } else {
+        fs::rename(partial.path(), &path).map_err(failed)?;
+    }
+    sync_parent(partial.path()).map_err(failed)
 }
 
 /// Removes what killed processes left of folders that they were writing as `path`, or beside it.

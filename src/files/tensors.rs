@@ -10,6 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use candle_core::{DType, Device::Cpu, Tensor, WithDType};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
+use super::stored::Stored;
 use super::{damaged, torch, write_with};
 use crate::error::{Error, Result};
 
@@ -17,22 +18,6 @@ use crate::error::{Error, Result};
 const MAX_HEADER_BYTES: u64 = 16 << 20;
 /// In elements. Their bytes are a copy, which of a whole tensor would double the memory.
 const WRITTEN_AT_ONCE: usize = 1 << 20;
-
-pub(super) struct Stored {
-    pub info: TensorInfo,
-    /// In elements, of a tensor that does not lie row by row. Weights that came from TensorFlow lie transposed.
-    pub strides: Option<Vec<usize>>,
-}
-
-impl Stored {
-    /// A stride of 0, or an empty axis, lets a few bytes describe a tensor of any shape.
-    fn fits_in(&self, file_bytes: u64) -> bool {
-        let most = if self.info.shape.contains(&0) { u32::MAX.into() } else { file_bytes.saturating_mul(2) };
-        let elements =
-            self.info.shape.iter().try_fold(1_u64, |all, size| all.checked_mul(*size.max(&1) as u64));
-        elements.is_some_and(|elements| elements <= most)
-    }
-}
 
 struct Shard {
     path: PathBuf,

@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader, Read, Seek};
 use candle_core::pickle::{Object, Stack};
 use safetensors::tensor::{Dtype, TensorInfo};
 
-use super::tensors::Stored;
+use super::stored::Stored;
 
 type Parsed<T> = Result<T, Box<dyn std::error::Error>>;
 
