@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::{panic, thread};
 
+use hf_hub::RepoTypeAny;
 use serde_json::Value;
 
 use super::cache::{Cache, Listing, create_parent};
@@ -33,7 +34,7 @@ impl Repository {
         {
             return Ok((commit, listing));
         }
-        let (commit, listing) = self.with_client(LISTING, |client| {
+        let (commit, listing) = self.with_client(revision, LISTING, |client| {
             client.dataset_listing(revision).map_err(|error| self.explain(error, revision, LISTING))
         })?;
         self.cache.write_listing(revision, &commit, &listing)?;
@@ -45,7 +46,7 @@ impl Repository {
         if is_hash(revision) && self.cache.is_known_absent(revision, name) {
             return Ok(());
         }
-        self.with_client(name, |client| match client.metadata(revision, name) {
+        self.with_client(revision, name, |client| match client.metadata(revision, name) {
             Ok(remote) => self.store(client, revision, &remote),
             Err(RequestError::Refused(refusal)) if refusal.status == 404 => {
                 self.confirm_absence(client, revision, name, refusal)
@@ -55,19 +56,19 @@ impl Repository {
     }
 
     /// Runs `work` with a client that is dropped after it, so that training keeps none of its memory or threads.
-    fn with_client<T: Send>(&self, name: &str, work: impl FnOnce(&Client) -> Result<T> + Send) -> Result<T> {
+    fn with_client<T: Send>(
+        &self,
+        revision: &str,
+        name: &str,
+        work: impl FnOnce(&Client) -> Result<T> + Send,
+    ) -> Result<T> {
         if let Some(switch) = environment::offline_switch() {
-            let RepoId { name: id, noun, local_noun, .. } = &self.id;
-            let cache = environment::cache_folder();
-            return Err(Error::input(
-                format!("{name} of {id} is not in {}, and {switch} is set", cache.display()),
-                format!("unset {switch} to download it, or give the {noun}'s {local_noun}"),
-            ));
+            return Err(self.offline(switch, revision, name));
         }
         // The caller's thread may belong to another async runtime, in which ours could not run.
         thread::scope(|scope| {
             let worker = scope.spawn(|| {
-                let client = Client::new(&self.id).map_err(|error| self.explain(error, "", name))?;
+                let client = Client::new(&self.id).map_err(|error| self.explain(error, revision, name))?;
                 work(&client)
             });
             worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
@@ -127,6 +128,21 @@ impl Repository {
         // The listing only saves requests, and the cache may be read-only.
         self.cache.write_listing(commit, commit, &listing).ok();
         Ok(())
+    }
+
+    fn offline(&self, switch: &str, revision: &str, name: &str) -> Error {
+        let RepoId { name: id, noun, local_noun, .. } = &self.id;
+        let cache = environment::cache_folder();
+        let cause = format!("{name} of {id} is not in {}, and {switch} is set", cache.display());
+        let snapshot = self.cache.snapshot(revision);
+        // `hf download` fetches all files, but does not mark those that a model lacks.
+        let hint = if self.id.kind == RepoTypeAny::Model && snapshot.is_dir() {
+            let folder = snapshot.display();
+            format!("unset {switch} to ask for it; if the model has no such file, give the folder {folder}")
+        } else {
+            format!("unset {switch} to download it, or give the {noun}'s {local_noun}")
+        };
+        Error::input(cause, hint)
     }
 
     fn failure(&self, name: &str, cause: impl Display) -> Error {

@@ -78,6 +78,7 @@ fn a_file_that_cannot_be_asked_for_is_not_taken_as_absent() {
                 assert!(message.contains(&format!("cannot download {name} of owner/model")), "{message}");
                 let message = workspace.refuses(PREVIEW_MODEL);
                 assert!(message.contains(&format!("{name} of owner/model is not in")), "{message}");
+                assert!(message.trim_end().ends_with(&format!("snapshots/{COMMIT}")), "{message}");
             });
         }
     });

@@ -37,6 +37,8 @@ fn stored() -> Workspace {
     let cached = "hf/hub/models--tiny--llama";
     workspace.copy_fixture("llama", &format!("{cached}/snapshots/{COMMIT}"));
     workspace.write(&format!("{cached}/refs/main"), COMMIT);
+    // A download leaves this mark, without which the file would have to be asked for.
+    workspace.write(&format!("{cached}/.no_exist/{COMMIT}/special_tokens_map.json"), "");
     workspace
 }
 
