@@ -4,18 +4,19 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::layout::columns::{ColumnTemplate, Columns};
-use super::layout::messages::{messages, unwrapped};
-use super::layout::reader::{Reader, Round, chat_of, present, turn};
-use super::source::{self, DataFile, Location};
-use super::tokenizer::template::Chat;
-use super::{Prompting, Tokenizer};
+use super::example::Prompting;
+use super::layout::columns::ColumnTemplate;
+use super::layout::names::{self, CHATS, PROMPT};
+use super::layout::{Chat, RowReader, chat_of, messages, present, question_turns, turn, unwrapped};
+use super::source::{self, Columns, DataFile, Location};
+use super::tokenizer::Tokenizer;
 use crate::config::Recipe;
 use crate::error::{Error, Result, quoted};
 
-const CHATS: [&str; 4] = ["messages", "conversations", "conversation", "prompt"];
-const QUESTIONS: [&str; 8] =
-    ["prompt", "instruction", "question", "query", "problem", "input", "user", "text"];
+/// Any text can be a prompt, so `text` counts here too.
+fn question_columns() -> impl Iterator<Item = &'static str> {
+    names::questions().chain(["text"])
+}
 
 /// What a row of a file asks.
 pub struct Prompt {
@@ -33,6 +34,13 @@ pub struct Prompter<'a> {
     pub system: Option<&'a str>,
 }
 
+impl Tokenizer {
+    /// The tokens with which training would have begun the answer to `text`.
+    pub fn prompt(&self, prompting: &Prompting, text: &str) -> Result<Vec<u32>> {
+        Prompter { tokenizer: self, prompting, system: None }.typed(&[], text)
+    }
+}
+
 impl Prompter<'_> {
     /// `history` has the earlier questions with their answers; only a chat has a place for them.
     pub fn typed(&self, history: &[[String; 2]], question: &str) -> Result<Vec<u32>> {
@@ -41,6 +49,17 @@ impl Prompter<'_> {
         }
         let earlier = history.iter().flat_map(|[asked, said]| [turn("user", asked), turn("assistant", said)]);
         self.chat(Chat::new(earlier.chain([turn("user", question)]).collect()), None)
+    }
+
+    /// The text of `prompt` without what [`Self::typed`] puts around a question, where it has that.
+    pub(super) fn question_in(&self, prompt: &[u32]) -> Result<String> {
+        const STAND_IN: &str = "zqzq";
+        let text = self.tokenizer.decode(prompt)?;
+        let frame =
+            self.typed(&[], STAND_IN).and_then(|frame| self.tokenizer.decode(&frame)).unwrap_or_default();
+        let Some((before, after)) = frame.split_once(STAND_IN) else { return Ok(text) };
+        let question = text.strip_prefix(before).and_then(|rest| rest.strip_suffix(after));
+        Ok(question.unwrap_or(&text).to_owned())
     }
 
     fn plain(&self, text: &str) -> Result<Vec<u32>> {
@@ -62,16 +81,19 @@ impl Prompter<'_> {
         self.tokenizer.chat_prompt(&chat)
     }
 
-    /// Every row of a file, in its order. `recipe` has the run's templates, and says how to read the file.
+    /// Reads every row of a file, in its order. `recipe` has the run's templates, and says how to read the file.
     pub fn file(&self, path: &Path, recipe: &Recipe) -> Result<Vec<Prompt>> {
-        let (file, reader) = (DataFile::open(path)?, Reader::new(recipe, false)?);
+        let file = DataFile::open(path)?;
+        let reader = RowReader::new(recipe, false)?;
         let mut notes = Vec::new();
         let items = source::read(&file, &recipe.data, &|names| is_header(&reader, names), &mut notes);
-        notes.iter().for_each(|note| note.log(&file));
+        for note in &notes {
+            note.log(path);
+        }
         let prompt = |item: source::Item| {
             let location = Location { file: file.path.clone(), position: item.position };
             let columns = item.row.parse(|name| !reader.computes_with(name));
-            let read = columns.and_then(|columns| self.row(&reader, &reader.respell(columns)?));
+            let read = columns.and_then(|columns| self.row(&reader, &reader.normalize_names(columns)?));
             let (asked, tokens) = read.map_err(|error| error.at(&location))?;
             Ok(Prompt { location, asked, tokens })
         };
@@ -79,10 +101,10 @@ impl Prompter<'_> {
         if prompts.is_empty() { Err(source::no_rows(path)) } else { Ok(prompts) }
     }
 
-    fn row(&self, reader: &Reader, columns: &Columns) -> Result<(Value, Vec<u32>)> {
+    fn row(&self, reader: &RowReader, columns: &Columns) -> Result<(Value, Vec<u32>)> {
         let (turns, is_chat) = self.turns(reader, columns)?;
         let asked = match &turns[..] {
-            [] => return Err(Error::input("this row has nothing to answer", "mend or remove it")),
+            [] => return Err(Error::input("this row has nothing to answer", "fix or remove it")),
             [only] if only["role"] == "user" => only["content"].clone(),
             all => all.into(),
         };
@@ -96,23 +118,23 @@ impl Prompter<'_> {
     }
 
     /// A row's turns before the answer, and whether they are a chat.
-    fn turns(&self, reader: &Reader, columns: &Columns) -> Result<(Vec<Value>, bool)> {
+    fn turns(&self, reader: &RowReader, columns: &Columns) -> Result<(Vec<Value>, bool)> {
         if let Some(text) = render(&reader.asked, columns)? {
             return Ok((vec![turn("user", &text)], reader.as_chat));
         }
-        let is_chat = |name: &&str| {
-            present(columns, name).is_some_and(|value| *name != "prompt" || are_messages(value))
-        };
-        if let Some(name) = reader.messages.as_deref().into_iter().chain(CHATS).find(is_chat) {
+        let is_chat =
+            |name: &&str| present(columns, name).is_some_and(|value| *name != PROMPT || are_messages(value));
+        if let Some(name) = reader.messages.as_deref().into_iter().chain(CHATS).chain([PROMPT]).find(is_chat)
+        {
             let mut turns = messages(columns, name)?;
             turns.pop_if(|last| last["role"] == "assistant");
             return Ok((turns, true));
         }
-        let asked = QUESTIONS.into_iter().find(|name| present(columns, name).is_some()).ok_or_else(|| {
+        let asked = question_columns().find(|name| present(columns, name).is_some()).ok_or_else(|| {
             let cause = format!("this row has no prompt in its columns {}", quoted(columns.keys()));
-            Error::input(cause, format!("put it in `messages`, or in one of {}", quoted(QUESTIONS)))
+            Error::input(cause, format!("put it in `messages`, or in one of {}", quoted(question_columns())))
         })?;
-        Ok((Round { asked, answered: "" }.prompt(columns)?, self.prompting.chat))
+        Ok((question_turns(columns, asked)?, self.prompting.chat))
     }
 }
 
@@ -121,15 +143,17 @@ fn are_messages(value: &Value) -> bool {
     !value.is_string() && (value.is_array() || value.is_object()) || unwrapped(value)[0]["role"].is_string()
 }
 
-/// `None` unless the row has one of the columns that the template reads.
+/// Returns `None` unless the row has one of the columns that the template reads.
 fn render(template: &Option<ColumnTemplate>, columns: &Columns) -> Result<Option<String>> {
     let applies =
         |one: &&ColumnTemplate| one.is_constant() || one.names().any(|name| columns.contains_key(name));
     template.as_ref().filter(applies).map(|template| template.render(columns)).transpose()
 }
 
-fn is_header(reader: &Reader, names: &[String]) -> bool {
-    let own = reader.asked.iter().flat_map(ColumnTemplate::names).chain(reader.messages.as_deref());
-    let columns = reader.respell(names.iter().map(|name| (name.trim().to_owned(), Value::Null)).collect());
-    columns.is_ok_and(|columns| own.chain(CHATS).chain(QUESTIONS).any(|name| columns.contains_key(name)))
+fn is_header(reader: &RowReader, cells: &[String]) -> bool {
+    let Ok(columns) = reader.header_columns(cells) else { return false };
+    let has = |name: &str| columns.contains_key(name);
+    let mut from_recipe =
+        reader.asked.iter().flat_map(ColumnTemplate::names).chain(reader.messages.as_deref());
+    from_recipe.any(has) || CHATS.into_iter().chain(question_columns()).any(has)
 }

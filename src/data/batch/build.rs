@@ -1,21 +1,22 @@
-//! Rows to batches: segments laid end to end, with no padding.
+//! Rows to batches: segments span end to end, with no padding.
 
 use std::ops::Range;
 
-use crate::data::{Example, Examples, Extra};
+use crate::data::example::{Example, Extra};
+use crate::data::store::Examples;
 use crate::model::{Architecture, Input};
 use peft_kernels::Segment;
 use peft_kernels::random::Key;
 
 /// Micro-batches are joined up to this many tokens: each pass has to expand all the weights.
 pub const JOIN_TOKENS: usize = 512;
-/// A shorter common start is not worth a segment of its own.
+/// A shorter common prefix is not worth a segment of its own.
 const MIN_SHARED_TOKENS: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Batch {
     pub input: Input,
-    /// For each of `input.outputs`: the token that follows it, or its row's label.
+    /// Each of `input.outputs` has a target: the token that follows it, or its row's label.
     pub targets: Vec<u32>,
     pub pairs: Vec<Pair>,
 }
@@ -53,16 +54,19 @@ pub fn micro_batches<'a>(
 
 /// A row in a batch: the tokens of its parent segment, and then its own.
 #[derive(Clone)]
-struct Laid {
+struct RowSpan {
     parent: Range<usize>,
     own: Range<usize>,
 }
 
-impl Laid {
+impl RowSpan {
     /// The batch's token at a position of the row.
     fn token_at(&self, position: usize) -> u32 {
-        position.checked_sub(self.parent.len()).map_or(self.parent.start + position, |at| self.own.start + at)
-            as u32
+        let index = match position.checked_sub(self.parent.len()) {
+            Some(in_own) => self.own.start + in_own,
+            None => self.parent.start + position,
+        };
+        index as u32
     }
 }
 
@@ -73,44 +77,40 @@ fn needed_len(example: &Example) -> usize {
 
 impl Batch {
     /// `dropout` is the step's key, where any dropout is on. Without it, rows that start alike give
-    /// equal activations there; if the model `can_share`, that start is computed once.
+    /// equal activations there; if the model `can_share`, that prefix is computed once.
     pub fn of_texts(examples: &Examples, rows: &[usize], dropout: Option<Key>, can_share: bool) -> Self {
         let mut batch = Self::default();
         let examples: Vec<Example> = rows.iter().map(|row| examples.get(*row)).collect();
         let shared = if dropout.is_none() && can_share { shared_prefix(&examples) } else { 0 };
-        let parent = batch.lay(&examples[0], 0..0, shared, None).own;
+        let parent = batch.push_segment(&examples[0], 0..0, shared, None).own;
         for (example, row) in examples.iter().zip(rows) {
             let key = dropout.map(|key| key.with(*row as u64));
-            let laid = batch.lay(example, parent.clone(), needed_len(example), key);
-            batch.want(&laid, example.targets());
+            let span = batch.push_segment(example, parent.clone(), needed_len(example), key);
+            batch.push_targets(&span, example.targets());
         }
         batch
     }
 
-    /// What both sides of a pair start with is computed once. `with_prompts` asks for all of the chosen text.
+    /// The prefix that both sides of a pair share is computed once. `with_prompts` asks for all of the chosen text.
     pub fn of_pairs(examples: &Examples, rows: &[usize], with_prompts: bool) -> Self {
         let mut batch = Self::default();
         for &row in rows {
             let chosen = &examples.get(row);
             let rejected = chosen.sides().last().unwrap_or(chosen);
-            let ends = [
-                if with_prompts { chosen.tokens.len() - 1 } else { needed_len(chosen) },
-                needed_len(rejected),
-            ];
-            let common = chosen.tokens.iter().zip(&rejected.tokens).take_while(|(a, b)| a == b).count();
-            let parent = batch.lay(chosen, 0..0, common.min(ends[0]).min(ends[1]), None).own;
-            let sides = [
-                batch.lay(chosen, parent.clone(), ends[0], None),
-                batch.lay(rejected, parent.clone(), ends[1], None),
-            ];
-            // The sides share their start, and so their length as LongRoPE sees it.
+            let chosen_end = if with_prompts { chosen.tokens.len() - 1 } else { needed_len(chosen) };
+            let rejected_end = needed_len(rejected);
+            let shared = common_prefix_len(chosen, rejected).min(chosen_end).min(rejected_end);
+            let parent = batch.push_segment(chosen, 0..0, shared, None).own;
+            let chosen_span = batch.push_segment(chosen, parent.clone(), chosen_end, None);
+            let rejected_span = batch.push_segment(rejected, parent.clone(), rejected_end, None);
+            // The sides share their prefix, and so their length as LongRoPE sees it.
             batch.input.row_lengths[parent.start..]
                 .fill(chosen.tokens.len().max(rejected.tokens.len()) as u32);
-            let answer = batch.want(&sides[0], chosen.targets());
+            let answer = batch.push_targets(&chosen_span, chosen.targets());
             let others = chosen.tokens.iter().copied().skip(1).enumerate();
             let others = others.filter(|(at, _)| with_prompts && chosen.labels[at + 1] == Example::UNTRAINED);
-            let others_end = batch.want(&sides[0], others).end;
-            let rejected = batch.want(&sides[1], rejected.targets());
+            let others_end = batch.push_targets(&chosen_span, others).end;
+            let rejected = batch.push_targets(&rejected_span, rejected.targets());
             batch.pairs.push(Pair { chosen: answer, others_end, rejected });
         }
         batch
@@ -126,16 +126,15 @@ impl Batch {
         let mut batch = Self::default();
         for &row in rows {
             let example = &examples.get(row);
-            let (len, key) = (example.tokens.len(), dropout.map(|key| key.with(row as u64)));
-            let laid = batch.lay(example, 0..0, len, key);
-            batch.want(
-                &laid,
-                [(if model.is_encoder() { 0 } else { len - 1 }, example.class().unwrap_or(0))].into_iter(),
-            );
+            let len = example.tokens.len();
+            let key = dropout.map(|key| key.with(row as u64));
+            let span = batch.push_segment(example, 0..0, len, key);
+            let position = if model.is_encoder() { 0 } else { len - 1 };
+            batch.push_targets(&span, std::iter::once((position, example.class().unwrap_or(0))));
             if let Extra::Class { token_types, .. } = &example.extra {
                 batch.input.token_types.extend(token_types);
             }
-            batch.input.token_types.resize(laid.own.end, 0);
+            batch.input.token_types.resize(span.own.end, 0);
             if let (Some(shape), Extra::Class { page: Some(page), .. }) = (&model.pages, &example.extra) {
                 shape.complete(&mut batch.input, &page.image, &page.boxes, key);
             }
@@ -143,7 +142,7 @@ impl Batch {
         batch
     }
 
-    /// One text, as far as the model has positions. A language model gives an output for each token.
+    /// Makes a batch of one text, as far as the model has positions. A language model gives an output for each token.
     pub fn of_tokens(model: &Architecture, mut tokens: Vec<u32>) -> Self {
         tokens.retain(|token| (*token as usize) < model.vocabulary);
         tokens.truncate(model.position_limit().unwrap_or(usize::MAX));
@@ -165,8 +164,15 @@ impl Batch {
     }
 
     /// Adds a segment: the row's tokens after those that `parent` holds, up to `end`.
-    fn lay(&mut self, example: &Example, parent: Range<usize>, end: usize, dropout: Option<Key>) -> Laid {
-        let (input, span) = (&mut self.input, parent.len()..end);
+    fn push_segment(
+        &mut self,
+        example: &Example,
+        parent: Range<usize>,
+        end: usize,
+        dropout: Option<Key>,
+    ) -> RowSpan {
+        let input = &mut self.input;
+        let span = parent.len()..end;
         let own = input.tokens.len()..input.tokens.len() + span.len();
         input.tokens.extend(&example.tokens[span.clone()]);
         input.positions.extend(span.clone().map(|at| at as u32));
@@ -177,11 +183,11 @@ impl Batch {
         if !own.is_empty() {
             input.segments.push(Segment { queries: own.clone(), keys: own.clone(), parent: parent.clone() });
         }
-        Laid { parent, own }
+        RowSpan { parent, own }
     }
 
     /// Asks for the outputs at some positions of a row, and returns where their targets lie.
-    fn want(&mut self, row: &Laid, targets: impl Iterator<Item = (usize, u32)>) -> Range<usize> {
+    fn push_targets(&mut self, row: &RowSpan, targets: impl Iterator<Item = (usize, u32)>) -> Range<usize> {
         let first = self.targets.len();
         for (position, target) in targets {
             self.input.outputs.push(row.token_at(position));
@@ -191,11 +197,16 @@ impl Batch {
     }
 }
 
-/// How many tokens all rows start with, before any has a target.
+fn common_prefix_len(first: &Example, second: &Example) -> usize {
+    first.tokens.iter().zip(&second.tokens).take_while(|(a, b)| a == b).count()
+}
+
+/// The length of the prefix that all rows share, before any has a target.
 fn shared_prefix(rows: &[Example]) -> usize {
-    let common = |example: &Example| {
-        let equal = rows[0].tokens.iter().zip(&example.tokens).take_while(|(a, b)| a == b).count();
-        example.targets().next().map_or(0, |(at, _)| at.min(equal))
+    let sharable = |example: &Example| {
+        let first_target = example.targets().next().map_or(0, |(at, _)| at);
+        first_target.min(common_prefix_len(&rows[0], example))
     };
-    rows.iter().map(common).min().filter(|shared| rows.len() > 1 && *shared >= MIN_SHARED_TOKENS).unwrap_or(0)
+    let shared = rows.iter().map(sharable).min().unwrap_or(0);
+    if rows.len() > 1 && shared >= MIN_SHARED_TOKENS { shared } else { 0 }
 }

@@ -1,5 +1,11 @@
-//! The order of rows, packing, and batches.
+//! A data set's rows to batches: their order, packing, and the model's input.
 
-pub mod build;
-pub mod order;
-pub mod packs;
+mod build;
+mod dataset;
+mod order;
+mod packs;
+
+pub use self::build::{Batch, JOIN_TOKENS, micro_batches};
+pub use self::dataset::{Dataset, Sample};
+pub use self::order::{Cursor, Order, shard_rows};
+pub use self::packs::Packs;

@@ -5,8 +5,9 @@ use std::collections::BinaryHeap;
 
 use serde::{Deserialize, Serialize};
 
+use super::dataset::Dataset;
 use crate::config::Train;
-use crate::data::{Dataset, Examples};
+use crate::data::store::Examples;
 use peft_kernels::random::Key;
 
 /// How far a run has come through the data.
@@ -20,6 +21,7 @@ pub struct Cursor {
 pub struct Order<'a> {
     data: &'a Dataset,
     settings: &'a Train,
+    /// The latest epoch, and the order of its rows or packs.
     current: Option<(usize, Vec<usize>)>,
 }
 
@@ -30,10 +32,10 @@ impl<'a> Order<'a> {
 
     /// The rows of the step at `cursor`, which moves past them. An epoch's last step may be short.
     pub fn take(&mut self, cursor: &mut Cursor) -> Vec<usize> {
-        let current = self.current.take().filter(|(epoch, _)| *epoch == cursor.epoch);
-        let (_, order) = self
-            .current
-            .insert(current.unwrap_or_else(|| (cursor.epoch, epoch(self.data, self.settings, cursor.epoch))));
+        let order = match &mut self.current {
+            Some((epoch, order)) if *epoch == cursor.epoch => order,
+            stale => &mut stale.insert((cursor.epoch, epoch_order(self.data, self.settings, cursor.epoch))).1,
+        };
         let units: Vec<usize> =
             order.iter().skip(cursor.row).take(self.settings.rows_a_step()).copied().collect();
         cursor.row += units.len();
@@ -52,17 +54,19 @@ pub fn shard_rows(examples: &Examples, rows: &[usize], replicas: usize) -> Vec<V
     let mut longest_first: Vec<usize> = (0..rows.len()).collect();
     longest_first.sort_by_key(|at| Reverse(examples.tokens(rows[*at])));
     let mut loads: BinaryHeap<_> = (0..replicas).map(|rank| Reverse((0, rank))).collect();
-    let mut hands = vec![Vec::new(); replicas];
+    let mut shards = vec![Vec::new(); replicas];
     for at in longest_first {
-        let Some(mut lightest) = loads.peek_mut() else { break };
-        lightest.0.0 += examples.tokens(rows[at]);
-        hands[lightest.0.1].push(at);
+        let Some(Reverse((load, rank))) = loads.pop() else { break };
+        shards[rank].push(at);
+        loads.push(Reverse((load + examples.tokens(rows[at]), rank)));
     }
-    hands.iter_mut().for_each(|hand| hand.sort_unstable());
-    hands.into_iter().map(|hand| hand.into_iter().map(|at| rows[at]).collect()).collect()
+    for shard in &mut shards {
+        shard.sort_unstable();
+    }
+    shards.into_iter().map(|shard| shard.into_iter().map(|at| rows[at]).collect()).collect()
 }
 
-fn epoch(data: &Dataset, settings: &Train, epoch: usize) -> Vec<usize> {
+fn epoch_order(data: &Dataset, settings: &Train, epoch: usize) -> Vec<usize> {
     let examples = &data.examples;
     if !settings.shuffle {
         return (0..data.units()).collect();
@@ -71,7 +75,8 @@ fn epoch(data: &Dataset, settings: &Train, epoch: usize) -> Vec<usize> {
     if settings.group_by_length && data.packs.is_none() {
         // As in transformers: stretches of up to 50 steps are sorted, and the longest row comes first,
         // so that a lack of memory shows at once.
-        let (step, longest_first) = (settings.rows_a_step(), |row: &usize| Reverse(examples.tokens(*row)));
+        let step = settings.rows_a_step();
+        let longest_first = |row: &usize| Reverse(examples.tokens(*row));
         let stretch = (examples.len() / step / 4).clamp(1, 50) * step;
         order.chunks_mut(stretch).for_each(|rows| rows.sort_by_key(longest_first));
         if let Some(longest) = (0..order.len()).min_by_key(|at| longest_first(&order[*at])) {

@@ -3,44 +3,53 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use crate::data::Examples;
+use crate::data::store::Examples;
 
 #[derive(Debug, Clone)]
 pub struct Packs {
     pub capacity: usize,
-    /// Pack after pack.
+    /// The rows of all packs, one pack after another.
     rows: Vec<u32>,
     ends: Vec<u32>,
 }
 
 impl Packs {
-    /// Best fit, the longest rows first, as TRL does it.
+    /// Packs by best fit, the longest rows first, as TRL does.
     pub fn tightest(examples: &Examples, capacity: usize) -> Self {
         let mut rows: Vec<u32> = (0..examples.len() as u32).collect();
         rows.sort_by_key(|row| Reverse(examples.tokens(*row as usize)));
-        let (mut by_room, mut pack_of, mut count) = (BTreeSet::<(u32, u32)>::new(), vec![0; rows.len()], 0);
+        // The packs that are not full, each as its room and its number.
+        let mut open = BTreeSet::<(u32, u32)>::new();
+        let mut pack_of = vec![0; rows.len()];
+        let mut count = 0;
         for row in rows {
             let tokens = examples.tokens(row as usize) as u32;
-            let (room, pack) =
-                by_room.range((tokens, 0)..).next().copied().unwrap_or((capacity as u32, count));
-            by_room.remove(&(room, pack));
-            by_room.extend((room > tokens).then(|| (room - tokens, pack)));
-            (pack_of[row as usize], count) = (pack, count.max(pack + 1));
+            let (room, pack) = open.range((tokens, 0)..).next().copied().unwrap_or((capacity as u32, count));
+            open.remove(&(room, pack));
+            if room > tokens {
+                open.insert((room - tokens, pack));
+            }
+            pack_of[row as usize] = pack;
+            count = count.max(pack + 1);
         }
         Self::of(&pack_of, capacity)
     }
 
     /// A pack ends where the next row does not fit.
     pub fn in_order(examples: &Examples, capacity: usize) -> Self {
-        let (mut pack, mut filled) = (0, 0);
-        let pack_of = (0..examples.len()).map(|row| {
-            filled += examples.tokens(row);
-            if filled > capacity && row > 0 {
-                (pack, filled) = (pack + 1, examples.tokens(row));
+        let mut pack_of = Vec::new();
+        let mut pack = 0;
+        let mut filled = 0;
+        for row in 0..examples.len() {
+            let tokens = examples.tokens(row);
+            if filled + tokens > capacity && row > 0 {
+                pack += 1;
+                filled = 0;
             }
-            pack
-        });
-        Self::of(&pack_of.collect::<Vec<_>>(), capacity)
+            filled += tokens;
+            pack_of.push(pack);
+        }
+        Self::of(&pack_of, capacity)
     }
 
     fn of(pack_of: &[u32], capacity: usize) -> Self {

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::data::source::{Location, Position};
 
 /// How many rows are named for each finding.
-pub const NAMED: usize = 3;
+pub const NAMED_ROWS: usize = 3;
 
 /// The number of a file, and a place in it.
-pub type Spot = (u32, Position);
+pub type RowId = (u32, Position);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Finding {
@@ -54,8 +54,8 @@ impl Finding {
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Cases {
     count: usize,
-    first: Vec<Spot>,
-    /// Of the first.
+    first: Vec<RowId>,
+    /// This describes the first case.
     detail: Option<String>,
 }
 
@@ -63,11 +63,11 @@ struct Cases {
 pub struct Findings(BTreeMap<Finding, Cases>);
 
 impl Findings {
-    pub fn note(&mut self, finding: Finding, spot: Spot, detail: Option<String>) {
+    pub fn note(&mut self, finding: Finding, row_id: RowId, detail: Option<String>) {
         let cases = self.0.entry(finding).or_insert_with(|| Cases { detail, ..Cases::default() });
         cases.count += 1;
-        if cases.first.len() < NAMED && cases.first.last() != Some(&spot) {
-            cases.first.push(spot);
+        if cases.first.len() < NAMED_ROWS && cases.first.last() != Some(&row_id) {
+            cases.first.push(row_id);
         }
     }
 
@@ -75,8 +75,8 @@ impl Findings {
         self.0.get(&finding).map_or(0, |cases| cases.count)
     }
 
-    /// A sentence for each, where `rows` were read.
-    pub fn describe(&self, rows: usize, locate: impl Fn(Spot) -> Location) -> Vec<String> {
+    /// Gives a sentence for each finding. `rows` is the number of rows that were read.
+    pub fn describe(&self, rows: usize, locate: impl Fn(RowId) -> Location) -> Vec<String> {
         let describe = |(finding, Cases { count, first, detail }): (&Finding, &Cases)| {
             let counted =
                 if *finding == Finding::Clamped { "boxes".to_owned() } else { format!("of {rows} rows") };
@@ -84,15 +84,15 @@ impl Findings {
             format!(
                 "{count} {counted} {}, {}{detail}",
                 finding.describe(),
-                places(first.iter().map(|spot| locate(*spot)), *count)
+                list_locations(first.iter().map(|row_id| locate(*row_id)), *count)
             )
         };
         self.0.iter().map(describe).collect()
     }
 }
 
-/// The `first` of `count` places.
-pub fn places(first: impl Iterator<Item = Location>, count: usize) -> String {
+/// Names the `first` of `count` rows.
+pub fn list_locations(first: impl Iterator<Item = Location>, count: usize) -> String {
     let first: Vec<String> = first.map(|location| location.to_string()).collect();
     format!("at {}{}", first.join(", "), if count > first.len() { " and on" } else { "" })
 }

@@ -1,4 +1,9 @@
 //! The check of a data set before step 1.
 
-pub mod findings;
-pub mod report;
+mod findings;
+mod report;
+
+pub use self::findings::{Finding, Findings, NAMED_ROWS, RowId, list_locations};
+#[cfg(test)]
+pub use self::report::Bin;
+pub use self::report::Check;

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
+use super::names;
 use crate::data::jinja::{ROW, Template};
+use crate::data::source::Columns;
 use crate::error::{Error, Result, quoted};
-
-pub type Columns = Map<String, Value>;
 
 pub struct ColumnTemplate {
     pub key: &'static str,
@@ -55,9 +55,10 @@ impl ColumnTemplate {
     pub fn reads<'a>(&'a self, given: &BTreeSet<&'a str>) -> BTreeSet<&'a str> {
         let mut names: BTreeSet<&str> = self.variables.iter().map(String::as_str).collect();
         if !given.contains(ROW) && names.remove(ROW) {
-            match self.row_keys.is_empty() {
-                true => names.extend(given),
-                false => names.extend(self.row_keys.iter().map(String::as_str)),
+            if self.row_keys.is_empty() {
+                names.extend(given);
+            } else {
+                names.extend(self.row_keys.iter().map(String::as_str));
             }
         }
         names
@@ -69,8 +70,7 @@ impl ColumnTemplate {
             Ok(None) => (self.lack(columns), "; `{{ column or \"\" }}` makes one optional"),
             Err(cause) => (cause, ""),
         };
-        let hint =
-            format!("mend the template or the row, whose columns are {}{more}", quoted(columns.keys()));
+        let hint = format!("fix the template or the row, whose columns are {}{more}", quoted(columns.keys()));
         Err(Error::input(format!("the template at {} fails: {cause}", self.place), hint))
     }
 
@@ -90,13 +90,6 @@ impl ColumnTemplate {
     }
 }
 
-/// A name but for its letter case, and for how its words are parted.
-pub fn plain_name(name: &str) -> String {
-    let words =
-        name.split(|c: char| c.is_whitespace() || "_-\u{feff}".contains(c)).filter(|word| !word.is_empty());
-    words.collect::<Vec<_>>().join("_").to_lowercase()
-}
-
 /// A recipe's line that reads `key` from a column.
 pub fn recipe_line(key: &str, column: &str) -> String {
     format!("  {key} = {}", toml::Value::from(format!("{{{{ {} }}}}", expression(column))))
@@ -104,10 +97,9 @@ pub fn recipe_line(key: &str, column: &str) -> String {
 
 /// The recipe's lines for a row of no known layout. Only a telling name is proposed: a wrong guess would train.
 pub fn propose(columns: &Columns) -> String {
-    let asked = ["question", "instruction", "prompt", "query", "problem", "input", "user"];
-    let answered = ["chosen", "response", "answer", "output", "completion", "solution", "reply", "assistant"];
-    let [asked, answered] =
-        [&asked[..], &answered].map(|words| words.iter().find_map(|word| column_called(columns, word)));
+    let answers = ["chosen", "response", "answer", "output", "completion", "solution", "reply", "assistant"];
+    let asked = names::questions().find_map(|word| column_called(columns, word));
+    let answered = answers.into_iter().find_map(|word| column_called(columns, word));
     let lines =
         |asked, answered| format!("{}\n{}", recipe_line("user", asked), recipe_line("assistant", answered));
     match (asked, answered, &columns.keys().collect::<Vec<_>>()[..]) {

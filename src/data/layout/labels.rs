@@ -6,9 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokenizers::NormalizedString;
 
-use super::columns::Columns;
-use super::reader::wrong;
-use crate::data::Location;
+use super::fields::wrong_value;
+use crate::data::source::{Columns, Location};
 use crate::error::{Error, Result, quoted};
 
 /// A larger number is an id or an amount, and would make a head of that size.
@@ -19,7 +18,7 @@ const NAME_THEM: &str = "or list all labels as names in `data.labels`";
 pub struct Label {
     /// Tables hold numbers as text, so `1`, `1.0` and `"1"` are one label.
     text: String,
-    /// That of a tokenized row, where a number is never a name.
+    /// In a tokenized row, a number is always an index, and never a name.
     is_index: bool,
 }
 
@@ -33,7 +32,7 @@ impl Label {
                     format!("there is no label `{name}` among the columns {}", quoted(columns.keys()));
                 return Err(Error::input(cause, "name the label's column in `data.label`"));
             }
-            other => return Err(wrong(name, other, "a label's number or name")),
+            other => return Err(wrong_value(name, other, "a label's number or name")),
         };
         Ok(Self { text, is_index })
     }
@@ -61,7 +60,7 @@ pub fn discover(labels: &[(&Label, &Location)]) -> Result<Vec<String>> {
             "the labels mix numbers and names: `{}` at {number_at}, and `{}` at {name_at}",
             number.text, name.text
         );
-        return Err(Error::input(cause, format!("mend the rows, {NAME_THEM}")));
+        return Err(Error::input(cause, format!("fix the rows, {NAME_THEM}")));
     }
     let index = |(label, location): &(&Label, &Location)| {
         let cause = || format!("the label {} is not the number of a class", label.text);
@@ -102,7 +101,7 @@ fn check_spellings(labels: &[(&Label, &Location)]) -> Result<()> {
 pub struct Classes<'a> {
     names: &'a [String],
     indices: HashMap<&'a str, u32>,
-    /// Then a number could mean two classes, and is taken as a name.
+    /// If a class is named by a numeral, a number could mean two classes. It is then taken as a name.
     has_numerals: bool,
 }
 
@@ -123,7 +122,7 @@ impl<'a> Classes<'a> {
         found.ok_or_else(|| {
             let cause =
                 format!("the label `{}` is not one of the classes {:.300}", label.text, quoted(self.names));
-            Error::input(cause, "mend or remove the row; the classes are those of training, or `data.labels`")
+            Error::input(cause, "fix or remove the row; the classes are those of training, or `data.labels`")
         })
     }
 }

@@ -2,8 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::columns::{Columns, plain_name};
-use super::reader::{as_text, present, wrong};
+use super::fields::{as_text, present, unwrapped, wrong_value};
+use super::names::normalized;
+use crate::data::source::Columns;
 use crate::error::{Error, Result, quoted};
 
 /// Finding each answer renders the whole chat, so the work grows with the square of this.
@@ -18,18 +19,12 @@ const OTHER_ROLES: [(&str, &[&str]); 3] = [
 const FIELDS: [(&str, &str); 5] =
     [("role", "role"), ("from", "role"), ("content", "content"), ("value", "content"), ("weight", "weight")];
 
-/// A table's cell holds a list or an object as JSON.
-pub fn unwrapped(value: &Value) -> Value {
-    let parsed = value.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
-    parsed.filter(|parsed| parsed.is_array() || parsed.is_object()).unwrap_or_else(|| value.clone())
-}
-
-/// A list of them, or a single one.
+/// Reads the column `name`, which holds a list of messages or a single one.
 pub fn messages(columns: &Columns, name: &str) -> Result<Vec<Value>> {
     let list = match columns.get(name).map(unwrapped) {
         Some(Value::Array(list)) if list.iter().all(Value::is_object) => list,
         Some(one @ Value::Object(_)) => vec![one],
-        _ => return Err(wrong(name, columns.get(name), "a list of messages")),
+        _ => return Err(wrong_value(name, columns.get(name), "a list of messages")),
     };
     if list.len() > MAX_MESSAGES {
         let cause = format!("`{name}` has {} messages; the limit is {MAX_MESSAGES}", list.len());
@@ -46,20 +41,20 @@ fn message(name: &str, given: Map<String, Value>) -> Result<Value> {
         .into_iter()
         .filter(|(key, value)| !value.is_null() && (key != "tool_calls" || *value != json!([])));
     let ours = |key: String| {
-        FIELDS.iter().find(|(theirs, _)| *theirs == plain_name(&key)).map_or(key, |found| found.1.into())
+        FIELDS.iter().find(|(theirs, _)| *theirs == normalized(&key)).map_or(key, |found| found.1.into())
     };
     let mut fields: Map<_, _> = given.map(|(key, value)| (ours(key), value)).collect();
     let field = |field: &str| format!("{name}.{field}");
 
-    let said = fields.get("role").and_then(Value::as_str).map(plain_name).unwrap_or_default();
+    let said = fields.get("role").and_then(Value::as_str).map(normalized).unwrap_or_default();
     let role =
         OTHER_ROLES.iter().find(|(_, others)| others.contains(&&*said)).map_or(&*said, |found| found.0);
     if !ROLES.contains(&role) {
-        return Err(wrong(&field("role"), fields.get("role"), &format!("one of {}", quoted(ROLES))));
+        return Err(wrong_value(&field("role"), fields.get("role"), &format!("one of {}", quoted(ROLES))));
     }
     fields["role"] = role.into();
     if fields.get("weight").is_some_and(|weight| !matches!(weight.as_f64(), Some(0.0 | 1.0))) {
-        return Err(wrong(&field("weight"), fields.get("weight"), "0 or 1"));
+        return Err(wrong_value(&field("weight"), fields.get("weight"), "0 or 1"));
     }
     let calls_key = if said == CALL { "content" } else { CALL };
     if let Some(calls) = fields.shift_remove("tool_calls").or_else(|| fields.shift_remove(calls_key)) {
@@ -83,9 +78,9 @@ fn tool_calls(name: &str, given: &Value) -> Result<Value> {
     let call = |call: Value| {
         let mut call = as_function(call);
         let function = call.get_mut("function").filter(|function| function["name"].is_string());
-        let function = function.ok_or_else(|| wrong(name, Some(given), "calls, each with a `name`"))?;
-        function["arguments"] =
-            Some(unwrapped(&function["arguments"])).filter(|all| !all.is_null()).unwrap_or(json!({}));
+        let function = function.ok_or_else(|| wrong_value(name, Some(given), "calls, each with a `name`"))?;
+        let arguments = unwrapped(&function["arguments"]);
+        function["arguments"] = if arguments.is_null() { json!({}) } else { arguments };
         Ok(call)
     };
     calls.into_iter().map(call).collect()
@@ -95,7 +90,7 @@ fn as_function(given: Value) -> Value {
     if given.get("function").is_some() { given } else { json!({ "type": "function", "function": given }) }
 }
 
-/// Null for none. ShareGPT's, and OpenAI's older `functions`, lack the wrapping that servers give a template.
+/// Returns null if the row has no tools. ShareGPT's, and OpenAI's older `functions`, lack the wrapping that servers give a template.
 pub fn tools(columns: &Columns, are_bare: bool) -> Result<Value> {
     let Some(name) = ["tools", "functions"].into_iter().find(|name| present(columns, name).is_some()) else {
         return Ok(Value::Null);
@@ -106,15 +101,15 @@ pub fn tools(columns: &Columns, are_bare: bool) -> Result<Value> {
             Ok(tools.into_iter().map(as_function).collect())
         }
         tools @ Value::Array(_) => Ok(tools),
-        _ => Err(wrong(name, columns.get(name), "a list")),
+        _ => Err(wrong_value(name, columns.get(name), "a list")),
     }
 }
 
-/// Content that comes in parts, as OpenAI's interface allows.
+/// Joins content that comes in parts, as OpenAI's interface allows.
 fn joined(name: &str, parts: &[Value]) -> Result<String> {
     let text = |(index, part): (usize, &Value)| match part.get("type") {
         Some(kind) if kind == "text" => as_text(&format!("{name}[{index}].text"), part.get("text")),
-        kind => Err(wrong(&format!("{name}[{index}].type"), kind, "\"text\"")),
+        kind => Err(wrong_value(&format!("{name}[{index}].type"), kind, "\"text\"")),
     };
     parts.iter().enumerate().map(text).collect()
 }

@@ -1,10 +1,24 @@
-//! What a row's columns mean.
+//! What a row's columns mean: by the recipe's templates, or else by the columns' names.
 
-pub mod class;
+mod chat;
+mod class;
 pub mod columns;
+mod content;
+mod fields;
+mod kind;
 pub mod labels;
-pub mod messages;
-pub mod page;
-pub mod pair;
-pub mod reader;
-pub mod recognize;
+mod messages;
+pub mod names;
+mod page;
+mod pair;
+mod reader;
+mod recognize;
+
+pub use self::chat::{Chat, calls_tools, common_len, turn};
+pub use self::class::{ClassifierInput, Tokens};
+pub use self::content::{Content, chat_of};
+pub use self::fields::{present, unwrapped};
+pub use self::kind::{Layout, question_turns};
+pub use self::labels::Label;
+pub use self::messages::messages;
+pub use self::reader::RowReader;

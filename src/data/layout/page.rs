@@ -6,11 +6,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::columns::Columns;
-use super::reader::{as_text, text, wrong};
+use super::fields::{as_text, text, wrong_value};
 use crate::config::BoxUnits;
-use crate::data::Page;
-use crate::data::source::Row;
+use crate::data::example::Page;
+use crate::data::source::{Columns, Row};
 use crate::error::{Error, Result};
 
 /// A page's width and height in the model's units.
@@ -37,11 +36,12 @@ impl Words {
         }
         let (image, size) = image_of(row)?;
         let scale = |value: f64, axis: usize| match units {
-            // In the order of transformers' `normalize_box`, whose rounding decides a few positions.
+            // This is the order of transformers' `normalize_box`, whose rounding decides a few positions.
             Some(BoxUnits::Pixels) => f64::from(EXTENT) * (value / f64::from(size[axis % 2])),
             _ => value,
         };
-        let (mut boxes, mut clamped) = (Vec::new(), Vec::new());
+        let mut boxes = Vec::new();
+        let mut clamped = Vec::new();
         for (index, (word, edges)) in words.iter().zip(given).enumerate() {
             let named = || format!("word {} ({word:?}) with the box {edges:?}", index + 1);
             if edges[2] < edges[0] || edges[3] < edges[1] {
@@ -70,7 +70,7 @@ impl Words {
 
 fn list<T: DeserializeOwned>(columns: &Columns, name: &str, wanted: &str) -> Result<Vec<T>> {
     let given = columns.get(name);
-    given.and_then(|given| Vec::deserialize(given).ok()).ok_or_else(|| wrong(name, given, wanted))
+    given.and_then(|given| Vec::deserialize(given).ok()).ok_or_else(|| wrong_value(name, given, wanted))
 }
 
 /// The image's path, and its width and height.

@@ -2,23 +2,17 @@
 
 use serde_json::Value;
 
-use super::columns::{ColumnTemplate, Columns};
+use super::chat::{common_len, turn};
+use super::columns::ColumnTemplate;
+use super::content::{Content, chat, tokenized};
+use super::fields::{present, text, wrong_value};
+use super::kind::{Layout, question_turns};
 use super::messages::messages;
-use super::reader::{Content, Layout, Reader, Round, chat, present, text, tokenized, turn, wrong};
-use crate::config::TrainOn;
-use crate::data::Tokenizer;
-use crate::data::tokenizer::encode::Encoded;
+use super::names::{self, PROMPT, SIDES};
+use super::reader::RowReader;
+use crate::data::source::Columns;
+
 use crate::error::{Error, Result};
-
-pub const SIDES: [&str; 2] = ["chosen", "rejected"];
-
-/// The columns that may hold a pair's prompt, the likeliest first. From `instruction` on, each is a user's turn.
-pub const PROMPTS: [&str; 6] = ["prompt", "conversations", "messages", "instruction", "question", "input"];
-
-/// How a chat's question is read from the column `asked`, if that holds one.
-pub fn round_of(asked: &'static str) -> Option<Round> {
-    PROMPTS[3..].contains(&asked).then_some(Round { asked, answered: SIDES[0] })
-}
 
 /// A prompt or a side.
 enum Part {
@@ -27,7 +21,7 @@ enum Part {
 }
 
 impl Part {
-    /// By its template, or else from its column.
+    /// Reads it by its template, or else from its column.
     fn read(template: Option<&ColumnTemplate>, columns: &Columns, name: &str) -> Result<Self> {
         match template {
             Some(template) => template.render(columns).map(Self::Text),
@@ -39,13 +33,13 @@ impl Part {
     }
 }
 
-impl Reader {
-    /// The chosen side and the rejected one.
+impl RowReader {
+    /// Reads the chosen side and the rejected one.
     pub fn read_pair(&self, layout: Layout, columns: &Columns) -> Result<[Content; 2]> {
         if layout == Layout::TokenizedPair {
             return both(SIDES.map(|name| match columns.get(name) {
                 Some(Value::Object(side)) => tokenized(side).map_err(|error| error.at(format!("`{name}`"))),
-                other => Err(wrong(name, other, "an object with `input_ids`")),
+                other => Err(wrong_value(name, other, "an object with `input_ids`")),
             }));
         }
         let column = if let Layout::Pair(column) = layout { column } else { None };
@@ -85,16 +79,17 @@ impl Reader {
                 Part::Text(asked)
             }));
         }
-        let name = column.unwrap_or(PROMPTS[0]);
-        Ok(match round_of(name) {
-            Some(round) if !columns.get(name).is_some_and(Value::is_array) => {
-                Some(Part::Turns(round.prompt(columns)?))
-            }
-            _ if present(columns, name).is_none() => None,
-            // Some data sets repeat the whole chosen side as `messages`.
-            _ if name != PROMPTS[0] && columns.get(name) == columns.get(SIDES[0]) => None,
-            _ => Some(Part::read(None, columns, name)?),
-        })
+        let name = column.unwrap_or(PROMPT);
+        let is_question = names::pair_questions().any(|question| question == name);
+        if is_question && !columns.get(name).is_some_and(Value::is_array) {
+            return Ok(Some(Part::Turns(question_turns(columns, name)?)));
+        }
+        // Some data sets repeat the whole chosen side as `messages`.
+        let repeats_chosen = name != PROMPT && columns.get(name) == columns.get(SIDES[0]);
+        if present(columns, name).is_none() || repeats_chosen {
+            return Ok(None);
+        }
+        Part::read(None, columns, name).map(Some)
     }
 }
 
@@ -104,8 +99,7 @@ fn both<T>([chosen, rejected]: [Result<T>; 2]) -> Result<[T; 2]> {
 
 /// The prompt is what both start with, short of a last space, as in TRL.
 fn split_texts(sides: [&str; 2]) -> [Content; 2] {
-    let common =
-        &sides[0][..crate::data::tokenizer::template::common_len(sides[0].chars(), sides[1].chars())];
+    let common = &sides[0][..common_len(sides[0].chars(), sides[1].chars())];
     let prompt = common.strip_suffix(' ').unwrap_or(common);
     sides
         .map(|side| Content::Plain { prompt: prompt.to_owned(), completion: side[prompt.len()..].to_owned() })
@@ -132,22 +126,4 @@ fn chats(columns: &Columns, context: Vec<Value>, sides: [Vec<Value>; 2]) -> Resu
         }
         chat(columns, context.clone(), own.to_vec())
     }))
-}
-
-impl Tokenizer {
-    /// Both sides get one `prompt_len`, so that the length limits cut their prompts alike.
-    pub fn encode_pair(&self, sides: &[Content; 2], train_on: TrainOn) -> Result<[Encoded; 2]> {
-        let mut encoded = both(sides.each_ref().map(|side| self.encode(side, train_on)))?;
-        let [chosen, rejected] = &encoded;
-        let equal = chosen.tokens.iter().zip(&rejected.tokens).take_while(|(a, b)| a == b).count();
-        let prompt_len = equal.min(chosen.prompt_len).min(rejected.prompt_len);
-        for (side, content) in encoded.iter_mut().zip(sides) {
-            // Where a token of one side straddles the prompt's end, both are scored from there.
-            if matches!(content, Content::Plain { .. }) {
-                side.train(prompt_len..side.prompt_len);
-            }
-            side.prompt_len = prompt_len;
-        }
-        Ok(encoded)
-    }
 }

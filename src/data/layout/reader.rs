@@ -1,117 +1,39 @@
-//! What a row's columns mean: by the recipe's templates, or else by the columns' names.
+//! Reads rows by the recipe's settings.
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::columns::{ColumnTemplate, Columns};
-use super::messages::{self, messages, unwrapped};
+use super::chat::{Chat, turn};
+use super::columns::ColumnTemplate;
+use super::content::{Content, chat, tokenized};
+use super::fields::text;
+use super::kind::{Layout, question_turns};
+use super::messages::messages;
+use super::names;
 use crate::config::{BoxUnits, Recipe, Task};
-use crate::data::Example;
-use crate::data::tokenizer::template::Chat;
+use crate::data::source::Columns;
 use crate::error::{Error, Result};
 
-/// A row, whatever its columns were.
-pub enum Content {
-    /// Plain text is a completion with an empty prompt.
-    Plain {
-        prompt: String,
-        completion: String,
-    },
-    Chat(Chat),
-    Tokens {
-        tokens: Vec<u32>,
-        labels: Vec<u32>,
-    },
-}
-
-impl Content {
-    /// What the row itself says. Plain text has no prompt, and a turn that calls tools needs no text.
-    pub fn texts(&self) -> Vec<&str> {
-        match self {
-            Self::Plain { prompt, completion } if prompt.is_empty() => vec![completion],
-            Self::Plain { prompt, completion } => vec![prompt, completion],
-            Self::Chat(chat) => {
-                let says = |message: &&Value| message["content"] != "" || message["tool_calls"].is_null();
-                chat.messages.iter().filter(says).filter_map(|message| message["content"].as_str()).collect()
-            }
-            Self::Tokens { .. } => Vec::new(),
-        }
-    }
-}
-
-/// The columns of one round of a chat. The user says what is asked, a blank line and the context, if any.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Round {
-    pub asked: &'static str,
-    pub answered: &'static str,
-}
-
-impl Round {
-    /// The columns that may hold its context; Alpaca's and Dolly's come first.
-    pub fn contexts(self) -> &'static [&'static str] {
-        if self.asked == "instruction" { &["input", "context"] } else { &["context"] }
-    }
-
-    /// The turns up to the answer.
-    pub fn prompt(self, columns: &Columns) -> Result<Vec<Value>> {
-        let mut turns = Vec::new();
-        if let Some(history) = present(columns, "history") {
-            let rounds: Vec<[String; 2]> = serde_json::from_value(unwrapped(history))
-                .map_err(|_| wrong("history", Some(history), "a list of [question, answer] pairs"))?;
-            turns.extend(
-                rounds
-                    .iter()
-                    .flat_map(|[asked, answered]| [turn("user", asked), turn("assistant", answered)]),
-            );
-        }
-        let contexts = self.contexts().iter().filter(|name| present(columns, name).is_some());
-        let parts = [&self.asked].into_iter().chain(contexts).map(|name| text(columns, name));
-        turns.push(turn("user", &parts.collect::<Result<Vec<_>>>()?.join("\n\n")));
-        Ok(turns)
-    }
-}
-
-/// The columns that may hold a chat's system message.
-pub const SYSTEM: [&str; 2] = ["system", "system_prompt"];
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Layout {
-    Templates,
-    Tokenized,
-    /// In this column, unless the recipe names one.
-    Messages(&'static str),
-    PromptCompletion,
-    Round(Round),
-    Text,
-    /// Each part by its template, or else from its column. The prompt's is named, if there is one.
-    Pair(Option<&'static str>),
-    TokenizedPair,
-    /// The columns of a classifier's one or two texts.
-    Texts(&'static str, Option<&'static str>),
-    Page,
-    TokenizedClass,
-}
-
 /// Turns rows into contents.
-pub struct Reader {
+pub struct RowReader {
     pub task: Task,
     pub system: Option<ColumnTemplate>,
     /// The templates of what is asked and of what is answered; `text` is an answer alone.
     pub asked: Option<ColumnTemplate>,
     pub answered: Option<ColumnTemplate>,
-    /// That of the rejected answer, or of a classifier's second text.
+    /// The template of the rejected answer, or of a classifier's second text.
     pub second: Option<ColumnTemplate>,
     pub as_chat: bool,
     pub label: Option<String>,
     pub messages: Option<String>,
-    /// The names that are looked for, by their plain spelling.
-    pub spellings: HashMap<String, Vec<String>>,
+    /// The names that are looked for, by their normalized spelling.
+    spellings: HashMap<String, Vec<String>>,
     pub of_pages: bool,
     pub box_units: Option<BoxUnits>,
 }
 
-impl Reader {
+impl RowReader {
     pub fn new(recipe: &Recipe, of_pages: bool) -> Result<Self> {
         let data = &recipe.data;
         if of_pages && data.text.is_some() {
@@ -128,38 +50,27 @@ impl Reader {
                 "remove it",
             ));
         }
-        let first = |choices: &[(&'static str, &Option<String>)]| {
-            let given = choices.iter().find_map(|(key, source)| Some((*key, source.as_deref()?)));
-            let compiled = given.map(|(key, source)| {
-                let hint = "a template is Jinja, such as \"{{ question }}\"";
-                let template = ColumnTemplate::new(key, recipe.place_of(key), source)
-                    .map_err(|cause| recipe.error(key, format!("is not a valid template: {cause}"), hint))?;
-                if !["data.system", "data.user", "data.prompt"].contains(&key) && template.is_constant() {
-                    return Err(recipe.error(
-                        key,
-                        "uses no column, so every row would teach the same text",
-                        hint,
-                    ));
-                }
-                Ok(template)
-            });
-            compiled.transpose()
-        };
-        let asked = first(&[("data.user", &data.user), ("data.prompt", &data.prompt)])?;
+        let asked = first_template(recipe, &[("data.user", &data.user), ("data.prompt", &data.prompt)])?;
         if let Some(asked) = asked.as_ref().filter(|asked| asked.is_constant()) {
             tracing::warn!("{} uses no column, so every row gets the same prompt", asked.place);
         }
-        let reader = Self {
+        let mut reader = Self {
             task: recipe.train.task,
-            system: first(&[("data.system", &data.system)])?,
+            system: first_template(recipe, &[("data.system", &data.system)])?,
             asked,
-            answered: first(&[
-                ("data.assistant", &data.assistant),
-                ("data.completion", &data.completion),
-                ("data.chosen", &data.chosen),
-                ("data.text", &data.text),
-            ])?,
-            second: first(&[("data.rejected", &data.rejected), ("data.text_pair", &data.text_pair)])?,
+            answered: first_template(
+                recipe,
+                &[
+                    ("data.assistant", &data.assistant),
+                    ("data.completion", &data.completion),
+                    ("data.chosen", &data.chosen),
+                    ("data.text", &data.text),
+                ],
+            )?,
+            second: first_template(
+                recipe,
+                &[("data.rejected", &data.rejected), ("data.text_pair", &data.text_pair)],
+            )?,
             as_chat: data.user.is_some(),
             label: data.label.clone(),
             of_pages,
@@ -167,22 +78,65 @@ impl Reader {
             messages: data.messages.clone(),
             spellings: HashMap::new(),
         };
-        Ok(Self { spellings: reader.wanted_spellings(), ..reader })
+        reader.spellings = reader.wanted_spellings();
+        Ok(reader)
     }
 
-    /// A row of supervised fine-tuning.
+    pub(super) fn templates(&self) -> impl Iterator<Item = &ColumnTemplate> {
+        [&self.system, &self.asked, &self.answered, &self.second].into_iter().flatten()
+    }
+
+    /// Every name that a column may be read by. The recipe's own come first.
+    fn wanted_spellings(&self) -> HashMap<String, Vec<String>> {
+        let mut wanted: Vec<&str> = self.templates().flat_map(ColumnTemplate::names).collect();
+        wanted.extend(self.label.as_deref());
+        wanted.extend(self.messages.as_deref());
+        wanted.extend(names::all());
+        let mut spellings: HashMap<_, Vec<_>> = HashMap::new();
+        for name in wanted {
+            spellings.entry(names::normalized(name)).or_default().push(name.to_owned());
+        }
+        spellings
+    }
+
+    /// Gives `Question ` the name `question`, and does the same for every column that is looked for.
+    pub fn normalize_names(&self, columns: Columns) -> Result<Columns> {
+        let new_name = |name: &String| {
+            let wanted = self.spellings.get(&names::normalized(name))?.first()?;
+            if columns.contains_key(wanted) { None } else { Some(wanted.clone()) }
+        };
+        let new_names: Vec<_> = columns.keys().map(new_name).collect();
+        let mut renamed = Columns::new();
+        for (new_name, (given, value)) in new_names.into_iter().zip(columns) {
+            let name = new_name.unwrap_or(given);
+            if renamed.insert(name.clone(), value).is_some() {
+                return Err(Error::input(format!("two columns could be `{name}`"), "rename one of them"));
+            }
+        }
+        Ok(renamed)
+    }
+
+    /// A row without values, from the cells of what may be a table's header.
+    pub fn header_columns(&self, cells: &[String]) -> Result<Columns> {
+        self.normalize_names(cells.iter().map(|name| (name.trim().to_owned(), Value::Null)).collect())
+    }
+
+    /// Whether a template may take a column's number as a number.
+    pub fn computes_with(&self, name: &str) -> bool {
+        let Some(spellings) = self.spellings.get(&names::normalized(name)) else { return false };
+        spellings.iter().any(|name| self.templates().any(|template| template.computes_with(name)))
+    }
+
+    /// Reads a row for supervised fine-tuning.
     pub fn read(&self, layout: Layout, columns: &Columns) -> Result<Content> {
-        let render =
-            |template: &Option<ColumnTemplate>| template.as_ref().map(|one| one.render(columns)).transpose();
         let content = match layout {
             Layout::Templates => {
-                let (prompt, completion) =
-                    (render(&self.asked)?.unwrap_or_default(), render(&self.answered)?.unwrap_or_default());
-                match self.as_chat {
-                    true => {
-                        Content::Chat(Chat::new(vec![turn("user", &prompt), turn("assistant", &completion)]))
-                    }
-                    false => Content::Plain { prompt, completion },
+                let prompt = render(&self.asked, columns)?.unwrap_or_default();
+                let completion = render(&self.answered, columns)?.unwrap_or_default();
+                if self.as_chat {
+                    Content::Chat(Chat::new(vec![turn("user", &prompt), turn("assistant", &completion)]))
+                } else {
+                    Content::Plain { prompt, completion }
                 }
             }
             Layout::Tokenized => tokenized(columns)?,
@@ -195,9 +149,11 @@ impl Reader {
             Layout::PromptCompletion => {
                 Content::Plain { prompt: text(columns, "prompt")?, completion: text(columns, "completion")? }
             }
-            Layout::Round(round) => {
-                let answer = turn("assistant", &text(columns, round.answered)?);
-                chat(columns, Vec::new(), [round.prompt(columns)?, vec![answer]].concat())?
+            Layout::Round { asked, answered } => {
+                let answer = turn("assistant", &text(columns, answered)?);
+                let mut turns = question_turns(columns, asked)?;
+                turns.push(answer);
+                chat(columns, Vec::new(), turns)?
             }
             _ => Content::Plain { prompt: String::new(), completion: text(columns, "text")? },
         };
@@ -205,122 +161,34 @@ impl Reader {
     }
 
     pub fn with_system(&self, mut content: Content, columns: &Columns) -> Result<Content> {
-        match (&mut content, self.system.as_ref().map(|system| system.render(columns)).transpose()?) {
-            (Content::Chat(chat), Some(system)) => chat.default_system(&system),
-            (_, Some(_)) => {
-                return Err(Error::input(
-                    "`data.system` is set, but this row is not a chat",
-                    "remove the key",
-                ));
-            }
-            (_, None) => {}
-        }
+        let Some(system) = render(&self.system, columns)? else { return Ok(content) };
+        let Content::Chat(chat) = &mut content else {
+            return Err(Error::input("`data.system` is set, but this row is not a chat", "remove the key"));
+        };
+        chat.default_system(&system);
         Ok(content)
     }
 }
 
-pub fn turn(role: &str, content: &str) -> Value {
-    json!({ "role": role, "content": content })
+pub(super) fn render(template: &Option<ColumnTemplate>, columns: &Columns) -> Result<Option<String>> {
+    template.as_ref().map(|template| template.render(columns)).transpose()
 }
 
-pub fn wrong(name: &str, value: Option<&Value>, wanted: &str) -> Error {
-    let found = match value {
-        None => "is missing".to_owned(),
-        Some(Value::Array(_)) => "is a list of something else".to_owned(),
-        Some(Value::Object(_)) => "is an object".to_owned(),
-        Some(other) => format!("is {:.40}", other.to_string()),
+/// Compiles the first of `choices` that the recipe sets. Each choice is a key and its value.
+fn first_template(
+    recipe: &Recipe,
+    choices: &[(&'static str, &Option<String>)],
+) -> Result<Option<ColumnTemplate>> {
+    let Some((key, source)) = choices.iter().find_map(|(key, source)| Some((*key, source.as_deref()?)))
+    else {
+        return Ok(None);
     };
-    Error::input(format!("`{name}` must be {wanted}, but {found}"), "mend or remove the row")
-}
-
-pub fn as_text(name: &str, value: Option<&Value>) -> Result<String> {
-    match value {
-        Some(Value::String(text)) => Ok(text.clone()),
-        Some(value @ (Value::Number(_) | Value::Bool(_))) => Ok(value.to_string()),
-        other => Err(wrong(name, other, "text")),
+    let hint = "a template is Jinja, such as \"{{ question }}\"";
+    let template = ColumnTemplate::new(key, recipe.place_of(key), source)
+        .map_err(|cause| recipe.error(key, format!("is not a valid template: {cause}"), hint))?;
+    let is_trained = !["data.system", "data.user", "data.prompt"].contains(&key);
+    if is_trained && template.is_constant() {
+        return Err(recipe.error(key, "uses no column, so every row would teach the same text", hint));
     }
-}
-
-pub fn text(columns: &Columns, name: &str) -> Result<String> {
-    as_text(name, columns.get(name))
-}
-
-pub fn present<'a>(columns: &'a Columns, name: &str) -> Option<&'a Value> {
-    columns.get(name).filter(|value| !value.is_null() && *value != "")
-}
-
-/// Only the turns of `trained` may be trained.
-pub fn chat(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Content> {
-    chat_of(columns, context, trained).map(Content::Chat)
-}
-
-pub fn chat_of(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Chat> {
-    let mut chat = Chat { context_turns: context.len(), ..Chat::new([context, trained].concat()) };
-    chat.variables
-        .insert("tools".to_owned(), messages::tools(columns, columns.contains_key("conversations"))?);
-    if let Some(given) = present(columns, "chat_template_kwargs") {
-        let Value::Object(variables) = unwrapped(given) else {
-            return Err(wrong("chat_template_kwargs", Some(given), "an object"));
-        };
-        chat.variables.extend(variables);
-    }
-    if let Some(name) = SYSTEM.into_iter().find(|name| present(columns, name).is_some()) {
-        chat.default_system(&text(columns, name)?);
-    }
-    Ok(chat)
-}
-
-/// The columns of a tokenized row, each of which has an entry for every token.
-pub struct TokenColumns<'a> {
-    columns: &'a Columns,
-    pub tokens: Vec<u32>,
-}
-
-impl<'a> TokenColumns<'a> {
-    pub fn new(columns: &'a Columns) -> Result<Self> {
-        Ok(Self { columns, tokens: numbers(columns, "input_ids", "a list of token ids")? })
-    }
-
-    pub fn parallel(&self, name: &str, wanted: &str) -> Result<Option<Vec<u32>>> {
-        match present(self.columns, name).map(|_| numbers(self.columns, name, wanted)).transpose()? {
-            Some(list) if list.len() != self.tokens.len() => {
-                let cause =
-                    format!("`{name}` has {} entries, and `input_ids` {}", list.len(), self.tokens.len());
-                Err(Error::input(cause, "give one entry for each token, not shifted"))
-            }
-            list => Ok(list),
-        }
-    }
-
-    /// Padding is left out: no other token attends to it.
-    pub fn unpadded<T: Copy>(&self, entries: &[T]) -> Result<Vec<T>> {
-        let Some(real) = self.parallel("attention_mask", "a list of 0 and 1")? else {
-            return Ok(entries.to_vec());
-        };
-        Ok(entries.iter().zip(real).filter(|(_, real)| *real != 0).map(|(entry, _)| *entry).collect())
-    }
-}
-
-fn numbers(columns: &Columns, name: &str, wanted: &str) -> Result<Vec<u32>> {
-    let number = |item: &Value| match item.as_i64()? {
-        -100 if name == "labels" => Some(Example::UNTRAINED),
-        other => u32::try_from(other).ok().filter(|id| *id != Example::UNTRAINED),
-    };
-    let list = columns.get(name).and_then(Value::as_array).and_then(|list| list.iter().map(number).collect());
-    list.ok_or_else(|| wrong(name, columns.get(name), wanted))
-}
-
-pub fn tokenized(columns: &Columns) -> Result<Content> {
-    let given = TokenColumns::new(columns)?;
-    let mut labels =
-        given.parallel("labels", "a list of token ids and -100")?.unwrap_or_else(|| given.tokens.clone());
-    for name in ["completion_mask", "assistant_masks"] {
-        let mask = given.parallel(name, "a list of 0 and 1")?.unwrap_or_default();
-        labels
-            .iter_mut()
-            .zip(mask)
-            .filter(|(_, on)| *on == 0)
-            .for_each(|(label, _)| *label = Example::UNTRAINED);
-    }
-    Ok(Content::Tokens { tokens: given.unpadded(&given.tokens)?, labels: given.unpadded(&labels)? })
+    Ok(Some(template))
 }

@@ -1,171 +1,69 @@
 //! Which layout a file has, by the task and the columns of its first row.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::columns::{ColumnTemplate, Columns, plain_name, propose, recipe_line};
-use super::pair::{PROMPTS, SIDES, round_of};
-use super::reader::{Layout, Reader, Round, SYSTEM};
+use super::columns::propose;
+use super::kind::Layout;
+use super::names::{self, CHAT_EXTRAS, SIDES};
+use super::reader::RowReader;
 use crate::config::Task;
-use crate::data::source::{Format, Note, Row};
+use crate::data::source::{Columns, Format, Note, Row};
 use crate::error::{Error, Result, quoted};
 
-type Known = &'static [(&'static [&'static str], Layout)];
+/// Layouts, each with the columns by which it is known. The more telling ones come first.
+type KnownLayouts = Vec<(Vec<&'static str>, Layout)>;
 
-macro_rules! round {
-    ($asked:literal, $answered:literal) => {
-        (&[$asked, $answered], Layout::Round(Round { asked: $asked, answered: $answered }))
-    };
+fn sft_layouts() -> KnownLayouts {
+    let mut known = vec![(vec!["input_ids"], Layout::Tokenized)];
+    known.extend(names::CHATS.map(|column| (vec![column], Layout::Messages(column))));
+    known.push((vec![names::PROMPT, "completion"], Layout::PromptCompletion));
+    for question in names::QUESTIONS {
+        let asked = question.column;
+        for &answered in question.answers {
+            known.push((vec![asked, answered], Layout::Round { asked, answered }));
+        }
+    }
+    known.push((vec!["text"], Layout::Text));
+    known
 }
 
-/// The columns by which each layout is known. The more telling ones come first.
-const OF_ANSWERS: Known = &[
-    (&["input_ids"], Layout::Tokenized),
-    (&["messages"], Layout::Messages("messages")),
-    (&["conversations"], Layout::Messages("conversations")),
-    (&["conversation"], Layout::Messages("conversation")),
-    (&["prompt", "completion"], Layout::PromptCompletion),
-    round!("instruction", "output"),
-    round!("instruction", "response"),
-    round!("question", "answer"),
-    round!("question", "response"),
-    round!("prompt", "response"),
-    round!("query", "response"),
-    round!("problem", "solution"),
-    round!("input", "output"),
-    round!("user", "assistant"),
-    (&["text"], Layout::Text),
-];
-/// What any chat may have besides its turns.
-const OF_CHATS: [&str; 5] = [SYSTEM[0], SYSTEM[1], "tools", "functions", "chat_template_kwargs"];
-const OF_TOKENS: [&str; 6] =
-    ["input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "token_type_ids"];
-const OF_CLASSES: Known = &[
-    (&["input_ids"], Layout::TokenizedClass),
-    (&["text", "text_pair"], Layout::Texts("text", Some("text_pair"))),
-    (&["sentence1", "sentence2"], Layout::Texts("sentence1", Some("sentence2"))),
-    (&["premise", "hypothesis"], Layout::Texts("premise", Some("hypothesis"))),
-    (&["question1", "question2"], Layout::Texts("question1", Some("question2"))),
-    (&["question", "sentence"], Layout::Texts("question", Some("sentence"))),
-    (&["text"], Layout::Texts("text", None)),
-    (&["sentence"], Layout::Texts("sentence", None)),
-];
-const OF_PAGES: Known = &[
-    (&["input_ids", "bbox", "image"], Layout::TokenizedClass),
-    (&["image", "words", "boxes"], Layout::Page),
-];
-
-impl Layout {
-    fn name(self) -> String {
-        match self {
-            Self::Templates => "by the recipe's templates",
-            Self::Tokenized | Self::TokenizedPair | Self::TokenizedClass => "as tokenized rows",
-            Self::Messages("conversations") => "as ShareGPT conversations",
-            Self::Messages(_) => "as chats",
-            Self::PromptCompletion => "as `prompt` and `completion`",
-            Self::Round(Round { asked: "instruction", answered: "output" }) => "as Alpaca rows",
-            Self::Round(Round { asked: "instruction", .. }) => "as Dolly rows",
-            Self::Round(Round { asked, answered }) => return format!("as `{asked}` and `{answered}`"),
-            Self::Text => "as `text`",
-            Self::Pair(None) => "as pairs",
-            Self::Pair(Some(prompt)) => return format!("as pairs that answer `{prompt}`"),
-            Self::Page => "as pages",
-            Self::Texts(first, None) => return format!("as `{first}`"),
-            Self::Texts(first, Some(second)) => return format!("as `{first}` and `{second}`"),
-        }
-        .to_owned()
+fn classifier_layouts() -> KnownLayouts {
+    let mut known = vec![(vec!["input_ids"], Layout::TokenizedClass)];
+    for (first, second) in names::CLASSIFIED_TEXTS {
+        known.push(([first].into_iter().chain(second).collect(), Layout::Texts(first, second)));
     }
-
-    /// The lines under [data] that choose it, of the layouts that can be confused.
-    fn recipe_lines(self, first: &Columns) -> Option<String> {
-        match self {
-            Self::Messages(column) => Some(format!("  messages = \"{column}\"")),
-            Self::PromptCompletion => {
-                Some(["prompt", "completion"].map(|name| recipe_line(name, name)).join("\n"))
-            }
-            Self::Round(round) => {
-                let parts = [&round.asked]
-                    .into_iter()
-                    .chain(round.contexts())
-                    .filter(|name| first.contains_key(**name));
-                let asked = parts.map(|name| format!("{{{{ {name} }}}}")).collect::<Vec<_>>().join("\\n\\n");
-                Some(format!("  user = \"{asked}\"\n{}", recipe_line("assistant", round.answered)))
-            }
-            _ => None,
-        }
-    }
-
-    fn is_tokenized(self) -> bool {
-        matches!(self, Self::Tokenized | Self::TokenizedPair | Self::TokenizedClass)
-    }
+    known
 }
 
-impl Reader {
-    fn templates(&self) -> impl Iterator<Item = &ColumnTemplate> {
-        [&self.system, &self.asked, &self.answered, &self.second].into_iter().flatten()
-    }
+fn page_layouts() -> KnownLayouts {
+    vec![(names::TOKENIZED_PAGE.into(), Layout::TokenizedClass), (names::PAGE.into(), Layout::Page)]
+}
 
-    /// Every name that a column may be read by, the recipe's own first.
-    pub fn wanted_spellings(&self) -> HashMap<String, Vec<String>> {
-        let own = self.templates().flat_map(ColumnTemplate::names);
-        let own = own.chain([&self.label, &self.messages].into_iter().flat_map(Option::as_deref));
-        let known =
-            [OF_ANSWERS, OF_CLASSES, OF_PAGES].into_iter().flatten().flat_map(|(names, _)| names.iter());
-        let others =
-            [&OF_CHATS[..], &OF_TOKENS, &SIDES, &["label", "context", "history"]].into_iter().flatten();
-        let mut spellings: HashMap<_, Vec<_>> = HashMap::new();
-        for name in own.chain(known.chain(others).copied()) {
-            spellings.entry(plain_name(name)).or_default().push(name.to_owned());
-        }
-        spellings
-    }
-
-    /// Gives `Question ` the name `question`, and so for every column that is looked for.
-    pub fn respell(&self, columns: Columns) -> Result<Columns> {
-        let wanted = |name: &String| {
-            let spellings = self.spellings.get(&plain_name(name))?;
-            (!columns.contains_key(&spellings[0])).then(|| spellings[0].clone())
-        };
-        let (names, mut respelt) = (columns.keys().map(wanted).collect::<Vec<_>>(), Columns::new());
-        for (wanted, (given, value)) in names.into_iter().zip(columns) {
-            let name = wanted.unwrap_or(given);
-            if respelt.insert(name.clone(), value).is_some() {
-                return Err(Error::input(format!("two columns could be `{name}`"), "rename one of them"));
-            }
-        }
-        Ok(respelt)
-    }
-
-    /// Whether a template may take a column's number as a number.
-    pub fn computes_with(&self, name: &str) -> bool {
-        let spellings = self.spellings.get(&plain_name(name)).into_iter().flatten();
-        spellings.into_iter().any(|name| self.templates().any(|template| template.computes_with(name)))
-    }
-
+impl RowReader {
     /// Whether a table with these columns could be read.
-    pub fn is_header(&self, names: &[String]) -> bool {
-        let columns = self.respell(names.iter().map(|name| (name.trim().to_owned(), Value::Null)).collect());
-        columns.is_ok_and(|columns| match (self.task, &self.answered) {
+    pub fn is_header(&self, cells: &[String]) -> bool {
+        let Ok(columns) = self.header_columns(cells) else { return false };
+        match (self.task, &self.answered) {
             (_, Some(template)) => template.names().any(|name| columns.contains_key(name)),
             (Task::Orpo | Task::Dpo, None) => self.recognize_pairs(&columns).is_some(),
             _ => !self.fitting(&columns).is_empty(),
-        })
+        }
     }
 
-    /// Of the tasks without pairs.
+    /// The layouts that fit `columns`, for a task without pairs.
     fn fitting(&self, columns: &Columns) -> Vec<Layout> {
+        if let Some(column) = &self.messages {
+            return if columns.contains_key(column) { vec![Layout::Messages("")] } else { Vec::new() };
+        }
         let known = match self.task {
-            _ if self.messages.is_some() => {
-                let is_there = self.messages.as_ref().is_some_and(|name| columns.contains_key(name));
-                return Vec::from_iter(is_there.then_some(Layout::Messages("")));
-            }
-            Task::Classify if self.of_pages => OF_PAGES,
-            Task::Classify => OF_CLASSES,
-            _ => OF_ANSWERS,
+            Task::Classify if self.of_pages => page_layouts(),
+            Task::Classify => classifier_layouts(),
+            _ => sft_layouts(),
         };
         let fits = |names: &[&str]| names.iter().all(|name| columns.contains_key(*name));
-        known.iter().filter(|(names, _)| fits(names)).map(|(_, layout)| *layout).collect()
+        known.into_iter().filter(|(names, _)| fits(names)).map(|(_, layout)| layout).collect()
     }
 
     /// Refuses columns that fit two layouts, unless the first reads all that the other would.
@@ -175,7 +73,7 @@ impl Reader {
         let reads_more = |layout: &&Layout| {
             let own = self.columns(**layout, &first.columns);
             own.iter().any(|name| {
-                first.columns.contains_key(*name) && !read.contains(name) && !OF_CHATS.contains(name)
+                first.columns.contains_key(*name) && !read.contains(name) && !CHAT_EXTRAS.contains(name)
             })
         };
         let choices = [best].into_iter().chain(fitting.iter().filter(reads_more));
@@ -206,7 +104,10 @@ impl Reader {
                 "`data.box_units` is missing",
                 "under [data], set box_units = \"pixels\", or \"normalized\" for boxes from 0 to 1000",
             )),
-            None => self.check_choice(&fitting, first).and(found.ok_or_else(|| self.unknown(first))),
+            None => {
+                self.check_choice(&fitting, first)?;
+                found.ok_or_else(|| self.unknown(first))
+            }
         }
     }
 
@@ -218,15 +119,17 @@ impl Reader {
         if new.is_empty() {
             return Ok(());
         }
-        self.recognize(row).ok().filter(|own| *own != layout).map_or(Ok(()), |own| {
-            let cause = format!(
-                "this row reads {}, but the file's first lacks {} and reads {}",
-                own.name(),
-                quoted(new),
-                layout.name()
-            );
-            Err(Error::input(cause, "mend the first row, or put each layout in a file of its own"))
-        })
+        let own = match self.recognize(row) {
+            Ok(own) if own != layout => own,
+            _ => return Ok(()),
+        };
+        let cause = format!(
+            "this row reads {}, but the file's first lacks {} and reads {}",
+            own.name(),
+            quoted(new),
+            layout.name()
+        );
+        Err(Error::input(cause, "fix the first row, or put each layout in a file of its own"))
     }
 
     fn recognize_pairs(&self, columns: &Columns) -> Option<Layout> {
@@ -234,7 +137,7 @@ impl Reader {
             return Some(Layout::TokenizedPair);
         }
         let mut sides = [&self.answered, &self.second].into_iter().zip(SIDES);
-        let prompt = PROMPTS.into_iter().find(|name| self.asked.is_none() && columns.contains_key(*name));
+        let prompt = names::pair_prompts().find(|name| self.asked.is_none() && columns.contains_key(*name));
         sides
             .all(|(template, name)| template.is_some() || columns.contains_key(name))
             .then_some(Layout::Pair(prompt))
@@ -281,16 +184,16 @@ impl Reader {
 
     /// The columns that are read by their names, in a file whose first row is `first`.
     fn columns<'a>(&'a self, layout: Layout, first: &Columns) -> Vec<&'a str> {
-        let of_chat = |own: &[&'a str]| [own, &OF_CHATS].concat();
-        let of_round = |round: Round| [&[round.asked, round.answered, "history"], round.contexts()].concat();
+        let of_chat = |own: &[&'a str]| [own, &CHAT_EXTRAS].concat();
+        let of_question = |asked: &'static str| [&[asked, "history"], names::contexts(asked)].concat();
         let is_list = |name: &str| first.get(name).is_some_and(|part| part.is_array() || part.is_object());
-        let mut names = match layout {
+        let mut read = match layout {
             Layout::Templates => Vec::new(),
-            Layout::Tokenized => OF_TOKENS[..5].to_vec(),
+            Layout::Tokenized => names::TOKENS.to_vec(),
             Layout::Messages(usual) => of_chat(&[self.messages.as_deref().unwrap_or(usual)]),
             Layout::PromptCompletion if is_list("prompt") => of_chat(&["prompt", "completion"]),
             Layout::PromptCompletion => vec!["prompt", "completion"],
-            Layout::Round(round) => of_chat(&of_round(round)),
+            Layout::Round { asked, answered } => [of_chat(&of_question(asked)), vec![answered]].concat(),
             Layout::Text => vec!["text"],
             Layout::TokenizedPair => SIDES.to_vec(),
             Layout::Pair(prompt) => {
@@ -300,9 +203,12 @@ impl Reader {
                     .map(|side| side.1)
                     .chain(prompt)
                     .collect();
-                let round = prompt.and_then(round_of);
-                own.extend(round.map(of_round).unwrap_or_default());
-                if self.as_chat || round.is_some() || own.iter().any(|name| is_list(name)) {
+                let question = names::pair_questions().find(|column| prompt == Some(column));
+                if let Some(asked) = question {
+                    own.extend(of_question(asked));
+                    own.push(SIDES[0]);
+                }
+                if self.as_chat || question.is_some() || own.iter().any(|name| is_list(name)) {
                     of_chat(&own)
                 } else {
                     own
@@ -313,13 +219,15 @@ impl Reader {
             }
             Layout::TokenizedClass => vec!["input_ids", "attention_mask", "token_type_ids"],
             Layout::Texts(first, second) => [first].into_iter().chain(second).collect(),
-            Layout::Page => vec!["image", "words", "boxes"],
+            Layout::Page => names::PAGE.to_vec(),
         };
-        names.extend((self.task == Task::Classify).then(|| self.label_column(layout, first)));
-        names
+        if self.task == Task::Classify {
+            read.push(self.label_column(layout, first));
+        }
+        read
     }
 
-    /// How a file of `rows` was read, with those of its `given` columns that nothing reads, and those that it lacks.
+    /// Says how a file of `rows` was read, which of its `given` columns nothing reads, and which columns it lacks.
     pub fn describe(&self, layout: Layout, first: &Row, given: &BTreeSet<String>, rows: usize) -> Vec<Note> {
         let given: BTreeSet<&str> = given.iter().map(String::as_str).collect();
         let templates = || self.templates().filter(|_| !layout.is_tokenized());

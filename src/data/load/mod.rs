@@ -1,5 +1,7 @@
 //! Runs files through the readers and the tokenizer to make data sets.
 
-pub mod loader;
-pub mod prepare;
-pub mod tokenize;
+mod loader;
+mod prepare;
+mod tokenize;
+
+pub use self::loader::Loader;

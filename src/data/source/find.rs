@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{FORMATS, Format};
+use super::row::FORMATS;
+use super::stream::Format;
 use crate::config::Files;
 use crate::error::{Error, Result};
 
-/// How the names start of the files that describe a data set, in lower case.
+/// The names of the files that describe a data set start with these, in lower case.
 const DESCRIPTIONS: [&str; 5] = ["readme", "license", "licence", "dataset_info", "dataset_dict"];
 
 /// A glob's and a folder's files come in sorted order.

@@ -1,51 +1,74 @@
 //! Plain text to rows of one column, `text`.
 
-use std::io::{BufRead, Read};
+use std::io::{self, BufRead, Read};
 
+use super::item::{Item, Items};
+use super::row::{Columns, MAX_ROW_BYTES, Position, as_utf8, too_large};
 use super::stream::Text;
-use super::{Item, Items, MAX_ROW_BYTES, Position, Unparsed, as_utf8, too_large};
 use crate::config::SampleBy;
 use crate::error::Result;
 use crate::files::damaged;
 
-/// Blank lines before a row and after it are no part of it.
 pub fn read(text: &Text, unit: Option<SampleBy>) -> Result<Items> {
-    let (path, mut input, unit) = (text.file.path.clone(), text.open()?, unit.unwrap_or(SampleBy::Line));
-    let (mut line, mut number) = (Vec::new(), 0u32);
-    let mut next_row = move || {
-        let (mut bytes, mut start) = (Vec::new(), None);
-        loop {
-            line.clear();
-            let mut read = input.by_ref().take(MAX_ROW_BYTES as u64 + 2).read_until(b'\n', &mut line);
-            if line.last().is_some_and(|last| *last != b'\n') {
-                read = read.and(input.skip_until(b'\n'));
-            }
-            read.map_err(|cause| damaged(&path, cause))?;
-            number = number.saturating_add(1);
-            let is_blank = line.trim_ascii().is_empty();
-            if line.is_empty() || (is_blank && start.is_some() && unit == SampleBy::Paragraph) {
-                break;
-            }
-            start = start.or((!is_blank).then_some(number));
-            if start.is_some() && bytes.len() <= MAX_ROW_BYTES {
-                bytes.extend(&line);
-            }
-            if start.is_some() && unit == SampleBy::Line {
-                break;
-            }
-        }
-        Ok(start.map(|line| Item {
-            position: Position { line, item: 0 },
-            row: row_of(&bytes),
-            bytes: bytes.len(),
-        }))
-    };
-    Ok(Box::new(std::iter::from_fn(move || next_row().transpose())))
+    let path = text.file.path.clone();
+    let mut rows = Rows { input: text.open()?, unit: unit.unwrap_or(SampleBy::Line), lines_read: 0 };
+    Ok(Box::new(std::iter::from_fn(move || {
+        rows.next_row().map_err(|cause| damaged(&path, cause)).transpose()
+    })))
 }
 
-fn row_of(bytes: &[u8]) -> Unparsed {
-    let text = if bytes.len() > MAX_ROW_BYTES { Err(too_large()) } else { as_utf8(bytes) };
-    let columns =
-        |text: &str| [("text".to_owned(), text.trim_end_matches('\n').into())].into_iter().collect();
-    text.map(columns).map_or_else(Unparsed::Broken, Unparsed::Columns)
+struct Rows {
+    input: Box<dyn BufRead>,
+    unit: SampleBy,
+    lines_read: u32,
+}
+
+impl Rows {
+    /// Of a line that is too long for a row, this keeps only enough to show that.
+    fn next_line(&mut self) -> io::Result<Option<Vec<u8>>> {
+        let mut line = Vec::new();
+        if self.input.by_ref().take(MAX_ROW_BYTES as u64 + 2).read_until(b'\n', &mut line)? == 0 {
+            return Ok(None);
+        }
+        if !line.ends_with(b"\n") {
+            self.input.skip_until(b'\n')?;
+        }
+        self.lines_read = self.lines_read.saturating_add(1);
+        Ok(Some(line))
+    }
+
+    /// Blank lines before a row and after it are no part of it.
+    fn next_row(&mut self) -> io::Result<Option<Item>> {
+        let mut bytes = loop {
+            match self.next_line()? {
+                Some(line) if is_blank(&line) => {}
+                Some(line) => break line,
+                None => return Ok(None),
+            }
+        };
+        let position = Position { line: self.lines_read, item: 0 };
+        while self.unit != SampleBy::Line
+            && let Some(line) = self.next_line()?
+        {
+            if self.unit == SampleBy::Paragraph && is_blank(&line) {
+                break;
+            }
+            if bytes.len() <= MAX_ROW_BYTES {
+                bytes.extend(line);
+            }
+        }
+        Ok(Some(Item { position, row: columns_of(&bytes).into(), bytes: bytes.len() }))
+    }
+}
+
+fn is_blank(line: &[u8]) -> bool {
+    line.trim_ascii().is_empty()
+}
+
+fn columns_of(bytes: &[u8]) -> Result<Columns> {
+    if bytes.len() > MAX_ROW_BYTES {
+        return Err(too_large());
+    }
+    let text = as_utf8(bytes)?.trim_end_matches('\n');
+    Ok(Columns::from_iter([("text".to_owned(), text.into())]))
 }

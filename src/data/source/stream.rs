@@ -9,7 +9,7 @@ use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use tempfile::NamedTempFile;
 
-use super::{FORMATS, Location, Note, Position};
+use super::row::{FORMATS, Note};
 use crate::error::{Error, Result};
 use crate::files::text::{READ_AS_WESTERN, encoding_of};
 
@@ -30,14 +30,14 @@ const OTHER_FORMATS: [(&[u8], &str, &str); 7] = [
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     Json,
-    /// With the separator that its name promises.
+    /// This holds the separator that the file's name promises.
     Table(u8),
     Plain,
     Parquet,
 }
 
 impl Format {
-    /// By the extension, or by the one before that of a compression.
+    /// Goes by the extension, or by the one before that of a compression.
     pub fn named_by(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_lowercase();
         let is_compression = |part: &&str| ["gz", "gzip", "zst", "zstd"].contains(part);
@@ -55,16 +55,19 @@ impl Format {
 pub struct DataFile {
     pub path: Arc<Path>,
     pub format: Format,
-    /// What came through a pipe, which can be read only once.
+    /// This keeps what came through a pipe, which can be read only once.
     spool: Option<NamedTempFile>,
 }
 
 impl DataFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let unreadable = |cause| Error::unreadable(path, cause);
-        let spool = (!path.is_file()).then(|| spooled(File::open(path)?)).transpose().map_err(unreadable)?;
-        let mut file =
-            Self { path: path.into(), format: Format::named_by(path).unwrap_or(Format::Json), spool };
+        let spool = if path.is_file() {
+            None
+        } else {
+            Some(File::open(path).and_then(spooled).map_err(|cause| Error::unreadable(path, cause))?)
+        };
+        let format = Format::named_by(path).unwrap_or(Format::Json);
+        let mut file = Self { path: path.into(), format, spool };
         let mut start = Vec::new();
         file.bytes()?.take(32).read_to_end(&mut start).map_err(|cause| file.damaged(cause))?;
         if let Some((_, what, hint)) = OTHER_FORMATS.iter().find(|(magic, ..)| start.starts_with(magic)) {
@@ -76,7 +79,7 @@ impl DataFile {
         Ok(file)
     }
 
-    /// As it is on the disk.
+    /// Opens the file as it is on the disk, without decompressing it.
     pub fn raw(&self) -> Result<File> {
         File::open(self.spool.as_ref().map_or(&*self.path, NamedTempFile::path))
             .map_err(|cause| Error::unreadable(&self.path, cause))
@@ -94,7 +97,7 @@ impl DataFile {
         })
     }
 
-    /// For a format that is not read from start to end.
+    /// The decompressed contents as a file, for a format that is not read from start to end.
     pub(super) fn seekable(&self) -> Result<File> {
         let mut start = [0; 4];
         if self.raw()?.read_exact(&mut start).is_err() || !(start.starts_with(GZIP) || start == ZSTD) {
@@ -137,7 +140,7 @@ impl<'a> Text<'a> {
         Ok(Self { file, encoding })
     }
 
-    /// From the start. Bytes that should be UTF-8 and are not stay, so that their row is refused.
+    /// Reads from the beginning. Bytes that should be UTF-8 and are not stay, so that their row is refused.
     pub fn open(&self) -> Result<Box<dyn BufRead>> {
         let decoded = DecodeReaderBytesBuilder::new()
             .encoding(Some(self.encoding).filter(|encoding| *encoding != UTF_8))
@@ -148,18 +151,16 @@ impl<'a> Text<'a> {
         Ok(Box::new(BufReader::with_capacity(1 << 16, Newlines { inner: decoded, after_return: false })))
     }
 
-    /// The first that is not blank, or the start of a very long one.
+    /// The first line that is not blank. A very long one is cut.
     pub fn first_line(&self) -> Result<String> {
-        let mut lines = self.open()?.take(1 << 16).split(b'\n');
-        let line =
-            lines.find(|line| !line.as_ref().is_ok_and(|line| line.trim_ascii().is_empty())).transpose();
-        Ok(String::from_utf8_lossy(&line.map_err(|cause| self.file.damaged(cause))?.unwrap_or_default())
-            .into())
+        for line in self.open()?.take(1 << 16).split(b'\n') {
+            let line = line.map_err(|cause| self.file.damaged(cause))?;
+            if !line.trim_ascii().is_empty() {
+                return Ok(String::from_utf8_lossy(&line).into());
+            }
+        }
+        Ok(String::new())
     }
-}
-
-pub fn on_line(file: &Arc<Path>, line: u32) -> Location {
-    Location { file: file.clone(), position: Position { line, item: 0 } }
 }
 
 /// Makes `\n` of `\r\n` and of `\r`.
@@ -171,13 +172,16 @@ struct Newlines<R> {
 impl<R: Read> Read for Newlines<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (count, mut kept) = (self.inner.read(buffer)?, 0);
+            let count = self.inner.read(buffer)?;
             if !self.after_return && !buffer[..count].contains(&b'\r') {
                 return Ok(count);
             }
+            let mut kept = 0;
             for at in 0..count {
                 let byte = buffer[at];
-                if !(std::mem::replace(&mut self.after_return, byte == b'\r') && byte == b'\n') {
+                let ends_crlf = self.after_return && byte == b'\n';
+                self.after_return = byte == b'\r';
+                if !ends_crlf {
                     buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
                     kept += 1;
                 }

@@ -4,11 +4,9 @@ use std::io::{self, BufRead, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use fancy_regex::Regex;
-
-use super::stream::{Text, on_line};
-use super::{Item, Items, MAX_ROW_BYTES, Note, Position, Unparsed, as_utf8, too_large};
-use crate::data::layout::columns::Columns;
+use super::item::{Item, Items, Unparsed};
+use super::row::{Columns, Location, MAX_ROW_BYTES, Note, Position, as_utf8, too_large};
+use super::stream::Text;
 use crate::error::{Error, Result, quoted};
 use crate::files::damaged;
 
@@ -19,15 +17,48 @@ const HEAD_LINES: usize = 20;
 
 struct Record {
     line: u32,
-    /// As the file has it, without its line break.
+    /// The record as the file has it, without its line break.
     source: Vec<u8>,
     cells: Vec<String>,
+    quotes: Quotes,
 }
 
-impl Record {
-    fn obeys(&self, grammar: &Regex) -> bool {
-        !self.source.contains(&b'"')
-            || grammar.is_match(&String::from_utf8_lossy(&self.source)).unwrap_or(false)
+/// How a record uses quotes, from the most regular way to the least.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Quotes {
+    /// Each quote is part of a quoted cell, as a CSV writer makes it.
+    Regular,
+    /// A cell that is not quoted has a quote in its text.
+    Bare,
+    /// A cell opens a quote and does not end with it.
+    Unclosed,
+}
+
+impl Quotes {
+    /// The `csv` crate has no strict mode: it reads `"a" b` as `a b`, and an open quote takes the rest of the file.
+    /// Such a cell, quoted again, differs from its `source`.
+    fn of(source: &[u8], cells: &[String]) -> Self {
+        if !source.contains(&b'"') {
+            return Self::Regular;
+        }
+        let source = String::from_utf8_lossy(source);
+        let mut rest = &*source;
+        let mut quotes = Self::Regular;
+        for cell in cells {
+            let mut len = cell.len();
+            if rest.starts_with('"') {
+                let requoted = format!("\"{}\"", cell.replace('"', "\"\""));
+                if !rest.starts_with(&requoted) {
+                    return Self::Unclosed;
+                }
+                len = requoted.len();
+            } else if cell.contains('"') {
+                quotes = Self::Bare;
+            }
+            // A separator of one byte follows the cell.
+            rest = rest.get(len + 1..).unwrap_or_default();
+        }
+        quotes
     }
 }
 
@@ -48,7 +79,7 @@ impl Read for Recorder {
     }
 }
 
-/// The records that are not blank.
+/// Yields the records that are not blank.
 struct Records {
     path: Arc<Path>,
     reader: csv::Reader<Recorder>,
@@ -75,7 +106,7 @@ impl Iterator for Records {
                 Ok(true) => {}
                 Ok(false) => return None,
                 Err(_) if self.reader.get_ref().kept.len() > MAX_ROW_BYTES => {
-                    return Some(Err(too_large().at(on_line(&self.path, self.line))));
+                    return Some(Err(too_large().at(Location::on_line(&self.path, self.line))));
                 }
                 Err(cause) => return Some(Err(damaged(&self.path, cause))),
             }
@@ -87,11 +118,9 @@ impl Iterator for Records {
             let cells: Vec<String> = cells.iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
             if cells.iter().any(|cell| !cell.trim().is_empty() && cell != "\x1a") {
                 let source = &read[blank_lines..];
-                return Some(Ok(Record {
-                    line,
-                    source: source.strip_suffix(b"\n").unwrap_or(source).into(),
-                    cells,
-                }));
+                let source = source.strip_suffix(b"\n").unwrap_or(source).to_vec();
+                let quotes = Quotes::of(&source, &cells);
+                return Some(Ok(Record { line, source, cells, quotes }));
             }
         }
     }
@@ -119,11 +148,12 @@ pub fn read(
         let is_title = move |record: &Result<Record>| record.as_ref().is_ok_and(|one| one.line < first_line);
         Ok(Records::new(text, separator, quoting)?.skip_while(is_title))
     };
-    let quoting = separator != b'\t' || is_quoted(from_start(true)?)?;
+    let quoting = separator != b'\t' || is_quoted(from_start(true)?);
     if quoting && separator == b'\t' {
         notes.push(Note::Info("cells are read as quoted, the way spreadsheets write them".to_owned()));
     }
-    if let Some(Ok(title)) = Records::new(text, separator, quoting)?.next().filter(|_| names.is_none())
+    if names.is_none()
+        && let Some(Ok(title)) = Records::new(text, separator, quoting)?.next()
         && title.line < first_line
     {
         let title = String::from_utf8_lossy(&title.source);
@@ -131,33 +161,35 @@ pub fn read(
             "the header is on line {first_line}; what is above is left out: {title:.60}"
         )));
     }
-    let (path, mut records) = (text.file.path.clone(), from_start(quoting)?);
+    let path = text.file.path.clone();
+    let mut records = from_start(quoting)?;
     let header = match names {
         Some(names) => Header { names: names.to_vec(), is_spaced: false },
         None => match records.next().transpose()? {
-            Some(first) => Header::of(&first).map_err(|error| error.at(on_line(&path, first.line)))?,
+            Some(first) => {
+                Header::of(&first).map_err(|error| error.at(Location::on_line(&path, first.line)))?
+            }
             None => return Ok(Box::new(std::iter::empty())),
         },
     };
-    let grammar = quoting.then(|| grammar(separator, true)).transpose()?;
     Ok(Box::new(records.map(move |record| {
         let record = record?;
-        let (position, bytes) = (Position { line: record.line, item: 0 }, record.source.len());
-        if grammar.as_ref().is_none_or(|grammar| record.obeys(grammar)) {
-            let row = header.name(record).map_or_else(Unparsed::Broken, Unparsed::Columns);
-            return Ok(Item { position, row, bytes });
+        let position = Position { line: record.line, item: 0 };
+        let bytes = record.source.len();
+        if !quoting || record.quotes != Quotes::Unclosed {
+            return Ok(Item { position, row: header.columns_of(record).into(), bytes });
         }
         let hint = "put the whole cell in double quotes, and double each one inside it";
         let error = Error::input("a cell opens a quote and does not end with it", hint);
-        // Across lines, it may have swallowed any number of rows.
-        match record.source.contains(&b'\n') {
-            true => Err(error.at(on_line(&path, record.line))),
-            false => Ok(Item { position, row: Unparsed::Broken(error), bytes }),
+        // A quote that stays open across lines may have swallowed any number of rows.
+        if record.source.contains(&b'\n') {
+            return Err(error.at(Location::on_line(&path, record.line)));
         }
+        Ok(Item { position, row: Unparsed::Broken(error), bytes })
     })))
 }
 
-/// The separator, and the line of the header or of the first row.
+/// Finds the separator, and the line of the header or of the first row.
 fn find_start(
     text: &Text,
     promised: u8,
@@ -208,13 +240,16 @@ impl Header {
     }
 
     /// A column without a name, such as the index that pandas writes, is left out.
-    fn name(&self, Record { source, mut cells, .. }: Record) -> Result<Columns> {
+    fn columns_of(&self, Record { source, mut cells, .. }: Record) -> Result<Columns> {
         as_utf8(&source)?;
         while cells.len() > self.names.len() && cells.last().is_some_and(String::is_empty) {
             cells.pop();
         }
         let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         if !(named..=self.names.len()).contains(&cells.len()) {
+            if source.starts_with(b"```") {
+                return Err(Error::input("this line is a Markdown fence, not a row", "delete it"));
+            }
             let cause =
                 format!("this row has {} cells, but the columns are {}", cells.len(), quoted(&self.names));
             let hint = "put a cell that holds the separator in double quotes; the first line must name the \
@@ -236,22 +271,20 @@ impl Header {
     }
 }
 
-/// A record whose quotes are in order; the `csv` crate takes any. `bare` allows them inside a plain cell.
-fn grammar(separator: u8, bare: bool) -> Result<Regex> {
-    let (separator, quote) = (format!("\\x{separator:02x}"), if bare { "" } else { "\"" });
-    let cell = format!(r#"(?:"(?:[^"]|"")*"|[^"{separator}][^{quote}{separator}]*)?"#);
-    Regex::new(&format!("^{cell}(?:{separator}{cell})*$")).map_err(Error::failure)
-}
-
 /// In TSV a quote is text, as in GLUE's files. A writer that quotes shows itself: it leaves no quote bare,
 /// and quotes the cells that need it, or some on every line.
-fn is_quoted(records: impl Iterator<Item = Result<Record>>) -> Result<bool> {
-    let (grammar, mut count, mut quotes_all, mut needs_quotes) = (grammar(b'\t', false)?, 0, true, false);
+fn is_quoted(records: impl Iterator<Item = Result<Record>>) -> bool {
+    let mut count = 0;
+    let mut quotes_all = true;
+    let mut needs_quotes = false;
     for record in records {
-        let Some(record) = record.ok().filter(|record| record.obeys(&grammar)) else { return Ok(false) };
+        let record = match record {
+            Ok(record) if record.quotes == Quotes::Regular => record,
+            _ => return false,
+        };
         count += 1;
         quotes_all &= record.source.contains(&b'"');
         needs_quotes |= record.cells.iter().any(|cell| cell.contains(['"', '\t', '\n']));
     }
-    Ok(needs_quotes || (quotes_all && count > 1))
+    needs_quotes || (quotes_all && count > 1)
 }

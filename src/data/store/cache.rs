@@ -53,11 +53,8 @@ pub fn entry(key: u128, fill: Fill) -> Result<Store> {
             folder.display()
         );
         let temporary = std::env::temp_dir();
-        return written(
-            &tempfile::tempfile().map_err(|cause| Error::unwritable(&temporary, cause))?,
-            &temporary,
-            fill,
-        );
+        let file = tempfile::tempfile().map_err(|cause| Error::unwritable(&temporary, cause))?;
+        return written(&file, &temporary, fill);
     };
     let store = written(partial.as_file(), &folder, fill)?;
     // Only the next run would miss it. A crash may leave it damaged, which its checksum shows.
@@ -76,7 +73,7 @@ pub fn unwritable(folder: &Path, cause: io::Error) -> Error {
     Error::unwritable(folder, cause).with_hint("free some space there, or name another folder in PEFT_CACHE")
 }
 
-/// Old entries, and what killed runs have left.
+/// Removes old entries, and what killed runs have left.
 fn remove_unused(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();

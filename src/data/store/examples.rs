@@ -4,16 +4,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::format::{Entry, Store, Summary, Writer};
-use crate::data::check::findings::Spot;
+use crate::data::check::RowId;
+use crate::data::example::{Example, Extra};
 use crate::data::source::{Location, Position};
-use crate::data::{Example, Extra};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
 pub struct Examples {
     store: Arc<Store>,
     files: Arc<[Arc<Path>]>,
-    /// Those of the store's rows that it has, unless it has all.
+    /// The numbers of its rows in the store, unless it has all of them.
     rows: Option<Arc<[u32]>>,
     /// The class of each of the store's labels.
     classes: Option<Arc<[u32]>>,
@@ -26,13 +26,12 @@ impl Examples {
 
     pub fn of(examples: &[Example]) -> Result<Self> {
         let mut writer = Writer::new(Vec::new());
-        let pushed = examples
-            .iter()
-            .zip(0..)
-            .try_for_each(|(example, file)| writer.push(example, example.hash(), file));
-        let store = pushed.and_then(|()| Store::hold(writer.finish(Summary::default())?));
+        for (example, file) in examples.iter().zip(0..) {
+            writer.push(example, example.hash(), file).map_err(Error::failure)?;
+        }
+        let store = writer.finish(Summary::default()).and_then(Store::hold).map_err(Error::failure)?;
         let files = examples.iter().map(|example| example.location.file.clone()).collect();
-        Ok(Self::new(store.map_err(Error::failure)?, files))
+        Ok(Self::new(store, files))
     }
 
     pub fn len(&self) -> usize {
@@ -61,7 +60,7 @@ impl Examples {
         (0..self.len()).map(|row| self.get(row))
     }
 
-    /// Of both sides of a pair, each with its prompt.
+    /// For a pair, this counts both sides, each with its prompt.
     pub fn tokens(&self, row: usize) -> usize {
         self.store.entry(self.stored(row)).tokens as usize
     }
@@ -79,12 +78,12 @@ impl Examples {
         (0..self.len()).map(|row| self.store.entry(self.stored(row)))
     }
 
-    /// That of all the store's rows.
+    /// This covers all the store's rows, even for a subset.
     pub fn summary(&self) -> &Summary {
         &self.store.summary
     }
 
-    pub fn locate(&self, (file, position): Spot) -> Location {
+    pub fn locate(&self, (file, position): RowId) -> Location {
         Location { file: self.files[file as usize].clone(), position }
     }
 

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::record;
-use crate::data::check::findings::{Finding, Findings, Spot};
-use crate::data::layout::labels::Label;
+use crate::data::check::{Finding, Findings, RowId};
+use crate::data::example::{Example, Prompting};
+use crate::data::layout::Label;
 use crate::data::source::{Location, Note, Position};
-use crate::data::{Example, Prompting};
 use crate::files;
 
 const ENTRY_BYTES: usize = 24;
@@ -24,15 +24,15 @@ const READS_HELD: usize = 64;
 /// What reading the files found.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
-    /// For each file.
+    /// Each file has its own notes.
     pub notes: Vec<Vec<Note>>,
-    /// Those that were left out too.
+    /// This includes the rows that were left out.
     pub rows_read: usize,
     pub findings: Findings,
     /// A classifier's different labels, each with its first row. A record's label is an index of this.
-    pub labels: Vec<(Label, Spot)>,
+    pub labels: Vec<(Label, RowId)>,
     pub prompting: Prompting,
-    /// In tokens, of a row or of a pair's side.
+    /// The most tokens of a row, or of one side of a pair.
     pub longest: usize,
 }
 
@@ -40,7 +40,7 @@ pub struct Summary {
 #[derive(Clone, Copy)]
 pub struct Entry {
     start: u64,
-    /// Of its tokens and labels.
+    /// A hash of its tokens and labels.
     pub hash: u64,
     pub tokens: u32,
     pub targets: u32,
@@ -51,12 +51,12 @@ pub struct Writer<W> {
     checksum: Xxh3,
     written: u64,
     index: Vec<Entry>,
-    spots: Vec<Spot>,
+    row_ids: Vec<RowId>,
 }
 
 impl<W: Write> Writer<W> {
     pub fn new(output: W) -> Self {
-        Self { output, checksum: Xxh3::new(), written: 0, index: Vec::new(), spots: Vec::new() }
+        Self { output, checksum: Xxh3::new(), written: 0, index: Vec::new(), row_ids: Vec::new() }
     }
 
     fn put(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -70,16 +70,17 @@ impl<W: Write> Writer<W> {
         let targets = example.sides().map(|side| side.targets().count() as u32).sum();
         let tokens = example.token_count() as u32;
         self.index.push(Entry { start: self.written, hash, tokens, targets });
-        self.spots.push((file, example.location.position));
+        self.row_ids.push((file, example.location.position));
         let mut bytes = Vec::new();
         record::encode(example, file, &mut bytes);
         self.put(&bytes)
     }
 
     pub fn finish(mut self, mut summary: Summary) -> io::Result<W> {
-        let (index, records) = (std::mem::take(&mut self.index), self.written);
+        let index = std::mem::take(&mut self.index);
+        let records = self.written;
         for row in repeats(&index) {
-            summary.findings.note(Finding::Repeated, self.spots[row as usize], None);
+            summary.findings.note(Finding::Repeated, self.row_ids[row as usize], None);
         }
         for Entry { start, hash, tokens, targets } in &index {
             let words = [*start, *hash, u64::from(*tokens) | u64::from(*targets) << 32];
@@ -96,10 +97,10 @@ impl<W: Write> Writer<W> {
 fn repeats(index: &[Entry]) -> Vec<u32> {
     let mut rows: Vec<u32> = (0..index.len() as u32).collect();
     rows.sort_unstable_by_key(|row| (index[*row as usize].hash, *row));
-    let mut previous = None;
-    rows.retain(|row| previous.replace(index[*row as usize].hash) == Some(index[*row as usize].hash));
-    rows.sort_unstable();
-    rows
+    let same_hash = |pair: &&[u32]| index[pair[0] as usize].hash == index[pair[1] as usize].hash;
+    let mut repeats: Vec<u32> = rows.windows(2).filter(same_hash).map(|pair| pair[1]).collect();
+    repeats.sort_unstable();
+    repeats
 }
 
 enum Bytes {

@@ -1,6 +1,9 @@
 //! Tokenized rows, in memory or in the cache on disk.
 
 pub mod cache;
-pub mod examples;
-pub mod format;
-pub mod record;
+mod examples;
+mod format;
+mod record;
+
+pub use self::examples::Examples;
+pub use self::format::{Summary, Writer};

@@ -1,7 +1,7 @@
 //! An example as the bytes that the cache holds.
 
+use crate::data::example::{Example, Extra, Page};
 use crate::data::source::{Location, Position};
-use crate::data::{Example, Extra, Page};
 
 /// Marks a token that is its own label, as nearly all trained ones are. No vocabulary reaches it.
 const TRAINED: u32 = 1 << 31;
@@ -59,7 +59,8 @@ pub fn decode(bytes: &[u8], locate: impl Fn(u32, Position) -> Location) -> Examp
     example.extra = match words.one() {
         PAIR => Extra::Rejected(Box::new(words.side(&location))),
         CLASS => {
-            let (label, token_types) = (Some(words.one()).filter(|label| *label != NONE), words.list());
+            let label = Some(words.one()).filter(|label| *label != NONE);
+            let token_types = words.list();
             let image: Vec<u8> = words.list().into_iter().map(|byte| byte as u8).collect();
             let boxes =
                 words.list().as_chunks().0.iter().map(|edges| edges.map(|edge| edge as u16)).collect();

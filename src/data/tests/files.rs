@@ -2,11 +2,13 @@
 
 use std::io::Write;
 
+use parquet::data_type::Int32Type;
+use parquet::file::writer::SerializedFileWriter;
 use serde_json::json;
 
-use super::super::source::{MAX_ROW_BYTES, expand};
+use super::super::source::{self, DataFile, MAX_ROW_BYTES, expand};
 use super::{Loaded, load, load_named};
-use crate::config::Files;
+use crate::config::{Data, Files};
 use crate::testing::{Expected, fixture};
 
 const LINES: &str = "{\"question\": \"Café’s “price”?\", \"answer\": \"£1.50\"}\n\
@@ -117,8 +119,8 @@ fn parquet_as_pyarrow_writes_it_gives_each_row_its_own_keys() {
 
 #[test]
 fn a_broken_row_is_an_error_with_its_line_unless_it_is_skipped_and_counted() {
-    let (deep, long) =
-        (format!("{{\"text\": {}}}", "[".repeat(500)), json!({ "text": "a".repeat(MAX_ROW_BYTES) }));
+    let deep = format!("{{\"text\": {}{}}}", "[".repeat(500), "]".repeat(500));
+    let long = json!({ "text": "a".repeat(MAX_ROW_BYTES) });
     for (broken, cause) in [
         ("{\"text\": \"cut", "not valid JSON"),
         ("{\"text\": \"b\"", "not valid JSON"),
@@ -128,7 +130,12 @@ fn a_broken_row_is_an_error_with_its_line_unless_it_is_skipped_and_counted() {
         ("// Exported today", "a comment"),
         ("7", "not an object"),
         ("{\"text\": [1]}", "`text` must be text"),
-        (&deep, "nested"),
+        ("{\"text\":", "cut short"),
+        ("{\"text\": NaN}", "not valid JSON"),
+        ("{\"text\": \"b\",}", "trailing comma"),
+        ("{\n  \"text\": NaN,\n  \"more\": {\"text\": \"b\"}\n}", "not valid JSON"),
+        ("{\"text\": \"\\ud83d\"}", "cannot read this JSON"),
+        (&deep, "recursion limit"),
         (&long.to_string(), "more than 4 MiB"),
     ] {
         let text = format!("{{\"text\": \"a\"}}\n\n{broken}\n{{\"text\": \"c\"}}\n");
@@ -142,6 +149,49 @@ fn a_broken_row_is_an_error_with_its_line_unless_it_is_skipped_and_counted() {
 }
 
 #[test]
+fn a_broken_row_of_a_list_is_skipped_and_counted_if_it_has_its_own_lines() {
+    let rows = json!([{ "text": "a" }, { "text": "broken", "more": [{ "text": "b" }] }, { "text": "c" }]);
+    let one_on_each_line = format!("[\n{},\n{},\n{}\n]", rows[0], rows[1], rows[2]);
+    for (text, place) in [(format!("{rows:#}"), "a.json:5 (row 2);"), (one_on_each_line, "a.json:3 (row 2);")]
+    {
+        let loaded = read("a.json", text.replace("\"broken\"", "NaN"), &["data.skip_bad_rows=true"]);
+        assert_eq!(loaded.texts(), ["<s>a</s>", "<s>c</s>"]);
+        let warning = &loaded.train.check().warnings[0];
+        assert!(warning.starts_with("1 of 3 rows skipped") && warning.contains(place), "{warning}");
+    }
+}
+
+#[test]
+fn a_list_that_is_larger_than_the_readers_buffer_keeps_every_row_and_its_line() {
+    let sizes = [MAX_ROW_BYTES - 100, 1, 2 << 20, 6 << 20, 1];
+    let rows = sizes.map(|size| format!("{{\"text\": \"{}\"}}", "a".repeat(size)));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("[{}]", rows.join(",\n"))).unwrap();
+    let file = DataFile::open(file.path()).unwrap();
+    let items = source::read(&file, &Data::default(), &|_| false, &mut Vec::new()).unwrap();
+    let mut got = Vec::new();
+    for item in items.map(Result::unwrap) {
+        let size = item.row.parse(|_| true).ok().map(|row| row["text"].as_str().unwrap().len());
+        got.push((item.position.line, size));
+    }
+    assert_eq!(got, [(1, Some(sizes[0])), (2, Some(1)), (3, Some(sizes[2])), (4, None), (5, Some(1))]);
+}
+
+#[test]
+fn a_parquet_value_on_which_the_library_panics_is_bad_input() {
+    let schema = parquet::schema::parser::parse_message_type("message row { required int32 text (DATE); }");
+    let mut writer =
+        SerializedFileWriter::new(Vec::new(), schema.unwrap().into(), Default::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<Int32Type>().write_batch(&[0, i32::MAX], None, None).unwrap();
+    column.close().unwrap();
+    group.close().unwrap();
+    let message = refusal("a.parquet", writer.into_inner().unwrap(), &["data.skip_bad_rows=true"]);
+    assert!(message.contains("a.parquet as Parquet: it is damaged"), "{message}");
+}
+
+#[test]
 fn damage_that_hides_how_many_rows_are_lost_is_never_skipped() {
     let many = gzip(LINES.repeat(9).as_bytes());
     for (name, contents, cause) in [
@@ -152,6 +202,21 @@ fn damage_that_hides_how_many_rows_are_lost_is_never_skipped() {
             "(row 2): this is not valid JSON",
         ),
         ("a.json", b"[{\"text\": \"a\"}]\n[{\"text\": \"b\"}]", "more follows the list"),
+        (
+            "a.json",
+            b"[\n{\"text\": NaN}, {\"text\": \"b\"},\n{\"text\": \"c\"}\n]",
+            "a.json:2 (row 1): this is not valid JSON",
+        ),
+        (
+            "a.jsonl",
+            b"{\"text\": \"a\"}\n{\"text\": NaN}{\"text\": \"c\"}\n",
+            "a.jsonl:2: this is not valid JSON",
+        ),
+        (
+            "a.jsonl",
+            b"{\"text\": \"a\"} {\"text\": NaN} {\"text\": \"c\"}\n",
+            "a.jsonl:1: this is not valid JSON",
+        ),
         ("a.csv", b"text\na\n\"b\nc\nd\n", "a.csv:3: a cell opens a quote"),
         ("a.jsonl.gz", &many[..many.len() - 20], "damaged or incomplete"),
         ("a.csv", b"PK\x03\x04", "spreadsheet"),

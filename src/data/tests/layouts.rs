@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{chat, load, load_file, load_with};
-use crate::data::check::report::Bin;
-use crate::data::layout::reader::turn;
+use crate::data::check::Bin;
+use crate::data::layout::turn;
 
 const WITH_TOOLS: &str = "{{ tools|tojson if tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}\
     {% if 'tool_calls' in m %}{{ m.tool_calls[0].function|tojson }}{% endif %}</s>{% endfor %}\

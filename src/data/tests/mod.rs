@@ -73,7 +73,7 @@ fn load_with(template: &str, row: &Value) -> Result<Loaded> {
 /// A conversation whose turns alternate, from the user's.
 fn chat(turns: &[&str]) -> Value {
     let roles = ["user", "assistant"].into_iter().cycle();
-    json!({ "messages": roles.zip(turns).map(|(role, text)| layout::reader::turn(role, text)).collect::<Vec<_>>() })
+    json!({ "messages": roles.zip(turns).map(|(role, text)| layout::turn(role, text)).collect::<Vec<_>>() })
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn chats_get_the_tokens_of_transformers_and_train_exactly_the_answers() {
 fn each_layout_has_one_bos_and_trains_its_answer_and_end() {
     let asked =
         |question: &str| format!("<s><|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n");
-    let (user, assistant) = (layout::reader::turn("user", "Q"), layout::reader::turn("assistant", "A"));
+    let (user, assistant) = (layout::turn("user", "Q"), layout::turn("assistant", "A"));
     let templates = ["data.user={{ a }} {{ n }}", "data.assistant={{ b }}"];
     for (row, settings, prompt, answer) in [
         (json!({ "text": "Some text" }), &[][..], String::new(), "<s>Some text</s>"),
@@ -125,7 +125,7 @@ fn each_layout_has_one_bos_and_trains_its_answer_and_end() {
 fn generation_starts_with_the_tokens_that_training_did() {
     for (row, template, settings) in [
         (chat(&["Q", "A"]), None, &["data.system=Be brief."][..]),
-        (chat(&["Q", "A"]), Some(tokenizer::template::DEFAULT_TEMPLATE), &[]),
+        (chat(&["Q", "A"]), Some(tokenizer::DEFAULT_TEMPLATE), &[]),
         (json!({ "prompt": "Q", "completion": " A" }), None, &[]),
     ] {
         let Loaded { tokenizer, train, .. } =
@@ -198,8 +198,7 @@ fn content_in_parts_is_joined() {
 
 #[test]
 fn a_template_is_read_from_a_tokenizers_json() {
-    let (stored, row) =
-        (json!({ "chat_template": tokenizer::template::DEFAULT_TEMPLATE }), chat(&["a", "b"]));
+    let (stored, row) = (json!({ "chat_template": tokenizer::DEFAULT_TEMPLATE }), chat(&["a", "b"]));
     let loaded = load_with(&stored.to_string(), &row).unwrap();
     assert_eq!(loaded.text(0), "### Instruction:\na\n\n### Response:\nb</s>");
     assert!(load_with("{}", &row).is_err_and(|error| error.cause().contains("has no `chat_template`")));

@@ -60,6 +60,7 @@ fn what_could_be_misread_is_refused_with_its_line() {
         ("text,label\na, b,0\n", None, "a.csv:2: this row has 3 cells"),
         ("text,label\na\n", None, "a.csv:2: this row has 1 cells"),
         ("text, label\na, \"b\"\n", None, "a.csv:2: a space comes before"),
+        ("```csv\ntext,label\na,0\n```\n", None, "a.csv:4: this line is a Markdown fence"),
         ("text,text\na,b\n", None, "a.csv:1: two columns are named `text`"),
         ("text,label\na,0\ntext,label\n", None, "a.csv:3: this row repeats the names"),
         ("Text,Label\na,0\n", Some(&names[..]), "a.csv:1: this row repeats the names"),

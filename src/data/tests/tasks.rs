@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::super::*;
 use super::{Loaded, load, load_file};
 use crate::config::{Layers, Recipe};
-use crate::data::layout::reader::turn;
+use crate::data::example::Page;
+use crate::data::layout::turn;
 use crate::error::Result;
 use crate::hub::ModelFiles;
 use crate::model::{Architecture, Base, Family};
@@ -92,7 +93,7 @@ fn both_sides_keep_one_prompt_and_a_pair_goes_with_either_side() {
     }
 }
 
-/// A classifier's files. Only the family's name and the vocabulary's size matter to the rows.
+/// A classifier's files. Only the family and the vocabulary's size matter to the rows.
 struct Classifier {
     folder: tempfile::TempDir,
     family: &'static str,
@@ -127,6 +128,11 @@ impl Classifier {
         let recipe = layers.resolve().unwrap();
         let mut architecture = Base::open(&recipe).unwrap().architecture;
         architecture.family = Family::of(&json!({ "model_type": self.family })).unwrap();
+        if self.family == "layoutlmv2" {
+            let path = fixture("layoutlmv2/config.json");
+            architecture.pages =
+                Architecture::parse(&crate::files::read_json(&path).unwrap(), &path).unwrap().pages;
+        }
         (recipe, tokenizer_in(self.folder.path()), architecture)
     }
 

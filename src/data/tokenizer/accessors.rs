@@ -1,12 +1,11 @@
 //! What another program needs to know of a tokenizer, to split text and to prompt as training did.
 
-use super::template::Chat;
-use crate::data::Tokenizer;
-use crate::data::layout::reader::turn;
+use super::load::Tokenizer;
+use crate::data::layout::{Chat, turn};
 use crate::error::Result;
 
 impl Tokenizer {
-    /// With the recipe's tokens added.
+    /// This includes the tokens that the recipe adds.
     pub fn definition(&self) -> &tokenizers::Tokenizer {
         &self.inner
     }

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::template::Chat;
+use super::load::Tokenizer;
 use crate::config::TrainOn;
-use crate::data::layout::reader::Content;
-use crate::data::{Example, Prompter, Prompting, Tokenizer};
+use crate::data::example::Example;
+use crate::data::layout::{Chat, Content};
 use crate::error::{Error, Result};
 
 /// A row before its length is limited.
@@ -33,7 +33,9 @@ impl Encoded {
 
     fn train_prompts_too(&mut self) {
         self.train(0..self.tokens.len());
-        self.muted.iter().for_each(|span| self.labels[span.clone()].fill(Example::UNTRAINED));
+        for span in &self.muted {
+            self.labels[span.clone()].fill(Example::UNTRAINED);
+        }
     }
 }
 
@@ -59,7 +61,7 @@ impl Split {
 }
 
 pub fn untokenizable(cause: tokenizers::Error) -> Error {
-    Error::input(format!("cannot tokenize this: {cause}"), "mend the text")
+    Error::input(format!("cannot tokenize this: {cause}"), "fix the text")
 }
 
 impl Tokenizer {
@@ -69,7 +71,7 @@ impl Tokenizer {
     }
 
     /// What must go before `tokens` for there to be exactly one BOS.
-    fn missing_start(&self, tokens: &[u32]) -> &[u32] {
+    fn missing_bos(&self, tokens: &[u32]) -> &[u32] {
         if tokens.starts_with(&self.leading) { &[] } else { &self.leading }
     }
 
@@ -88,12 +90,29 @@ impl Tokenizer {
         Ok(encoded)
     }
 
+    /// Both sides get one `prompt_len`, so that the length limits cut their prompts alike.
+    pub fn encode_pair(&self, sides: &[Content; 2], train_on: TrainOn) -> Result<[Encoded; 2]> {
+        let chosen = self.encode(&sides[0], train_on)?;
+        let rejected = self.encode(&sides[1], train_on)?;
+        let equal = chosen.tokens.iter().zip(&rejected.tokens).take_while(|(a, b)| a == b).count();
+        let prompt_len = equal.min(chosen.prompt_len).min(rejected.prompt_len);
+        let mut encoded = [chosen, rejected];
+        for (side, content) in encoded.iter_mut().zip(sides) {
+            // Where a token of one side straddles the prompt's end, both are scored from there.
+            if matches!(content, Content::Plain { .. }) {
+                side.train(prompt_len..side.prompt_len);
+            }
+            side.prompt_len = prompt_len;
+        }
+        Ok(encoded)
+    }
+
     fn encode_plain(&self, prompt: &str, completion: &str) -> Result<Encoded> {
         let split = self.split(&format!("{prompt}{completion}"))?;
         if split.tokens.is_empty() {
             return Ok(Encoded::default());
         }
-        let start = self.missing_start(&split.tokens);
+        let start = self.missing_bos(&split.tokens);
         let mut tokens = [start, &split.tokens].concat();
         let eos = self.eos.clone()?;
         if completion.is_empty() || tokens.last() != Some(&eos) {
@@ -169,7 +188,8 @@ impl Tokenizer {
 
     /// What the chat template writes after an answer, if that is not a special token.
     pub fn ordinary_closing(&self) -> Option<String> {
-        let (template, round) = (self.chat_template().ok()?, Chat::probe("b"));
+        let template = self.chat_template().ok()?;
+        let round = Chat::probe("b");
         let text = template.render(&round, &round.messages, false).ok()?;
         let end = template.content(&round, &text, 1).ok()?.end;
         self.end_token_after(&text, &self.split(&text).ok()?, end).is_none().then(|| template.closing())
@@ -183,14 +203,9 @@ impl Tokenizer {
         (is_added || self.end_tokens.contains(token)).then_some(index)
     }
 
-    /// The tokens with which training would have begun the answer to `text`.
-    pub fn prompt(&self, prompting: &Prompting, text: &str) -> Result<Vec<u32>> {
-        Prompter { tokenizer: self, prompting, system: None }.typed(&[], text)
-    }
-
     pub fn plain_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let tokens = self.before_answer(text)?;
-        Ok([self.missing_start(&tokens), &tokens].concat())
+        Ok([self.missing_bos(&tokens), &tokens].concat())
     }
 
     pub fn chat_prompt(&self, chat: &Chat) -> Result<Vec<u32>> {
@@ -204,18 +219,6 @@ impl Tokenizer {
         }
         let split = self.split(&format!("{prompt}a"))?;
         Ok(split.tokens[..split.token_at(prompt.len())].to_vec())
-    }
-
-    /// The text of `prompt` without what [`Self::prompt`] puts around a question, where it has that.
-    pub fn question_in(&self, prompting: &Prompting, prompt: &[u32]) -> Result<String> {
-        const STAND_IN: &str = "zqzq";
-        let text = self.decode(prompt)?;
-        let frame =
-            self.prompt(prompting, STAND_IN).and_then(|frame| self.decode(&frame)).unwrap_or_default();
-        let inner = frame
-            .split_once(STAND_IN)
-            .and_then(|(before, after)| text.strip_prefix(before)?.strip_suffix(after));
-        Ok(inner.unwrap_or(&text).to_owned())
     }
 
     /// The added tokens that the chat template writes around turns, each with its text.

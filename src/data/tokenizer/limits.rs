@@ -6,7 +6,8 @@ use crate::config::Data;
 impl Encoded {
     /// The first limit that the row is over, as a message and a key.
     pub fn excess(&self, data: &Data) -> Option<(String, &'static str)> {
-        let (len, prompt) = (self.tokens.len(), self.prompt_len);
+        let len = self.tokens.len();
+        let prompt = self.prompt_len;
         let limits = [
             ("its prompt", prompt, data.max_prompt_length.map(usize::from), "data.max_prompt_length"),
             (
@@ -17,14 +18,17 @@ impl Encoded {
             ),
             ("the row", len, Some(data.length_limit()), "data.max_length"),
         ];
-        limits.into_iter().find_map(|(what, len, limit, key)| {
-            limit
-                .filter(|limit| len > *limit)
-                .map(|limit| (format!("{what} has {len} tokens; the limit is {limit}"), key))
-        })
+        for (what, len, limit, key) in limits {
+            if let Some(limit) = limit
+                && len > limit
+            {
+                return Some((format!("{what} has {len} tokens; the limit is {limit}"), key));
+            }
+        }
+        None
     }
 
-    /// A prompt keeps its end, which leads into the answer, and its `leading` BOS. All else keeps its start.
+    /// A prompt keeps its end, which leads into the answer, and its `leading` BOS. All else is cut at its end.
     pub fn truncate(&mut self, data: &Data, leading: &[u32]) {
         let mut prompt = self.prompt_len;
         if let Some(limit) = data.max_prompt_length.map(usize::from).filter(|limit| prompt > *limit) {

@@ -18,30 +18,30 @@ use crate::model::Family;
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const VOCABULARY_FILE: &str = "vocab.txt";
-const SETTINGS_FILES: [&str; 3] =
+pub const SETTINGS_FILES: [&str; 3] =
     ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"];
-const TEMPLATE_FILE: &str = "chat_template.jinja";
+pub const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// All that [`Tokenizer::save`] may write.
 pub const FILES: [&str; 6] =
     [TOKENIZER_FILE, VOCABULARY_FILE, SETTINGS_FILES[0], SETTINGS_FILES[1], SETTINGS_FILES[2], TEMPLATE_FILE];
 
 pub struct Tokenizer {
-    pub inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
     /// What the tokenizer puts before a text: BOS, or nothing.
-    pub leading: Vec<u32>,
+    pub(super) leading: Vec<u32>,
     /// An encoder has none, and needs none.
-    pub eos: Result<u32>,
+    pub(super) eos: Result<u32>,
     /// Every id that the model's files call an end of text.
-    pub end_tokens: BTreeSet<u32>,
+    pub(super) end_tokens: BTreeSet<u32>,
     /// A broken template matters only once a chat is rendered.
     chat: Result<ChatTemplate>,
-    /// False where the default template stands in.
+    /// This is false where the default template stands in.
     pub has_chat_template: bool,
     /// The ids of the recipe's own tokens.
-    pub added: Vec<u32>,
-    sources: Vec<(&'static str, PathBuf)>,
+    pub(super) added: Vec<u32>,
+    pub(super) sources: Vec<(&'static str, PathBuf)>,
     /// `tokenizer_config.json` with the class added, where the model leaves that to its `config.json`.
-    completed_config: Option<Value>,
+    pub(super) completed_config: Option<Value>,
     today: Date,
     /// It matches any special token.
     specials: OnceLock<Option<Regex>>,
@@ -53,9 +53,10 @@ impl Tokenizer {
         Self::load_for(model, model, data)
     }
 
-    /// From the files of `model`, which may be an adapter's. Those seldom say how `base` generates.
+    /// Loads from the files of `model`, which may be an adapter's. Those seldom say how `base` generates.
     pub fn load_for(base: &ModelFiles, model: &ModelFiles, data: &Data) -> Result<Self> {
-        let (template_file, today) = (data.chat_template.as_deref(), data.template_date());
+        let template_file = data.chat_template.as_deref();
+        let today = data.template_date();
         let (name, path) = model.first_of(&[TOKENIZER_FILE, VOCABULARY_FILE])?;
         let mut sources = vec![(name, path.clone())];
         let mut settings = [Value::Null, Value::Null, Value::Null];
@@ -98,12 +99,14 @@ impl Tokenizer {
             specials.entry("eos_token").or_insert(inner.id_to_token(eos).into());
         }
 
-        let file =
-            template_file.map_or_else(|| model.optional(TEMPLATE_FILE), |path| Ok(Some(path.to_owned())))?;
-        let source = file
-            .map(|path| read_template(&path))
-            .transpose()?
-            .or_else(|| stored_template(&config["chat_template"]));
+        let file = match template_file {
+            Some(path) => Some(path.to_owned()),
+            None => model.optional(TEMPLATE_FILE)?,
+        };
+        let source = match file {
+            Some(path) => Some(read_template(&path)?),
+            None => stored_template(&config["chat_template"]),
+        };
         let has_chat_template = source.is_some();
         // The saved template must work in other programs, which would not set the variable.
         let default = || format!("{{%- set add_bos_token = {} %}}\n{DEFAULT_TEMPLATE}", !leading.is_empty());
@@ -170,24 +173,6 @@ impl Tokenizer {
         self.inner
             .decode(tokens, false)
             .map_err(|cause| Error::failure(format!("cannot decode tokens: {cause}")))
-    }
-
-    /// With `chats`, the default template is saved too: whoever uses the result needs it.
-    pub fn save(&self, folder: &Path, chats: bool) -> Result<()> {
-        self.sources.iter().try_for_each(|(name, path)| files::copy(path, &folder.join(name)))?;
-        if self.sources[0].0 != TOKENIZER_FILE {
-            files::write_json(&folder.join(TOKENIZER_FILE), &self.inner)?;
-        }
-        self.completed_config
-            .iter()
-            .try_for_each(|config| files::write_json(&folder.join(SETTINGS_FILES[0]), config))?;
-        self.save_added(folder)?;
-        match &self.chat {
-            Ok(template) if chats || self.has_chat_template => {
-                files::write(&folder.join(TEMPLATE_FILE), &template.source)
-            }
-            _ => Ok(()),
-        }
     }
 }
 

@@ -1,12 +1,16 @@
 //! A model's tokenizer and chat template, which turn a row's content into tokens and labels.
 
-pub mod accessors;
-pub mod added;
-pub mod encode;
-pub mod limits;
-pub mod load;
-pub mod template;
-pub mod tools;
-pub mod wordpiece;
+mod accessors;
+mod added;
+mod class;
+mod encode;
+mod limits;
+mod load;
+mod save;
+mod template;
+mod wordpiece;
 
-pub use self::load::{FILES, TOKENIZER_FILE};
+pub use self::encode::Encoded;
+pub use self::load::{FILES, TOKENIZER_FILE, Tokenizer};
+#[cfg(test)]
+pub use self::template::DEFAULT_TEMPLATE;

@@ -6,13 +6,13 @@
 use std::ops::Range;
 
 use jiff::civil::Date;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::data::jinja::Template;
-use crate::data::layout::reader::turn;
+use crate::data::layout::{Chat, calls_tools, common_len, turn};
 use crate::error::{Error, Result};
 
-/// For a model that has no template. It uses only ordinary text, BOS and EOS.
+/// This is for a model that has no template. It uses only ordinary text, BOS and EOS.
 pub const DEFAULT_TEMPLATE: &str = "\
 {%- set headings = {'system': 'System', 'user': 'Instruction', 'assistant': 'Response'} %}
 {{- bos_token if add_bos_token }}
@@ -25,40 +25,8 @@ pub const DEFAULT_TEMPLATE: &str = "\
 {%- endfor %}
 {{- '### Response:\\n' if add_generation_prompt }}";
 
-/// Private-use characters, which templates neither strip nor look for.
+/// These are private-use characters, which templates neither strip nor look for.
 const MARK: &str = "\u{f8f0}\u{f8f1}\u{f8f2}";
-
-#[derive(Debug, Clone)]
-pub struct Chat {
-    pub messages: Vec<Value>,
-    /// The turns before this one are a prompt, and never trained as answers.
-    pub context_turns: usize,
-    /// More for the template: `tools`, and `chat_template_kwargs`.
-    pub variables: Map<String, Value>,
-}
-
-impl Chat {
-    pub fn new(messages: Vec<Value>) -> Self {
-        Self { messages, context_turns: 0, variables: Map::new() }
-    }
-
-    pub fn system(&self) -> Option<&str> {
-        self.messages.first().filter(|first| first["role"] == "system")?["content"].as_str()
-    }
-
-    /// A question and `answer`, by which to learn a template's habits.
-    pub fn probe(answer: &str) -> Self {
-        Self::new(vec![turn("user", "a"), turn("assistant", answer)])
-    }
-
-    /// Adds a system turn, unless there is one.
-    pub fn default_system(&mut self, content: &str) {
-        if self.system().is_none() && !content.is_empty() {
-            self.messages.insert(0, turn("system", content));
-            self.context_turns += 1;
-        }
-    }
-}
 
 pub struct ChatTemplate {
     pub source: String,
@@ -77,8 +45,9 @@ impl ChatTemplate {
                 "give a working one in `data.chat_template`",
             )
         })?;
-        let template = Self { source, template, specials, has_tools: false };
-        Ok(Self { has_tools: template.writes_tools(), ..template })
+        let mut template = Self { source, template, specials, has_tools: false };
+        template.has_tools = template.writes_tools();
+        Ok(template)
     }
 
     /// With `prompting`, the text ends where the assistant is to go on.
@@ -135,9 +104,37 @@ impl ChatTemplate {
         };
         Ok(start..end)
     }
-}
 
-/// The length in bytes of what two runs of characters start with in common.
-pub fn common_len(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
-    a.zip(b).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
+    fn writes_tools(&self) -> bool {
+        let call = json!({ "name": "f", "description": "d", "arguments": {} });
+        let tool =
+            json!({ "name": "f", "description": "d", "parameters": { "type": "object", "properties": {} } });
+        let mut chat = Chat::probe("");
+        // Mistral's templates ask for an id of nine characters.
+        chat.messages[1]["tool_calls"] = json!([{ "id": "123456789", "type": "function", "function": call }]);
+        chat.variables.insert("tools".to_owned(), json!([{ "type": "function", "function": tool }]));
+        self.render(&chat, &chat.messages, false).and_then(|text| self.check_tools(&chat, &text)).is_ok()
+    }
+
+    /// Refuses a conversation whose `text` would be the same without its tools, or without a call of them.
+    pub fn check_tools(&self, chat: &Chat, text: &str) -> Result<()> {
+        let check = |without: Chat, what: String| match self.render(&without, &without.messages, false) {
+            Ok(same) if same == text => Err(Error::input(
+                format!("the chat template ignores {what}"),
+                "give a template that has tools in `data.chat_template`, or take them out of the data",
+            )),
+            _ => Ok(()),
+        };
+        for index in (0..chat.messages.len()).filter(|index| calls_tools(&chat.messages[*index])) {
+            let mut without = chat.clone();
+            without.messages[index].as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
+            check(without, format!("the `tool_calls` of message {}", index + 1))?;
+        }
+        if chat.tools().is_some() {
+            let mut without = chat.clone();
+            without.variables.remove("tools");
+            check(without, "this row's `tools`".to_owned())?;
+        }
+        Ok(())
+    }
 }
