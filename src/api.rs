@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use crate::config::Layers;
-use crate::report;
-use crate::run::report_inputs;
-use crate::train::{self, Event, Existing, Job, Listener, Outcome};
+use crate::finish::finish;
+use crate::run::Existing;
+use crate::train::{self, Claim, Event, Listener, Outcome, RunningJob};
 
 /// A cause, with its place and a remedy where there are any.
 pub struct Error(crate::error::Error);
@@ -65,21 +65,21 @@ impl Training {
 
     /// Trains as `peft train` does, and returns the adapter's folder. Logs go to the `tracing` crate.
     pub fn run(self, on_step: impl FnMut(Step) + Send) -> Result<PathBuf, Error> {
+        self.train(&mut Steps(on_step)).map_err(Error)
+    }
+
+    fn train(self, listener: &mut (dyn Listener + Send)) -> crate::error::Result<PathBuf> {
         let existing = if self.resumes { Existing::Resume } else { Existing::Refuse };
-        let run = || {
-            let (job, start) = Job::prepare(self.layers.resolve()?, existing, None)?;
-            if !job.is_finished {
-                let models = job.load_models()?;
-                let replicas = job.replicas(&models, start)?;
-                let outcome = train::train(&replicas, None, &mut Steps(on_step), &AtomicBool::new(false))?;
-                if let Outcome::Finished(_, best) = outcome {
-                    report_inputs::keep_answers(&replicas[0], best.as_deref());
-                    report::leave(&job.recipe.train.output_dir);
-                }
-            }
-            Ok(job.recipe.train.output_dir.clone())
+        let claimed = match train::prepare(self.layers.resolve()?, existing, None)? {
+            Claim::Ready(claimed) => *claimed,
+            Claim::AlreadyFinished(folder) => return Ok(folder),
         };
-        run().map_err(Error)
+        let models = claimed.load_models()?;
+        let running = RunningJob::new(claimed, &models)?;
+        if let Outcome::Finished(finished) = running.train(None, listener, &AtomicBool::new(false))? {
+            finish(&finished, |_| {});
+        }
+        Ok(running.job.recipe.train.output_dir.clone())
     }
 }
 

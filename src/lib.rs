@@ -10,6 +10,7 @@ mod env;
 mod error;
 mod export;
 mod files;
+mod finish;
 #[cfg(test)]
 mod fuzz;
 mod generate;

@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use serde_json::json;
 
-use super::sweep::SweepArgs;
-use crate::config::Layers;
+use crate::config::{Grid, Layers};
 use crate::error::{Error, Result};
 use crate::export::MergeBase;
+use crate::run::Existing;
+use crate::run::bundle::Bundle;
 
 /// Train LoRA and QLoRA adapters
 #[derive(Parser)]
@@ -227,6 +229,11 @@ pub struct SourceArgs {
 }
 
 impl SourceArgs {
+    /// Opens `--from`, under the `--set` flags of the model.
+    pub fn open(&self) -> Result<Bundle> {
+        Bundle::open(&self.from, Layers::default(), self.overrides(&["model."])?)
+    }
+
     /// `sections` are those that the command uses, such as `model.`.
     pub fn overrides(&self, sections: &[&str]) -> Result<Layers> {
         let mut layers = Layers::default();
@@ -242,5 +249,63 @@ impl SourceArgs {
             ));
         }
         Ok(layers)
+    }
+}
+
+#[derive(Args)]
+pub struct SweepArgs {
+    #[command(flatten)]
+    recipe: RecipeArgs,
+    /// The ranks to try; alpha keeps its ratio to the rank
+    #[arg(long, value_name = "R1,R2", value_delimiter = ',')]
+    ranks: Vec<usize>,
+    /// A recipe key and the values to try, such as train.learning_rate=1e-4,3e-4
+    #[arg(long, value_name = "KEY=V1,V2")]
+    grid: Vec<String>,
+    /// What alpha keeps as the rank varies: its ratio to the rank, or its value
+    #[arg(long, value_parser = ["ratio", "fixed"])]
+    alpha: Option<String>,
+    /// Stop weak trials early, by successive halving
+    #[arg(long)]
+    prune: bool,
+    /// Train a trial at a time on each of these [default: every GPU, if a trial fits on one]
+    #[arg(long, value_name = "D1,D2", value_delimiter = ',')]
+    devices: Vec<String>,
+    /// Carry on the sweep in the output folder, or join it while it runs
+    #[arg(long)]
+    pub resume: bool,
+    /// Replace the sweep that the output folder holds
+    #[arg(long, conflicts_with = "resume")]
+    pub overwrite: bool,
+    /// Print the winner as JSON, in place of the table
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl SweepArgs {
+    /// The flags come after all layers of the recipe.
+    pub fn grid(&self) -> Result<Grid> {
+        let (file, mut later) = self.recipe.layers()?;
+        for (name, is_given, value) in [
+            ("ranks", !self.ranks.is_empty(), json!(self.ranks)),
+            ("alpha", self.alpha.is_some(), json!(self.alpha)),
+            ("prune", self.prune, json!(true)),
+            ("devices", !self.devices.is_empty(), json!(self.devices)),
+        ] {
+            if is_given {
+                later.push_text(format!("sweep.{name}"), format!("--{name}"), &value.to_string());
+            }
+        }
+        let mut grid = Grid::new(file.then(later))?;
+        self.grid.iter().try_for_each(|assignment| grid.vary(assignment))?;
+        Ok(grid)
+    }
+}
+
+pub fn existing(resume: bool, overwrite: bool) -> Existing {
+    match (resume, overwrite) {
+        (true, _) => Existing::Resume,
+        (_, true) => Existing::Overwrite,
+        _ => Existing::Refuse,
     }
 }

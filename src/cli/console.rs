@@ -15,17 +15,61 @@ use tracing_subscriber::registry::LookupSpan;
 use super::profile::Profiler;
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::train::{Event, Listener, StepReport, peak_memory_bytes};
+use crate::run::metrics::StepReport;
+use crate::train::{Event, Listener, peak_memory_bytes};
 
 /// Writes a result. A reader that has left, as `head` does, ends the program quietly.
 pub fn print(text: impl fmt::Display) -> Result<()> {
+    write_stdout(text).or_else(on_failed_print)
+}
+
+fn write_stdout(text: impl fmt::Display) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
-    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
-        written => {
-            written.map_err(|cause| Error::failure(format!("cannot write to standard output: {cause}")))
+    write!(stdout, "{text}")?;
+    stdout.flush()
+}
+
+fn on_failed_print(cause: io::Error) -> Result<()> {
+    if cause.kind() == io::ErrorKind::BrokenPipe {
+        std::process::exit(0);
+    }
+    Err(Error::failure(format!("cannot write to standard output: {cause}")))
+}
+
+/// Prints beside work that must be completed even if nobody reads the output.
+#[derive(Default)]
+pub struct DeferringPrinter {
+    failure: Option<io::Error>,
+}
+
+impl DeferringPrinter {
+    pub fn print(&mut self, text: impl fmt::Display) {
+        if self.failure.is_none() {
+            self.failure = write_stdout(text).err();
         }
     }
+
+    /// Does what [`print`] would have done at the first failure.
+    pub fn close(self) -> Result<()> {
+        self.failure.map_or(Ok(()), on_failed_print)
+    }
+}
+
+/// The exit status after a signal has stopped training.
+pub const STOPPED: u8 = 130;
+
+pub fn status_of(error: &Error) -> u8 {
+    if error.is_bad_input() { 2 } else { 1 }
+}
+
+/// Prints an error, and returns its exit status.
+pub fn report_error(mut error: Error) -> u8 {
+    if error.is_out_of_memory() && error.hint().is_none() {
+        error = error
+            .with_hint("raise `model.max_memory`, free the device, or use a lower `lora.r` or shorter texts");
+    }
+    tracing::error!("{error}");
+    status_of(&error)
 }
 
 static ONLY_ERRORS: AtomicBool = AtomicBool::new(false);

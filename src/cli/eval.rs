@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::model::{Base, Model};
 use crate::run::bundle::Bundle;
 use crate::train::distributed::Rendezvous;
-use crate::train::{Scorer, objective_of};
+use crate::train::task::{self, Scorer, objective_of};
 
 fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
     let Some(folder) = from else {
@@ -27,9 +27,6 @@ fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
 
 /// The policy that DPO started from, where that is not the model without its adapter.
 fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Result<Option<Adapter>> {
-    if recipe.train.task != Task::Dpo {
-        return Ok(None);
-    }
     let Some(folder) = &recipe.lora.init_from else {
         return adapter.map_or(Ok(None), Adapter::initial_adapter);
     };
@@ -71,7 +68,8 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
         let eval = loader.eval()?;
         (objective_of(&recipe, &eval)?, eval.examples)
     };
-    let reference = reference_of(&recipe, &base, adapter.as_ref())?;
+    let reference =
+        if objective.has_reference_model() { reference_of(&recipe, &base, adapter.as_ref())? } else { None };
 
     let longest = examples.longest();
     let (model, adapter) = Model::for_inference(&recipe, &base, adapter.as_ref(), longest)?;
@@ -82,8 +80,12 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
         adapter: adapter.as_ref(),
         reference: reference.as_ref(),
     };
-    let found =
-        scorer.evaluate(&examples, recipe.train.per_device_eval_batch_size, &Rendezvous::new(1).member(0))?;
+    let found = task::evaluate(
+        &scorer,
+        &examples,
+        recipe.train.per_device_eval_batch_size,
+        &Rendezvous::new(1).member(0),
+    )?;
     if as_json {
         return print(format_args!("{}\n", json!(found)));
     }

@@ -79,7 +79,7 @@ fn open(GenerateArgs { source, input, .. }: &GenerateArgs) -> Result<Bundle> {
             }
             Bundle::open_with_templates(&source.from, overrides)?
         }
-        None => super::open(source)?,
+        None => source.open()?,
     };
     match bundle.classes.is_empty() {
         true => Ok(bundle),

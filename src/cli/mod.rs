@@ -21,11 +21,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use self::args::{AdapterFormat, Cli, Command, SourceArgs};
-use crate::config::Layers;
-use crate::error::{Error, Result};
+use self::args::{AdapterFormat, Cli, Command, existing};
+use crate::error::Result;
 use crate::run::bundle::Bundle;
-use crate::train::Existing;
 
 /// Runs the `peft` command with this process's arguments.
 ///
@@ -34,21 +32,7 @@ use crate::train::Existing;
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     console::start_logging();
-    run(command).unwrap_or_else(|error| report(error).into())
-}
-
-fn status_of(error: &Error) -> u8 {
-    if error.is_bad_input() { 2 } else { 1 }
-}
-
-/// Prints an error, and returns its exit status.
-fn report(mut error: Error) -> u8 {
-    if error.is_out_of_memory() && error.hint().is_none() {
-        error = error
-            .with_hint("raise `model.max_memory`, free the device, or use a lower `lora.r` or shorter texts");
-    }
-    tracing::error!("{error}");
-    status_of(&error)
+    run(command).unwrap_or_else(|error| console::report_error(error).into())
 }
 
 fn run(command: Command) -> Result<ExitCode> {
@@ -70,22 +54,10 @@ fn run(command: Command) -> Result<ExitCode> {
                 &input,
             )?;
         }
-        Command::Merge(arguments) => merge::run(&open(&arguments.source)?, &arguments)?,
+        Command::Merge(arguments) => merge::run(&arguments.source.open()?, &arguments)?,
         Command::Export { source, output, format: AdapterFormat::Gguf } => {
-            merge::export(&open(&source)?, &output)?
+            merge::export(&source.open()?, &output)?
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn existing(resume: bool, overwrite: bool) -> Existing {
-    match (resume, overwrite) {
-        (true, _) => Existing::Resume,
-        (_, true) => Existing::Overwrite,
-        _ => Existing::Refuse,
-    }
-}
-
-fn open(source: &SourceArgs) -> Result<Bundle> {
-    Bundle::open(&source.from, Layers::default(), source.overrides(&["model."])?)
 }

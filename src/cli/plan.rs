@@ -9,7 +9,7 @@ use super::console::print;
 use super::table::aligned;
 use crate::config::{Bytes, Recipe};
 use crate::error::Result;
-use crate::memory::estimate::Load;
+use crate::memory::Load;
 use crate::model::Footprint;
 use crate::plan::{Gpus, Plan};
 
@@ -73,7 +73,7 @@ fn memory_table(loads: &[Load]) -> Vec<String> {
                 .map(|bytes| Bytes(bytes).to_string());
         let limit = load.limit.map_or("none".to_owned(), |limit| Bytes(limit).to_string());
         [
-            load.device.to_string(),
+            load.device.clone(),
             load.holds.clone(),
             weights,
             adapters,

@@ -5,11 +5,11 @@ use std::path::Path;
 use serde_json::{Map, json};
 
 use super::console::print;
-use crate::data::{Batch, Loader};
+use crate::data::Loader;
 use crate::error::{Error, Result};
-use crate::model::{Model, Pass};
+use crate::model::Model;
 use crate::run::bundle::Bundle;
-use crate::train::{in_fitting_batches, probabilities};
+use crate::train::task::{classify, in_fitting_batches};
 
 pub fn run(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle, input: &Path) -> Result<()> {
     if classes.is_empty() {
@@ -23,9 +23,8 @@ pub fn run(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle, in
     let longest = examples.longest();
     let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), longest)?;
     let rows: Vec<usize> = (0..examples.len()).collect();
-    in_fitting_batches(&model, (&examples, &rows), recipe.train.per_device_eval_batch_size, |rows| {
-        let batch = Batch::to_classify(&model.architecture, &examples, rows, None);
-        let logits = Pass::new(&model, adapter.as_ref(), &batch.input)?.infer()?.to_vec()?;
+    in_fitting_batches(&model, &examples, &rows, recipe.train.per_device_eval_batch_size, |rows| {
+        let logits = classify::logits(&model, adapter.as_ref(), &examples, rows)?;
         logits.chunks(classes.len()).zip(rows).try_for_each(|(logits, row)| {
             if !logits.iter().all(|logit| logit.is_finite()) {
                 let error = Error::input(
@@ -34,7 +33,7 @@ pub fn run(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle, in
                 );
                 return Err(error.at(&examples.get(*row).location));
             }
-            let (best, shares) = probabilities(logits);
+            let (best, shares) = classify::probabilities(logits);
             let shares: Map<_, _> = classes.iter().cloned().zip(shares.into_iter().map(Into::into)).collect();
             // Labels that were numbers stay numbers.
             let are_numbers = classes.iter().enumerate().all(|(index, name)| *name == index.to_string());

@@ -9,7 +9,7 @@ use crate::data::{Example, Extra, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
 use crate::run::bundle;
-use crate::train::load_tokenizer;
+use crate::run::load::load_tokenizer;
 
 pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     recipe.check()?;

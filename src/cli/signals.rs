@@ -69,7 +69,8 @@ impl Drop for Signals {
     }
 }
 
-/// Whether the parent has `signal` ignored, as `nohup` does. Only Linux tells without `unsafe`.
+/// Whether the parent has `signal` ignored, as `nohup` does. Neither `sysinfo` nor `signal-hook` can
+/// tell, and asking `sigaction` takes `unsafe`. So this asks Linux itself, and elsewhere SIGHUP is left alone.
 #[cfg(unix)]
 fn is_ignored(signal: std::ffi::c_int) -> Option<bool> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;

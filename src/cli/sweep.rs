@@ -6,75 +6,22 @@ use std::process::ExitCode;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use clap::Args;
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Value, json};
 
-use super::args::RecipeArgs;
-use super::console::{self, print};
+use super::args::{SweepArgs, existing};
+use super::console::{self, STOPPED, print};
 use super::signals::Signals;
-use crate::config::Grid;
 use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::report::standings::{Standing, Standings, Status};
-use crate::sweep::{CSV_FILE, Sweep};
+use crate::sweep::{self, CSV_FILE, Sweep};
 use crate::train::distributed::LaunchInfo;
 use crate::train::{Event, Listener};
 
-const STOPPED: u8 = 130;
 /// A terminal gets a trial's steps no more often than this.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const WIDEST_VALUE: usize = 40;
-
-#[derive(Args)]
-pub struct SweepArgs {
-    #[command(flatten)]
-    recipe: RecipeArgs,
-    /// The ranks to try; alpha keeps its ratio to the rank
-    #[arg(long, value_name = "R1,R2", value_delimiter = ',')]
-    ranks: Vec<usize>,
-    /// A recipe key and the values to try, such as train.learning_rate=1e-4,3e-4
-    #[arg(long, value_name = "KEY=V1,V2")]
-    grid: Vec<String>,
-    /// What alpha keeps as the rank varies: its ratio to the rank, or its value
-    #[arg(long, value_parser = ["ratio", "fixed"])]
-    alpha: Option<String>,
-    /// Stop weak trials early, by successive halving
-    #[arg(long)]
-    prune: bool,
-    /// Train a trial at a time on each of these [default: every GPU, if a trial fits on one]
-    #[arg(long, value_name = "D1,D2", value_delimiter = ',')]
-    devices: Vec<String>,
-    /// Carry on the sweep in the output folder, or join it while it runs
-    #[arg(long)]
-    resume: bool,
-    /// Replace the sweep that the output folder holds
-    #[arg(long, conflicts_with = "resume")]
-    overwrite: bool,
-    /// Print the winner as JSON, in place of the table
-    #[arg(long)]
-    json: bool,
-}
-
-impl SweepArgs {
-    /// The flags come after all layers of the recipe.
-    fn grid(&self) -> Result<Grid> {
-        let (file, mut later) = self.recipe.layers()?;
-        for (name, is_given, value) in [
-            ("ranks", !self.ranks.is_empty(), json!(self.ranks)),
-            ("alpha", self.alpha.is_some(), json!(self.alpha)),
-            ("prune", self.prune, json!(true)),
-            ("devices", !self.devices.is_empty(), json!(self.devices)),
-        ] {
-            if is_given {
-                later.push_text(format!("sweep.{name}"), format!("--{name}"), &value.to_string());
-            }
-        }
-        let mut grid = Grid::new(file.then(later))?;
-        self.grid.iter().try_for_each(|assignment| grid.vary(assignment))?;
-        Ok(grid)
-    }
-}
 
 pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
     let launch = LaunchInfo::find()?;
@@ -82,12 +29,11 @@ pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
     if !launch.prints() {
         console::log_only_errors();
     }
-    let sweep =
-        Sweep::prepare(&arguments.grid()?, super::existing(arguments.resume, arguments.overwrite), launch)?;
+    let sweep = Sweep::prepare(&arguments.grid()?, existing(arguments.resume, arguments.overwrite), launch)?;
     // Each rank tells of its own trials.
     console::log_everything();
     let signals = Signals::catch()?;
-    sweep.work(&|name| Box::new(TrialDisplay::new(name)), &signals.stop)?;
+    sweep::work(&sweep, &|name| Box::new(TrialDisplay::new(name)), &signals.stop)?;
     let is_stopped = signals.stop.load(Ordering::Relaxed);
     drop(signals);
 

@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::files::{self, tensors};
 use crate::hub;
 use crate::model::{INDEX_FILE, WEIGHTS_FILE};
-use crate::run::bundle::{Bundle, PROMPTING_FILE};
+use crate::run::PROMPTING_FILE;
+use crate::run::bundle::Bundle;
 
 const MAX_SHARD_BYTES: usize = 5_000_000_000;
 const GENERATION_FILE: &str = "generation_config.json";

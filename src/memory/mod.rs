@@ -1,5 +1,12 @@
 //! How much memory a run takes, and what to do when there is too little.
 
-pub mod estimate;
+mod change;
+mod estimate;
+mod hardware;
 pub mod host;
+mod ladder;
 pub mod remedies;
+
+pub use self::estimate::{Budget, Estimate, Load, Needs};
+pub use self::hardware::{Hardware, ReplicaDevice, replica_count};
+pub use self::ladder::{Measure, Pressure, StepPlan};

@@ -1,51 +1,20 @@
 //! The smallest changes to a recipe that make its run fit.
 
 use std::fmt;
+use std::iter::successors;
 
-use serde_json::json;
-
-use super::estimate::Budget;
+use super::change::Change;
+use super::estimate::{Budget, Needs};
 use crate::config::{Optim, Quant};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Below these, a run is hardly the one that was asked for.
 const MIN_RANK: usize = 2;
 const MIN_LENGTH: usize = 32;
+/// This bounds the search for the divisors of a batch size.
+const MAX_BATCH_SIZE: usize = 1 << 12;
 
-#[derive(Debug, Clone, Copy)]
-pub enum Change {
-    /// With the same rows a step.
-    Rows {
-        size: usize,
-        accumulation: usize,
-    },
-    Checkpointing,
-    Optim,
-    Quant(Quant),
-    Rank(usize),
-    Length(usize),
-}
-
-impl Change {
-    /// As `--set` takes them.
-    fn settings(self) -> Vec<String> {
-        let set =
-            |key: &str, value: serde_json::Value| format!("{key}={}", value.to_string().trim_matches('"'));
-        match self {
-            Self::Rows { size, accumulation } => vec![
-                set("train.per_device_train_batch_size", json!(size)),
-                set("train.gradient_accumulation_steps", json!(accumulation)),
-            ],
-            Self::Checkpointing => vec![set("train.gradient_checkpointing", json!(true))],
-            Self::Optim => vec![set("train.optim", json!(Optim::PagedAdamw8bit))],
-            Self::Quant(quant) => vec![set("model.quant", json!(quant))],
-            Self::Rank(rank) => vec![set("lora.r", json!(rank))],
-            Self::Length(length) => vec![set("data.max_length", json!(length))],
-        }
-    }
-}
-
-/// Each is a list of settings that is enough. Those that leave the result as it is come first.
+/// Each remedy is a list of settings that is enough. Those that leave the result as it is come first.
 #[derive(Debug, Default, serde::Serialize)]
 pub struct Remedies(pub Vec<Vec<String>>);
 
@@ -61,75 +30,98 @@ impl fmt::Display for Remedies {
     }
 }
 
-impl Budget<'_> {
-    /// For each setting that can save memory, its values from the mildest on.
-    fn options(&self) -> Vec<Vec<Change>> {
-        let (recipe, base) = (&self.job.recipe, &self.job.base);
-        let (size, accumulation) =
-            (recipe.train.per_device_train_batch_size, recipe.train.gradient_accumulation_steps);
-        let halves = |start: usize| std::iter::successors(Some(start), |last| Some(last / 2)).skip(1);
-        let sizes =
-            (1..size.min(1 << 12)).rev().filter(|smaller| size % smaller == 0 && !self.splits_itself());
-        let rows = sizes.map(|smaller| Change::Rows {
+/// Refuses a run that clearly cannot fit, and warns of one that may not.
+pub fn check(budget: &Budget) -> Result<()> {
+    let Some(shortfall) = budget.estimate()?.shortfall else { return Ok(()) };
+    if shortfall.is_within_margin() {
+        tracing::warn!("memory may run out: {shortfall}; `peft plan` lists what would help");
+        return Ok(());
+    }
+    Err(Error::out_of_memory(shortfall).with_hint(find(budget)?))
+}
+
+/// The remedies that leave room for the estimate's error, or else those that are just enough.
+pub fn find(budget: &Budget) -> Result<Remedies> {
+    let safe = search(&budget.cautious())?;
+    if safe.0.is_empty() { search(budget) } else { Ok(safe) }
+}
+
+/// For each setting that can save memory, its values from the mildest on.
+fn options(budget: &Budget) -> Vec<Vec<Change>> {
+    let Needs { recipe, base, train, .. } = budget.needs;
+    let mut options = Vec::new();
+
+    // Within a device's limit, the run splits its micro-batches by itself.
+    if !budget.hardware.is_limited() {
+        let size = recipe.train.per_device_train_batch_size;
+        let divisors = (1..size.min(MAX_BATCH_SIZE)).rev().filter(|smaller| size % smaller == 0);
+        let rows = divisors.map(|smaller| Change::Rows {
             size: smaller,
-            accumulation: accumulation.saturating_mul(size / smaller),
+            accumulation: recipe.train.gradient_accumulation_steps.saturating_mul(size / smaller),
         });
-        let quants: &[Quant] = match base.quant {
-            Quant::None if !base.is_prequantized => &[Quant::Int8, Quant::Nf4],
-            Quant::Int8 if !base.is_prequantized => &[Quant::Nf4],
-            _ => &[],
-        };
-        let ranks =
-            halves(recipe.lora.r).take_while(|rank| *rank >= MIN_RANK && recipe.lora.init_from.is_none());
-        let lengths =
-            std::iter::successors(Some(self.longest_side()), |last| Some(last * 7 / 8 / 8 * 8)).skip(1);
-        vec![
-            rows.collect(),
-            (!recipe.train.gradient_checkpointing).then_some(Change::Checkpointing).into_iter().collect(),
-            (recipe.train.optim != Optim::PagedAdamw8bit).then_some(Change::Optim).into_iter().collect(),
-            quants.iter().copied().map(Change::Quant).collect(),
-            ranks.map(Change::Rank).collect(),
-            lengths.take_while(|length| *length >= MIN_LENGTH).map(Change::Length).collect(),
-        ]
+        options.push(rows.collect());
     }
-
-    fn fits_after(&self, changes: &[Change]) -> Result<bool> {
-        Ok(self.estimate_after(changes)?.shortfall.is_none())
+    if !recipe.train.gradient_checkpointing {
+        options.push(vec![Change::Checkpointing]);
     }
-
-    /// The first of `values` that is enough, together with `others`.
-    fn mildest(&self, values: &[Change], others: &[Change]) -> Result<Option<Change>> {
-        for value in values {
-            if self.fits_after(&[others, &[*value]].concat())? {
-                return Ok(Some(*value));
-            }
+    if recipe.train.optim != Optim::PagedAdamw8bit {
+        options.push(vec![Change::Optim]);
+    }
+    if !base.is_prequantized {
+        match base.quant {
+            Quant::None => options.push(vec![Change::Quant(Quant::Int8), Change::Quant(Quant::Nf4)]),
+            Quant::Int8 => options.push(vec![Change::Quant(Quant::Nf4)]),
+            Quant::Nf4 | Quant::Fp4 => {}
         }
-        Ok(None)
     }
+    if recipe.lora.init_from.is_none() {
+        let halves = successors(Some(recipe.lora.r), |rank| Some(rank / 2)).skip(1);
+        options.push(halves.take_while(|rank| *rank >= MIN_RANK).map(Change::Rank).collect());
+    }
+    // Each length is an eighth shorter than the last, and a multiple of 8.
+    let longest = train.examples.longest().min(recipe.data.length_limit());
+    let lengths = successors(Some(longest), |length| Some(length * 7 / 8 / 8 * 8)).skip(1);
+    options.push(lengths.take_while(|length| *length >= MIN_LENGTH).map(Change::Length).collect());
 
-    pub fn remedies(&self) -> Result<Remedies> {
-        let safe = self.cautious().search()?;
-        if safe.0.is_empty() { self.search() } else { Ok(safe) }
-    }
+    options.retain(|values| !values.is_empty());
+    options
+}
 
-    /// Single settings, or else one combination.
-    fn search(&self) -> Result<Remedies> {
-        let mut options = self.options();
-        options.retain(|values| !values.is_empty());
-        let alone = options.iter().filter_map(|values| self.mildest(values, &[]).transpose());
-        let alone: Vec<_> = alone.map(|change| change.map(Change::settings)).collect::<Result<_>>()?;
-        let mut together: Vec<Change> = options.iter().filter_map(|values| values.last().copied()).collect();
-        if !alone.is_empty() || !self.fits_after(&together)? {
-            return Ok(Remedies(alone));
+fn fits_after(budget: &Budget, changes: &[Change]) -> Result<bool> {
+    Ok(budget.estimate_after(changes)?.shortfall.is_none())
+}
+
+/// The first of `values` that is enough, together with `others`.
+fn mildest(budget: &Budget, values: &[Change], others: &[Change]) -> Result<Option<Change>> {
+    for value in values {
+        if fits_after(budget, &[others, &[*value]].concat())? {
+            return Ok(Some(*value));
         }
-        // From all at their harshest, the ones that cost the most quality are eased first.
-        for (index, values) in options.iter().enumerate().rev() {
-            together.remove(index);
-            if !self.fits_after(&together)? {
-                let needed = self.mildest(values, &together)?;
-                together.splice(index..index, needed);
-            }
-        }
-        Ok(Remedies(vec![together.into_iter().flat_map(Change::settings).collect()]))
     }
+    Ok(None)
+}
+
+/// Finds the settings that are enough alone, or else one combination.
+fn search(budget: &Budget) -> Result<Remedies> {
+    let options = options(budget);
+    let mut alone = Vec::new();
+    for values in &options {
+        if let Some(change) = mildest(budget, values, &[])? {
+            alone.push(change.settings());
+        }
+    }
+    let mut together: Vec<Change> = options.iter().filter_map(|values| values.last().copied()).collect();
+    if !alone.is_empty() || !fits_after(budget, &together)? {
+        return Ok(Remedies(alone));
+    }
+    // All settings start at their harshest, and those that cost the most quality are eased first.
+    for (index, values) in options.iter().enumerate().rev() {
+        together.remove(index);
+        if !fits_after(budget, &together)?
+            && let Some(needed) = mildest(budget, values, &together)?
+        {
+            together.insert(index, needed);
+        }
+    }
+    Ok(Remedies(vec![together.into_iter().flat_map(Change::settings).collect()]))
 }

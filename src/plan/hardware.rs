@@ -1,13 +1,14 @@
-//! The devices that a plan is for: one replica's, and the number of replicas.
+//! The devices that a plan is for: this machine's, or the GPUs of another.
 
 use candle_core::DType;
 
 use crate::adapter::Adapter;
-use crate::config::{Bytes, ComputeDtype, DeviceMap, DeviceName, Replicas};
+use crate::config::{Bytes, ComputeDtype, DeviceMap, DeviceName, Recipe, Replicas};
 use crate::error::{Error, Result};
+use crate::memory::{Hardware, ReplicaDevice, replica_count};
 use crate::placement::Candidate;
-use crate::placement::{Layout, devices};
-use crate::train::Job;
+use crate::placement::{Layout, Placement, devices};
+use crate::train::{CheckedJob, Job, PlacedJob};
 
 const MAX_GPUS: usize = 256;
 /// What a GPU's driver and its context take of the memory that is printed on the box.
@@ -35,89 +36,118 @@ impl Gpus {
     }
 }
 
-/// Places the job, unless `auto` finds no layout that fits.
-pub(super) fn here(job: &mut Job, outline: &Adapter) -> Result<(Vec<Candidate>, usize)> {
-    match job.place(outline, None) {
+/// A job with the hardware that it would get.
+pub(super) struct Planned {
+    pub job: Job,
+    pub outline: Adapter,
+    pub hardware: Hardware,
+    /// The open devices of the replica with the least memory, if they are here and the model has a layout on them.
+    pub placement: Option<Placement>,
+}
+
+impl Planned {
+    fn unplaced(checked: CheckedJob, hardware: Hardware) -> Self {
+        let CheckedJob { mut job, outline } = checked;
+        job.recipe.train.data_parallel = Replicas(Some(hardware.replicas));
+        Self { job, outline, hardware, placement: None }
+    }
+}
+
+/// Places the job as `peft train` does, unless `auto` finds no layout that fits.
+pub(super) fn here(checked: CheckedJob) -> Result<Planned> {
+    match PlacedJob::local_placements(&checked) {
         Ok(placements) => {
-            let (devices, replicas) = (placements[0].candidates(), placements.len());
-            job.settle_on(placements, replicas);
-            Ok((devices, replicas))
+            let PlacedJob { job, outline, mut placements } = PlacedJob::on(checked, placements);
+            let hardware = Hardware::of_placements(&placements);
+            let placement = Some(placements.swap_remove(hardware.smallest));
+            Ok(Planned { job, outline, hardware, placement })
         }
         Err(error) if error.is_out_of_memory() => {
-            let open =
-                |name| devices::open(&job.recipe, [name; 2], 1).map(|device| Candidate::of(name, &device));
-            let all = devices::usable(&job.recipe).into_iter().map(open).collect::<Result<_>>()?;
-            share_out(job, outline, all)
+            let recipe = &checked.job.recipe;
+            let mut usable = Vec::new();
+            for name in devices::usable(recipe) {
+                usable.push(Candidate::of(name, &devices::open(recipe, [name; 2], 1)?));
+            }
+            let hardware = share_out(&checked, usable)?;
+            Ok(Planned::unplaced(checked, hardware))
         }
         Err(error) => Err(error),
     }
 }
 
-pub(super) fn elsewhere(
-    job: &mut Job,
-    outline: &Adapter,
-    Gpus(memories): &Gpus,
-) -> Result<(Vec<Candidate>, usize)> {
-    let (limits, is_f32) = (&job.recipe.model.max_memory, job.recipe.compute_dtype().1 == ComputeDtype::F32);
-    let gpu = |(index, memory): (usize, &usize)| {
-        let (name, free) =
-            (DeviceName::Cuda(index), memory.saturating_sub(CONTEXT_BYTES + devices::RESERVED_BYTES));
-        let limit = limits.get(&name).map_or(free, |allowed| free.min(allowed.0)).max(1);
-        Candidate { name, limit, on_gpu_as: Some(if is_f32 { DType::F32 } else { DType::BF16 }) }
-    };
-    let cpu = |name| Candidate {
-        name,
-        limit: limits.get(&name).map_or(usize::MAX, |bytes| bytes.0),
-        on_gpu_as: None,
-    };
-    let gpus: Vec<_> = memories.iter().enumerate().map(gpu).collect();
-    let named = match &job.recipe.model.device_map {
-        DeviceMap::Auto => {
-            let cpus = limits.keys().filter(|name| !name.is_gpu()).map(|name| cpu(*name));
-            let allowed = gpus
-                .into_iter()
-                .filter(|gpu| limits.keys().all(|name| !name.is_gpu()) || limits.contains_key(&gpu.name));
-            let all: Vec<_> = allowed.chain(cpus).collect();
-            if !all.iter().any(|device| device.name.is_gpu()) {
-                return Err(job.recipe.error(
-                    "model.max_memory",
-                    "names none of the GPUs of `--gpus`",
-                    "remove it, or add \"cuda:0\"",
-                ));
-            }
-            return share_out(job, outline, all);
+pub(super) fn elsewhere(checked: CheckedJob, Gpus(memories): &Gpus) -> Result<Planned> {
+    let recipe = &checked.job.recipe;
+    let hardware = match &recipe.model.device_map {
+        DeviceMap::Auto => share_out(&checked, usable_elsewhere(recipe, memories)?)?,
+        DeviceMap::One(name) => repeat_map(recipe, &[*name], memories)?,
+        DeviceMap::Table(table) => {
+            let layout = Layout::from_table(table, checked.job.base.architecture.blocks);
+            let layout = layout.map_err(|error| error.at(recipe.place_of("model.device_map")))?;
+            repeat_map(recipe, &layout.devices(), memories)?
         }
-        DeviceMap::One(name) => vec![*name],
-        DeviceMap::Table(table) => Layout::from_table(table, job.base.architecture.blocks)
-            .map_err(|error| error.at(job.recipe.place_of("model.device_map")))?
-            .devices(),
     };
-    let replicas = job.recipe.train.data_parallel.0.unwrap_or(1);
-    let indices = || named.iter().filter(|name| name.is_gpu()).map(|name| name.index());
-    let needed =
-        indices().min().zip(indices().max()).map(|(first, last)| first + (last + 1 - first) * replicas);
-    if needed.is_none_or(|needed| needed > gpus.len()) {
-        let cause = format!("needs {} GPUs, but `--gpus` has {}", needed.unwrap_or(0), gpus.len());
-        return Err(job.recipe.error("model.device_map", cause, "add `--set model.device_map=auto`"));
-    }
-    let devices =
-        named.iter().map(|name| if name.is_gpu() { gpus[name.index()] } else { cpu(*name) }).collect();
-    job.recipe.train.data_parallel = Replicas(Some(replicas));
-    Ok((devices, replicas))
+    Ok(Planned::unplaced(checked, hardware))
 }
 
-/// As `auto` does: a replica on each GPU if the first one holds the model.
-fn share_out(job: &mut Job, outline: &Adapter, all: Vec<Candidate>) -> Result<(Vec<Candidate>, usize)> {
-    let (gpus, cpus): (Vec<_>, Vec<_>) = all.into_iter().partition(|device| device.name.is_gpu());
-    let fits_on_one = !gpus.is_empty() && job.base.balance(&gpus[..1], job.workload(outline)).is_some();
-    let replicas = job.recipe.train.data_parallel.0.unwrap_or(if fits_on_one { gpus.len() } else { 1 });
+/// The device `name` of the other machine, in the `role` that a device map gives to the first replica's.
+fn device_elsewhere(recipe: &Recipe, memories: &[usize], name: DeviceName, role: DeviceName) -> Candidate {
+    let limits = &recipe.model.max_memory;
+    let allowed = limits.get(&name).or(limits.get(&role)).map_or(usize::MAX, |bytes| bytes.0);
+    if !name.is_gpu() {
+        return Candidate { name: role, limit: allowed, on_gpu_as: None };
+    }
+    let free = memories[name.index()].saturating_sub(CONTEXT_BYTES + devices::RESERVED_BYTES);
+    let dtype = if recipe.compute_dtype().1 == ComputeDtype::F32 { DType::F32 } else { DType::BF16 };
+    Candidate { name: role, limit: free.min(allowed).max(1), on_gpu_as: Some(dtype) }
+}
+
+/// The devices that `auto` chooses among: the GPUs that `model.max_memory` names, or else all, and its CPUs.
+fn usable_elsewhere(recipe: &Recipe, memories: &[usize]) -> Result<Vec<Candidate>> {
+    let limits = &recipe.model.max_memory;
+    let mut names: Vec<_> = (0..memories.len()).map(DeviceName::Cuda).collect();
+    if limits.keys().any(|name| name.is_gpu()) {
+        names.retain(|name| limits.contains_key(name));
+    }
+    if names.is_empty() {
+        let cause = "names none of the GPUs of `--gpus`";
+        return Err(recipe.error("model.max_memory", cause, "remove it, or add \"cuda:0\""));
+    }
+    names.extend(limits.keys().filter(|name| !name.is_gpu()));
+    Ok(names.into_iter().map(|name| device_elsewhere(recipe, memories, name, name)).collect())
+}
+
+/// A map has `named` the first replica's devices, and each further replica takes the next GPUs.
+fn repeat_map(recipe: &Recipe, named: &[DeviceName], memories: &[usize]) -> Result<Hardware> {
+    let replicas = recipe.train.data_parallel.0.unwrap_or(1);
+    let indices = || named.iter().filter(|name| name.is_gpu()).map(|name| name.index());
+    let first = indices().min().unwrap_or(0);
+    let span = indices().max().map_or(0, |last| last + 1 - first);
+    let needed = first.saturating_add(span.saturating_mul(replicas));
+    if needed == 0 || needed > memories.len() {
+        let cause = format!("needs {needed} GPUs, but `--gpus` has {}", memories.len());
+        return Err(recipe.error("model.device_map", cause, "add `--set model.device_map=auto`"));
+    }
+    let device = |replica: usize, role: DeviceName| {
+        let name = if role.is_gpu() { DeviceName::Cuda(role.index() + replica * span) } else { role };
+        ReplicaDevice { name: name.to_string(), role: device_elsewhere(recipe, memories, name, role) }
+    };
+    let devices_of = |replica| named.iter().map(|role| device(replica, *role)).collect();
+    Ok(Hardware::new((0..replicas).map(devices_of).collect()))
+}
+
+/// Divides the `usable` GPUs equally among the replicas, as `auto` does. All may use the CPU devices.
+fn share_out(checked: &CheckedJob, usable: Vec<Candidate>) -> Result<Hardware> {
+    let Job { recipe, base, .. } = &checked.job;
+    let (gpus, cpus): (Vec<_>, Vec<_>) = usable.into_iter().partition(|device| device.name.is_gpu());
+    let replicas = replica_count(recipe, base, checked.workload(), gpus.first().copied(), gpus.len());
     if (1..replicas).contains(&gpus.len()) {
         let cause = format!("asks for {replicas} replicas, but there are {} GPUs", gpus.len());
-        return Err(job.recipe.error("train.data_parallel", cause, "lower it"));
+        return Err(recipe.error("train.data_parallel", cause, "lower it"));
     }
-    job.recipe.train.data_parallel = Replicas(Some(replicas));
-    // The replica with the least memory decides.
-    let shares = gpus.chunks_exact((gpus.len() / replicas).max(1)).take(replicas);
-    let poorest = shares.min_by_key(|share| share.iter().map(|gpu| gpu.limit as u128).sum::<u128>());
-    Ok(([poorest.unwrap_or_default(), &cpus].concat(), replicas))
+    let gpus_a_replica = gpus.len() / replicas;
+    let devices_of = |replica: usize| {
+        let own = &gpus[replica * gpus_a_replica..][..gpus_a_replica];
+        own.iter().chain(&cpus).copied().map(ReplicaDevice::from).collect()
+    };
+    Ok(Hardware::new((0..replicas).map(devices_of).collect()))
 }

@@ -6,11 +6,12 @@ mod time;
 use serde::Serialize;
 
 pub use self::hardware::Gpus;
+use self::hardware::Planned;
 use crate::config::Recipe;
-use crate::data::Loader;
 use crate::error::Result;
-use crate::memory::estimate::{Budget, Load, Remedies};
-use crate::train::{Corpora, Job};
+use crate::memory::remedies::{self, Remedies};
+use crate::memory::{Budget, Load};
+use crate::train::{CheckedJob, Corpora, batch_sizes};
 
 /// Amounts of memory are in bytes.
 #[derive(Serialize)]
@@ -22,11 +23,11 @@ pub struct Plan {
     pub tokens: u64,
     pub largest_batch_tokens: usize,
     pub replicas: usize,
-    /// Those of one replica.
+    /// The devices of the replica with the least memory.
     pub devices: Vec<Load>,
     pub process_bytes: usize,
     pub peak_memory_bytes: usize,
-    /// There is none for hardware that is elsewhere, or that cannot hold the model.
+    /// There is no time for hardware that is elsewhere, or that cannot hold the model.
     pub train_seconds: Option<f64>,
     pub fits: bool,
     pub measures: Vec<String>,
@@ -35,27 +36,32 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// For this machine, or for `gpus` elsewhere.
-    pub fn new(mut recipe: Recipe, gpus: Option<&Gpus>) -> Result<Self> {
+    /// Plans for this machine, or for `gpus` elsewhere.
+    pub fn new(recipe: Recipe, gpus: Option<&Gpus>) -> Result<Self> {
         recipe.check()?;
         recipe.warn_of_overridden();
-        Loader::check_paths(&recipe)?;
-        recipe.pin_data_sets()?;
-        let (mut job, outline) = Job::outline(recipe, &Corpora::default())?;
-        tracing::info!("{}", job.train.check());
-        let (devices, replicas) = match gpus {
-            Some(gpus) => hardware::elsewhere(&mut job, &outline, gpus)?,
-            None => hardware::here(&mut job, &outline)?,
+        let checked = CheckedJob::new(recipe, &Corpora::default())?;
+        tracing::info!("{}", checked.job.train.check());
+        let Planned { mut job, outline, hardware, placement } = match gpus {
+            Some(gpus) => hardware::elsewhere(checked, gpus)?,
+            None => hardware::here(checked)?,
         };
-        let budget = Budget::new(&job, &outline, devices, replicas);
+        let replicas = hardware.replicas;
+        let budget = Budget::new(job.needs(&outline), hardware, |depth| batch_sizes::largest(&job, depth))?;
         let estimate = budget.estimate()?;
-        let changes = estimate.shortfall.as_ref().map(|_| budget.remedies()).transpose()?.unwrap_or_default();
-        let sample = job.sample(estimate.loads.len());
-        // The weights that are timed are random, and are quantized here.
-        job.base.is_prequantized = false;
+        let fits = estimate.shortfall.is_none();
+        let changes = if fits { Remedies::default() } else { remedies::find(&budget)? };
+        let sample = batch_sizes::sample(&job, estimate.depth);
+
+        let mut train_seconds = None;
         // Trying a block of a model that is far too large could itself run out of memory.
-        let is_timed = !job.placements.is_empty() && (estimate.shortfall.is_none() || !changes.0.is_empty());
-        let train_seconds = is_timed.then(|| time::of_run(&job, &outline, &estimate, &sample)).transpose()?;
+        if let Some(placement) = &placement
+            && (fits || !changes.0.is_empty())
+        {
+            // The weights that are timed are random, and are quantized here.
+            job.base.is_prequantized = false;
+            train_seconds = Some(time::of_run(&job, &outline, placement, &estimate, &sample)?);
+        }
         Ok(Self {
             model: job.recipe.model.name_or_path.clone(),
             trained_weights: outline.trained_weights(),
@@ -69,8 +75,8 @@ impl Plan {
                 + replicas * estimate.loads.iter().map(Load::total).sum::<usize>(),
             devices: estimate.loads,
             train_seconds,
-            fits: estimate.shortfall.is_none(),
-            measures: estimate.measures,
+            fits,
+            measures: estimate.measures.iter().map(|measure| measure.as_foreseen()).collect(),
             shortfall: estimate.shortfall.map(|shortfall| shortfall.to_string()),
             changes,
         })

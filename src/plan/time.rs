@@ -1,11 +1,11 @@
 //! A run's time, from its micro-batches and from what its devices were measured to take.
 
 use crate::adapter::Adapter;
-use crate::config::Task;
 use crate::error::Result;
-use crate::memory::estimate::{Estimate, Load};
+use crate::memory::{Estimate, Load, StepPlan};
 use crate::model::HEAD;
 use crate::model::probe::{self, Costs, Size};
+use crate::placement::Placement;
 use crate::train::Job;
 use crate::train::batch_sizes::Sample;
 
@@ -20,7 +20,8 @@ struct Stage {
 
 impl Stage {
     fn new(job: &Job, outline: &Adapter, load: &Load, costs: Costs) -> Self {
-        let (shape, is_dpo) = (&job.base.architecture, job.recipe.train.task == Task::Dpo);
+        let shape = &job.base.architecture;
+        let has_reference = job.objective.has_reference_model();
         // No gradient is needed before the first adapter.
         let is_trained = |block: &usize| {
             outline.trains(&shape.path(shape.names.tokens))
@@ -37,10 +38,10 @@ impl Stage {
         } else {
             1.0
         };
-        let heads = of_training + if is_dpo { 0.5 } else { 0.0 };
+        let heads = of_training + if has_reference { 0.5 } else { 0.0 };
         Self {
             costs,
-            forward_passes: held(0..first) + if is_dpo { held(0..shape.blocks) } else { 0 },
+            forward_passes: held(0..first) + if has_reference { held(0..shape.blocks) } else { 0 },
             trained_blocks: held(first..shape.blocks),
             heads: if load.parts.contains(&(shape.blocks + 2)) { heads } else { 0.0 },
         }
@@ -64,12 +65,20 @@ fn mean(batches: &[Size]) -> Size {
 }
 
 /// The seconds of the optimizer steps, as `summary.json` counts them.
-pub(super) fn of_run(job: &Job, outline: &Adapter, estimate: &Estimate, sample: &Sample) -> Result<f64> {
+pub(super) fn of_run(
+    job: &Job,
+    outline: &Adapter,
+    placement: &Placement,
+    estimate: &Estimate,
+    sample: &Sample,
+) -> Result<f64> {
     if job.base.architecture.pages.is_some() {
         tracing::warn!("the time leaves out the visual backbone and the relative positions");
     }
-    let (typical, how) = (mean(&sample.steps.concat()), (job.keep(), job.recipe.train.optim.is_8bit()));
-    let stages = estimate.loads.iter().zip(&job.placements[0].devices).map(|(load, device)| {
+    let typical = mean(&sample.steps.concat());
+    let checkpointing = StepPlan::new(&job.recipe.train, estimate.depth).checkpointing;
+    let how = (checkpointing, job.recipe.train.optim.is_8bit());
+    let stages = estimate.loads.iter().zip(&placement.devices).map(|(load, device)| {
         Ok(Stage::new(job, outline, load, probe::measure(&job.base, outline, device, typical, how)?))
     });
     let stages = stages.collect::<Result<Vec<_>>>()?;

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::heat::{Cell, Heat};
 use crate::files;
-use crate::run::bundle::LABELS_FILE;
+use crate::run::LABELS_FILE;
 
 const MOST_LABELS: usize = 20;
 

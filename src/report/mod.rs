@@ -21,8 +21,8 @@ use std::path::{Path, PathBuf};
 use crate::adapter;
 use crate::error::{Error, Result};
 use crate::files;
+use crate::run::HTML_FILE;
 use crate::run::METRICS_FILE;
-use crate::run::report_inputs::HTML_FILE;
 
 /// [`write`] for work that is done and safe, which a missing page must not fail.
 pub fn leave(folder: &Path) -> Option<PathBuf> {

@@ -11,7 +11,7 @@ use crate::adapter::CONFIG_FILE;
 use crate::config::Recipe;
 use crate::error::Result;
 use crate::files;
-use crate::run::bundle::RECIPE_FILE;
+use crate::run::RECIPE_FILE;
 
 /// These are listed even where they have their defaults.
 const ESSENTIAL: [&str; 8] = [

@@ -16,7 +16,8 @@ use super::standings::{self, Standing, Standings, Status};
 use crate::config::Bytes;
 use crate::error::Result;
 use crate::files;
-use crate::run::report_inputs::{self, DataCheck, HTML_FILE, SampleAnswers};
+use crate::run::HTML_FILE;
+use crate::run::report_inputs::{self, DataCheck, SampleAnswers};
 
 /// More would only be a thicket.
 const MOST_CURVES: usize = 48;

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::metrics::{Evaluation, Metrics};
 use crate::config::{Recipe, Train};
 use crate::error::{Result, quoted};
-use crate::train::task::{Evaluation, MetricSums, Metrics, Objective};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Best {
@@ -20,7 +20,7 @@ fn metric(settings: &Train) -> &str {
 
 /// What makes one evaluation better than another.
 pub struct Merit {
-    /// With its `eval_`.
+    /// The metric's name, with its `eval_`.
     pub metric: String,
     pub greater_is_better: bool,
 }
@@ -35,18 +35,17 @@ impl Merit {
         }
     }
 
-    /// More is better. Without the metric, it is the least of all.
+    /// A score of which more is better. An evaluation that lacks the metric gets the lowest.
     pub fn of(&self, metrics: &Metrics) -> f64 {
         let value = metrics.get(&self.metric).and_then(serde_json::Value::as_f64);
         value.map_or(f64::NEG_INFINITY, |value| if self.greater_is_better { value } else { -value })
     }
 }
 
-/// Refuses a metric that the task does not have.
-pub fn check(recipe: &Recipe, objective: &dyn Objective) -> Result<()> {
-    let known = Evaluation::of(objective, &MetricSums::default()).0;
-    let names: Vec<_> =
-        known.iter().filter(|(_, value)| !value.is_array()).map(|(name, _)| &name["eval_".len()..]).collect();
+/// Refuses a metric that the task does not have. `example` is any evaluation of the task.
+pub fn check(recipe: &Recipe, example: &Evaluation) -> Result<()> {
+    let numbers = example.0.iter().filter(|(_, value)| !value.is_array());
+    let names: Vec<_> = numbers.map(|(name, _)| &name["eval_".len()..]).collect();
     let asked = metric(&recipe.train);
     if names.contains(&asked.strip_prefix("eval_").unwrap_or(asked)) {
         return Ok(());
@@ -59,14 +58,15 @@ pub fn check(recipe: &Recipe, objective: &dyn Objective) -> Result<()> {
 }
 
 impl Best {
-    /// As transformers' trainer and its `EarlyStoppingCallback` count.
+    /// Takes a new evaluation into account, as transformers' trainer and its `EarlyStoppingCallback` do.
     pub fn after(earlier: Option<Self>, step: usize, evaluation: &Evaluation, settings: &Train) -> Self {
         let merit = Merit::new(settings);
         let fresh = Self { step, evaluation: evaluation.clone(), stalled: 0 };
         let Some(best) = earlier else { return fresh };
         let gain = merit.of(&evaluation.0) - merit.of(&best.evaluation.0);
         let stalled = if gain > settings.early_stopping_threshold { 0 } else { best.stalled + 1 };
-        Self { stalled, ..if gain > 0.0 { fresh } else { best } }
+        let winner = if gain > 0.0 { fresh } else { best };
+        Self { stalled, ..winner }
     }
 
     pub fn is_exhausted(&self, settings: &Train) -> bool {

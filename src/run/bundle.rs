@@ -1,8 +1,9 @@
-//! A usable adapter's folder, as a finished run and each checkpoint hold it: writing it, and opening it.
+//! Opens a usable adapter's folder, as a finished run and each checkpoint hold it, or a whole model.
 
 use std::path::{Path, PathBuf};
 
-use super::model_card::model_card;
+use super::load::{load_adapter, load_tokenizer, stored_recipe};
+use super::names::{LABELS_FILE, PROMPTING_FILE, RECIPE_FILE};
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
@@ -10,41 +11,6 @@ use crate::error::{Error, Result};
 use crate::files::{self, read_json};
 use crate::hub;
 use crate::model::Base;
-use crate::train::Job;
-use crate::train::start::{load_adapter, load_tokenizer};
-
-pub const RECIPE_FILE: &str = "recipe.toml";
-pub const PROMPTING_FILE: &str = "prompting.json";
-pub const LABELS_FILE: &str = "labels.json";
-const MODEL_CARD_FILE: &str = "README.md";
-/// What it holds besides the tokenizer's files.
-pub const FILES: [&str; 7] = [
-    adapter::CONFIG_FILE,
-    adapter::WEIGHTS_FILE,
-    adapter::INIT_FILE,
-    RECIPE_FILE,
-    PROMPTING_FILE,
-    LABELS_FILE,
-    MODEL_CARD_FILE,
-];
-
-pub fn write_recipe(job: &Job, folder: &Path) -> Result<()> {
-    files::write(&folder.join(RECIPE_FILE), job.recipe.to_toml()?)
-}
-
-/// The adapter's config comes last, so that a folder that has one is whole.
-pub fn write(job: &Job, adapter: &Adapter, folder: &Path) -> Result<()> {
-    write_recipe(job, folder)?;
-    job.tokenizer.save(folder, job.train.prompting.chat)?;
-    files::write_json(&folder.join(PROMPTING_FILE), &job.train.prompting)?;
-    if !job.train.classes.is_empty() {
-        files::write_json(&folder.join(LABELS_FILE), &job.train.classes)?;
-    }
-    files::write(&folder.join(MODEL_CARD_FILE), model_card(job, adapter))?;
-    let base = &job.base;
-    let origin = (&*base.files.name(), base.files.commit());
-    adapter.save(folder, origin, (&base.grown_tables(), &|name, shape| base.floats(name, shape)))
-}
 
 /// The names of the labels of the adapter in `folder`, if it is a classifier. PEFT stores none.
 fn classes_of(folder: &Path, base: &Base) -> Result<Option<Vec<String>>> {
@@ -83,7 +49,7 @@ fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers>
 
 /// What `--from` names: an adapter of ours or of PEFT's, or a whole model.
 pub struct Bundle {
-    /// The adapter's. A whole model has none, and as a classifier has its head for an adapter.
+    /// The adapter's folder. A whole model has none; if it is a classifier, its head serves as the adapter.
     folder: Option<PathBuf>,
     pub recipe: Recipe,
     pub base: Base,
@@ -160,7 +126,7 @@ impl Bundle {
         Ok(Self { folder: folder.map(Path::to_owned), recipe, base, tokenizer, adapter, prompting, classes })
     }
 
-    /// For predicting: with the run's own settings for reading rows, under `overrides`.
+    /// Opens a classifier for predicting, with the run's own settings for reading rows under `overrides`.
     pub fn open_with_data(folder: &Path, overrides: Layers) -> Result<Self> {
         let is_kept = |key: &str| key.starts_with("data.") || key == "train.per_device_eval_batch_size";
         let mut bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
@@ -168,7 +134,7 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// For answering rows: with the run's own ways to make a prompt of one, under `overrides`.
+    /// Opens a model for answering rows, with the run's own prompt templates under `overrides`.
     pub fn open_with_templates(folder: &Path, overrides: Layers) -> Result<Self> {
         let asking = ["data.user", "data.prompt"];
         let is_replaced = overrides.keys().any(|key| asking.contains(&key));
@@ -180,7 +146,7 @@ impl Bundle {
 
     /// All settings of the run that wrote it, if `peft` did.
     pub fn run_recipe(&self) -> Option<Recipe> {
-        crate::train::resume::stored_recipe(self.folder.as_ref()?).ok()
+        stored_recipe(self.folder.as_ref()?).ok()
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {

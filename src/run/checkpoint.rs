@@ -6,19 +6,17 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::bundle;
+use super::names::RECIPE_FILE;
+use super::progress::Progress;
 use crate::adapter;
 use crate::config::Train;
 use crate::error::{Error, Result};
 use crate::files::{self, damaged, read_json};
-use crate::train::Replica;
-use crate::train::optimizer::Optimizer;
-use crate::train::trainer::Progress;
 
 /// Raise it with any change to these files or to their meaning, and keep reading the older ones. Every format
 /// keeps the version in [`STATE_FILE`] and that file's checksum in [`CHECKSUMS_FILE`], so that any release can
 /// tell a later format from damage.
-const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 1;
 const PREFIX: &str = "checkpoint-";
 const STATE_FILE: &str = "state.json";
 const CHECKSUMS_FILE: &str = "checksums.json";
@@ -27,15 +25,16 @@ pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 const CHECKED_FILES: [&str; 6] = [
     STATE_FILE,
     OPTIMIZER_FILE,
-    bundle::RECIPE_FILE,
+    RECIPE_FILE,
     adapter::CONFIG_FILE,
     adapter::WEIGHTS_FILE,
     adapter::INIT_FILE,
 ];
 
+/// The contents of [`STATE_FILE`].
 #[derive(Serialize, Deserialize)]
 pub struct State {
-    format_version: u64,
+    pub format_version: u64,
     #[serde(flatten)]
     pub progress: Progress,
     pub total_steps: usize,
@@ -43,9 +42,8 @@ pub struct State {
     pub data_fingerprint: String,
     pub eval_fingerprint: String,
     pub base_fingerprint: String,
-    /// The first checkpoints lack it.
-    pub table_fingerprint: Option<String>,
-    /// Of the adapter of `lora.init_from`.
+    pub table_fingerprint: String,
+    /// The fingerprint of the adapter of `lora.init_from`.
     pub start_fingerprint: Option<String>,
 }
 
@@ -55,8 +53,11 @@ pub fn hex(hash: u64) -> String {
 
 /// The XXH3 of a file, if it is there.
 fn checksum(path: &Path) -> Result<Option<String>> {
-    let read = || fs::File::open(path).and_then(files::checksum).map(hex);
-    path.exists().then(|| read().map_err(|cause| Error::unreadable(path, cause))).transpose()
+    if !path.exists() {
+        return Ok(None);
+    }
+    let hash = fs::File::open(path).and_then(files::checksum);
+    Ok(Some(hex(hash.map_err(|cause| Error::unreadable(path, cause))?)))
 }
 
 fn write_checksums(folder: &Path) -> Result<()> {
@@ -98,26 +99,13 @@ pub fn list(run: &Path) -> Vec<(usize, PathBuf)> {
     found
 }
 
-/// When this returns, the checkpoint and the metrics up to it are on the disk.
-pub fn save(replica: &Replica, optimizer: &mut Optimizer, progress: &Progress) -> Result<PathBuf> {
-    let Replica { job, model, adapter, .. } = replica;
-    let state = State {
-        format_version: FORMAT_VERSION,
-        progress: progress.clone(),
-        total_steps: job.schedule().steps,
-        rows: job.train.examples.len(),
-        data_fingerprint: hex(job.train.fingerprint),
-        eval_fingerprint: hex(job.eval.fingerprint),
-        base_fingerprint: hex(model.fingerprint),
-        table_fingerprint: Some(hex(model.table_fingerprint)),
-        start_fingerprint: job.start_fingerprint.map(hex),
-    };
-    let folder = folder_of(&job.recipe.train.output_dir, progress.step);
-    job.folder.iter().try_for_each(|run| run.sync_metrics())?;
+/// Writes a checkpoint into `run`, whole or not at all. `write_weights` writes the adapter's bundle and
+/// [`OPTIMIZER_FILE`] into the folder that it is given.
+pub fn save(run: &Path, state: &State, write_weights: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let folder = folder_of(run, state.progress.step);
     files::write_folder(&folder, |folder| {
-        bundle::write(job, adapter, folder)?;
-        optimizer.save(&folder.join(OPTIMIZER_FILE))?;
-        files::write_json(&folder.join(STATE_FILE), &state)?;
+        write_weights(folder)?;
+        files::write_json(&folder.join(STATE_FILE), state)?;
         write_checksums(folder)
     })
     .map_err(|error| {
@@ -158,13 +146,11 @@ impl Checkpoint {
                 Err(error) => tracing::warn!("passing over a damaged checkpoint: {}", error.cause()),
             }
         }
-        match all.is_empty() {
-            true => Ok(None),
-            false => Err(Error::input(
-                format!("no checkpoint in {} is whole", run.display()),
-                "start afresh with --overwrite",
-            )),
+        if all.is_empty() {
+            return Ok(None);
         }
+        let cause = format!("no checkpoint in {} is whole", run.display());
+        Err(Error::input(cause, "start afresh with --overwrite"))
     }
 }
 
@@ -172,11 +158,14 @@ fn refuse_later_format(folder: &Path) -> Result<()> {
     let state = verify_files(folder, &[STATE_FILE])
         .and_then(|()| read_json::<serde_json::Value>(&folder.join(STATE_FILE)));
     let version = state.ok().and_then(|state| state["format_version"].as_u64());
-    version.filter(|version| *version > FORMAT_VERSION).map_or(Ok(()), |version| {
+    if let Some(version) = version
+        && version > FORMAT_VERSION
+    {
         let cause = format!(
             "{} has the format {version}; this version reads up to {FORMAT_VERSION}",
             folder.display()
         );
-        Err(Error::input(cause, "resume it with a newer `peft`"))
-    })
+        return Err(Error::input(cause, "resume it with a newer `peft`"));
+    }
+    Ok(())
 }

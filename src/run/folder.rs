@@ -6,19 +6,34 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{bundle, checkpoint, report_inputs};
+use super::metrics::{Evaluation, StepReport, joined};
+use super::names::{METRICS_FILE, RECIPE_FILE, SUMMARY_FILE};
+use super::progress::Progress;
+use super::provenance::Provenance;
+use super::report_inputs::{self, DataCheck};
+use super::{checkpoint, save};
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Recipe};
 use crate::data::tokenizer;
 use crate::error::{Error, Result};
 use crate::files::{self, PARTIAL_FOLDER};
 use crate::hub;
-use crate::train::events::{Event, Listener};
-use crate::train::trainer::Progress;
-use crate::train::{Existing, Job};
 
-pub const METRICS_FILE: &str = "metrics.jsonl";
-pub const SUMMARY_FILE: &str = "summary.json";
+/// What to do with a run that `output_dir` holds already.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Existing {
+    Refuse,
+    Resume,
+    Overwrite,
+}
+
+impl Existing {
+    /// `train.overwrite_output_dir` counts where no flag says otherwise.
+    pub fn under(self, recipe: &Recipe) -> Self {
+        if self == Self::Refuse && recipe.train.overwrite_output_dir { Self::Overwrite } else { self }
+    }
+}
+
 /// Every release writes these into a run's recipe, and no person writes them all. Never add to them: the
 /// folders of earlier releases must still be recognised.
 const TELLTALE_KEYS: [&str; 8] = [
@@ -35,7 +50,7 @@ const TELLTALE_KEYS: [&str; 8] = [
 /// The files that a run writes, apart from its metrics. The first two say that it is finished, and whole.
 fn files_of(run: &Path) -> impl Iterator<Item = PathBuf> {
     let names =
-        [SUMMARY_FILE].into_iter().chain(bundle::FILES).chain(tokenizer::FILES).chain(report_inputs::FILES);
+        [SUMMARY_FILE].into_iter().chain(save::FILES).chain(tokenizer::FILES).chain(report_inputs::FILES);
     names.map(|name| run.join(name))
 }
 
@@ -49,7 +64,7 @@ fn outputs(run: &Path) -> Vec<PathBuf> {
 fn has_begun(run: &Path) -> bool {
     let mut layers = Layers::default();
     run.join(METRICS_FILE).exists()
-        && layers.file(&run.join(bundle::RECIPE_FILE), "").is_ok()
+        && layers.file(&run.join(RECIPE_FILE), "").is_ok()
         && TELLTALE_KEYS.iter().all(|key| layers.keys().any(|set| set == *key))
 }
 
@@ -85,13 +100,13 @@ pub fn check(recipe: &Recipe, existing: Existing) -> Result<()> {
     if run.join(hub::CONFIG).exists() {
         return refuse("which holds a model".to_owned(), elsewhere);
     }
-    let (has_adapter, has_checkpoint) =
-        (run.join(adapter::CONFIG_FILE).exists(), !checkpoint::list(run).is_empty());
+    let has_adapter = run.join(adapter::CONFIG_FILE).exists();
+    let has_checkpoint = !checkpoint::list(run).is_empty();
     let holds_run = has_adapter || has_checkpoint || has_begun(run);
     // A run that ends before it writes its recipe leaves empty metrics.
     let metrics =
         Some(run.join(METRICS_FILE)).filter(|path| path.metadata().is_ok_and(|file| file.len() > 0));
-    if let Some(foreign) = outputs(run).into_iter().chain(metrics).next().filter(|_| !holds_run) {
+    if !holds_run && let Some(foreign) = outputs(run).into_iter().chain(metrics).next() {
         return refuse(format!("where a run would replace {}", foreign.display()), elsewhere);
     }
     let start = recipe.lora.init_from.as_ref().and_then(|start| start.canonicalize().ok());
@@ -122,7 +137,8 @@ pub struct Folder {
 impl Folder {
     pub fn claim(recipe: &Recipe, existing: Existing) -> Result<Self> {
         let run = &recipe.train.output_dir;
-        let (path, is_new) = (run.join(METRICS_FILE), !run.exists());
+        let path = run.join(METRICS_FILE);
+        let is_new = !run.exists();
         files::create_folder(run)?;
         let metrics = File::options().create(true).read(true).append(true).open(&path);
         let metrics = metrics.map_err(|cause| Error::unwritable(&path, cause))?;
@@ -142,7 +158,7 @@ impl Folder {
     }
 
     /// Removes what a killed run was in the middle of.
-    pub fn sweep(&self) -> Result<()> {
+    pub fn remove_partial_files(&self) -> Result<()> {
         let entries = fs::read_dir(&self.run).into_iter().flatten().flatten();
         let folders = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL_FOLDER));
         let partial_files = files_of(&self.run).map(|path| files::partial_file(&path));
@@ -150,44 +166,48 @@ impl Folder {
     }
 
     /// Takes the folder back to how it was at `progress`; at step 0, that is empty. Other files stay.
-    pub fn begin(&self, job: &Job, progress: &Progress) -> Result<()> {
+    pub fn begin(&self, provenance: Provenance, progress: &Progress) -> Result<()> {
         report_inputs::remove_results(&self.run)?;
         if progress.step == 0 {
-            self.clear(job)?;
+            self.clear(provenance.recipe)?;
         }
         // A summary says that the run is finished. The adapter stays until there is a newer one.
         files::remove(&self.run.join(SUMMARY_FILE))?;
-        // Resuming has passed over these.
+        // Any later checkpoint is damaged, or resuming would have taken it.
         for (_, damaged) in checkpoint::list(&self.run).iter().filter(|(step, _)| *step > progress.step) {
             let aside = damaged.with_extension("damaged");
             files::rename_folder(damaged, &aside)?;
             tracing::warn!("{} is now {}, which you may delete", damaged.display(), aside.display());
         }
         self.rewind_metrics(progress)?;
-        bundle::write_recipe(job, &self.run)?;
-        report_inputs::write(&self.run, &report_inputs::DataCheck::of(job))
+        save::write_recipe(provenance.recipe, &self.run)?;
+        let check = DataCheck { train: provenance.train.check(), eval_rows: provenance.eval.examples.len() };
+        report_inputs::write(&self.run, &check)
     }
 
     /// A recipe stays throughout, so that the folder is still known for a run's if this is cut short.
-    fn clear(&self, job: &Job) -> Result<()> {
+    fn clear(&self, recipe: &Recipe) -> Result<()> {
         if !has_begun(&self.run) {
-            bundle::write_recipe(job, &self.run)?;
+            save::write_recipe(recipe, &self.run)?;
         }
-        let mut stale = files_of(&self.run).filter(|path| !path.ends_with(bundle::RECIPE_FILE));
+        let mut stale = files_of(&self.run).filter(|path| !path.ends_with(RECIPE_FILE));
         stale.try_for_each(|path| files::remove(&path))?;
         checkpoint::list(&self.run).iter().try_for_each(|(_, checkpoint)| files::discard(checkpoint))
     }
 
+    /// Cuts `metrics.jsonl` after the last whole line that `progress` covers.
     fn rewind_metrics(&self, progress: &Progress) -> Result<()> {
+        let unreadable = |cause| Error::unreadable(&self.run.join(METRICS_FILE), cause);
+        let len = self.metrics.metadata().map_err(unreadable)?.len();
         let mut bytes = Vec::new();
-        (self.metrics.metadata().and_then(|file| (&self.metrics).take(file.len()).read_to_end(&mut bytes)))
-            .map_err(|cause| Error::unreadable(&self.run.join(METRICS_FILE), cause))?;
+        (&self.metrics).take(len).read_to_end(&mut bytes).map_err(unreadable)?;
+
+        let done = progress.step as u64;
         let is_covered = |line: Value| {
+            let Some(step) = line["step"].as_u64() else { return false };
             // The last step's evaluation goes if it is to be made again.
             let is_void = line.get("eval_loss").is_some() && progress.evaluation.is_none();
-            line["step"]
-                .as_u64()
-                .is_some_and(|step| step.saturating_add(is_void.into()) <= progress.step as u64)
+            step < done || (step == done && !is_void)
         };
         let is_kept =
             |line: &&[u8]| line.ends_with(b"\n") && serde_json::from_slice(line).is_ok_and(is_covered);
@@ -197,6 +217,19 @@ impl Folder {
             return Ok(());
         }
         self.metrics.set_len(kept as u64).map_err(|cause| self.unwritable_metrics(cause))
+    }
+
+    pub fn log_step(&self, report: &StepReport) -> Result<()> {
+        self.append_metrics(&json!(report))
+    }
+
+    pub fn log_evaluation(&self, step: usize, evaluation: &Evaluation) -> Result<()> {
+        self.append_metrics(&joined(json!({ "step": step }), json!(evaluation)))
+    }
+
+    fn append_metrics(&self, line: &Value) -> Result<()> {
+        let written = (&self.metrics).write_all(format!("{line}\n").as_bytes());
+        written.map_err(|cause| self.unwritable_metrics(cause))
     }
 
     pub fn sync_metrics(&self) -> Result<()> {
@@ -209,9 +242,9 @@ impl Folder {
 
     /// The summary comes last. A resumed run's adapter has the config of the one that it replaces, so the
     /// folder holds one or the other at any moment.
-    pub fn finish(&self, job: &Job, adapter: &Adapter, summary: &Value) -> Result<()> {
+    pub fn finish(&self, provenance: Provenance, adapter: &Adapter, summary: &Value) -> Result<()> {
         self.sync_metrics()?;
-        bundle::write(job, adapter, &self.run)?;
+        save::write_bundle(provenance, adapter, &self.run)?;
         files::write_json(&self.run.join(SUMMARY_FILE), summary)
     }
 }
@@ -225,24 +258,4 @@ impl Drop for Folder {
         // Closing is not enough while a child process is being started, which shares the file.
         self.metrics.unlock().ok();
     }
-}
-
-impl Listener for &Folder {
-    fn on_event(&mut self, event: Event) -> Result<()> {
-        let line = match event {
-            Event::Logged(report) => json!(report),
-            Event::Evaluated { step, evaluation } => joined(json!({ "step": step }), json!(evaluation)),
-            _ => return Ok(()),
-        };
-        (&self.metrics)
-            .write_all(format!("{line}\n").as_bytes())
-            .map_err(|cause| self.unwritable_metrics(cause))
-    }
-}
-
-/// The fields of two JSON objects in one.
-pub fn joined(first: Value, second: Value) -> Value {
-    Value::Object(
-        [first, second].into_iter().filter_map(|part| part.as_object().cloned()).flatten().collect(),
-    )
 }

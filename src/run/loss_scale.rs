@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// As in PyTorch's `GradScaler`.
+/// These constants are those of PyTorch's `GradScaler`.
 const START: f64 = 65_536.0;
 const GROWTH_INTERVAL: usize = 2000;
 
@@ -19,7 +19,7 @@ impl Default for LossScale {
 }
 
 impl LossScale {
-    /// After an overflow. Returns whether a smaller factor is left to try the step with.
+    /// Halves the factor after an overflow. Returns whether a smaller factor is left to try the step with.
     pub fn shrink(&mut self) -> bool {
         *self = Self { factor: self.factor / 2.0, steps_since_overflow: 0 };
         self.factor >= START.recip()

@@ -2,33 +2,33 @@
 
 use serde_json::json;
 
-use super::bundle::RECIPE_FILE;
+use super::names::RECIPE_FILE;
+use super::provenance::Provenance;
 use crate::adapter::{Adapter, Kind};
 use crate::config::Quant;
 use crate::files::shell_word;
-use crate::train::Job;
 
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
 
-pub fn model_card(job: &Job, adapter: &Adapter) -> String {
+pub fn model_card(run: Provenance, adapter: &Adapter) -> String {
     // As JSON, the name is a literal in YAML and in Python, whatever it holds.
-    let (base, lora) = (json!(job.base.files.name()), &job.recipe.lora);
-    let held = match job.recipe.model.quant {
+    let (base, lora) = (json!(run.base.files.name()), &run.recipe.lora);
+    let held = match run.recipe.model.quant {
         Quant::None => "unquantized",
         Quant::Nf4 => "in NF4",
         Quant::Fp4 => "in FP4",
         Quant::Int8 => "in int8",
     };
     // The Hub rejects a card whose `base_model` is not one of its ids.
-    let base_model = job.base.files.commit().map_or(String::new(), |_| format!("base_model: {base}\n"));
-    let (pipeline, command, class, labels, servers) = match &job.train.classes[..] {
+    let base_model = run.base.files.commit().map_or(String::new(), |_| format!("base_model: {base}\n"));
+    let (pipeline, command, class, labels, servers) = match &run.train.classes[..] {
         [] => (
             "text-generation",
             r#"generate --from . --prompt "Hello""#,
             "CausalLM",
             String::new(),
-            servers(job, adapter),
+            servers(run, adapter),
         ),
         classes => {
             let labels = format!(", id2label=dict(enumerate({}))", json!(classes));
@@ -41,7 +41,7 @@ pub fn model_card(job: &Job, adapter: &Adapter) -> String {
             )
         }
     };
-    let grown = job.base.grown_tables();
+    let grown = run.base.grown_tables();
     let resize = grown
         .first()
         .map_or(String::new(), |table| format!("\nbase.resize_token_embeddings({})", table.shape[0]));
@@ -77,13 +77,13 @@ tokenizer = AutoTokenizer.from_pretrained(".")
         rank = lora.r,
         alpha = lora.lora_alpha,
         weights = adapter.trained_weights(),
-        rows = job.train.examples.len(),
+        rows = run.train.examples.len(),
     )
 }
 
 /// What keeps a server from taking the adapter as it is.
-fn obstacle(job: &Job, adapter: &Adapter) -> Option<&'static str> {
-    let modules = job.base.architecture.modules();
+fn obstacle(run: Provenance, adapter: &Adapter) -> Option<&'static str> {
+    let modules = run.base.architecture.modules();
     let is_table = |kind| matches!(kind, Kind::Embedding | Kind::LanguageHead);
     if adapter.settings.dora {
         Some("is DoRA")
@@ -94,12 +94,12 @@ fn obstacle(job: &Job, adapter: &Adapter) -> Option<&'static str> {
     }
 }
 
-fn servers(job: &Job, adapter: &Adapter) -> String {
-    let ranks = job.base.architecture.modules().into_iter().filter_map(|module| adapter.layer(&module.path));
-    // A start that came from the base's weights is stored with the adapter, at twice the rank.
+fn servers(run: Provenance, adapter: &Adapter) -> String {
+    let ranks = run.base.architecture.modules().into_iter().filter_map(|module| adapter.layer(&module.path));
+    // An initialization that came from the base's weights is stored with the adapter, at twice the rank.
     let rank = ranks.map(|lora| lora.a.value.shape()[0]).max().unwrap_or(1)
         << u8::from(adapter.settings.init.decomposes());
-    let (obstacle, lora) = (obstacle(job, adapter), &job.recipe.lora);
+    let (obstacle, lora) = (obstacle(run, adapter), &run.recipe.lora);
     let only_for_vllm = match VLLM_RANKS.into_iter().find(|allowed| *allowed >= rank) {
         _ if !lora.rank_pattern.0.is_empty() || !lora.alpha_pattern.0.is_empty() => {
             Err("has more than one scale")
@@ -107,11 +107,11 @@ fn servers(job: &Job, adapter: &Adapter) -> String {
         allowed => allowed.ok_or("has a higher rank than vLLM takes"),
     };
     let merge_first = |obstacle| format!("This adapter {obstacle}, so it must be merged first.\n\n");
-    let template = if job.train.prompting.chat { " --chat-template chat_template.jinja" } else { "" };
+    let template = if run.train.prompting.chat { " --chat-template chat_template.jinja" } else { "" };
     let vllm = match obstacle.map_or(only_for_vllm, Err) {
         Ok(rank) => format!(
             "```sh\nvllm serve {} --enable-lora --max-lora-rank {rank} --lora-modules adapter=.{template}\n```",
-            shell_word(job.base.files.name())
+            shell_word(run.base.files.name())
         ),
         Err(obstacle) => {
             merge_first(obstacle) + "```sh\npeft merge --from . --output merged\nvllm serve merged\n```"

@@ -39,7 +39,7 @@ fn change(metric: &str, key: &str, trials: &[Trial]) -> Option<&'static str> {
 /// Whether two trials that differ in `key` alone have different evaluation sets.
 fn changes_rows(key: &str, trials: &[Trial]) -> bool {
     let mut by_rest = BTreeMap::new();
-    trials.iter().any(|Trial { values, fingerprints: [_, rows], .. }| {
+    trials.iter().any(|Trial { values, eval_fingerprint: rows, .. }| {
         let rest: Vec<_> =
             values.iter().filter(|(other, _)| *other != key).map(|(_, v)| v.to_string()).collect();
         *by_rest.entry(rest).or_insert(rows) != rows

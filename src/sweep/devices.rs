@@ -1,12 +1,11 @@
 //! Which devices of this machine train trials side by side.
 
-use super::trial::Trial;
+use super::trial::{Trial, TrialDevice};
 use crate::config::{DeviceMap, DeviceName, Grid, Variant};
 use crate::error::{Error, Result};
 use crate::placement::{LocalRank, devices};
-use crate::train::trial::TrialDevice;
 
-/// Those that the user has named, if any.
+/// This process's share of the devices that `sweep.devices` names.
 pub fn named(grid: &Grid, variants: &[Variant], local_rank: LocalRank) -> Result<Vec<TrialDevice>> {
     let (names, Some(first)) = (&grid.devices, variants.first()) else { return Ok(Vec::new()) };
     if let Some(at) = (0..names.len()).find(|at| names[..*at].contains(&names[*at])) {

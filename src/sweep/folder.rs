@@ -11,8 +11,8 @@ use crate::config::Recipe;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::hub;
+use crate::run::Existing;
 use crate::run::METRICS_FILE;
-use crate::train::Existing;
 
 const LOCKS: &str = ".locks";
 /// Held while the sweep's own files are written. A trial's lock has its name, which starts with a digit.

@@ -12,6 +12,7 @@ use crate::config::Variant;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::run::Merit;
+use crate::run::checkpoint::hex;
 
 const FILE: &str = "sweep.json";
 /// Raise it with any change to this file, to a trial's record or to how survivors are chosen, and keep
@@ -56,10 +57,14 @@ struct Entry {
 impl Manifest {
     pub fn new(trials: &[Trial], merit: &Merit, halving: &Halving) -> Self {
         let entry = |trial: &Trial| {
-            let [data_fingerprint, eval_fingerprint] = trial.fingerprints.map(|hash| format!("{hash:016x}"));
             let mut settings = trial.recipe.entries();
             settings.retain(|key, _| trial.values.contains_key(key) || !FREE_KEYS.contains(&key.as_str()));
-            Entry { name: trial.name.clone(), data_fingerprint, eval_fingerprint, settings }
+            Entry {
+                name: trial.name.clone(),
+                data_fingerprint: hex(trial.data_fingerprint),
+                eval_fingerprint: hex(trial.eval_fingerprint),
+                settings,
+            }
         };
         Self {
             format_version: FORMAT_VERSION,
@@ -132,12 +137,12 @@ impl Manifest {
                 let new = now.settings.get(key).filter(|new| *new != old);
                 found.extend(new.map(|new| format!("`{key}`, from {} to {}", shown(old), shown(new))));
             }
-            found.extend(
-                (before.data_fingerprint != now.data_fingerprint).then(|| "the training rows".into()),
-            );
-            found.extend(
-                (before.eval_fingerprint != now.eval_fingerprint).then(|| "the evaluation rows".into()),
-            );
+            if before.data_fingerprint != now.data_fingerprint {
+                found.insert("the training rows".to_owned());
+            }
+            if before.eval_fingerprint != now.eval_fingerprint {
+                found.insert("the evaluation rows".to_owned());
+            }
         }
         found.into_iter().collect()
     }

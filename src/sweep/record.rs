@@ -9,8 +9,8 @@ use super::halving::{Entrant, State};
 use super::trial::Trial;
 use crate::error::{Error, Result};
 use crate::files::{self, read_json};
+use crate::run::milestone::Milestone;
 use crate::run::{METRICS_FILE, Merit};
-use crate::train::trial::Milestone;
 
 /// Its format is that of the sweep's manifest.
 const RUNGS_FILE: &str = "rungs.json";

@@ -15,9 +15,9 @@ use super::trial::Trial;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::report::standings::{self, Standing, Standings, Status};
+use crate::run::HTML_FILE;
 use crate::run::Merit;
-use crate::run::report_inputs::HTML_FILE;
-use crate::train::trial::{Milestone, adapter_bytes};
+use crate::run::milestone::{Milestone, adapter_bytes};
 
 pub const CSV_FILE: &str = "results.csv";
 const BEST_LINK: &str = "best";

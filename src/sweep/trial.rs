@@ -2,59 +2,117 @@
 
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::config::{Recipe, Strategy, Variant};
+use crate::config::{DeviceMap, DeviceName, Recipe, Strategy, Variant};
 use crate::error::{Error, Result};
-use crate::train::trial::TrialDevice;
-use crate::train::{Corpora, Job};
+use crate::placement::{LocalRank, Placement};
+use crate::train::{CheckedJob, Corpora, InitializedJob, Job, PlacedJob};
 
 /// The share of the rows that is held out where there is no evaluation set.
 const HELD_OUT: f64 = 0.1;
-/// In characters, which are all ASCII.
+/// These lengths count characters, which are all ASCII.
 const LONGEST_VALUE: usize = 24;
 const LONGEST_NAME: usize = 120;
 
+/// Where trials run, one at a time.
+#[derive(Debug, Clone, Copy)]
+pub struct TrialDevice {
+    /// This stands in for the recipe's map, which stays as it is, so that the run's folder suits any machine.
+    pub device: Option<DeviceName>,
+    pub local_rank: LocalRank,
+}
+
+impl TrialDevice {
+    /// `train.data_parallel = "auto"` is one replica here, since the other devices have trials of their own.
+    pub fn placements(self, checked: &CheckedJob) -> Result<Vec<Placement>> {
+        let mut recipe = checked.job.recipe.clone();
+        if let Some(device) = self.device {
+            recipe.model.device_map = DeviceMap::One(device);
+        }
+        let replicas = recipe.train.data_parallel.0.unwrap_or(1);
+        let place = |replica| {
+            let local_rank = LocalRank {
+                index: self.local_rank.index * replicas + replica,
+                count: self.local_rank.count * replicas,
+                cpu_sharers: self.local_rank.cpu_sharers * replicas,
+                is_launched: self.local_rank.is_launched,
+            };
+            checked.job.base.place(&recipe, checked.workload(), local_rank)
+        };
+        (0..replicas).map(place).collect()
+    }
+}
+
 pub struct Trial {
     pub name: String,
-    /// Of the varied keys.
+    /// The values of the varied keys.
     pub values: Map<String, Value>,
-    /// Resolved, as its `recipe.toml` has it.
+    /// The recipe is resolved, as the trial's `recipe.toml` has it.
     pub recipe: Recipe,
     pub steps: usize,
     pub trained_parameters: usize,
-    /// Of the training rows and of the evaluation rows.
-    pub fingerprints: [u64; 2],
-    /// See [`Job::base_identity`].
-    pub base: String,
-    /// The names of those that it was placed on for its check.
+    pub data_fingerprint: u64,
+    pub eval_fingerprint: u64,
+    /// Trials with the same identity can train on the same loaded models.
+    pub base_identity: String,
+    /// The names of the devices that the trial was placed on for its check.
     pub devices: Vec<String>,
 }
 
 impl Trial {
-    pub fn check(name: &str, variant: Variant, corpora: &Corpora, trial_device: TrialDevice) -> Result<Self> {
-        let in_trial = |error| in_trial(error, name);
-        let (mut job, adapter) = Job::check_trial(variant.recipe, corpora).map_err(in_trial)?;
-        let placements = job.place_at(trial_device, &adapter).map_err(in_trial)?;
-        let devices = placements.iter().flat_map(|placement| &placement.devices);
-        let (devices, replicas) =
-            (devices.map(|device| device.name().to_owned()).collect(), placements.len());
-        job.settle_on(placements, replicas);
+    /// Makes a run's checks of its inputs, those of the weights' files too, and writes nothing.
+    pub fn check(name: &str, variant: Variant, corpora: &Corpora, device: TrialDevice) -> Result<Self> {
+        let initialized =
+            initialize(variant.recipe, corpora, device).map_err(|error| in_trial(error, name))?;
+        let InitializedJob { job, placements, adapter, .. } = &initialized;
         Ok(Self {
             name: name.to_owned(),
             values: variant.values,
             recipe: job.recipe.clone(),
             steps: job.schedule().steps,
             trained_parameters: adapter.trained_weights(),
-            fingerprints: [job.train.fingerprint, job.eval.fingerprint],
-            base: job.base_identity(),
-            devices,
+            data_fingerprint: job.train.fingerprint,
+            eval_fingerprint: job.eval.fingerprint,
+            base_identity: base_identity(job, placements),
+            devices: device_names(placements),
         })
     }
 
     pub fn folder(&self) -> &Path {
         &self.recipe.train.output_dir
     }
+}
+
+fn initialize(recipe: Recipe, corpora: &Corpora, device: TrialDevice) -> Result<InitializedJob> {
+    recipe.warn_of_overridden();
+    let checked = CheckedJob::new(recipe, corpora)?;
+    let placements = device.placements(&checked)?;
+    let initialized = InitializedJob::new(PlacedJob::on(checked, placements))?;
+    initialized.check_base_weights()?;
+    Ok(initialized)
+}
+
+pub fn device_names(placements: &[Placement]) -> Vec<String> {
+    let devices = placements.iter().flat_map(|placement| &placement.devices);
+    devices.map(|device| device.name().to_owned()).collect()
+}
+
+/// All that the loaded models of a job depend on.
+fn base_identity(job: &Job, placements: &[Placement]) -> String {
+    let Recipe { model, lora, train, .. } = &job.recipe;
+    let shape = &job.base.architecture;
+    let layout_of = |placement: &Placement| {
+        let devices = placement.devices.iter();
+        devices.map(|device| json!([device.name(), placement.describe(device)])).collect::<Vec<_>>()
+    };
+    let layouts: Vec<_> = placements.iter().map(layout_of).collect();
+    // An initialization such as PiSSA's is taken out of the weights.
+    let initialization = (!job.base.init_deltas.is_empty()).then(|| json!([lora, train.seed]));
+    // An earlier adapter may bring rows for added tokens.
+    let rows = lora.init_from.as_ref().filter(|_| !job.base.grown_tables().is_empty());
+    let dtype = job.recipe.compute_dtype().1;
+    json!([model, dtype, shape.labels, shape.vocabulary, layouts, initialization, rows]).to_string()
 }
 
 fn in_trial(error: Error, name: &str) -> Error {
@@ -66,7 +124,8 @@ pub fn complete(variants: &mut [Variant], names: &[String]) -> Result<()> {
     let mut holds_out = false;
     for (Variant { recipe, .. }, name) in variants.iter_mut().zip(names) {
         if !recipe.data.has_eval() {
-            (recipe.data.eval_fraction, holds_out) = (Some(HELD_OUT), true);
+            recipe.data.eval_fraction = Some(HELD_OUT);
+            holds_out = true;
         }
         recipe.check().map_err(|error| in_trial(error, name))?;
         if recipe.train.eval_strategy == Strategy::No {
@@ -91,7 +150,7 @@ pub fn complete(variants: &mut [Variant], names: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Such as `07-r_16-learning_rate_0.0001`. The number alone keeps them apart.
+/// The trials' names, such as `07-r_16-learning_rate_0.0001`. The number alone keeps them apart.
 pub fn names(variants: &[Variant]) -> Vec<String> {
     let width = variants.len().to_string().len();
     let name = |(number, variant): (usize, &Variant)| {

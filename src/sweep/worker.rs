@@ -6,29 +6,57 @@ use std::time::Duration;
 use super::folder::Lock;
 use super::halving::Due;
 use super::record::{ERROR_FILE, Record};
-use super::trial::Trial;
-use super::{Displays, Sweep};
+use super::state::Sweep;
+use super::trial::{self, Trial, TrialDevice};
 use crate::error::{Error, Result};
+use crate::finish::finish;
 use crate::model::Model;
-use crate::report;
-use crate::run::report_inputs;
-use crate::train::trial::{Milestone, TrialDevice};
-use crate::train::{self, Job, Outcome};
+use crate::run::milestone::Milestone;
+use crate::threads;
+use crate::train::{CheckedJob, ClaimedJob, InitializedJob, Listener, Outcome, PlacedJob, RunningJob};
 
-/// A worker that waits looks again after the first, and then ever less often.
-const POLLS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
+/// A worker that waits looks again after this long, and then ever less often.
+const FIRST_POLL: Duration = Duration::from_millis(20);
+const LONGEST_POLL: Duration = Duration::from_secs(1);
 
-pub struct Worker<'a> {
-    sweep: &'a Sweep,
-    trial_device: TrialDevice,
-    displays: Displays<'a>,
-    stop: &'a AtomicBool,
-    /// One for each replica.
-    models: Vec<Model>,
-    /// The identity of those.
-    base: Option<&'a str>,
+/// Makes the listener for a stage of the trial of some name.
+type Displays<'a> = &'a (dyn Fn(&str) -> Box<dyn Listener + Send> + Sync);
+
+/// Runs a worker on each of the sweep's devices, until there is nothing left for this process to do or `stop` is set.
+pub fn work(sweep: &Sweep, displays: Displays, stop: &AtomicBool) -> Result<()> {
+    threads::together(sweep.trial_devices.len(), |index| {
+        Worker { sweep, device: sweep.trial_devices[index], displays, stop, loaded: None }.run()
+    })?;
+    Ok(())
 }
 
+struct Worker<'a> {
+    sweep: &'a Sweep,
+    device: TrialDevice,
+    displays: Displays<'a>,
+    stop: &'a AtomicBool,
+    loaded: Option<LoadedBase<'a>>,
+}
+
+struct LoadedBase<'a> {
+    /// See [`Trial::base_identity`].
+    identity: &'a str,
+    /// Each replica has one.
+    models: Vec<Model>,
+}
+
+impl LoadedBase<'_> {
+    /// Also frees the devices' spare buffers, which the weights go back to.
+    fn unload(self) {
+        for model in self.models {
+            let placement = model.placement.clone();
+            drop(model);
+            placement.settle();
+        }
+    }
+}
+
+/// How a stretch of a trial's training has ended.
 enum TrialStage {
     Finished,
     Paused(Milestone),
@@ -36,43 +64,39 @@ enum TrialStage {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(
-        sweep: &'a Sweep,
-        trial_device: TrialDevice,
-        displays: Displays<'a>,
-        stop: &'a AtomicBool,
-    ) -> Self {
-        Self { sweep, trial_device, displays, stop, models: Vec::new(), base: None }
-    }
-
-    pub fn run(mut self) -> Result<()> {
+    fn run(mut self) -> Result<()> {
         // Whoever is to print the results sees the sweep out, and so takes over from a worker that dies.
         // An array's task gives its machine back as soon as it can; the last one prints.
         let launch = self.sweep.launch;
         let stays = launch.rank.map_or(!launch.is_of_array, |rank| rank == 0);
-        let mut poll = POLLS[0];
+        let mut poll = FIRST_POLL;
         while !self.stop.load(Ordering::Relaxed) {
             let due = self.sweep.due(&self.sweep.records()?);
             if let Some((trial, _claim)) = self.claim(&due)? {
                 self.advance(trial, due.rung)?;
-                poll = POLLS[0];
+                poll = FIRST_POLL;
             } else if due.trials.is_empty() || (due.rung.is_none() && !stays) {
                 break;
             } else {
-                if poll == POLLS[0] {
+                if poll == FIRST_POLL {
                     tracing::info!("waiting for trials that other workers have");
                 }
                 std::thread::sleep(poll);
-                poll = POLLS[1].min(2 * poll);
+                poll = LONGEST_POLL.min(2 * poll);
             }
         }
         Ok(())
     }
 
+    fn has_base_of(&self, trial: &Trial) -> bool {
+        self.loaded.as_ref().is_some_and(|loaded| loaded.identity == trial.base_identity)
+    }
+
     /// Trials on the base that is loaded come first.
     fn claim(&self, due: &Due) -> Result<Option<(&'a Trial, Lock)>> {
-        let (sweep, mut order) = (self.sweep, due.trials.clone());
-        order.sort_by_key(|index| self.base != Some(&sweep.trials[*index].base));
+        let sweep = self.sweep;
+        let mut order = due.trials.clone();
+        order.sort_by_key(|index| !self.has_base_of(&sweep.trials[*index]));
         for trial in order.into_iter().map(|index| &sweep.trials[index]) {
             let Some(claim) = sweep.folder.claim(&trial.name)? else { continue };
             // Its last holder may have done this very stage in the meantime.
@@ -87,9 +111,8 @@ impl<'a> Worker<'a> {
     /// A trial's failure is only recorded. It is the sweep's when even that cannot be done.
     fn advance(&mut self, trial: &'a Trial, rung: Option<usize>) -> Result<()> {
         match self.train(trial, rung) {
-            Ok(TrialStage::Finished) => drop(report::leave(trial.folder())),
             Ok(TrialStage::Paused(reached)) => Record::add_rung(trial.folder(), reached)?,
-            Ok(TrialStage::Stopped) => {}
+            Ok(TrialStage::Finished | TrialStage::Stopped) => {}
             Err(error) => {
                 let record = trial.folder().join(ERROR_FILE);
                 tracing::warn!(
@@ -103,36 +126,45 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    fn train(&mut self, trial: &'a Trial, rung: Option<usize>) -> Result<TrialStage> {
-        let (mut job, mut adapter) = Job::assemble(trial.recipe.clone(), &self.sweep.corpora)?;
-        if self.base != Some(&trial.base) {
-            // First, since the next base may need its memory.
-            self.models.drain(..).for_each(unload);
-            self.base = None;
+    /// Places a trial on the devices of the loaded base if it has that one, and otherwise on new ones.
+    fn place(&mut self, trial: &Trial) -> Result<PlacedJob> {
+        let checked = CheckedJob::of_pinned(trial.recipe.clone(), &self.sweep.corpora)?;
+        // The old base goes first, since the new one may need its memory.
+        if let Some(other) = self.loaded.take_if(|loaded| loaded.identity != trial.base_identity) {
+            other.unload();
         }
-        self.models.iter().for_each(|model| model.placement.settle());
-        job.placements = match self.base {
-            Some(_) => self.models.iter().map(|model| model.placement.clone()).collect(),
-            None => job.place_at(self.trial_device, &adapter)?,
+        let placements = match &self.loaded {
+            Some(loaded) => loaded.models.iter().map(|model| model.placement.clone()).collect(),
+            None => self.device.placements(&checked)?,
         };
+        for placement in &placements {
+            placement.settle();
+        }
+        Ok(PlacedJob::on(checked, placements))
+    }
+
+    fn train(&mut self, trial: &'a Trial, rung: Option<usize>) -> Result<TrialStage> {
         let warmup = trial.recipe.train.warmup_steps.of(trial.steps);
         let pause_at = rung.map(|rung| self.sweep.halving.step_of(rung, trial.steps, warmup));
-        job.begin_stage(&mut adapter, pause_at)?;
+        let claimed = ClaimedJob::for_trial(InitializedJob::new(self.place(trial)?)?, pause_at)?;
 
-        let devices = job.placements.iter().flat_map(|placement| &placement.devices);
-        let devices = devices.map(|device| device.name()).collect::<Vec<_>>().join(", ");
-        if self.base.is_none() {
-            tracing::info!("loading {} on {devices}", trial.recipe.model.name_or_path);
-            (self.models, self.base) = (job.load_models()?, Some(trial.base.as_str()));
-        }
+        let devices = trial::device_names(&claimed.placements).join(", ");
+        let loaded = match &mut self.loaded {
+            Some(loaded) => loaded,
+            empty => {
+                tracing::info!("loading {} on {devices}", trial.recipe.model.name_or_path);
+                empty.insert(LoadedBase { identity: &trial.base_identity, models: claimed.load_models()? })
+            }
+        };
         let last = pause_at.map_or(trial.steps, |step| step.min(trial.steps));
         tracing::info!("{}: training to step {last} of {} on {devices}", trial.name, trial.steps);
-        let (replicas, mut display) = (job.replicas(&self.models, adapter)?, (self.displays)(&trial.name));
-        if let Outcome::Finished(_, best) = train::train(&replicas, None, &mut *display, self.stop)? {
-            report_inputs::keep_answers(&replicas[0], best.as_deref());
+        let running = RunningJob::new(claimed, &loaded.models)?;
+        let mut display = (self.displays)(&trial.name);
+        if let Outcome::Finished(finished) = running.train(None, &mut *display, self.stop)? {
+            finish(&finished, |_| {});
             return Ok(TrialStage::Finished);
         }
-        match job.milestone()? {
+        match Milestone::at_pause(trial.folder(), last)? {
             Some(reached) => Ok(TrialStage::Paused(reached)),
             None if self.stop.load(Ordering::Relaxed) => Ok(TrialStage::Stopped),
             None => {
@@ -140,11 +172,4 @@ impl<'a> Worker<'a> {
             }
         }
     }
-}
-
-/// Frees the buffers too, which its weights go back to.
-fn unload(model: Model) {
-    let placement = model.placement.clone();
-    drop(model);
-    placement.settle();
 }

@@ -1,18 +1,23 @@
 //! A tracker's thread: when it sends, tries again, warns and is given up.
 
-use std::process::Child;
+use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::leash::Leash;
 use super::rows::{Row, Rows};
 use super::run::Run;
-use super::{Ending, Fault, Session, WAIT_VARIABLE, mlflow, tensorboard, wandb};
+use super::session::{Ending, Fault, Session};
+use super::{mlflow, tensorboard, wandb};
 use crate::config::Tracker;
 use crate::http;
+use crate::run::METRICS_FILE;
 
+/// This variable says how many seconds the end of a run waits for the trackers.
+pub const WAIT_VARIABLE: &str = "PEFT_TRACKER_WAIT";
 /// How often new rows are looked for.
 const INTERVAL: Duration = Duration::from_secs(1);
 const ROWS_A_WRITE: usize = 100;
@@ -32,36 +37,13 @@ struct Record {
 static RECORDS: [Record; Tracker::ALL.len()] =
     [const { Record { has_warned: AtomicBool::new(false), has_hung: AtomicBool::new(false) } }; _];
 
+fn unreadable(cause: io::Error) -> Fault {
+    Fault::Passing(format!("cannot read {METRICS_FILE}: {cause}"))
+}
+
 fn warn(tracker: Tracker, text: &str) {
     if !RECORDS[tracker as usize].has_warned.swap(true, Ordering::Relaxed) {
         tracing::warn!("{tracker}: {text}");
-    }
-}
-
-/// The means to end a tracker's work from outside its thread.
-#[derive(Default)]
-pub struct Leash {
-    is_cut: AtomicBool,
-    child: Mutex<Option<Child>>,
-}
-
-impl Leash {
-    /// Takes charge of a tracker's process, and ends the one before.
-    pub fn hold(&self, child: Option<Child>) {
-        let mut held = self.child.lock().unwrap_or_else(PoisonError::into_inner);
-        let earlier = std::mem::replace(&mut *held, child);
-        for mut child in earlier.into_iter().chain(held.take_if(|_| self.is_cut())) {
-            child.kill().and_then(|()| child.wait()).ok();
-        }
-    }
-
-    fn cut(&self) {
-        self.is_cut.store(true, Ordering::Relaxed);
-        self.hold(None);
-    }
-
-    fn is_cut(&self) -> bool {
-        self.is_cut.load(Ordering::Relaxed)
     }
 }
 
@@ -75,7 +57,9 @@ pub struct Follower {
 
 impl Follower {
     pub fn start(tracker: Tracker, run: Arc<Run>) -> Option<Self> {
-        let ((ending, endings), (life, alive), leash) = (mpsc::channel(), mpsc::channel(), Arc::default());
+        let (ending, endings) = mpsc::channel();
+        let (life, alive) = mpsc::channel();
+        let leash = Arc::default();
         let worker = Worker { tracker, run, leash: Arc::clone(&leash), open: None };
         let started = thread::Builder::new().name(tracker.to_string()).spawn(move || {
             worker.follow(&endings);
@@ -121,9 +105,9 @@ impl Worker {
                 _ if self.leash.is_cut() => return,
                 Ok(()) if ending.is_some() => {
                     let Record { has_warned, has_hung } = &RECORDS[self.tracker as usize];
-                    return [has_warned, has_hung]
-                        .iter()
-                        .for_each(|flag| flag.store(false, Ordering::Relaxed));
+                    has_warned.store(false, Ordering::Relaxed);
+                    has_hung.store(false, Ordering::Relaxed);
+                    return;
                 }
                 Ok(()) => {
                     failures = 0;
@@ -160,9 +144,9 @@ impl Worker {
     /// Sends what is new, and then the `ending`.
     fn deliver(&mut self, ending: Option<Ending>) -> Result<(), Fault> {
         let (fresh, rows, mut session) = match self.open.take() {
-            Some((mut rows, session)) => (rows.fresh()?, rows, session),
+            Some((mut rows, session)) => (rows.fresh().map_err(unreadable)?, rows, session),
             None => {
-                let mut rows = Rows::open(self.run.folder())?;
+                let mut rows = Rows::open(self.run.folder()).map_err(unreadable)?;
                 let (session, all) = self.connect(&mut rows)?;
                 (all, rows, session)
             }
@@ -171,7 +155,11 @@ impl Worker {
         for part in fresh.chunks(ROWS_A_WRITE).take_while(|_| !self.leash.is_cut()) {
             session.write(part)?;
         }
-        ending.filter(|_| !self.leash.is_cut()).map(|ending| session.close(ending)).transpose()?;
+        if let Some(ending) = ending
+            && !self.leash.is_cut()
+        {
+            session.close(ending)?;
+        }
         self.open = Some((rows, session));
         Ok(())
     }
@@ -180,11 +168,15 @@ impl Worker {
     fn connect(&self, rows: &mut Rows) -> Result<(Box<dyn Session>, Vec<Row>), Fault> {
         Ok(match self.tracker {
             Tracker::Tensorboard => {
-                let all = rows.fresh()?;
+                let all = rows.fresh().map_err(unreadable)?;
                 (Box::new(tensorboard::Events::open(&self.run, &all)?), all)
             }
-            Tracker::Mlflow => (Box::new(mlflow::Tracking::open(&self.run)?), rows.fresh()?),
-            Tracker::Wandb => (Box::new(wandb::Client::open(&self.run, &self.leash)?), rows.fresh()?),
+            Tracker::Mlflow => {
+                (Box::new(mlflow::Tracking::open(&self.run)?), rows.fresh().map_err(unreadable)?)
+            }
+            Tracker::Wandb => {
+                (Box::new(wandb::Client::open(&self.run, &self.leash)?), rows.fresh().map_err(unreadable)?)
+            }
         })
     }
 }

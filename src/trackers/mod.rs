@@ -2,60 +2,25 @@
 //! and one that has missed steps catches up.
 
 mod follower;
+mod leash;
 mod mlflow;
 mod rows;
 mod run;
+mod session;
 mod tensorboard;
 mod wandb;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::follower::Follower;
-use self::rows::Row;
+use self::follower::{Follower, WAIT_VARIABLE};
 use self::run::Run;
+pub use self::session::Ending;
+use self::session::seconds;
 use crate::config::{Recipe, Tracker};
 use crate::env::variable;
 
-/// Says how many seconds the end of a run waits for the trackers.
-const WAIT_VARIABLE: &str = "PEFT_TRACKER_WAIT";
 const USUAL_WAIT: Duration = Duration::from_secs(20);
-
-#[derive(Debug, Clone, Copy)]
-pub enum Ending {
-    Finished,
-    /// By a signal, or by a sweep. It may go on later.
-    Stopped,
-    Failed,
-}
-
-impl Ending {
-    fn word(self) -> &'static str {
-        match self {
-            Self::Finished => "finished",
-            Self::Stopped => "stopped",
-            Self::Failed => "failed",
-        }
-    }
-}
-
-/// Why a tracker has not taken what it was given. The text holds no secret.
-#[derive(Debug)]
-enum Fault {
-    /// It is not set up on this machine.
-    Absent(String),
-    /// Another attempt may succeed.
-    Passing(String),
-    Lasting(String),
-}
-
-/// An open run of a tracker. After a fault it is dropped, and the next one is given all rows again.
-trait Session: Send {
-    /// Passes over what the tracker holds already.
-    fn write(&mut self, rows: &[Row]) -> Result<(), Fault>;
-
-    fn close(&mut self, ending: Ending) -> Result<(), Fault>;
-}
 
 /// A run's trackers. Dropped without [`Self::end`], they mark it as failed.
 #[derive(Default)]
@@ -105,15 +70,4 @@ fn allowed_wait() -> Duration {
         );
         USUAL_WAIT
     })
-}
-
-fn seconds(text: &str) -> Option<Duration> {
-    Duration::try_from_secs_f64(text.trim().parse().ok()?).ok()
-}
-
-/// Another program's words as one short line, without `secrets`.
-fn quotable(text: &str, secrets: &[String]) -> String {
-    let secrets = secrets.iter().map(|secret| secret.trim()).filter(|secret| !secret.is_empty());
-    let hidden = secrets.fold(text.to_owned(), |text, secret| text.replace(secret, "***"));
-    hidden.trim().chars().map(|c| if c.is_control() { ' ' } else { c }).take(300).collect()
 }

@@ -7,8 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Map, Value};
 
-use super::Fault;
-use crate::run::folder::METRICS_FILE;
+use crate::run::METRICS_FILE;
 
 /// A logged step, or an evaluation.
 pub struct Row {
@@ -27,21 +26,20 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn open(run: &Path) -> Result<Self, Fault> {
-        Ok(Self { file: BufReader::new(File::open(run.join(METRICS_FILE)).map_err(unreadable)?) })
+    pub fn open(run: &Path) -> io::Result<Self> {
+        Ok(Self { file: BufReader::new(File::open(run.join(METRICS_FILE))?) })
     }
 
-    /// Those that were written since the last call.
-    pub fn fresh(&mut self) -> Result<Vec<Row>, Fault> {
+    /// The rows that were written since the last call.
+    pub fn fresh(&mut self) -> io::Result<Vec<Row>> {
         let (mut rows, mut line, mut seconds) = (Vec::new(), Vec::new(), None);
-        while self.file.read_until(b'\n', &mut line).map_err(unreadable)? > 0 {
+        while self.file.read_until(b'\n', &mut line)? > 0 {
             if !line.ends_with(b"\n") {
                 // The loop is in the middle of writing it.
-                self.file.seek_relative(-(line.len() as i64)).map_err(unreadable)?;
+                self.file.seek_relative(-(line.len() as i64))?;
                 break;
             }
-            let fields: Map<String, Value> =
-                serde_json::from_slice(&line).map_err(|cause| unreadable(cause.into()))?;
+            let fields: Map<String, Value> = serde_json::from_slice(&line)?;
             seconds = fields.get("seconds").and_then(Value::as_f64).or(seconds);
             rows.extend(
                 fields.get("step").and_then(Value::as_i64).map(|step| (step, seconds, values(&fields))),
@@ -53,10 +51,6 @@ impl Rows {
         let age = |then: Option<f64>| seconds.zip(then.or(first)).map_or(0.0, |(last, then)| last - then);
         Ok(rows.into_iter().map(|(step, then, values)| Row { step, time: now - age(then), values }).collect())
     }
-}
-
-fn unreadable(cause: io::Error) -> Fault {
-    Fault::Passing(format!("cannot read {METRICS_FILE}: {cause}"))
 }
 
 /// A number that is not finite is null in the file, and is left out.

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use serde_json::json;
 
-use super::start::load_tokenizer;
 use crate::config::Recipe;
 use crate::data::{Dataset, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
 use crate::run::bundle;
+use crate::run::load::load_tokenizer;
 
 #[derive(Clone)]
 pub struct Corpus {
@@ -27,7 +27,8 @@ pub struct Corpora(Mutex<BTreeMap<String, Corpus>>);
 impl Corpora {
     /// Pins the recipe's date, and gives `base` the rows of added tokens.
     pub(super) fn read(&self, recipe: &mut Recipe, base: &mut Base) -> Result<Corpus> {
-        let (mut known, asked) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), identity(recipe));
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let asked = identity(recipe);
         if let Some(corpus) = known.get(&asked) {
             recipe.data.template_date = corpus.tokenizer.template_date();
             base.architecture.vocabulary = corpus.vocabulary;
@@ -37,7 +38,9 @@ impl Corpora {
         recipe.data.template_date = tokenizer.template_date();
         let [train, eval] = bundle::loader(recipe, base, &tokenizer)?.both()?;
         let corpus = Corpus { tokenizer, train, eval, vocabulary: base.architecture.vocabulary };
-        known.extend([asked, identity(recipe)].map(|identity| (identity, corpus.clone())));
+        // The recipe now has its date, and a sweep asks again with that recipe.
+        known.insert(identity(recipe), corpus.clone());
+        known.insert(asked, corpus.clone());
         Ok(corpus)
     }
 }
@@ -45,7 +48,7 @@ impl Corpora {
 /// The settings that the tokenizer and the rows depend on.
 fn identity(Recipe { model, lora, data, train, .. }: &Recipe) -> String {
     let tokenizer = json!([model.name_or_path, model.revision, model.additional_tokens, lora.init_from]);
-    let (held_out_by, packing) =
-        (data.eval_fraction.map(|_| train.seed), train.packing.then_some(train.shuffle));
+    let held_out_by = data.eval_fraction.map(|_| train.seed);
+    let packing = train.packing.then_some(train.shuffle);
     json!([tokenizer, data, train.task, held_out_by, packing]).to_string()
 }

@@ -1,27 +1,9 @@
-//! What the loop reports. The terminal and the files listen.
+//! What the loop reports to the terminal, or to the program that calls it.
 
 use std::path::Path;
 
-use serde::Serialize;
-
-use super::task::{Evaluation, Metrics};
 use crate::error::Result;
-
-/// A line of `metrics.jsonl`.
-#[derive(Debug, Clone, Serialize)]
-pub struct StepReport {
-    pub step: usize,
-    pub loss: f64,
-    /// Before clipping.
-    pub grad_norm: f64,
-    pub learning_rate: f64,
-    pub epoch: f64,
-    pub tokens: u64,
-    pub seconds: f64,
-    /// The task's own.
-    #[serde(flatten)]
-    pub metrics: Metrics,
-}
+use crate::run::metrics::{Evaluation, StepReport};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Event<'a> {
@@ -31,7 +13,7 @@ pub enum Event<'a> {
         steps: usize,
     },
     Stepped(&'a StepReport),
-    /// Its loss is the mean since the last one.
+    /// A step that `logging_steps` asks for. Its loss and metrics are the means since the last such step.
     Logged(&'a StepReport),
     Evaluated {
         step: usize,

@@ -78,6 +78,13 @@ impl<'a> Optimizer<'a> {
         Ok(Self { settings, groups: groups.into_iter().map(group).collect::<Result<_>>()? })
     }
 
+    /// Whether some state is of a paged optimizer, on a device from which it can move to the host.
+    pub fn has_pageable_state(&self) -> bool {
+        let mut parameters = self.groups.iter().flat_map(|(named, ..)| named);
+        self.settings.optim.is_paged()
+            && parameters.any(|(_, parameter)| parameter.value.device().can_offload())
+    }
+
     /// Moves paged state from the GPUs to the host. Returns whether that freed any memory.
     pub fn page_out(&mut self) -> Result<bool> {
         self.groups.iter_mut().try_fold(false, |freed, (_, adamw, _)| Ok(adamw.page_out()? || freed))

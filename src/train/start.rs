@@ -2,13 +2,11 @@
 
 use std::path::Path;
 
-use crate::adapter::{self, Adapter, Kind, Settings};
-use crate::config::{Init, Recipe};
-use crate::data::Tokenizer;
-use crate::data::tokenizer::TOKENIZER_FILE;
-use crate::error::{Error, Result};
-use crate::hub::ModelFiles;
+use crate::adapter::{Adapter, Kind, Settings};
+use crate::config::Recipe;
+use crate::error::Result;
 use crate::model::Base;
+use crate::run::load::{fit_base, needs_original};
 use peft_kernels::random::Key;
 
 /// The keys that an adapter to start from decides, besides its targets.
@@ -23,60 +21,14 @@ const SHAPE_KEYS: [&str; 8] = [
     "lora.init_lora_weights",
 ];
 
-/// The tokenizer of the adapter in `folder`, or else the base's, with `model.additional_tokens`. The base's
-/// tables get the rows that the adapter and those tokens need.
-pub fn load_tokenizer(recipe: &Recipe, base: &mut Base, folder: Option<&Path>) -> Result<Tokenizer> {
-    let folder = folder.filter(|folder| folder.join(adapter::CONFIG_FILE).is_file());
-    let own = folder.filter(|folder| folder.join(TOKENIZER_FILE).is_file());
-    let own = own.map(|folder| ModelFiles::locate(&folder.to_string_lossy(), "main")).transpose()?;
-    let mut tokenizer = match &own {
-        Some(own) => Tokenizer::load_for(&base.files, own, &recipe.data)?,
-        None => Tokenizer::load(&base.files, &recipe.data)?,
-    };
-    let needed = tokenizer.add(&recipe.model.additional_tokens);
-    let needed = needed.map_err(|error| error.at(recipe.place_of("model.additional_tokens")))?;
-    if let Some(folder) = folder
-        && let Some(rows) = Adapter::vocabulary(folder, &base.architecture.modules())?
-    {
-        if own.is_none() && rows > needed.max(base.architecture.vocabulary) {
-            tracing::warn!(
-                "{} has rows for added tokens, but no {TOKENIZER_FILE}; list them in `model.additional_tokens`",
-                folder.display()
-            );
-        }
-        base.architecture.vocabulary = rows;
-    }
-    base.grow_to(needed);
-    Ok(tokenizer)
-}
-
-/// Loads an adapter, and makes `base` the model that it was trained on.
-pub fn load_adapter(folder: &Path, base: &mut Base) -> Result<Adapter> {
-    fit_base(Adapter::load(folder, &base.architecture.modules())?, folder, base)
-}
-
-fn fit_base(adapter: Adapter, folder: &Path, base: &mut Base) -> Result<Adapter> {
-    let modules = base.architecture.modules();
-    base.take_new_rows(|table| adapter.table_copy(folder, table))?;
-    adapter.check_tables(folder, &modules, &|name, shape| base.floats(name, shape))?;
-    base.init_deltas = adapter.init_deltas(base.quant);
-    if base.is_prequantized && !base.init_deltas.is_empty() {
-        return Err(needs_original(adapter.settings.init, base).at(folder.display()));
-    }
-    Ok(adapter)
-}
-
-fn needs_original(init: Init, base: &Base) -> Error {
-    let (init, model) = (serde_json::json!(init), base.files.name());
-    let cause = format!("the start {init} needs the original weights, but {model} is quantized already");
-    Error::input(cause, "set `model.name_or_path` to the model that it was made from")
-}
-
 /// A hash of an adapter's weights.
 pub(super) fn fingerprint(adapter: &Adapter) -> Result<u64> {
-    adapter.parameters().into_iter().try_fold(0, |hash: u64, (_, parameter)| {
-        Ok(xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&parameter.value.to_vec()?)) ^ hash.rotate_left(1))
-    })
+    let mut hash = 0u64;
+    for (_, parameter) in adapter.parameters() {
+        let values = parameter.value.to_vec()?;
+        hash = hash.rotate_left(1) ^ xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&values));
+    }
+    Ok(hash)
 }
 
 /// The shapes of a new adapter, or the adapter of `lora.init_from`, whose shape then goes into the recipe.
@@ -86,17 +38,20 @@ pub(super) fn outline(recipe: &mut Recipe, base: &Base) -> Result<Adapter> {
         Some(folder) => continued_adapter(recipe, &folder, base)?,
         None => blank_adapter(recipe, base)?,
     };
-    check_added_tokens(recipe, base, &adapter).map(|()| adapter)
+    check_added_tokens(recipe, base, &adapter)?;
+    Ok(adapter)
 }
 
-/// The adapter that the run starts from, for its `outline`.
-pub(super) fn fill(outline: Adapter, recipe: &Recipe, base: &mut Base) -> Result<Adapter> {
+/// Gives an `outline` its first weights. Some initializations read the base's weights, and change them.
+pub(super) fn initialize(outline: Adapter, recipe: &Recipe, base: &mut Base) -> Result<Adapter> {
     if let Some(folder) = &recipe.lora.init_from {
         return fit_base(outline, folder, base).map_err(|error| error.at(recipe.place_of("lora.init_from")));
     }
     drop(outline);
-    let (modules, key) = (base.architecture.modules(), Key::new(recipe.train.seed).named("adapter"));
-    let (settings, held_as) = (Settings::from_recipe(&recipe.lora), (base.quant, base.format()));
+    let modules = base.architecture.modules();
+    let key = Key::new(recipe.train.seed).named("adapter");
+    let settings = Settings::from_recipe(&recipe.lora);
+    let held_as = (base.quant, base.format());
     let adapter = Adapter::new(settings, &modules, key, &|name, shape| base.floats(name, shape), held_as)?;
     base.init_deltas = adapter.init_deltas(base.quant);
     Ok(adapter)

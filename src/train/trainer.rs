@@ -1,127 +1,297 @@
 //! The one training loop. Every replica runs it, in step with the others.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use candle_core::DType;
-use serde::{Deserialize, Serialize};
 
-use super::Replica;
 use super::distributed::{GradientSums, ProcessGroup};
-use super::events::{Event, Listener, StepReport};
-use super::gradients::{Share, StepPlan, read_all};
+use super::events::{Event, Listener};
+use super::oom_recovery::Recovery;
 use super::optimizer::Optimizer;
-use super::task::{Evaluation, Metrics};
-use crate::config::Strategy;
-use crate::data::{Cursor, Order, shard_rows};
+use super::replica::{Replica, Shard, read_all};
+use super::task;
+use crate::config::{Strategy, Train};
+use crate::data::{Order, shard_rows};
 use crate::error::{Error, Result};
+use crate::memory::StepPlan;
 use crate::run::best::Best;
-use crate::run::checkpoint;
-use crate::run::loss_scale::LossScale;
+use crate::run::checkpoint::{self, OPTIMIZER_FILE, State, hex};
+use crate::run::folder::Folder;
+use crate::run::metrics::{Evaluation, Metrics, StepReport};
+use crate::run::{Progress, save};
 
 /// How many rows of a step that has diverged are named.
 const NAMED_ROWS: usize = 64;
 
-/// With the adapter and the optimizer's state, all that a run carries from step to step.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Progress {
-    pub step: usize,
-    /// It counts the rows of all replicas.
-    pub cursor: Cursor,
-    pub tokens: u64,
-    #[serde(default)]
-    pub tokens_by_rank: Vec<u64>,
-    pub seconds: f64,
-    /// The losses of the steps since the last logged one.
-    pub unlogged: Vec<f64>,
-    /// The sums of the task's other metrics over those steps.
-    #[serde(default)]
-    pub unlogged_metrics: BTreeMap<String, f64>,
-    /// Only where the recipe stops early, or ends with the best adapter.
-    #[serde(default)]
-    pub best: Option<Best>,
-    /// Of the weights as they are now.
-    pub evaluation: Option<Evaluation>,
-    /// Where a lack of memory has split the micro-batches.
-    #[serde(default)]
-    pub max_tokens: Option<usize>,
-    /// Only in f16.
-    #[serde(default)]
-    pub loss_scale: Option<LossScale>,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LoopEnd {
+    /// The last step is made, or the evaluations no longer improve.
+    Finished,
+    /// The loop was asked to stop or to pause, and has saved a checkpoint.
+    Stopped,
+}
+
+/// What a step's passes have found, over all replicas.
+struct StepResult {
+    loss: f64,
+    grad_norm: f64,
+    metrics: Metrics,
 }
 
 pub struct Trainer<'a> {
-    pub replica: &'a Replica<'a>,
+    pub replica: Replica<'a>,
     pub group: &'a dyn ProcessGroup,
     pub sums: GradientSums<'a>,
     pub optimizer: Optimizer<'a>,
     pub progress: Progress,
     pub plan: StepPlan,
-    pub listeners: Vec<&'a mut dyn Listener>,
+    /// Only the leader has the folder, and so only it writes metrics and checkpoints.
+    pub folder: Option<&'a Folder>,
+    pub listener: Option<&'a mut dyn Listener>,
+    /// The fingerprint of the adapter of `lora.init_from`, which checkpoints record.
+    pub start_fingerprint: Option<u64>,
+    /// The step, before the last, after which a sweep's trial evaluates, saves and stops.
+    pub pause_at: Option<usize>,
 }
 
-impl Trainer<'_> {
-    /// Trains to the last step, or until `stop` is set or the job pauses, when it saves first. Returns
-    /// whether it finished.
-    pub fn run(&mut self, stop: &AtomicBool, clock: &dyn Fn() -> Instant) -> Result<bool> {
-        let (job, schedule) = (self.replica.job, self.replica.job.schedule());
-        let (settings, mut order) = (&job.recipe.train, Order::new(&job.train, &job.recipe.train));
-        let is_exhausted =
-            |progress: &Progress| progress.best.as_ref().is_some_and(|best| best.is_exhausted(settings));
+impl<'a> Trainer<'a> {
+    /// Trains to the last step, or until `stop` is set or the job pauses.
+    pub fn run(&mut self, stop: &AtomicBool, clock: &dyn Fn() -> Instant) -> Result<LoopEnd> {
+        let job = self.replica.job;
+        let schedule = job.schedule();
+        let mut order = Order::new(&job.train, self.settings());
         self.start()?;
-        self.emit(Event::Started { done: self.progress.step, steps: schedule.steps })?;
-        // A resumed run whose evaluation has changed may owe one.
-        if self.progress.step > 0 && self.progress.evaluation.is_none() {
-            self.evaluate_if_due()?;
-        }
-        let pauses = |progress: &Progress| job.pause_at == Some(progress.step) && !is_exhausted(progress);
-        let (mut saved_at, mut has_surplus, mut stopping) = (clock(), true, pauses(&self.progress));
-        while !stopping && self.progress.step < schedule.steps && !is_exhausted(&self.progress) {
+
+        let mut last_saved = clock();
+        let mut is_pruning_due = true;
+        let mut is_stopping = self.is_at_pause();
+        while !is_stopping && self.progress.step < schedule.steps && !self.is_out_of_patience() {
             let rows = order.take(&mut self.progress.cursor);
             let report = self.step(&rows)?;
             let step = report.step;
-            // Only now are the saved weights known to give a finite loss.
-            if std::mem::take(&mut has_surplus) {
-                self.prune()?;
+            // Only now are the weights of the newest checkpoint known to give a finite loss.
+            if is_pruning_due {
+                self.prune_checkpoints()?;
+                is_pruning_due = false;
             }
             self.emit(Event::Stepped(&report))?;
-            if schedule.is_due(Strategy::Steps, Some(settings.logging_steps), step) {
+            if schedule.is_due(Strategy::Steps, Some(self.settings().logging_steps), step) {
                 self.log(report)?;
             }
             self.evaluate_if_due()?;
-            let ends_early = is_exhausted(&self.progress) && step < schedule.steps;
-            stopping = self.sync_stop(stop.load(Ordering::Relaxed))? && step < schedule.steps && !ends_early;
-            stopping |= pauses(&self.progress);
-            // Unlike those that are due, this one counts for neither the best adapter nor the patience.
-            if pauses(&self.progress) && self.progress.evaluation.is_none() {
+
+            let ends_early = step < schedule.steps && self.is_out_of_patience();
+            let is_last = step == schedule.steps || ends_early;
+            let is_asked_to_stop = self.sync_stop(stop.load(Ordering::Relaxed))?;
+            is_stopping = self.is_at_pause() || (is_asked_to_stop && !is_last);
+            // The evaluation at a pause counts for neither the best adapter nor the patience.
+            if self.is_at_pause() && self.progress.evaluation.is_none() {
                 self.evaluate()?;
             }
-            let is_best = settings.load_best_model_at_end
-                && self.progress.best.as_ref().is_some_and(|best| best.step == step);
-            let is_due =
-                schedule.is_save_due(if ends_early { schedule.steps } else { step }, clock() - saved_at);
-            let saves = stopping || is_best || is_due;
-            if self.group.is_leader() && (saves || ends_early || step == schedule.steps) {
-                self.check_weights(&rows)?;
+
+            if let Some(folder) = self.folder {
+                // An early end is saved as the last step would be.
+                let scheduled_step = if ends_early { schedule.steps } else { step };
+                let is_due = schedule.is_save_due(scheduled_step, clock() - last_saved);
+                let saves = is_due || is_stopping || self.is_at_best();
+                if saves || is_last {
+                    self.check_weights(&rows)?;
+                }
+                if saves {
+                    self.save_checkpoint(folder)?;
+                    last_saved = clock();
+                    is_pruning_due = true;
+                }
             }
-            if self.group.is_leader() && saves {
-                let folder = checkpoint::save(self.replica, &mut self.optimizer, &self.progress)?;
-                self.emit(Event::Saved(&folder))?;
-                (saved_at, has_surplus) = (clock(), true);
+            if ends_early {
+                self.emit(Event::StoppedEarly)?;
             }
-            ends_early.then(|| self.emit(Event::StoppedEarly)).transpose()?;
         }
-        self.prune()?;
-        Ok(!stopping)
+        self.prune_checkpoints()?;
+        Ok(if is_stopping { LoopEnd::Stopped } else { LoopEnd::Finished })
     }
 
-    fn prune(&self) -> Result<()> {
-        if self.group.is_leader() {
-            checkpoint::prune(&self.replica.job.recipe.train, &self.progress)
+    /// Agrees with the other replicas on the loss scale and the split, and makes sure that a step fits.
+    fn start(&mut self) -> Result<()> {
+        let has_f16 = self.replica.model.placement.devices.iter().any(|device| device.dtype() == DType::F16);
+        if self.group.gather(&has_f16)?.contains(&true) {
+            self.progress.loss_scale.get_or_insert_default();
         } else {
-            Ok(())
+            self.progress.loss_scale = None;
         }
+        // A run that resumes on fewer replicas keeps the counts of the others.
+        if self.progress.tokens_by_rank.len() < self.group.size() {
+            self.progress.tokens_by_rank.resize(self.group.size(), 0);
+        }
+        self.plan.max_tokens = self.progress.max_tokens;
+        let rows_a_replica = self.settings().rows_a_step() / self.group.size();
+        self.recovery().dry_run_largest_batch(rows_a_replica)?;
+        self.sync_stop(false)?;
+
+        self.emit(Event::Started { done: self.progress.step, steps: self.replica.job.schedule().steps })?;
+        // A resumed run whose evaluation set has changed may owe an evaluation.
+        if self.progress.step > 0 && self.progress.evaluation.is_none() {
+            self.evaluate_if_due()?;
+        }
+        Ok(())
+    }
+
+    /// Makes one update from `rows`, which are those of all replicas.
+    fn step(&mut self, rows: &[usize]) -> Result<StepReport> {
+        let began = Instant::now();
+        let step = self.progress.step + 1;
+        let examples = &self.replica.job.train.examples;
+        let schedule = self.replica.job.schedule();
+
+        let shards = shard_rows(examples, rows, self.group.size());
+        let StepResult { loss, grad_norm, metrics } =
+            self.gradients(step, rows, &shards[self.group.rank()])?;
+        if !loss.is_finite() || !grad_norm.is_finite() {
+            let cause = format!("step {step} has the loss {loss} and the gradient norm {grad_norm}");
+            return Err(self.divergence(cause, rows));
+        }
+        let learning_rate = schedule.learning_rate(step - 1);
+        self.optimizer.update(step, learning_rate, grad_norm, self.loss_scale())?;
+
+        let progress = &mut self.progress;
+        progress.step = step;
+        progress.evaluation = None;
+        progress.unlogged.push(loss);
+        for (name, value) in &metrics {
+            *progress.unlogged_metrics.entry(name.clone()).or_default() += value.as_f64().unwrap_or(0.0);
+        }
+        if let Some(scale) = &mut progress.loss_scale {
+            scale.note_success();
+        }
+        progress.tokens += examples.token_count(rows) as u64;
+        for (tokens, shard) in progress.tokens_by_rank.iter_mut().zip(&shards) {
+            *tokens += examples.token_count(shard) as u64;
+        }
+        progress.seconds += began.elapsed().as_secs_f64();
+        Ok(StepReport {
+            step,
+            loss,
+            grad_norm,
+            learning_rate,
+            epoch: step as f64 / schedule.steps_an_epoch as f64,
+            tokens: progress.tokens,
+            seconds: progress.seconds,
+            metrics,
+        })
+    }
+
+    /// Leaves the step's gradients in the adapter. The loss is normalized over `all_rows`, so that how the
+    /// step is split changes only rounding. After an overflow in f16 or a lack of memory, the same rows run
+    /// again, so that none is skipped.
+    fn gradients(&mut self, step: usize, all_rows: &[usize], own_rows: &[usize]) -> Result<StepResult> {
+        let replica = self.replica;
+        let job = replica.job;
+        loop {
+            let loss_scale = self.loss_scale();
+            let shard = Shard {
+                step,
+                examples: &job.train.examples,
+                batches: &job.split(own_rows, self.plan),
+                scales: replica.scales(all_rows, loss_scale),
+            };
+            let pending = match replica.accumulate_gradients(&shard, self.plan) {
+                Err(error) if error.is_out_of_memory() => {
+                    self.recovery().make_room(own_rows)?;
+                    continue;
+                }
+                pending => pending?,
+            };
+            // This comes first: a replica that has failed is noticed here, where NCCL would wait for it.
+            let totals = read_all(pending)?.over_replicas(self.group)?;
+            self.sums.sum()?;
+            let loss = job.objective.loss(&totals) + replica.penalize(loss_scale)?;
+            // The leader's norm serves all replicas, whose devices may round it differently.
+            let norms = self.group.gather_floats(&[self.optimizer.gradient_norm()?])?;
+            let grad_norm = norms[0][0] / loss_scale;
+
+            let has_overflowed = loss.is_finite() && !grad_norm.is_finite();
+            if has_overflowed
+                && let Some(scale) = &mut self.progress.loss_scale
+                && scale.shrink()
+            {
+                self.optimizer.clear_gradients()?;
+                continue;
+            }
+            return Ok(StepResult { loss, grad_norm, metrics: job.objective.training_metrics(&totals) });
+        }
+    }
+
+    /// Reports the means of the loss and the metrics since the last logged step.
+    fn log(&mut self, mut report: StepReport) -> Result<()> {
+        let losses = std::mem::take(&mut self.progress.unlogged);
+        let sums = std::mem::take(&mut self.progress.unlogged_metrics);
+        let steps = losses.len() as f64;
+        report.loss = losses.iter().sum::<f64>() / steps;
+        for (name, value) in &mut report.metrics {
+            *value = (sums[name] / steps).into();
+        }
+        if let Some(folder) = self.folder {
+            folder.log_step(&report)?;
+        }
+        self.emit(Event::Logged(&report))
+    }
+
+    fn evaluate_if_due(&mut self) -> Result<()> {
+        let job = self.replica.job;
+        let settings = self.settings();
+        let step = self.progress.step;
+        let is_due = job.schedule().is_due(settings.eval_strategy, settings.eval_steps, step);
+        if !is_due || job.eval.examples.is_empty() {
+            return Ok(());
+        }
+        let evaluation = self.evaluate()?;
+        if settings.load_best_model_at_end || settings.early_stopping_patience.is_some() {
+            self.progress.best = Some(Best::after(self.progress.best.take(), step, &evaluation, settings));
+        }
+        Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<Evaluation> {
+        let step = self.progress.step;
+        let examples = &self.replica.job.eval.examples;
+        let batch_size = self.settings().per_device_eval_batch_size;
+        let evaluation = task::evaluate(&self.replica.scorer(), examples, batch_size, self.group)?;
+        if let Some(folder) = self.folder {
+            folder.log_evaluation(step, &evaluation)?;
+        }
+        self.emit(Event::Evaluated { step, evaluation: &evaluation })?;
+        self.progress.evaluation = Some(evaluation.clone());
+        Ok(evaluation)
+    }
+
+    /// When this returns, the checkpoint and the metrics up to it are on the disk.
+    fn save_checkpoint(&mut self, folder: &Folder) -> Result<()> {
+        let Replica { job, model, adapter, .. } = self.replica;
+        let state = State {
+            format_version: checkpoint::FORMAT_VERSION,
+            progress: self.progress.clone(),
+            total_steps: job.schedule().steps,
+            rows: job.train.examples.len(),
+            data_fingerprint: hex(job.train.fingerprint),
+            eval_fingerprint: hex(job.eval.fingerprint),
+            base_fingerprint: hex(model.fingerprint),
+            table_fingerprint: hex(model.table_fingerprint),
+            start_fingerprint: self.start_fingerprint.map(hex),
+        };
+        folder.sync_metrics()?;
+        let saved = checkpoint::save(&self.settings().output_dir, &state, |checkpoint| {
+            save::write_bundle(job.provenance(), adapter, checkpoint)?;
+            self.optimizer.save(&checkpoint.join(OPTIMIZER_FILE))
+        })?;
+        self.emit(Event::Saved(&saved))
+    }
+
+    fn prune_checkpoints(&self) -> Result<()> {
+        if self.folder.is_some() {
+            checkpoint::prune(self.settings(), &self.progress)?;
+        }
+        Ok(())
     }
 
     /// An update can overflow though its loss was finite. Such weights are never written.
@@ -139,62 +309,16 @@ impl Trainer<'_> {
         let examples = &self.replica.job.train.examples;
         let mut named: Vec<_> =
             rows.iter().take(NAMED_ROWS).map(|row| examples.get(*row).location.to_string()).collect();
-        named.extend((rows.len() > NAMED_ROWS).then(|| format!("and {} more", rows.len() - NAMED_ROWS)));
-        let or_f32 =
-            self.progress.loss_scale.map_or("", |_| ", or use bf16 or f32: some models overflow f16");
+        if rows.len() > NAMED_ROWS {
+            named.push(format!("and {} more", rows.len() - NAMED_ROWS));
+        }
+        let is_f16 = self.progress.loss_scale.is_some();
+        let or_wider = if is_f16 { ", or use bf16 or f32: some models overflow f16" } else { "" };
         Error::failure(format!("{cause}; the step's rows: {}", named.join(", ")))
-            .with_hint(format!("lower `train.learning_rate`{or_f32}; earlier checkpoints are intact"))
+            .with_hint(format!("lower `train.learning_rate`{or_wider}; earlier checkpoints are intact"))
     }
 
-    /// Reports the means since the last time.
-    fn log(&mut self, report: StepReport) -> Result<()> {
-        let (losses, sums) = (
-            std::mem::take(&mut self.progress.unlogged),
-            std::mem::take(&mut self.progress.unlogged_metrics),
-        );
-        let (steps, names) = (losses.len() as f64, report.metrics.keys());
-        let metrics =
-            names.filter_map(|name| Some((name.clone(), (sums.get(name)? / steps).into()))).collect();
-        self.emit(Event::Logged(&StepReport { loss: losses.iter().sum::<f64>() / steps, metrics, ..report }))
-    }
-
-    fn evaluate_if_due(&mut self) -> Result<()> {
-        let (job, step) = (self.replica.job, self.progress.step);
-        let settings = &job.recipe.train;
-        if job.eval.examples.is_empty()
-            || !job.schedule().is_due(settings.eval_strategy, settings.eval_steps, step)
-        {
-            return Ok(());
-        }
-        let evaluation = self.evaluate()?;
-        if settings.load_best_model_at_end || settings.early_stopping_patience.is_some() {
-            self.progress.best = Some(Best::after(self.progress.best.take(), step, &evaluation, settings));
-        }
-        Ok(())
-    }
-
-    fn evaluate(&mut self) -> Result<Evaluation> {
-        let (job, step) = (self.replica.job, self.progress.step);
-        let batch_size = job.recipe.train.per_device_eval_batch_size;
-        let evaluation = self.replica.scorer().evaluate(&job.eval.examples, batch_size, self.group)?;
-        self.emit(Event::Evaluated { step, evaluation: &evaluation })?;
-        Ok(self.progress.evaluation.insert(evaluation).clone())
-    }
-
-    fn start(&mut self) -> Result<()> {
-        let has_f16 = self.replica.model.placement.devices.iter().any(|device| device.dtype() == DType::F16);
-        let (scales_loss, progress) = (self.group.gather(&has_f16)?.contains(&true), &mut self.progress);
-        progress.loss_scale = scales_loss.then(|| progress.loss_scale.unwrap_or_default());
-        if progress.tokens_by_rank.is_empty() {
-            progress.tokens_by_rank.push(progress.tokens);
-        }
-        progress.tokens_by_rank.resize(progress.tokens_by_rank.len().max(self.group.size()), 0);
-        self.plan.max_tokens = progress.max_tokens;
-        self.dry_run_largest_batch()?;
-        self.sync_stop(false).map(drop)
-    }
-
-    /// Takes over the finest split of any replica, and returns whether any was asked to stop.
+    /// Returns whether any replica was asked to stop. All also take over the finest split of any.
     fn sync_stop(&mut self, stop: bool) -> Result<bool> {
         let all = self.group.gather(&(stop, self.plan.max_tokens))?;
         self.plan.max_tokens = all.iter().filter_map(|(_, max_tokens)| *max_tokens).min();
@@ -203,72 +327,36 @@ impl Trainer<'_> {
     }
 
     fn emit(&mut self, event: Event) -> Result<()> {
-        self.listeners.iter_mut().try_for_each(|listener| listener.on_event(event))
+        match &mut self.listener {
+            Some(listener) => listener.on_event(event),
+            None => Ok(()),
+        }
+    }
+
+    fn recovery(&mut self) -> Recovery<'_, 'a> {
+        Recovery { replica: self.replica, optimizer: &mut self.optimizer, plan: &mut self.plan }
+    }
+
+    fn settings(&self) -> &'a Train {
+        &self.replica.job.recipe.train
     }
 
     fn loss_scale(&self) -> f64 {
         self.progress.loss_scale.map_or(1.0, |scale| scale.factor)
     }
 
-    /// The loss, the gradient norm and the metrics of a step with `all` rows, of which this replica has
-    /// `rows`. The loss is normalized over all, so that how the step is split changes only rounding. After
-    /// an overflow in f16 or a lack of memory, the same rows run again, so that none is skipped.
-    fn gradients(&mut self, step: usize, all: &[usize], rows: &[usize]) -> Result<(f64, f64, Metrics)> {
-        let (replica, examples) = (self.replica, &self.replica.job.train.examples);
-        loop {
-            let (batches, scales) =
-                (&replica.job.split(rows, self.plan), replica.scales(all, self.loss_scale()));
-            let scores =
-                match replica.accumulate_gradients(&Share { step, examples, batches, scales }, self.plan) {
-                    Err(error) if error.is_out_of_memory() => {
-                        self.make_room(rows)?;
-                        continue;
-                    }
-                    scores => scores?,
-                };
-            // This comes first: a replica that has failed is noticed here, where NCCL would wait for it.
-            let totals = self.group.total(&read_all(scores)?)?;
-            self.sums.sum()?;
-            let loss = replica.job.objective.loss(&totals) + replica.penalize(self.loss_scale())?;
-            // One replica's norm serves all, whose devices may round it differently.
-            let norms = self.group.gather(&self.optimizer.gradient_norm()?.to_bits())?;
-            let grad_norm = f64::from_bits(norms[0]) / self.loss_scale();
-            let overflowed = loss.is_finite() && !grad_norm.is_finite();
-            if !overflowed || !self.progress.loss_scale.as_mut().is_some_and(LossScale::shrink) {
-                return Ok((loss, grad_norm, replica.job.objective.metrics(&totals, false)));
-            }
-            self.optimizer.clear_gradients()?;
-        }
+    fn is_out_of_patience(&self) -> bool {
+        self.progress.best.as_ref().is_some_and(|best| best.is_exhausted(self.settings()))
     }
 
-    fn step(&mut self, rows: &[usize]) -> Result<StepReport> {
-        let (began, step, job) = (Instant::now(), self.progress.step + 1, self.replica.job);
-        let (examples, schedule) = (&job.train.examples, job.schedule());
-        let hands = shard_rows(examples, rows, self.group.size());
-        let (loss, grad_norm, metrics) = self.gradients(step, rows, &hands[self.group.rank()])?;
-        if !loss.is_finite() || !grad_norm.is_finite() {
-            let cause = format!("step {step} has the loss {loss} and the gradient norm {grad_norm}");
-            return Err(self.divergence(cause, rows));
-        }
-        let learning_rate = schedule.learning_rate(step - 1);
-        self.optimizer.update(step, learning_rate, grad_norm, self.loss_scale())?;
+    /// A trial that stops early at its pause is finished instead.
+    fn is_at_pause(&self) -> bool {
+        self.pause_at == Some(self.progress.step) && !self.is_out_of_patience()
+    }
 
-        let progress = &mut self.progress;
-        (progress.step, progress.evaluation) = (step, None);
-        progress.unlogged.push(loss);
-        for (name, value) in &metrics {
-            *progress.unlogged_metrics.entry(name.clone()).or_default() += value.as_f64().unwrap_or(0.0);
-        }
-        progress.loss_scale.iter_mut().for_each(LossScale::note_success);
-        progress.tokens += examples.token_count(rows) as u64;
-        progress
-            .tokens_by_rank
-            .iter_mut()
-            .zip(&hands)
-            .for_each(|(tokens, hand)| *tokens += examples.token_count(hand) as u64);
-        progress.seconds += began.elapsed().as_secs_f64();
-        let (epoch, tokens, seconds) =
-            (step as f64 / schedule.steps_an_epoch as f64, progress.tokens, progress.seconds);
-        Ok(StepReport { step, loss, grad_norm, learning_rate, epoch, tokens, seconds, metrics })
+    /// Whether the run will end with the current weights unless better ones come.
+    fn is_at_best(&self) -> bool {
+        let is_best = self.progress.best.as_ref().is_some_and(|best| best.step == self.progress.step);
+        is_best && self.settings().load_best_model_at_end
     }
 }

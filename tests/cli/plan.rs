@@ -174,3 +174,45 @@ fn a_profile_names_each_kind_of_work_and_changes_no_result() {
     workspace.train("train.output_dir=plain");
     assert!(workspace.read(&format!("run/{ADAPTER}")) == workspace.read(&format!("plain/{ADAPTER}")));
 }
+
+#[test]
+fn the_replica_with_the_least_memory_decides() {
+    let workspace = with_bare_model();
+    let on_cpus =
+        r#"model.name_or_path=bare train.data_parallel=2 model.max_memory={"cpu:0"="1GiB","cpu:1"=50000}"#;
+    let shortfall = plan(&workspace, on_cpus)["shortfall"].to_string();
+    assert!(shortfall.contains("cpu:1 has 48.83 KiB"), "{shortfall}");
+
+    enlarge(&workspace);
+    for map in ["auto", "cuda:0"] {
+        let settings = format!("{LARGE} model.device_map={map} train.data_parallel=2");
+        assert_eq!(plan(&workspace, &format!("{settings} --gpus 2x24GiB"))["fits"], true);
+        let shortfall = plan(&workspace, &format!("{settings} --gpus 24GiB,4GiB"))["shortfall"].to_string();
+        assert!(shortfall.contains("cuda:1 has 2.75 GiB"), "{map}: {shortfall}");
+    }
+}
+
+#[test]
+fn gpus_that_a_replica_leaves_unused_do_not_split_its_micro_batches() {
+    let workspace = with_bare_model();
+    let settings =
+        "model.name_or_path=bare model.device_map=auto data.train=long.jsonl train.data_parallel=1";
+    for gpus in ["24GiB", "2x24GiB"] {
+        let planned = plan(&workspace, &format!("{settings} --gpus {gpus}"));
+        // Each of the four rows has 400 tokens, and its last one is no input.
+        assert_eq!(planned["largest_batch_tokens"], 4 * 399, "{gpus}");
+    }
+}
+
+#[test]
+fn paging_is_foreseen_only_with_the_kernels_that_can_page() {
+    let workspace = with_bare_model();
+    let settings = "model.name_or_path=bare model.device_map=auto data.train=long.jsonl --gpus 24GiB";
+    let need = number(&plan(&workspace, settings)["peak_memory_bytes"]);
+    let measures = |kernels: &str| {
+        let limited = format!("{settings} model.max_memory={{0={}}} model.kernels={kernels}", need - 1.0);
+        plan(&workspace, &limited)["measures"].clone()
+    };
+    assert_eq!(measures("fused"), json!(["the optimizer's state will live in host memory"]));
+    assert_eq!(measures("portable"), json!(["micro-batches will be split at 798 tokens"]));
+}

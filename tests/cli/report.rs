@@ -205,3 +205,14 @@ fn refusals() {
     insta::assert_snapshot!(["absent", "llama", "lora.toml", "mine", "cut", "other"].map(refusal).join("\n"));
     assert_eq!(workspace.read("mine/report.html"), b"mine");
 }
+
+#[test]
+fn the_answers_and_the_report_are_written_even_if_nobody_reads_the_output() {
+    let workspace = Workspace::new();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    log_of(workspace.command("train --adapter lora.toml data.eval=rows.jsonl").stdout(writer));
+    workspace.train("data.eval=rows.jsonl train.output_dir=watched");
+    assert_eq!(workspace.json("run/sample_answers.json"), workspace.json("watched/sample_answers.json"));
+    assert!(workspace.path("run/report.html").exists());
+}

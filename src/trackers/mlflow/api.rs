@@ -10,7 +10,7 @@ use reqwest::{Client, Method, RequestBuilder, Url};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use super::super::{Fault, quotable, seconds};
+use super::super::session::{Fault, quotable, seconds};
 use crate::env::variable;
 use crate::http;
 

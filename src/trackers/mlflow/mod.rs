@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use self::api::Api;
 use super::rows::{Row, now};
 use super::run::{Run, as_text};
-use super::{Ending, Fault, Session};
+use super::session::{Ending, Fault, Session};
 use crate::env::{is_switched_on, variable};
 use crate::http::escaped;
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use self::format::{Event, Hparam, SessionLog, Summary, Value};
 use super::rows::{Row, now};
 use super::run::{Run, as_text};
-use super::{Ending, Fault, Session};
+use super::session::{Ending, Fault, Session};
 use crate::files::{expand_home, path_variable, shell_word};
 
 const FILE_PREFIX: &str = "events.out.tfevents.";

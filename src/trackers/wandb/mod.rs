@@ -5,10 +5,10 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
 use serde_json::{Map, Value, json};
 
-use super::follower::Leash;
+use super::leash::Leash;
 use super::rows::Row;
 use super::run::Run;
-use super::{Ending, Fault, Session, quotable};
+use super::session::{Ending, Fault, Session, quotable};
 use crate::env::variable;
 
 const BRIDGE: &str = include_str!("bridge.py");

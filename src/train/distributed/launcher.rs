@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 use crate::placement::LocalRank;
 
 /// The variables that a launcher sets.
-struct Signs {
+struct Variables {
     launcher: &'static str,
     processes: &'static str,
     rank: &'static str,
@@ -12,21 +12,21 @@ struct Signs {
     local: [&'static str; 2],
 }
 
-const SIGNS: [Signs; 3] = [
-    Signs {
+const LAUNCHERS: [Variables; 3] = [
+    Variables {
         launcher: "mpirun",
         processes: "OMPI_COMM_WORLD_SIZE",
         rank: "OMPI_COMM_WORLD_RANK",
         local: ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
     },
-    Signs {
+    Variables {
         launcher: "srun",
         // Not SLURM_NTASKS: a batch script has that too, and runs once.
         processes: "SLURM_STEP_NUM_TASKS",
         rank: "SLURM_PROCID",
         local: ["SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
     },
-    Signs {
+    Variables {
         launcher: "mpiexec",
         processes: "PMI_SIZE",
         rank: "PMI_RANK",
@@ -35,19 +35,21 @@ const SIGNS: [Signs; 3] = [
 ];
 
 pub struct Launch {
-    signs: &'static Signs,
+    variables: &'static Variables,
     pub processes: usize,
 }
 
 impl std::fmt::Display for Launch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} started {} processes", self.signs.launcher, self.processes)
+        write!(f, "{} started {} processes", self.variables.launcher, self.processes)
     }
 }
 
 pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Launch>> {
     let count = |name: &str| variable(name)?.parse::<usize>().ok();
-    let launch = SIGNS.iter().find_map(|signs| Some(Launch { signs, processes: count(signs.processes)? }));
+    let launch = LAUNCHERS
+        .iter()
+        .find_map(|variables| Some(Launch { variables, processes: count(variables.processes)? }));
     match (launch.filter(|launch| launch.processes > 1), count("WORLD_SIZE")) {
         (None, Some(processes @ 2..)) if variable("LOCAL_RANK").is_some() => Err(Error::input(
             format!("a launcher for PyTorch started {processes} processes, which cannot train together"),
@@ -60,7 +62,7 @@ pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Launch
 /// Where a process stands among those that share work through files, and so join no group.
 #[derive(Debug, Clone, Copy)]
 pub struct LaunchInfo {
-    /// Only under a launcher that started several.
+    /// There is a rank only under a launcher that started several processes.
     pub rank: Option<usize>,
     /// Whether it is a task of a Slurm array.
     pub is_of_array: bool,
@@ -74,36 +76,44 @@ impl LaunchInfo {
 
     fn from_variables(variable: impl Fn(&str) -> Option<String>, is_bound: bool) -> Result<Self> {
         let is_of_array = variable("SLURM_ARRAY_TASK_ID").is_some();
-        let Some(Launch { signs, .. }) = detect(&variable)? else {
+        let Some(Launch { variables, .. }) = detect(&variable)? else {
             return Ok(Self { rank: None, is_of_array, local_rank: LocalRank::ALONE });
         };
         // Slurm lists the machines' tasks as `4(x2),3`, the fullest first.
         let number = |name: &str| variable(name)?.split(['(', ',']).next()?.parse::<usize>().ok();
-        let [index, count] = signs.local.map(|name| number(name).unwrap_or(0));
+        let [index, count] = variables.local.map(|name| number(name).unwrap_or(0));
         let count = count.max(index.saturating_add(1));
         let local_rank =
             LocalRank { index, count, cpu_sharers: if is_bound { 1 } else { count }, is_launched: true };
-        Ok(Self { rank: Some(number(signs.rank).unwrap_or(0)), is_of_array, local_rank })
+        Ok(Self { rank: Some(number(variables.rank).unwrap_or(0)), is_of_array, local_rank })
     }
 
     pub fn is_alone(self) -> bool {
         self.rank.is_none() && !self.is_of_array
     }
 
-    /// A launcher's ranks share one output, and rank 0 speaks for all.
+    /// A launcher's ranks share one output, and rank 0 prints for all.
     pub fn prints(self) -> bool {
         self.rank.is_none_or(|rank| rank == 0)
     }
 }
 
+/// A field of what Linux tells of `process`, which is an id or `self`.
+fn status_field(process: &str, name: &str) -> Option<String> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    Some(status.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
+}
+
+/// The mask of the processors that `process` may use. `sysinfo` has no affinities, so this asks Linux itself.
+/// On other systems it is `None`, and the ranks of a machine count as sharing all its processors.
+pub(super) fn allowed_cpus(process: &str) -> Option<String> {
+    status_field(process, "Cpus_allowed:")
+}
+
 /// Whether the launcher has bound this process to some of the processors that it has itself.
 fn has_own_processors() -> bool {
-    let field = |process: &str, name: &str| {
-        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        Some(status.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
-    };
-    let of_parent = field("self", "PPid:").and_then(|parent| field(&parent, "Cpus_allowed:"));
-    of_parent.is_some_and(|allowed| Some(allowed) != field("self", "Cpus_allowed:"))
+    let of_parent = status_field("self", "PPid:").and_then(|parent| allowed_cpus(&parent));
+    of_parent.is_some() && of_parent != allowed_cpus("self")
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use super::ProcessGroup;
+use super::group::ProcessGroup;
 use crate::error::{Error, Result};
 
 /// Where the threads meet.
@@ -18,7 +18,7 @@ type Offers = Vec<(usize, Vec<u8>)>;
 #[derive(Default)]
 struct State {
     offers: Offers,
-    /// Those of the last whole round. The next cannot end before all have taken these.
+    /// The offers of the last whole round. The next cannot end before all have taken these.
     last: Arc<Offers>,
     rounds: usize,
     has_lost_one: bool,
@@ -34,7 +34,7 @@ impl Rendezvous {
     }
 }
 
-/// Once it is dropped, the others fail instead of waiting for it.
+/// One thread's side of a [`Rendezvous`]. Once it is dropped, the others fail instead of waiting for it.
 pub struct Member<'a> {
     rendezvous: &'a Rendezvous,
     rank: usize,
@@ -47,13 +47,17 @@ impl Member<'_> {
         state.offers.push((self.rank, offer.to_vec()));
         if state.offers.len() == self.rendezvous.size {
             state.offers.sort_by_key(|(rank, _)| *rank);
-            (state.last, state.rounds) = (Arc::new(std::mem::take(&mut state.offers)), round + 1);
+            state.last = Arc::new(std::mem::take(&mut state.offers));
+            state.rounds += 1;
             self.rendezvous.changed.notify_all();
         }
         let state =
             self.rendezvous.changed.wait_while(state, |state| state.rounds == round && !state.has_lost_one);
         let state = state.unwrap_or_else(PoisonError::into_inner);
-        (state.rounds > round).then(|| state.last.clone()).ok_or_else(Error::abandoned)
+        if state.rounds == round {
+            return Err(Error::abandoned());
+        }
+        Ok(state.last.clone())
     }
 }
 
@@ -70,10 +74,9 @@ impl ProcessGroup for Member<'_> {
         let offers = self.exchange(bytemuck::cast_slice(values))?;
         values.fill(0.0);
         for (_, bytes) in offers.iter() {
-            values
-                .iter_mut()
-                .zip(bytes.as_chunks().0)
-                .for_each(|(sum, value)| *sum += f32::from_ne_bytes(*value));
+            for (sum, value) in values.iter_mut().zip(bytes.as_chunks().0) {
+                *sum += f32::from_ne_bytes(*value);
+            }
         }
         Ok(())
     }

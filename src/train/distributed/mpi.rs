@@ -11,8 +11,8 @@ use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
-use super::launcher::Launch;
-use super::{LaunchedGroup, ProcessGroup};
+use super::group::{LaunchedGroup, ProcessGroup};
+use super::launcher::{Launch, allowed_cpus};
 use crate::error::{Error, Result};
 use crate::placement::LocalRank;
 
@@ -102,9 +102,8 @@ fn find_local_rank() -> LocalRank {
     let world = SimpleCommunicator::world();
     let machine = world.split_shared(world.rank());
     // A launcher may bind each rank to processors of its own, or leave them all to share.
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let allowed =
-        status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default().as_bytes();
+    let own_cpus = allowed_cpus("self").unwrap_or_default();
+    let allowed = own_cpus.as_bytes();
     let cpu_sharers = gather(&machine, allowed).iter().filter(|other| *other == allowed).count();
     LocalRank {
         index: machine.rank() as usize,

@@ -1,6 +1,6 @@
 //! Sums the adapters' gradients over the replicas: by NCCL between GPUs, else through host memory.
 
-use super::ProcessGroup;
+use super::group::ProcessGroup;
 use crate::adapter::Adapter;
 use crate::error::Result;
 use crate::ops::{Device, Parameter, Ring};

@@ -2,18 +2,35 @@
 
 use candle_core::{Device::Cpu, Tensor};
 
-use super::{MetricSums, Metrics, Objective, Pending, Scorer, Weights, metrics_of};
+use super::objective::{MetricSums, Objective, Pending, Scorer, Weights, metrics_of};
+use crate::adapter::Adapter;
 use crate::config::{ClassWeights, Recipe};
 use crate::data::{Batch, Dataset, Example, Examples};
 use crate::error::Result;
 use crate::generate::likeliest;
-use crate::model::Architecture;
+use crate::model::{Architecture, Model, Pass};
 use crate::ops::Value;
+use crate::run::metrics::Metrics;
 use peft_kernels::random::Key;
 
-/// Its sums are the weighted loss, the weights, and then the confusion matrix.
-pub struct Classify {
+// The indices of the sums. The confusion matrix comes last, row by row.
+const LOSS: usize = 0;
+const WEIGHT: usize = 1;
+const CONFUSION: usize = 2;
+
+pub(super) struct Classify {
     class_weights: Vec<f64>,
+}
+
+/// The logits of each of `rows` in turn, which need no label.
+pub fn logits(
+    model: &Model,
+    adapter: Option<&Adapter>,
+    examples: &Examples,
+    rows: &[usize],
+) -> Result<Vec<f32>> {
+    let batch = Batch::to_classify(&model.architecture, examples, rows, None);
+    Pass::new(model, adapter, &batch.input)?.infer()?.to_vec()
 }
 
 fn log_softmax(logits: &[f32]) -> Vec<f64> {
@@ -22,7 +39,7 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
     logits.iter().map(|logit| f64::from(*logit) - peak - log_total).collect()
 }
 
-/// The likeliest label, of equals the first, and the probability of each.
+/// The likeliest label, or the first of several equally likely ones, and the probability of each.
 pub fn probabilities(logits: &[f32]) -> (usize, Vec<f64>) {
     (likeliest(logits), log_softmax(logits).into_iter().map(f64::exp).collect())
 }
@@ -41,25 +58,31 @@ impl Classify {
                     format!("give one for each of {}", train.classes.join(", ")),
                 ));
             }
-            // As in scikit-learn.
-            Some(ClassWeights::Named(_)) => {
-                let mut counts = vec![0usize; labels];
-                train
-                    .examples
-                    .iter()
-                    .filter_map(|row| row.class())
-                    .for_each(|label| counts[label as usize] += 1);
-                counts
-                    .iter()
-                    .map(|count| train.examples.len() as f64 / (labels * count.max(&1)) as f64)
-                    .collect()
-            }
+            Some(ClassWeights::Named(_)) => balanced_weights(train),
         };
         Ok(Self { class_weights })
     }
+
+    fn confusion_index(&self, label: usize, predicted: usize) -> usize {
+        CONFUSION + label * self.class_weights.len() + predicted
+    }
+}
+
+/// Each class weighs in inverse proportion to its frequency, as in scikit-learn.
+fn balanced_weights(train: &Dataset) -> Vec<f64> {
+    let labels = train.classes.len();
+    let mut counts = vec![0usize; labels];
+    for label in train.examples.iter().filter_map(|row| row.class()) {
+        counts[label as usize] += 1;
+    }
+    counts.into_iter().map(|count| train.examples.len() as f64 / (labels * count.max(1)) as f64).collect()
 }
 
 impl Objective for Classify {
+    fn labels(&self) -> Option<usize> {
+        Some(self.class_weights.len())
+    }
+
     fn weights(&self, example: &Example) -> Weights {
         [example.class().map_or(0.0, |label| self.class_weights[label as usize]), 0.0]
     }
@@ -81,63 +104,61 @@ impl Objective for Classify {
         logits: Value,
         scales: Option<Weights>,
     ) -> Result<(Pending, Option<Value>)> {
-        let (labels, [scale, _]) = (self.class_weights.len(), scales.unwrap_or_default());
-        let (mut totals, mut gradient) = (vec![0.0; 2 + labels * labels], Vec::new());
-        for (logits, label) in
-            logits.to_vec()?.chunks(labels).zip(batch.targets.iter().map(|label| *label as usize))
-        {
-            let (weight, (predicted, shares)) = (self.class_weights[label], probabilities(logits));
-            totals[0] -= weight * log_softmax(logits)[label];
-            totals[1] += weight;
-            totals[2 + label * labels + predicted] += 1.0;
-            gradient.extend(
-                shares
-                    .iter()
-                    .enumerate()
-                    .map(|(at, share)| (scale * weight * (share - f64::from(at == label))) as f32),
-            );
+        let labels = self.class_weights.len();
+        let [scale, _] = scales.unwrap_or_default();
+        let mut sums = vec![0.0; CONFUSION + labels * labels];
+        let mut gradient = Vec::new();
+        for (row, label) in logits.to_vec()?.chunks(labels).zip(&batch.targets) {
+            let label = *label as usize;
+            let weight = self.class_weights[label];
+            let (predicted, shares) = probabilities(row);
+            sums[LOSS] -= weight * log_softmax(row)[label];
+            sums[WEIGHT] += weight;
+            sums[self.confusion_index(label, predicted)] += 1.0;
+            for (class, share) in shares.into_iter().enumerate() {
+                let target = f64::from(class == label);
+                gradient.push((scale * weight * (share - target)) as f32);
+            }
         }
         let gradient = Tensor::from_vec(gradient, &logits.shape(), &Cpu)?;
-        Ok((
-            Box::new(|| Ok(MetricSums(totals))),
-            scales.map(|_| Value::activations(logits.device(), &gradient)).transpose()?,
-        ))
+        let gradient = scales.map(|_| Value::activations(logits.device(), &gradient)).transpose()?;
+        Ok((Box::new(|| Ok(MetricSums(sums))), gradient))
     }
 
     fn loss(&self, sums: &MetricSums) -> f64 {
-        sums.at(0) / sums.at(1)
+        sums.at(LOSS) / sums.at(WEIGHT)
     }
 
-    fn metrics(&self, sums: &MetricSums, is_evaluation: bool) -> Metrics {
-        let labels = self.class_weights.len();
-        let row = |label: usize| {
-            (0..labels).map(|predicted| sums.at(2 + label * labels + predicted) as u64).collect()
-        };
-        if is_evaluation { of_confusion(&(0..labels).map(row).collect::<Vec<_>>()) } else { Metrics::new() }
+    fn evaluation_metrics(&self, sums: &MetricSums) -> Metrics {
+        let labels = 0..self.class_weights.len();
+        let count = |label, predicted| sums.at(self.confusion_index(label, predicted)) as u64;
+        let row = |label| labels.clone().map(|predicted| count(label, predicted)).collect();
+        of_confusion(&labels.clone().map(row).collect::<Vec<_>>())
     }
 }
 
-/// As scikit-learn computes them. `matrix[true label][predicted label]` counts rows.
+/// The metrics as scikit-learn computes them. `matrix[true label][predicted label]` counts rows.
 fn of_confusion(matrix: &[Vec<u64>]) -> Metrics {
     let by_label =
         |count: &dyn Fn(usize) -> u64| (0..matrix.len()).map(|label| count(label) as f64).collect::<Vec<_>>();
-    let (actual, right) =
-        (by_label(&|label| matrix[label].iter().sum()), by_label(&|label| matrix[label][label]));
+    let actual = by_label(&|label| matrix[label].iter().sum());
     let predicted = by_label(&|label| matrix.iter().map(|row| row[label]).sum());
-    let (rows, correct) = (actual.iter().sum::<f64>(), right.iter().sum::<f64>());
+    let right = by_label(&|label| matrix[label][label]);
+    let rows: f64 = actual.iter().sum();
+    let correct: f64 = right.iter().sum();
+
     // A label that neither occurs nor is predicted has no F1.
     let occurring = (0..matrix.len()).filter(|label| actual[*label] + predicted[*label] > 0.0);
     let f1s: Vec<f64> =
         occurring.map(|label| 2.0 * right[label] / (actual[label] + predicted[label])).collect();
+
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let covariance = correct * rows - dot(&actual, &predicted);
     let spread = ((rows * rows - dot(&predicted, &predicted)) * (rows * rows - dot(&actual, &actual))).sqrt();
     let mut metrics = metrics_of([
         ("accuracy", correct / rows),
         ("f1", f1s.iter().sum::<f64>() / f1s.len() as f64),
-        (
-            "matthews_correlation",
-            if spread > 0.0 { (correct * rows - dot(&actual, &predicted)) / spread } else { 0.0 },
-        ),
+        ("matthews_correlation", if spread > 0.0 { covariance / spread } else { 0.0 }),
     ]);
     metrics.insert("confusion_matrix".to_owned(), serde_json::json!(matrix));
     metrics

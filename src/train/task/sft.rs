@@ -1,13 +1,17 @@
 //! Supervised fine-tuning: the mean cross-entropy of the trained tokens.
 
-use super::{MetricSums, Metrics, Objective, Pending, Scorer, Weights, metrics_of};
+use super::objective::{MetricSums, Objective, Pending, Scorer, Weights, metrics_of, sum_of};
 use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
 use crate::ops::Value;
+use crate::run::metrics::Metrics;
 use peft_kernels::random::Key;
 
-/// Its sums are the summed loss, and the number of tokens.
+// The indices of the sums.
+const LOSS: usize = 0;
+const TOKENS: usize = 1;
+
 pub struct Sft;
 
 impl Objective for Sft {
@@ -34,27 +38,24 @@ impl Objective for Sft {
     ) -> Result<(Pending, Option<Value>)> {
         let pass = Pass::for_head(scorer.model, scorer.adapter, &batch.input);
         let log_probs = pass.log_probs(&hidden, &batch.targets, scales.is_some())?;
-        let gradient = scales
-            .map(|[scale, _]| log_probs.gradient(&vec![-scale as f32; batch.targets.len()]))
-            .transpose()?;
-        let values = log_probs.values;
+        let gradient = match scales {
+            Some([scale, _]) => Some(log_probs.gradient(&vec![-scale as f32; batch.targets.len()])?),
+            None => None,
+        };
+        let on_device = log_probs.values;
         let read = move || {
-            values.to_vec().map(|values| {
-                MetricSums(vec![-values.iter().copied().map(f64::from).sum::<f64>(), values.len() as f64])
-            })
+            let values = on_device.to_vec()?;
+            Ok(MetricSums(vec![-sum_of(&values), values.len() as f64]))
         };
         Ok((Box::new(read), gradient))
     }
 
     fn loss(&self, sums: &MetricSums) -> f64 {
-        sums.at(0) / sums.at(1)
+        sums.at(LOSS) / sums.at(TOKENS)
     }
 
-    fn metrics(&self, sums: &MetricSums, is_evaluation: bool) -> Metrics {
-        if is_evaluation {
-            metrics_of([("perplexity", self.loss(sums).exp().min(f64::MAX))])
-        } else {
-            Metrics::new()
-        }
+    fn evaluation_metrics(&self, sums: &MetricSums) -> Metrics {
+        // JSON has no infinity.
+        metrics_of([("perplexity", self.loss(sums).exp().min(f64::MAX))])
     }
 }

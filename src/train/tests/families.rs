@@ -2,7 +2,6 @@
 
 use super::maps::{STEPS, assert_same, outcome, random_map};
 use super::*;
-use crate::config::Task;
 
 const DECODERS: [&str; 6] = ["phi3", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2"];
 const CLASSIFIERS: [&str; 5] = ["bert", "roberta", "xlm-roberta", "distilbert", "llama"];
@@ -55,10 +54,10 @@ fn decoders_match_transformers_in_loss_gradients_and_generation() {
             assert_near(&[accumulate(replica, &ROWS) as f32], &expected.floats("loss"), 2e-6 * slack);
             assert_gradients(replica, &expected, slack);
             let prompt = &replica.job.train.examples.get(0).tokens;
-            let mut generation = Generation::new(replica.model, Some(&replica.adapter), prompt).unwrap();
+            let mut generation = Generation::new(replica.model, Some(replica.adapter), prompt).unwrap();
             for want in expected.floats("next_logits").chunks(replica.model.architecture.vocabulary) {
                 assert_near(&generation.next_logits().unwrap(), want, 1e-5 * slack);
-                generation.push(crate::train::probabilities(want).0 as u32);
+                generation.push(probabilities(want).0 as u32);
             }
         });
     }
@@ -86,14 +85,10 @@ fn classifiers_match_transformers_in_logits_loss_and_gradients() {
 #[test]
 fn orpo_and_dpo_log_what_trl_logs() {
     for (task, name, metrics) in [(Task::Orpo, "orpo", 9), (Task::Dpo, "dpo", 6)] {
-        let mut reports = Reports::default();
-        with_replicas(preference(task, &[]), |replicas| {
-            train(replicas, None, &mut reports, &AtomicBool::new(false))
-        })
-        .unwrap();
-        let (got, want) = (json!(reports.0), Expected::json(name));
-        assert_eq!(reports.0[0].metrics.len(), metrics);
-        for key in reports.0[0].metrics.keys().map(String::as_str).chain(["loss", "grad_norm"]) {
+        let reports = with_run(preference(task, &[]), |run| Ok(train_to_end(run))).unwrap();
+        let (got, want) = (json!(reports), Expected::json(name));
+        assert_eq!(reports[0].metrics.len(), metrics);
+        for key in reports[0].metrics.keys().map(String::as_str).chain(["loss", "grad_norm"]) {
             eprintln!("{name}: {key}");
             let column = |lines: &serde_json::Value| -> Vec<f32> {
                 lines.as_array().unwrap().iter().map(|line| line[key].as_f64().unwrap() as f32).collect()
@@ -101,7 +96,7 @@ fn orpo_and_dpo_log_what_trl_logs() {
             assert_near(&column(&got), &column(&want), 1e-4);
         }
         if task == Task::Dpo {
-            assert_close(&[reports.0[0].loss as f32], &[2f32.ln()], 1e-7);
+            assert_close(&[reports[0].loss as f32], &[2f32.ln()], 1e-7);
         }
     }
 }

@@ -3,6 +3,7 @@
 use super::*;
 use crate::config::{Bytes, DeviceName, Targets};
 use crate::model::Workload;
+use crate::placement::LocalRank;
 use crate::train::distributed::Rendezvous;
 
 pub const TWO_CPUS: &str =
@@ -11,23 +12,23 @@ pub const TWO_CPUS: &str =
 /// Three steps of 12, 2 and 12 rows. Returns the losses and gradient norms, the evaluation loss, the
 /// adapter, and a generated text.
 pub fn outcome(recipe: Recipe) -> [Vec<f32>; 4] {
-    let run = |replicas: &[Replica]| {
-        let (mut reports, Replica { job, model, adapter, .. }) =
-            (Reports::default(), &replicas[replicas.len() - 1]);
-        train(replicas, None, &mut reports, &AtomicBool::new(false))?;
+    let run = |run: &RunningJob| {
+        let reports = train_to_end(run);
+        let replicas = replicas(run);
+        let Replica { job, model, adapter, .. } = replicas[replicas.len() - 1];
         replicas.iter().for_each(|replica| assert_close(&weights(replica), &weights(&replicas[0]), 0.0));
         let evaluation =
-            replicas[0].scorer().evaluate(&job.train.examples, 4, &Rendezvous::new(1).member(0))?;
+            task::evaluate(&replicas[0].scorer(), &job.train.examples, 4, &Rendezvous::new(1).member(0))?;
         let mut generation = Generation::new(model, Some(adapter), &job.train.examples.get(0).tokens)?;
         let generated = if job.train.classes.is_empty() { 4 } else { 0 };
         Ok([
-            reports.0.iter().flat_map(|one| [one.loss as f32, one.grad_norm as f32]).collect(),
+            reports.iter().flat_map(|one| [one.loss as f32, one.grad_norm as f32]).collect(),
             vec![evaluation.get("loss").unwrap() as f32],
             weights(&replicas[0]),
             (0..generated).map(|_| generation.draw(Sampling::Greedy).unwrap() as f32).collect(),
         ])
     };
-    with_replicas(recipe, run).unwrap()
+    with_run(recipe, run).unwrap()
 }
 
 /// Adam magnifies the rounding of a gradient that is near its epsilon by `learning_rate / epsilon`.
@@ -78,11 +79,10 @@ fn a_pipeline_gives_the_bits_of_its_micro_batches_in_turn_even_with_no_adapter_o
             with_replica(recipe, |replica| {
                 let rows: Vec<usize> = (0..9).collect();
                 let batches = &rows.chunks(1).collect::<Vec<_>>();
-                let share =
-                    Share { step: 1, examples: &replica.job.train.examples, batches, scales: [1.0; 2] };
-                let scores = replica
-                    .accumulate_gradients(&share, gradients::StepPlan { depth, ..replica.plan() })
-                    .unwrap();
+                let shard =
+                    Shard { step: 1, examples: &replica.job.train.examples, batches, scales: [1.0; 2] };
+                let scores =
+                    replica.accumulate_gradients(&shard, StepPlan { depth, ..replica.step_plan() }).unwrap();
                 let gradients = gradients(replica).into_iter().map(|(_, gradient)| gradient);
                 scores
                     .into_iter()
@@ -101,7 +101,7 @@ fn one_large_micro_batch_is_split_so_that_all_devices_work() {
     let counts = ["", TWO_CPUS].map(|map| {
         let rows: Vec<usize> = (0..14).cycle().take(42).collect();
         with_replica(recipe("llama", &[map, "train.per_device_train_batch_size=42"]), |replica| {
-            replica.job.split(&rows, replica.plan()).len()
+            replica.job.split(&rows, replica.step_plan()).len()
         })
     });
     assert!(counts[0] == 1 && counts[1] >= 8, "{counts:?}");
@@ -125,7 +125,8 @@ fn replicas_give_the_results_of_their_total_batch_even_when_one_gets_no_row() {
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 fn auto_takes_a_replica_on_each_gpu_or_else_one_over_all() {
     let names = |settings: &str| {
-        with_replicas(recipe("llama", &["model.device_map=auto", settings]), |replicas| {
+        with_run(recipe("llama", &["model.device_map=auto", settings]), |run| {
+            let replicas = replicas(run);
             let devices = replicas.iter().map(|replica| &replica.model.placement.devices);
             ops::Ring::check(&devices.clone().flatten().cloned().collect::<Vec<_>>())?;
             Ok(devices
@@ -181,18 +182,18 @@ fn the_estimate_of_memory_is_near_the_account() {
             let (job, device) = (replica.job, replica.model.placement.head());
             let mut row = job.train.examples.get(0);
             (row.tokens, row.labels) = (vec![5; 400], vec![5; 400]);
-            let share = Share {
+            let shard = Shard {
                 step: 1,
                 examples: &crate::data::Examples::of(&[row]).unwrap(),
                 batches: &[&[0]],
                 scales: [1.0; 2],
             };
-            replica.accumulate_gradients(&share, replica.plan()).unwrap();
+            replica.accumulate_gradients(&shard, replica.step_plan()).unwrap();
             let work = Workload {
                 tokens: 400,
                 outputs: 400,
-                training: Some((job.keep(), 0)),
-                ..job.workload(&replica.adapter)
+                training: Some((replica.step_plan().checkpointing, 0)),
+                ..job.needs(replica.adapter).longest_row()
             };
             assert_near(
                 &[job.base.footprint(&[0, 1, 2, 3, 4], None, work, 1).total() as f32],

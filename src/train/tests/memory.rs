@@ -1,10 +1,9 @@
 //! What a lack of memory or of range makes a run do, and that its result stays the same.
 
 use super::*;
+use crate::run::Progress;
 use crate::run::loss_scale::LossScale;
-use crate::train::distributed::{GradientSums, Rendezvous};
-use crate::train::optimizer::Optimizer;
-use crate::train::trainer::{Progress, Trainer};
+use crate::train::distributed::Rendezvous;
 
 fn devices() -> impl Iterator<Item = String> {
     [String::new(), super::maps::TWO_CPUS.to_owned()].into_iter().chain(gpus().take(1).map(on_gpu))
@@ -13,25 +12,31 @@ fn devices() -> impl Iterator<Item = String> {
 struct Trained {
     weights: Vec<f32>,
     progress: Progress,
-    keep: Checkpointing,
+    checkpointing: Checkpointing,
     peak_bytes: usize,
 }
 
 /// Two steps, where the first device has `limit` bytes.
 fn train(settings: &str, limit: Option<usize>, progress: Progress) -> Result<Trained> {
     let settings = ["train.max_steps=2 train.warmup_steps=0 train.save_strategy=no", settings];
-    with_replicas(recipe("mistral", &settings), |replicas| {
-        let (replica, rendezvous) = (&replicas[0], Rendezvous::new(1));
-        let (device, group, settings) =
-            (&replica.model.placement.devices[0], &rendezvous.member(0), &replica.job.recipe.train);
-        limit.iter().for_each(|limit| device.limit_to(*limit));
-        let optimizer = Optimizer::new(&replica.job.recipe, &replica.adapter, &settings.output_dir)?;
+    with_run(recipe("mistral", &settings), |run| {
+        let replica = run.replica(0);
+        let device = &replica.model.placement.devices[0];
+        if let Some(limit) = limit {
+            device.limit_to(limit);
+        }
+        let rendezvous = Rendezvous::new(1);
+        let group = rendezvous.member(0);
+        let mut trainer = run.trainer(replica, &group, None)?;
+        trainer.progress = progress;
         device.settle();
-        let (sums, plan) = (GradientSums::new(group, &replica.adapter)?, replica.plan());
-        let mut trainer = Trainer { replica, group, sums, optimizer, progress, plan, listeners: Vec::new() };
         trainer.run(&AtomicBool::new(false), &std::time::Instant::now)?;
-        let (progress, keep) = (trainer.progress, trainer.plan.keep);
-        Ok(Trained { weights: weights(replica), progress, keep, peak_bytes: device.peak_bytes_in_use() })
+        Ok(Trained {
+            weights: weights(&replica),
+            progress: trainer.progress,
+            checkpointing: trainer.plan.checkpointing,
+            peak_bytes: device.peak_bytes_in_use(),
+        })
     })
 }
 
@@ -47,7 +52,7 @@ fn less_and_less_memory_gives_the_same_adapter_and_at_last_an_error_that_says_wh
                     assert_close(&tight.weights, &free.weights, 1e-5);
                     assert!(tight.peak_bytes <= limit);
                     splits.push(tight.progress.max_tokens);
-                    offloaded |= tight.keep == Checkpointing::Offloaded;
+                    offloaded |= tight.checkpointing == Checkpointing::Offloaded;
                     limit = tight.peak_bytes - 1 - tight.peak_bytes / 100;
                 }
                 Err(error) => break error,
@@ -107,12 +112,12 @@ fn the_host_never_waits_for_the_card_until_it_reads_the_loss() {
     with_replica(recipe("llama", &[&on_gpu(0), settings, "train.optim=paged_adamw_8bit"]), |replica| {
         let (examples, settings) = (&replica.job.train.examples, &replica.job.recipe.train);
         let mut optimizer =
-            Optimizer::new(&replica.job.recipe, &replica.adapter, &settings.output_dir).unwrap();
+            optimizer::Optimizer::new(&replica.job.recipe, replica.adapter, &settings.output_dir).unwrap();
         assert!(optimizer.page_out().unwrap());
         // The emulated card finishes a copy only once the host has waited for something.
         let witness = ops::Value::zeros(replica.model.placement.head(), [1, 1]).unwrap().offload().unwrap();
-        let share = Share { step: 1, examples, batches: &[&[0, 1], &[2]], scales: [0.1; 2] };
-        let scores = replica.accumulate_gradients(&share, replica.plan()).unwrap();
+        let shard = Shard { step: 1, examples, batches: &[&[0, 1], &[2]], scales: [0.1; 2] };
+        let scores = replica.accumulate_gradients(&shard, replica.step_plan()).unwrap();
         optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();
         let ops::Transfer::OnHost(witness, ..) = witness else { unreachable!() };
         assert!(witness.is_busy());

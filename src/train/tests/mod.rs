@@ -11,17 +11,21 @@ use std::sync::atomic::AtomicBool;
 
 use serde_json::json;
 
-use super::gradients::{Share, read_all};
+use super::replica::{Shard, read_all};
+use super::task::classify::probabilities;
 use super::*;
-use crate::adapter;
-use crate::config::Layers;
+use crate::adapter::{self, Adapter};
+use crate::config::{Layers, Recipe, Task};
 use crate::data::Batch;
+use crate::error::Result;
 use crate::files::tensors::TensorFiles;
 use crate::generate::{Generation, Sampling};
-use crate::model::{Model, Pass};
+use crate::memory::StepPlan;
+use crate::model::{Base, Checkpointing, Model, Pass};
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use crate::ops;
-use crate::run::{bundle, checkpoint};
+use crate::run::metrics::StepReport;
+use crate::run::{Existing, checkpoint};
 use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};
 use peft_kernels::random::Key;
 
@@ -71,49 +75,62 @@ fn recipe(family: &str, settings: &[&str]) -> Recipe {
     layers.resolve().unwrap()
 }
 
-/// The kernels are not checked first, so that no fault hides behind a portable form.
-fn with_replicas<T>(mut recipe: Recipe, work: impl FnOnce(&[Replica]) -> Result<T>) -> Result<T> {
+/// The kernels are not checked first, so that no fault hides behind the portable kernels.
+fn load_unchecked(claimed: &ClaimedJob) -> Result<Vec<Model>> {
+    claimed.placements.iter().map(|placement| Model::load(&claimed.job.base, placement)).collect()
+}
+
+fn with_run<T>(mut recipe: Recipe, work: impl FnOnce(&RunningJob) -> Result<T>) -> Result<T> {
     let out = tempfile::tempdir().unwrap();
     recipe.train.output_dir = out.path().to_owned();
-    let (job, start) = Job::prepare(recipe, Existing::Refuse, None)?;
-    let models = job
-        .placements
-        .iter()
-        .map(|placement| Model::load(&job.base, placement))
-        .collect::<Result<Vec<_>>>()?;
-    work(&job.replicas(&models, start)?)
+    let Claim::Ready(claimed) = prepare(recipe, Existing::Refuse, None)? else { panic!("the folder is new") };
+    let models = load_unchecked(&claimed)?;
+    work(&RunningJob::new(*claimed, &models)?)
+}
+
+fn replicas<'a>(run: &'a RunningJob) -> Vec<Replica<'a>> {
+    (0..run.job.recipe.train.data_parallel.0.unwrap()).map(|index| run.replica(index)).collect()
 }
 
 fn with_replica<T>(recipe: Recipe, work: impl FnOnce(&Replica) -> T) -> T {
-    with_replicas(recipe, |replicas| Ok(work(&replicas[0]))).unwrap()
+    with_run(recipe, |run| Ok(work(&run.replica(0)))).unwrap()
+}
+
+/// Returns the logged steps.
+fn train_to_end(run: &RunningJob) -> Vec<StepReport> {
+    let mut reports = Reports::default();
+    run.train(None, &mut reports, &AtomicBool::new(false)).unwrap();
+    reports.0
 }
 
 fn for_each_case(check: impl Fn(&Replica, &Expected, f32)) {
-    for_each_of(&CASES, check);
+    for_each_of(&CASES, |run, expected, slack| check(&run.replica(0), expected, slack));
 }
 
-fn for_each_of(cases: &[(&str, &str)], check: impl Fn(&Replica, &Expected, f32)) {
+fn for_each_of(cases: &[(&str, &str)], check: impl Fn(&RunningJob, &Expected, f32)) {
     for (family, quant) in cases {
         for (form, slack) in forms() {
             eprintln!("{family} in {quant}, {form}");
             let expected = Expected::load(&format!("{family}-{quant}"));
-            with_replica(recipe(family, &[&format!("model.quant={quant}"), &form]), |replica| {
-                check(replica, &expected, slack)
-            });
+            with_run(recipe(family, &[&format!("model.quant={quant}"), &form]), |run| {
+                check(run, &expected, slack);
+                Ok(())
+            })
+            .unwrap();
         }
     }
 }
 
 /// Returns the loss.
 fn accumulate(replica: &Replica, rows: &[usize]) -> f64 {
-    let (examples, plan) = (&replica.job.train.examples, replica.plan());
-    let share = Share {
+    let (examples, plan) = (&replica.job.train.examples, replica.step_plan());
+    let shard = Shard {
         step: 1,
         examples,
         batches: &replica.job.split(rows, plan),
         scales: replica.scales(rows, 1.0),
     };
-    replica.job.objective.loss(&read_all(replica.accumulate_gradients(&share, plan).unwrap()).unwrap())
+    replica.job.objective.loss(&read_all(replica.accumulate_gradients(&shard, plan).unwrap()).unwrap())
 }
 
 fn gradients(replica: &Replica) -> Vec<(String, Vec<f32>)> {
@@ -178,11 +195,11 @@ fn ten_steps_match_the_trainer_of_transformers() {
     // Each case takes the emulator most of a minute, and it checks every format's gradients elsewhere.
     let cases =
         if cfg!(feature = "emulator") { &[("llama", "nf4"), ("mistral", "none")] } else { &CASES[..] };
-    for_each_of(cases, |replica, expected, slack| {
-        let mut reports = Reports::default();
-        train(std::slice::from_ref(replica), None, &mut reports, &AtomicBool::new(false)).unwrap();
+    for_each_of(cases, |run, expected, slack| {
+        let reports = train_to_end(run);
+        let replica = run.replica(0);
         let column =
-            |pick: fn(&StepReport) -> f64| reports.0.iter().map(|one| pick(one) as f32).collect::<Vec<_>>();
+            |pick: fn(&StepReport) -> f64| reports.iter().map(|one| pick(one) as f32).collect::<Vec<_>>();
         assert_near(&column(|one| one.loss), &expected.floats("losses"), 2e-6 * slack);
         assert_near(&column(|one| one.grad_norm), &expected.floats("grad_norms"), 2e-5 * slack);
         assert_close(&column(|one| one.learning_rate), &expected.floats("learning_rates"), 1e-9);

@@ -10,9 +10,9 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::train::distributed::{GradientSums, Rendezvous};
-use crate::train::optimizer::Optimizer;
-use crate::train::trainer::{Progress, Trainer};
+use crate::run::folder;
+use crate::train::distributed::Rendezvous;
+use crate::train::trainer::LoopEnd;
 
 struct OnEvent<F>(F);
 
@@ -27,16 +27,13 @@ impl<F: FnMut(Event)> Listener for OnEvent<F> {
 fn carry_on(settings: &str, folder: &Path, last: usize) {
     let mut recipe = recipe("llama", &[settings]);
     recipe.train.output_dir = folder.to_owned();
-    let (job, start) = Job::prepare(recipe, Existing::Resume, None).unwrap();
-    if job.is_finished {
-        return;
-    }
-    let models: Vec<_> = job.placements.iter().map(|one| Model::load(&job.base, one).unwrap()).collect();
+    let Claim::Ready(claimed) = prepare(recipe, Existing::Resume, None).unwrap() else { return };
+    let models = load_unchecked(&claimed).unwrap();
     let stop = AtomicBool::new(false);
     let mut listener = OnEvent(|event: Event| {
         stop.fetch_or(matches!(event, Event::Stepped(report) if report.step == last), Ordering::Relaxed);
     });
-    train(&job.replicas(&models, start).unwrap(), None, &mut listener, &stop).unwrap();
+    RunningJob::new(*claimed, &models).unwrap().train(None, &mut listener, &stop).unwrap();
 }
 
 /// The adapter's bytes, and the metrics without their times.
@@ -108,26 +105,20 @@ proptest! {
 
 /// The checkpoints of ten steps, by a clock on which a step takes five minutes and a save four.
 fn saved_steps(settings: &str) -> Vec<usize> {
-    with_replica(recipe("llama", &[settings]), |replica| {
-        let (rendezvous, run) = (Rendezvous::new(1), &replica.job.recipe.train.output_dir);
-        let (group, now) = (&rendezvous.member(0), Cell::new(Instant::now()));
+    with_run(recipe("llama", &[settings]), |run| {
+        let now = Cell::new(Instant::now());
         let mut time = OnEvent(|event: Event| match event {
             Event::Stepped(_) => now.set(now.get() + Duration::from_secs(5 * 60)),
             Event::Saved(_) => now.set(now.get() + Duration::from_secs(4 * 60)),
             _ => {}
         });
-        let mut trainer = Trainer {
-            replica,
-            group,
-            sums: GradientSums::new(group, &replica.adapter).unwrap(),
-            optimizer: Optimizer::new(&replica.job.recipe, &replica.adapter, run).unwrap(),
-            progress: Progress::default(),
-            plan: replica.plan(),
-            listeners: vec![&mut time],
-        };
-        assert!(trainer.run(&AtomicBool::new(false), &|| now.get()).unwrap());
-        checkpoint::list(run).into_iter().map(|(step, _)| step).collect()
+        let rendezvous = Rendezvous::new(1);
+        let group = rendezvous.member(0);
+        let mut trainer = run.trainer(run.replica(0), &group, Some(&mut time))?;
+        assert_eq!(trainer.run(&AtomicBool::new(false), &|| now.get())?, LoopEnd::Finished);
+        Ok(checkpoint::list(&run.job.recipe.train.output_dir).into_iter().map(|(step, _)| step).collect())
     })
+    .unwrap()
 }
 
 #[test]

@@ -10,6 +10,7 @@ use super::*;
 use crate::data::Example;
 use crate::export::{MergeBase, merge};
 use crate::run::bundle::Bundle;
+use crate::run::save;
 
 const CASES: [(&str, &str); 6] = [
     ("rslora", "llama"),
@@ -54,7 +55,7 @@ fn logits(model: &Model, adapter: Option<&Adapter>, example: &Example) -> Vec<f3
 }
 
 fn first_logits(replica: &Replica) -> Vec<f32> {
-    logits(replica.model, Some(&replica.adapter), &replica.job.train.examples.get(0))
+    logits(replica.model, Some(replica.adapter), &replica.job.train.examples.get(0))
 }
 
 /// As `--from` opens it.
@@ -74,16 +75,21 @@ fn logits_from(folder: &Path, settings: &[&str], example: &Example) -> Vec<f32> 
 /// Saves the replica's adapter, and merges it. Both must give its logits again.
 fn assert_exports(replica: &Replica, example: &Example) -> [std::path::PathBuf; 2] {
     let run = &replica.job.recipe.train.output_dir;
-    let (merged, want) = (run.join("merged"), logits(replica.model, Some(&replica.adapter), example));
-    bundle::write(replica.job, &replica.adapter, run).unwrap();
+    let (merged, want) = (run.join("merged"), logits(replica.model, Some(replica.adapter), example));
+    save::write_bundle(replica.job.provenance(), replica.adapter, run).unwrap();
     merge(&open(run, &[]), &merged, Some(DType::F32), MergeBase::Dequantized).unwrap();
     assert_near(&logits_from(run, &[], example), &want, 1e-5);
     assert_near(&logits_from(&merged, &[], example), &want, 1e-5);
     [run.clone(), merged]
 }
 
-fn train_alone(replica: &Replica) {
-    train(std::slice::from_ref(replica), None, &mut Reports::default(), &AtomicBool::new(false)).unwrap();
+fn with_trained_replica(recipe: Recipe, check: impl FnOnce(&Replica)) {
+    with_run(recipe, |run| {
+        train_to_end(run);
+        check(&run.replica(0));
+        Ok(())
+    })
+    .unwrap();
 }
 
 #[test]
@@ -149,7 +155,7 @@ fn loraplus_steps_as_pefts_optimizer_does() {
     let settings = "lora.loraplus_lr_ratio=4 train.adam_epsilon=1e-3 train.max_grad_norm=0";
     with_replica(variant(CASES[1], &[settings]), |replica| {
         let (recipe, expected) = (&replica.job.recipe, Expected::load("variant-dora"));
-        let mut optimizer = Optimizer::new(recipe, &replica.adapter, &recipe.train.output_dir).unwrap();
+        let mut optimizer = Optimizer::new(recipe, replica.adapter, &recipe.train.output_dir).unwrap();
         accumulate(replica, &ROWS);
         optimizer.update(1, 5e-3, 1.0, 1.0).unwrap();
         for (name, parameter) in replica.adapter.parameters() {
@@ -228,8 +234,7 @@ fn a_start_from_the_weights_is_exported_for_the_untouched_base() {
         ("llama", "loftq", "nf4", r#"lora.target_modules=["embed_tokens","lm_head","up_proj"]"#),
     ] {
         let start = format!("lora.init_lora_weights={init} model.quant={quant}");
-        with_replica(fresh(family, &[STEPS, &start, more]), |replica| {
-            train_alone(replica);
+        with_trained_replica(fresh(family, &[STEPS, &start, more]), |replica| {
             let (example, unquantized) = (&replica.job.train.examples.get(0), ["model.quant=none"]);
             let [run, _] = assert_exports(replica, example);
             let want = logits_from(&run, &unquantized, example);
@@ -260,10 +265,12 @@ fn a_resumed_run_gives_the_bytes_of_an_unbroken_one() {
                 );
                 let mut recipe = fresh("llama", &[settings, &train]);
                 recipe.train.output_dir = out.path().to_owned();
-                let (job, start) = Job::prepare(recipe, Existing::Resume, None).unwrap();
-                assert_eq!(job.resumed.is_some(), out.path().join("checkpoint-2").exists());
-                let models = job.load_models().unwrap();
-                train_alone(&job.replicas(&models, start).unwrap()[0]);
+                let Claim::Ready(claimed) = prepare(recipe, Existing::Resume, None).unwrap() else {
+                    panic!("a run with a checkpoint can go on")
+                };
+                assert_eq!(claimed.resumed.is_some(), out.path().join("checkpoint-2").exists());
+                let models = claimed.load_models().unwrap();
+                train_to_end(&RunningJob::new(*claimed, &models).unwrap());
             }
             std::fs::read(out.path().join(adapter::WEIGHTS_FILE)).unwrap()
         };
@@ -284,12 +291,11 @@ fn added_tokens_are_learned_and_travel_with_the_adapter_and_the_merged_model() {
         );
         let mut recipe = fresh(family, &[TOKENS, &tables, "train.weight_decay=0"]);
         recipe.data.train = rows.clone().into();
-        with_replica(recipe, |replica| {
-            train_alone(replica);
+        with_trained_replica(recipe, |replica| {
             let mut prompt = replica.job.train.examples.get(0);
             assert!(prompt.tokens.ends_with(&[320, 321, 1]));
             prompt.tokens.truncate(prompt.tokens.len() - 2);
-            assert_eq!(probabilities(&logits(replica.model, Some(&replica.adapter), &prompt)).0, 321);
+            assert_eq!(probabilities(&logits(replica.model, Some(replica.adapter), &prompt)).0, 321);
             for folder in assert_exports(replica, &prompt) {
                 let tokenizer = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
                 assert_eq!(tokenizer.encode("<y><x>", false).unwrap().get_ids(), [321, 320]);

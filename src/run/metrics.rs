@@ -1,0 +1,55 @@
+//! The lines of `metrics.jsonl`.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Metrics by name, in the order in which they are printed.
+pub type Metrics = serde_json::Map<String, Value>;
+
+/// The line of a training step.
+#[derive(Debug, Clone, Serialize)]
+pub struct StepReport {
+    pub step: usize,
+    pub loss: f64,
+    /// The norm is taken before clipping.
+    pub grad_norm: f64,
+    pub learning_rate: f64,
+    pub epoch: f64,
+    pub tokens: u64,
+    pub seconds: f64,
+    /// The task's metrics besides the loss.
+    #[serde(flatten)]
+    pub metrics: Metrics,
+}
+
+/// The metrics of a whole evaluation set. Their names start with `eval_`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Evaluation(pub Metrics);
+
+impl Evaluation {
+    /// Finds a metric by its name, with or without the `eval_`.
+    pub fn get(&self, name: &str) -> Option<f64> {
+        self.0.get(name).or_else(|| self.0.get(&format!("eval_{name}")))?.as_f64()
+    }
+
+    /// The loss and the one to three metrics that tell the most.
+    pub fn headline(&self) -> String {
+        let names = ["loss", "rewards/accuracies", "accuracy", "f1", "matthews_correlation"];
+        names
+            .into_iter()
+            .filter_map(|name| Some(format!("eval_{name} {:.4}", self.get(name)?)))
+            .collect::<Vec<_>>()
+            .join("  ")
+    }
+}
+
+/// The fields of two JSON objects in one.
+pub fn joined(first: Value, second: Value) -> Value {
+    let mut fields = Metrics::new();
+    for part in [first, second] {
+        if let Value::Object(part) = part {
+            fields.extend(part);
+        }
+    }
+    Value::Object(fields)
+}

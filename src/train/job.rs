@@ -1,0 +1,62 @@
+//! A run's inputs, read and checked.
+
+use std::sync::Arc;
+
+use super::schedule::Schedule;
+use super::task::Objective;
+use crate::adapter::Adapter;
+use crate::config::Recipe;
+use crate::data::{Dataset, Tokenizer, micro_batches};
+use crate::memory::{Needs, StepPlan};
+use crate::model::Base;
+use crate::run::Provenance;
+
+/// With this many micro-batches for each device of a pipeline, filling and draining it costs under a fifth.
+const BATCHES_A_DEVICE: usize = 4;
+/// A pipeline does not split below this: each pass has to expand all the weights.
+const MIN_PIPELINED_TOKENS: usize = 128;
+
+/// What every stage of a run works from. No weight of the base is loaded.
+pub struct Job {
+    /// The recipe is resolved: the base is pinned, and the adapter's shape is that of `lora.init_from`.
+    pub recipe: Recipe,
+    pub base: Base,
+    pub tokenizer: Arc<Tokenizer>,
+    pub train: Dataset,
+    pub eval: Dataset,
+    pub objective: Box<dyn Objective + Send>,
+}
+
+impl Job {
+    pub fn schedule(&self) -> Schedule<'_> {
+        Schedule::new(&self.recipe.train, self.train.units())
+    }
+
+    pub fn provenance(&self) -> Provenance<'_> {
+        let Self { recipe, base, tokenizer, train, eval, .. } = self;
+        Provenance { recipe, base, tokenizer, train, eval }
+    }
+
+    /// What decides the memory of training `adapter`.
+    pub fn needs<'a>(&'a self, adapter: &'a Adapter) -> Needs<'a> {
+        let Self { recipe, base, train, eval, .. } = self;
+        Needs { recipe, base, train, eval, adapter }
+    }
+
+    /// Splits one replica's `rows` of a step into micro-batches.
+    pub(super) fn split<'r>(&self, rows: &'r [usize], plan: StepPlan) -> Vec<&'r [usize]> {
+        let examples = &self.train.examples;
+        let mut batch_size = self.recipe.train.per_device_train_batch_size;
+        let mut max_tokens = plan.max_tokens.unwrap_or(usize::MAX);
+        if plan.depth > 1 {
+            let even = examples.token_count(rows).div_ceil(BATCHES_A_DEVICE * plan.depth);
+            max_tokens = max_tokens.min(even.max(MIN_PIPELINED_TOKENS));
+        }
+        // Under packing, the batch size counts packs, and so limits the tokens instead of the rows.
+        if let Some(packs) = &self.train.packs {
+            max_tokens = max_tokens.min(packs.capacity.saturating_mul(batch_size));
+            batch_size = usize::MAX;
+        }
+        micro_batches(examples, rows, batch_size, Some(max_tokens))
+    }
+}

@@ -1,0 +1,52 @@
+//! The first stage: a job's inputs are read and checked.
+
+use crate::adapter::Adapter;
+use crate::config::Recipe;
+use crate::data::Loader;
+use crate::error::Result;
+use crate::model::{Base, Workload};
+use crate::run::best;
+use crate::train::corpus::{Corpora, Corpus};
+use crate::train::job::Job;
+use crate::train::start;
+use crate::train::task::{self, MetricSums};
+
+/// Making one reads no weight of the base, opens no device, and leaves `output_dir` alone.
+pub struct CheckedJob {
+    pub job: Job,
+    /// The adapter's shapes. A new adapter has no weights yet.
+    pub outline: Adapter,
+}
+
+impl CheckedJob {
+    /// `recipe` must have passed its own checks.
+    pub fn new(mut recipe: Recipe, corpora: &Corpora) -> Result<Self> {
+        Loader::check_paths(&recipe)?;
+        recipe.pin_data_sets()?;
+        Self::of_pinned(recipe, corpora)
+    }
+
+    /// The same, for a recipe whose data sets are pinned already, such as that of an earlier [`Job`].
+    pub fn of_pinned(mut recipe: Recipe, corpora: &Corpora) -> Result<Self> {
+        let mut base = Base::open(&recipe)?;
+        base.check_task(&recipe)?;
+        base.settle(&mut recipe.model);
+        recipe.model.name_or_path = base.files.name();
+        if let Some(commit) = base.files.commit() {
+            recipe.model.revision = commit.to_owned();
+        }
+        recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
+
+        let Corpus { tokenizer, train, eval, .. } = corpora.read(&mut recipe, &mut base)?;
+        let objective = task::objective_of(&recipe, &train)?;
+        base.architecture.labels = objective.labels();
+        best::check(&recipe, &task::evaluation_of(&*objective, &MetricSums::default()))?;
+        let outline = start::outline(&mut recipe, &base)?;
+        Ok(Self { job: Job { recipe, base, tokenizer, train, eval, objective }, outline })
+    }
+
+    /// The workload that decides which devices a replica gets.
+    pub fn workload(&self) -> Workload<'_> {
+        self.job.needs(&self.outline).longest_row()
+    }
+}

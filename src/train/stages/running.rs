@@ -1,0 +1,254 @@
+//! The last stage: the replicas train, and the leader writes what the run leaves.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+
+use serde_json::json;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::claimed::ClaimedJob;
+use crate::adapter::Adapter;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::run::Progress;
+use crate::run::checkpoint::{self, Checkpoint};
+use crate::run::folder::Folder;
+use crate::run::metrics::joined;
+use crate::threads;
+use crate::trackers::{Ending, Trackers};
+use crate::train::distributed::{GradientSums, ProcessGroup, Rendezvous};
+use crate::train::events::Listener;
+use crate::train::job::Job;
+use crate::train::optimizer::Optimizer;
+use crate::train::replica::{Replica, peak_memory_bytes};
+use crate::train::trainer::{LoopEnd, Trainer};
+use crate::train::{resume, start, untrained};
+
+/// The models are borrowed, so that a sweep can keep them for its next trial.
+pub struct RunningJob<'m> {
+    pub job: Job,
+    copies: Vec<ModelCopy<'m>>,
+    resumed: Option<Checkpoint>,
+    start_fingerprint: Option<u64>,
+    folder: Option<Folder>,
+    pause_at: Option<usize>,
+}
+
+/// A replica's model, and the adapters on that model's devices.
+struct ModelCopy<'m> {
+    model: &'m Model,
+    adapter: Adapter,
+    reference: Option<Adapter>,
+}
+
+pub enum Outcome<'a> {
+    Finished(Box<Finished<'a>>),
+    /// The run has stopped on request, after saving a checkpoint.
+    Stopped,
+}
+
+/// A run whose adapter and summary are written.
+pub struct Finished<'a> {
+    pub replica: Replica<'a>,
+    /// Its evaluation is that of the adapter that the run ends with.
+    pub progress: Progress,
+    /// The adapter that the run ends with, where that is not the replica's. It is in host memory.
+    pub best: Option<Adapter>,
+}
+
+impl<'m> RunningJob<'m> {
+    /// Puts a copy of the adapter on each of `models`, which must be loaded for the job's placements.
+    pub fn new(claimed: ClaimedJob, models: &'m [Model]) -> Result<Self> {
+        let ClaimedJob { job, adapter, reference, resumed, start_fingerprint, folder, pause_at, .. } =
+            claimed;
+        untrained::check_template_tokens(&job, &adapter)?;
+        let mut copies = Vec::new();
+        for model in models {
+            let reference = reference.as_ref().map(|reference| model.adopt(reference)).transpose()?;
+            copies.push(ModelCopy { model, adapter: model.adopt(&adapter)?, reference });
+        }
+        Ok(Self { job, copies, resumed, start_fingerprint, folder, pause_at })
+    }
+
+    /// One of this process's replicas.
+    pub fn replica(&self, index: usize) -> Replica<'_> {
+        let ModelCopy { model, adapter, reference } = &self.copies[index];
+        Replica { job: &self.job, model, adapter, reference: reference.as_ref() }
+    }
+
+    /// Trains this process's replicas: all there are, or else its own one among `ranks`. `listener` gets the
+    /// leader's events.
+    pub fn train(
+        &self,
+        ranks: Option<&dyn ProcessGroup>,
+        listener: &mut (dyn Listener + Send),
+        stop: &AtomicBool,
+    ) -> Result<Outcome<'_>> {
+        if let Some(group) = ranks {
+            let listener = group.is_leader().then_some(listener as &mut dyn Listener);
+            return self.train_replica(self.replica(0), group, listener, stop);
+        }
+        let rendezvous = Rendezvous::new(self.copies.len());
+        // Only the leader's thread locks this. The mutex lets the threads share one closure.
+        let listener = Mutex::new(listener);
+        let outcomes = threads::together(self.copies.len(), |rank| {
+            let group = rendezvous.member(rank);
+            if rank > 0 {
+                return self.train_replica(self.replica(rank), &group, None, stop);
+            }
+            let mut listener = listener.lock().unwrap_or_else(PoisonError::into_inner);
+            self.train_replica(self.replica(rank), &group, Some(&mut **listener), stop)
+        })?;
+        outcomes.into_iter().next().ok_or_else(|| Error::failure("there is no replica"))
+    }
+
+    fn train_replica<'a>(
+        &'a self,
+        replica: Replica<'a>,
+        group: &dyn ProcessGroup,
+        listener: Option<&mut dyn Listener>,
+        stop: &AtomicBool,
+    ) -> Result<Outcome<'a>> {
+        check_agreement(replica, group)?;
+        let mut trainer = self.trainer(replica, group, listener.map(|listener| listener as _))?;
+        // Any way out of here that does not end the trackers marks the run as failed in them.
+        let mut trackers = Trackers::default();
+        if let Some(folder) = trainer.folder {
+            folder.begin(self.job.provenance(), &trainer.progress)?;
+            trackers = Trackers::start(&self.job.recipe, trainer.progress.step);
+        }
+        if trainer.run(stop, &Instant::now)? == LoopEnd::Stopped {
+            trackers.end(Ending::Stopped);
+            return Ok(Outcome::Stopped);
+        }
+
+        let mut progress = trainer.progress;
+        let best = if group.is_leader() { self.load_best(&mut progress)? } else { None };
+        let summary = self.summarize(replica, group, &progress)?;
+        if let Some(folder) = trainer.folder {
+            folder.finish(self.job.provenance(), best.as_ref().unwrap_or(replica.adapter), &summary)?;
+        }
+        trackers.end(Ending::Finished);
+        Ok(Outcome::Finished(Box::new(Finished { replica, progress, best })))
+    }
+
+    /// Makes a replica's trainer, with the optimizer's state and the progress of the checkpoint if there is one.
+    pub(in crate::train) fn trainer<'a>(
+        &'a self,
+        replica: Replica<'a>,
+        group: &'a dyn ProcessGroup,
+        listener: Option<&'a mut dyn Listener>,
+    ) -> Result<Trainer<'a>> {
+        let folder = self.folder.as_ref().filter(|_| group.is_leader());
+        // This comes first, since a paged optimizer may need the disk space.
+        if let Some(folder) = folder {
+            folder.remove_partial_files()?;
+        }
+        // A rank on another machine may not have the folder.
+        let run = &self.job.recipe.train.output_dir;
+        let paging_folder = if run.is_dir() { run.clone() } else { std::env::temp_dir() };
+        let mut optimizer = Optimizer::new(&self.job.recipe, replica.adapter, &paging_folder)?;
+
+        let mut progress = Progress::default();
+        if let Some(resumed) = &self.resumed {
+            resume::check_same_base(&self.job, resumed, replica.model)?;
+            optimizer.load(&resumed.folder.join(checkpoint::OPTIMIZER_FILE))?;
+            progress = resumed.state.progress.clone();
+        }
+        Ok(Trainer {
+            replica,
+            group,
+            sums: GradientSums::new(group, replica.adapter)?,
+            optimizer,
+            progress,
+            plan: replica.step_plan(),
+            folder,
+            listener,
+            start_fingerprint: self.start_fingerprint,
+            pause_at: self.pause_at,
+        })
+    }
+
+    /// Loads the best adapter, if the run is to end with it and it is not the last. `progress` then gets its
+    /// evaluation.
+    fn load_best(&self, progress: &mut Progress) -> Result<Option<Adapter>> {
+        let settings = &self.job.recipe.train;
+        let Some(best) = &progress.best else { return Ok(None) };
+        if !settings.load_best_model_at_end || best.step == progress.step {
+            return Ok(None);
+        }
+        let folder = checkpoint::folder_of(&settings.output_dir, best.step);
+        tracing::info!("the run ends with the best adapter, that of {}", folder.display());
+        checkpoint::verify(&folder)?;
+        progress.evaluation = Some(best.evaluation.clone());
+        Adapter::load(&folder, &self.job.base.architecture.modules()).map(Some)
+    }
+
+    /// The contents of `summary.json`. Every replica must call this.
+    fn summarize(
+        &self,
+        replica: Replica,
+        group: &dyn ProcessGroup,
+        progress: &Progress,
+    ) -> Result<serde_json::Value> {
+        let has_own_process = self.copies.len() == 1;
+        // The devices of different processes may have the same name.
+        let mut suffix = String::new();
+        if has_own_process && !group.is_leader() {
+            suffix = format!("@rank{}", group.rank());
+        }
+        let devices = replica.model.placement.devices.iter();
+        let own_peaks: Vec<_> =
+            devices.map(|device| (format!("{}{suffix}", device.name()), device.peak_bytes())).collect();
+        let own_total = peak_memory_bytes(replica.model, has_own_process || group.is_leader());
+
+        let mut peak_memory_bytes = 0;
+        let mut peak_bytes_by_device = BTreeMap::new();
+        for (peaks, total) in group.gather(&(own_peaks, own_total))? {
+            peak_memory_bytes += total;
+            peak_bytes_by_device.extend(peaks);
+        }
+        let mut summary = json!({
+            "steps": progress.step,
+            "tokens": progress.tokens,
+            "train_seconds": progress.seconds,
+            "tokens_per_second": progress.tokens as f64 / progress.seconds,
+            "peak_memory_bytes": peak_memory_bytes,
+            "peak_bytes_by_device": peak_bytes_by_device,
+            "tokens_by_rank": progress.tokens_by_rank,
+            "data_fingerprint": checkpoint::hex(self.job.train.fingerprint),
+        });
+        if let Some(best) = &progress.best {
+            summary["best_step"] = best.step.into();
+        }
+        Ok(joined(summary, json!(progress.evaluation)))
+    }
+}
+
+/// Ranks on other machines read their own files, and must have found the same there.
+fn check_agreement(replica: Replica, group: &dyn ProcessGroup) -> Result<()> {
+    if group.size() == 1 {
+        return Ok(());
+    }
+    let Replica { job, model, adapter, .. } = replica;
+    let facts = [
+        ("base model", model.fingerprint ^ model.table_fingerprint),
+        ("training rows", job.train.fingerprint),
+        ("evaluation rows", job.eval.fingerprint),
+        ("[train] settings", xxh3_64(json!(job.recipe.train).to_string().as_bytes())),
+        ("starting adapter or checkpoint", start::fingerprint(adapter)?),
+    ];
+    let all = group.gather(&facts.map(|(_, hash)| hash))?;
+    for (rank, hashes) in all.iter().enumerate() {
+        if let Some(at) = (0..facts.len()).find(|at| hashes[*at] != all[0][*at]) {
+            let cause = format!("rank {rank} and rank 0 differ in their {}", facts[at].0);
+            return Err(Error::input(
+                cause,
+                "give all machines the same files; to resume, `train.output_dir` too",
+            ));
+        }
+    }
+    Ok(())
+}
