@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value as Json;
 use serde_json::ser::{Formatter, PrettyFormatter};
 
-/// Far more instructions than a long chat needs, and few enough to stop an endless loop within a second.
+/// These are far more instructions than a long chat needs, and few enough to stop an endless loop within a second.
 const FUEL: u64 = 5_000_000;
 const NAME: &str = "template";
 /// The variable that holds all columns, for those whose names are not identifiers.
@@ -70,7 +70,7 @@ impl Template {
         self.0.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(describe)
     }
 
-    /// `None` if it needs a value that is missing or null.
+    /// Returns `None` if it needs a value that is missing or null.
     pub fn render_row(&self, columns: &serde_json::Map<String, Json>) -> Result<Option<String>, String> {
         let columns: Vec<_> =
             columns.iter().map(|(name, value)| (name.as_str(), without_nulls(value))).collect();
@@ -152,7 +152,7 @@ fn dump(value: &Json, formatter: impl Formatter) -> Result<String, minijinja::Er
     String::from_utf8(bytes).map_err(invalid)
 }
 
-/// As a template's `tojson` writes it.
+/// Writes JSON as a template's `tojson` does.
 pub fn python_json(value: &Json) -> String {
     dump(value, Spaced).unwrap_or_default()
 }

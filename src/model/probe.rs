@@ -86,7 +86,8 @@ struct Noise {
 fn noise(shape: &[usize], dtype: DType) -> Result<Tensor> {
     let len: usize = shape.iter().product();
     // One stretch, repeated: drawing a large model's block would take longer than running it.
-    let (stretch, bound) = (len.clamp(1, 65_521), if shape.len() == 1 { 1.0 } else { 0.05 });
+    let stretch = len.clamp(1, 65_521);
+    let bound = if shape.len() == 1 { 1.0 } else { 0.05 };
     let drawn = Tensor::from_vec(Key::new(0).uniform(stretch, bound), stretch, &Cpu)?.to_dtype(dtype)?;
     Ok(Tensor::cat(&vec![&drawn; len.div_ceil(stretch).max(1)], 0)?.narrow(0, 0, len)?.reshape(shape)?)
 }
@@ -129,7 +130,8 @@ fn time(
     patience: Duration,
     mut work: impl FnMut() -> Result<()> + Send,
 ) -> Result<[f64; 2]> {
-    let (began, mut tries) = (Instant::now(), Vec::new());
+    let began = Instant::now();
+    let mut tries = Vec::new();
     while tries.is_empty() || (began.elapsed() < patience && tries.len() < MAX_TRIES) {
         let (_, start) = (device.take_profile(), Instant::now());
         device.run(&mut work)?;
@@ -187,12 +189,13 @@ pub fn measure(
     } else {
         (MAX_MULTIPLICATIONS / weights.max(1)).clamp(64, MAX_TOKENS)
     };
-    let (tokens, length) =
-        (typical.tokens.clamp(1, most), (2 * typical.pairs / typical.tokens.max(1)).max(1));
+    let tokens = typical.tokens.clamp(1, most);
+    let length = (2 * typical.pairs / typical.tokens.max(1)).max(1);
     let states = |tokens| Value::activations(device, &noise(&[tokens, shape.hidden], DType::F32)?);
     let of_block = |trains: bool| {
         fit(tokens, if trains { LONG } else { SHORT }, |tokens, patience| {
-            let (input, x) = (input_of(tokens, length), states(tokens)?);
+            let input = input_of(tokens, length);
+            let x = states(tokens)?;
             let pass = Pass::new(&model, Some(&adapter), &input)?;
             let seconds = time(device, patience, || {
                 if !trains || checkpointing != Checkpointing::Off {
@@ -211,7 +214,8 @@ pub fn measure(
             Ok((seconds, Size::of(&input, 1).pairs))
         })
     };
-    let (block_forward, block_training) = (of_block(false)?, of_block(true)?);
+    let block_forward = of_block(false)?;
+    let block_training = of_block(true)?;
     let head = match shape.labels {
         Some(_) => Cost::default(),
         None => of_head(base, device, typical.outputs.clamp(1, most), &states)?,
@@ -230,7 +234,8 @@ fn of_head(
     outputs: usize,
     states: &dyn Fn(usize) -> Result<Value>,
 ) -> Result<Cost> {
-    let (shape, rows) = (&base.architecture, base.architecture.vocabulary.min(MAX_VOCABULARY));
+    let shape = &base.architecture;
+    let rows = base.architecture.vocabulary.min(MAX_VOCABULARY);
     let head = Weight::new(device, noise(&[rows, shape.hidden], base.stored_type())?, Format::Dense)?;
     let Cost { fixed, a_token, .. } = fit(outputs, 2 * SHORT, |tokens, patience| {
         let (hidden, targets) = (states(tokens)?, vec![0; tokens]);

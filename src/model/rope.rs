@@ -79,7 +79,8 @@ impl Rope {
             }
             Some(kind) => return Err(unsupported("rope_type", kind)),
         };
-        Ok(Self { theta: field("rope_theta").map_or(Ok(10_000.0), |_| number("rope_theta"))?, scaling })
+        let theta = if field("rope_theta").is_some() { number("rope_theta")? } else { 10_000.0 };
+        Ok(Self { theta, scaling })
     }
 
     pub fn fits(&self, head_dim: usize) -> bool {

@@ -15,13 +15,15 @@ pub const OUTER_PARTS: usize = 3;
 
 /// Describes neighbouring parts as a table's keys name them: `embed, layers.0-15`.
 fn describe(parts: Range<usize>, blocks: usize) -> String {
-    let (first, last) = (parts.start.max(1) - 1, parts.end.min(blocks + 1).saturating_sub(1));
+    let first = parts.start.max(1) - 1;
+    let last = parts.end.min(blocks + 1).saturating_sub(1);
     let layers = if last == first + 1 {
         format!("layers.{first}")
     } else {
         format!("layers.{first}-{}", last.max(1) - 1)
     };
-    let (has_norm, has_head) = (parts.contains(&(blocks + 1)), parts.contains(&(blocks + 2)));
+    let has_norm = parts.contains(&(blocks + 1));
+    let has_head = parts.contains(&(blocks + 2));
     let end = if has_norm && has_head {
         "head"
     } else if has_norm {
@@ -97,8 +99,8 @@ impl Layout {
         if let Some(first) = owners.iter().position(Option::is_none) {
             let end = first + owners[first..].iter().take_while(|owner| owner.is_none()).count();
             let neighbour = owners[..first].iter().rev().chain(&owners[end..]).flatten().next();
-            let (gap, device) =
-                (describe(first..end, blocks), neighbour.map_or(DeviceName::Cpu(0), |owner| owner.1));
+            let gap = describe(first..end, blocks);
+            let device = neighbour.map_or(DeviceName::Cpu(0), |owner| owner.1);
             let entries: Vec<_> = gap.split(", ").map(|key| format!("\"{key}\" = \"{device}\"")).collect();
             return Err(Error::input(
                 format!("no device is given for {gap}"),

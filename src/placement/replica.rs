@@ -26,7 +26,8 @@ impl LocalRank {
     fn shift(self, device: DeviceName, devices: &[DeviceName]) -> DeviceName {
         let alike =
             devices.iter().filter(|other| other.is_gpu() == device.is_gpu()).map(|other| other.index());
-        let (lowest, highest) = (alike.clone().min().unwrap_or(0), alike.max().unwrap_or(0));
+        let lowest = alike.clone().min().unwrap_or(0);
+        let highest = alike.max().unwrap_or(0);
         let span = highest + 1 - lowest;
         match device {
             _ if !devices.contains(&device) => device,
@@ -46,7 +47,7 @@ pub struct Placement {
     /// They are in the order of first use.
     pub devices: Vec<Device>,
     names: Vec<DeviceName>,
-    /// For each part of a [`Layout`], its index in `devices`.
+    /// Each part of a [`Layout`] has an index into `devices`.
     parts: Vec<usize>,
 }
 

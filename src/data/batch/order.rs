@@ -78,7 +78,9 @@ fn epoch_order(data: &Dataset, settings: &Train, epoch: usize) -> Vec<usize> {
         let step = settings.rows_a_step();
         let longest_first = |row: &usize| Reverse(examples.tokens(*row));
         let stretch = (examples.len() / step / 4).clamp(1, 50) * step;
-        order.chunks_mut(stretch).for_each(|rows| rows.sort_by_key(longest_first));
+        for rows in order.chunks_mut(stretch) {
+            rows.sort_by_key(longest_first);
+        }
         if let Some(longest) = (0..order.len()).min_by_key(|at| longest_first(&order[*at])) {
             order.swap(0, longest);
         }

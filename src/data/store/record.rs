@@ -98,7 +98,9 @@ impl Words<'_> {
             }
             count => self.several(count),
         };
-        tokens.iter_mut().for_each(|token| *token &= !TRAINED);
+        for token in &mut tokens {
+            *token &= !TRAINED;
+        }
         Example { location: location.clone(), tokens, labels, extra: Extra::Nothing }
     }
 }

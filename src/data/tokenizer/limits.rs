@@ -37,7 +37,9 @@ impl Encoded {
             let cut = kept..kept + prompt - limit;
             self.tokens.drain(cut.clone());
             self.labels.drain(cut.clone());
-            self.turn_ends.iter_mut().for_each(|end| *end = end.saturating_sub(cut.len()));
+            for end in &mut self.turn_ends {
+                *end = end.saturating_sub(cut.len());
+            }
             prompt = limit;
         }
         let completion_end =

@@ -64,7 +64,7 @@ pub fn build(path: &Path, config: &Value, specials: &Map<String, Value>, added: 
     Ok(tokenizer)
 }
 
-/// By their ids. Newer versions of transformers list them in the config.
+/// Finds the added tokens, by their ids. Newer versions of transformers list them in the config.
 fn added_tokens(config: &Value, added: &Value) -> BTreeMap<u64, AddedToken> {
     let is_special = |content: &str| {
         config["additional_special_tokens"].as_array().is_some_and(|all| all.iter().any(|one| one == content))

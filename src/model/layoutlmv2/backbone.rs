@@ -42,7 +42,11 @@ impl Bottleneck<Conv> {
     fn apply(&self, x: Tensor) -> Result<Tensor> {
         let [narrow, mix, widen] = &self.path;
         let change = widen.apply(&mix.apply(&narrow.apply(&x)?.relu()?)?.relu()?)?;
-        (change + self.shortcut.as_ref().map_or(Ok(x.clone()), |shortcut| shortcut.apply(&x))?)?.relu()
+        let residual = match &self.shortcut {
+            Some(shortcut) => shortcut.apply(&x)?,
+            None => x,
+        };
+        (change + residual)?.relu()
     }
 }
 

@@ -84,7 +84,9 @@ impl PageEncoder {
     /// One row's [heads, queries, keys].
     pub(super) fn attention_bias(&self, positions: &[u32], boxes: &[[u16; 4]]) -> Vec<f32> {
         let mut bias = vec![0.0; self.shape.heads * positions.len().pow(2)];
-        self.biases.iter().for_each(|relative| relative.add_to(&mut bias, positions, boxes));
+        for relative in &self.biases {
+            relative.add_to(&mut bias, positions, boxes);
+        }
         bias
     }
 }

@@ -41,9 +41,10 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(resize(&image.into_rgb8()))
 }
 
-/// Along the rows first, with a rounding to bytes between the passes.
+/// Resizes along the rows first, with a rounding to bytes between the passes.
 fn resize(image: &RgbImage) -> Vec<u8> {
-    let (width, height) = (image.width() as usize, image.height() as usize);
+    let width = image.width() as usize;
+    let height = image.height() as usize;
     resample(&resample(image.as_raw(), width, 3), height, 3 * SIDE)
 }
 
@@ -67,7 +68,8 @@ fn resample(bytes: &[u8], len: usize, inner: usize) -> Vec<u8> {
 /// when shrinking so that no pixel is skipped.
 fn filter(len: usize, at: usize) -> (usize, Vec<u32>) {
     let scale = len as f64 / SIDE as f64;
-    let (centre, reach) = ((at as f64 + 0.5) * scale, scale.max(1.0));
+    let centre = (at as f64 + 0.5) * scale;
+    let reach = scale.max(1.0);
     let sources = (centre - reach + 0.5) as usize..len.min((centre + reach + 0.5) as usize);
     let height = |source: usize| (1.0 - ((source as f64 - centre + 0.5) * reach.recip()).abs()).max(0.0);
     let total: f64 = sources.clone().map(height).sum();

@@ -19,7 +19,8 @@ impl PageShape {
 
     /// Makes a page of the last segment, whose words have `boxes`. `dropout` is its row's key.
     pub fn complete(&self, input: &mut Input, image: &Path, boxes: &[[u16; 4]], dropout: Option<Key>) {
-        let (cells, end) = (0..self.cells(), input.tokens.len() + self.cells());
+        let cells = 0..self.cells();
+        let end = input.tokens.len() + self.cells();
         // Their embeddings are replaced, so any token will do.
         input.tokens.resize(end, 0);
         input.token_types.resize(end, 0);
@@ -31,7 +32,8 @@ impl PageShape {
             input.dropout_keys.extend(cells.map(|cell| key.with((boxes.len() + cell) as u64).bits() as u32));
         }
         if let Some(segment) = input.segments.last_mut() {
-            (segment.queries.end, segment.keys.end) = (end, end);
+            segment.queries.end = end;
+            segment.keys.end = end;
         }
     }
 }
@@ -77,7 +79,9 @@ impl<'a> PagePass<'a> {
     /// Puts the visual tokens in their places among the `words`.
     pub fn insert_visual_tokens(&self, tape: &mut Tape, words: &Var) -> Result<Var> {
         let mut is_word = vec![true; self.input.tokens.len()];
-        self.cells().for_each(|cells| is_word[cells].fill(false));
+        for cells in self.cells() {
+            is_word[cells].fill(false);
+        }
         let visual = Var::constant(Value::activations(words.value.device(), &self.visual)?);
         let words = ops::mask_rows(tape, words, &is_word)?;
         ops::add(tape, &words, &visual)

@@ -12,9 +12,9 @@ pub enum Axis {
 #[derive(Debug, Clone, Copy)]
 pub struct Buckets {
     pub axis: Axis,
-    /// At least 4.
+    /// There are at least 4 buckets.
     pub count: usize,
-    /// From here on, all distances are alike. More than `count / 4`.
+    /// From here on, all distances are alike. It is more than `count / 4`.
     pub max_distance: usize,
 }
 
@@ -30,12 +30,14 @@ impl Buckets {
 
     /// `offset` is the key's coordinate less the query's.
     pub fn of(&self, offset: isize) -> usize {
-        let (half, exact, distance) = (self.count / 2, self.count / 4, offset.unsigned_abs());
+        let half = self.count / 2;
+        let exact = self.count / 4;
+        let distance = offset.unsigned_abs();
         let side = if offset > 0 { half } else { 0 };
         if distance < exact {
             return side + distance;
         }
-        // In f32 and in transformers' order, since some distances fall on a bucket's very edge.
+        // This is computed in f32 and in transformers' order, since some distances fall on a bucket's very edge.
         let span = (self.max_distance as f64 / exact as f64).ln() as f32;
         let far = (distance as f32 / exact as f32).ln() / span * (half - exact) as f32;
         side + (exact + far as usize).min(half - 1)

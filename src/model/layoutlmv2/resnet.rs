@@ -34,9 +34,10 @@ impl ConvShape {
     }
 
     fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let vectors = match self.has_norm {
-            true => NORM_PARTS.map(|part| format!("norm.{part}")).to_vec(),
-            false => vec!["bias".to_owned()],
+        let vectors = if self.has_norm {
+            NORM_PARTS.map(|part| format!("norm.{part}")).to_vec()
+        } else {
+            vec!["bias".to_owned()]
         };
         let vectors = vectors.into_iter().map(|name| (format!("{}.{name}", self.path), vec![self.weight[0]]));
         std::iter::once((format!("{}.weight", self.path), self.weight.to_vec())).chain(vectors).collect()
@@ -59,7 +60,7 @@ pub struct Stage<C> {
 /// A ResNet or ResNeXt under a feature pyramid, of which only the finest level is used.
 #[derive(Debug, Clone)]
 pub struct ResNet<C> {
-    /// Of blue, green and red, from 0 to 255.
+    /// The channels are blue, green and red, from 0 to 255.
     pub pixel_mean: [f32; 3],
     pub pixel_std: [f32; 3],
     pub stem: C,
@@ -132,7 +133,8 @@ impl ResNet<ConvShape> {
         let pyramid = arguments.size("MODEL.FPN.OUT_CHANNELS", 256)?;
         let strides_first: bool = arguments.get("MODEL.RESNETS.STRIDE_IN_1X1", true.into())?;
         let block = |stage: usize, index: usize| {
-            let (inner, outputs) = (width << stage, first << stage);
+            let inner = width << stage;
+            let outputs = first << stage;
             let (inputs, stride) = match (stage, index) {
                 (0, 0) => (stem, 1),
                 (_, 0) => (outputs / 2, 2),

@@ -109,13 +109,14 @@ pub struct PageShape {
     pub(super) biases: Vec<Buckets>,
     pub(super) has_segment: bool,
     table_rows: usize,
-    /// In the order of [`table_names`].
+    /// They are in the order of [`table_names`].
     table_widths: [usize; 4],
 }
 
 impl PageShape {
     pub fn parse(config: &Value) -> Result<Self> {
-        let (stored, backbone) = (Stored::deserialize(config).map_err(invalid)?, ResNet::parse(config)?);
+        let stored = Stored::deserialize(config).map_err(invalid)?;
+        let backbone = ResNet::parse(config)?;
         let [edge, extent] = [stored.coordinate_size, stored.shape_size].map(usize::from);
         if 4 * edge + 2 * extent != stored.hidden_size {
             return Err(invalid("4 × `coordinate_size` + 2 × `shape_size` is not `hidden_size`"));

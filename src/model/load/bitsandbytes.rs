@@ -151,7 +151,8 @@ impl Layer {
                 // `bnb_4bit_quant_storage` may give these bytes any type.
                 DType::U8 => {
                     let bytes = files.read_bytes(name)?;
-                    let (own, len) = (xxhash_rust::xxh3::xxh3_64(&bytes), bytes.len());
+                    let own = xxhash_rust::xxh3::xxh3_64(&bytes);
+                    let len = bytes.len();
                     (Tensor::from_vec(bytes, len, &Cpu)?, own)
                 }
                 _ => files.read_hashed(name)?,
