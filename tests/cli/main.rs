@@ -11,6 +11,7 @@ mod generate;
 mod gguf;
 mod hf_hub_limits;
 mod hub;
+mod imports;
 #[cfg(unix)]
 mod interruptions;
 mod merge;
