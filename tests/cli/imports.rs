@@ -12,7 +12,7 @@ use fancy_regex::Regex;
 /// A module may import those of its own layer and of later layers. `docs/architecture.md` has the same list.
 const LAYERS: &[&[&str]] = &[
     &["cli", "api"],
-    &["sweep", "plan", "report", "export"],
+    &["sweep", "plan", "report", "export", "finish"],
     &["train"],
     &["trackers"],
     &["run", "memory"],
@@ -26,8 +26,7 @@ const LAYERS: &[&[&str]] = &[
     &["env", "threads", "error"],
 ];
 /// The imports of these modules are not checked.
-const UNCHECKED: &[&str] =
-    &["backend", "cli", "export", "memory", "ops", "run", "sweep", "trackers", "train"];
+const UNCHECKED: &[&str] = &["backend", "export", "ops"];
 const TEST_CODE: [&str; 5] = ["tests", "testing", "fuzz", "fuzzed", "main"];
 
 static USE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^ *(pub\S* )?use ([^;]+);").unwrap());
