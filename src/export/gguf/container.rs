@@ -5,7 +5,7 @@ use std::path::Path;
 use candle_core::Tensor;
 use candle_core::quantized::GgmlDType;
 
-use super::precision::{self, bytes_of};
+use super::encoding::{self, bytes_of};
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -106,7 +106,7 @@ fn header(metadata: &Metadata, entries: &[Entry]) -> Result<Vec<u8>> {
         entry.name.as_str().encode(&mut bytes);
         (entry.shape.len() as u32).encode(&mut bytes);
         entry.shape.iter().rev().for_each(|len| (*len as u64).encode(&mut bytes));
-        precision::code(entry.dtype)?.encode(&mut bytes);
+        encoding::code(entry.dtype)?.encode(&mut bytes);
         (offset as u64).encode(&mut bytes);
         offset += entry.bytes().next_multiple_of(ALIGNMENT);
     }
@@ -128,7 +128,7 @@ pub fn write(
         put(&header)?;
         for (index, entry) in entries.iter().enumerate() {
             let tensor = produce(index)?.reshape(entry.shape.as_slice())?;
-            precision::encode(&entry.name, &tensor, entry.dtype, &mut put)?;
+            encoding::encode(&entry.name, &tensor, entry.dtype, &mut put)?;
             put(&[0; ALIGNMENT][..entry.bytes().next_multiple_of(ALIGNMENT) - entry.bytes()])?;
         }
         // Something may have taken the name meanwhile.

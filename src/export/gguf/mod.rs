@@ -3,6 +3,7 @@
 mod adapter;
 mod container;
 mod dialect;
+mod encoding;
 mod layout;
 mod model;
 mod modelfile;

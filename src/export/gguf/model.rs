@@ -7,9 +7,10 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::container::{self, Entry, Metadata};
 use super::dialect::Dialect;
+use super::encoding;
 use super::layout::{EMBEDDING, OUTPUT, Slot};
 use super::modelfile::{Modelfile, Subject};
-use super::precision::{self, Precision};
+use super::precision::Precision;
 use super::prompts::Prompts;
 use super::splitting::Definition;
 use super::vocabulary::Vocabulary;
@@ -76,7 +77,7 @@ fn slots(dialect: &Dialect, merged: &Merged) -> Result<Vec<Slot>> {
     let hash = |at: usize| -> Result<u64> {
         let table = merged.tensor(&slots[at].source, merged.stored_dtype()?)?;
         let mut hash = Xxh3::new();
-        precision::encode(&slots[at].name, &table, GgmlDType::F32, |bytes| {
+        encoding::encode(&slots[at].name, &table, GgmlDType::F32, |bytes| {
             hash.update(bytes);
             Ok(())
         })?;

@@ -13,8 +13,8 @@ use candle_core::{Device::Cpu, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::dialect::Dialect;
+use super::encoding::{band_rows, bytes_of};
 use super::layout::Slot;
-use super::precision::{band_rows, bytes_of};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::run::bundle::Bundle;
