@@ -33,8 +33,7 @@ fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Resu
     let start = Adapter::load(folder, &base.architecture.modules())?;
     let decomposition = |adapter: &Adapter| Some(adapter.settings.init).filter(|init| init.decomposes());
     if decomposition(&start) != adapter.and_then(decomposition) {
-        let cause =
-            "needs other base weights than what is evaluated: only one of them has a PiSSA or LoftQ start";
+        let cause = "needs other base weights than what is evaluated: only one of them has a PiSSA or LoftQ initialization";
         return Err(recipe.error("lora.init_from", cause, "give --from an adapter that was trained from it"));
     }
     Ok(Some(start))

@@ -24,8 +24,8 @@ pub struct Ranks {
     pub median: Option<Use>,
     pub fullest: Option<Use>,
     not_finite: usize,
-    /// Whether its matrices hold PiSSA's or LoftQ's start too.
-    has_start: bool,
+    /// Whether its matrices hold PiSSA's or LoftQ's initialization too.
+    has_initialization: bool,
     count: usize,
     layers: Vec<Layer>,
     heat: Option<Heat>,
@@ -164,7 +164,7 @@ impl Ranks {
             median: uses.get(uses.len() / 2).copied(),
             fullest: uses.last().copied(),
             not_finite: spectra.len() - uses.len(),
-            has_start: folder.join(adapter::INIT_FILE).exists(),
+            has_initialization: folder.join(adapter::INIT_FILE).exists(),
             count: spectra.len(),
             layers: spectra.iter().take(LISTED_LAYERS).map(layer).collect(),
             heat: heat(&kinds),

@@ -37,7 +37,7 @@ pub fn loader<'a>(recipe: &'a Recipe, base: &'a Base, tokenizer: &'a Tokenizer) 
     }
 }
 
-/// Some of the settings of the run in `folder`; none, if it is not one of ours.
+/// Some of the settings of the run in `folder`. There are none if `peft` did not write it.
 fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers> {
     let mut layers = Layers::default();
     if folder.join(RECIPE_FILE).is_file() {
@@ -84,7 +84,9 @@ impl Bundle {
             recipe.retain(|key| !key.starts_with("model.") || key == "model.max_memory");
         }
         // A revision means nothing for a base in another place.
-        own.retain(|key| key != "model.revision" || overrides.keys().all(|key| key != "model.name_or_path"));
+        if overrides.keys().any(|key| key == "model.name_or_path") {
+            own.retain(|key| key != "model.revision");
+        }
         let mut recipe = recipe.then(own).then(overrides).resolve()?;
         if has_own && !recipe.is_set("model.quant") {
             recipe.model.quant = Quant::None;
@@ -92,7 +94,8 @@ impl Bundle {
         recipe.check_model()?;
 
         let base = Base::open(&recipe)?;
-        let classes = if is_model { base.classes() } else { classes_of(folder, &base)? }.unwrap_or_default();
+        let classes = if is_model { base.classes() } else { classes_of(folder, &base)? };
+        let classes = classes.unwrap_or_default();
         if base.architecture.is_encoder() && classes.is_empty() {
             let cause = format!("{} is an encoder with no classifier", folder.display());
             return Err(Error::input(cause, "train one, with `train.task = \"classify\"`"));
@@ -150,10 +153,12 @@ impl Bundle {
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {
-        let cause = || format!("{} is a whole model, not an adapter", self.base.files.name());
-        self.adapter
-            .as_ref()
-            .filter(|_| self.folder.is_some())
-            .ok_or_else(|| Error::input(cause(), "give the folder of a run or of a checkpoint"))
+        if self.folder.is_some()
+            && let Some(adapter) = &self.adapter
+        {
+            return Ok(adapter);
+        }
+        let cause = format!("{} is a whole model, not an adapter", self.base.files.name());
+        Err(Error::input(cause, "give the folder of a run or of a checkpoint"))
     }
 }

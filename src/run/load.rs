@@ -66,7 +66,9 @@ pub fn fit_base(adapter: Adapter, folder: &Path, base: &mut Base) -> Result<Adap
 
 /// The error for an initialization that decomposes the weights of a base that is quantized already.
 pub fn needs_original(init: Init, base: &Base) -> Error {
-    let (init, model) = (serde_json::json!(init), base.files.name());
-    let cause = format!("the start {init} needs the original weights, but {model} is quantized already");
+    let init = serde_json::json!(init);
+    let model = base.files.name();
+    let cause =
+        format!("the initialization {init} needs the original weights, but {model} is quantized already");
     Error::input(cause, "set `model.name_or_path` to the model that it was made from")
 }

@@ -11,9 +11,42 @@ use crate::files::shell_word;
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
 
+/// The parts of the model card that differ between a language model and a classifier.
+struct Usage {
+    pipeline: &'static str,
+    command: &'static str,
+    /// The end of the name of transformers' `AutoModelFor` class.
+    class: &'static str,
+    /// Further arguments of `from_pretrained`.
+    labels: String,
+    servers: String,
+}
+
+impl Usage {
+    fn of(run: Provenance, adapter: &Adapter) -> Self {
+        if run.train.classes.is_empty() {
+            return Self {
+                pipeline: "text-generation",
+                command: r#"generate --from . --prompt "Hello""#,
+                class: "CausalLM",
+                labels: String::new(),
+                servers: servers(run, adapter),
+            };
+        }
+        Self {
+            pipeline: "text-classification",
+            command: "predict --from . --input rows.jsonl",
+            class: "SequenceClassification",
+            labels: format!(", id2label=dict(enumerate({}))", json!(run.train.classes)),
+            servers: String::new(),
+        }
+    }
+}
+
 pub fn model_card(run: Provenance, adapter: &Adapter) -> String {
     // As JSON, the name is a literal in YAML and in Python, whatever it holds.
-    let (base, lora) = (json!(run.base.files.name()), &run.recipe.lora);
+    let base = json!(run.base.files.name());
+    let lora = &run.recipe.lora;
     let held = match run.recipe.model.quant {
         Quant::None => "unquantized",
         Quant::Nf4 => "in NF4",
@@ -22,25 +55,7 @@ pub fn model_card(run: Provenance, adapter: &Adapter) -> String {
     };
     // The Hub rejects a card whose `base_model` is not one of its ids.
     let base_model = run.base.files.commit().map_or(String::new(), |_| format!("base_model: {base}\n"));
-    let (pipeline, command, class, labels, servers) = match &run.train.classes[..] {
-        [] => (
-            "text-generation",
-            r#"generate --from . --prompt "Hello""#,
-            "CausalLM",
-            String::new(),
-            servers(run, adapter),
-        ),
-        classes => {
-            let labels = format!(", id2label=dict(enumerate({}))", json!(classes));
-            (
-                "text-classification",
-                "predict --from . --input rows.jsonl",
-                "SequenceClassification",
-                labels,
-                String::new(),
-            )
-        }
-    };
+    let Usage { pipeline, command, class, labels, servers } = Usage::of(run, adapter);
     let grown = run.base.grown_tables();
     let resize = grown
         .first()
@@ -94,21 +109,28 @@ fn obstacle(run: Provenance, adapter: &Adapter) -> Option<&'static str> {
     }
 }
 
-fn servers(run: Provenance, adapter: &Adapter) -> String {
-    let ranks = run.base.architecture.modules().into_iter().filter_map(|module| adapter.layer(&module.path));
+/// The `--max-lora-rank` that the adapter needs, or else why vLLM cannot take it.
+fn vllm_rank(run: Provenance, adapter: &Adapter) -> Result<usize, &'static str> {
+    if let Some(obstacle) = obstacle(run, adapter) {
+        return Err(obstacle);
+    }
+    let lora = &run.recipe.lora;
+    if !lora.rank_pattern.0.is_empty() || !lora.alpha_pattern.0.is_empty() {
+        return Err("has more than one scale");
+    }
+    let layers = run.base.architecture.modules().into_iter().filter_map(|module| adapter.layer(&module.path));
+    let mut rank = layers.map(|layer| layer.a.value.shape()[0]).max().unwrap_or(1);
     // An initialization that came from the base's weights is stored with the adapter, at twice the rank.
-    let rank = ranks.map(|lora| lora.a.value.shape()[0]).max().unwrap_or(1)
-        << u8::from(adapter.settings.init.decomposes());
-    let (obstacle, lora) = (obstacle(run, adapter), &run.recipe.lora);
-    let only_for_vllm = match VLLM_RANKS.into_iter().find(|allowed| *allowed >= rank) {
-        _ if !lora.rank_pattern.0.is_empty() || !lora.alpha_pattern.0.is_empty() => {
-            Err("has more than one scale")
-        }
-        allowed => allowed.ok_or("has a higher rank than vLLM takes"),
-    };
+    if adapter.settings.init.decomposes() {
+        rank *= 2;
+    }
+    VLLM_RANKS.into_iter().find(|allowed| *allowed >= rank).ok_or("has a higher rank than vLLM takes")
+}
+
+fn servers(run: Provenance, adapter: &Adapter) -> String {
     let merge_first = |obstacle| format!("This adapter {obstacle}, so it must be merged first.\n\n");
     let template = if run.train.prompting.chat { " --chat-template chat_template.jinja" } else { "" };
-    let vllm = match obstacle.map_or(only_for_vllm, Err) {
+    let vllm = match vllm_rank(run, adapter) {
         Ok(rank) => format!(
             "```sh\nvllm serve {} --enable-lora --max-lora-rank {rank} --lora-modules adapter=.{template}\n```",
             shell_word(run.base.files.name())
@@ -117,7 +139,7 @@ fn servers(run: Provenance, adapter: &Adapter) -> String {
             merge_first(obstacle) + "```sh\npeft merge --from . --output merged\nvllm serve merged\n```"
         }
     };
-    let alone = match obstacle {
+    let alone = match obstacle(run, adapter) {
         Some(obstacle) => merge_first(obstacle),
         None => format!(
             "The adapter alone, on a GGUF file of the base model:\n\n```sh\npeft export --from . --output adapter.gguf --format gguf\n\

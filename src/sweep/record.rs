@@ -12,9 +12,9 @@ use crate::files::{self, read_json};
 use crate::run::milestone::Milestone;
 use crate::run::{METRICS_FILE, Merit};
 
-/// Its format is that of the sweep's manifest.
+/// The format version in the sweep's manifest covers this file too.
 const RUNGS_FILE: &str = "rungs.json";
-/// While it is there, the trial is not tried again.
+/// While this file is there, the trial is not tried again.
 pub const ERROR_FILE: &str = "error.txt";
 
 pub struct Record {
@@ -26,14 +26,20 @@ pub struct Record {
 impl Record {
     /// What is written last is read first, so that a trial's end is never seen without its rungs.
     pub fn read(run: &Path) -> Result<Self> {
-        let (end, error) = (Milestone::at_end(run)?, fs::read(run.join(ERROR_FILE)).ok());
-        let error =
-            error.filter(|_| end.is_none()).map(|text| String::from_utf8_lossy(&text).trim().to_owned());
+        let end = Milestone::at_end(run)?;
+        let mut error = None;
+        if end.is_none()
+            && let Ok(text) = fs::read(run.join(ERROR_FILE))
+        {
+            error = Some(String::from_utf8_lossy(&text).trim().to_owned());
+        }
         let path = run.join(RUNGS_FILE);
-        let rungs = path.exists().then(|| read_json(&path)).transpose();
-        let rungs =
-            rungs.map_err(|error| error.with_hint("delete the trial's folder; --resume trains it again"))?;
-        Ok(Self { rungs: rungs.unwrap_or_default(), end, error })
+        let mut rungs = Vec::new();
+        if path.exists() {
+            let hint = "delete the trial's folder; --resume trains it again";
+            rungs = read_json(&path).map_err(|error| error.with_hint(hint))?;
+        }
+        Ok(Self { rungs, end, error })
     }
 
     pub fn add_rung(run: &Path, reached: Milestone) -> Result<()> {
@@ -55,7 +61,7 @@ impl Record {
         Entrant { learning_rate: trial.recipe.train.learning_rate, merits, state }
     }
 
-    /// Its last evaluation; for a failed trial, with the steps and the time that it logged after that.
+    /// The trial's last evaluation. For a failed trial, it comes with the steps and the time that it logged after that.
     pub fn latest(&self, run: &Path) -> Milestone {
         let latest = self.end.as_ref().or(self.rungs.last()).cloned().unwrap_or_default();
         let log = self.error.as_ref().and_then(|_| fs::read_to_string(run.join(METRICS_FILE)).ok());

@@ -18,7 +18,7 @@ pub struct Recovery<'t, 'a> {
     pub plan: &'t mut StepPlan,
 }
 
-/// The start of a row that was tried, and fits.
+/// A prefix of a row that was tried, and fits.
 struct Fit {
     len: usize,
     /// The peak of each device.
@@ -100,7 +100,7 @@ impl Recovery<'_, '_> {
         }
     }
 
-    /// Bisects for the longest start of `row` that fits, to within an eighth. `len` tokens do not fit.
+    /// Bisects for the longest prefix of `row` that fits, to within an eighth. `len` tokens do not fit.
     fn longest_fit(&self, row: &Example, len: usize) -> Result<Option<Fit>> {
         let mut longest = None;
         let mut fits_up_to = 1;

@@ -5,7 +5,7 @@ use std::path::Path;
 use candle_core::{DType, Device::Cpu, Tensor};
 
 use crate::adapter::Adapter;
-use crate::config::{Recipe, Train};
+use crate::config::{Optim, Recipe, Train};
 use crate::error::Result;
 use crate::files::tensors::{self, TensorFiles};
 use crate::ops::{AdamW, Device, Parameter};
@@ -15,94 +15,112 @@ type Named<'a> = Vec<(String, &'a Parameter)>;
 
 /// What the update of a parameter with some name depends on.
 #[derive(Clone, Copy, PartialEq)]
-struct Treatment {
+struct GroupSettings {
     decays: bool,
-    /// Its learning rate, as a multiple of the schedule's.
-    pace: f64,
+    /// The parameter's learning rate, as a multiple of the schedule's.
+    lr_factor: f64,
     /// As in transformers, an embedding's state is never in 8 bits: most of its rows have no gradient.
     is_embedding: bool,
 }
 
-impl Treatment {
-    /// LoRA+ speeds up what PEFT's does: B, and all vectors.
+impl GroupSettings {
+    /// LoRA+ raises the rate of the same parameters as in PEFT: B, and all vectors.
     fn of(name: &str, adapter: &Adapter, loraplus_ratio: f64) -> Self {
         let is_faster =
             [".lora_B.weight", ".lora_magnitude_vector", ".bias"].iter().any(|end| name.ends_with(end));
         Self {
             decays: !name.ends_with(".bias"),
-            pace: if is_faster { loraplus_ratio } else { 1.0 },
+            lr_factor: if is_faster { loraplus_ratio } else { 1.0 },
             is_embedding: adapter.is_embedding(name),
         }
     }
 }
 
+/// Parameters of one device that have the same settings.
+struct Group<'a> {
+    parameters: Named<'a>,
+    settings: GroupSettings,
+    adamw: AdamW<'a>,
+}
+
+impl<'a> Group<'a> {
+    fn new(
+        device: &Device,
+        parameters: Named<'a>,
+        settings: GroupSettings,
+        optim: Optim,
+        folder: &Path,
+    ) -> Result<Self> {
+        let unnamed: Vec<_> = parameters.iter().map(|(_, parameter)| *parameter).collect();
+        let is_8bit = optim.is_8bit() && !settings.is_embedding;
+        let adamw = AdamW::new(device, &unnamed, is_8bit, optim.is_paged().then_some(folder));
+        let adamw = adamw.map_err(|error| {
+            let error = error.at("the optimizer's state");
+            if error.is_out_of_memory() {
+                error.with_hint("set `train.optim = \"paged_adamw_8bit\"`")
+            } else {
+                error
+            }
+        })?;
+        Ok(Self { parameters, settings, adamw })
+    }
+}
+
+/// Where the state of the parameter of some name lies.
+struct StateEntry {
+    name: String,
+    group: usize,
+    index: usize,
+}
+
 pub struct Optimizer<'a> {
     settings: &'a Train,
-    /// One for each device and [`Treatment`].
-    groups: Vec<(Named<'a>, AdamW<'a>, Treatment)>,
+    groups: Vec<Group<'a>>,
 }
 
 impl<'a> Optimizer<'a> {
     /// On a CPU, paged state lies in `folder`.
     pub fn new(recipe: &'a Recipe, adapter: &'a Adapter, folder: &Path) -> Result<Self> {
-        let treat = |name: &str| Treatment::of(name, adapter, recipe.lora.loraplus_lr_ratio);
+        let settings_of = |name: &str| GroupSettings::of(name, adapter, recipe.lora.loraplus_lr_ratio);
         let mut groups = Vec::new();
         for (device, mut rest) in adapter.parameters_by_device() {
-            while let Some(treatment) = rest.first().map(|(name, _)| treat(name)) {
-                groups.push((
-                    device,
-                    rest.extract_if(.., |(name, _)| treat(name) == treatment).collect(),
-                    treatment,
-                ));
+            while let Some((first, _)) = rest.first() {
+                let settings = settings_of(first);
+                let alike = rest.extract_if(.., |(name, _)| settings_of(name) == settings).collect();
+                groups.push(Group::new(device, alike, settings, recipe.train.optim, folder)?);
             }
         }
-        Self::over(&recipe.train, groups, folder)
+        Ok(Self { settings: &recipe.train, groups })
     }
 
-    fn over(
-        settings: &'a Train,
-        groups: Vec<(&Device, Named<'a>, Treatment)>,
-        folder: &Path,
-    ) -> Result<Self> {
-        let group = |(device, named, treatment): (&Device, Named<'a>, Treatment)| {
-            let parameters: Vec<_> = named.iter().map(|(_, parameter)| *parameter).collect();
-            let paging = settings.optim.is_paged().then_some(folder);
-            match AdamW::new(device, &parameters, settings.optim.is_8bit() && !treatment.is_embedding, paging)
-            {
-                Err(error) if error.is_out_of_memory() => Err(error
-                    .at("the optimizer's state")
-                    .with_hint("set `train.optim = \"paged_adamw_8bit\"`")),
-                adamw => Ok((named, adamw.map_err(|error| error.at("the optimizer's state"))?, treatment)),
-            }
-        };
-        Ok(Self { settings, groups: groups.into_iter().map(group).collect::<Result<_>>()? })
+    fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        self.groups.iter().flat_map(|group| &group.parameters).map(|(_, parameter)| *parameter)
     }
 
-    /// Whether some state is of a paged optimizer, on a device from which it can move to the host.
+    /// Whether the optimizer is a paged one, with state on a device from which it can move to the host.
     pub fn has_pageable_state(&self) -> bool {
-        let mut parameters = self.groups.iter().flat_map(|(named, ..)| named);
-        self.settings.optim.is_paged()
-            && parameters.any(|(_, parameter)| parameter.value.device().can_offload())
+        self.settings.optim.is_paged() && self.parameters().any(|one| one.value.device().can_offload())
     }
 
     /// Moves paged state from the GPUs to the host. Returns whether that freed any memory.
     pub fn page_out(&mut self) -> Result<bool> {
-        self.groups.iter_mut().try_fold(false, |freed, (_, adamw, _)| Ok(adamw.page_out()? || freed))
+        let mut has_freed = false;
+        for group in &mut self.groups {
+            has_freed |= group.adamw.page_out()?;
+        }
+        Ok(has_freed)
     }
 
     pub fn clear_gradients(&self) -> Result<()> {
-        self.groups
-            .iter()
-            .flat_map(|(named, ..)| named)
-            .try_for_each(|(_, parameter)| parameter.clear_gradient())
+        self.parameters().try_for_each(Parameter::clear_gradient)
     }
 
     pub fn gradient_norm(&self) -> Result<f64> {
-        self.groups
-            .iter()
-            .map(|(_, adamw, _)| adamw.squared_gradient_norm())
-            .sum::<Result<f64>>()
-            .map(f64::sqrt)
+        let mut squared = 0.0;
+        for group in &self.groups {
+            squared += group.adamw.squared_gradient_norm()?;
+        }
+        Ok(squared.sqrt())
     }
 
     /// Makes update number `step`, from 1, and clears the gradients, which are `loss_scale` times too large.
@@ -116,56 +134,57 @@ impl<'a> Optimizer<'a> {
         let Train { adam_beta1, adam_beta2, adam_epsilon, weight_decay, max_grad_norm, .. } = *self.settings;
         let clipping =
             if max_grad_norm > 0.0 { (max_grad_norm / (gradient_norm + 1e-6)).min(1.0) } else { 1.0 };
-        let constants = |Treatment { decays, pace, .. }| AdamStep {
+        let constants = |GroupSettings { decays, lr_factor, .. }| AdamStep {
             gradient_scale: (clipping / loss_scale) as f32,
             betas: [adam_beta1 as f32, adam_beta2 as f32],
             beta_complements: [(1.0 - adam_beta1) as f32, (1.0 - adam_beta2) as f32],
             epsilon: adam_epsilon as f32,
-            decay: if decays { (1.0 - learning_rate * pace * weight_decay) as f32 } else { 1.0 },
-            step_size: (learning_rate * pace / (1.0 - adam_beta1.powf(step as f64))) as f32,
+            decay: if decays { (1.0 - learning_rate * lr_factor * weight_decay) as f32 } else { 1.0 },
+            step_size: (learning_rate * lr_factor / (1.0 - adam_beta1.powf(step as f64))) as f32,
             variance_correction: (1.0 - adam_beta2.powf(step as f64)).sqrt() as f32,
         };
-        self.groups.iter_mut().try_for_each(|(_, adamw, treatment)| adamw.update(&constants(*treatment)))
+        for group in &mut self.groups {
+            group.adamw.update(&constants(group.settings))?;
+        }
+        Ok(())
     }
 
-    /// Each parameter's name, group and index there, in an order that no device map changes.
-    fn entries(&self) -> Vec<(String, usize, usize)> {
-        let groups = self.groups.iter().enumerate();
-        let mut entries: Vec<_> = groups
-            .flat_map(|(group, (named, ..))| {
-                named.iter().enumerate().map(move |(at, (name, _))| (name.clone(), group, at))
-            })
-            .collect();
-        entries.sort();
+    /// The entries are sorted by name, so that no device map changes their order in the file.
+    fn entries(&self) -> Vec<StateEntry> {
+        let mut entries = Vec::new();
+        for (group, Group { parameters, .. }) in self.groups.iter().enumerate() {
+            for (index, (name, _)) in parameters.iter().enumerate() {
+                entries.push(StateEntry { name: name.clone(), group, index });
+            }
+        }
+        entries.sort_by(|a, b| a.name.cmp(&b.name));
         entries
     }
 
     /// Writes each parameter's state under its name.
     pub fn save(&mut self, path: &Path) -> Result<()> {
         let entries = self.entries();
-        let shapes: Vec<_> = entries
-            .iter()
-            .map(|(name, group, at)| (name.clone(), vec![self.groups[*group].1.state_len(*at)]))
-            .collect();
-        tensors::write(path, DType::F32, &shapes, |index| {
-            let (_, group, at) = entries[index];
-            Ok(Tensor::new(self.groups[group].1.state(at)?, &Cpu)?)
+        let shape = |entry: &StateEntry| vec![self.groups[entry.group].adamw.state_len(entry.index)];
+        let shapes: Vec<_> = entries.iter().map(|entry| (entry.name.clone(), shape(entry))).collect();
+        tensors::write(path, DType::F32, &shapes, |at| {
+            let StateEntry { group, index, .. } = entries[at];
+            Ok(Tensor::new(self.groups[group].adamw.state(index)?, &Cpu)?)
         })
     }
 
     pub fn load(&mut self, path: &Path) -> Result<()> {
         let file = TensorFiles::open(&[path])?;
-        self.entries().into_iter().try_for_each(|(name, group, at)| {
-            let adamw = &mut self.groups[group].1;
-            adamw.set_state(at, &file.read_floats(&name, &[adamw.state_len(at)])?)
-        })
+        for StateEntry { name, group, index } in self.entries() {
+            let adamw = &mut self.groups[group].adamw;
+            adamw.set_state(index, &file.read_floats(&name, &[adamw.state_len(index)])?)?;
+        }
+        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Optim;
     use crate::ops::Value;
     use crate::testing::{Expected, assert_close, assert_near, devices};
 
@@ -177,7 +196,7 @@ mod tests {
     fn follow_fixed_gradients(device: &Device) {
         let (expected, folder) = (Expected::load("adamw"), tempfile::tempdir().unwrap());
         let len = expected.floats("start").len();
-        let plain = Treatment { decays: true, pace: 1.0, is_embedding: false };
+        let plain = GroupSettings { decays: true, lr_factor: 1.0, is_embedding: false };
         let row = |name: &str, step: usize| {
             expected.floats(name).chunks(expected.tensor(name).dims()[1]).nth(step).unwrap().to_vec()
         };
@@ -189,12 +208,8 @@ mod tests {
             for step in 0..6 {
                 let mut parameter = Parameter::new(device, vec![0.0; len], [1, len]).unwrap();
                 (parameter.value, parameter.gradient) = (weights.clone(), value(row("grads", step)));
-                let mut optimizer = Optimizer::over(
-                    &settings,
-                    vec![(device, vec![("p".into(), &parameter)], plain)],
-                    folder.path(),
-                )
-                .unwrap();
+                let group = Group::new(device, vec![("p".into(), &parameter)], plain, optim, folder.path());
+                let mut optimizer = Optimizer { settings: &settings, groups: vec![group.unwrap()] };
                 if step % 3 == 2 {
                     assert_eq!(optimizer.page_out().unwrap(), optim.is_paged() && device.can_offload());
                 }
@@ -208,7 +223,7 @@ mod tests {
                 if optim.is_8bit() {
                     let want = |names: [&str; 2]| names.map(|name| row(name, step)).concat();
                     let want_peaks = want(["bnb8.m_absmax", "bnb8.v_absmax"]);
-                    let state = optimizer.groups[0].1.state(0).unwrap();
+                    let state = optimizer.groups[0].adamw.state(0).unwrap();
                     let (peaks, codes) = state.split_at(want_peaks.len());
                     peaks.iter().zip(want_peaks).for_each(|(got, want)| assert_near(&[*got], &[want], 1e-6));
                     let codes: Vec<f32> =

@@ -74,15 +74,19 @@ fn continued_adapter(recipe: &mut Recipe, folder: &Path, base: &Base) -> Result<
     if recipe.is_set("lora.lora_dropout") {
         adapter.settings.dropout = asked.dropout;
     }
-    let same_targets = !recipe.is_set("lora.target_modules")
-        || (adapter.has_targets_of(&asked, &base.architecture.modules()))
-            .map_err(|error| error.at(recipe.place_of("lora.target_modules")))?;
-    let [asked, found] = [&asked, &adapter.settings].map(|settings| {
-        recipe.lora = settings.to_recipe(&recipe.lora);
-        recipe.entries()
-    });
+    let mut has_other_targets = false;
+    if recipe.is_set("lora.target_modules") {
+        let is_same = adapter.has_targets_of(&asked, &base.architecture.modules());
+        has_other_targets = !is_same.map_err(|error| error.at(recipe.place_of("lora.target_modules")))?;
+    }
+    // Both go through the recipe, so that equal settings are spelled alike. The recipe keeps the adapter's.
+    recipe.lora = asked.to_recipe(&recipe.lora);
+    let asked = recipe.entries();
+    recipe.lora = adapter.settings.to_recipe(&recipe.lora);
+    let found = recipe.entries();
+
     let differing = SHAPE_KEYS.into_iter().find(|key| recipe.is_set(key) && asked[*key] != found[*key]);
-    if let Some(key) = differing.or((!same_targets).then_some("lora.target_modules")) {
+    if let Some(key) = differing.or(has_other_targets.then_some("lora.target_modules")) {
         let cause = format!("differs from the adapter in {}, which has {}", folder.display(), found[key]);
         return Err(recipe.error(key, cause, "remove the key, or set it to that value"));
     }
@@ -99,9 +103,11 @@ pub(super) fn frozen_table(base: &Base, adapter: &Adapter, kind: Kind) -> Option
 /// New rows are all alike until they are trained.
 fn check_added_tokens(recipe: &Recipe, base: &Base, adapter: &Adapter) -> Result<()> {
     let key = "model.additional_tokens";
+    if recipe.model.additional_tokens.is_empty() {
+        return Ok(());
+    }
     let frozen = |kind| {
-        let name =
-            frozen_table(base, adapter, kind).filter(|_| !recipe.model.additional_tokens.is_empty())?;
+        let name = frozen_table(base, adapter, kind)?;
         Some(format!("put \"{name}\" in `lora.modules_to_save` or in `lora.target_modules`"))
     };
     if let Some(hint) = frozen(Kind::Embedding) {

@@ -102,7 +102,7 @@ fn orpo_and_dpo_log_what_trl_logs() {
 }
 
 #[test]
-fn a_pairs_common_start_is_computed_once() {
+fn a_pairs_common_prefix_is_computed_once() {
     with_replica(preference(Task::Dpo, &[]), |replica| {
         let examples = &replica.job.train.examples;
         let prompt =

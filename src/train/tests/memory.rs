@@ -107,14 +107,14 @@ fn a_step_that_overflows_f16_is_run_again_with_a_smaller_scale() {
 
 #[test]
 #[cfg(all(feature = "emulator", not(feature = "cuda")))]
-fn the_host_never_waits_for_the_card_until_it_reads_the_loss() {
+fn the_host_never_waits_for_the_gpu_until_it_reads_the_loss() {
     let settings = "model.compute_dtype=auto lora.lora_dropout=0.1 train.activation_offloading=true";
     with_replica(recipe("llama", &[&on_gpu(0), settings, "train.optim=paged_adamw_8bit"]), |replica| {
         let (examples, settings) = (&replica.job.train.examples, &replica.job.recipe.train);
         let mut optimizer =
             optimizer::Optimizer::new(&replica.job.recipe, replica.adapter, &settings.output_dir).unwrap();
         assert!(optimizer.page_out().unwrap());
-        // The emulated card finishes a copy only once the host has waited for something.
+        // The emulated GPU finishes a copy only once the host has waited for something.
         let witness = ops::Value::zeros(replica.model.placement.head(), [1, 1]).unwrap().offload().unwrap();
         let shard = Shard { step: 1, examples, batches: &[&[0, 1], &[2]], scales: [0.1; 2] };
         let scores = replica.accumulate_gradients(&shard, replica.step_plan()).unwrap();
