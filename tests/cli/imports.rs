@@ -26,7 +26,7 @@ const LAYERS: &[&[&str]] = &[
     &["env", "threads", "error"],
 ];
 /// The imports of these modules are not checked.
-const UNCHECKED: &[&str] = &["backend", "export", "ops"];
+const UNCHECKED: &[&str] = &["backend", "ops"];
 const TEST_CODE: [&str; 5] = ["tests", "testing", "fuzz", "fuzzed", "main"];
 
 static USE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^ *(pub\S* )?use ([^;]+);").unwrap());
