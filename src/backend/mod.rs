@@ -1,3 +1,4 @@
 //! Kernels and device memory.
 
+pub mod cpu;
 pub mod cuda;

@@ -6,9 +6,9 @@ use std::path::Path;
 use candle_core::{DType, Tensor};
 use rayon::prelude::*;
 
-use super::host::Locked;
+use crate::backend::cpu::Locked;
 use super::memory::Lease;
-use super::pages::Pages;
+use super::paged_state::PagedState;
 use super::{Backend, Device, Operation, Parameter, Value, Work};
 use crate::backend::cuda::adamw::Entry;
 use crate::backend::cuda::{Gpu, Pinned};
@@ -90,7 +90,7 @@ struct Slot<'a> {
 
 enum State {
     /// Where the CPU's kernels or the portable form do the update.
-    Host(Pages, #[expect(dead_code, reason = "held for its drop")] Lease),
+    Host(PagedState, #[expect(dead_code, reason = "held for its drop")] Lease),
     /// [1, words], on the GPU.
     Device(Value),
     /// Paged out of the GPU.
@@ -129,10 +129,10 @@ impl<'a> AdamW<'a> {
                 }
                 state => State::Device(state?),
             },
-            (_, Some(folder)) => State::Host(Pages::evictable(words, folder)?, device.charge(0)?),
+            (_, Some(folder)) => State::Host(PagedState::evictable(words, folder)?, device.charge(0)?),
             (_, None) => {
                 let lease = device.charge(if device.is_gpu() { 0 } else { words * size_of::<f32>() })?;
-                State::Host(Pages::resident(words), lease)
+                State::Host(PagedState::resident(words), lease)
             }
         };
         Ok(Self { device: device.clone(), slots, state, is_paged: paging.is_some() })

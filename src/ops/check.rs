@@ -26,7 +26,7 @@ const CASES: [Case; 10] = [
     (Operation::Activation, activations),
     (Operation::Expand, expansion),
     (Operation::Quantize, quantization),
-    (Operation::Product, products),
+    (Operation::Matmul, products),
     (Operation::Attention, attention),
     (Operation::Head, head),
     (Operation::Optimizer, optimizer),
@@ -89,7 +89,7 @@ pub fn run(device: &Device, scope: Scope) -> Vec<Finding> {
 }
 
 fn tolerance(device: &Device, operation: Operation) -> f32 {
-    let multiplies = [Operation::Product, Operation::Head].contains(&operation);
+    let multiplies = [Operation::Matmul, Operation::Head].contains(&operation);
     match (operation, device.dtype(), device.backend()) {
         (Operation::Quantize, ..) => 3e-7,
         (Operation::Optimizer, ..) => 1e-5,

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::product::{Left, accumulate, sum, sum_with_bias};
+use super::matmul::{Left, accumulate, sum, sum_with_bias};
 use super::{Parameter, Tape, Value, Var};
 use crate::error::Result;
 

@@ -43,7 +43,7 @@ pub enum Operation {
     Activation,
     Expand,
     Quantize,
-    Product,
+    Matmul,
     Attention,
     Head,
     Optimizer,

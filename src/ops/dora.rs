@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use candle_core::Tensor;
 
-use super::product::{Left, sum};
+use super::matmul::{Left, sum};
 use super::{Lora, Parameter, Projection, Value, Weight, portable};
 use crate::error::Result;
 

@@ -2,7 +2,7 @@
 
 use candle_core::{D, DType, Tensor};
 
-use super::product::{Left, sum};
+use super::matmul::{Left, sum};
 use super::value::with_mats;
 use super::weight::RowRange;
 use super::{Backend, Operation, Value, Weight, Work, scale_rows};

@@ -4,7 +4,7 @@ use std::sync::{MutexGuard, PoisonError};
 
 use candle_core::{DType, Tensor};
 
-use super::host::Locked;
+use crate::backend::cpu::Locked;
 use super::{Backend, Device};
 use crate::error::{Error, Result};
 

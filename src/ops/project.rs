@@ -4,7 +4,7 @@ use candle_core::{DType, Tensor};
 
 use super::dora::{Magnitude, Rescaled};
 use super::portable::{self, try_map};
-use super::product::{Left, accumulate, sum, sum_with_bias};
+use super::matmul::{Left, accumulate, sum, sum_with_bias};
 use super::rowwise::{add_values, drop_out};
 use super::{Deferred, Parameter, Tape, Value, Var, Weight};
 use crate::error::Result;

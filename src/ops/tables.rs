@@ -2,7 +2,7 @@
 
 use candle_core::{D, Tensor};
 
-use super::product::{Left, accumulate, sum};
+use super::matmul::{Left, accumulate, sum};
 use super::rowwise::gather;
 use super::{Deferred, Dense, Lora, Parameter, Projection, Tape, Value, Var, dense, portable, project};
 use crate::error::{Error, Result};

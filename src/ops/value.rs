@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::host::{self, Locked};
+use crate::backend::cpu::{self as host, Locked};
 use super::memory::{Lease, bytes_of};
 use super::{Backend, Device};
 use crate::error::Result;

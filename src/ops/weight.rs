@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use super::host::Locked;
+use crate::backend::cpu::Locked;
 use super::memory::{Lease, bytes_of};
 use super::rowwise::gather;
 use super::{Backend, Device, Operation, Value};

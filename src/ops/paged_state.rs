@@ -8,13 +8,13 @@ use memmap2::MmapMut;
 use crate::error::{Error, Result};
 
 /// Words that start as zero.
-pub enum Pages {
+pub enum PagedState {
     Resident(Vec<f32>),
-    /// Pages of a file, which the system can write out and evict when memory is short, even without swap.
+    /// PagedState of a file, which the system can write out and evict when memory is short, even without swap.
     Evictable(MmapMut),
 }
 
-impl Pages {
+impl PagedState {
     pub fn resident(words: usize) -> Self {
         Self::Resident(vec![0.0; words])
     }

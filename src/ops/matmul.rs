@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use candle_core::Tensor;
 
-use super::host::Locked;
+use crate::backend::cpu::Locked;
 use super::profile::Timer;
 use super::weight::LockedWeight;
 use super::{Backend, Device, Operation, Value, Weight, Work};
@@ -107,7 +107,7 @@ pub fn sum_with_bias(start: Option<&Value>, bias: Option<&Value>, terms: &[Term]
     let device = terms[0].left.value.device();
     check_devices(device, [start, bias], terms)?;
     let _timer = time(device, terms);
-    match device.backend_for(Operation::Product) {
+    match device.backend_for(Operation::Matmul) {
         Backend::Portable => Value::rounded(device, &portable_sum([start, bias], terms)?),
         Backend::Cpu { isa, integers } => {
             let out = Value::scratch(device, terms[0].shape())?;
@@ -129,7 +129,7 @@ pub fn sum_with_bias(start: Option<&Value>, bias: Option<&Value>, terms: &[Term]
 pub fn accumulate(out: &Value, term: Term) -> Result<()> {
     check_devices(out.device(), [None; 2], &[term])?;
     let _timer = time(out.device(), &[term]);
-    match out.device().backend_for(Operation::Product) {
+    match out.device().backend_for(Operation::Matmul) {
         Backend::Portable => out.assign(&portable_sum([Some(out), None], &[term])?),
         Backend::Cpu { isa, integers } => on_cpu(*isa, *integers, out, (Start::Kept, None), &[term]),
         Backend::Gpu(gpu) => on_gpu(gpu, out, true, &[term]),
