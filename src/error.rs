@@ -100,27 +100,7 @@ impl std::error::Error for Error {}
 
 impl From<candle_core::Error> for Error {
     fn from(error: candle_core::Error) -> Self {
-        #[cfg(feature = "cuda")]
-        if is_cuda_out_of_memory(&error) {
-            return Self::out_of_memory("the GPU is out of memory");
-        }
         Self::failure(error)
-    }
-}
-
-#[cfg(feature = "cuda")]
-fn is_cuda_out_of_memory(error: &candle_core::Error) -> bool {
-    use candle_core::cuda::CudaError;
-    use candle_core::cuda::cudarc::driver::{DriverError, sys::CUresult};
-    match error {
-        candle_core::Error::WithBacktrace { inner, .. } => is_cuda_out_of_memory(inner),
-        candle_core::Error::Cuda(cause) => {
-            matches!(
-                cause.downcast_ref(),
-                Some(CudaError::Cuda(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)))
-            )
-        }
-        _ => false,
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use crate::backend::cuda::{self, Gpu};
+use crate::backend;
 use crate::ops::{Backend, Device};
 use peft_kernels::cpu::Isa;
 use peft_kernels::random::Key;
@@ -45,29 +45,43 @@ pub fn noise(seed: u64, len: usize) -> Vec<f32> {
     Key::new(seed).uniform(len, 1.0)
 }
 
-/// The machine's GPUs, real or emulated.
-pub fn gpus() -> std::ops::Range<usize> {
-    0..cuda::count().unwrap_or_else(|_| {
-        eprintln!("skipped: the CUDA kernels; `scripts/check-cuda` runs them");
-        0
-    })
+/// Whether the emulator is chosen. The tests that try every device then leave out the CPU's kernels, which an
+/// ordinary `cargo test` has tried.
+pub fn is_emulated() -> bool {
+    std::env::var_os("PEFT_CUDA_EMULATOR").is_some()
 }
 
-/// Every device in every form and type that it can run.
-pub fn devices() -> Vec<Device> {
-    let cpu = |form, dtype| Device::cpu(0, Some(2), form, dtype).unwrap();
-    let mut devices =
-        Vec::from([DType::F32, DType::BF16, DType::F16].map(|dtype| cpu(Backend::Portable, dtype)));
-    for isa in Isa::available() {
-        devices.extend([false, true].map(|integers| cpu(Backend::Cpu { isa, integers }, DType::F32)));
+/// The machine's NVIDIA GPUs, real or emulated.
+pub fn gpus() -> std::ops::Range<usize> {
+    let count = crate::placement::devices::gpu_count("cuda");
+    if count == 0 {
+        eprintln!("skipped: the CUDA kernels; `scripts/check-cuda` runs them");
     }
-    for (index, dtype) in
-        gpus().flat_map(|index| [DType::F32, DType::BF16, DType::F16].map(|dtype| (index, dtype)))
-    {
-        let gpu = Gpu::open(index).unwrap();
-        if dtype != DType::BF16 || gpu.has_bf16() {
-            devices.push(Device::cuda(index, gpu, true, dtype).unwrap());
+    0..count
+}
+
+/// GPU `index` with its kernels, if it has the type.
+pub fn gpu(index: usize, dtype: DType) -> Option<Device> {
+    let gpu = backend::platform("cuda").unwrap().open(index).unwrap();
+    if dtype == DType::BF16 && !gpu.info().has_bf16 {
+        return None;
+    }
+    Some(Device::gpu(format!("cuda:{index}"), gpu, true, dtype).unwrap())
+}
+
+/// Every device, with every back end and type that it can run.
+pub fn devices() -> Vec<Device> {
+    let dtypes = [DType::F32, DType::BF16, DType::F16];
+    let mut devices = Vec::new();
+    if !is_emulated() {
+        let cpu = |backend, dtype| Device::cpu(0, Some(2), backend, dtype).unwrap();
+        devices.extend(dtypes.map(|dtype| cpu(Backend::Portable, dtype)));
+        for isa in Isa::available() {
+            devices.extend([false, true].map(|integers| cpu(Backend::Cpu { isa, integers }, DType::F32)));
         }
+    }
+    for index in gpus() {
+        devices.extend(dtypes.into_iter().filter_map(|dtype| gpu(index, dtype)));
     }
     devices
 }

@@ -1,4 +1,4 @@
-//! The memory of CPU tensors as slices, for the CPU kernels.
+//! The memory of host tensors as slices, for the CPU's kernels, which are in the crate `peft-kernels`.
 
 use std::cell::Cell;
 use std::ops::{Deref, Range};
@@ -9,10 +9,10 @@ use crate::error::{Error, Result};
 use peft_kernels::cpu::Mat;
 
 fn contiguous(layout: &Layout) -> candle_core::Result<Range<usize>> {
-    let offsets = layout.contiguous_offsets();
-    offsets
-        .map(|(start, end)| start..end)
-        .ok_or_else(|| candle_core::Error::msg("a kernel got a strided tensor"))
+    match layout.contiguous_offsets() {
+        Some((start, end)) => Ok(start..end),
+        None => Err(candle_core::Error::msg("a kernel got a strided tensor")),
+    }
 }
 
 /// A tensor, locked for reading.
@@ -35,9 +35,9 @@ impl<'a> Locked<'a> {
         }
     }
 
-    /// Of a tensor of floats.
     pub fn bytes(&self) -> Result<&[u8]> {
         match self.tensor.dtype() {
+            DType::U8 => self.slice(),
             DType::F16 => self.slice::<half::f16>().map(bytemuck::cast_slice),
             DType::BF16 => self.slice::<half::bf16>().map(bytemuck::cast_slice),
             _ => self.slice::<f32>().map(bytemuck::cast_slice),

@@ -1,4 +1,30 @@
 //! Kernels and device memory.
+//!
+//! A GPU back end is a folder that implements [`Platform`] and [`Accelerator`], and has its entry in
+//! [`PLATFORMS`]. Nothing outside this module names it.
 
+mod accelerator;
+mod buffer;
+pub mod calls;
 pub mod cpu;
-pub mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod operation;
+mod platform;
+pub mod portable;
+
+pub use accelerator::{Accelerator, Communicator, GpuInfo, Library, Needs, Staging, Tiles};
+pub use buffer::Buffer;
+pub use operation::Operation;
+pub use platform::Platform;
+
+/// The GPU back ends of this build, in the order in which `auto` prefers them.
+pub const PLATFORMS: &[&dyn Platform] = &[
+    #[cfg(feature = "cuda")]
+    &cuda::Cuda,
+];
+
+/// The back end whose devices are called `name:N`.
+pub fn platform(name: &str) -> Option<&'static dyn Platform> {
+    PLATFORMS.iter().copied().find(|platform| platform.name() == name)
+}

@@ -3,120 +3,205 @@
 use std::process::ExitCode;
 
 use candle_core::DType;
-use serde_json::json;
+use serde::Serialize;
+use serde_json::{Map, Value};
 
 use super::console::print;
-use crate::backend::cuda::{self, survey::Survey};
+use crate::backend::{self, GpuInfo, Library, PLATFORMS};
 use crate::config::{Bytes, DeviceName, Recipe};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::check::{self, Finding, Scope};
 use crate::ops::{Backend, Device, Ring};
 use crate::placement::devices;
 
-/// The default form of a device first, then the others that a recipe can ask for.
-fn variants(device: &Device) -> Vec<Device> {
-    let fused = device.backend();
-    let others = match (device.dtype(), fused) {
-        (_, Backend::Cpu { integers: true, .. }) => vec![(Backend::fused(true), DType::F32)],
-        (_, Backend::Cpu { .. } | Backend::Portable) => Vec::new(),
-        (default, Backend::Gpu(_)) => {
-            let types = [DType::F16, DType::F32].into_iter().filter(|dtype| *dtype != default);
-            types.map(|dtype| (fused.clone(), dtype)).chain([(Backend::Portable, default)]).collect()
-        }
-    };
-    [device.clone()]
-        .into_iter()
-        .chain(others.into_iter().map(|(form, dtype)| device.variant(form, dtype)))
-        .collect()
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    built_with_cuda: bool,
+    built_with_mpi: bool,
+    machine: Map<String, Value>,
+    libraries: Vec<Library>,
+    devices: Vec<DeviceReport>,
+    nccl_passed: Option<bool>,
+    remedies: Vec<String>,
+    passed: bool,
 }
 
-fn describe(kernels: &str, findings: &[Finding]) -> String {
-    let failures = findings.iter().filter(|finding| !finding.passed);
-    let failures: String =
-        failures.map(|finding| format!("    FAILED {}: {finding}\n", finding.operation)).collect();
-    let passed = findings.iter().filter(|finding| finding.passed);
-    let worst = passed.clone().filter_map(|finding| finding.error).fold(0.0, f32::max);
-    let counts = format!("{} of {} operations pass", passed.count(), findings.len());
-    format!("  {kernels}: {counts}, off by {worst:.1e} at most\n{failures}")
+#[derive(Serialize)]
+struct DeviceReport {
+    name: DeviceName,
+    hardware: String,
+    gpu: Option<GpuInfo>,
+    kernels: String,
+    checks: Vec<Check>,
 }
 
-/// The status is 1 if a check fails, or a GPU that the driver lists cannot be opened.
+#[derive(Serialize)]
+struct Check {
+    kernels: String,
+    operations: Vec<Finding>,
+}
+
+/// The status is 1 if a check fails, or if a GPU is present that cannot be used.
 pub fn run(as_json: bool) -> Result<ExitCode> {
-    let say = |text: String| if as_json { Ok(()) } else { print(text) };
-    let (survey, versions, count) = (Survey::take(), cuda::versions(), cuda::count());
-    let mut remedies = match &count {
-        _ if !cuda::IS_BUILT => survey.remedies(),
-        Err(error) => {
-            vec![format!("no GPU can be used: {}; {}", error.cause(), error.hint().unwrap_or_default())]
-        }
-        Ok(_) => Vec::new(),
+    let report = Report {
+        version: env!("CARGO_PKG_VERSION"),
+        built_with_cuda: backend::platform("cuda").is_some(),
+        built_with_mpi: cfg!(feature = "mpi"),
+        machine: Map::new(),
+        libraries: Vec::new(),
+        devices: Vec::new(),
+        nccl_passed: None,
+        remedies: Vec::new(),
+        passed: true,
     };
-    say(format!(
-        "peft {}, built {} CUDA\n",
-        env!("CARGO_PKG_VERSION"),
-        if cuda::IS_BUILT { "with" } else { "without" }
-    ))?;
-    survey.driver.iter().try_for_each(|version| say(format!("NVIDIA kernel module {version}\n")))?;
-    versions.iter().try_for_each(|(name, version)| say(format!("{name} {version}\n")))?;
+    let mut doctor = Doctor { as_json, report };
+    doctor.say(format!("peft {}\n", doctor.report.version))?;
 
-    let (mut reports, mut gpus, mut passed) = (Vec::new(), Vec::new(), true);
-    for name in [DeviceName::Cpu(0)].into_iter().chain((0..count.unwrap_or(0)).map(DeviceName::Cuda)) {
-        let device = match devices::open(&Recipe::default(), [name; 2], 1) {
-            Ok(device) => device,
-            Err(error) => {
-                remedies
-                    .push(format!("{name} cannot be opened: {}; run `nvidia-smi` to see why", error.cause()));
-                passed = false;
-                continue;
+    let mut gpus = Vec::new();
+    for name in doctor.find_devices()? {
+        match doctor.examine(name) {
+            Ok(device) if device.is_gpu() => gpus.push(device),
+            Ok(_) => {}
+            Err(error) => doctor.fail(&error),
+        }
+    }
+    doctor.check_ring(&gpus)?;
+
+    for remedy in &doctor.report.remedies {
+        doctor.say(format!("\nnote: {remedy}\n"))?;
+    }
+    if as_json {
+        print(serde_json::to_string(&doctor.report).map_err(Error::failure)? + "\n")?;
+    }
+    Ok(if doctor.report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+struct Doctor {
+    as_json: bool,
+    report: Report,
+}
+
+impl Doctor {
+    /// Text is printed as it is known, because the checks take a while.
+    fn say(&self, text: String) -> Result<()> {
+        if self.as_json { Ok(()) } else { print(text) }
+    }
+
+    fn fail(&mut self, remedy: &impl ToString) {
+        let remedy = remedy.to_string();
+        self.report.passed = false;
+        if !self.report.remedies.contains(&remedy) {
+            self.report.remedies.push(remedy);
+        }
+    }
+
+    /// Shows each platform's libraries, and returns the CPU and all GPUs.
+    fn find_devices(&mut self) -> Result<Vec<DeviceName>> {
+        let mut names = vec![DeviceName::Cpu(0)];
+        for platform in PLATFORMS {
+            let diagnosis = platform.diagnose();
+            match platform.count() {
+                Ok(0) => self.say(format!("{}: no GPU was found\n", platform.name()))?,
+                Ok(count) => names.extend((0..count).map(|index| DeviceName::Gpu(platform.name(), index))),
+                Err(error) => self.fail(&error),
             }
-        };
-        let memory = device
-            .card()
-            .map(|card| format!(", {} of {} free", Bytes(card.free_bytes), Bytes(card.total_bytes)));
-        say(format!("\n{name}: {}{}\n", device.hardware(), memory.unwrap_or_default()))?;
-        gpus.extend(device.is_gpu().then(|| device.clone()));
+            for library in &diagnosis.libraries {
+                self.say(format!("{}: {library}\n", platform.name()))?;
+            }
+            self.report.machine.extend(diagnosis.machine);
+            self.report.libraries.extend(diagnosis.libraries);
+            self.report.remedies.extend(diagnosis.notes);
+        }
+        Ok(names)
+    }
+
+    fn examine(&mut self, name: DeviceName) -> Result<Device> {
+        let device = devices::open(&Recipe::default(), [name; 2], 1)?;
+        self.say(format!(
+            "\n{name}: {}{}\n",
+            device.hardware(),
+            device.gpu_info().map(describe_gpu).unwrap_or_default()
+        ))?;
         let mut checks = Vec::new();
         for variant in variants(&device) {
-            let findings = check::run(&variant, Scope::Thorough);
-            say(describe(&variant.kernels(), &findings))?;
-            passed &= findings.iter().all(|finding| finding.passed);
-            checks.push(json!({ "kernels": variant.kernels(), "operations": findings }));
+            let check =
+                Check { kernels: variant.kernels(), operations: check::run(&variant, Scope::Thorough)? };
+            self.say(describe_check(&check))?;
+            if check.operations.iter().any(|finding| !finding.passed) {
+                self.fail(&"training replaces a kernel that fails by its portable form on the host, which is slower");
+            }
+            checks.push(check);
         }
-        let (hardware, kernels) = (device.hardware(), device.kernels());
-        reports.push(json!({ "name": name, "hardware": hardware, "card": device.card(), "kernels": kernels, "checks": checks }));
-    }
-    if !passed {
-        remedies
-            .push("training replaces a kernel that fails by its portable form, which is slower".to_owned());
-    }
-    let ring = match gpus.first().map(Ring::card_of) {
-        Some(Ok(_)) => Some(Ring::check(&gpus)),
-        Some(Err(error)) => {
-            remedies.push(format!("several GPUs would sum gradients through host memory: {error}"));
-            None
-        }
-        None => None,
-    };
-    if let Some(outcome) = &ring {
-        let verdict =
-            outcome.as_ref().map_or_else(|error| format!("FAILED: {error}"), |()| "passes".to_owned());
-        say(format!("\nNCCL over {} GPUs {verdict}\n", gpus.len()))?;
-        passed &= outcome.is_ok();
-    }
-    remedies.iter().try_for_each(|remedy| say(format!("\nnote: {remedy}\n")))?;
-    if as_json {
-        let report = json!({
-            "version": env!("CARGO_PKG_VERSION"),
-            "built_with_cuda": cuda::IS_BUILT,
-        "built_with_mpi": cfg!(feature = "mpi"),
-            "machine": survey,
-            "libraries": versions.into_iter().collect::<std::collections::BTreeMap<_, _>>(),
-            "devices": reports,
-            "nccl_passed": ring.map(|outcome| outcome.is_ok()),
-            "remedies": remedies,
-            "passed": passed,
+        let gpu = device.gpu_info().cloned();
+        self.report.devices.push(DeviceReport {
+            name,
+            hardware: device.hardware(),
+            gpu,
+            kernels: device.kernels(),
+            checks,
         });
-        print(format_args!("{report}\n"))?;
+        Ok(device)
     }
-    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+
+    fn check_ring(&mut self, gpus: &[Device]) -> Result<()> {
+        let Some(first) = gpus.first() else { return Ok(()) };
+        if let Err(error) = Ring::gpu_id(first) {
+            self.report
+                .remedies
+                .push(format!("several GPUs would sum gradients through host memory: {error}"));
+            return Ok(());
+        }
+        let outcome = Ring::check(gpus);
+        self.report.nccl_passed = Some(outcome.is_ok());
+        self.report.passed &= outcome.is_ok();
+        match outcome {
+            Ok(()) => self.say(format!("\nNCCL over {} GPUs passes\n", gpus.len())),
+            Err(error) => self.say(format!("\nNCCL over {} GPUs FAILED: {error}\n", gpus.len())),
+        }
+    }
+}
+
+/// The device with its default kernels first, and then with the others that a recipe can ask for.
+fn variants(device: &Device) -> Vec<Device> {
+    let mut variants = vec![device.clone()];
+    match device.backend() {
+        Backend::Cpu { integers: true, .. } => {
+            variants.push(device.variant(Backend::fused(true), DType::F32))
+        }
+        Backend::Cpu { .. } | Backend::Portable => {}
+        kernels @ Backend::Gpu(_) => {
+            let other_types = [DType::F16, DType::F32].into_iter().filter(|dtype| *dtype != device.dtype());
+            variants.extend(other_types.map(|dtype| device.variant(kernels.clone(), dtype)));
+            variants.push(device.variant(Backend::Portable, device.dtype()));
+        }
+    }
+    variants
+}
+
+fn describe_gpu(gpu: &GpuInfo) -> String {
+    let mut text = format!(", {} of {} free", Bytes(gpu.free_bytes), Bytes(gpu.total_bytes));
+    for library in &gpu.libraries {
+        text += &format!(", {} {}", library.name, library.version);
+    }
+    text
+}
+
+fn describe_check(Check { kernels, operations }: &Check) -> String {
+    let passed: Vec<_> = operations.iter().filter(|finding| finding.passed).collect();
+    let worst = passed.iter().filter_map(|finding| finding.error).fold(0.0, f32::max);
+    let mut text = format!(
+        "  {kernels}: {} of {} operations pass, off by {worst:.1e} at most\n",
+        passed.len(),
+        operations.len()
+    );
+    for finding in operations {
+        if !finding.passed {
+            text += &format!("    FAILED {}: {finding}\n", finding.operation);
+        } else if finding.through_host {
+            text += &format!("    {} has no kernel, and goes through the host\n", finding.operation);
+        }
+    }
+    text
 }

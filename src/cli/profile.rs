@@ -13,8 +13,8 @@ pub struct Profiler<'a> {
 
 fn title(work: Work) -> &'static str {
     match work {
-        Work::Frozen => "products with the base's weights",
-        Work::Adapters => "the adapters' own products",
+        Work::Frozen => "matmuls with the base's weights",
+        Work::Adapters => "the adapters' own matmuls",
         Work::Attention => "attention",
         Work::Head => "the head and its softmax",
         Work::Rows => "norms, rotations and activations",
@@ -30,20 +30,23 @@ impl<'a> Profiler<'a> {
 
     /// What was spent before any event but a step is not training, and is dropped.
     pub fn on_event(&mut self, event: Event) {
-        let seconds = match event {
-            Event::Started { done: 0, .. } => self.before.replace(0.0).and(None),
+        let mut step_seconds = None;
+        match event {
+            Event::Started { done: 0, .. } => self.before = Some(0.0),
             Event::Stepped(report) => {
-                self.before.replace(report.seconds).map(|before| report.seconds - before)
+                step_seconds = self.before.map(|before| report.seconds - before);
+                self.before = Some(report.seconds);
             }
-            _ => None,
-        };
-        self.seconds += seconds.unwrap_or(0.0);
+            _ => {}
+        }
+        self.seconds += step_seconds.unwrap_or(0.0);
         for (device, total) in &mut self.totals {
             let profile = device.take_profile();
-            Work::ALL
-                .into_iter()
-                .filter(|_| seconds.is_some())
-                .for_each(|work| total.add(work, profile.of(work)));
+            if step_seconds.is_some() {
+                for work in Work::ALL {
+                    total.add(work, profile.of(work));
+                }
+            }
         }
     }
 
@@ -67,20 +70,27 @@ impl<'a> Profiler<'a> {
             ]
         };
         let parts = Work::ALL.map(|work| profile.of(work));
-        let (timed, operations): (f64, f64) =
-            (parts.iter().map(|part| part.seconds).sum(), parts.iter().map(|part| part.operations).sum());
+        let timed: f64 = parts.iter().map(|part| part.seconds).sum();
+        let operations: f64 = parts.iter().map(|part| part.operations).sum();
         let mut rows = vec![[device.name(), "seconds", "share", "GFLOP/s"].map(String::from)];
         rows.extend(Work::ALL.map(|work| row(title(work), profile.of(work))));
         rows.push(row("the rest, and waiting", Spent { seconds: self.seconds - timed, operations: 0.0 }));
         rows.push(row("whole steps", Spent { seconds: self.seconds, operations }));
-        let share = device.measure_peak().map_or(String::new(), |peak| {
-            let (share, hardware, kernels) =
-                (100.0 * operations / self.seconds / peak, device.hardware(), device.kernels());
-            format!(
-                "That is {share:.0}% of the {:.0} GFLOP/s measured as the peak of {kernels} on {hardware}.\n",
-                peak / 1e9
-            )
-        });
-        format!("\n{}\n{share}", aligned(&rows, 1..4).join("\n"))
+
+        let mut text = format!("\n{}\n", aligned(&rows, 1..4).join("\n"));
+        if let Some(peak) = device.measure_peak() {
+            text += &format!(
+                "That is {:.0}% of the {:.0} GFLOP/s measured as the peak of {} on {}.\n",
+                100.0 * operations / self.seconds / peak,
+                peak / 1e9,
+                device.kernels(),
+                device.hardware()
+            );
+        }
+        let through_host: Vec<_> = device.ran_through_host().iter().map(ToString::to_string).collect();
+        if !through_host.is_empty() {
+            text += &format!("These operations went through the host: {}.\n", through_host.join(", "));
+        }
+        text
     }
 }

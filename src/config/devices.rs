@@ -7,11 +7,19 @@ use std::num::NonZeroU16;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "Written", into = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(into = "String")]
 pub enum DeviceName {
-    Cuda(usize),
+    /// A platform, such as "cuda", and the index among its GPUs.
+    Gpu(&'static str, usize),
     Cpu(usize),
+}
+
+// The derived code would ask to borrow the platform's name from the input.
+impl<'de> Deserialize<'de> for DeviceName {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Written::deserialize(deserializer)?.try_into().map_err(serde::de::Error::custom)
+    }
 }
 
 #[derive(Deserialize)]
@@ -41,10 +49,13 @@ impl TryFrom<Written> for DeviceName {
             None if text.starts_with(|c: char| c.is_ascii_digit()) => ("cuda", &*text),
             None => (&*text, "0"),
         };
-        match (kind, index.parse::<u8>()) {
-            ("cpu", Ok(index)) => Ok(Self::Cpu(index.into())),
-            ("cuda", Ok(index)) => Ok(Self::Cuda(index.into())),
-            _ => Err("expected a device such as \"cpu\" or \"cuda:0\""),
+        let unknown = "expected a device such as \"cpu\" or \"cuda:0\"";
+        let index = index.parse::<u8>().map_err(|_| unknown)?.into();
+        match kind {
+            "cpu" => Ok(Self::Cpu(index)),
+            // Every build reads these, so that it can plan for NVIDIA GPUs and open the runs that used them.
+            "cuda" => Ok(Self::cuda(index)),
+            _ => Ok(Self::Gpu(crate::backend::platform(kind).ok_or(unknown)?.name(), index)),
         }
     }
 }
@@ -53,7 +64,7 @@ impl fmt::Display for DeviceName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu(index) => write!(f, "cpu:{index}"),
-            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Gpu(platform, index) => write!(f, "{platform}:{index}"),
         }
     }
 }
@@ -65,12 +76,24 @@ impl From<DeviceName> for String {
 }
 
 impl DeviceName {
+    pub fn cuda(index: usize) -> Self {
+        Self::Gpu("cuda", index)
+    }
+
+    /// The device of the same kind with another index.
+    pub fn with_index(self, index: usize) -> Self {
+        match self {
+            Self::Cpu(_) => Self::Cpu(index),
+            Self::Gpu(platform, _) => Self::Gpu(platform, index),
+        }
+    }
+
     pub fn is_gpu(self) -> bool {
-        matches!(self, Self::Cuda(_))
+        matches!(self, Self::Gpu(..))
     }
 
     pub fn index(self) -> usize {
-        let (Self::Cpu(index) | Self::Cuda(index)) = self;
+        let (Self::Cpu(index) | Self::Gpu(_, index)) = self;
         index
     }
 }

@@ -13,7 +13,7 @@ use crate::adapter::Adapter;
 use crate::config::{Bytes, Recipe};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
-use crate::ops::check::{self, Scope};
+use crate::ops::check;
 use crate::ops::{Device, Normalizer};
 use crate::placement::{LocalRank, Placement, devices};
 
@@ -50,13 +50,7 @@ impl Model {
     /// Checks the devices' kernels first; one that fails is replaced by its portable form.
     pub fn load_checked(base: &Base, placement: &Placement) -> Result<Self> {
         for device in &placement.devices {
-            let findings = check::run(device, Scope::Quick { head_dim: base.architecture.head_dim });
-            for finding in findings.iter().filter(|finding| !finding.passed) {
-                let (operation, device) = (finding.operation, device.name());
-                tracing::warn!(
-                    "on {device}, the kernel for `{operation}` fails its check, so its portable form is used: {finding}"
-                );
-            }
+            check::before_use(device, base.architecture.head_dim)?;
         }
         Self::load(base, placement)
     }

@@ -1,68 +1,100 @@
-//! Small operations that plain candle operations serve on every device.
+//! Operations on a tape that add, select and rearrange rows, and have no weights.
 
 use std::ops::Range;
 
 use candle_core::Tensor;
+use peft_kernels::Dropout;
 
-use super::portable::{self, try_map};
-use super::{Tape, Value, Var, scale_rows};
+use super::host::try_map;
+use super::rows::{self, Averages};
+use super::tape::{Tape, Var};
+use super::value::{Value, expect_shape};
+use crate::backend::Operation;
+use crate::backend::calls::CopyColumns;
 use crate::error::Result;
 
-/// The same values, row after row, in another shape.
-pub fn reshape(tape: &mut Tape, x: &Var, shape: [usize; 2]) -> Result<Var> {
-    let before = x.value.shape();
-    Ok(tape.output([x], x.value.reshaped(shape)?, move |dy| Ok([dy.reshaped(before)?])))
+pub fn add(tape: &mut Tape, a: &Var, b: &Var) -> Result<Var> {
+    let sum = rows::add(&a.value, &b.value)?;
+    Ok(tape.output([a, b], sum, |dy| Ok([dy.clone(), dy])))
 }
 
-/// `widths` add up to the number of columns.
-pub fn split_columns<const N: usize>(tape: &mut Tape, x: &Var, widths: [usize; N]) -> Result<[Var; N]> {
-    let mut end = 0;
-    let parts = try_map(widths, |width| {
-        end += width;
-        // Always a copy: a view would outlive its buffer.
-        Value::adopt(x.value.device(), x.value.tensor().narrow(1, end - width, width)?.force_contiguous()?)
-    })?;
-    let slots: [_; N] = tape.push([x], false, |d_parts| {
-        Ok([Some(Value::adopt(
-            d_parts[0].device(),
-            Tensor::cat(&d_parts.each_ref().map(Value::tensor), 1)?,
-        )?)])
-    });
-    Ok(std::array::from_fn(|index| Var { value: parts[index].clone(), slot: slots[index] }))
+pub fn dropout<'a>(tape: &mut Tape<'a>, x: Var, dropout: Option<Dropout<'a>>) -> Result<Var> {
+    if dropout.is_none() {
+        return Ok(x);
+    }
+    let dropped = rows::drop_out(&x.value, dropout)?;
+    Ok(tape.output([&x], dropped, move |dy| Ok([rows::drop_out(&dy, dropout)?])))
 }
 
-/// Zeros in the rows that are not `kept`.
+/// The rows of `x` numbered `selected`.
+pub fn select_rows<'a>(tape: &mut Tape<'a>, x: &Var, selected: &'a [u32]) -> Result<Var> {
+    let [count, _] = x.value.shape();
+    let value = rows::gather(&x.value, selected)?;
+    Ok(tape.output([x], value, move |dy| Ok([rows::scatter(&dy, selected, count)?])))
+}
+
+/// Puts zeros in the rows that are not `kept`.
 pub fn mask_rows(tape: &mut Tape, x: &Var, kept: &[bool]) -> Result<Var> {
     let factors: Vec<f32> = kept.iter().map(|is_kept| f32::from(*is_kept)).collect();
-    Ok(tape.output([x], scale_rows(&x.value, &factors)?, move |dy| Ok([scale_rows(&dy, &factors)?])))
+    let masked = rows::scale_rows(&x.value, &factors)?;
+    Ok(tape.output([x], masked, move |dy| Ok([rows::scale_rows(&dy, &factors)?])))
 }
 
 /// A row for each span: the mean of its rows, or zeros if it is empty.
 pub fn mean_rows(tape: &mut Tape, x: &Var, spans: &[Range<usize>]) -> Result<Var> {
-    let rows = x.value.shape()[0];
-    let mut shares = vec![0.0; spans.len() * rows];
-    for (shares, span) in shares.chunks_mut(rows).zip(spans) {
-        shares[span.clone()].fill((span.len() as f32).recip());
-    }
-    let shares = Value::from_vec(x.value.device(), shares, [spans.len(), rows])?;
-    let means = portable::forward([&shares, &x.value], |[shares, x]| shares.matmul(x))?;
-    Ok(tape.output([x], means, move |dy| {
-        Ok([portable::forward([&shares, &dy], |[shares, dy]| shares.t()?.matmul(dy))?])
-    }))
+    let averages = Averages::new(spans, x.value.shape()[0])?;
+    let means = averages.forward(&x.value)?;
+    Ok(tape.output([x], means, move |dy| Ok([averages.backward(&dy)?])))
 }
 
-#[derive(Debug, Clone, Copy)]
-pub enum Squash {
-    Tanh,
-    Relu,
+/// The same values, row after row, in another shape.
+pub fn reshape(tape: &mut Tape, x: &Var, shape: [usize; 2]) -> Result<Var> {
+    expect_shape("reshaping", [1, x.value.len()], [1, shape[0] * shape[1]])?;
+    let before = x.value.shape();
+    Ok(tape.output([x], x.value.view(0, shape)?, move |dy| Ok([dy.view(0, before)?])))
 }
 
-pub fn squash(tape: &mut Tape, x: Var, kind: Squash) -> Result<Var> {
-    let form = move |[x]: [&Tensor; 1]| match kind {
-        Squash::Tanh => x.tanh(),
-        Squash::Relu => x.relu(),
+/// `widths` add up to the number of columns.
+pub fn split_columns<const N: usize>(tape: &mut Tape, x: &Var, widths: [usize; N]) -> Result<[Var; N]> {
+    let [rows, _] = x.value.shape();
+    expect_shape("splitting columns", x.value.shape(), [rows, widths.iter().sum()])?;
+    let mut end = 0;
+    let parts = try_map(widths, |width| {
+        end += width;
+        columns(&x.value, end - width..end)
+    })?;
+    let slots: [_; N] = tape.push([x], false, |d_parts| Ok([Some(side_by_side(&d_parts)?)]));
+    Ok(std::array::from_fn(|index| Var { value: parts[index].clone(), slot: slots[index] }))
+}
+
+fn columns(x: &Value, range: Range<usize>) -> Result<Value> {
+    let Some(gpu) = x.device().gpu_for(Operation::Rows) else {
+        // It is always a copy, because a view could outlive its buffer.
+        return Value::adopt(
+            x.device(),
+            x.to_host()?.narrow(1, range.start, range.len())?.force_contiguous()?,
+        );
     };
-    let input = x.value.clone();
-    Ok(tape
-        .output([&x], portable::forward([&input], form)?, move |dy| portable::backward([&input], &dy, form)))
+    Value::launched(x.device(), [x.shape()[0], range.len()], |out| {
+        let x = x.buffer()?;
+        gpu.copy_columns(CopyColumns { out, out_first: 0, x, x_first: range.start, count: range.len() })
+    })
+}
+
+fn side_by_side(parts: &[Value]) -> Result<Value> {
+    let device = parts[0].device();
+    let Some(gpu) = device.gpu_for(Operation::Rows) else {
+        let tensors = parts.iter().map(Value::to_host).collect::<Result<Vec<_>>>()?;
+        return Value::adopt(device, Tensor::cat(&tensors, 1)?);
+    };
+    let shape = [parts[0].shape()[0], parts.iter().map(|part| part.shape()[1]).sum()];
+    Value::launched(device, shape, |out| {
+        let mut out_first = 0;
+        for part in parts {
+            let [_, count] = part.shape();
+            gpu.copy_columns(CopyColumns { out, out_first, x: part.buffer()?, x_first: 0, count })?;
+            out_first += count;
+        }
+        Ok(())
+    })
 }

@@ -2,86 +2,49 @@
 //!
 //! With `d = dropout(x)` and `u = d·(W + scale × B·A)ᵀ`, a layer gives `gains × u + (x − d)·Wᵀ + bias`.
 
-use std::sync::OnceLock;
+use candle_core::{DType, Tensor};
 
-use candle_core::Tensor;
-
-use super::matmul::{Left, sum};
-use super::{Lora, Parameter, Projection, Value, Weight, portable};
+use super::host;
+use super::lora::{Lora, MIN_SQUARED_NORM, Magnitude, Projection};
+use super::matmul::{Left, Start, sum, sum_from};
+use super::parameter::Parameter;
+use super::value::{Value, optional_buffer};
+use super::weight::Weight;
+use crate::backend::Operation;
+use crate::backend::calls::{DoraGains, MagnitudeGradient, RowSquares, ScaleColumns};
 use crate::error::Result;
 
-/// So many rows of a frozen weight are expanded at a time to measure them.
+/// The host expands so many rows of a frozen weight at a time to measure them.
 const MEASURED_ROWS: usize = 1024;
-/// It keeps the gain of a row of zeros finite.
-const MIN_SQUARED_NORM: f32 = 1e-24;
-
-pub struct Magnitude {
-    /// [1, outputs]
-    pub lengths: Parameter,
-    /// The squared norms of the frozen rows, [1, outputs].
-    frozen: OnceLock<Value>,
-}
-
-impl Magnitude {
-    pub fn new(lengths: Parameter) -> Self {
-        Self { lengths, frozen: OnceLock::new() }
-    }
-
-    fn frozen_squares(&self, weight: &Weight) -> Result<&Value> {
-        if let Some(squares) = self.frozen.get() {
-            return Ok(squares);
-        }
-        let rows: Vec<u32> = (0..weight.shape()[0] as u32).collect();
-        let measure = |rows: &[u32]| {
-            let part = weight.rows(rows)?;
-            Ok(part.widened()?.sqr()?.sum(1)?)
-        };
-        let parts = rows.chunks(MEASURED_ROWS).map(measure).collect::<Result<Vec<_>>>()?;
-        let squares = Value::adopt(weight.device(), Tensor::cat(&parts, 0)?.unsqueeze(0)?)?;
-        Ok(self.frozen.get_or_init(|| squares))
-    }
-
-    /// [1, outputs], from thin products alone: `‖w + b·A‖² = ‖w‖² + b·(2 A·w + A·Aᵀ·b)`.
-    fn norms(&self, lora: &Lora, weight: &Weight) -> Result<Tensor> {
-        let crossed = sum(None, &[Left::new(lora.a.operand()).times_transposed(weight)])?;
-        let (a, b) = (lora.a.value.tensor(), (lora.b.value.tensor().t()? * f64::from(lora.scale))?);
-        let growth = ((crossed.widened()? * 2.0)? + a.matmul(&a.t()?)?.matmul(&b)?)?.mul(&b)?;
-        Ok(square_root(&(growth.sum_keepdim(0)? + self.frozen_squares(weight)?.tensor())?)?)
-    }
-
-    /// Brings the rows of an f32 matrix on the host to their lengths.
-    pub(super) fn rescale(&self, matrix: &Tensor) -> Result<Tensor> {
-        let norms = square_root(&matrix.sqr()?.sum_keepdim(1)?)?;
-        Ok(matrix.broadcast_mul(&(self.lengths.value.tensor().t()? / norms)?)?)
-    }
-}
-
-fn square_root(squares: &Tensor) -> candle_core::Result<Tensor> {
-    squares.maximum(MIN_SQUARED_NORM)?.sqrt()
-}
 
 /// What both passes through a layer with a magnitude need.
 #[derive(Clone)]
 pub(super) struct Rescaled<'a> {
     lengths: &'a Parameter,
-    /// These two are [1, outputs], in f32.
-    norms: Value,
-    gains: Value,
+    gains: Gains,
     /// `u`
     unscaled: Value,
 }
 
+/// Both are [1, outputs], in f32.
+#[derive(Clone)]
+struct Gains {
+    norms: Value,
+    /// `lengths / norms`
+    factors: Value,
+}
+
 impl<'a> Rescaled<'a> {
-    /// `reduced` is `dropped·Aᵀ`.
-    pub fn new(weight: &Weight, lora: &'a Lora, [dropped, reduced]: [&Value; 2]) -> Result<Option<Self>> {
+    /// `reduced` is `dropped·Aᵀ`. A plain LoRA gives `None`.
+    pub fn new(weight: &Weight, lora: &'a Lora, dropped: &Value, reduced: &Value) -> Result<Option<Self>> {
         let Some(magnitude) = &lora.magnitude else { return Ok(None) };
-        let (device, lengths) = (weight.device(), &magnitude.lengths);
-        let (dropped, reduced) = (Left::new(dropped), Left::new(reduced));
-        let adapted = reduced.times_transposed(lora.b.operand()).scaled(lora.scale);
-        let unscaled = sum(None, &[dropped.times_transposed(weight), adapted])?;
-        let norms = Value::adopt(device, magnitude.norms(lora, weight)?)?;
-        let gains = Value::adopt(device, (lengths.value.tensor() / norms.tensor())?)?;
-        Ok(Some(Self { lengths, norms, gains, unscaled }))
+        dropped.expect_beside("DoRA", &magnitude.lengths.value, [1, weight.shape()[0]])?;
+        let unscaled = sum(&[
+            Left::new(dropped).times_transposed(weight),
+            Left::new(reduced).times_transposed(lora.b.operand()).scaled(lora.scale),
+        ])?;
+        let gains = gains(weight, lora, magnitude)?;
+        Ok(Some(Self { lengths: &magnitude.lengths, gains, unscaled }))
     }
 
     /// `withheld` is `x − d`, where there is dropout.
@@ -91,22 +54,105 @@ impl<'a> Rescaled<'a> {
         withheld: Option<&Value>,
         residual: Option<&Value>,
     ) -> Result<Value> {
-        let mut total = self.unscaled.widened()?.broadcast_mul(self.gains.tensor())?;
-        for addend in [residual, layer.bias].into_iter().flatten() {
-            total = total.broadcast_add(&addend.widened()?)?;
-        }
-        let total = Value::rounded(self.unscaled.device(), &total)?;
-        match withheld {
-            Some(withheld) => sum(Some(&total), &[Left::new(withheld).times_transposed(layer.weight)]),
-            None => Ok(total),
-        }
+        let total = self.scale_columns(&self.unscaled, residual, layer.bias)?;
+        let Some(withheld) = withheld else { return Ok(total) };
+        sum_from(Start::Large(&total), None, &[Left::new(withheld).times_transposed(layer.weight)])
     }
 
     /// Adds to the magnitude's gradient, and returns that of `u`.
     pub fn backward(&self, d_out: &Value) -> Result<Value> {
-        let d_gains = (d_out.widened()? * self.unscaled.widened()?)?.sum_keepdim(0)?;
+        self.unscaled.expect_beside("DoRA", d_out, self.unscaled.shape())?;
         let gradient = &self.lengths.gradient;
-        gradient.assign(&((d_gains / self.norms.tensor())? + gradient.tensor())?)?;
-        portable::forward([d_out, &self.gains], |[d_out, gains]| d_out.broadcast_mul(gains))
+        if let Some(gpu) = d_out.device().gpu_for(Operation::Dora) {
+            gpu.magnitude_gradient(MagnitudeGradient {
+                gradient: gradient.buffer()?,
+                norms: self.gains.norms.buffer()?,
+                d_out: d_out.buffer()?,
+                unscaled: self.unscaled.buffer()?,
+            })?;
+        } else {
+            let d_gains = (d_out.widened()? * self.unscaled.widened()?)?.sum_keepdim(0)?;
+            gradient.assign(&((d_gains / self.gains.norms.widened()?)? + gradient.widened()?)?)?;
+        }
+        self.scale_columns(d_out, None, None)
     }
+
+    /// `x × gains + residual + bias`
+    fn scale_columns(&self, x: &Value, residual: Option<&Value>, bias: Option<&Value>) -> Result<Value> {
+        let gains = &self.gains.factors;
+        if let Some(residual) = residual {
+            x.expect_beside("DoRA", residual, x.shape())?;
+        }
+        if let Some(bias) = bias {
+            x.expect_beside("DoRA", bias, gains.shape())?;
+        }
+        if let Some(gpu) = x.device().gpu_for(Operation::Dora) {
+            return Value::launched(x.device(), x.shape(), |out| {
+                gpu.scale_columns(ScaleColumns {
+                    out,
+                    x: x.buffer()?,
+                    gains: gains.buffer()?,
+                    bias: optional_buffer(bias)?,
+                    residual: optional_buffer(residual)?,
+                })
+            });
+        }
+        let addends =
+            [residual, bias].into_iter().flatten().map(Value::widened).collect::<Result<Vec<_>>>()?;
+        host::forward([x, gains], |[x, gains]| {
+            addends.iter().try_fold(x.broadcast_mul(gains)?, |total, addend| total.broadcast_add(addend))
+        })
+    }
+}
+
+/// The norms take thin matmuls alone, because `‖w + b·A‖² = ‖w‖² + b·(2 A·w + A·Aᵀ·b)`.
+fn gains(weight: &Weight, lora: &Lora, magnitude: &Magnitude) -> Result<Gains> {
+    let device = weight.device();
+    let lengths = &magnitude.lengths.value;
+    let crossed = sum(&[Left::new(lora.a.operand()).times_transposed(weight)])?;
+    let frozen_squares = frozen_squares(weight, magnitude)?;
+    if let Some(gpu) = device.gpu_for(Operation::Dora) {
+        let norms = Value::scratch_as(device, lengths.shape(), DType::F32)?;
+        let factors = Value::scratch_as(device, lengths.shape(), DType::F32)?;
+        gpu.dora_gains(DoraGains {
+            norms: norms.buffer()?,
+            gains: factors.buffer()?,
+            lengths: lengths.buffer()?,
+            frozen_squares: frozen_squares.buffer()?,
+            crossed: crossed.buffer()?,
+            a: lora.a.value.buffer()?,
+            b: lora.b.value.buffer()?,
+            scale: lora.scale,
+            min_square: MIN_SQUARED_NORM,
+        })?;
+        return Ok(Gains { norms, factors });
+    }
+    let a = lora.a.value.widened()?;
+    let b = (lora.b.value.widened()?.t()? * f64::from(lora.scale))?;
+    let growth = ((crossed.widened()? * 2.0)? + a.matmul(&a.t()?)?.matmul(&b)?)?.mul(&b)?;
+    let norms = (growth.sum_keepdim(0)? + frozen_squares.widened()?)?.maximum(MIN_SQUARED_NORM)?.sqrt()?;
+    let factors = (lengths.widened()? / &norms)?;
+    Ok(Gains { norms: Value::adopt(device, norms)?, factors: Value::adopt(device, factors)? })
+}
+
+fn frozen_squares<'m>(weight: &Weight, magnitude: &'m Magnitude) -> Result<&'m Value> {
+    if let Some(squares) = magnitude.frozen_squares.get() {
+        return Ok(squares);
+    }
+    let device = weight.device();
+    let [outputs, _] = weight.shape();
+    let squares = if let Some(gpu) = device.gpu_for(Operation::Dora) {
+        let squares = Value::exact(device, [1, outputs], DType::F32)?;
+        gpu.row_squares(RowSquares { squares: squares.buffer()?, x: weight.expanded()?.buffer()? })?;
+        squares
+    } else {
+        let rows: Vec<u32> = (0..outputs as u32).collect();
+        let mut parts = Vec::new();
+        for rows in rows.chunks(MEASURED_ROWS) {
+            let part = weight.rows(rows)?;
+            parts.push(part.widened()?.sqr()?.sum(1)?);
+        }
+        Value::adopt(device, Tensor::cat(&parts, 0)?.unsqueeze(0)?)?
+    };
+    Ok(magnitude.frozen_squares.get_or_init(|| squares))
 }

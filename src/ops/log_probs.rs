@@ -1,23 +1,29 @@
 //! The head: from hidden states to the log-probabilities of their targets, never holding all logits.
 
-use candle_core::{D, DType, Tensor};
-
-use super::matmul::{Left, sum};
-use super::value::with_mats;
-use super::weight::RowRange;
-use super::{Backend, Operation, Value, Weight, Work, scale_rows};
-use crate::backend::cuda::Gpu;
-use crate::error::{Error, Result};
+use candle_core::{DType, Tensor};
 use peft_kernels::cpu::matmul::{self, IntegerRows, Right, Rows, Start, Term};
 use peft_kernels::cpu::rowwise::{RunningSoftmax, absorb_logits};
 use peft_kernels::cpu::{Isa, Mat, MatMut};
 
-/// The CPU's form takes the vocabulary in parts, and so reads the head once whatever the batch.
+use super::device::Backend;
+use super::host::with_mats;
+use super::matmul::{Left, sum};
+use super::profile::Work;
+use super::rows::scale_rows;
+use super::value::{Value, expect_below, expect_shape};
+use super::weight::{RowRange, Weight};
+use crate::backend::calls::{Factor, Matmul, TargetLogProbs};
+use crate::backend::{Accelerator, Operation, portable};
+use crate::error::{Error, Result};
+
+/// The CPU's kernel takes the vocabulary in parts, and so reads the head once whatever the batch.
 pub(super) const VOCABULARY_PART: usize = 1536;
 /// The portable form takes the tokens in parts.
 pub(super) const TOKEN_PART: usize = 128;
-/// So does the GPU's. With fewer rows, a product waits for the head's bytes instead of computing.
+/// A GPU takes the tokens in parts too. With fewer rows, a matmul would wait for the head's bytes.
 pub(super) const GPU_TOKEN_PART: usize = 512;
+/// A GPU multiplies the logits' gradients by this, which lifts probabilities down to 1e-8 above f16's subnormals.
+const MAGNIFY: f32 = 4096.0;
 
 pub struct LogProbs {
     /// [tokens, 1], in f32.
@@ -30,10 +36,9 @@ pub struct LogProbs {
 impl LogProbs {
     /// The gradient, by the hidden states, of the sum of each value times its factor.
     pub fn gradient(&self, factors: &[f32]) -> Result<Value> {
-        scale_rows(
-            self.gradients.as_ref().ok_or_else(|| Error::failure("the head kept no gradients"))?,
-            factors,
-        )
+        let gradients =
+            self.gradients.as_ref().ok_or_else(|| Error::failure("the head kept no gradients"))?;
+        scale_rows(gradients, factors)
     }
 }
 
@@ -43,13 +48,16 @@ type Head<'a> = (&'a Weight, Option<f32>);
 /// The memory that [`target_log_probs`] and its caller take, besides the head itself.
 pub fn head_bytes(tokens: usize, [vocabulary, channels]: [usize; 2], on_gpu_as: Option<DType>) -> usize {
     let element = on_gpu_as.map_or(4, |dtype| dtype.size_in_bytes());
-    let on_gpu = |_| tokens.min(GPU_TOKEN_PART) * vocabulary * (4 + element);
-    on_gpu_as.map_or(tokens * VOCABULARY_PART * 4, on_gpu) + 4 * tokens * channels * element
+    let logits = match on_gpu_as {
+        Some(_) => tokens.min(GPU_TOKEN_PART) * vocabulary * (4 + element),
+        None => tokens * VOCABULARY_PART * 4,
+    };
+    logits + 4 * tokens * channels * element
 }
 
 /// All logits, for the few tokens from which text is generated.
 pub fn logits(hidden: &Value, head: &Weight) -> Result<Vec<f32>> {
-    sum(None, &[Left::new(hidden).times_transposed(head)])?.to_vec()
+    sum(&[Left::new(hidden).times_transposed(head)])?.to_vec()
 }
 
 pub fn target_log_probs(
@@ -60,14 +68,18 @@ pub fn target_log_probs(
 ) -> Result<LogProbs> {
     let device = hidden.device();
     device.expect_same("the head", head.device())?;
-    let products = 1 + usize::from(with_gradients);
-    let _timer = device.time(Work::Head, products * 2 * hidden.tensor().elem_count() * head.shape()[0]);
+    let [vocabulary, channels] = head.shape();
+    let tokens = targets.len();
+    expect_shape("the head", hidden.shape(), [tokens, channels])?;
+    expect_below("the head", targets, vocabulary)?;
+
+    let matmuls = 1 + usize::from(with_gradients);
+    let _timer = device.time(Work::Head, matmuls * 2 * hidden.len() * vocabulary);
     let (isa, integers) = match device.backend_for(Operation::Head) {
         Backend::Portable => return reference(hidden, (head, cap), targets, with_gradients),
-        Backend::Gpu(gpu) => return on_gpu(gpu, hidden, (head, cap), targets, with_gradients),
+        Backend::Gpu(gpu) => return on_gpu(&**gpu, hidden, (head, cap), targets, with_gradients),
         Backend::Cpu { isa, integers } => (*isa, *integers),
     };
-    let [tokens, channels] = hidden.shape();
     let logits = Value::scratch(device, [tokens, VOCABULARY_PART])?;
     let gradients = Value::scratch(device, [tokens, if with_gradients { channels } else { 0 }])?;
     let locked = head.lock()?;
@@ -80,32 +92,55 @@ pub fn target_log_probs(
 }
 
 fn on_gpu(
-    gpu: &Gpu,
+    gpu: &dyn Accelerator,
     hidden: &Value,
     (head, cap): Head,
     targets: &[u32],
     with_gradients: bool,
 ) -> Result<LogProbs> {
-    let (device, tokens) = (hidden.device(), targets.len());
-    let part_shape = [tokens.min(GPU_TOKEN_PART), head.shape()[0]];
-    let (head, targets) = (head.expanded()?, gpu.upload(targets)?);
+    let device = hidden.device();
+    let tokens = targets.len();
+    let [vocabulary, _] = head.shape();
+    // The padding makes every row of the logits start where a GPU's fast matmuls need it to.
+    let padded_head = head.expanded_with_padding()?;
+    let part_shape = [tokens.min(GPU_TOKEN_PART), padded_head.shape()[0]];
     let values = Value::scratch_as(device, [tokens, 1], DType::F32)?;
     let logits = Value::scratch_as(device, part_shape, DType::F32)?;
-    let wanted = |shape| with_gradients.then(|| Value::scratch(device, shape)).transpose();
-    let (d_logits, gradients) = (wanted(part_shape)?, wanted(hidden.shape())?);
-    // It lifts probabilities down to 1e-8 above f16's subnormals.
-    let magnify = 4096.0;
+    let mut d_logits = None;
+    let mut gradients = None;
+    if with_gradients {
+        d_logits = Some(Value::scratch(device, part_shape)?);
+        gradients = Some(Value::scratch(device, hidden.shape())?);
+    }
+
     for first in (0..tokens).step_by(GPU_TOKEN_PART) {
-        let count = GPU_TOKEN_PART.min(tokens - first);
-        let (these, top) =
-            (|all: &Tensor| all.narrow(0, first, count), |part: &Value| part.tensor().narrow(0, 0, count));
-        let (logits, d_logits) = (top(&logits)?, d_logits.as_ref().map(top).transpose()?);
-        gpu.multiply(&logits, false, [(&these(hidden.tensor())?, false), (head.tensor(), true)], 1.0)?;
-        let gradient = (d_logits.as_ref(), device.dtype());
-        gpu.target_log_probs(&these(values.tensor())?, gradient, [&logits, &these(&targets)?], magnify, cap)?;
-        if let (Some(d_logits), Some(gradients)) = (d_logits, &gradients) {
-            let factors = [(&d_logits, false), (head.tensor(), false)];
-            gpu.multiply(&these(gradients.tensor())?, false, factors, magnify.recip())?;
+        let these = first..tokens.min(first + GPU_TOKEN_PART);
+        let logits = logits.buffer()?.rows_in(0..these.len())?;
+        let d_logits = d_logits.as_ref().map(|all| all.buffer()?.rows_in(0..these.len())).transpose()?;
+        gpu.matmul(Matmul {
+            out: &logits,
+            left: Factor::straight(&hidden.buffer()?.rows_in(these.clone())?),
+            right: Factor::transposed(padded_head.buffer()?),
+            scale: 1.0,
+            accumulate: false,
+        })?;
+        gpu.target_log_probs(TargetLogProbs {
+            log_probs: &values.buffer()?.rows_in(these.clone())?,
+            d_logits: d_logits.as_ref(),
+            logits: &logits,
+            vocabulary,
+            targets: &targets[these.clone()],
+            factors: &[MAGNIFY; GPU_TOKEN_PART][..these.len()],
+            cap,
+        })?;
+        if let (Some(d_logits), Some(gradients)) = (&d_logits, &gradients) {
+            gpu.matmul(Matmul {
+                out: &gradients.buffer()?.rows_in(these)?,
+                left: Factor::straight(d_logits),
+                right: Factor::straight(padded_head.buffer()?),
+                scale: MAGNIFY.recip(),
+                accumulate: false,
+            })?;
         }
     }
     Ok(LogProbs { values, gradients })
@@ -122,7 +157,9 @@ struct Fused<'a> {
 impl Fused<'_> {
     /// `gradients` is empty when they are not wanted.
     fn run(&self, hidden: Mat, logits: &mut [f32], gradients: &mut [f32]) -> Vec<f32> {
-        let (isa, tokens, [vocabulary, channels]) = (self.isa, hidden.rows(), self.head.shape());
+        let isa = self.isa;
+        let tokens = hidden.rows();
+        let [vocabulary, channels] = self.head.shape();
         let round = |left: Mat| self.integers.then(|| IntegerRows::new(isa, left));
         let multiply = |out: MatMut, start, left: Mat, rounded: &Option<IntegerRows>, right: Right| {
             let left = rounded.as_ref().map_or(matmul::Left::Float(left), matmul::Left::Integer);
@@ -166,24 +203,22 @@ impl Fused<'_> {
 }
 
 fn reference(hidden: &Value, (head, cap): Head, targets: &[u32], with_gradients: bool) -> Result<LogProbs> {
+    let device = hidden.device();
     let head = head.expand()?;
-    let (mut values, mut gradients) = (Vec::new(), Vec::new());
+    let states = hidden.widened()?;
+    let mut values = Vec::new();
+    let mut gradients = Vec::new();
     for (index, targets) in targets.chunks(TOKEN_PART).enumerate() {
-        let states = hidden.tensor().narrow(0, index * TOKEN_PART, targets.len())?.to_dtype(DType::F32)?;
+        let states = states.narrow(0, index * TOKEN_PART, targets.len())?;
         // Starting the graph at the logits spares autograd the head's own gradient.
         let logits = candle_core::Var::from_tensor(&states.matmul(&head.t()?)?)?;
-        let capped = cap
-            .map(f64::from)
-            .map_or(Ok(logits.as_tensor().clone()), |cap| (logits.as_tensor() / cap)?.tanh()? * cap)?;
-        let shifted = capped.broadcast_sub(&capped.max_keepdim(D::Minus1)?.detach())?;
-        let chosen = shifted.gather(&Tensor::new(targets, head.device())?.unsqueeze(1)?, 1)?;
-        let log_probs = (chosen - shifted.exp()?.sum_keepdim(D::Minus1)?.log()?)?;
+        let log_probs = portable::target_log_probs(&logits, targets, cap)?;
         values.push(log_probs.detach());
         if with_gradients && let Some(d_logits) = log_probs.sum_all()?.backward()?.get(&logits) {
             gradients.push(d_logits.matmul(&head)?.detach());
         }
     }
     let gradients =
-        with_gradients.then(|| Value::rounded(hidden.device(), &Tensor::cat(&gradients, 0)?)).transpose()?;
-    Ok(LogProbs { values: Value::adopt(hidden.device(), Tensor::cat(&values, 0)?)?, gradients })
+        if with_gradients { Some(Value::activations(device, &Tensor::cat(&gradients, 0)?)?) } else { None };
+    Ok(LogProbs { values: Value::adopt(device, Tensor::cat(&values, 0)?)?, gradients })
 }

@@ -1,20 +1,22 @@
-//! Sums of matrix products, from which the linear layers' passes are built.
+//! Sums of matmuls, from which the linear layers' passes are built.
 
 use std::cell::OnceCell;
 
 use candle_core::Tensor;
-
-use crate::backend::cpu::Locked;
-use super::profile::Timer;
-use super::weight::LockedWeight;
-use super::{Backend, Device, Operation, Value, Weight, Work};
-use crate::backend::cuda::Gpu;
-use crate::error::Result;
-use peft_kernels::cpu::matmul::{self, IntegerRows, Start};
+use peft_kernels::cpu::matmul::{self, IntegerRows};
 use peft_kernels::cpu::{Isa, Mat, MatMut};
 use peft_kernels::quant::{Matrix, Values};
 
-/// A left factor. It keeps its integer form, so that several products round it once.
+use super::device::{Backend, Device, Timer};
+use super::profile::Work;
+use super::value::{Value, expect_shape, optional_buffer};
+use super::weight::{LockedWeight, Weight};
+use crate::backend::calls::{Add, CopyBuffer, Factor, Matmul};
+use crate::backend::cpu::Locked;
+use crate::backend::{Accelerator, Operation};
+use crate::error::Result;
+
+/// A left factor. It keeps its integer form, so that several matmuls round it once.
 pub struct Left<'a> {
     value: &'a Value,
     transposed: bool,
@@ -60,12 +62,23 @@ impl<'a> From<&'a Weight> for Right<'a> {
 }
 
 impl Right<'_> {
-    fn device_and_shape(&self) -> (&Device, [usize; 2]) {
+    fn device(&self) -> &Device {
         match self {
-            Self::Value(value) => (value.device(), value.shape()),
-            Self::Frozen(weight) => (weight.device(), weight.shape()),
+            Self::Value(value) => value.device(),
+            Self::Frozen(weight) => weight.device(),
         }
     }
+
+    fn shape(&self) -> [usize; 2] {
+        match self {
+            Self::Value(value) => value.shape(),
+            Self::Frozen(weight) => weight.shape(),
+        }
+    }
+}
+
+fn oriented([rows, cols]: [usize; 2], transposed: bool) -> [usize; 2] {
+    if transposed { [cols, rows] } else { [rows, cols] }
 }
 
 #[derive(Clone, Copy)]
@@ -81,9 +94,25 @@ impl Term<'_> {
         Self { scale, ..self }
     }
 
+    fn left_shape(&self) -> [usize; 2] {
+        oriented(self.left.value.shape(), self.left.transposed)
+    }
+
+    fn right_shape(&self) -> [usize; 2] {
+        oriented(self.right.shape(), self.transposed)
+    }
+
     fn shape(&self) -> [usize; 2] {
-        let rows = self.left.value.shape()[usize::from(self.left.transposed)];
-        [rows, self.right.device_and_shape().1[usize::from(!self.transposed)]]
+        [self.left_shape()[0], self.right_shape()[1]]
+    }
+
+    /// Fails unless its factors are on `device`, and their matmul has `shape`.
+    fn check(&self, device: &Device, [rows, cols]: [usize; 2]) -> Result<()> {
+        device.expect_same("a matmul", self.left.value.device())?;
+        device.expect_same("a matmul", self.right.device())?;
+        let [_, depth] = self.left_shape();
+        expect_shape("a matmul", self.left_shape(), [rows, depth])?;
+        expect_shape("a matmul", self.right_shape(), [depth, cols])
     }
 
     fn portable(&self) -> Result<Tensor> {
@@ -95,77 +124,149 @@ impl Term<'_> {
         let left = oriented(self.left.value.widened()?, self.left.transposed)?;
         Ok((left.matmul(&oriented(right, self.transposed)?)? * f64::from(self.scale))?)
     }
+
+    fn on_gpu(&self, gpu: &dyn Accelerator, out: &Value, accumulate: bool) -> Result<()> {
+        let right = match self.right {
+            Right::Value(value) => value.clone(),
+            Right::Frozen(weight) => weight.expanded()?,
+        };
+        gpu.matmul(Matmul {
+            out: out.buffer()?,
+            left: Factor { buffer: self.left.value.buffer()?, transposed: self.left.transposed },
+            right: Factor { buffer: right.buffer()?, transposed: self.transposed },
+            scale: self.scale,
+            accumulate,
+        })
+    }
 }
 
-/// `start + Σ terms`, of which there is at least one.
-pub fn sum(start: Option<&Value>, terms: &[Term]) -> Result<Value> {
-    sum_with_bias(start, None, terms)
+/// What a sum of matmuls is added to. Its size decides where it joins a sum that is rounded to 16 bits.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    Zero,
+    /// The adapters' share, which may be far smaller than the terms.
+    Small(&'a Value),
+    /// A residual, which may be far larger than the terms.
+    Large(&'a Value),
 }
 
-/// `bias` is one row of f32, which is added to every row.
-pub fn sum_with_bias(start: Option<&Value>, bias: Option<&Value>, terms: &[Term]) -> Result<Value> {
-    let device = terms[0].left.value.device();
-    check_devices(device, [start, bias], terms)?;
+impl<'a> Start<'a> {
+    fn value(self) -> Option<&'a Value> {
+        match self {
+            Self::Zero => None,
+            Self::Small(value) | Self::Large(value) => Some(value),
+        }
+    }
+}
+
+/// The sum of `terms`, of which there is at least one.
+pub fn sum(terms: &[Term]) -> Result<Value> {
+    sum_from(Start::Zero, None, terms)
+}
+
+/// `start + bias + Σ terms`. The bias is one row of f32, and the adapters' terms come last in the list.
+pub fn sum_from(start: Start, bias: Option<&Value>, terms: &[Term]) -> Result<Value> {
+    let first = terms[0].left.value;
+    let device = first.device();
+    let shape = terms[0].shape();
+    for term in terms {
+        term.check(device, shape)?;
+    }
+    if let Some(start) = start.value() {
+        first.expect_beside("a matmul", start, shape)?;
+    }
+    if let Some(bias) = bias {
+        first.expect_beside("a matmul", bias, [1, shape[1]])?;
+    }
+
     let _timer = time(device, terms);
     match device.backend_for(Operation::Matmul) {
-        Backend::Portable => Value::rounded(device, &portable_sum([start, bias], terms)?),
+        Backend::Portable => Value::activations(device, &portable_sum([start.value(), bias], terms)?),
         Backend::Cpu { isa, integers } => {
-            let out = Value::scratch(device, terms[0].shape())?;
-            let start = start.map(|start| Locked::new(start.tensor())).transpose()?;
-            let start = start.as_ref().map_or(Ok(Start::Zero), |start| start.mat().map(Start::Copy))?;
-            on_cpu(*isa, *integers, &out, (start, bias), terms).map(|()| out)
+            let out = Value::scratch(device, shape)?;
+            let locked = start.value().map(|start| Locked::new(start.tensor()?)).transpose()?;
+            let start = match &locked {
+                Some(locked) => matmul::Start::Copy(locked.mat()?),
+                None => matmul::Start::Zero,
+            };
+            on_cpu(*isa, *integers, &out, start, bias, terms)?;
+            Ok(out)
         }
-        Backend::Gpu(gpu) => {
-            let (out, has_start) = (Value::scratch(device, terms[0].shape())?, start.or(bias).is_some());
-            if has_start {
-                gpu.add(out.tensor(), [start, None, bias].map(|addend| addend.map(Value::tensor)))?;
-            }
-            on_gpu(gpu, &out, has_start, terms).map(|()| out)
-        }
+        Backend::Gpu(gpu) => sum_on_gpu(&**gpu, Value::scratch(device, shape)?, start, bias, terms),
     }
 }
 
 /// Adds `term` to `out`, which is f32, in place.
 pub fn accumulate(out: &Value, term: Term) -> Result<()> {
-    check_devices(out.device(), [None; 2], &[term])?;
+    term.check(out.device(), out.shape())?;
     let _timer = time(out.device(), &[term]);
     match out.device().backend_for(Operation::Matmul) {
         Backend::Portable => out.assign(&portable_sum([Some(out), None], &[term])?),
-        Backend::Cpu { isa, integers } => on_cpu(*isa, *integers, out, (Start::Kept, None), &[term]),
-        Backend::Gpu(gpu) => on_gpu(gpu, out, true, &[term]),
+        Backend::Cpu { isa, integers } => on_cpu(*isa, *integers, out, matmul::Start::Kept, None, &[term]),
+        Backend::Gpu(gpu) => term.on_gpu(&**gpu, out, true),
     }
 }
 
-fn time<'p>(device: &'p Device, terms: &[Term]) -> Option<Timer<'p>> {
+fn time<'d>(device: &'d Device, terms: &[Term]) -> Option<Timer<'d>> {
     let has_frozen = terms.iter().any(|term| matches!(term.right, Right::Frozen(_)));
-    let operations = |term: &Term| 2 * term.left.value.tensor().elem_count() * term.shape()[1];
+    let operations = |term: &Term| 2 * term.left.value.len() * term.shape()[1];
     device.time(if has_frozen { Work::Frozen } else { Work::Adapters }, terms.iter().map(operations).sum())
 }
 
-fn check_devices(device: &Device, addends: [Option<&Value>; 2], terms: &[Term]) -> Result<()> {
-    let factors = terms.iter().flat_map(|term| [term.left.value.device(), term.right.device_and_shape().0]);
-    let mut devices = factors.chain(addends.into_iter().flatten().map(Value::device));
-    devices.try_for_each(|other| device.expect_same("a product", other))
-}
-
 fn portable_sum(addends: [Option<&Value>; 2], terms: &[Term]) -> Result<Tensor> {
-    let mut parts =
-        terms[1..].iter().map(Term::portable).chain(addends.into_iter().flatten().map(Value::widened));
-    parts.try_fold(terms[0].portable()?, |total, part| Ok(total.broadcast_add(&part?)?))
+    let mut total = terms[0].portable()?;
+    for term in &terms[1..] {
+        total = total.broadcast_add(&term.portable()?)?;
+    }
+    for addend in addends.into_iter().flatten() {
+        total = total.broadcast_add(&addend.widened()?)?;
+    }
+    Ok(total)
 }
 
-fn on_gpu(gpu: &Gpu, out: &Value, has_start: bool, terms: &[Term]) -> Result<()> {
-    // The adapters' terms are last in the list. Done first, they are not rounded at the size of the whole
-    // sum, and reading them back is hidden behind the large product.
-    for (done, term) in terms.iter().rev().enumerate() {
-        let right = match term.right {
-            Right::Value(value) => value.clone(),
-            Right::Frozen(weight) => weight.expanded()?,
-        };
-        let factors = [(term.left.value.tensor(), term.left.transposed), (right.tensor(), term.transposed)];
-        gpu.multiply(out.tensor(), has_start || done > 0, factors, term.scale)?;
+/// Every step rounds `out` to the storage type, so the addends join from the smallest to the largest: the
+/// adapters, the base, and then the residual and the bias. An adapter's term that met a residual first would be
+/// rounded away whenever it is below half of the residual's last bit.
+fn sum_on_gpu(
+    gpu: &dyn Accelerator,
+    out: Value,
+    start: Start,
+    bias: Option<&Value>,
+    terms: &[Term],
+) -> Result<Value> {
+    let mut is_started = false;
+    if let Start::Small(small) = start {
+        gpu.copy(CopyBuffer { to: out.buffer()?, from: small.buffer()? })?;
+        is_started = true;
     }
-    Ok(())
+    for term in terms.iter().rev() {
+        term.on_gpu(gpu, &out, is_started)?;
+        is_started = true;
+    }
+
+    let residual = match start {
+        Start::Large(residual) => Some(residual),
+        Start::Zero | Start::Small(_) => None,
+    };
+    if residual.is_none() && bias.is_none() {
+        return Ok(out);
+    }
+    if out.device().gpu_for(Operation::Rows).is_some() {
+        gpu.add(Add {
+            out: out.buffer()?,
+            a: out.buffer()?,
+            b: optional_buffer(residual)?,
+            b_scale: 1.0,
+            bias: optional_buffer(bias)?,
+        })?;
+    } else {
+        let mut total = out.widened()?;
+        for addend in [residual, bias].into_iter().flatten() {
+            total = total.broadcast_add(&addend.widened()?)?;
+        }
+        out.assign(&total)?;
+    }
+    Ok(out)
 }
 
 enum LockedRight<'a> {
@@ -176,7 +277,7 @@ enum LockedRight<'a> {
 impl<'a> LockedRight<'a> {
     fn new(right: Right<'a>) -> Result<Self> {
         match right {
-            Right::Value(value) => Ok(Self::Value(Locked::new(value.tensor())?, value.shape())),
+            Right::Value(value) => Ok(Self::Value(Locked::new(value.tensor()?)?, value.shape())),
             Right::Frozen(weight) => weight.lock().map(Self::Frozen),
         }
     }
@@ -193,10 +294,12 @@ fn on_cpu(
     isa: Isa,
     integers: bool,
     out: &Value,
-    (start, bias): (Start, Option<&Value>),
+    start: matmul::Start,
+    bias: Option<&Value>,
     terms: &[Term],
 ) -> Result<()> {
-    let lefts = terms.iter().map(|term| Locked::new(term.left.value.tensor())).collect::<Result<Vec<_>>>()?;
+    let lefts =
+        terms.iter().map(|term| Locked::new(term.left.value.tensor()?)).collect::<Result<Vec<_>>>()?;
     let rights = terms.iter().map(|term| LockedRight::new(term.right)).collect::<Result<Vec<_>>>()?;
     let rights = rights.iter().map(LockedRight::matrix).collect::<Result<Vec<_>>>()?;
     let mut kernel_terms = Vec::new();
@@ -204,7 +307,7 @@ fn on_cpu(
         let mat = left.mat()?;
         let left = match term.right {
             _ if term.left.transposed => matmul::Left::Float(mat.transposed()),
-            // The adapters' thin products stay in f32: rounding would cost more than it saves.
+            // The adapters' thin matmuls stay in f32: rounding would cost more than it saves.
             Right::Frozen(_) if integers && mat.rows() >= matmul::MIN_INTEGER_ROWS => {
                 matmul::Left::Integer(term.left.rounded.get_or_init(|| IntegerRows::new(isa, mat)))
             }
@@ -216,10 +319,15 @@ fn on_cpu(
     }
     let [rows, cols] = out.shape();
     // A bias is one more term: a column of ones times its row.
-    let (ones, bias) =
-        (vec![1.0; bias.map_or(0, |_| rows)], bias.map(|bias| Locked::new(bias.tensor())).transpose()?);
-    let bias = bias.as_ref().map(Locked::mat).transpose()?;
-    let biased = |bias| matmul::Term::float(Mat::new(&ones, rows, 1), matmul::Right::Straight(bias), 1.0);
-    kernel_terms.extend(bias.as_ref().map(|bias| biased(bias)));
+    let ones = vec![1.0; if bias.is_some() { rows } else { 0 }];
+    let locked_bias = bias.map(|bias| Locked::new(bias.tensor()?)).transpose()?;
+    let bias_row = locked_bias.as_ref().map(Locked::mat).transpose()?;
+    if let Some(bias_row) = &bias_row {
+        kernel_terms.push(matmul::Term::float(
+            Mat::new(&ones, rows, 1),
+            matmul::Right::Straight(bias_row),
+            1.0,
+        ));
+    }
     out.write(|out| matmul::multiply(isa, MatMut::new(out, rows, cols), start, &kernel_terms))
 }

@@ -1,7 +1,7 @@
 //! Each operation's forward and backward pass, on values that know their device.
 //!
-//! An operation has a portable form of plain candle operations, differentiated by candle itself, and
-//! fused forms with a backward pass written by hand. `check` holds the fused forms to the portable one.
+//! An operation checks its shapes, and then runs the CPU's kernels, a GPU's kernels or its portable form.
+//! The kernels' backward passes are written by hand, and `check` holds them to the portable forms.
 
 mod adamw;
 mod arrange;
@@ -10,15 +10,20 @@ pub mod check;
 mod dense;
 mod device;
 mod dora;
+mod host;
+mod layers;
 mod log_probs;
-mod memory;
-mod paged_state;
-mod portable;
+mod lora;
 mod matmul;
+mod memory;
+mod moments;
+mod paged_state;
+mod parameter;
 mod profile;
 mod project;
 mod ring;
-mod rowwise;
+mod rows;
+mod storage;
 mod tables;
 mod tape;
 #[cfg(test)]
@@ -28,20 +33,22 @@ mod value;
 mod weight;
 
 pub use adamw::AdamW;
-pub use arrange::{Squash, mask_rows, mean_rows, reshape, split_columns, squash};
+pub use arrange::{add, dropout, mask_rows, mean_rows, reshape, select_rows, split_columns};
 pub use attention::attend;
 pub use dense::{Dense, dense};
-pub use device::{Backend, Device, Operation};
-pub use dora::Magnitude;
+pub use device::{Backend, Device};
+pub use layers::{Normalizer, RopeTables, activate, normalize, rotate, squash};
 pub use log_probs::{head_bytes, logits, target_log_probs};
+pub use lora::{Lora, Magnitude, Projection};
+pub use parameter::Parameter;
 pub use profile::{Profile, Spent, Work};
-pub use project::{Lora, Projection, project, project_onto};
+pub use project::{project, project_onto};
 pub use ring::Ring;
-pub use rowwise::{
-    Normalizer, RopeTables, activate, add, dropout, normalize, rotate, scale_rows, select_rows,
-};
+pub use rows::scale_rows;
 pub use tables::{TrainedEmbedding, TrainedHead};
 pub use tape::{Deferred, Recording, Tape, Var};
 pub use transfer::Transfer;
-pub use value::{Parameter, Value};
+pub use value::Value;
 pub use weight::{Format, Packed, Weight};
+
+pub use crate::backend::calls::Squash;

@@ -1,8 +1,8 @@
 //! Chains the operations' backward passes.
 
-use super::Value;
-use super::portable::try_map;
-use super::rowwise::add_values;
+use super::host::try_map;
+use super::rows;
+use super::value::{Value, expect_shape};
 use crate::error::{Error, Result};
 
 /// The slot of a value's gradient; `None` where nothing trained depends on it.
@@ -22,7 +22,7 @@ impl Var {
 }
 
 /// A result that is computed only on demand. Running a block again for its backward pass needs
-/// everything but its output, and so skips the last product.
+/// everything but its output, and so skips the last matmul.
 pub struct Deferred<'a> {
     pub(super) slot: Slot,
     pub(super) compute: Box<dyn FnOnce() -> Result<Value> + Send + 'a>,
@@ -74,7 +74,8 @@ impl<'a> Tape<'a> {
         d_output: Value,
         forward: impl FnOnce(&mut Self, [Var; N]) -> Result<Var>,
     ) -> Result<(Value, Vec<Value>)> {
-        let (mut tape, mut slots) = (Self { recording: true, slots: N, steps: Vec::new() }, 0..);
+        let mut tape = Self { recording: true, slots: N, steps: Vec::new() };
+        let mut slots = 0..;
         let output = forward(&mut tape, inputs.map(|value| Var { value, slot: slots.next() }))?;
         let gradients = Recording { tape, output: output.slot }.unwind(d_output)?;
         Ok((output.value, gradients.into_iter().take(N).flatten().collect()))
@@ -100,7 +101,7 @@ impl<'a> Tape<'a> {
             for (slot, gradient) in inputs.into_iter().zip(found) {
                 let (Some(slot), Some(gradient)) = (slot, gradient) else { continue };
                 gradients[slot] = Some(match gradients[slot].take() {
-                    Some(earlier) => add_values(&earlier, &gradient)?,
+                    Some(earlier) => rows::add(&earlier, &gradient)?,
                     None => gradient,
                 });
             }
@@ -116,7 +117,13 @@ impl<'a> Tape<'a> {
         value: Value,
         backward: impl FnOnce(Value) -> Result<[Value; IN]> + Send + 'a,
     ) -> Var {
-        let [slot] = self.push(inputs, false, |[d_out]| Ok(backward(d_out)?.map(Some)));
+        let device = value.device().clone();
+        let shape = value.shape();
+        let [slot] = self.push(inputs, false, move |[d_out]| {
+            device.expect_same("a backward pass", d_out.device())?;
+            expect_shape("a backward pass", d_out.shape(), shape)?;
+            Ok(backward(d_out)?.map(Some))
+        });
         Var { value, slot }
     }
 }
@@ -138,7 +145,9 @@ impl Recording<'_> {
         let Some(output) = self.output else { return Ok(gradients) };
         gradients[output] = Some(d_output);
         // Each step frees what it saved as soon as it has run.
-        self.tape.steps.into_iter().rev().try_for_each(|step| step(&mut gradients))?;
+        for step in self.tape.steps.into_iter().rev() {
+            step(&mut gradients)?;
+        }
         Ok(gradients)
     }
 }

@@ -1,70 +1,77 @@
 //! A matrix together with the device that holds it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
-use crate::backend::cpu::{self as host, Locked};
-use super::memory::{Lease, bytes_of};
-use super::{Backend, Device};
-use crate::error::Result;
-use peft_kernels::cpu::Mat;
+use super::device::{Backend, Device};
+use super::memory::Lease;
+use super::storage::{Storage, bytes_of};
+use crate::backend::Buffer;
+use crate::backend::calls::CopyBuffer;
+use crate::backend::cpu::{self, Locked};
+use crate::error::{Error, Result};
 
-/// A contiguous matrix. Clones share their memory.
+/// A contiguous matrix that owns its memory. Clones share it.
 ///
 /// Activations have their device's storage type. Parameters, norms' weights and angles are f32.
 #[derive(Clone)]
 pub struct Value {
-    /// It may lie in a buffer that is reused once the lease ends, so no view of it may outlive this.
-    tensor: Tensor,
+    device: Device,
+    shape: [usize; 2],
+    /// It may lie in a buffer that is reused once the lease ends, so no view of it may outlive this value.
+    storage: Storage,
     lease: Arc<Lease>,
 }
 
 impl Value {
-    /// In f32.
+    /// A value in f32.
     pub fn from_vec(device: &Device, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
-        Self::from_host(device, &Tensor::from_vec(values, &shape, &Cpu)?)
+        Self::adopt(device, Tensor::from_vec(values, &shape, &Cpu)?)
     }
 
-    /// A CPU tensor as activations.
+    /// A host tensor, rounded to the device's storage type.
     pub fn activations(device: &Device, tensor: &Tensor) -> Result<Self> {
-        Self::from_host(device, &tensor.to_dtype(device.dtype())?)
-    }
-
-    fn from_host(device: &Device, tensor: &Tensor) -> Result<Self> {
-        let (Some(gpu), (rows, cols)) = (device.gpu(), tensor.dims2()?) else {
-            return Self::adopt(device, tensor.to_device(device.candle())?);
-        };
-        let (value, locked) = (Self::exact(device, [rows, cols], tensor.dtype())?, Locked::new(tensor)?);
-        gpu.overwrite(&value.tensor, locked.bytes()?).map(|()| value)
-    }
-
-    /// In f32.
-    pub fn zeros(device: &Device, shape: [usize; 2]) -> Result<Self> {
-        Self::exact(device, shape, DType::F32)
-    }
-
-    /// Zeros in memory of their own, which is freed with them.
-    fn exact(device: &Device, shape: [usize; 2], dtype: DType) -> Result<Self> {
-        let lease = Arc::new(device.charge(shape[0] * shape[1] * dtype.size_in_bytes())?);
-        Ok(Self { tensor: Tensor::zeros(&shape, dtype, device.candle())?, lease })
-    }
-
-    /// Takes over a newly computed tensor.
-    pub(super) fn adopt(device: &Device, tensor: Tensor) -> Result<Self> {
-        tensor.dims2()?;
-        let tensor = tensor.detach().contiguous()?;
-        Ok(Self { lease: Arc::new(device.charge(bytes_of(&tensor))?), tensor })
-    }
-
-    /// A tensor whose memory is in the account already.
-    pub(super) fn borrowed(device: &Device, tensor: &Tensor) -> Result<Self> {
-        Ok(Self { tensor: tensor.clone(), lease: Arc::new(device.charge(0)?) })
-    }
-
-    /// A newly computed tensor as activations.
-    pub(super) fn rounded(device: &Device, tensor: &Tensor) -> Result<Self> {
         Self::adopt(device, tensor.to_dtype(device.dtype())?)
+    }
+
+    /// Takes over a host tensor that nothing else will change. A GPU gets a copy, which the host does not wait
+    /// for.
+    pub(super) fn adopt(device: &Device, tensor: Tensor) -> Result<Self> {
+        let shape = tensor.dims2()?.into();
+        let tensor = tensor.detach().contiguous()?;
+        let lease = device.charge(bytes_of(&tensor))?;
+        let Some(gpu) = device.accelerator() else {
+            return Ok(Self::new(device, shape, Storage::Host(tensor), lease));
+        };
+        let storage = Storage::on_gpu(gpu, shape, tensor.dtype())?;
+        gpu.send(Locked::new(&tensor)?.bytes()?, storage.buffer()?)?;
+        Ok(Self::new(device, shape, storage, lease))
+    }
+
+    /// Zeros in f32.
+    pub fn zeros(device: &Device, shape: [usize; 2]) -> Result<Self> {
+        let value = Self::exact(device, shape, DType::F32)?;
+        if device.is_gpu() {
+            value.clear()?;
+        }
+        Ok(value)
+    }
+
+    /// A value in memory of its own, which is freed with it. On a GPU it has any contents, and else zeros.
+    pub(super) fn exact(device: &Device, shape: [usize; 2], dtype: DType) -> Result<Self> {
+        let lease = device.charge(shape[0] * shape[1] * dtype.size_in_bytes())?;
+        let storage = match device.accelerator() {
+            Some(gpu) => Storage::on_gpu(gpu, shape, dtype)?,
+            None => Storage::Host(Tensor::zeros(&shape, dtype, &Cpu)?),
+        };
+        Ok(Self::new(device, shape, storage, lease))
+    }
+
+    /// A value in memory that is in the device's account already.
+    pub(super) fn borrowed(device: &Device, storage: &Storage, shape: [usize; 2]) -> Result<Self> {
+        Ok(Self::new(device, shape, storage.view(0, shape)?, device.charge(0)?))
     }
 
     /// Activations with any contents, for a kernel to fill.
@@ -73,150 +80,162 @@ impl Value {
     }
 
     pub(super) fn scratch_as(device: &Device, shape: [usize; 2], dtype: DType) -> Result<Self> {
-        let (buffer, lease) = device.lend(shape[0] * shape[1], dtype)?;
-        Ok(Self {
-            tensor: buffer.narrow(0, 0, shape[0] * shape[1])?.reshape(&shape)?,
-            lease: Arc::new(lease),
-        })
+        let (storage, lease) = device.lend(shape[0] * shape[1], dtype)?;
+        Ok(Self::new(device, shape, storage.view(0, shape)?, lease))
+    }
+
+    /// New activations that `kernel` fills on a GPU.
+    pub(super) fn launched(
+        device: &Device,
+        shape: [usize; 2],
+        kernel: impl FnOnce(&Buffer) -> Result<()>,
+    ) -> Result<Self> {
+        let out = Self::scratch(device, shape)?;
+        kernel(out.buffer()?)?;
+        Ok(out)
+    }
+
+    fn new(device: &Device, shape: [usize; 2], storage: Storage, lease: Lease) -> Self {
+        Self { device: device.clone(), shape, storage, lease: Arc::new(lease) }
     }
 
     pub fn device(&self) -> &Device {
-        &self.lease.device
+        &self.device
     }
 
     pub fn shape(&self) -> [usize; 2] {
-        [self.tensor.dims()[0], self.tensor.dims()[1]]
+        self.shape
     }
 
-    pub(super) fn tensor(&self) -> &Tensor {
-        &self.tensor
+    pub(super) fn len(&self) -> usize {
+        self.shape[0] * self.shape[1]
     }
 
-    /// In f32, for a portable form.
+    pub(super) fn dtype(&self) -> DType {
+        self.storage.dtype()
+    }
+
+    /// Fails unless the value is on a CPU.
+    pub(super) fn tensor(&self) -> Result<&Tensor> {
+        self.storage.tensor()
+    }
+
+    /// Fails unless the value is on a GPU.
+    pub(super) fn buffer(&self) -> Result<&Buffer> {
+        self.storage.buffer()
+    }
+
+    /// The tensor itself on a CPU, or a copy from a GPU.
+    pub(super) fn to_host(&self) -> Result<Tensor> {
+        self.storage.to_host()
+    }
+
+    /// The value on the host in f32, for a portable form.
     pub(super) fn widened(&self) -> Result<Tensor> {
-        Ok(self.tensor.to_dtype(DType::F32)?)
+        Ok(self.to_host()?.to_dtype(DType::F32)?)
     }
 
     /// On a GPU, this waits for all work that is queued.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        match self.device().gpu() {
-            Some(gpu) => gpu.download(&self.tensor),
-            None => Ok(self.widened()?.flatten_all()?.to_vec1()?),
-        }
+        Ok(self.widened()?.flatten_all()?.to_vec1()?)
     }
 
-    pub(super) fn reshaped(&self, shape: [usize; 2]) -> Result<Self> {
-        Ok(Self { tensor: self.tensor.reshape(&shape)?, lease: self.lease.clone() })
+    /// The elements from number `first` on as a matrix of `shape`, in the same memory.
+    pub(super) fn view(&self, first: usize, shape: [usize; 2]) -> Result<Self> {
+        let storage = self.storage.view(first, shape)?;
+        Ok(Self { device: self.device.clone(), shape, storage, lease: self.lease.clone() })
+    }
+
+    /// Some neighbouring rows, in the same memory.
+    pub(super) fn rows_in(&self, rows: Range<usize>) -> Result<Self> {
+        let cols = self.shape[1];
+        self.view(rows.start * cols, [rows.len(), cols])
     }
 
     /// Its rows, followed by those of `more`.
     pub fn extended(&self, more: &Self) -> Result<Self> {
-        let device = shared_device("extend", [self, more])?;
-        Self::adopt(device, Tensor::cat(&[&self.tensor, &more.tensor], 0)?)
+        Self::concatenated(&[self, more])
     }
 
-    /// Of a value in f32.
+    /// The rows of all `parts`, of which there is at least one.
+    pub(super) fn concatenated(parts: &[&Self]) -> Result<Self> {
+        let first = parts[0];
+        let [_, cols] = first.shape;
+        for part in parts {
+            first.expect_beside("joining rows", part, [part.shape[0], cols])?;
+        }
+        if parts.len() == 1 {
+            // candle would return a view of the part, which could outlive its buffer.
+            return Ok(first.clone());
+        }
+        let Some(gpu) = first.device.accelerator() else {
+            let tensors = parts.iter().map(|part| part.tensor()).collect::<Result<Vec<_>>>()?;
+            return Self::adopt(&first.device, Tensor::cat(&tensors, 0)?);
+        };
+        let rows = parts.iter().map(|part| part.shape[0]).sum();
+        let out = Self::exact(&first.device, [rows, cols], first.dtype())?;
+        let mut done = 0;
+        for part in parts {
+            gpu.copy(CopyBuffer { to: &out.buffer()?.view(done, part.shape)?, from: part.buffer()? })?;
+            done += part.len();
+        }
+        Ok(out)
+    }
+
+    /// Overwrites a value in f32.
     pub fn overwrite(&self, values: &[f32]) -> Result<()> {
-        match self.device().backend() {
-            Backend::Portable => {
-                self.assign(&Tensor::from_slice(values, &self.shape(), self.tensor.device())?)
-            }
-            Backend::Cpu { .. } => self.write(|own| own.copy_from_slice(values)),
-            Backend::Gpu(gpu) => gpu.overwrite(&self.tensor, values),
+        if values.len() != self.len() {
+            return Err(Error::failure(format!("{} values do not fill {:?}", values.len(), self.shape)));
+        }
+        match self.device.accelerator() {
+            Some(gpu) => gpu.send(bytemuck::cast_slice(values), self.buffer()?),
+            None => self.write(|own| own.copy_from_slice(values)),
         }
     }
 
+    /// Lets a CPU's kernel write to a value in f32.
     pub(super) fn write<R>(&self, change: impl FnOnce(&mut [f32]) -> R) -> Result<R> {
-        host::write(&self.tensor, change)
+        cpu::write(self.tensor()?, change)
     }
 
-    /// Overwrites it in place, by plain candle operations.
+    /// Overwrites it with a host tensor, rounded to its type.
     pub(super) fn assign(&self, tensor: &Tensor) -> Result<()> {
-        Ok(self.tensor.slice_set(&tensor.to_dtype(self.tensor.dtype())?.contiguous()?, 0, 0)?)
+        self.storage.assign(tensor)
     }
 
     pub(super) fn clear(&self) -> Result<()> {
-        match self.device().backend() {
-            Backend::Portable => self.assign(&self.tensor.zeros_like()?),
-            Backend::Cpu { .. } => self.write(|values| values.fill(0.0)),
-            Backend::Gpu(gpu) => gpu.clear(&self.tensor),
+        match (self.device.accelerator(), self.device.backend()) {
+            (Some(gpu), _) => gpu.clear(self.buffer()?),
+            (None, Backend::Cpu { .. }) => self.write(|values| values.fill(0.0)),
+            (None, _) => self.assign(&self.tensor()?.zeros_like()?),
         }
     }
-}
 
-/// The device of all of an operation's inputs, of which there is at least one.
-pub(super) fn shared_device<'a, const N: usize>(
-    operation: &str,
-    values: [&'a Value; N],
-) -> Result<&'a Device> {
-    let device = values[0].device();
-    values.iter().try_for_each(|value| device.expect_same(operation, value.device()))?;
-    Ok(device)
-}
-
-/// Gives a CPU kernel its inputs.
-pub(super) fn with_mats<const N: usize, R>(
-    values: [&Value; N],
-    kernel: impl FnOnce([Mat; N]) -> Result<R>,
-) -> Result<R> {
-    let locks = values.iter().map(|value| Locked::new(&value.tensor)).collect::<Result<Vec<_>>>()?;
-    let mats = locks.iter().map(Locked::mat).collect::<Result<Vec<_>>>()?;
-    kernel(std::array::from_fn(|index| mats[index]))
-}
-
-/// Runs a CPU kernel whose one output has the shape of its first input.
-pub(super) fn compute<const N: usize>(
-    inputs: [&Value; N],
-    kernel: impl FnOnce(&mut [f32], [Mat; N]),
-) -> Result<Value> {
-    let out = Value::scratch(inputs[0].device(), inputs[0].shape())?;
-    with_mats(inputs, |mats| out.write(|out| kernel(out, mats)))?;
-    Ok(out)
-}
-
-/// Runs a CUDA kernel likewise.
-pub(super) fn launch(like: &Value, kernel: impl FnOnce(&Tensor) -> Result<()>) -> Result<Value> {
-    let out = Value::scratch(like.device(), like.shape())?;
-    kernel(&out.tensor).map(|()| out)
-}
-
-/// A trained matrix. Backward passes add to its gradient, and the optimizer changes its value in place.
-pub struct Parameter {
-    pub value: Value,
-    pub gradient: Value,
-    /// The value in the device's 16-bit storage type, if it has one. The optimizer keeps it up to date.
-    pub(super) rounded: Option<Value>,
-}
-
-impl Parameter {
-    pub fn new(device: &Device, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
-        let tensor = Tensor::from_vec(values, &shape, &Cpu)?;
-        Ok(Self {
-            value: Value::from_host(device, &tensor)?,
-            gradient: Value::zeros(device, shape)?,
-            rounded: (device.dtype() != DType::F32)
-                .then(|| Value::activations(device, &tensor))
-                .transpose()?,
-        })
+    /// Fails unless `other` is on this value's device and has `shape`.
+    pub(super) fn expect_beside(&self, operation: &str, other: &Self, shape: [usize; 2]) -> Result<()> {
+        self.device.expect_same(operation, &other.device)?;
+        expect_shape(operation, other.shape, shape)
     }
+}
 
-    /// What products use.
-    pub(super) fn operand(&self) -> &Value {
-        self.rounded.as_ref().unwrap_or(&self.value)
+/// The buffer of an operand that a kernel may go without.
+pub(super) fn optional_buffer(value: Option<&Value>) -> Result<Option<&Buffer>> {
+    value.map(Value::buffer).transpose()
+}
+
+pub(super) fn expect_shape(operation: &str, got: [usize; 2], wanted: [usize; 2]) -> Result<()> {
+    if got == wanted {
+        return Ok(());
     }
+    Err(Error::failure(format!("{operation} got the shape {got:?}, and needs {wanted:?}")))
+}
 
-    pub fn len(&self) -> usize {
-        self.value.tensor.elem_count()
-    }
-
-    /// Adds `scale` times the gradient of the sum of the weights' magnitudes, and returns that sum.
-    pub fn add_l1_gradient(&self, scale: f64) -> Result<f64> {
-        let weights = self.value.tensor();
-        self.gradient.assign(&((weights.sign()? * scale)? + self.gradient.tensor())?)?;
-        Ok(weights.abs()?.sum(1)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum())
-    }
-
-    pub fn clear_gradient(&self) -> Result<()> {
-        self.gradient.clear()
+/// Fails unless all `indices` are below `count`.
+pub(super) fn expect_below(operation: &str, indices: &[u32], count: usize) -> Result<()> {
+    match indices.iter().find(|index| **index as usize >= count) {
+        Some(index) => {
+            Err(Error::failure(format!("{operation} got the index {index}, and has only {count}")))
+        }
+        None => Ok(()),
     }
 }

@@ -3,17 +3,23 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device::Cpu, Tensor};
-
-use crate::backend::cpu::Locked;
-use super::memory::{Lease, bytes_of};
-use super::rowwise::gather;
-use super::{Backend, Device, Operation, Value};
-use crate::backend::cuda::{FourBit, Gpu};
-use crate::error::Result;
 use peft_kernels::cpu::matmul::Rows;
 use peft_kernels::cpu::{Isa, MatMut};
 use peft_kernels::quant::four_bit::{self, Levels, Nested, Scales};
 use peft_kernels::quant::{Matrix, Values, dynamic, int8};
+
+use super::device::{Backend, Device};
+use super::memory::Lease;
+use super::rows::gather;
+use super::storage::{Storage, bytes_of};
+use super::value::{Value, expect_below};
+use crate::backend::calls::{ExpandFourBit, ExpandInt8, Quantize};
+use crate::backend::cpu::Locked;
+use crate::backend::{Operation, portable};
+use crate::error::Result;
+
+/// On a GPU, rows of zeros pad a matrix to a multiple of this, because fast matmuls need such sizes.
+const PADDED_ROWS: usize = 8;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Format {
@@ -29,7 +35,8 @@ pub enum Format {
 impl Format {
     /// What a matrix takes that its file stores as `stored`. `on_gpu_as` is a GPU's storage type.
     pub fn bytes(self, [rows, cols]: [usize; 2], stored: DType, on_gpu_as: Option<DType>) -> usize {
-        let (len, blocks) = (rows * cols, (rows * cols).div_ceil(four_bit::BLOCK));
+        let len = rows * cols;
+        let blocks = len.div_ceil(four_bit::BLOCK);
         match self {
             Self::Dense => len * on_gpu_as.unwrap_or(stored).size_in_bytes(),
             Self::Int8 => len + 4 * rows,
@@ -45,104 +52,105 @@ impl Format {
 pub struct Packed {
     pub shape: [usize; 2],
     pub format: Format,
-    /// As a [`Weight`] has them.
+    /// The parts are in the order in which a [`Weight`] has them.
     pub parts: Vec<Tensor>,
     pub nested_offset: f32,
 }
 
 impl Packed {
-    /// In f32, on the host.
+    /// The matrix in f32, on the host.
     pub fn expand(self) -> Result<Tensor> {
         Weight::from_packed(&Device::host()?, self)?.on_host()
     }
 }
 
 pub struct Weight {
+    device: Device,
     shape: [usize; 2],
     format: Format,
     /// Dense: the values. Int8: codes, row peaks. Four bits: codes, then block peaks or, doubly
     /// quantized, their codes and their groups' peaks.
-    parts: Vec<Tensor>,
+    parts: Vec<Storage>,
     nested_offset: f32,
-    /// For the CUDA kernel of four bits: the levels of the codes, and those of the peaks' codes.
-    tables: Option<[Tensor; 2]>,
-    lease: Lease,
+    _lease: Lease,
 }
 
-fn flat<T: candle_core::WithDType>(values: Vec<T>) -> candle_core::Result<Tensor> {
+fn flat<T: candle_core::WithDType>(device: &Device, values: Vec<T>) -> Result<Storage> {
     let len = values.len();
-    Tensor::from_vec(values, len, &Cpu)
+    Storage::of(device.accelerator(), Tensor::from_vec(values, len, &Cpu)?)
 }
 
-/// The codes and the peaks.
-fn quantize_on_cpu(source: &Tensor, levels: Option<&Levels>) -> Result<[Tensor; 2]> {
-    let source = source.to_dtype(DType::F32)?;
-    let locked = Locked::new(&source)?;
-    let (codes, peaks) = match levels {
-        Some(levels) => four_bit::quantize(Isa::detect(), levels, locked.slice()?),
-        None => int8::quantize(locked.slice()?, source.dim(1)?),
+/// The codes and the peaks: of four bits with `levels`, and else of int8.
+fn quantize(device: &Device, source: &Tensor, levels: Option<&Levels>) -> Result<[Storage; 2]> {
+    let (rows, cols) = source.dims2()?;
+    let Backend::Gpu(gpu) = device.backend_for(Operation::Quantize) else {
+        let source = source.to_dtype(DType::F32)?;
+        let locked = Locked::new(&source)?;
+        let (codes, peaks) = match levels {
+            Some(levels) => four_bit::quantize(Isa::detect(), levels, locked.slice()?),
+            None => int8::quantize(locked.slice()?, cols),
+        };
+        return Ok([flat(device, codes)?, flat(device, peaks)?]);
     };
-    Ok([flat(codes)?, flat(peaks)?])
-}
-
-fn quantize_on_gpu(gpu: &Gpu, source: &Tensor, levels: Option<&Levels>) -> Result<[Tensor; 2]> {
-    let (source, len) = (source.to_device(gpu.device())?, source.elem_count());
-    let sizes = levels.map_or([len, source.dim(0)?], |_| [len.div_ceil(2), len.div_ceil(four_bit::BLOCK)]);
-    let codes = Tensor::zeros(sizes[0], DType::U8, gpu.device())?;
-    let peaks = Tensor::zeros(sizes[1], DType::F32, gpu.device())?;
-    match levels.map(four_bit::ranking) {
-        Some((by_rank, bounds)) => gpu.quantize_four_bit([&codes, &peaks], &source, &bounds, &by_rank)?,
-        None => gpu.quantize_int8([&codes, &peaks], &source)?,
-    }
+    let _lease_of_source = device.charge(bytes_of(source))?;
+    let source = Storage::of(Some(gpu), source.clone())?;
+    let len = rows * cols;
+    let (code_bytes, peak_count) = match levels {
+        Some(_) => (len.div_ceil(2), len.div_ceil(four_bit::BLOCK)),
+        None => (len, rows),
+    };
+    let codes = Storage::on_gpu(gpu, [1, code_bytes], DType::U8)?;
+    let peaks = Storage::on_gpu(gpu, [1, peak_count], DType::F32)?;
+    gpu.quantize(Quantize {
+        codes: codes.buffer()?,
+        peaks: peaks.buffer()?,
+        source: source.buffer()?,
+        levels,
+    })?;
     Ok([codes, peaks])
 }
 
+/// A dense matrix as it is on a CPU, or padded and in the storage type on a GPU.
+fn dense(device: &Device, source: Tensor) -> Result<Storage> {
+    let Some(gpu) = device.accelerator() else { return Ok(Storage::Host(source)) };
+    let (rows, cols) = source.dims2()?;
+    let padded = Storage::on_gpu(gpu, [rows.next_multiple_of(PADDED_ROWS), cols], device.dtype())?;
+    gpu.clear(padded.buffer()?)?;
+    padded.view(0, [rows, cols])?.assign(&source)?;
+    Ok(padded)
+}
+
 impl Weight {
-    /// Quantizes a CPU tensor and moves it to `device`.
+    /// Quantizes a host tensor and moves it to `device`.
     pub fn new(device: &Device, source: Tensor, format: Format) -> Result<Self> {
-        let (shape, on_gpu_as) = (source.dims2()?.into(), device.on_gpu_as());
-        let lease = device.charge(format.bytes(shape, source.dtype(), on_gpu_as))?;
-        let quantize = |levels| match device.backend_for(Operation::Quantize) {
-            Backend::Gpu(gpu) => {
-                device.charge(bytes_of(&source)).and_then(|_copy| quantize_on_gpu(gpu, &source, levels))
-            }
-            _ => quantize_on_cpu(&source, levels),
-        };
+        let shape = source.dims2()?.into();
+        let lease = device.charge(format.bytes(shape, source.dtype(), device.on_gpu_as()))?;
         let mut nested_offset = 0.0;
         let parts = match format {
-            Format::Dense => vec![source.to_dtype(on_gpu_as.unwrap_or(source.dtype()))?],
-            Format::Int8 => quantize(None)?.into(),
-            Format::FourBit { levels, double } => {
-                let [codes, peaks] = quantize(Some(levels))?;
-                if double {
-                    // There is one peak for 64 values, so the CPU does this for every device.
-                    let nested = four_bit::nest(&peaks.to_vec1()?);
-                    nested_offset = nested.offset;
-                    vec![codes, flat(nested.codes)?, flat(nested.peaks)?]
-                } else {
-                    vec![codes, peaks]
-                }
+            Format::Dense => vec![dense(device, source)?],
+            Format::Int8 => quantize(device, &source, None)?.into(),
+            Format::FourBit { levels, double: false } => quantize(device, &source, Some(levels))?.into(),
+            Format::FourBit { levels, double: true } => {
+                let [codes, peaks] = quantize(device, &source, Some(levels))?;
+                // There is one peak for 64 values, so the CPU does this for every device.
+                let nested = four_bit::nest(&peaks.to_host()?.flatten_all()?.to_vec1()?);
+                nested_offset = nested.offset;
+                vec![codes, flat(device, nested.codes)?, flat(device, nested.peaks)?]
             }
         };
-        Self::placed(Packed { shape, format, parts, nested_offset }, lease)
+        Ok(Self { device: device.clone(), shape, format, parts, nested_offset, _lease: lease })
     }
 
     /// Moves a matrix that is quantized already to `device`.
     pub fn from_packed(device: &Device, packed: Packed) -> Result<Self> {
-        let lease = device.charge(packed.parts.iter().map(bytes_of).sum())?;
-        Self::placed(packed, lease)
-    }
-
-    fn placed(Packed { shape, format, parts, nested_offset }: Packed, lease: Lease) -> Result<Self> {
-        let tables = match (format, lease.device.gpu()) {
-            (Format::FourBit { levels, .. }, Some(gpu)) => {
-                Some([gpu.upload(levels)?, gpu.upload(&dynamic::SIGNED.levels)?])
-            }
-            _ => None,
+        let Packed { shape, format, parts, nested_offset } = packed;
+        let lease = device.charge(parts.iter().map(bytes_of).sum())?;
+        let place = |part| match format {
+            Format::Dense => dense(device, part),
+            Format::Int8 | Format::FourBit { .. } => Storage::of(device.accelerator(), part),
         };
-        let parts =
-            parts.iter().map(|part| part.to_device(lease.device.candle())).collect::<Result<_, _>>()?;
-        Ok(Self { shape, format, parts, nested_offset, tables, lease })
+        let parts = parts.into_iter().map(place).collect::<Result<_>>()?;
+        Ok(Self { device: device.clone(), shape, format, parts, nested_offset, _lease: lease })
     }
 
     /// All its values, in f32.
@@ -156,85 +164,85 @@ impl Weight {
     }
 
     pub fn device(&self) -> &Device {
-        &self.lease.device
+        &self.device
     }
 
     /// The rows numbered `rows`, as activations.
     pub fn rows(&self, rows: &[u32]) -> Result<Value> {
-        let &Backend::Cpu { isa, .. } = self.device().backend_for(Operation::Expand) else {
-            if let Format::Dense = self.format {
-                return gather(self.device(), &self.parts[0], rows);
-            }
-            return gather(self.device(), self.expanded()?.tensor(), rows);
+        let &Backend::Cpu { isa, .. } = self.device.backend_for(Operation::Expand) else {
+            return gather(&self.expanded()?, rows);
         };
-        let (locked, out) = (self.lock()?, Value::scratch(self.device(), [rows.len(), self.shape[1]])?);
+        let [count, cols] = self.shape;
+        expect_below("selecting rows", rows, count)?;
+        let locked = self.lock()?;
         let matrix = locked.matrix()?;
+        let out = Value::scratch(&self.device, [rows.len(), cols])?;
         out.write(|out| {
-            out.chunks_mut(self.shape[1])
-                .zip(rows)
-                .for_each(|(out, row)| matrix.read_row(isa, *row as usize, 0, out));
+            for (out, row) in out.chunks_mut(cols).zip(rows) {
+                matrix.read_row(isa, *row as usize, 0, out);
+            }
         })?;
         Ok(out)
     }
 
-    /// The whole matrix as cuBLAS takes it. The buffer is one of the device's, and so is used again.
+    /// The whole matrix, as a GPU's matmul takes it.
     pub(super) fn expanded(&self) -> Result<Value> {
-        let (device, parts) = (self.device(), &self.parts);
-        let gpu = match (self.format, device.backend_for(Operation::Expand)) {
-            (Format::Dense, _) => return Value::borrowed(device, &parts[0]),
-            (_, Backend::Gpu(gpu)) => gpu,
-            _ => return Value::rounded(device, &self.expand()?),
-        };
-        let out = Value::scratch(device, self.shape)?;
-        if let Some([levels, peak_levels]) = &self.tables {
-            let (peaks, nested) =
-                parts.get(2).map_or((&parts[1], None), |peaks| (peaks, Some((&parts[1], peak_levels))));
-            let weight = FourBit { codes: &parts[0], levels, peaks, nested, offset: self.nested_offset };
-            gpu.expand_four_bit(out.tensor(), weight)?;
-        } else {
-            gpu.expand_int8(out.tensor(), [&parts[0], &parts[1]])?;
-        }
-        Ok(out)
+        self.expanded_with_padding()?.rows_in(0..self.shape[0])
     }
 
-    /// The whole matrix in f32, by the portable form.
-    pub fn expand(&self) -> Result<Tensor> {
-        let device = self.device().candle();
-        // candle reads the index 255 of a u8 tensor as "no row".
-        let look_up = |table: Tensor, codes: &Tensor| table.index_select(&codes.to_dtype(DType::U32)?, 0);
-        let by_blocks = |values: Tensor, scales: &Tensor, block: usize, len: usize| {
-            let padded = values.pad_with_zeros(0, 0, scales.elem_count() * block - values.elem_count())?;
-            padded
-                .reshape(((), block))?
-                .broadcast_mul(&scales.unsqueeze(1)?)?
-                .flatten_all()?
-                .narrow(0, 0, len)
+    /// The whole matrix, which on a GPU has rows of zeros up to a multiple of [`PADDED_ROWS`]. A quantized
+    /// matrix is expanded into one of the device's buffers, which is used again afterwards.
+    pub(super) fn expanded_with_padding(&self) -> Result<Value> {
+        let device = &self.device;
+        let [rows, cols] = self.shape;
+        let padded_rows = if device.is_gpu() { rows.next_multiple_of(PADDED_ROWS) } else { rows };
+        if let Format::Dense = self.format {
+            return Value::borrowed(device, &self.parts[0], [padded_rows, cols]);
+        }
+        let Some(gpu) = device.gpu_for(Operation::Expand) else {
+            return Value::activations(device, &self.expand()?.pad_with_zeros(0, 0, padded_rows - rows)?);
         };
+        Value::launched(device, [padded_rows, cols], |padded| {
+            gpu.clear(&padded.rows_in(rows..padded_rows)?)?;
+            let out = &padded.rows_in(0..rows)?;
+            let part = |index: usize| self.parts[index].buffer();
+            let Format::FourBit { levels, double } = self.format else {
+                return gpu.expand_int8(ExpandInt8 { out, codes: part(0)?, peaks: part(1)? });
+            };
+            let (peaks, peak_codes) = if double { (part(2)?, Some(part(1)?)) } else { (part(1)?, None) };
+            let peak_offset = self.nested_offset;
+            gpu.expand_four_bit(ExpandFourBit {
+                out,
+                codes: part(0)?,
+                levels,
+                peaks,
+                peak_codes,
+                peak_offset,
+            })
+        })
+    }
+
+    /// The whole matrix on the host in f32, by the portable form.
+    pub fn expand(&self) -> Result<Tensor> {
+        let part = |index: usize| -> Result<Tensor> { Ok(self.parts[index].to_host()?.flatten_all()?) };
         let len = self.shape[0] * self.shape[1];
         let values = match self.format {
-            Format::Dense => self.parts[0].to_dtype(DType::F32)?,
-            Format::Int8 => {
-                let table = Tensor::from_iter((0..=255u8).map(|code| f32::from(code.cast_signed())), device)?;
-                let units = self.parts[1].broadcast_div(&Tensor::new(int8::LEVELS, device)?)?;
-                by_blocks(look_up(table, &self.parts[0])?, &units, self.shape[1], len)?
+            Format::Dense => part(0)?.narrow(0, 0, len)?.to_dtype(DType::F32)?,
+            Format::Int8 => portable::expand_int8(&part(0)?, &part(1)?, self.shape)?,
+            Format::FourBit { levels, double: false } => {
+                portable::expand_four_bit(&part(0)?, &part(1)?, levels, len)?
             }
-            Format::FourBit { levels, double } => {
-                let mut peaks = self.parts[1].clone();
-                if double {
-                    let shares = look_up(Tensor::new(&dynamic::SIGNED.levels, device)?, &peaks)?;
-                    let centred = by_blocks(shares, &self.parts[2], dynamic::BLOCK, peaks.elem_count())?;
-                    peaks = (centred + f64::from(self.nested_offset))?;
-                }
-                let pairs = (0..256).flat_map(|byte| [levels[byte / 16], levels[byte % 16]]);
-                let table = Tensor::from_iter(pairs, device)?.reshape((256, 2))?;
-                by_blocks(look_up(table, &self.parts[0])?.flatten_all()?, &peaks, four_bit::BLOCK, len)?
+            Format::FourBit { levels, double: true } => {
+                let peaks = portable::expand_peaks(&part(1)?, &part(2)?, self.nested_offset)?;
+                portable::expand_four_bit(&part(0)?, &peaks, levels, len)?
             }
         };
         Ok(values.reshape(&self.shape)?)
     }
 
     pub(super) fn lock(&self) -> Result<LockedWeight<'_>> {
-        Ok(LockedWeight { weight: self, parts: self.parts.iter().map(Locked::new).collect::<Result<_>>()? })
+        let parts = self.parts.iter().map(|part| Locked::new(part.tensor()?)).collect::<Result<_>>()?;
+        Ok(LockedWeight { weight: self, parts })
     }
 }
 
@@ -255,11 +263,10 @@ impl LockedWeight<'_> {
             Format::Int8 => Values::Int8 { codes: parts[0].slice()?, row_peaks: parts[1].slice()? },
             Format::FourBit { levels, double } => {
                 let offset = self.weight.nested_offset;
-                let scales = match double {
-                    true => {
-                        Scales::Nested(Nested { codes: parts[1].slice()?, peaks: parts[2].slice()?, offset })
-                    }
-                    false => Scales::Plain(parts[1].slice()?),
+                let scales = if double {
+                    Scales::Nested(Nested { codes: parts[1].slice()?, peaks: parts[2].slice()?, offset })
+                } else {
+                    Scales::Plain(parts[1].slice()?)
                 };
                 Values::FourBit(four_bit::View { levels, codes: parts[0].slice()?, scales })
             }

@@ -146,7 +146,7 @@ mod tests {
         {
             let recipe: crate::config::Recipe = toml::from_str(text).unwrap();
             let DeviceMap::Table(table) = recipe.model.device_map else { unreachable!() };
-            assert_eq!(Layout::from_table(&table, 32).unwrap().devices(), [0, 1].map(DeviceName::Cuda));
+            assert_eq!(Layout::from_table(&table, 32).unwrap().devices(), [0, 1].map(DeviceName::cuda));
         }
     }
 

@@ -3,7 +3,6 @@
 use super::balance::{Candidate, MemoryEstimate, balance};
 use super::device_map::{self, Layout, OUTER_PARTS};
 use super::devices;
-use crate::backend::cuda;
 use crate::config::{Bytes, DeviceMap, DeviceName, Recipe};
 use crate::error::{Error, Result};
 use crate::ops::Device;
@@ -24,21 +23,23 @@ impl LocalRank {
 
     /// `devices` are those of the first replica; each further one takes the next ones of their kind.
     fn shift(self, device: DeviceName, devices: &[DeviceName]) -> DeviceName {
+        if !devices.contains(&device) {
+            return device;
+        }
         let alike =
             devices.iter().filter(|other| other.is_gpu() == device.is_gpu()).map(|other| other.index());
         let lowest = alike.clone().min().unwrap_or(0);
-        let highest = alike.max().unwrap_or(0);
-        let span = highest + 1 - lowest;
-        match device {
-            _ if !devices.contains(&device) => device,
-            DeviceName::Cpu(_) if self.is_launched => device,
-            DeviceName::Cpu(index) => DeviceName::Cpu(index + self.index * span),
-            DeviceName::Cuda(index) if self.is_launched => {
-                let groups = cuda::count().unwrap_or(0).saturating_sub(lowest) / span;
-                DeviceName::Cuda(index + self.index % groups.max(1) * span)
+        let span = alike.max().unwrap_or(0) + 1 - lowest;
+        let turn = match device {
+            DeviceName::Cpu(_) if self.is_launched => 0,
+            // A launcher may have given this process GPUs of its own, so the processes take those there are in turn.
+            DeviceName::Gpu(platform, _) if self.is_launched => {
+                let groups = devices::gpu_count(platform).saturating_sub(lowest) / span;
+                self.index % groups.max(1)
             }
-            DeviceName::Cuda(index) => DeviceName::Cuda(index + self.index * span),
-        }
+            _ => self.index,
+        };
+        device.with_index(device.index() + turn * span)
     }
 }
 
@@ -135,7 +136,7 @@ impl Placement {
 
 /// The devices that `auto` may give to a replica: its part of the GPUs, and the CPU devices.
 fn share_of(recipe: &Recipe, local_rank: LocalRank) -> Result<Vec<DeviceName>> {
-    let (gpus, cpus): (Vec<_>, Vec<_>) = devices::usable(recipe).into_iter().partition(|name| name.is_gpu());
+    let (gpus, cpus): (Vec<_>, Vec<_>) = devices::usable(recipe)?.into_iter().partition(|name| name.is_gpu());
     if !local_rank.is_launched && (1..local_rank.count).contains(&gpus.len()) {
         let cause = format!("asks for {} replicas, but there are {} GPUs", local_rank.count, gpus.len());
         return Err(recipe.error(

@@ -65,7 +65,7 @@ pub(super) fn here(checked: CheckedJob) -> Result<Planned> {
         Err(error) if error.is_out_of_memory() => {
             let recipe = &checked.job.recipe;
             let mut usable = Vec::new();
-            for name in devices::usable(recipe) {
+            for name in devices::usable(recipe)? {
                 usable.push(Candidate::of(name, &devices::open(recipe, [name; 2], 1)?));
             }
             let hardware = share_out(&checked, usable)?;
@@ -104,7 +104,7 @@ fn device_elsewhere(recipe: &Recipe, memories: &[usize], name: DeviceName, role:
 /// The devices that `auto` chooses among: the GPUs that `model.max_memory` names, or else all, and its CPUs.
 fn usable_elsewhere(recipe: &Recipe, memories: &[usize]) -> Result<Vec<Candidate>> {
     let limits = &recipe.model.max_memory;
-    let mut names: Vec<_> = (0..memories.len()).map(DeviceName::Cuda).collect();
+    let mut names: Vec<_> = (0..memories.len()).map(DeviceName::cuda).collect();
     if limits.keys().any(|name| name.is_gpu()) {
         names.retain(|name| limits.contains_key(name));
     }
@@ -128,7 +128,7 @@ fn repeat_map(recipe: &Recipe, named: &[DeviceName], memories: &[usize]) -> Resu
         return Err(recipe.error("model.device_map", cause, "add `--set model.device_map=auto`"));
     }
     let device = |replica: usize, role: DeviceName| {
-        let name = if role.is_gpu() { DeviceName::Cuda(role.index() + replica * span) } else { role };
+        let name = if role.is_gpu() { role.with_index(role.index() + replica * span) } else { role };
         ReplicaDevice { name: name.to_string(), role: device_elsewhere(recipe, memories, name, role) }
     };
     let devices_of = |replica| named.iter().map(|role| device(replica, *role)).collect();

@@ -36,7 +36,11 @@ pub fn named(grid: &Grid, variants: &[Variant], local_rank: LocalRank) -> Result
 /// Otherwise the trials take their turns wherever their recipes put them.
 pub fn found(trials: &[Trial], local_rank: LocalRank) -> Vec<TrialDevice> {
     let choice = |Trial { recipe, devices: needed, .. }: &Trial| {
-        let mut usable = (recipe.model.device_map == DeviceMap::Auto).then(|| devices::usable(recipe))?;
+        if recipe.model.device_map != DeviceMap::Auto {
+            return None;
+        }
+        // The trial has been placed, so an error here has been reported already.
+        let mut usable = devices::usable(recipe).ok()?;
         let has_gpu = usable.iter().any(|name| name.is_gpu());
         usable.retain(|name| name.is_gpu() == has_gpu);
         let own = share(&usable, local_rank);
@@ -74,7 +78,7 @@ mod tests {
     #[test]
     fn a_machines_ranks_divide_its_gpus_or_take_them_in_turn() {
         let dealt = |gpus: usize, count: usize| {
-            let names: Vec<_> = (0..gpus).map(DeviceName::Cuda).collect();
+            let names: Vec<_> = (0..gpus).map(DeviceName::cuda).collect();
             let own = |index| {
                 share(&names, LocalRank { index, count, ..LocalRank::ALONE }).iter().map(|gpu| gpu.index())
             };

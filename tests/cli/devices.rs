@@ -11,7 +11,6 @@ fn an_absent_gpu_is_refused_with_a_remedy() {
 }
 
 #[test]
-#[cfg(not(feature = "emulator"))]
 fn doctor_checks_every_operation() {
     let report: Value = serde_json::from_str(&Workspace::new().run("doctor --json")).unwrap();
     assert_eq!((&report["passed"], &report["devices"][0]["name"]), (&true.into(), &"cpu:0".into()));
@@ -47,7 +46,7 @@ fn a_split_that_memory_forced_is_kept_when_the_run_is_resumed() {
 }
 
 #[test]
-#[cfg(all(feature = "emulator", not(feature = "cuda")))]
+#[ignore = "needs the emulator"]
 fn a_gpu_is_used_by_default_and_a_faulty_kernel_is_replaced() {
     let workspace = Workspace::new();
     let losses = |run: &str, more: &str, bug: &str| {
@@ -55,9 +54,12 @@ fn a_gpu_is_used_by_default_and_a_faulty_kernel_is_replaced() {
             "train --adapter lora.toml train.max_steps=2 train.data_parallel=1 train.output_dir={run} {more}"
         );
         let mut command = workspace.command(&line);
-        let output =
-            command.env_remove("PEFT_MODEL__DEVICE_MAP").env("PEFT_EMULATOR_BUG", bug).output().unwrap();
-        (workspace.metrics(run)[1]["loss"].as_f64().unwrap(), String::from_utf8(output.stderr).unwrap())
+        command.env_remove("PEFT_MODEL__DEVICE_MAP").env("PEFT_CUDA_EMULATOR", "1");
+        let output = command.env("PEFT_EMULATOR_BUG", bug).output().unwrap();
+        (
+            workspace.metrics(run)[1]["loss"].as_f64().unwrap(),
+            String::from_utf8([output.stderr, output.stdout].concat()).unwrap(),
+        )
     };
     let (want, _) = losses("cpu", "model.device_map=cpu", "");
     let (sound, log) = losses("sound", "", "");
@@ -65,11 +67,15 @@ fn a_gpu_is_used_by_default_and_a_faulty_kernel_is_replaced() {
         log.contains("cuda:0") && log.contains("CUDA kernels in bf16") && !log.contains("warning"),
         "{log}"
     );
-    let (mended, log) = losses("mended", "model.device_map=cuda:1", "* sine[i] * direction=>* sine[i]");
+    let (replaced, log) =
+        losses("replaced", "model.device_map=cuda:1 --profile", "* sine[i] * direction=>* sine[i]");
     assert!(
         log.contains("CUDA kernels in f16") && log.contains("the kernel for `rope` fails its check"),
         "{log}"
     );
-    [sound, mended].into_iter().for_each(|got| crate::workspace::assert_close(got, want, 5e-3 * want));
-    workspace.run("generate --from sound --prompt hi --max-new-tokens 2 model.device_map=cuda:0");
+    [sound, replaced].into_iter().for_each(|got| crate::workspace::assert_close(got, want, 5e-3 * want));
+    assert!(log.contains("These operations went through the host: rope."), "{log}");
+    let mut generate =
+        workspace.command("generate --from sound --prompt hi --max-new-tokens 2 model.device_map=cuda:0");
+    assert!(generate.env("PEFT_CUDA_EMULATOR", "1").status().unwrap().success());
 }

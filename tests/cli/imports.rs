@@ -25,8 +25,6 @@ const LAYERS: &[&[&str]] = &[
     &["hub", "http", "files"],
     &["env", "threads", "error"],
 ];
-/// The imports of these modules are not checked.
-const UNCHECKED: &[&str] = &["backend", "ops"];
 const TEST_CODE: [&str; 5] = ["tests", "testing", "fuzz", "fuzzed", "main"];
 
 static USE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^ *(pub\S* )?use ([^;]+);").unwrap());
@@ -137,7 +135,7 @@ fn definer(item: &[String], modules: &BTreeMap<ItemPath, Module>) -> ItemPath {
 fn sibling_imports(modules: &BTreeMap<ItemPath, Module>) -> BTreeMap<String, BTreeSet<String>> {
     let mut imports: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for (importer, module) in modules {
-        if importer.first().is_none_or(|top| UNCHECKED.contains(&top.as_str())) {
+        if importer.is_empty() {
             continue;
         }
         for imported in module.needs.iter().map(|item| definer(item, modules)) {

@@ -2,6 +2,8 @@
 
 mod bad_input;
 mod commands;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod cuda;
 mod data;
 mod data_sets;
 mod devices;

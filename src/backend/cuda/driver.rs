@@ -1,29 +1,51 @@
-//! What the kernels need of a GPU. A real card provides it, and so does the emulator.
+//! What the kernels need of a GPU. NVIDIA's libraries provide it, and so does the emulator.
 
 use std::ops::DerefMut;
+use std::sync::Arc;
 
-use candle_core::{Device, Tensor};
+use candle_core::DType;
 
-use crate::error::Result;
+use super::program::Program;
+use crate::backend::accelerator::{Collectives, GpuInfo};
+use crate::backend::buffer::Buffer;
+use crate::error::{Error, Result};
 
-#[derive(Debug, Clone, serde::Serialize)]
-pub struct GpuInfo {
-    pub name: String,
-    /// The same in every process.
-    pub uuid: String,
-    /// The compute capability times ten: 90 for an H100.
-    pub capability: u32,
-    pub total_bytes: usize,
-    /// When the card was opened.
-    pub free_bytes: usize,
-    /// The most that one block can have.
-    pub shared_bytes: usize,
+/// Memory on a GPU, which is freed when this is dropped. Every [`Buffer`] of this back end holds one.
+pub struct Allocation {
+    address: u64,
+    driver: Arc<dyn Driver>,
 }
 
-/// A kernel's argument. Tensors are contiguous.
-#[derive(Debug, Clone, Copy)]
+impl Allocation {
+    pub fn buffer(driver: &Arc<dyn Driver>, shape: [usize; 2], dtype: DType) -> Result<Buffer> {
+        // A GPU cannot allocate nothing.
+        let bytes = (shape[0] * shape[1] * dtype.size_in_bytes()).max(1);
+        let allocation = Self { address: driver.allocate(bytes)?, driver: driver.clone() };
+        Ok(Buffer::new(allocation, shape, dtype))
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: this driver gave the address, and no buffer is left that could name it.
+        unsafe { self.driver.free(self.address) };
+    }
+}
+
+/// The GPU's address of a buffer's first element.
+pub fn address_of(buffer: &Buffer) -> Result<u64> {
+    Ok(buffer.memory::<Allocation>()?.address + buffer.offset_bytes() as u64)
+}
+
+/// A size as CUDA's `int`.
+pub fn int(size: usize) -> Result<i32> {
+    size.try_into().map_err(|_| Error::failure(format!("{size} is too large for a CUDA kernel")))
+}
+
+/// A kernel's argument.
+#[derive(Clone, Copy)]
 pub enum Argument<'a> {
-    Memory(&'a Tensor),
+    Memory(&'a Buffer),
     Null,
     Int(i32),
     Long(i64),
@@ -32,10 +54,14 @@ pub enum Argument<'a> {
 }
 
 impl Argument<'_> {
+    pub fn size(size: usize) -> Result<Self> {
+        int(size).map(Self::Int)
+    }
+
     /// Its bytes, in the low end of a word.
-    pub fn bits(self, driver: &dyn Driver) -> Result<u64> {
+    pub fn bits(self) -> Result<u64> {
         Ok(match self {
-            Self::Memory(tensor) => driver.address(tensor)?,
+            Self::Memory(buffer) => address_of(buffer)?,
             Self::Null => 0,
             Self::Int(value) => value.cast_unsigned().into(),
             Self::Long(value) => value.cast_unsigned(),
@@ -45,6 +71,22 @@ impl Argument<'_> {
     }
 }
 
+impl<'a> From<&'a Buffer> for Argument<'a> {
+    fn from(buffer: &'a Buffer) -> Self {
+        Self::Memory(buffer)
+    }
+}
+
+impl<'a> From<Option<&'a Buffer>> for Argument<'a> {
+    fn from(buffer: Option<&'a Buffer>) -> Self {
+        buffer.map_or(Self::Null, Self::Memory)
+    }
+}
+
+pub const WARP: usize = 32;
+/// The most threads that share a row.
+pub const MAX_ROW_THREADS: usize = 256;
+
 #[derive(Debug, Clone, Copy)]
 pub struct Geometry {
     pub grid: [u32; 3],
@@ -52,73 +94,100 @@ pub struct Geometry {
     pub shared_bytes: u32,
 }
 
-/// `c = alpha × op(a) · op(b) + beta × c` as cuBLAS states it: by columns, summed in f32.
+impl Geometry {
+    /// `count` blocks of enough whole warps for `threads`, with the shared memory that `across_block` takes.
+    pub fn blocks(count: usize, threads: usize) -> Result<Self> {
+        let threads = threads.max(1).next_multiple_of(WARP);
+        let shared_bytes = (threads / WARP * size_of::<f32>()) as u32;
+        Ok(Self { grid: [int(count)? as u32, 1, 1], threads: threads as u32, shared_bytes })
+    }
+
+    /// A block for each row, whose threads loop over its `units` of work.
+    pub fn rows(rows: usize, units: usize) -> Result<Self> {
+        Self::blocks(rows, units.min(MAX_ROW_THREADS))
+    }
+
+    /// A thread for each of `count` units of work.
+    pub fn threads(count: usize) -> Result<Self> {
+        Self::blocks(count.div_ceil(MAX_ROW_THREADS), count.min(MAX_ROW_THREADS))
+    }
+}
+
+/// `c = alpha × op(a) · op(b) + beta × c` as cuBLAS states it: by columns, and summed in f32.
 pub struct Gemm<'a> {
-    /// m, n and k.
-    pub sizes: [i32; 3],
-    pub a: Factor<'a>,
-    pub b: Factor<'a>,
-    /// Its columns are m apart.
-    pub c: &'a Tensor,
+    pub m: i32,
+    pub n: i32,
+    pub k: i32,
+    pub a: GemmFactor<'a>,
+    pub b: GemmFactor<'a>,
+    /// Its columns are `m` apart.
+    pub c: &'a Buffer,
     pub alpha: f32,
     pub beta: f32,
 }
 
-pub struct Factor<'a> {
-    pub tensor: &'a Tensor,
+pub struct GemmFactor<'a> {
+    pub buffer: &'a Buffer,
     pub transposed: bool,
     /// The distance between its stored columns.
     pub leading: i32,
 }
 
-/// Host memory that the card can reach while the host goes on.
+/// Host memory that the GPU can reach while the host goes on.
 pub type PinnedBytes = Box<dyn DerefMut<Target = [u8]> + Send>;
 
-/// A point in the card's queue of work.
+/// A point in the GPU's queue of work.
 pub trait Fence: Send {
     fn is_passed(&self) -> bool;
     fn wait(&self) -> Result<()>;
 }
 
+/// A program that is compiled and loaded.
 pub trait Module: Send + Sync {
-    fn launch(
-        &self,
-        driver: &dyn Driver,
-        kernel: &str,
-        geometry: Geometry,
-        arguments: &[Argument],
-    ) -> Result<()>;
+    fn launch(&self, kernel: &str, geometry: Geometry, arguments: &[Argument]) -> Result<()>;
 }
 
-/// One card's link to the others of a ring.
-pub trait Communicator {
-    /// Queues replacing each f32 tensor by its sum over the ring.
-    fn sum(&self, driver: &dyn Driver, tensors: &[&Tensor]) -> Result<()>;
-}
-
-/// All work goes into one queue, which candle's operations on `device` share, and runs in order.
+/// All work goes into one queue, and runs in order. Any thread may call any method.
 pub trait Driver: Send + Sync {
-    fn card(&self) -> &GpuInfo;
-    fn device(&self) -> &Device;
-    fn load(&self, program: &super::program::Program) -> Result<Box<dyn Module>>;
-    fn address(&self, tensor: &Tensor) -> Result<u64>;
+    fn info(&self) -> &GpuInfo;
+
+    /// The most shared memory that one block can have.
+    fn shared_bytes(&self) -> usize;
+
+    /// Returns the address of memory with any contents.
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+
+    /// Frees the memory once the work that is queued has run.
+    ///
+    /// # Safety
+    /// [`Self::allocate`] gave the address, and it is not used again.
+    unsafe fn free(&self, address: u64);
+
+    fn load(&self, program: &Program) -> Result<Box<dyn Module>>;
+
     fn gemm(&self, gemm: &Gemm) -> Result<()>;
-    fn clear(&self, tensor: &Tensor) -> Result<()>;
-    fn require_nccl(&self) -> Result<()>;
-    fn new_ring_id(&self) -> Result<Vec<u8>>;
-    fn join_ring(&self, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Communicator>>;
-    /// Aligned for any number, with any contents.
+
+    fn clear(&self, buffer: &Buffer) -> Result<()>;
+
+    /// Queues a copy between buffers of one size.
+    fn copy(&self, to: &Buffer, from: &Buffer) -> Result<()>;
+
+    fn synchronize(&self) -> Result<()>;
+
+    fn collectives(&self) -> Result<&dyn Collectives>;
+
+    /// The memory is aligned for any number, and has any contents.
     fn pin(&self, len: usize) -> Result<PinnedBytes>;
 
-    /// Queues a copy of equal sizes.
+    /// Queues a copy to the GPU.
     ///
     /// # Safety
-    /// `from` must stay allocated and unchanged until the fence is passed.
-    unsafe fn send(&self, from: &[u8], to: &Tensor) -> Result<Box<dyn Fence>>;
+    /// The sizes are equal, and `from` stays allocated and unchanged until the fence is passed.
+    unsafe fn send(&self, from: &[u8], to: &Buffer) -> Result<Box<dyn Fence>>;
 
-    /// Queues a copy of equal sizes.
+    /// Queues a copy from the GPU.
     ///
     /// # Safety
-    /// `to` must stay allocated, and the host must not touch it, until the fence is passed.
-    unsafe fn fetch(&self, from: &Tensor, to: &mut [u8]) -> Result<Box<dyn Fence>>;
+    /// The sizes are equal, and `to` stays allocated and untouched by the host until the fence is passed.
+    unsafe fn fetch(&self, from: &Buffer, to: &mut [u8]) -> Result<Box<dyn Fence>>;
 }

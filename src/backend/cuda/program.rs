@@ -2,12 +2,12 @@
 
 use candle_core::DType;
 
-use super::attention::Tiling;
+use super::tiling::Tiling;
 
-/// Columns that a thread takes at once, where the rows' length allows 16-byte loads.
+/// The columns that a thread takes at once, where the rows' length allows 16-byte loads.
 const WIDE: usize = 8;
 
-pub(super) fn width_for(cols: usize) -> usize {
+pub fn width_for(cols: usize) -> usize {
     if cols.is_multiple_of(WIDE) { WIDE } else { 1 }
 }
 
@@ -15,6 +15,7 @@ pub(super) fn width_for(cols: usize) -> usize {
 pub enum File {
     Rowwise { width: usize },
     Weights { width: usize },
+    Elements,
     Softmax,
     AdamW,
     Attention(Tiling),
@@ -34,12 +35,35 @@ macro_rules! sources {
 }
 
 impl Program {
+    /// The programs that a model with such heads runs in `dtype`. Those that compile longest come first.
+    pub fn needed(dtype: DType, head_dims: &[usize], shared_bytes: usize) -> Vec<Self> {
+        let mut files = Vec::new();
+        for head_dim in head_dims {
+            for extras in [true, false] {
+                files.extend(Tiling::choose(*head_dim, extras, dtype, shared_bytes).map(File::Attention));
+            }
+        }
+        for width in [WIDE, 1] {
+            files.extend([File::Rowwise { width }, File::Weights { width }]);
+        }
+        files.extend([File::Elements, File::Softmax, File::AdamW]);
+        let mut programs: Vec<_> = files.into_iter().map(|file| Self { file, dtype }).collect();
+        // Gradients and logits are f32 whatever the storage type, and most files of weights are bf16.
+        let others = [
+            Self { file: File::Elements, dtype: DType::F32 },
+            Self { file: File::Softmax, dtype: DType::F32 },
+            Self { file: File::Weights { width: WIDE }, dtype: DType::BF16 },
+        ];
+        programs.extend(others.into_iter().filter(|other| other.dtype != dtype));
+        programs
+    }
+
     /// Whether it must round as the CPU's kernels do, with no fused multiply-add.
     pub fn is_exact(&self) -> bool {
         matches!(self.file, File::Weights { .. } | File::AdamW)
     }
 
-    /// The whole text to compile. `hardware` is the file that stands for the card's own instructions.
+    /// The whole text to compile. `hardware` is the name and text of the file with the GPU's own instructions.
     pub fn source(&self, hardware: (&str, &str)) -> String {
         let storage = match self.dtype {
             DType::F16 => 1,
@@ -49,15 +73,20 @@ impl Program {
         let (files, constants) = match self.file {
             File::Rowwise { width } => (sources!("rowwise.cu"), vec![("WIDTH", width)]),
             File::Weights { width } => (sources!("weights.cu"), vec![("WIDTH", width)]),
+            File::Elements => (sources!("elements.cu"), Vec::new()),
             File::Softmax => (sources!("softmax.cu"), Vec::new()),
             File::AdamW => (sources!("adamw.cu"), Vec::new()),
             File::Attention(tiling) => (sources!("tiles.cuh", "attention.cu"), tiling.constants()),
         };
-        let constants =
-            [("F32", 0), ("F16", 1), ("BF16", 2), ("STORAGE", storage)].into_iter().chain(constants);
-        let files = [&[hardware], sources!("common.cuh"), files].concat();
-        (constants.map(|(name, value)| format!("#define {name} {value}\n")))
-            .chain(files.iter().map(|(name, text)| format!("#line 1 \"{name}\"\n{text}")))
-            .collect()
+        let mut source = String::new();
+        for (name, value) in
+            [("F32", 0), ("F16", 1), ("BF16", 2), ("STORAGE", storage)].into_iter().chain(constants)
+        {
+            source += &format!("#define {name} {value}\n");
+        }
+        for (name, text) in [&[hardware], sources!("common.cuh"), files].concat() {
+            source += &format!("#line 1 \"{name}\"\n{text}");
+        }
+        source
     }
 }

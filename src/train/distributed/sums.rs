@@ -1,4 +1,8 @@
-//! Sums the adapters' gradients over the replicas: by NCCL between GPUs, else through host memory.
+//! Sums the adapters' gradients over the replicas: in a ring of GPUs where there is one, else through host memory.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
 
 use super::group::ProcessGroup;
 use crate::adapter::Adapter;
@@ -11,70 +15,92 @@ pub struct GradientSums<'a> {
     by_host: Vec<&'a Parameter>,
 }
 
+/// What a replica tells the others about one of its devices.
+#[derive(Serialize, Deserialize)]
+struct DeviceOutline {
+    /// A hash of the names of the parameters there.
+    parameters: u64,
+    /// The GPU's identity, or why the device cannot join a ring.
+    gpu: Result<String, String>,
+}
+
+impl DeviceOutline {
+    fn of(device: &Device, parameters: &[(String, &Parameter)]) -> Self {
+        let names: String = parameters.iter().map(|(name, _)| name.as_str()).collect();
+        Self {
+            parameters: xxhash_rust::xxh3::xxh3_64(names.as_bytes()),
+            gpu: Ring::gpu_id(device).map_err(|error| error.cause().to_owned()),
+        }
+    }
+}
+
+/// Devices number `index` of all replicas form a ring if they are distinct GPUs with the same parameters. The
+/// error says why they do not.
+fn check_ring(replicas: &[Vec<DeviceOutline>], index: usize, own: &DeviceOutline) -> Result<(), String> {
+    let mut gpus = BTreeSet::new();
+    for devices in replicas {
+        let Some(device) = devices.get(index).filter(|device| device.parameters == own.parameters) else {
+            return Err("the replicas have different maps".to_owned());
+        };
+        gpus.insert(device.gpu.clone()?);
+    }
+    if gpus.len() < replicas.len() {
+        return Err("some replicas share a GPU".to_owned());
+    }
+    Ok(())
+}
+
 impl<'a> GradientSums<'a> {
-    /// The n-th devices of all replicas form a ring, if they are distinct GPUs with the same parameters.
     pub fn new(group: &'a dyn ProcessGroup, adapter: &'a Adapter) -> Result<Self> {
         let mut sums = Self { group, by_ring: Vec::new(), by_host: Vec::new() };
         if group.size() == 1 {
             return Ok(sums);
         }
-        let groups = adapter.parameters_by_device();
-        let outline = |(device, parameters): &(&Device, Vec<(String, &Parameter)>)| {
-            let names: String = parameters.iter().map(|(name, _)| name.as_str()).collect();
-            (
-                xxhash_rust::xxh3::xxh3_64(names.as_bytes()),
-                Ring::card_of(device).map_err(|error| error.cause().to_owned()),
-            )
-        };
-        let outlines = group.gather(&groups.iter().map(outline).collect::<Vec<_>>())?;
-        let mut ringed = Vec::new();
-        for (index, (device, parameters)) in groups.into_iter().enumerate() {
-            let cards = outlines.iter().map(|replica| match replica.get(index) {
-                Some((names, card)) if *names == outlines[group.rank()][index].0 => card.clone(),
-                _ => Err("the replicas have different maps".to_owned()),
-            });
-            let refusal = match cards.collect::<Result<std::collections::BTreeSet<String>, String>>() {
-                Ok(cards) if cards.len() == group.size() => None,
-                Ok(_) => Some("some replicas share a GPU".to_owned()),
-                Err(cause) => Some(cause),
-            };
-            let Some(refusal) = refusal else {
-                let id = if group.is_leader() { Ring::new_id(device)? } else { Vec::new() };
-                let ring = Ring::join(device, &group.gather_bytes(&id)?[0], group.rank(), group.size())?;
-                ringed.extend(parameters.iter().map(|(name, _)| name.clone()));
-                sums.by_ring.push((ring, parameters.into_iter().map(|(_, parameter)| parameter).collect()));
+        let by_device = adapter.parameters_by_device();
+        let outlines: Vec<_> =
+            by_device.iter().map(|(device, parameters)| DeviceOutline::of(device, parameters)).collect();
+        let replicas = group.gather(&outlines)?;
+
+        let mut in_rings = BTreeSet::new();
+        for (index, (device, parameters)) in by_device.into_iter().enumerate() {
+            if let Err(cause) = check_ring(&replicas, index, &outlines[index]) {
+                if device.is_gpu() && group.is_leader() {
+                    let name = device.name();
+                    tracing::warn!(
+                        "the gradients on {name} are summed through host memory, which is slower: {cause}"
+                    );
+                }
                 continue;
-            };
-            if device.is_gpu() && group.is_leader() {
-                tracing::warn!(
-                    "the gradients on {} are summed through host memory, which is slower: {refusal}",
-                    device.name()
-                );
             }
+            let own_id = if group.is_leader() { Ring::new_id(device)? } else { Vec::new() };
+            let ring = Ring::join(device, &group.gather_bytes(&own_id)?[0], group.rank(), group.size())?;
+            let (names, parameters): (Vec<_>, Vec<_>) = parameters.into_iter().unzip();
+            in_rings.extend(names);
+            sums.by_ring.push((ring, parameters));
         }
-        // In the adapter's own order, which is the same under any map.
-        sums.by_host = adapter
-            .parameters()
-            .into_iter()
-            .filter(|(name, _)| !ringed.contains(name))
-            .map(|(_, one)| one)
-            .collect();
+        // The rest are summed in the adapter's own order, which is the same under any map.
+        let others = adapter.parameters().into_iter().filter(|(name, _)| !in_rings.contains(name));
+        sums.by_host = others.map(|(_, parameter)| parameter).collect();
         Ok(sums)
     }
 
     pub fn sum(&self) -> Result<()> {
-        self.by_ring.iter().try_for_each(|(ring, parameters)| ring.sum_gradients(parameters))?;
+        for (ring, parameters) in &self.by_ring {
+            ring.sum_gradients(parameters)?;
+        }
         if self.by_host.is_empty() {
             return Ok(());
         }
         let mut all = Vec::with_capacity(self.by_host.iter().map(|parameter| parameter.len()).sum());
-        self.by_host
-            .iter()
-            .try_for_each(|parameter| parameter.gradient.to_vec().map(|values| all.extend(values)))?;
+        for parameter in &self.by_host {
+            all.extend(parameter.gradient.to_vec()?);
+        }
         self.group.sum(&mut all)?;
-        let mut rest = &all[..];
-        self.by_host
-            .iter()
-            .try_for_each(|one| one.gradient.overwrite(rest.split_off(..one.len()).unwrap_or_default()))
+        let mut start = 0;
+        for parameter in &self.by_host {
+            parameter.gradient.overwrite(&all[start..][..parameter.len()])?;
+            start += parameter.len();
+        }
+        Ok(())
     }
 }

@@ -54,7 +54,7 @@ impl PlacedJob {
         let first = place(0, recipe.train.data_parallel.0.unwrap_or(1))?;
         let mut gpus = Vec::new();
         if recipe.model.device_map == DeviceMap::Auto {
-            gpus = devices::usable(recipe);
+            gpus = devices::usable(recipe)?;
             gpus.retain(|name| name.is_gpu());
         }
         let first_gpu = first.candidates().into_iter().find(|device| gpus.first() == Some(&device.name));

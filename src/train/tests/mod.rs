@@ -22,11 +22,10 @@ use crate::files::tensors::TensorFiles;
 use crate::generate::{Generation, Sampling};
 use crate::memory::StepPlan;
 use crate::model::{Base, Checkpointing, Model, Pass};
-#[cfg(all(feature = "emulator", not(feature = "cuda")))]
 use crate::ops;
 use crate::run::metrics::StepReport;
 use crate::run::{Existing, checkpoint};
-use crate::testing::{Expected, assert_close, assert_near, fixture, gpus};
+use crate::testing::{Expected, assert_close, assert_near, fixture, gpus, is_emulated};
 use peft_kernels::random::Key;
 
 const CASES: [(&str, &str); 6] = [
@@ -45,8 +44,13 @@ const F16_SLACK: f32 = 500.0;
 /// Each form's settings, and how many times f32's error it may have.
 fn forms() -> Vec<(String, f32)> {
     let types = [("f32", 1.0), ("bf16", BF16_SLACK), ("f16", F16_SLACK)];
-    let mut forms = vec![(String::new(), 1.0), ("model.compute_dtype=auto".to_owned(), 200.0)];
-    for device in ["model.kernels=portable".to_owned()].into_iter().chain(gpus().take(1).map(on_gpu)) {
+    let mut forms = Vec::new();
+    let mut devices: Vec<_> = gpus().take(1).map(on_gpu).collect();
+    if !is_emulated() {
+        forms.extend([(String::new(), 1.0), ("model.compute_dtype=auto".to_owned(), 200.0)]);
+        devices.push("model.kernels=portable".to_owned());
+    }
+    for device in devices {
         forms.extend(types.map(|(dtype, slack)| (format!("{device} model.compute_dtype={dtype}"), slack)));
     }
     forms
@@ -193,8 +197,7 @@ impl Listener for Reports {
 #[test]
 fn ten_steps_match_the_trainer_of_transformers() {
     // Each case takes the emulator most of a minute, and it checks every format's gradients elsewhere.
-    let cases =
-        if cfg!(feature = "emulator") { &[("llama", "nf4"), ("mistral", "none")] } else { &CASES[..] };
+    let cases = if is_emulated() { &[("llama", "nf4"), ("mistral", "none")] } else { &CASES[..] };
     for_each_of(cases, |run, expected, slack| {
         let reports = train_to_end(run);
         let replica = run.replica(0);

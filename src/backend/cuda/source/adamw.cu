@@ -6,9 +6,9 @@ constexpr int BLOCK = 256;
 struct Entry {
     float* weights;
     float* gradients;
-    // The copy of the weights that products use; null where they use the weights.
+    // The copy of the weights that matmuls use; null where they use the weights.
     Stored* rounded;
-    // As `Moments` in `ops/adamw.rs` lays it out.
+    // As `Moments` in `ops/moments.rs` lays it out.
     float* state;
     u32 len, coded, first_block, unused;
 };
@@ -47,7 +47,7 @@ INLINE u8 nearest(const Codebook& book, float value) {
     return code;
 }
 
-// The arithmetic of `cpu/adamw.rs`, in its order. It clears the gradients.
+// The arithmetic of the CPU's kernel, in its order. It clears the gradients.
 KERNEL update(const Entry* entries, int count, const Codebook* books, float gradient_scale, float beta1, float beta2,
               float complement1, float complement2, float epsilon, float decay, float step_size,
               float variance_correction) {

@@ -1,4 +1,4 @@
-// Attention over segments, with the meaning that `Attention` in `kernels/mod.rs` gives it.
+// Attention over segments, with the meaning that `Attention` in `kernels/src/spec.rs` gives it.
 //
 // A block owns 16 rows a warp of one head, queries or keys, and sweeps over the other side SWEEP rows at
 // a time. Scores exist only in registers. Each result has one owner, so no sum depends on timing.

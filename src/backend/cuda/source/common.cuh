@@ -22,7 +22,7 @@ typedef u16 Stored;
 INLINE float widen(Stored value) { return __uint_as_float((u32)value << 16); }
 INLINE Stored narrow(float value) {
     u32 bits = __float_as_uint(value);
-    // To nearest, ties to even. The carry would turn a card's NaN, which is all ones, into zero.
+    // To nearest, ties to even. The carry would turn a GPU's NaN, which is all ones, into zero.
     return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
 }
 #endif
@@ -89,7 +89,7 @@ INLINE float across_block(float value, Combine combine) {
     return value;
 }
 
-// The hash of `Dropout` in `kernels/mod.rs`.
+// The hash of `Dropout` in `kernels/src/spec.rs`.
 INLINE u32 mix(u32 bits) {
     bits = (bits ^ bits >> 16) * 0x85ebca6bu;
     bits = (bits ^ bits >> 13) * 0xc2b2ae35u;

@@ -1,4 +1,4 @@
-// All that only a card can run. The emulator replaces this file with `shim.h`.
+// All that only a GPU can run. The emulator replaces this file with `shim.h`.
 
 #define INLINE __device__ __forceinline__
 #define CAPABILITY (__CUDA_ARCH__ / 10)

@@ -7,14 +7,14 @@
 
 INLINE i64 row_start(int cols) { return (i64)blockIdx.x * cols; }
 
-// Any of the addends may be null.
-KERNEL add(Stored* out, const Stored* a, const Stored* b, const float* bias, int cols) {
+// `b` and `bias` may be null, and `out` may be `a`.
+KERNEL add(Stored* out, const Stored* a, const Stored* b, float b_scale, const float* bias, int cols) {
     COLUMNS(col, cols) {
-        float sum[WIDTH] = {}, left[WIDTH] = {}, right[WIDTH] = {};
+        float sum[WIDTH] = {}, left[WIDTH], right[WIDTH] = {};
         if (bias) load_floats(sum, bias + col);
-        if (a) load(left, a + row_start(cols) + col);
+        load(left, a + row_start(cols) + col);
         if (b) load(right, b + row_start(cols) + col);
-        EACH(i) sum[i] += left[i] + right[i];
+        EACH(i) sum[i] += left[i] + b_scale * right[i];
         store(out + row_start(cols) + col, sum);
     }
 }
@@ -39,13 +39,29 @@ KERNEL scale_rows(Stored* out, const Stored* x, const float* factors, int cols) 
     }
 }
 
-// Row r is the sum of the rows of x that sources[starts[r]..starts[r + 1]] names.
-KERNEL sum_rows(Stored* out, const Stored* x, const u32* starts, const u32* sources, int cols) {
+// x * gains + residual + bias, where the last two may be null.
+KERNEL scale_columns(Stored* out, const Stored* x, const float* gains, const Stored* residual, const float* bias,
+                     int cols) {
+    COLUMNS(col, cols) {
+        float values[WIDTH], factors[WIDTH], residuals[WIDTH] = {}, biases[WIDTH] = {};
+        load(values, x + row_start(cols) + col);
+        load_floats(factors, gains + col);
+        if (residual) load(residuals, residual + row_start(cols) + col);
+        if (bias) load_floats(biases, bias + col);
+        EACH(i) values[i] = values[i] * factors[i] + residuals[i] + biases[i];
+        store(out + row_start(cols) + col, values);
+    }
+}
+
+// Row r is the weighted sum of the rows of x that sources[starts[r]..starts[r + 1]] names. Null weights are ones.
+KERNEL mix_rows(Stored* out, const Stored* x, const u32* starts, const u32* sources, const float* weights,
+                int cols) {
     COLUMNS(col, cols) {
         float sum[WIDTH] = {}, values[WIDTH];
         for (u32 at = starts[blockIdx.x]; at < starts[blockIdx.x + 1]; at++) {
+            float weight = weights ? weights[at] : 1.0f;
             load(values, x + (i64)sources[at] * cols + col);
-            EACH(i) sum[i] += values[i];
+            EACH(i) sum[i] += weight * values[i];
         }
         store(out + row_start(cols) + col, sum);
     }
@@ -128,7 +144,7 @@ KERNEL rotate(Stored* out, const Stored* x, const float* cosines, const float* s
     }
 }
 
-// In the order of `Activation` in `kernels/mod.rs`.
+// In the order of `Activation` in `kernels/src/spec.rs`.
 enum Activation { SILU, GELU, GELU_TANH };
 
 // Each activation is x * open(x).

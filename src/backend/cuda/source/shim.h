@@ -1,6 +1,6 @@
 // Lets a C++ compiler build the kernels for the CPU: a fiber for each thread, one block at a time.
 //
-// It is stricter than a card, so that what works there by luck fails here. A warp runs as far as it can
+// It is stricter than a GPU, so that what works there by luck fails here. A warp runs as far as it can
 // before the next one starts, shared memory starts as NaN, and all threads must reach every barrier.
 
 #include <setjmp.h>
@@ -94,7 +94,7 @@ const T* exchange(const T& offer) {
     return these;
 }
 
-// How `emulator.rs` spells a parameter's type: lower case where memory is only read.
+// How `emulator/module.rs` spells a parameter's type: lower case where memory is only read.
 template <class T>
 constexpr char letter() {
     if constexpr (std::is_pointer_v<T>) {
@@ -165,7 +165,7 @@ void load_matrices(unsigned (&out)[4], const void* row) {
         auto at = [&](unsigned i) { return TRANSPOSED ? rows[8 * matrix + i][group] : rows[8 * matrix + group][i]; };
         out[matrix] = at(first) | (unsigned)at(first + 1) << 16;
     }
-    // A card's lanes read at once; here one could go on to overwrite what the next has yet to read.
+    // A GPU's lanes read at once; here one could go on to overwrite what the next has yet to read.
     shim::yield(shim::WARP);
 }
 

@@ -1,4 +1,4 @@
-// Products of small matrices by one warp, in the register layout of `mma.m16n8k16`.
+// Matmuls of small matrices by one warp, in the register layout of `mma.m16n8k16`.
 //
 // Lane 4g + t holds, of the 16 x 16 left factor, columns 2t and 2t + 1 of
 //     a[0]: row g      a[2]: row g,     8 columns on

@@ -1,4 +1,4 @@
-// The formats of `quant/`, to the bit. When quantizing, STORAGE is the type of the source.
+// The formats of `kernels/src/quant`, to the bit. When quantizing, STORAGE is the type of the source.
 
 // A warp for each block of 64 values. `bounds` are the 15 midpoints between the sorted levels, and
 // `by_rank` the codes of those levels.

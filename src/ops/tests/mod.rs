@@ -1,21 +1,25 @@
 //! The operations against their references, and the rules of devices.
 
-use candle_core::{DType, Tensor};
+mod gpus;
+mod other_backend;
 
-use super::check::{self, Scope, both_ways, parameter, random, random_f32, token_keys, weight};
-use super::*;
-use crate::error::Result;
-use crate::testing::{Expected, assert_close, assert_near, devices};
+use candle_core::{DType, Tensor};
 use peft_kernels::quant::dynamic::{SIGNED, UNSIGNED};
 use peft_kernels::quant::four_bit::{FP4, NF4};
 use peft_kernels::{Dropout, Norm};
 
-fn device(form: Backend) -> Device {
-    Device::cpu(0, Some(2), form, DType::F32).unwrap()
+use super::check::inputs::{Results, both_ways, lora, parameter, random, random_f32, token_keys, weight};
+use super::check::{self, Scope};
+use super::*;
+use crate::error::Result;
+use crate::testing::{Expected, assert_close, assert_near, devices};
+
+fn device(backend: Backend) -> Device {
+    Device::cpu(0, Some(2), backend, DType::F32).unwrap()
 }
 
 fn assert_all_pass(device: &Device, scope: Scope) {
-    for finding in check::run(device, scope) {
+    for finding in check::run(device, scope).unwrap() {
         let label = format!("{}, {}: {}: {finding}", device.name(), device.kernels(), finding.operation);
         eprintln!("{label}");
         assert!(finding.passed, "{label}");
@@ -23,7 +27,7 @@ fn assert_all_pass(device: &Device, scope: Scope) {
 }
 
 #[test]
-fn every_fused_form_matches_the_portable_one_across_tile_edges() {
+fn every_kernel_matches_the_portable_form_across_tile_edges() {
     let fused = devices().into_iter().filter(|device| !matches!(device.backend(), Backend::Portable));
     fused.for_each(|device| assert_all_pass(&device, Scope::Thorough));
 }
@@ -34,19 +38,11 @@ fn the_quick_check_passes() {
     on_cpus.for_each(|device| assert_all_pass(&device, Scope::Quick { head_dim: 16 }));
 }
 
-/// `scripts/check-cuda` plants its bugs under this one.
 #[test]
-#[cfg(any(feature = "cuda", feature = "emulator"))]
-fn the_quick_check_passes_on_a_gpu() {
-    let device = devices().into_iter().find(|device| device.is_gpu() && device.dtype() != DType::F32);
-    assert_all_pass(&device.expect("a GPU"), Scope::Quick { head_dim: 16 });
-}
-
-#[test]
-fn a_failing_form_is_found_and_replaced_by_the_portable_one() {
+fn a_failing_kernel_is_found_and_replaced_by_the_portable_form() {
     // The CPU's kernels cannot read bf16.
     let device = Device::cpu(0, Some(1), Backend::fused(true), DType::BF16).unwrap();
-    let findings = check::run(&device, Scope::Quick { head_dim: 16 });
+    let findings = check::run(&device, Scope::Quick { head_dim: 16 }).unwrap();
     for finding in &findings {
         assert_eq!(matches!(device.backend_for(finding.operation), Backend::Portable), !finding.passed);
     }
@@ -85,18 +81,19 @@ fn quantized_values_are_those_of_bitsandbytes() {
 }
 
 /// The layer as one candle expression, so that autograd checks the backward pass written by hand.
-fn projection_by_autograd(device: &Device, layer: Projection, tokens: usize) -> check::Results {
+fn projection_by_autograd(device: &Device, layer: Projection, tokens: usize) -> Results {
     let (lora, [outputs, inputs]) = (layer.lora.unwrap(), layer.weight.shape());
     let (x, weight) = (random(device, 1, [tokens, inputs])?, layer.weight.expand()?);
     let mask =
-        rowwise::drop_out(&Value::from_vec(device, vec![1.0; tokens * inputs], x.shape())?, layer.dropout)?;
+        rows::drop_out(&Value::from_vec(device, vec![1.0; tokens * inputs], x.shape())?, layer.dropout)?;
     let form = |[x, a, b]: [&Tensor; 3]| {
-        let adapted = ((x * mask.tensor())?.matmul(&a.t()?)?.matmul(&b.t()?)? * f64::from(lora.scale))?;
-        (x.matmul(&weight.t()?)? + adapted)?.broadcast_add(layer.bias.unwrap().tensor())
+        let adapted =
+            ((x * mask.tensor().unwrap())?.matmul(&a.t()?)?.matmul(&b.t()?)? * f64::from(lora.scale))?;
+        (x.matmul(&weight.t()?)? + adapted)?.broadcast_add(layer.bias.unwrap().tensor().unwrap())
     };
     let inputs = [&x, &lora.a.value, &lora.b.value];
-    let gradients = portable::backward(inputs, &random(device, 2, [tokens, outputs])?, form)?;
-    [portable::forward(inputs, form)?].iter().chain(&gradients).map(Value::to_vec).collect()
+    let gradients = host::backward(inputs, &random(device, 2, [tokens, outputs])?, form)?;
+    [host::forward(inputs, form)?].iter().chain(&gradients).map(Value::to_vec).collect()
 }
 
 #[test]
@@ -104,12 +101,7 @@ fn a_projections_backward_pass_is_that_of_autograd() -> Result<()> {
     let (device, tokens, shape, keys) = (&device(Backend::Portable), 29, [37, 70], token_keys(29));
     for dropout in [None, Some(Dropout { rate: 0.3, token_keys: &keys, module_key: 7 })] {
         let (weight, bias) = (weight(device, shape, Format::Int8)?, random_f32(device, 6, [1, shape[0]])?);
-        let lora = Lora {
-            a: parameter(device, 7, [3, shape[1]])?,
-            b: parameter(device, 8, [shape[0], 3])?,
-            scale: 0.5,
-            magnitude: None,
-        };
+        let lora = lora(device, shape, 3)?;
         let layer = Projection { weight: &weight, bias: Some(&bias), lora: Some(&lora), dropout };
         let mut got =
             both_ways(device, [tokens, shape[1]], |tape, x| project(tape, &x, [layer]).map(|[y]| y))?;
@@ -127,7 +119,7 @@ fn dropout_drops_its_share_and_differs_by_token_and_module() {
     let ones = Value::from_vec(&device, vec![1.0; 200 * 200], [200, 200]).unwrap();
     let mask = |module_key| {
         let dropout = Dropout { rate: 0.25, token_keys: &keys, module_key };
-        rowwise::drop_out(&ones, Some(dropout)).unwrap().to_vec().unwrap()
+        rows::drop_out(&ones, Some(dropout)).unwrap().to_vec().unwrap()
     };
     let share_dropped_in_both = |a: &[f32], b: &[f32]| {
         a.iter().zip(b).filter(|(a, b)| **a == 0.0 && **b == 0.0).count() as f32 / a.len().min(b.len()) as f32
@@ -161,6 +153,33 @@ fn mixing_devices_is_an_error() {
 }
 
 #[test]
+fn shapes_that_do_not_fit_are_an_error_before_any_kernel_runs() {
+    let device = &device(Backend::fused(true));
+    let value = |shape| random(device, 1, shape).unwrap();
+    let x = value([2, 4]);
+    let matrix = weight(device, [3, 5], Format::Dense).unwrap();
+    let layer = Projection { weight: &matrix, bias: None, lora: None, dropout: None };
+    let norm = Normalizer { norm: Norm { centred: false, epsilon: 0.0 }, weight: value([1, 5]), bias: None };
+    let rope = RopeTables { cos: value([3, 2]), sin: value([3, 2]) };
+    let errors = [
+        rows::add(&x, &value([2, 5])).err(),
+        rows::gather(&x, &[0, 2]).err(),
+        scale_rows(&x, &[1.0]).err(),
+        x.extended(&value([1, 3])).err(),
+        matrix.rows(&[3]).err(),
+        Tape::run(x.clone(), |tape, x| Ok(normalize(tape, &x, &norm)?.into())).err(),
+        Tape::run(x.clone(), |tape, x| Ok(rotate(tape, x, &rope)?.into())).err(),
+        Tape::run(x.clone(), |tape, x| project_onto(tape, &x, layer, &x)).err(),
+        target_log_probs(&x, (&matrix, None), &[0, 1], false).err(),
+        target_log_probs(&value([2, 5]), (&matrix, None), &[0, 3], false).err(),
+    ];
+    for error in errors {
+        let message = error.unwrap().to_string();
+        assert!(message.contains("got the shape") || message.contains("got the index"), "{message}");
+    }
+}
+
+#[test]
 fn buffers_are_reused_and_those_of_past_batches_freed() {
     let device = device(Backend::fused(true));
     for rows in [100, 90, 1000, 100, 3000, 2000] {
@@ -189,18 +208,18 @@ fn doras_passes_with_dropout_are_those_of_pefts_formula_under_autograd() -> Resu
 
     let ones = Value::from_vec(device, vec![1.0; tokens * inputs], [tokens, inputs])?;
     let (mask, frozen, x) =
-        (rowwise::drop_out(&ones, dropout)?, weight.expand()?, random(device, 1, [tokens, inputs])?);
+        (rows::drop_out(&ones, dropout)?, weight.expand()?, random(device, 1, [tokens, inputs])?);
     let form = |[x, a, b, lengths]: [&Tensor; 4]| {
-        let (delta, dropped) = ((b.matmul(a)? * 0.5)?, (x * mask.tensor())?);
+        let (delta, dropped) = ((b.matmul(a)? * 0.5)?, (x * mask.tensor().unwrap())?);
         let gains = (lengths / (&frozen + &delta)?.sqr()?.sum_keepdim(1)?.sqrt()?.t()?.detach())?;
         let extra = (dropped.matmul(&frozen.t()?)?.broadcast_mul(&(&gains - 1.0)?)?
             + dropped.matmul(&delta.t()?)?.broadcast_mul(&gains)?)?;
-        x.matmul(&frozen.t()?)?.broadcast_add(bias.tensor())? + extra
+        x.matmul(&frozen.t()?)?.broadcast_add(bias.tensor().unwrap())? + extra
     };
     let all = [&x, &trained[0], &trained[1], &trained[2]];
-    let gradients = portable::backward(all, &random(device, 2, [tokens, outputs])?, form)?;
+    let gradients = host::backward(all, &random(device, 2, [tokens, outputs])?, form)?;
     assert_eq!(got.len(), 5);
-    for (got, want) in got.iter().zip([portable::forward(all, form)?].iter().chain(&gradients)) {
+    for (got, want) in got.iter().zip([host::forward(all, form)?].iter().chain(&gradients)) {
         assert_near(got, &want.to_vec()?, 1e-5);
     }
     Ok(())

@@ -1,0 +1,112 @@
+//! Connects the accelerator's trait to the driver and to the kernels' launches.
+
+use candle_core::DType;
+use peft_kernels::{AdamStep, Attention};
+
+use super::driver::MAX_ROW_THREADS;
+use super::gpu::Gpu;
+use super::launch::{adamw, attention, elements, matmul, rows, weights};
+use super::program::Program;
+use super::tiling::MAX_ROWS;
+use crate::backend::accelerator::{Accelerator, Collectives, GpuInfo, Needs, Staging, Tiles};
+use crate::backend::buffer::Buffer;
+use crate::backend::calls::*;
+use crate::backend::operation::Operation;
+use crate::error::{Error, Result};
+
+/// Implements each kernel by the function of the same name in a module of `launch`.
+macro_rules! launched_by {
+    ($($module:ident::$name:ident($call:ty);)*) => {$(
+        fn $name(&self, call: $call) -> Result<()> {
+            $module::$name(self, call)
+        }
+    )*};
+}
+
+impl Accelerator for Gpu {
+    fn info(&self) -> &GpuInfo {
+        self.driver.info()
+    }
+
+    fn allocate(&self, shape: [usize; 2], dtype: DType) -> Result<Buffer> {
+        self.buffer(shape, dtype)
+    }
+
+    fn clear(&self, buffer: &Buffer) -> Result<()> {
+        if buffer.len() == 0 {
+            return Ok(());
+        }
+        self.driver.clear(buffer)
+    }
+
+    fn copy(&self, CopyBuffer { to, from }: CopyBuffer) -> Result<()> {
+        if to.bytes() != from.bytes() {
+            return Err(Error::failure("a copy's buffers differ in size"));
+        }
+        self.driver.copy(to, from)
+    }
+
+    fn stage(&self, bytes: usize) -> Result<Box<dyn Staging>> {
+        Ok(Box::new(self.pinned.take(bytes)?))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.driver.synchronize()
+    }
+
+    fn has_kernels_for(&self, _: Operation) -> bool {
+        true
+    }
+
+    fn can_attend(&self, spec: &Attention, dtype: DType) -> bool {
+        attention::tiling(self, spec, dtype).is_some()
+    }
+
+    fn tiles(&self) -> Tiles {
+        Tiles { row_threads: MAX_ROW_THREADS, attention_rows: MAX_ROWS, norm_stretch: adamw::STRETCH }
+    }
+
+    fn prepare(&self, needs: Needs) -> Result<()> {
+        self.compile(&Program::needed(needs.dtype, needs.head_dims, self.driver.shared_bytes()))
+    }
+
+    fn collectives(&self) -> Result<&dyn Collectives> {
+        self.driver.collectives()
+    }
+
+    launched_by! {
+        rows::add(Add);
+        rows::drop_out(DropOut);
+        rows::scale_rows(ScaleRows);
+        rows::mix_rows(MixRows);
+        rows::normalize(Normalize);
+        rows::normalize_backward(NormalizeBackward);
+        rows::rotate(Rotate);
+        rows::activate(Activate);
+        rows::activate_backward(ActivateBackward);
+        rows::scale_columns(ScaleColumns);
+        rows::target_log_probs(TargetLogProbs);
+        weights::expand_int8(ExpandInt8);
+        weights::expand_four_bit(ExpandFourBit);
+        weights::quantize(Quantize);
+        matmul::matmul(Matmul);
+        matmul::dora_gains(DoraGains);
+        attention::attend(Attend);
+        attention::attend_backward(AttendBackward);
+        elements::copy_columns(CopyColumns);
+        elements::squash(SquashRows);
+        elements::row_squares(RowSquares);
+        elements::magnitude_gradient(MagnitudeGradient);
+        elements::gather_columns(GatherColumns);
+        elements::add_to_table(AddToTable);
+        elements::l1_penalty(L1Penalty);
+    }
+
+    fn squared_gradient_norm(&self, matrices: &[Trained]) -> Result<f64> {
+        adamw::squared_gradient_norm(self, matrices)
+    }
+
+    fn adamw(&self, matrices: &[Trained], step: &AdamStep) -> Result<()> {
+        adamw::update(self, matrices, step)
+    }
+}

@@ -1,0 +1,9 @@
+//! Turns each call of a kernel into its program, its geometry and its arguments. Nothing here waits for the GPU,
+//! except to read a result.
+
+pub mod adamw;
+pub mod attention;
+pub mod elements;
+pub mod matmul;
+pub mod rows;
+pub mod weights;

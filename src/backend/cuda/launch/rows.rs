@@ -1,0 +1,97 @@
+//! Launches `rowwise.cu` and `softmax.cu`.
+
+use crate::backend::buffer::Buffer;
+use crate::backend::calls::*;
+use crate::backend::cuda::driver::Argument::{self, Int, Real, Word};
+use crate::backend::cuda::driver::Geometry;
+use crate::backend::cuda::gpu::Gpu;
+use crate::backend::cuda::program::{File, Program, width_for};
+use crate::error::Result;
+
+/// Each kernel of `rowwise.cu` takes its output first, and the number of columns last.
+fn launch_with_width(gpu: &Gpu, kernel: &str, out: &Buffer, width: usize, others: &[Argument]) -> Result<()> {
+    let program = Program { file: File::Rowwise { width }, dtype: out.dtype() };
+    let arguments = [&[out.into()], others, &[Argument::size(out.cols())?]].concat();
+    gpu.launch(program, kernel, Geometry::rows(out.rows(), out.cols() / width)?, &arguments)
+}
+
+fn launch(gpu: &Gpu, kernel: &str, out: &Buffer, others: &[Argument]) -> Result<()> {
+    launch_with_width(gpu, kernel, out, width_for(out.cols()), others)
+}
+
+pub fn add(gpu: &Gpu, Add { out, a, b, b_scale, bias }: Add) -> Result<()> {
+    launch(gpu, "add", out, &[a.into(), b.into(), Real(b_scale), bias.into()])
+}
+
+pub fn drop_out(gpu: &Gpu, DropOut { out, x, dropout }: DropOut) -> Result<()> {
+    let keys = &gpu.table(&dropout.token_keys[..out.rows()])?;
+    let arguments =
+        [x.into(), keys.into(), Word(dropout.module_key), Word(dropout.threshold()), Real(dropout.kept())];
+    launch(gpu, "dropout", out, &arguments)
+}
+
+pub fn scale_rows(gpu: &Gpu, ScaleRows { out, x, factors }: ScaleRows) -> Result<()> {
+    let factors = &gpu.table(factors)?;
+    launch(gpu, "scale_rows", out, &[x.into(), factors.into()])
+}
+
+pub fn scale_columns(gpu: &Gpu, ScaleColumns { out, x, gains, bias, residual }: ScaleColumns) -> Result<()> {
+    launch(gpu, "scale_columns", out, &[x.into(), gains.into(), residual.into(), bias.into()])
+}
+
+pub fn mix_rows(gpu: &Gpu, MixRows { out, x, mixing }: MixRows) -> Result<()> {
+    let starts = &gpu.table(&mixing.starts)?;
+    let sources = &gpu.table(&mixing.sources)?;
+    let weights = mixing.weights.as_ref().map(|weights| gpu.table(weights)).transpose()?;
+    launch(gpu, "mix_rows", out, &[x.into(), starts.into(), sources.into(), weights.as_ref().into()])
+}
+
+pub fn normalize(gpu: &Gpu, Normalize { out, x, weight, bias, norm }: Normalize) -> Result<()> {
+    let arguments = [x.into(), weight.into(), bias.into(), Int(norm.centred.into()), Real(norm.epsilon)];
+    launch(gpu, "normalize", out, &arguments)
+}
+
+pub fn normalize_backward(gpu: &Gpu, call: NormalizeBackward) -> Result<()> {
+    let NormalizeBackward { dx, dy, x, weight, norm } = call;
+    let arguments = [dy.into(), x.into(), weight.into(), Int(norm.centred.into()), Real(norm.epsilon)];
+    launch(gpu, "normalize_backward", dx, &arguments)
+}
+
+pub fn rotate(gpu: &Gpu, Rotate { out, x, cos, sin, direction }: Rotate) -> Result<()> {
+    let half = cos.cols();
+    let arguments = [x.into(), cos.into(), sin.into(), Real(direction), Argument::size(half)?];
+    launch_with_width(gpu, "rotate", out, width_for(half), &arguments)
+}
+
+pub fn activate(gpu: &Gpu, Activate { out, gate, up, activation }: Activate) -> Result<()> {
+    launch(gpu, "activate", out, &[gate.into(), up.into(), Int(activation as i32)])
+}
+
+pub fn activate_backward(gpu: &Gpu, call: ActivateBackward) -> Result<()> {
+    let ActivateBackward { d_gate, d_up, dy, gate, up, activation } = call;
+    let arguments = [d_up.into(), dy.into(), gate.into(), up.into(), Int(activation as i32)];
+    launch(gpu, "activate_backward", d_gate, &arguments)
+}
+
+pub fn target_log_probs(gpu: &Gpu, call: TargetLogProbs) -> Result<()> {
+    let TargetLogProbs { log_probs, d_logits, logits, vocabulary, targets, factors, cap } = call;
+    let dtype = d_logits.unwrap_or(logits).dtype();
+    let (stored_logits, wide_logits) =
+        if logits.dtype() == dtype { (Some(logits), None) } else { (None, Some(logits)) };
+    let targets = &gpu.table(targets)?;
+    let factors = d_logits.map(|_| gpu.table(factors)).transpose()?;
+    let arguments = [
+        log_probs.into(),
+        d_logits.into(),
+        stored_logits.into(),
+        wide_logits.into(),
+        targets.into(),
+        factors.as_ref().into(),
+        Real(cap.unwrap_or(0.0)),
+        Argument::size(vocabulary)?,
+        Argument::size(logits.cols())?,
+    ];
+    // There are few rows at a time, so each needs many threads to keep the memory busy.
+    let geometry = Geometry::blocks(logits.rows(), (vocabulary / 16).min(1024))?;
+    gpu.launch(Program { file: File::Softmax, dtype }, "target_log_probs", geometry, &arguments)
+}

@@ -1,0 +1,74 @@
+//! Tests against NVIDIA's own libraries, which need no GPU. `scripts/check-cuda` installs both versions.
+
+use candle_core::DType;
+use rayon::prelude::*;
+
+use super::nccl::Nccl;
+use super::nvrtc::Job;
+use super::toolkit::{Machine, Toolkit};
+use crate::backend::cuda::program::{File, Program};
+use crate::backend::cuda::tiling::Tiling;
+
+fn toolkit(driver: (u32, u32), capability: u32) -> Toolkit {
+    Toolkit::find(&Machine { driver, capabilities: vec![capability] }, 0).outcome.unwrap()
+}
+
+#[test]
+#[ignore = "needs NVIDIA's libraries"]
+fn each_gpu_and_driver_gets_libraries_that_serve_it() {
+    for (driver, capability, version) in [
+        ((13, 0), 70, "12.8"),
+        ((13, 0), 75, "13.0"),
+        ((13, 0), 120, "13.0"),
+        ((12, 2), 75, "12.8"),
+        ((12, 8), 120, "12.8"),
+    ] {
+        let Toolkit { nvrtc, cublas, target } = toolkit(driver, capability);
+        assert_eq!(nvrtc.library().version, version);
+        assert_eq!(cublas.library().version[..2], version[..2]);
+        assert_eq!(target, capability);
+    }
+    assert_eq!(toolkit((13, 0), 75).nvrtc.target_for(70), None);
+    assert_eq!(toolkit((12, 8), 121).target, 120);
+}
+
+#[test]
+#[ignore = "needs NVIDIA's libraries"]
+fn nccl_has_the_functions_that_are_called() {
+    let nccl = Nccl::get(&Machine { driver: (13, 0), capabilities: vec![90] }).unwrap();
+    assert!(nccl.library().version.starts_with("2."));
+    assert!(nccl.check(4).unwrap_err().cause().contains("invalid argument"));
+}
+
+#[test]
+#[ignore = "needs NVIDIA's libraries"]
+fn every_kernel_compiles_for_every_generation_with_no_warning() {
+    let generations = [(70, 96), (75, 64), (80, 163), (86, 99), (89, 99), (90, 227), (120, 99)];
+    let mut work = Vec::new();
+    for (capability, shared_kib) in generations {
+        let default = if capability >= 80 { DType::BF16 } else { DType::F16 };
+        // Turing's and Hopper's code differ the most, so those two also get the rarer variants.
+        let is_thorough = [75, 90].contains(&capability);
+        let dtypes = if is_thorough { vec![DType::F32, DType::F16, DType::BF16] } else { vec![default] };
+        for dtype in dtypes {
+            let mut heads = vec![(64, false), (128, false), (5, true)];
+            if is_thorough && dtype == default {
+                heads.extend([(96, true), (256, true)]);
+            }
+            let tiling = |(dim, extras)| Tiling::choose(dim, extras, dtype, shared_kib << 10).unwrap();
+            let attention =
+                heads.into_iter().map(|head| Program { file: File::Attention(tiling(head)), dtype });
+            for program in attention.chain(Program::needed(dtype, &[], 0)) {
+                if !work.contains(&(program, capability)) {
+                    work.push((program, capability));
+                }
+            }
+        }
+    }
+    work.into_par_iter().with_max_len(1).for_each(|(program, capability)| {
+        let Toolkit { nvrtc, target, .. } = toolkit((13, 0), capability);
+        let output = nvrtc.compile(&Job::new(&program, target)).unwrap_or_else(|error| panic!("{error}"));
+        assert!(output.cubin.starts_with(b"\x7fELF"), "{program:?}");
+        assert!(!output.log.contains("warning"), "{program:?}: {}", output.log);
+    });
+}

@@ -1,0 +1,69 @@
+//! What Linux tells about a machine's GPUs when NVIDIA's driver cannot be asked.
+
+use std::fs;
+use std::path::Path;
+
+use super::library::files_starting;
+
+const NVIDIA: &str = "0x10de";
+const AMD: &str = "0x1002";
+
+#[derive(Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Survey {
+    pub has_nvidia_gpu: bool,
+    pub has_amd_gpu: bool,
+    /// The version of NVIDIA's kernel module.
+    pub driver: Option<String>,
+}
+
+impl Survey {
+    pub fn take() -> Self {
+        Self::under(Path::new("/"))
+    }
+
+    fn under(root: &Path) -> Self {
+        // Sandboxes and WSL hide the PCI bus.
+        let other_signs = ["dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1"];
+        let module = fs::read_to_string(root.join("proc/driver/nvidia/version")).unwrap_or_default();
+        let is_version =
+            |word: &&str| word.contains('.') && word.chars().all(|c| c == '.' || c.is_ascii_digit());
+        Self {
+            has_nvidia_gpu: has_gpu(root, NVIDIA) || other_signs.iter().any(|sign| root.join(sign).exists()),
+            has_amd_gpu: has_gpu(root, AMD),
+            driver: module.split_whitespace().find(is_version).map(str::to_owned),
+        }
+    }
+}
+
+fn has_gpu(root: &Path, vendor: &str) -> bool {
+    files_starting(&root.join("sys/bus/pci/devices"), "").iter().any(|device| {
+        let read = |name| fs::read_to_string(device.join(name)).unwrap_or_default();
+        // Class 3 is display controllers.
+        read("vendor").trim() == vendor && read("class").starts_with("0x03")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_is_seen_without_its_driver() {
+        let root = tempfile::tempdir().unwrap();
+        let add = |name: &str, text: &str| {
+            fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
+            fs::write(root.path().join(name), text).unwrap();
+        };
+        let survey = || Survey::under(root.path());
+        add("sys/bus/pci/devices/0/vendor", "0x10de\n");
+        add("sys/bus/pci/devices/0/class", "0x040300\n");
+        assert!(!survey().has_nvidia_gpu, "a sound device is no GPU");
+        add("sys/bus/pci/devices/0/class", "0x030200\n");
+        assert_eq!(survey(), Survey { has_nvidia_gpu: true, has_amd_gpu: false, driver: None });
+        add(
+            "proc/driver/nvidia/version",
+            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06  Sun Jul 27",
+        );
+        assert_eq!(survey().driver.unwrap(), "580.65.06");
+    }
+}

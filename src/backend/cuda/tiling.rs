@@ -1,0 +1,75 @@
+//! The tiles of the attention kernels, for a head's size and a GPU's shared memory.
+
+use candle_core::DType;
+
+/// A wider head's sums do not fit in a thread's registers.
+const MAX_HEAD_DIM: usize = 256;
+/// The keys' and the values' gradients are summed together, so half as many channels of them fit.
+const MAX_SLICE: usize = 128;
+/// The side of a tensor core's tile, and so the rows that a warp owns.
+const TILE: usize = 16;
+/// The most rows that a block owns, or sweeps at a time.
+pub const MAX_ROWS: usize = 4 * TILE;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    head_dim: usize,
+    pub warps: usize,
+    sweep: usize,
+    /// Whether the score cap, the bias and dropout are compiled in.
+    extras: bool,
+}
+
+impl Tiling {
+    /// The largest tiles that fit in `shared_bytes`, if any do.
+    pub fn choose(head_dim: usize, extras: bool, dtype: DType, shared_bytes: usize) -> Option<Self> {
+        if head_dim > MAX_HEAD_DIM {
+            return None;
+        }
+        // Beside the sums of more than 64 channels, the scores of 64 rows would spill out of the registers.
+        let sweep = if head_dim <= 64 { MAX_ROWS } else { MAX_ROWS / 2 };
+        [(4, sweep), (4, 32), (2, 32), (2, 16), (1, 16)]
+            .into_iter()
+            .map(|(warps, sweep)| Self { head_dim, warps, sweep, extras })
+            .find(|tiling| tiling.backward_shared_bytes(dtype) <= shared_bytes)
+    }
+
+    /// The rows that a block owns.
+    pub fn own_rows(self) -> usize {
+        TILE * self.warps
+    }
+
+    pub fn slices(self) -> usize {
+        self.head_dim.div_ceil(MAX_SLICE)
+    }
+
+    fn padded_dim(self) -> usize {
+        self.head_dim.next_multiple_of(TILE * self.slices())
+    }
+
+    fn row_bytes(self, dtype: DType) -> usize {
+        (self.padded_dim() + 8) * dtype.size_in_bytes()
+    }
+
+    pub fn forward_shared_bytes(self, dtype: DType) -> usize {
+        (self.own_rows() + 2 * self.sweep) * self.row_bytes(dtype)
+    }
+
+    /// The backward pass holds a second matrix of its own rows, and two numbers for each swept row.
+    pub fn backward_shared_bytes(self, dtype: DType) -> usize {
+        self.forward_shared_bytes(dtype)
+            + self.own_rows() * self.row_bytes(dtype)
+            + 2 * self.sweep * size_of::<f32>()
+    }
+
+    pub fn constants(self) -> Vec<(&'static str, usize)> {
+        vec![
+            ("HEAD_DIM", self.head_dim),
+            ("DIM", self.padded_dim()),
+            ("SLICES", self.slices()),
+            ("WARPS", self.warps),
+            ("SWEEP", self.sweep),
+            ("EXTRAS", self.extras.into()),
+        ]
+    }
+}

@@ -1,0 +1,46 @@
+//! The groups of kernels that are checked, and replaced, together.
+
+use std::fmt;
+
+/// A group of kernels. Each group may use those that come before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    /// Adding, scaling, selecting, splitting and dropping out rows.
+    Rows,
+    Norm,
+    Rope,
+    Activation,
+    Expand,
+    Quantize,
+    Matmul,
+    Attention,
+    Head,
+    Dora,
+    /// An embedding or a language head that is trained.
+    Tables,
+    Optimizer,
+}
+
+impl Operation {
+    pub const ALL: [Self; 12] = [
+        Self::Rows,
+        Self::Norm,
+        Self::Rope,
+        Self::Activation,
+        Self::Expand,
+        Self::Quantize,
+        Self::Matmul,
+        Self::Attention,
+        Self::Head,
+        Self::Dora,
+        Self::Tables,
+        Self::Optimizer,
+    ];
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}

@@ -1,0 +1,29 @@
+//! A kind of GPU: how its devices are found and opened.
+
+use std::sync::Arc;
+
+use super::accelerator::{Accelerator, Library};
+use crate::error::Result;
+
+pub trait Platform: Sync {
+    /// The name of its devices in a recipe, as `cuda` in `cuda:0`.
+    fn name(&self) -> &'static str;
+
+    /// The number of its GPUs. A GPU that is present but cannot be reached is an error, so that a run does not
+    /// take the CPU unasked.
+    fn count(&self) -> Result<usize>;
+
+    /// `index` is below [`Self::count`].
+    fn open(&self, index: usize) -> Result<Arc<dyn Accelerator>>;
+
+    fn diagnose(&self) -> Diagnosis;
+}
+
+/// What `peft doctor` shows of a platform, apart from its devices.
+#[derive(Default)]
+pub struct Diagnosis {
+    /// What the system says of the hardware.
+    pub machine: serde_json::Map<String, serde_json::Value>,
+    pub libraries: Vec<Library>,
+    pub notes: Vec<String>,
+}

@@ -1,0 +1,12 @@
+//! Each operation as plain candle operations in f32, on the host.
+//!
+//! With candle's autograd they are the reference for every kernel, and they stand in for a kernel that is
+//! missing or faulty. They avoid candle's fused operations, which drop gradients without an error.
+
+mod attention;
+mod rows;
+mod weights;
+
+pub use attention::attention;
+pub use rows::{activation, drop_out, normalize, rotate, squash, target_log_probs};
+pub use weights::{expand_four_bit, expand_int8, expand_peaks};

@@ -1,0 +1,85 @@
+//! What only a GPU can get wrong. `scripts/check-cuda` runs these on the emulator.
+
+use candle_core::Device::Cpu;
+
+use super::*;
+use crate::backend::calls::CopyBuffer;
+use crate::testing::gpu;
+
+/// `scripts/check-cuda` plants its bugs under this test.
+#[test]
+#[ignore = "needs the emulator"]
+fn the_quick_check_passes_on_a_gpu() {
+    assert_all_pass(&gpu(0, DType::BF16).unwrap(), Scope::Quick { head_dim: 16 });
+}
+
+/// An adapter's term is a thousandth of a residual, or of a bias, and so below half of its last bit in bf16. PEFT
+/// adds the term to the base's output first. That varies, and so carries the term across the rounding on average.
+#[test]
+#[ignore = "needs the emulator"]
+fn a_small_adapter_survives_a_large_residual_or_bias() -> Result<()> {
+    const TOKENS: usize = 256;
+    const WIDTH: usize = 64;
+    const LARGE: f32 = 1.5;
+    const TERM: f32 = LARGE / 1000.0;
+    let device = &gpu(0, DType::BF16).unwrap();
+    let filled = |value: f32, shape: [usize; 2]| vec![value; shape[0] * shape[1]];
+
+    // The input's first channel is 1, and the adapter copies it to every output, times `TERM`.
+    let mut inputs = crate::testing::noise(1, TOKENS * WIDTH);
+    inputs.iter_mut().step_by(WIDTH).for_each(|first| *first = 1.0);
+    let x = Value::activations(device, &Tensor::from_vec(inputs, (TOKENS, WIDTH), &Cpu)?)?;
+    let mut a = filled(0.0, [8, WIDTH]);
+    a[0] = 1.0;
+    let a = Parameter::new(device, a, [8, WIDTH])?;
+    let b = Parameter::new(device, filled(1.0, [WIDTH, 8]), [WIDTH, 8])?;
+    let adapter = Lora { a, b, scale: TERM, magnitude: None };
+    let base = Weight::new(device, (check::inputs::on_host(2, [WIDTH, WIDTH])? * 0.02)?, Format::Dense)?;
+    let residual = Var::constant(Value::activations(device, &Tensor::full(LARGE, (TOKENS, WIDTH), &Cpu)?)?);
+    let bias = Value::from_vec(device, filled(LARGE, [1, WIDTH]), [1, WIDTH])?;
+
+    for bias in [None, Some(&bias)] {
+        let mean_output = |lora| -> Result<f64> {
+            let layer = Projection { weight: &base, bias, lora, dropout: None };
+            let output = Tape::run(x.clone(), |tape, x| match bias {
+                Some(_) => project(tape, &x, [layer]).map(|[y]| y.into()),
+                None => project_onto(tape, &x, layer, &residual),
+            })?;
+            Ok(output.to_vec()?.into_iter().map(f64::from).sum::<f64>() / (TOKENS * WIDTH) as f64)
+        };
+        let survived = (mean_output(Some(&adapter))? - mean_output(None)?) / f64::from(TERM);
+        // A fifth of the outputs move by one step of 2^-7, so the mean has a standard error of 1.6%.
+        assert!(
+            (survived - 1.0).abs() < 0.05,
+            "{survived:.3} of the term survives, with a bias: {}",
+            bias.is_some()
+        );
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_gpu_takes_only_its_own_memory() -> Result<()> {
+    let [here, there] = [0, 1].map(|index| gpu(index, DType::F32).unwrap());
+    let own = random(&here, 1, [2, 4])?;
+    let foreign = random(&there, 1, [2, 4])?;
+    let on_host = random(&device(Backend::Portable), 1, [2, 4])?;
+    let copy = here.accelerator().unwrap().copy(CopyBuffer { to: own.buffer()?, from: foreign.buffer()? });
+    assert!(copy.unwrap_err().cause().contains("not its own"));
+    assert!(own.tensor().is_err() && on_host.buffer().is_err());
+    assert!(Value::scratch(&here, [1, 1])?.to_vec()?[0].is_nan(), "new memory must not start as zeros");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_head_is_padded_once_and_not_at_every_matmul() -> Result<()> {
+    let device = &gpu(0, DType::BF16).unwrap();
+    for format in [Format::Dense, Format::Int8] {
+        let padded = weight(device, [9, 16], format)?.expanded_with_padding()?;
+        assert_eq!(padded.shape(), [16, 16]);
+        assert_close(&padded.to_vec()?[9 * 16..], &[0.0; 7 * 16], 0.0);
+    }
+    Ok(())
+}

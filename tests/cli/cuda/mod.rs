@@ -1,0 +1,161 @@
+//! Finding and using NVIDIA's libraries, against stubs of them.
+
+mod machine;
+
+use serde_json::Value;
+
+use self::machine::{Machine, Version};
+
+const CUDA_12_2: Version = (12, 2);
+const CUDA_12_8: Version = (12, 8);
+const CUDA_13: Version = (13, 0);
+const V100: u32 = 70;
+const T4: u32 = 75;
+const H100: u32 = 90;
+const RTX_50: u32 = 120;
+
+const TRAIN: &str = "train --adapter lora.toml train.max_steps=2";
+/// The stub of cuBLAS multiplies only in f32.
+const F32: &str = "model.compute_dtype=f32";
+
+/// The version and the path of each library that `doctor` chose for a GPU.
+fn chosen(report: &Value, gpu: usize) -> Vec<String> {
+    let libraries = report["devices"][1 + gpu]["gpu"]["libraries"].as_array().unwrap();
+    let text = |library: &Value, key: &str| library[key].as_str().unwrap().to_owned();
+    libraries
+        .iter()
+        .map(|library| format!("{} {}", text(library, "version"), text(library, "path")))
+        .collect()
+}
+
+#[test]
+fn the_binary_links_no_nvidia_library() {
+    let linked = std::process::Command::new("ldd").arg(env!("CARGO_BIN_EXE_peft")).output().unwrap();
+    let linked = String::from_utf8(linked.stdout).unwrap();
+    assert!(linked.contains("libc.so"), "{linked}");
+    assert!(["libcu", "libnv", "libnccl"].iter().all(|prefix| !linked.contains(prefix)), "{linked}");
+}
+
+#[test]
+fn without_a_gpu_the_cpu_trains() {
+    let Some(machine) = Machine::new(CUDA_13, &[]) else { return };
+    let log = machine.succeeds(&mut machine.command(TRAIN));
+    assert!(log.contains("cpu:0") && !log.contains("warning"), "{log}");
+
+    // A GPU that the user has hidden needs no libraries.
+    let mut hidden = machine.command(&format!("{TRAIN} train.output_dir=hidden"));
+    let log = machine.succeeds(hidden.env("STUB_GPUS", "90").env("CUDA_VISIBLE_DEVICES", ""));
+    assert!(log.contains("cpu:0") && !log.contains("warning"), "{log}");
+}
+
+#[test]
+fn a_gpu_that_cannot_be_used_stops_the_run_with_the_remedy() {
+    let mut messages = String::new();
+    let mut case = |title: &str, driver, gpus: &[u32], set_up: &dyn Fn(&Machine)| {
+        let machine = Machine::new(driver, gpus)?;
+        set_up(&machine);
+        messages += &format!("== {title}\n{}\n", machine.fails(&mut machine.command(TRAIN)));
+        assert!(!machine.workspace.path("run/adapter_model.safetensors").exists());
+        Some(())
+    };
+    let wheels = |version| move |machine: &Machine| machine.install_wheels("site-packages", version);
+    if case("nothing is installed", CUDA_13, &[H100], &|_| {}).is_none() {
+        return;
+    }
+    case("one command serves all GPUs", CUDA_13, &[RTX_50, V100], &|_| {});
+    case("the libraries are newer than the GPU", CUDA_13, &[V100], &wheels(CUDA_13));
+    case("the libraries are newer than the driver", CUDA_12_2, &[T4], &wheels(CUDA_13));
+    case("the libraries are older than the GPU", CUDA_12_8, &[RTX_50], &wheels(CUDA_12_2));
+    case("the driver is too old", (11, 8), &[T4], &wheels(CUDA_12_8));
+    case("the GPU is too old", CUDA_12_2, &[35], &wheels(CUDA_12_8));
+    case("cuBLAS is cut short", CUDA_13, &[H100], &|machine| {
+        machine.install_wheels("site-packages", CUDA_13);
+        machine.workspace.write("site-packages/nvidia/cu13/lib/libcublas.so.13", "");
+    });
+    case("NVRTC lacks its builtins", CUDA_13, &[H100], &|machine| {
+        machine.install_wheels("site-packages", CUDA_13);
+        let builtins = machine.workspace.path("site-packages/nvidia/cu13/lib/libnvrtc-builtins.so.13.0");
+        std::fs::remove_file(builtins).unwrap();
+    });
+    case("matmuls fail", CUDA_13, &[H100], &wheels(CUDA_13));
+
+    let machine = Machine::new(CUDA_13, &[H100]).unwrap();
+    messages += "== the driver was updated\n";
+    messages += &machine.fails(machine.command(TRAIN).env("STUB_INIT", "803"));
+    insta::assert_snapshot!(messages);
+
+    // The remedy that every message ends with works.
+    machine.succeeds(machine.command(&format!("{TRAIN} model.device_map=cpu")).env("STUB_INIT", "803"));
+}
+
+#[test]
+fn doctor_shows_the_libraries_that_each_gpu_gets_and_where_they_are() {
+    let Some(machine) = Machine::new(CUDA_13, &[V100, RTX_50]) else { return };
+    // The toolkit is enough for the V100, and the wheels only for the RTX 50.
+    machine.install_toolkit("toolkit/lib64", CUDA_12_2);
+    machine.install_wheels("site-packages", CUDA_13);
+    let mut doctor = machine.command("doctor --json");
+    let output = doctor.env("CUDA_HOME", machine.workspace.path("toolkit")).output().unwrap();
+    let report: Value = serde_json::from_str(&machine.shortened(&output.stdout)).unwrap();
+
+    assert_eq!(
+        chosen(&report, 0),
+        ["12.2 /toolkit/lib64/libnvrtc.so.12", "12.2 /toolkit/lib64/libcublas.so.12"]
+    );
+    let wheel = "13.0 /site-packages/nvidia/cu13/lib";
+    assert_eq!(chosen(&report, 1), [format!("{wheel}/libnvrtc.so.13"), format!("{wheel}/libcublas.so.13")]);
+    assert_eq!(report["libraries"][0]["path"], "/driver/libcuda.so.1");
+    assert_eq!(report["nccl_passed"], true);
+    // The stub's kernels do nothing, which the checks must notice.
+    assert_eq!((output.status.code(), &report["passed"]), (Some(1), &false.into()));
+
+    let events = machine.events();
+    for event in ["compile 12 sm_70", "compile 13 sm_120", "gemm f16", "gemm bf16"] {
+        assert!(events.contains(&event.to_owned()), "{event}");
+    }
+}
+
+#[test]
+fn libraries_are_found_on_the_loaders_path_and_where_the_install_command_puts_them() {
+    let Some(machine) = Machine::new(CUDA_12_8, &[RTX_50]) else { return };
+    machine.install_toolkit("driver", CUDA_12_2);
+    let message = machine.fails(&mut machine.command(TRAIN));
+    assert!(message.contains("NVRTC 12.2 at /driver/libnvrtc.so.12 does not support this GPU"), "{message}");
+
+    let target = message.split("--target /").nth(1).unwrap().split(' ').next().unwrap();
+    machine.install_wheels(target, CUDA_12_8);
+    let log = machine.succeeds(&mut machine.command(&format!("{TRAIN} {F32}")));
+    assert!(log.contains("Stub GPU (sm_120)"), "{log}");
+}
+
+/// Every kernel of the stub fails its check and goes through the host, so this tests the driver's memory, its copies
+/// from every thread, cuBLAS and NCCL.
+#[test]
+fn two_gpus_train_the_cpus_adapter_and_their_kernels_are_compiled_once() {
+    let Some(machine) = Machine::new(CUDA_13, &[H100, T4]) else { return };
+    machine.install_wheels("site-packages", CUDA_13);
+    let train = |run: &str, more: &str| {
+        let line = format!(
+            "{TRAIN} {F32} train.data_parallel=2 train.adam_epsilon=1e-5 train.output_dir={run} {more}"
+        );
+        machine.succeeds(&mut machine.command(&line))
+    };
+    let compilations = || machine.events().iter().filter(|event| event.starts_with("compile")).count();
+
+    train("cpu", "model.device_map=cpu");
+    let log = train("gpus", "");
+    assert!(log.contains("cuda:1") && log.contains("the kernel for `attention` fails its check"), "{log}");
+    machine.workspace.assert_same_run("gpus", "cpu");
+    assert!(machine.events().contains(&"sum by NCCL".to_owned()));
+
+    let first = compilations();
+    assert!(first > 0);
+    train("again", "");
+    assert_eq!(compilations(), first);
+
+    let mut cached = std::fs::read_dir(machine.workspace.path("caches/peft/cuda-kernels")).unwrap();
+    let damaged = cached.next().unwrap().unwrap().path();
+    std::fs::write(&damaged, &std::fs::read(&damaged).unwrap()[..12]).unwrap();
+    train("repaired", "");
+    assert_eq!(compilations(), first + 1);
+}
