@@ -76,7 +76,7 @@ def set_up(rig: Rig, folder: Path) -> str:
     machine.peft = str(binary)
     machine.peft_variables = {
         # The first runs must compile their kernels, and the later ones load them from this cache.
-        "PEFT_CACHE": str(folder / "cache"),
+        "XDG_CACHE_HOME": str(folder / "cache"),
         # `peft` looks for NVIDIA's wheels beside the Python on PATH, and this one has PyTorch's.
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
     }
