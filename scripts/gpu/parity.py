@@ -57,7 +57,7 @@ def maps(rig: Rig) -> None:
         try:
             got = rig.train("replicas", *settings, *halves)
         except CommandError as error:
-            if "but this machine has" in error.output:
+            if "but the last GPU is" in error.output:
                 raise UnavailableError("there is no second GPU") from error
             raise
         require("through host memory" not in got.log, "NCCL was not used")
