@@ -1,9 +1,11 @@
 //! One repository's folder in the cache, with the layout and the locks of `huggingface_hub`.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -12,7 +14,7 @@ use super::repo_id::{RepoId, is_hash};
 use crate::error::{Error, Result};
 use crate::files::{self, create_folder};
 
-/// The files and the card of one commit. Python does not keep these, so they lie in a folder of our own.
+/// The files and the card of one commit. Python keeps no card, so they lie in a folder of our own.
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
     #[serde(rename = "siblings")]
@@ -31,6 +33,13 @@ impl Listing {
     pub fn contains(&self, name: &str) -> bool {
         self.files.iter().any(|file| file.name == name)
     }
+}
+
+/// The list of all files of a commit, which `hf download` and `snapshot_download` leave in the cache.
+#[derive(Deserialize)]
+struct PythonTree {
+    format_version: u32,
+    files: BTreeMap<String, IgnoredAny>,
 }
 
 pub struct Cache {
@@ -76,6 +85,14 @@ impl Cache {
     pub fn is_known_absent(&self, commit: &str, name: &str) -> bool {
         self.absence_mark(commit, name).exists()
             || self.listing(commit).is_some_and(|listing| !listing.contains(name))
+            || self.python_tree(commit).is_some_and(|tree| !tree.files.contains_key(name))
+    }
+
+    fn python_tree(&self, commit: &str) -> Option<PythonTree> {
+        let path = self.folder.join("trees").join(commit).with_extension("json");
+        let tree: PythonTree = files::read_json(&path).ok()?;
+        // Another version may not list every file.
+        (tree.format_version == 1).then_some(tree)
     }
 
     pub fn mark_absent(&self, commit: &str, name: &str) {

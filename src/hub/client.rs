@@ -1,5 +1,6 @@
 //! Requests to the Hub about one repository.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use futures_util::stream::{LocalBoxStream, StreamExt, TryStreamExt};
@@ -75,15 +76,30 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// `hf-hub`'s handle on the repository. reqwest drops the token when a redirect leaves the host.
+    /// `hf-hub`'s handle on the repository.
     fn library<T: RepoType>(&self, kind: T) -> Result<HFRepository<T>> {
-        let http = http_client(Policy::limited(MAX_REDIRECTS))?;
+        let http = http_client(self.library_redirects()?)?;
         let mut builder = HFClient::builder().endpoint(&self.endpoint).client(http).retry_max_attempts(0);
         if let Some(token) = &self.token {
             builder = builder.token(token);
         }
         let (owner, name) = hf_hub::split_id(&self.repo.name);
         Ok(builder.build()?.repository(kind, owner, name))
+    }
+
+    /// reqwest drops the token on a redirect to another host, but sends it again if that host redirects to itself.
+    fn library_redirects(&self) -> Result<Policy> {
+        let hub = parse_url(&self.endpoint)?.origin();
+        let has_token = self.token.is_some();
+        Ok(Policy::custom(move |attempt| {
+            let next = attempt.url().origin();
+            let stays_on_host = attempt.previous().last().is_some_and(|last| last.origin() == next);
+            if has_token && stays_on_host && next != hub {
+                attempt.error("a redirect would take the token to another host than HF_ENDPOINT's")
+            } else {
+                Policy::limited(MAX_REDIRECTS).redirect(attempt)
+            }
+        }))
     }
 
     /// Runs one of `hf-hub`'s requests, with retries.
@@ -113,17 +129,33 @@ impl<'a> Client<'a> {
         Ok((commit, Listing { files, card: info.card_data.unwrap_or_default() }))
     }
 
-    /// All files of a commit, from as many pages as the Hub needs.
+    /// All files of a commit, from as many pages as the Hub needs. `hf-hub`'s `list_tree` would send the token to
+    /// whichever host a page names for the next.
     pub fn list_files(&self, commit: &str) -> Result<Vec<ListedFile>> {
-        let library = self.library(self.repo.kind)?;
-        let entries: Vec<RepoTreeEntry> = self.call(async || {
-            library.list_tree().revision(commit).recursive(true).send()?.try_collect().await
-        })?;
-        let files = entries.into_iter().filter_map(|entry| match entry {
-            RepoTreeEntry::File { path, .. } => Some(ListedFile { name: path }),
-            RepoTreeEntry::Directory { .. } => None,
-        });
-        Ok(files.collect())
+        let RepoId { kind, name, .. } = self.repo;
+        let first = format!("{}/api/{}/{name}/tree/{commit}?recursive=true", self.endpoint, kind.plural());
+        let mut next = Some(parse_url(&first)?);
+        let mut visited = HashSet::new();
+        let mut files = Vec::new();
+        while let Some(url) = next {
+            if !visited.insert(url.clone()) {
+                return Err(RequestError::Malformed);
+            }
+            let (link, body) = with_retries(|| {
+                let response = self.get(&url, None)?;
+                let link = next_page(&response)?;
+                Ok((link, self.runtime.block_on(async { response.bytes().await })?))
+            })?;
+            let entries: Vec<RepoTreeEntry> =
+                serde_json::from_slice(&body).map_err(|_| RequestError::Malformed)?;
+            for entry in entries {
+                if let RepoTreeEntry::File { path, .. } = entry {
+                    files.push(ListedFile { name: path });
+                }
+            }
+            next = link;
+        }
+        Ok(files)
     }
 
     /// Asks for a file's headers. `hf-hub`'s `get_file_metadata` reads only the last answer, but for a large file
@@ -149,7 +181,7 @@ impl<'a> Client<'a> {
 
     /// Starts to download a file, or a range of it. It goes by the commit, since a branch may move meanwhile.
     pub fn open(&self, file: &FileMetadata, range: Option<Range<u64>>) -> Result<Body<'_>> {
-        if file.is_on_xet && environment::is_xet_disabled() {
+        if !file.is_on_xet || environment::is_xet_disabled() {
             return self.open_without_xet(file, range);
         }
         // With a `RepoTypeAny`, `hf-hub` 1.0 looks for a data set's file among the models.
@@ -173,17 +205,12 @@ impl<'a> Client<'a> {
         Ok(Body { len, chunks, runtime: &self.runtime })
     }
 
-    /// `hf-hub` cannot be told to avoid Xet, which a mirror may announce and not serve.
+    /// `hf-hub` cannot be told to avoid Xet, which a mirror may announce and not serve. Nor can it follow every
+    /// redirect of a storage host without giving that the token.
     fn open_without_xet(&self, file: &FileMetadata, range: Option<Range<u64>>) -> Result<Body<'_>> {
         let url = self.file_url(&file.commit, &file.name)?;
-        let http = http_client(Policy::limited(MAX_REDIRECTS))?;
-        let response = with_retries(|| {
-            let mut request = http.get(url.clone()).headers(self.authorization(&url));
-            if let Some(range) = &range {
-                request = request.header(RANGE, format!("bytes={}-", range.start));
-            }
-            self.send(request)
-        })?;
+        let start = range.map(|range| range.start);
+        let response = with_retries(|| self.get(&url, start))?;
         let len = response.content_length();
         let chunks = response.bytes_stream().map_ok(Vec::from).err_into().boxed_local();
         Ok(Body { len, chunks, runtime: &self.runtime })
@@ -192,7 +219,7 @@ impl<'a> Client<'a> {
     fn file_url(&self, revision: &str, name: &str) -> Result<Url> {
         let name = name.split('/').map(escaped).collect::<Vec<_>>().join("/");
         let url = format!("{}/{}/resolve/{}/{name}", self.endpoint, self.repo.url_path(), escaped(revision));
-        Url::parse(&url).map_err(|cause| HFError::Url(cause).into())
+        parse_url(&url)
     }
 
     /// The token goes to the Hub's host alone.
@@ -208,6 +235,24 @@ impl<'a> Client<'a> {
         headers
     }
 
+    /// Asks for the bytes from `start` on. It follows redirects itself, to decide at each who gets the token.
+    fn get(&self, url: &Url, start: Option<u64>) -> Result<Response> {
+        let mut url = url.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = self.no_redirects.get(url.clone()).headers(self.authorization(&url));
+            if let Some(start) = start {
+                request = request.header(RANGE, format!("bytes={start}-"));
+            }
+            let response = self.send(request)?;
+            if !response.status().is_redirection() {
+                return Ok(response);
+            }
+            let next = header(&response, "location").and_then(|location| url.join(location).ok());
+            url = next.ok_or(RequestError::Malformed)?;
+        }
+        Err(RequestError::Malformed)
+    }
+
     fn head(&self, url: &Url) -> Result<Response> {
         self.send(self.no_redirects.head(url.clone()).headers(self.authorization(url)))
     }
@@ -220,6 +265,18 @@ impl<'a> Client<'a> {
         }
         Ok(response)
     }
+}
+
+fn parse_url(url: &str) -> Result<Url> {
+    Url::parse(url).map_err(|cause| HFError::Url(cause).into())
+}
+
+/// Reads `Link: <https://host/page>; rel="next"`.
+fn next_page(response: &Response) -> Result<Option<Url>> {
+    let links = header(response, "link").unwrap_or_default();
+    let Some(link) = links.split('<').find(|link| link.contains("rel=\"next\"")) else { return Ok(None) };
+    let url = link.split_once('>').and_then(|(target, _)| response.url().join(target).ok());
+    url.map(Some).ok_or(RequestError::Malformed)
 }
 
 /// Gathers a file's metadata from a chain of redirects, or gives `None` if that does not say enough yet.

@@ -134,15 +134,20 @@ impl Repository {
         let RepoId { name: id, noun, local_noun, .. } = &self.id;
         let cache = environment::cache_folder();
         let cause = format!("{name} of {id} is not in {}, and {switch} is set", cache.display());
-        let snapshot = self.cache.snapshot(revision);
-        // `hf download` fetches all files, but does not mark those that a model lacks.
-        let hint = if self.id.kind == RepoTypeAny::Model && snapshot.is_dir() {
-            let folder = snapshot.display();
-            format!("unset {switch} to ask for it; if the model has no such file, give the folder {folder}")
-        } else {
-            format!("unset {switch} to download it, or give the {noun}'s {local_noun}")
+        let hint = match self.snapshot_hint(revision) {
+            Some(other_way) => format!("unset {switch} to ask for it; {other_way}"),
+            None => format!("unset {switch} to download it, or give the {noun}'s {local_noun}"),
         };
         Error::input(cause, hint)
+    }
+
+    /// An older `hf download` fetches all files, but leaves no word of those that a model lacks.
+    fn snapshot_hint(&self, revision: &str) -> Option<String> {
+        let snapshot = self.cache.snapshot(revision);
+        if self.id.kind != RepoTypeAny::Model || !snapshot.is_dir() {
+            return None;
+        }
+        Some(format!("if the model has no such file, give the folder {}", snapshot.display()))
     }
 
     fn failure(&self, name: &str, cause: impl Display) -> Error {
@@ -152,10 +157,12 @@ impl Repository {
     fn explain(&self, error: RequestError, revision: &str, name: &str) -> Error {
         match error {
             RequestError::Refused(refusal) => self.explain_refusal(&refusal, revision, name),
-            RequestError::Network { cause, .. } => self.failure(name, cause).with_hint(format!(
-                "check the network, the proxy and HF_ENDPOINT; if a {} was meant, check its path",
-                self.id.local_noun
-            )),
+            RequestError::Network { cause, .. } => {
+                let if_local = || format!("if a {} was meant, check its path", self.id.local_noun);
+                let other_way = self.snapshot_hint(revision).unwrap_or_else(if_local);
+                let hint = format!("check the network, the proxy and HF_ENDPOINT; {other_way}");
+                self.failure(name, cause).with_hint(hint)
+            }
             RequestError::Malformed => self
                 .failure(name, "the server does not answer as the Hub does")
                 .with_hint("check HF_ENDPOINT and the proxy"),

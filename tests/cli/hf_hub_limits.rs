@@ -1,10 +1,11 @@
 //! What `hf-hub` cannot do, and `src/hub` therefore does itself. When one of these fails after an upgrade, that
 //! part of `src/hub` can go to the library.
 
+use futures_util::TryStreamExt;
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
 use tempfile::TempDir;
 
-use crate::server::{Answer, COMMIT, Hub, Request, TOKEN, bare, with_header};
+use crate::server::{Answer, COMMIT, Hub, Request, TOKEN, bare, tree, with_header};
 
 const ETAG: &str = "36293b6099200eb8aeb55ae2c01bca2ba46d80d0";
 
@@ -78,4 +79,26 @@ fn retries_ignore_the_wait_that_the_server_asks_for() {
     assert!(library.download().is_err());
     assert_eq!(library.hub.requests.lock().unwrap().len(), 2);
     assert!(start.elapsed().as_secs() < 290);
+}
+
+#[test]
+fn list_tree_sends_the_token_to_any_host_that_a_page_names() {
+    let other = Hub::start(|_| tree(["b"]));
+    let link = format!("Link: <{}/next>; rel=\"next\"", other.endpoint);
+    let library = Library::against(move |_| with_header(tree(["a"]), &link));
+    block_on(library.model.list_tree().send().unwrap().try_collect::<Vec<_>>()).unwrap();
+    assert!(other.requests.lock().unwrap()[0].has_token);
+}
+
+#[test]
+fn a_second_redirect_within_another_host_gets_the_token() {
+    let other = Hub::start(|request| match request.name() {
+        "first" => bare("307 Moved\r\nLocation: /second"),
+        _ => bare("404 No"),
+    });
+    let moved = format!("307 Moved\r\nLocation: {}/first", other.endpoint);
+    let library = Library::against(move |_| bare(&moved));
+    assert!(block_on(library.model.info().send()).is_err());
+    let has_token: Vec<_> = other.requests.lock().unwrap().iter().map(|one| one.has_token).collect();
+    assert_eq!(has_token, [false, true]);
 }

@@ -76,12 +76,59 @@ fn a_file_that_cannot_be_asked_for_is_not_taken_as_absent() {
                     Hub::start(move |request| if request.name() == name { bare("") } else { model(request) });
                 let message = workspace.fails(1, &mut hub.command(&workspace, PREVIEW_MODEL));
                 assert!(message.contains(&format!("cannot download {name} of owner/model")), "{message}");
+                assert!(message.trim_end().ends_with(&format!("snapshots/{COMMIT}")), "{message}");
                 let message = workspace.refuses(PREVIEW_MODEL);
                 assert!(message.contains(&format!("{name} of owner/model is not in")), "{message}");
                 assert!(message.trim_end().ends_with(&format!("snapshots/{COMMIT}")), "{message}");
             });
         }
     });
+}
+
+const CACHED_MODEL: &str = "hf/hub/models--owner--model";
+
+/// Puts a fixture into the cache, with no word of the files that it lacks.
+fn cache_fixture(workspace: &Workspace, name: &str) {
+    workspace.copy_fixture(name, &format!("{CACHED_MODEL}/snapshots/{COMMIT}"));
+    workspace.write(&format!("{CACHED_MODEL}/refs/main"), COMMIT);
+}
+
+#[test]
+fn the_list_of_files_that_hf_download_leaves_says_what_is_absent() {
+    let workspace = Workspace::new();
+    cache_fixture(&workspace, "mistral");
+    // The format is that of `_tree_cache.py` in huggingface_hub 2.8.0.
+    let write_tree = |version: u32, name: &str| {
+        let tree = json!({ "format_version": version, "files": { name: { "size": 1, "blob_id": COMMIT } } });
+        workspace.write(&format!("{CACHED_MODEL}/trees/{COMMIT}.json"), tree.to_string());
+    };
+    write_tree(1, "config.json");
+    workspace.train("model.name_or_path=owner/model");
+    write_tree(1, TEMPLATE);
+    assert!(workspace.refuses(PREVIEW_MODEL).contains("chat_template.jinja of owner/model is not in"));
+    write_tree(2, "config.json");
+    assert!(workspace.refuses(PREVIEW_MODEL).contains("of owner/model is not in"));
+}
+
+#[test]
+fn an_encoder_that_from_pretrained_has_cached_works_offline() {
+    let workspace = Workspace::new();
+    cache_fixture(&workspace, "mistral");
+    let snapshot = format!("{CACHED_MODEL}/snapshots/{COMMIT}");
+    std::fs::remove_file(workspace.path(&format!("{snapshot}/generation_config.json"))).ok();
+    // These are the optional files that `AutoTokenizer.from_pretrained` asks for.
+    for name in ["added_tokens.json", "special_tokens_map.json", TEMPLATE] {
+        workspace.write(&format!("{CACHED_MODEL}/.no_exist/{COMMIT}/{name}"), "");
+    }
+    assert!(workspace.refuses(PREVIEW_MODEL).contains("generation_config.json of owner/model is not in"));
+
+    let config = json!({
+        "model_type": "bert", "vocab_size": 4096, "hidden_size": 8, "intermediate_size": 8,
+        "num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 512,
+    });
+    workspace.write(&format!("{snapshot}/config.json"), config.to_string());
+    std::fs::copy(fixture("classes.jsonl"), workspace.path("classes.jsonl")).unwrap();
+    workspace.run(&format!("{PREVIEW_MODEL} train.task=classify data.train=classes.jsonl"));
 }
 
 /// Serves the model as a mirror does, which gives no reason for a 404.
@@ -268,6 +315,60 @@ fn a_redirect_to_a_whole_url_is_followed() {
     succeeds(&mut mirror.command(&workspace, PREVIEW));
     assert_eq!(cached_rows(&workspace).unwrap(), ROW);
     assert!(hub.requests.lock().unwrap().iter().all(|one| !one.has_token));
+}
+
+#[test]
+fn the_next_page_of_a_listing_gets_the_token_only_on_the_hubs_host() {
+    let (workspace, other) = (Workspace::new(), Hub::start(|_| tree(["train.jsonl"])));
+    let last_page = format!("Link: <{}/last>; rel=\"next\"", other.endpoint);
+    let hub = Hub::start(move |request| match request.path.as_str() {
+        "/second" => with_header(tree([".gitattributes"]), &last_page),
+        path if path.contains("/tree/") => with_header(tree(["README.md"]), "Link: </second>; rel=\"next\""),
+        _ => data_set(request, ROW),
+    });
+    succeeds(&mut hub.command(&workspace, PREVIEW));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+    assert_eq!(tokens_sent_to(&other), [false]);
+    assert!(!tokens_sent_to(&hub).contains(&false));
+}
+
+#[test]
+fn a_listing_whose_pages_form_a_loop_is_an_error() {
+    let hub = Hub::start(|request| match request.path.contains("/tree/") {
+        true => with_header(tree(["train.jsonl"]), "Link: <?cursor=2>; rel=\"next\""),
+        false => data_set(request, ROW),
+    });
+    let workspace = Workspace::new();
+    let message = workspace.fails(1, &mut hub.command(&workspace, PREVIEW));
+    assert!(message.contains("does not answer as the Hub does"), "{message}");
+}
+
+/// Whether each request had the token.
+fn tokens_sent_to(server: &Hub) -> Vec<bool> {
+    server.requests.lock().unwrap().iter().map(|request| request.has_token).collect()
+}
+
+#[test]
+fn a_host_that_redirects_to_itself_gets_no_token() {
+    let other = Hub::start(|request| match request.name() {
+        "first" => bare("307 Moved\r\nLocation: /second"),
+        _ => (format!("200 OK\r\nContent-Length: {}", ROW.len()), ROW.into()),
+    });
+    let (workspace, url) = (Workspace::new(), format!("{}/first", other.endpoint));
+    let moved = format!("307 Moved\r\nLocation: {url}");
+    let hub = Hub::start(move |request| match request.name() {
+        "train.jsonl" => stored_at(&url),
+        _ => data_set(request, ROW),
+    });
+    succeeds(&mut hub.command(&workspace, PREVIEW));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+    assert_eq!(tokens_sent_to(&other), [false, false]);
+
+    // A data set's card is asked for by `hf-hub`, which cannot follow this redirect without the token.
+    let (workspace, hub) = (Workspace::new(), Hub::start(move |_| bare(&moved)));
+    let message = workspace.fails(1, &mut hub.command(&workspace, PREVIEW));
+    assert!(message.contains("a redirect would take the token to another host"), "{message}");
+    assert_eq!(tokens_sent_to(&other), [false, false, false]);
 }
 
 #[test]

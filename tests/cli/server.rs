@@ -78,7 +78,9 @@ impl Request {
         Self {
             method: method.to_owned(),
             path: path.to_owned(),
-            has_token: lines.contains(&format!("Authorization: Bearer {TOKEN}")),
+            has_token: lines
+                .iter()
+                .any(|line| line.eq_ignore_ascii_case(&format!("Authorization: Bearer {TOKEN}"))),
             headers: lines[1..].to_vec(),
             body,
             start: lines

@@ -14,7 +14,7 @@ use crate::config::Data;
 use crate::error::{Error, Result};
 use crate::files::{self, damaged, read_json, read_text};
 use crate::hub::{CONFIG, ModelFiles};
-use crate::model::Family;
+use crate::model::{Architecture, Family};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const VOCABULARY_FILE: &str = "vocab.txt";
@@ -59,11 +59,20 @@ impl Tokenizer {
         let today = data.template_date();
         let (name, path) = model.first_of(&[TOKENIZER_FILE, VOCABULARY_FILE])?;
         let mut sources = vec![(name, path.clone())];
+        let model_config = base.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
+        let is_encoder = Architecture::parse(&model_config, Path::new(CONFIG)).is_ok_and(|base| !base.causal);
         let mut settings = [Value::Null, Value::Null, Value::Null];
         for (name, contents) in SETTINGS_FILES.into_iter().zip(&mut settings) {
-            let found = match model.optional(name)? {
-                None if name == SETTINGS_FILES[2] && !std::ptr::eq(base, model) => base.optional(name)?,
-                found => found,
+            let found = if name != SETTINGS_FILES[2] {
+                model.optional(name)?
+            } else if is_encoder {
+                // An encoder does not generate, so Python's cache does not say whether it has this file.
+                model.local(name)
+            } else {
+                match model.optional(name)? {
+                    None if !std::ptr::eq(base, model) => base.optional(name)?,
+                    found => found,
+                }
             };
             if let Some(path) = found {
                 *contents = read_json(&path)?;
@@ -71,7 +80,6 @@ impl Tokenizer {
             }
         }
         let [config, special_map, generation] = settings;
-        let model_config = base.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
         let listed_ends = [&generation, &model_config].map(|file| ids(&file["eos_token_id"])).concat();
 
         let completed_config = with_class(&config, &model_config);
