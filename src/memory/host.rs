@@ -1,5 +1,8 @@
 //! The machine's memory, and this process's share of it.
 
+use std::fs::read_to_string;
+use std::path::Path;
+
 use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 fn of_this_process<T>(read: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
@@ -17,7 +20,7 @@ pub fn resident_bytes() -> Option<usize> {
 /// The most memory that has been resident at once. `sysinfo` has only the current amount, and samples of that
 /// would miss the peak inside a step. So this asks Linux itself, and is `None` on other systems.
 pub fn peak_resident_bytes() -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let status = read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
     let kibibytes: usize = line.split_whitespace().next()?.parse().ok()?;
     Some(kibibytes * 1024)
@@ -36,12 +39,37 @@ pub fn memory_bytes() -> Option<usize> {
     for limits in [of_this_process(Process::cgroup_limits), system.cgroup_limits()].into_iter().flatten() {
         memory = memory.min(limits.total_memory);
     }
+    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
+    if let Some(limit) = cgroup_v2_limit(Path::new("/sys/fs/cgroup"), &groups) {
+        memory = memory.min(limit);
+    }
     usize::try_from(memory + system.total_swap()).ok()
+}
+
+/// The least that the process's cgroup or an ancestor allows. `sysinfo` 0.39 gives up when the process's own
+/// cgroup has no memory controller, as a Slurm task's may not, and so misses the limit of the job above it.
+fn cgroup_v2_limit(root: &Path, groups: &str) -> Option<u64> {
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    let limit_of = |folder| read_to_string(root.join(folder).join("memory.max")).ok()?.trim().parse().ok();
+    Path::new(group).ancestors().filter_map(limit_of).min()
 }
 
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_tightest_ancestor_decides_for_a_cgroup_with_no_memory_controller() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(root.path().join("job/step/task")).unwrap();
+        for (folder, limit) in [("", "9000\n"), ("job", "4096\n"), ("job/step", "max\n")] {
+            std::fs::write(root.path().join(folder).join("memory.max"), limit).unwrap();
+        }
+        let limit = |groups| cgroup_v2_limit(root.path(), groups);
+        assert_eq!(limit("3:cpu:/\n0::/job/step/task\n"), Some(4096));
+        assert_eq!(limit("0::/\n"), Some(9000));
+        assert_eq!(limit("4:memory:/job\n"), None);
+    }
 
     #[test]
     fn touched_memory_is_resident_and_within_the_peak_and_the_machine() {
