@@ -13,6 +13,7 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
 use super::profile::Profiler;
+use crate::data::is_panic_caught;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::run::metrics::StepReport;
@@ -70,6 +71,16 @@ pub fn report_error(mut error: Error) -> u8 {
     }
     tracing::error!("{error}");
     status_of(&error)
+}
+
+/// Keeps Rust from printing a panic that becomes an error. Only the command may set the process's hook.
+pub fn hide_caught_panics() {
+    let print_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |info| {
+        if !is_panic_caught() {
+            print_panic(info);
+        }
+    }));
 }
 
 static ONLY_ERRORS: AtomicBool = AtomicBool::new(false);

@@ -32,6 +32,7 @@ use crate::run::bundle::Bundle;
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     console::start_logging();
+    console::hide_caught_panics();
     run(command).unwrap_or_else(|error| console::report_error(error).into())
 }
 

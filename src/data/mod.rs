@@ -18,5 +18,6 @@ pub use self::check::Check;
 pub use self::example::{Example, Extra, Prompting};
 pub use self::load::Loader;
 pub use self::prompts::{Prompt, Prompter};
+pub use self::source::is_panic_caught;
 pub use self::store::Examples;
 pub use self::tokenizer::Tokenizer;

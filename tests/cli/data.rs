@@ -135,3 +135,24 @@ fn a_run_whose_template_writes_the_date_resumes_on_another_day() {
     workspace.train(&format!("{dated} --resume"));
     assert!(workspace.read(&format!("run/{ADAPTER}")) == workspace.read(&format!("whole/{ADAPTER}")));
 }
+
+#[test]
+fn a_parquet_value_on_which_the_library_panics_is_bad_input_and_prints_no_panic() {
+    let schema = parquet::schema::parser::parse_message_type("message row { required int32 text (DATE); }");
+    let schema = schema.unwrap().into();
+    let mut writer =
+        parquet::file::writer::SerializedFileWriter::new(Vec::new(), schema, Default::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<parquet::data_type::Int32Type>().write_batch(&[0, i32::MAX], None, None).unwrap();
+    column.close().unwrap();
+    group.close().unwrap();
+    let workspace = Workspace::new();
+    workspace.write("a.parquet", writer.into_inner().unwrap());
+
+    let line = "preview --adapter lora.toml data.train=a.parquet data.skip_bad_rows=true";
+    let output = workspace.command(line).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(2), "{log}");
+    assert!(log.contains("a.parquet as Parquet: it is damaged") && !log.contains("panicked"), "{log}");
+}

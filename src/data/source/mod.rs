@@ -13,6 +13,7 @@ mod table;
 
 pub use self::find::expand;
 pub use self::item::{Item, Items};
+pub use self::parquet::is_panic_caught;
 pub use self::read::read;
 #[cfg(test)]
 pub use self::row::MAX_ROW_BYTES;

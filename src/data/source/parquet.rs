@@ -1,5 +1,6 @@
 //! Parquet files to rows.
 
+use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 
@@ -75,10 +76,20 @@ fn value_of(field: &Field, bytes: &mut usize) -> Value {
     }
 }
 
+thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
+
+/// Whether a panic on this thread would now become an error about a file, so that a program need not print it.
+pub fn is_panic_caught() -> bool {
+    IS_GUARDED.get()
+}
+
 /// The `parquet` crate panics on some damaged files, and on dates that are out of range. That is bad input like
-/// any other, although Rust has printed the panic by then.
+/// any other.
 fn guarded<T>(path: &Path, read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
-    let cause = match panic::catch_unwind(AssertUnwindSafe(read)) {
+    IS_GUARDED.set(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(read));
+    IS_GUARDED.set(false);
+    let cause = match outcome {
         Ok(Ok(value)) => return Ok(value),
         Ok(Err(error)) => error.to_string(),
         Err(_) => "it is damaged, or holds a value that cannot be read".to_owned(),

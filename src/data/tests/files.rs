@@ -2,8 +2,6 @@
 
 use std::io::Write;
 
-use parquet::data_type::Int32Type;
-use parquet::file::writer::SerializedFileWriter;
 use serde_json::json;
 
 use super::super::source::{self, DataFile, MAX_ROW_BYTES, expand};
@@ -178,17 +176,26 @@ fn a_list_that_is_larger_than_the_readers_buffer_keeps_every_row_and_its_line() 
 }
 
 #[test]
-fn a_parquet_value_on_which_the_library_panics_is_bad_input() {
-    let schema = parquet::schema::parser::parse_message_type("message row { required int32 text (DATE); }");
-    let mut writer =
-        SerializedFileWriter::new(Vec::new(), schema.unwrap().into(), Default::default()).unwrap();
-    let mut group = writer.next_row_group().unwrap();
-    let mut column = group.next_column().unwrap().unwrap();
-    column.typed::<Int32Type>().write_batch(&[0, i32::MAX], None, None).unwrap();
-    column.close().unwrap();
-    group.close().unwrap();
-    let message = refusal("a.parquet", writer.into_inner().unwrap(), &["data.skip_bad_rows=true"]);
-    assert!(message.contains("a.parquet as Parquet: it is damaged"), "{message}");
+fn no_wrong_byte_in_json_loses_a_row_in_silence() {
+    let rows = json!([{ "a": "x" }, { "a": ["y"] }, { "a": "z" }]);
+    let lines = format!("{}\n{}\n{}\n", rows[0], rows[1], rows[2]);
+    let indented = format!("{:#}\n{:#}\n{:#}\n", rows[0], rows[1], rows[2]);
+    let file = tempfile::NamedTempFile::with_suffix(".json").unwrap();
+    let count_rows = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        let file = DataFile::open(file.path()).ok()?;
+        let items = source::read(&file, &Data::default(), &|_| false, &mut Vec::new()).ok()?;
+        items.map(|item| item.ok()?.row.parse(|_| true).ok().map(|_| 1)).sum::<Option<usize>>()
+    };
+    for whole in [lines, indented, rows.to_string(), format!("{rows:#}")] {
+        assert_eq!(count_rows(&whole), Some(3));
+        for at in 0..whole.len() {
+            for wrong in ["", "\"", "{", "}", "[", "]", ",", "\n", "#"] {
+                let damaged = format!("{}{wrong}{}", &whole[..at], &whole[at + 1..]);
+                assert!(matches!(count_rows(&damaged), None | Some(3)), "{damaged}");
+            }
+        }
+    }
 }
 
 #[test]
