@@ -333,13 +333,17 @@ mod tests {
         }
     }
 
-    /// Opens a file of these contents, and reads each of its tensors.
+    /// Opens a file of these contents, and reads each of its tensors of floats.
     fn opened(name: &str, contents: &[u8]) -> Result<()> {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join(name), contents).unwrap();
         let file = TensorFiles::open(&[folder.path().join(name)])?;
-        let mut errors = file.names().filter_map(|name| file.read(name).err());
-        errors.find(|error| !error.cause().contains("is stored as")).map_or(Ok(()), Err)
+        for (name, (_, stored)) in &file.tensors {
+            if matches!(stored.info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
+                file.read(name)?;
+            }
+        }
+        Ok(())
     }
 
     fn safetensors(header: &[u8], data: usize) -> Vec<u8> {

@@ -13,7 +13,7 @@ use crate::config::{Bytes, DeviceMap, DeviceName, Kernels, Lora, Optim, Recipe};
 use crate::data::{Dataset, JOIN_TOKENS, micro_batches};
 use crate::error::{Error, Result};
 use crate::model::probe::Size;
-use crate::model::{Base, Checkpointing, Footprint, Workload};
+use crate::model::{Base, Checkpointing, Family, Footprint, Workload};
 use crate::placement::{Candidate, Layout, describe_all};
 
 /// The estimate's error. `peft train` tries a run that is over its limit by less.
@@ -51,7 +51,7 @@ impl<'a> Needs<'a> {
     fn layout(&self, hardware: &Hardware, work: Workload) -> Result<Layout> {
         let blocks = self.base.architecture.blocks;
         if let DeviceMap::Table(table) = &self.recipe.model.device_map {
-            let layout = Layout::from_table(table, blocks);
+            let layout = Layout::from_table(table, blocks, &Family::containers());
             return layout.map_err(|error| error.at(self.recipe.place_of("model.device_map")));
         }
         let mut candidates: Vec<Candidate> = hardware.devices.iter().map(|device| device.role).collect();
@@ -260,14 +260,14 @@ impl<'a> Budget<'a> {
     }
 
     fn pressure(&self, loads: &[Load], demand: &Demand) -> Pressure {
-        // The portable kernels have no queue of copies to the host.
-        let can_offload = |load: &Load| load.is_gpu && self.needs.recipe.model.kernels == Kernels::Fused;
-        let has_state = |load: &Load| can_offload(load) && load.footprint.optimizer > 0;
+        // The portable optimizer keeps its state on the host from the start.
+        let is_fused = self.needs.recipe.model.kernels == Kernels::Fused;
+        let has_state = |load: &Load| is_fused && load.is_gpu && load.footprint.optimizer > 0;
         Pressure {
             batch_tokens: demand.work.tokens,
             is_splittable: demand.work.tokens > demand.longest_row,
             has_pageable_state: demand.optim.is_paged() && loads.iter().any(has_state),
-            can_offload: loads.iter().any(can_offload),
+            can_offload: loads.iter().any(|load| load.is_gpu),
         }
     }
 

@@ -23,7 +23,7 @@ pub struct Pressure {
     pub batch_tokens: usize,
     /// Whether that micro-batch has more than one row.
     pub is_splittable: bool,
-    /// Whether the optimizer is a paged one with state on a device that can offload.
+    /// Whether the optimizer is a paged one with state in a GPU's memory.
     pub has_pageable_state: bool,
     /// Whether some device can move values to host memory.
     pub can_offload: bool,

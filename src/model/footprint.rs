@@ -3,6 +3,7 @@
 use candle_core::DType;
 use serde::Serialize;
 
+use super::family::Family;
 use super::input::Checkpointing;
 use super::load::Base;
 use crate::adapter::{Adapter, Kind};
@@ -49,6 +50,10 @@ struct Estimate<'a> {
 impl MemoryEstimate for Estimate<'_> {
     fn blocks(&self) -> usize {
         self.base.architecture.blocks
+    }
+
+    fn containers(&self) -> Vec<&'static str> {
+        Family::containers()
     }
 
     fn bytes(&self, parts: &[usize], on_gpu_as: Option<DType>, in_flight: usize) -> usize {

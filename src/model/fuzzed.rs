@@ -60,7 +60,7 @@ fn device_maps() {
     fuzz(&[ours, printed], |written| {
         let value = String::from_utf8_lossy(written).parse::<toml::Value>();
         let Ok(Ok(DeviceMap::Table(table))) = value.map(toml::Value::try_into) else { return };
-        match Layout::from_table(&table, 3) {
+        match Layout::from_table(&table, 3, &super::Family::containers()) {
             Ok(layout) => assert_eq!(layout.0.len(), 3 + OUTER_PARTS),
             Err(error) => assert!(error.is_bad_input(), "{error}"),
         }

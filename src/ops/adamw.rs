@@ -85,6 +85,11 @@ impl<'a> AdamW<'a> {
         Ok(Self { device: device.clone(), slots, state, is_paged: paging.is_some() })
     }
 
+    /// Whether [`Self::page_out`] would free any memory.
+    pub fn can_page_out(&self) -> bool {
+        self.is_paged && matches!(self.state, State::Gpu(_))
+    }
+
     /// Moves paged state from a GPU to the host. Returns whether that freed any memory.
     pub fn page_out(&mut self) -> Result<bool> {
         if self.is_paged

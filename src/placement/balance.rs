@@ -10,6 +10,9 @@ use crate::ops::Device;
 pub trait MemoryEstimate {
     fn blocks(&self) -> usize;
 
+    /// The prefixes that the keys of a device map may have, such as `model.`.
+    fn containers(&self) -> Vec<&'static str>;
+
     /// The most that `parts` take on a device, while `in_flight` micro-batches await their backward pass.
     fn bytes(&self, parts: &[usize], on_gpu_as: Option<DType>, in_flight: usize) -> usize;
 }

@@ -42,16 +42,14 @@ pub fn describe_all(parts: &[usize], blocks: usize) -> String {
 }
 
 /// The parts that a key names.
-fn parts_of(key: &str, blocks: usize) -> Result<Range<usize>> {
+fn parts_of(key: &str, blocks: usize, containers: &[&str]) -> Result<Range<usize>> {
     let hint = format!(
         "the keys are `embed`, `head`, and layers from 0 to {}, such as `layers.0-{}`",
         blocks - 1,
         blocks / 2
     );
     let unknown = || Error::input(format!("`{key}` names no part of the model"), &hint);
-    let name = ["model.", "bert.", "roberta.", "distilbert.", "transformer.", "encoder."]
-        .iter()
-        .fold(key, |key, prefix| key.strip_prefix(prefix).unwrap_or(key));
+    let name = containers.iter().fold(key, |key, prefix| key.strip_prefix(prefix).unwrap_or(key));
     let layers = match name {
         "" => return Ok(0..blocks + OUTER_PARTS),
         "model" | "transformer" => return Ok(0..blocks + 2),
@@ -85,10 +83,15 @@ impl Layout {
         Self(vec![device; blocks + OUTER_PARTS])
     }
 
-    pub fn from_table(table: &BTreeMap<String, DeviceName>, blocks: usize) -> Result<Self> {
+    /// A key may start with any of the `containers`, as those of a printed `hf_device_map` do.
+    pub fn from_table(
+        table: &BTreeMap<String, DeviceName>,
+        blocks: usize,
+        containers: &[&str],
+    ) -> Result<Self> {
         let mut owners: Vec<Option<(&str, DeviceName)>> = vec![None; blocks + OUTER_PARTS];
         for (key, device) in table {
-            for part in parts_of(key, blocks)? {
+            for part in parts_of(key, blocks, containers)? {
                 if let Some((other, _)) = owners[part].replace((key, *device)) {
                     let cause =
                         format!("`{other}` and `{key}` both hold {}", describe(part..part + 1, blocks));
@@ -121,12 +124,18 @@ impl Layout {
 mod tests {
     use super::*;
     use crate::config::DeviceMap;
+    use crate::model::Family;
 
     fn read(written: &str) -> Vec<String> {
         let DeviceMap::Table(table) = written.parse::<toml::Value>().unwrap().try_into().unwrap() else {
             unreachable!()
         };
-        Layout::from_table(&table, 3).unwrap().0.into_iter().map(String::from).collect()
+        Layout::from_table(&table, 3, &Family::containers())
+            .unwrap()
+            .0
+            .into_iter()
+            .map(String::from)
+            .collect()
     }
 
     #[test]
@@ -140,21 +149,40 @@ mod tests {
     }
 
     #[test]
+    fn a_layer_is_found_under_each_familys_path() {
+        for key in [
+            "model.layers.1",
+            "transformer.h.1",
+            "bert.encoder.layer.1",
+            "roberta.encoder.layer.1",
+            "distilbert.transformer.layer.1",
+            "layoutlmv2.encoder.layer.1",
+        ] {
+            assert_eq!(parts_of(key, 3, &Family::containers()).unwrap(), 2..3, "{key}");
+        }
+    }
+
+    #[test]
     fn the_shipped_maps_cover_32_layers() {
         for text in
             [include_str!("../../configs/2-gpus.toml"), include_str!("../../configs/4-gpus-pipeline.toml")]
         {
             let recipe: crate::config::Recipe = toml::from_str(text).unwrap();
             let DeviceMap::Table(table) = recipe.model.device_map else { unreachable!() };
-            assert_eq!(Layout::from_table(&table, 32).unwrap().devices(), [0, 1].map(DeviceName::cuda));
+            assert_eq!(
+                Layout::from_table(&table, 32, &Family::containers()).unwrap().devices(),
+                [0, 1].map(DeviceName::cuda)
+            );
         }
     }
 
     #[test]
     fn a_description_names_exactly_its_parts() {
         for (start, end) in (0..6).flat_map(|start| (start + 1..=6).map(move |end| (start, end))) {
-            let named: Vec<_> =
-                describe(start..end, 3).split(", ").flat_map(|key| parts_of(key, 3).unwrap()).collect();
+            let named: Vec<_> = describe(start..end, 3)
+                .split(", ")
+                .flat_map(|key| parts_of(key, 3, &Family::containers()).unwrap())
+                .collect();
             assert_eq!(named, (start..end).collect::<Vec<_>>());
         }
     }

@@ -59,7 +59,7 @@ impl Placement {
         let (layout, pattern) = match &recipe.model.device_map {
             DeviceMap::One(device) => (Layout::all_on(*device, blocks), vec![*device]),
             DeviceMap::Table(table) => {
-                let layout = Layout::from_table(table, blocks);
+                let layout = Layout::from_table(table, blocks, &model.containers());
                 let layout = layout.map_err(|error| error.at(recipe.place_of("model.device_map")))?;
                 (layout.clone(), layout.devices())
             }

@@ -6,6 +6,7 @@ use crate::adapter::Adapter;
 use crate::config::{Bytes, ComputeDtype, DeviceMap, DeviceName, Recipe, Replicas};
 use crate::error::{Error, Result};
 use crate::memory::{Hardware, ReplicaDevice, replica_count};
+use crate::model::Family;
 use crate::placement::Candidate;
 use crate::placement::{Layout, Placement, devices};
 use crate::train::{CheckedJob, Job, PlacedJob};
@@ -81,7 +82,8 @@ pub(super) fn elsewhere(checked: CheckedJob, Gpus(memories): &Gpus) -> Result<Pl
         DeviceMap::Auto => share_out(&checked, usable_elsewhere(recipe, memories)?)?,
         DeviceMap::One(name) => repeat_map(recipe, &[*name], memories)?,
         DeviceMap::Table(table) => {
-            let layout = Layout::from_table(table, checked.job.base.architecture.blocks);
+            let layout =
+                Layout::from_table(table, checked.job.base.architecture.blocks, &Family::containers());
             let layout = layout.map_err(|error| error.at(recipe.place_of("model.device_map")))?;
             repeat_map(recipe, &layout.devices(), memories)?
         }

@@ -99,7 +99,7 @@ impl<'a> Optimizer<'a> {
 
     /// Whether the optimizer is a paged one, with state on a device from which it can move to the host.
     pub fn has_pageable_state(&self) -> bool {
-        self.settings.optim.is_paged() && self.parameters().any(|one| one.value.device().can_offload())
+        self.groups.iter().any(|group| group.adamw.can_page_out())
     }
 
     /// Moves paged state from the GPUs to the host. Returns whether that freed any memory.
@@ -185,7 +185,7 @@ impl<'a> Optimizer<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ops::Value;
+    use crate::ops::{Backend, Value};
     use crate::testing::{Expected, assert_close, assert_near, devices};
 
     #[test]
@@ -211,7 +211,10 @@ mod tests {
                 let group = Group::new(device, vec![("p".into(), &parameter)], plain, optim, folder.path());
                 let mut optimizer = Optimizer { settings: &settings, groups: vec![group.unwrap()] };
                 if step % 3 == 2 {
-                    assert_eq!(optimizer.page_out().unwrap(), optim.is_paged() && device.can_offload());
+                    let is_pageable = optim.is_paged() && matches!(device.backend(), Backend::Gpu(_));
+                    assert_eq!(optimizer.has_pageable_state(), is_pageable);
+                    assert_eq!(optimizer.page_out().unwrap(), is_pageable);
+                    assert!(!optimizer.has_pageable_state());
                 }
                 if step > 0 {
                     optimizer.load(&state_file).unwrap();

@@ -216,3 +216,14 @@ fn paging_is_foreseen_only_with_the_kernels_that_can_page() {
     assert_eq!(measures("fused"), json!(["the optimizer's state will live in host memory"]));
     assert_eq!(measures("portable"), json!(["micro-batches will be split at 798 tokens"]));
 }
+
+#[test]
+fn offloading_is_foreseen_with_the_portable_kernels_too() {
+    let workspace = with_bare_model();
+    let settings = "model.name_or_path=bare model.device_map=auto data.train=long.jsonl model.kernels=portable \
+                    train.per_device_train_batch_size=1 train.gradient_accumulation_steps=1 \
+                    train.gradient_checkpointing=true --gpus 24GiB";
+    let need = number(&plan(&workspace, settings)["peak_memory_bytes"]);
+    let limited = plan(&workspace, &format!("{settings} model.max_memory={{0={}}}", need - 1.0));
+    assert_eq!(limited["measures"], json!(["checkpointed activations will wait in host memory"]));
+}

@@ -56,6 +56,18 @@ impl Family {
     pub fn of(config: &Value) -> Option<&'static Self> {
         find(config).map(|(family, _)| family)
     }
+
+    /// The modules that only hold a model's parts, in any family: first the roots, such as `bert.`, and then those
+    /// around the list of blocks, such as `encoder.`.
+    pub fn containers() -> Vec<&'static str> {
+        let all_names = FAMILIES.iter().map(|(family, _)| family.names);
+        let roots = all_names.clone().map(|names| names.root);
+        let around_blocks = all_names.filter_map(|names| {
+            let dot = names.blocks.trim_end_matches('.').rfind('.')?;
+            Some(&names.blocks[..=dot])
+        });
+        roots.chain(around_blocks).collect()
+    }
 }
 
 impl Architecture {
