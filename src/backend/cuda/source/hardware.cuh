@@ -20,6 +20,12 @@ INLINE unsigned short to_f16(float value) {
     return bits;
 }
 
+// The two floats that another lane of the warp holds.
+template <class Pair>
+INLINE Pair pair_from_lane(Pair pair, int lane) {
+    return {__shfl_sync(0xffffffff, pair.first, lane), __shfl_sync(0xffffffff, pair.second, lane)};
+}
+
 #if CAPABILITY >= 75
 // `ldmatrix`: each lane gives the address of one row of four 8 x 8 matrices.
 template <bool TRANSPOSED>

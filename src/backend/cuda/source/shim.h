@@ -3,7 +3,6 @@
 // It is stricter than a GPU, so that what works there by luck fails here. A warp runs as far as it can
 // before the next one starts, shared memory starts as NaN, and all threads must reach every barrier.
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -33,8 +32,11 @@ namespace shim {
 
 enum Waiting { NOTHING, WARP, BLOCK, FINISHED };
 
+// What `__builtin_setjmp` saves. It is several times as fast as the C library's, and switching is most of the work.
+typedef void* Resumption[5];
+
 struct Fiber {
-    jmp_buf resume;
+    Resumption resume;
     Waiting waiting;
     unsigned exchanges;
 };
@@ -42,15 +44,24 @@ struct Fiber {
 constexpr size_t STACK_BYTES = 128 << 10, GUARD_BYTES = 4096;
 static Fiber fibers[1024];
 static unsigned started;
-static jmp_buf scheduler;
+static Resumption scheduler;
+// The lanes of a warp hand over to each other: so many more will run, each so far from the last.
+static int lanes_left, lane_step;
 static std::function<void()> body;
 static std::vector<unsigned char> shared;
 static const char* fault;
 static std::mutex running;
 
+// `__builtin_longjmp` may not stand in a function that calls `__builtin_setjmp`.
+__attribute__((noinline)) static void jump(Resumption to) { __builtin_longjmp(to, 1); }
+
 __attribute__((noinline)) static void yield(Waiting waiting) {
     fibers[threadIdx.x].waiting = waiting;
-    if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+    if (__builtin_setjmp(fibers[threadIdx.x].resume)) return;
+    if (lanes_left == 0) jump(scheduler);
+    lanes_left--;
+    threadIdx.x += lane_step;
+    jump(fibers[threadIdx.x].resume);
 }
 
 // Only a fiber's first start is a `setcontext`, which costs a system call.
@@ -59,12 +70,15 @@ __attribute__((noinline)) static void start_fiber() {
     getcontext(&context);
     context.uc_stack = {new char[STACK_BYTES], 0, STACK_BYTES};
     makecontext(&context, [] { for (;;) yield(FINISHED), body(); }, 0);
-    if (!_setjmp(scheduler)) setcontext(&context);
+    if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-__attribute__((noinline)) static void resume(unsigned thread) {
-    threadIdx.x = thread;
-    if (!_setjmp(scheduler)) _longjmp(fibers[thread].resume, 1);
+// Runs each lane of a warp until it waits.
+__attribute__((noinline)) static void run_warp(unsigned first_thread, bool reversed) {
+    threadIdx.x = first_thread;
+    lanes_left = 31;
+    lane_step = reversed ? -1 : 1;
+    if (!__builtin_setjmp(scheduler)) jump(fibers[first_thread].resume);
 }
 
 // Odd blocks take their threads in reverse, so that a race shows whichever side is meant to win.
@@ -74,7 +88,7 @@ static void run_block(bool reversed) {
     do {
         for (unsigned first = 0; first < blockDim.x; first += 32) {
             do {
-                for (unsigned count = first; count < first + 32; count++) resume(nth(count));
+                run_warp(nth(first), reversed);
                 for (unsigned count = first; count < first + 32; count++) {
                     if (fibers[nth(count)].waiting != fibers[nth(first)].waiting) fault = "a warp diverged";
                 }
@@ -129,9 +143,8 @@ const char* launch(void (*kernel)(Parameters...), const unsigned* geometry, cons
         blockIdx = {block % geometry[0], block / geometry[0] % geometry[1], block / geometry[0] / geometry[1]};
         shared.assign(geometry[4] + GUARD_BYTES, 0xff);
         run_block(block % 2);
-        if (std::count(shared.end() - GUARD_BYTES, shared.end(), 0xff) != GUARD_BYTES) {
-            fault = "it wrote past its shared memory";
-        }
+        const unsigned char* guard = shared.data() + geometry[4];
+        if (guard[0] != 0xff || memcmp(guard, guard + 1, GUARD_BYTES - 1)) fault = "it wrote past its shared memory";
     }
     return fault;
 }
@@ -153,6 +166,12 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 // What follows stands in for `hardware.cuh`, by the PTX manual's account of each instruction.
 
 inline unsigned char* shared_memory() { return shim::shared.data(); }
+
+template <class Pair>
+Pair pair_from_lane(Pair pair, int lane) {
+    return shim::exchange(pair)[lane];
+}
+
 inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_f16(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
 

@@ -37,10 +37,6 @@ INLINE void load_tile(Pair (&out)[4], const Stored* tile, int stride) {
     }
 }
 
-INLINE Pair from_lane(Pair pair, int other) {
-    return {__shfl_sync(ALL_LANES, pair.first, other), __shfl_sync(ALL_LANES, pair.second, other)};
-}
-
 INLINE void multiply(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) {
     int g = lane() / 4, t = lane() % 4;
     // Unrolled into every caller, these loops would take minutes to compile.
@@ -48,8 +44,8 @@ INLINE void multiply(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) {
         UNROLL for (int half = 0; half < 2; half++) {
             Pair rows[2], cols[2];
             UNROLL for (int i = 0; i < 2; i++) {
-                rows[i] = from_lane(a[2 * half + i], 4 * g + k);
-                cols[i] = from_lane(half ? b1 : b0, 4 * (2 * t + i) + k);
+                rows[i] = pair_from_lane(a[2 * half + i], 4 * g + k);
+                cols[i] = pair_from_lane(half ? b1 : b0, 4 * (2 * t + i) + k);
             }
             UNROLL for (int i = 0; i < 4; i++) {
                 c[i] += rows[i / 2].first * cols[i % 2].first + rows[i / 2].second * cols[i % 2].second;
