@@ -161,14 +161,45 @@ fn logits_match_pytorch() {
     });
 }
 
+/// The logits before each of `tokens`, which follow the first row: through the KV cache, or computed anew each time.
+fn logits_along(replica: &Replica, tokens: &[u32], is_cached: bool) -> Vec<Vec<f32>> {
+    let start = |prompt: &[u32]| Generation::new(replica.model, Some(replica.adapter), prompt).unwrap();
+    let mut text = replica.job.train.examples.get(0).tokens;
+    let mut generation = start(&text);
+    let mut logits = Vec::new();
+    for token in tokens {
+        if !is_cached {
+            generation = start(&text);
+        }
+        logits.push(generation.next_logits().unwrap());
+        generation.push(*token);
+        text.push(*token);
+    }
+    logits
+}
+
 #[test]
 fn generation_with_a_cache_matches_pytorch() {
-    for_each_case(|Replica { job, model, adapter, .. }, expected, _| {
-        let mut generation =
-            Generation::new(model, Some(adapter), &job.train.examples.get(0).tokens).unwrap();
-        let got: Vec<f32> = (0..12).map(|_| generation.draw(Sampling::Greedy).unwrap() as f32).collect();
-        assert_eq!(got, expected.floats("greedy"));
-    });
+    for (family, quant) in CASES {
+        let expected = Expected::load(&format!("{family}-{quant}")).floats("greedy");
+        let greedy: Vec<u32> = expected.into_iter().map(|token| token as u32).collect();
+        let quant = format!("model.quant={quant}");
+        let exact = with_replica(recipe(family, &[&quant]), |replica| logits_along(replica, &greedy, false));
+        for (form, slack) in forms() {
+            eprintln!("{family}, {quant}, {form}");
+            let cached = with_replica(recipe(family, &[&quant, &form]), |replica| {
+                logits_along(replica, &greedy, true)
+            });
+            for ((got, exact), wanted) in cached.iter().zip(&exact).zip(&greedy) {
+                assert_near(got, exact, 1e-5 * slack);
+                let chosen = (0..got.len()).max_by(|a, b| got[*a].total_cmp(&got[*b])).unwrap();
+                let best = exact[*wanted as usize];
+                // The fixture's best token leads by only 1e-3, and bf16 cannot hold a lead below its last bit.
+                let is_a_tie = form.contains("bf16") && (best - exact[chosen]).abs() < best / 128.0;
+                assert!(chosen == *wanted as usize || is_a_tie, "got {chosen}, want {wanted}");
+            }
+        }
+    }
 }
 
 #[test]
