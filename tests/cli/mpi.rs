@@ -118,7 +118,7 @@ impl Drop for Hosts {
 }
 
 #[test]
-#[ignore = "needs root and iproute2; scripts/ci/check-mpi runs it"]
+#[ignore = "needs root and iproute2; scripts/check-mpi runs it"]
 fn ranks_on_two_hosts_equal_one_process() {
     let (workspace, hosts) = (Workspace::new(), Hosts::new());
     // It stands in for ssh. With a name of its own, the second host is another machine to Open MPI.
