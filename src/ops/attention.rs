@@ -57,6 +57,7 @@ fn forward(spec: &Attention, inputs: [&Value; 3]) -> Result<(Value, Option<Saved
                 out: Value::scratch(device, [tokens, channels])?,
                 log_sums: Value::scratch_as(device, [tokens, spec.heads], DType::F32)?,
             };
+            let _bias = device.charge(bias_bytes(spec))?;
             gpu.attend(saved.call(spec, inputs)?)?;
             Ok((saved.out.clone(), Some(saved)))
         }
@@ -76,6 +77,7 @@ fn backward(
         (Backend::Gpu(gpu), Some(saved)) => {
             let [dq, dk, dv] = try_map(inputs, |input| Value::scratch(device, input.shape()))?;
             let scratch = Value::scratch_as(device, saved.log_sums.shape(), DType::F32)?;
+            let _bias = device.charge(bias_bytes(spec))?;
             gpu.attend_backward(AttendBackward {
                 forward: saved.call(spec, inputs)?,
                 d_out: d_out.buffer()?,
@@ -102,6 +104,11 @@ fn backward_on_cpu(isa: Isa, spec: &Attention, inputs: [&Value; 3], d_out: &Valu
         dq.write(|dq| dk.write(|dk| dv.write(|dv| kernel(dq, dk, dv))))??
     })?;
     Ok([dq, dk, dv])
+}
+
+/// A GPU holds a copy of the bias while its kernels run.
+fn bias_bytes(spec: &Attention) -> usize {
+    spec.bias.unwrap_or_default().iter().map(|bias| size_of_val(&bias[..])).sum()
 }
 
 fn backend_for<'d>(device: &'d Device, spec: &Attention) -> &'d Backend {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use candle_core::DType;
+
 use super::device::Device;
 use super::parameter::Parameter;
 use crate::backend::{Accelerator, Communicator};
@@ -29,9 +31,14 @@ impl Ring {
         gpu_of(device)?.collectives()?.new_ring_id()
     }
 
-    /// Waits for all members.
+    /// Waits for all members, and tries a sum, because a library that does not suit the GPU may fail only then.
     pub fn join(device: &Device, id: &[u8], rank: usize, size: usize) -> Result<Self> {
-        let communicator = gpu_of(device)?.collectives()?.join_ring(id, rank, size)?;
+        let gpu = gpu_of(device)?;
+        let trial = gpu.allocate([1, 1], DType::F32)?;
+        gpu.clear(&trial)?;
+        let communicator = gpu.collectives()?.join_ring(id, rank, size)?;
+        communicator.sum(&[&trial])?;
+        gpu.synchronize()?;
         Ok(Self { device: device.clone(), communicator })
     }
 

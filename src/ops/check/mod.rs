@@ -25,7 +25,7 @@ pub struct Finding {
     /// Why the operation could not run.
     pub fault: Option<String>,
     pub passed: bool,
-    /// Whether the GPU's back end has no kernels for it, so that the host runs it.
+    /// Whether the GPU's back end has no kernels for it, or none for these sizes, so that the host runs it.
     pub through_host: bool,
 }
 
@@ -45,6 +45,11 @@ pub fn before_use(device: &Device, head_dim: usize) -> Result<()> {
     for finding in run(device, Scope::Quick { head_dim })? {
         let operation = finding.operation;
         if finding.passed {
+            if finding.through_host {
+                tracing::warn!(
+                    "on {name}, `{operation}` has no kernel for this model, so the host runs it, which is far slower"
+                );
+            }
             continue;
         }
         // Without its matmuls, a GPU would leave nearly all the work to the CPU, for hours.
@@ -87,7 +92,9 @@ pub fn run(device: &Device, scope: Scope) -> Result<Vec<Finding>> {
             device.fall_back(operation);
             twin.fall_back(operation);
         }
-        let through_host = device.lacks_kernels_for(operation);
+        let has_gpu_kernels = matches!(device.backend(), Backend::Gpu(_));
+        let through_host = has_gpu_kernels
+            && (device.lacks_kernels_for(operation) || twin.ran_through_host().contains(&operation));
         findings.push(Finding { operation, error, tolerance, fault, passed, through_host });
     }
     Ok(findings)

@@ -13,6 +13,15 @@ fn the_quick_check_passes_on_a_gpu() {
     assert_all_pass(&gpu(0, DType::BF16).unwrap(), Scope::Quick { head_dim: 16 });
 }
 
+#[test]
+#[ignore = "needs the emulator"]
+fn heads_that_are_too_wide_for_the_kernels_are_reported() -> Result<()> {
+    let findings = check::run(&gpu(0, DType::BF16).unwrap(), Scope::Quick { head_dim: 272 })?;
+    let through_host: Vec<_> = findings.iter().filter(|finding| finding.through_host).collect();
+    assert!(matches!(through_host[..], [only] if only.operation.to_string() == "attention" && only.passed));
+    Ok(())
+}
+
 /// An adapter's term is a thousandth of a residual, or of a bias, and so below half of its last bit in bf16. PEFT
 /// adds the term to the base's output first. That varies, and so carries the term across the rounding on average.
 #[test]

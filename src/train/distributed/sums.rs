@@ -50,6 +50,15 @@ fn check_ring(replicas: &[Vec<DeviceOutline>], index: usize, own: &DeviceOutline
     Ok(())
 }
 
+/// The inner error says why some replica could not join. All replicas then agree to do without the ring.
+fn join_ring(group: &dyn ProcessGroup, device: &Device) -> Result<Result<Ring, String>> {
+    let own_id = if group.is_leader() { Ring::new_id(device)? } else { Vec::new() };
+    let id = &group.gather_bytes(&own_id)?[0];
+    let ring = Ring::join(device, id, group.rank(), group.size()).map_err(|error| error.to_string());
+    let failures = group.gather(&ring.as_ref().err().cloned())?;
+    Ok(failures.into_iter().flatten().next().map_or(ring, Err))
+}
+
 impl<'a> GradientSums<'a> {
     pub fn new(group: &'a dyn ProcessGroup, adapter: &'a Adapter) -> Result<Self> {
         let mut sums = Self { group, by_ring: Vec::new(), by_host: Vec::new() };
@@ -63,17 +72,22 @@ impl<'a> GradientSums<'a> {
 
         let mut in_rings = BTreeSet::new();
         for (index, (device, parameters)) in by_device.into_iter().enumerate() {
-            if let Err(cause) = check_ring(&replicas, index, &outlines[index]) {
-                if device.is_gpu() && group.is_leader() {
-                    let name = device.name();
-                    tracing::warn!(
-                        "the gradients on {name} are summed through host memory, which is slower: {cause}"
-                    );
+            let ring = match check_ring(&replicas, index, &outlines[index]) {
+                Ok(()) => join_ring(group, device)?,
+                Err(cause) => Err(cause),
+            };
+            let ring = match ring {
+                Ok(ring) => ring,
+                Err(cause) => {
+                    if device.is_gpu() && group.is_leader() {
+                        let name = device.name();
+                        tracing::warn!(
+                            "the gradients on {name} are summed through host memory, which is slower: {cause}"
+                        );
+                    }
+                    continue;
                 }
-                continue;
-            }
-            let own_id = if group.is_leader() { Ring::new_id(device)? } else { Vec::new() };
-            let ring = Ring::join(device, &group.gather_bytes(&own_id)?[0], group.rank(), group.size())?;
+            };
             let (names, parameters): (Vec<_>, Vec<_>) = parameters.into_iter().unzip();
             in_rings.extend(names);
             sums.by_ring.push((ring, parameters));

@@ -128,6 +128,32 @@ fn libraries_are_found_on_the_loaders_path_and_where_the_install_command_puts_th
     assert!(log.contains("Stub GPU (sm_120)"), "{log}");
 }
 
+#[test]
+fn gpus_that_share_a_version_of_cuda_share_one_cublas() {
+    let Some(machine) = Machine::new(CUDA_12_8, &[T4, RTX_50]) else { return };
+    machine.install_toolkit("toolkit/lib64", CUDA_12_2);
+    machine.install_wheels("site-packages", CUDA_12_8);
+    let mut doctor = machine.command("doctor --json");
+    let output = doctor.env("CUDA_HOME", machine.workspace.path("toolkit")).output().unwrap();
+    let report: Value = serde_json::from_str(&machine.shortened(&output.stdout)).unwrap();
+    for gpu in 0..2 {
+        assert_eq!(chosen(&report, gpu)[1], "12.8 /site-packages/nvidia/cublas/lib/libcublas.so.12");
+    }
+}
+
+#[test]
+fn gradients_go_through_the_host_when_nccl_does_not_suit() {
+    // The libraries were installed for an older driver.
+    let Some(machine) = Machine::new(CUDA_13, &[H100, H100]) else { return };
+    machine.install_wheels("data/peft/cuda-12", CUDA_12_8);
+    let log = machine.succeeds(machine.command(&format!("{TRAIN} {F32}")).env("STUB_NCCL_FAILS", "1"));
+    assert!(
+        log.contains("summed through host memory, which is slower: NCCL 2.27.3 at /data/peft/cuda-12"),
+        "{log}"
+    );
+    assert!(log.contains("pip install --upgrade --target /data/peft/cuda-13"), "{log}");
+}
+
 /// Every kernel of the stub fails its check and goes through the host, so this tests the driver's memory, its copies
 /// from every thread, cuBLAS and NCCL.
 #[test]

@@ -44,7 +44,9 @@ impl Nccl {
     pub fn get(machine: &Machine) -> Result<&'static Self> {
         static LOADED: OnceLock<Option<Nccl>> = OnceLock::new();
         let find = || {
-            let mut candidates = search::candidates("libnccl.so.2", machine.common_major());
+            // A build for CUDA 12 serves every machine, so its install folder is tried after a driver's upgrade too.
+            let majors = (12..=machine.common_major()).rev();
+            let mut candidates = majors.flat_map(|major| search::candidates("libnccl.so.2", major));
             candidates.find_map(|path| Loaded::open(&path, None).and_then(Self::bind).ok())
         };
         LOADED.get_or_init(find).as_ref().ok_or_else(|| {
@@ -75,6 +77,8 @@ impl Nccl {
 pub struct Rings {
     pub nccl: &'static Nccl,
     pub context: Arc<Context>,
+    /// NCCL's builds for CUDA 12 and 13 have one name, so the one that was found may not suit.
+    pub install_command: String,
 }
 
 impl Collectives for Rings {
@@ -93,7 +97,13 @@ impl Collectives for Rings {
         let mut handle = 0;
         // SAFETY: `handle` is writable.
         let status = unsafe { (self.nccl.ncclCommInitRank)(&mut handle, size as c_int, id, rank as c_int) };
-        self.nccl.check(status)?;
+        self.nccl.check(status).map_err(|error| {
+            let otherwise = "or run again with NCCL_DEBUG=WARN to see why it fails";
+            error.with_hint(format!(
+                "install an NCCL that suits these GPUs, {otherwise}:\n  {}",
+                self.install_command
+            ))
+        })?;
         Ok(Box::new(Member { nccl: self.nccl, context: self.context.clone(), handle }))
     }
 }

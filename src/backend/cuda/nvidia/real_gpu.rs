@@ -104,7 +104,8 @@ impl Driver for RealGpu {
 
     fn collectives(&self) -> Result<&dyn Collectives> {
         let nccl = Nccl::get(&self.machine)?;
-        Ok(self.rings.get_or_init(|| Rings { nccl, context: self.context.clone() }))
+        let install_command = self.machine.install_command();
+        Ok(self.rings.get_or_init(|| Rings { nccl, context: self.context.clone(), install_command }))
     }
 
     fn pin(&self, len: usize) -> Result<PinnedBytes> {

@@ -67,7 +67,7 @@ impl Toolkit {
     pub fn find(machine: &Machine, index: usize) -> Search {
         let capability = machine.capabilities[index];
         let mut finder = Finder { capability, seen: Vec::new(), refusals: Vec::new(), has_nvrtc: false };
-        let found = machine.majors_for(capability).find_map(|major| finder.toolkit(major));
+        let found = machine.majors_for(capability).find_map(|major| finder.toolkit(machine, major));
         let gpu = format!("cuda:{index} (sm_{capability})");
         Search { outcome: found.ok_or_else(|| finder.explain(machine, &gpu)), seen: finder.seen }
     }
@@ -83,14 +83,28 @@ struct Finder {
 }
 
 impl Finder {
-    fn toolkit(&mut self, major: u32) -> Option<Toolkit> {
+    fn toolkit(&mut self, machine: &Machine, major: u32) -> Option<Toolkit> {
         let capability = self.capability;
         let suits = |nvrtc: &Nvrtc| nvrtc.target_for(capability).is_some();
         let nvrtc = self.first("libnvrtc", major, Nvrtc::load, Nvrtc::library, suits)?;
         self.has_nvrtc = true;
-        let suits = |cublas: &Cublas| cublas.supports(capability);
-        let cublas = self.first("libcublas", major, Cublas::load, Cublas::library, suits)?;
-        Some(Toolkit { nvrtc, cublas, target: nvrtc.target_for(capability)? })
+        Some(Toolkit { nvrtc, cublas: self.cublas(machine, major)?, target: nvrtc.target_for(capability)? })
+    }
+
+    /// One that supports the other GPUs too is preferred. A process cannot hold two of one major version, because
+    /// the second would be bound to the first one's cuBLASLt.
+    fn cublas(&mut self, machine: &Machine, major: u32) -> Option<&'static Cublas> {
+        let may_share = |other: &&u32| machine.majors_for(**other).any(|served| served == major);
+        let suits_all = |cublas: &Cublas| {
+            machine.capabilities.iter().filter(may_share).all(|other| cublas.supports(*other))
+        };
+        let earlier_refusals = self.refusals.len();
+        if let Some(cublas) = self.first("libcublas", major, Cublas::load, Cublas::library, suits_all) {
+            return Some(cublas);
+        }
+        self.refusals.truncate(earlier_refusals);
+        let capability = self.capability;
+        self.first("libcublas", major, Cublas::load, Cublas::library, |cublas| cublas.supports(capability))
     }
 
     /// The first library of this name and version that loads and suits the GPU.

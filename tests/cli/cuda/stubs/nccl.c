@@ -1,4 +1,4 @@
-// NCCL for one ring of two threads.
+// NCCL for one ring of two threads. With STUB_NCCL_FAILS, it is like a build for another CUDA.
 
 #include <pthread.h>
 
@@ -28,6 +28,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int size, ncclUniqueId id, int rank) {
     REQUIRE(size == 2 && id.internal[0] == 7 && id.internal[127] == 7);
+    if (getenv("STUB_NCCL_FAILS")) return 1;
     return *communicator = (ncclComm_t)(offers + rank), 0;
 }
 
