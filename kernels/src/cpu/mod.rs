@@ -96,7 +96,7 @@ impl Isa {
         }
     }
 
-    /// Whether 16-bit integer products are faster here than f32 ones.
+    /// Whether 16-bit integer matmuls are faster here than f32 ones.
     pub fn favours_integers(self) -> bool {
         !matches!(self, Self::Baseline(_))
     }

@@ -2,7 +2,7 @@
 
 use super::lanes::LANES;
 
-/// Two neighbours along the depth of a product, as `vpmaddwd` takes them.
+/// Two neighbours along the depth of a matmul, as `vpmaddwd` takes them.
 pub type Pair = [i16; 2];
 /// Any 32-bit values, to be transposed.
 pub type Square = [[u32; LANES]; LANES];

@@ -12,7 +12,7 @@ use half::{bf16, f16};
 use crate::cpu::matmul::Rows;
 use crate::cpu::{Isa, Mat, MatMut, prefetch, with_simd};
 
-/// A product reads a short piece of each row, so it asks for the piece this many rows on.
+/// A matmul reads a short piece of each row, so it asks for the piece this many rows on.
 const ROWS_AHEAD: usize = 16;
 
 /// The stored values of a matrix, row after row.
@@ -38,7 +38,7 @@ impl Values<'_> {
     }
 }
 
-/// A matrix in any format, as the product kernels read it.
+/// A matrix in any format, as the matmul kernels read it.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
     pub values: Values<'a>,

@@ -118,7 +118,7 @@ impl<'a> Head<'a> {
         })
     }
 
-    /// Makes `out` the scaled dot products of the block's `context` with its copied `queries`.
+    /// Makes `out` the scaled dot matmuls of the block's `context` with its copied `queries`.
     fn dots(&self, out: &mut Scores, block: &Block, context: &MatBuffer, queries: Mat, scale: f32) {
         let term = Term::float(block.seen(context), Right::Transposed(&queries), scale);
         multiply_here(
@@ -129,7 +129,7 @@ impl<'a> Head<'a> {
         );
     }
 
-    fn product(&self, out: MatMut, start: Start, left: Mat, right: Mat, scale: f32) {
+    fn multiply(&self, out: MatMut, start: Start, left: Mat, right: Mat, scale: f32) {
         let right = right.slice(0..left.cols(), 0..right.cols());
         multiply_here(self.isa, out, start, &[Term::float(left, Right::Straight(&right), scale)]);
     }
@@ -166,7 +166,7 @@ impl<'a> Head<'a> {
             self.weigh(&block, block.copy_queries(self.queries, &mut queries), &mut weights, &mut slopes);
             self.drop_out(&block, &mut weights);
             let out = out.take_rows(block.queries.len());
-            self.product(out, Start::Zero, weights.mat().transposed(), block.seen(&self.values), 1.0);
+            self.multiply(out, Start::Zero, weights.mat().transposed(), block.seen(&self.values), 1.0);
         }
     }
 
@@ -191,9 +191,9 @@ impl<'a> Head<'a> {
             self.drop_out(&block, &mut weights);
 
             let (dq, d_scores) = (dq.take_rows(block.queries.len()), d_scores.mat());
-            self.product(dq, Start::Zero, d_scores.transposed(), block.seen(&self.keys), scale);
-            self.product(dk.slice(block.context.clone(), 0..dim), Start::Kept, d_scores, queries, scale);
-            self.product(dv.slice(block.context.clone(), 0..dim), Start::Kept, weights.mat(), d_out, 1.0);
+            self.multiply(dq, Start::Zero, d_scores.transposed(), block.seen(&self.keys), scale);
+            self.multiply(dk.slice(block.context.clone(), 0..dim), Start::Kept, d_scores, queries, scale);
+            self.multiply(dv.slice(block.context.clone(), 0..dim), Start::Kept, weights.mat(), d_out, 1.0);
         }
         shares
     }

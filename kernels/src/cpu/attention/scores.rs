@@ -1,6 +1,6 @@
 //! The scores of a block of queries: a row for each key, and a lane for each query.
 //!
-//! Laid out so, a softmax needs no sum across lanes, and a product packs only the block's queries.
+//! Laid out so, a softmax needs no sum across lanes, and a matmul packs only the block's queries.
 
 use std::ops::Range;
 

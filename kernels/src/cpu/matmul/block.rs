@@ -1,4 +1,4 @@
-//! One task's part of a product: it packs the right factor, and sweeps tiles over the result.
+//! One task's part of a matmul: it packs the right factor, and sweeps tiles over the result.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -44,7 +44,7 @@ impl Block<'_> {
                 }
             }
         });
-        // Products of no depth have not written the start.
+        // Matmuls of no depth have not written the start.
         if !matches!(start, Start::Kept) {
             (0..self.rows.len()).for_each(|row| start.write(row, self.out.row(row)));
         }

@@ -1,4 +1,4 @@
-//! Products of 16-bit integers: faster than f32, and ten times as exact as bf16.
+//! Matmuls of 16-bit integers: faster than f32, and ten times as exact as bf16.
 //!
 //! Along each stretch of the depth, every vector of both factors is scaled to a norm of at most
 //! `MAX_NORM`. By Cauchy–Schwarz no dot product, nor any part of one, can then overflow an i32.
@@ -124,7 +124,7 @@ impl Strip {
     }
 }
 
-/// The left factor of a product, rounded once for all the products that it enters.
+/// The left factor of a matmul, rounded once for all the matmuls that it enters.
 pub struct IntegerRows {
     shape: [usize; 2],
     /// [tiles, stretches]

@@ -1,4 +1,4 @@
-//! The one blocked matrix product: `out = start + Σ scale × left · right`.
+//! The one blocked matmul: `out = start + Σ scale × left · right`.
 //!
 //! A task owns some columns of `out`. It expands its part of `right` into panels that stay in the L2
 //! cache, and sweeps strips of `left` over them. Sums run along the depth in an order that the shapes
@@ -71,7 +71,7 @@ impl Rows for Mat<'_> {
 #[derive(Clone, Copy)]
 pub enum Left<'a> {
     Float(Mat<'a>),
-    /// Makes the product one of 16-bit integers.
+    /// Makes the matmul one of 16-bit integers.
     Integer(&'a IntegerRows),
 }
 
@@ -110,7 +110,7 @@ impl<'a> Term<'a> {
     }
 }
 
-/// What the products are added to.
+/// What the matmuls are added to.
 #[derive(Clone, Copy)]
 pub enum Start<'a> {
     Zero,

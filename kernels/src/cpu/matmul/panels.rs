@@ -1,4 +1,4 @@
-//! The right factor of a product, laid out for the tile kernels: 16 columns a panel, a line a step.
+//! The right factor of a matmul, laid out for the tile kernels: 16 columns a panel, a line a step.
 
 use std::ops::Range;
 

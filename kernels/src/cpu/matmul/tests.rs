@@ -9,7 +9,7 @@ fn twin(left: Mat, right: Mat) -> Vec<f32> {
     (0..left.rows() * right.cols()).map(|at| cell(at / right.cols(), at % right.cols()) as f32).collect()
 }
 
-fn product(isa: Isa, integers: bool, left: Mat, right: Right, cols: usize) -> Vec<f32> {
+fn matmul_of(isa: Isa, integers: bool, left: Mat, right: Right, cols: usize) -> Vec<f32> {
     let rounded = integers.then(|| IntegerRows::new(isa, left));
     let term = Term { left: rounded.as_ref().map_or(Left::Float(left), Left::Integer), right, scale: 1.0 };
     let [mut out, mut here] = [(); 2].map(|()| vec![f32::NAN; left.rows() * cols]);
@@ -39,8 +39,8 @@ fn products_match_the_scalar_twin_across_tile_edges() {
             for (right, plain) in rights {
                 // Errors are relative to a typical sum, which grows with the root of the depth.
                 let typical = (depth as f32).sqrt() / 3.0;
-                assert_close(&product(isa, false, left, right, cols), &twin(left, plain), 4e-6 * typical);
-                assert_close(&product(isa, true, left, right, cols), &twin(left, plain), 1.2e-3 * typical);
+                assert_close(&matmul_of(isa, false, left, right, cols), &twin(left, plain), 4e-6 * typical);
+                assert_close(&matmul_of(isa, true, left, right, cols), &twin(left, plain), 1.2e-3 * typical);
             }
         }
     }
@@ -67,7 +67,7 @@ fn threads_do_not_change_a_bit() {
     let (left, right) = (Mat::new(&a, 50, 900), Mat::new(&b, 900, 40));
     for integers in [false, true] {
         let run = |threads| {
-            on_threads(threads, || product(Isa::detect(), integers, left, Right::Straight(&right), 40))
+            on_threads(threads, || matmul_of(Isa::detect(), integers, left, Right::Straight(&right), 40))
         };
         assert_eq!(run(1), run(2));
         assert_eq!(run(1), run(7));
@@ -81,7 +81,7 @@ fn parallel_vectors_of_any_size_do_not_overflow() {
             let (a, b) = (vec![size; depth], vec![-1.0 / size; depth]);
             let right = Mat::new(&b, depth, 1);
             for isa in Isa::available() {
-                let got = product(isa, true, Mat::new(&a, 1, depth), Right::Straight(&right), 1);
+                let got = matmul_of(isa, true, Mat::new(&a, 1, depth), Right::Straight(&right), 1);
                 assert_close(&got, &[-(depth as f32)], 1e-3 * depth as f32);
             }
         }
@@ -101,7 +101,7 @@ fn outlier_channels_cost_the_others_no_precision() {
     for isa in Isa::available() {
         let typical = (depth as f32).sqrt() / 3.0;
         assert_close(
-            &product(isa, true, left, Right::Straight(&right), cols),
+            &matmul_of(isa, true, left, Right::Straight(&right), cols),
             &twin(left, right),
             1e-3 * typical,
         );
@@ -123,7 +123,7 @@ fn outlier_channels_count_in_full_in_both_layouts() {
         {
             // No more error than without the outliers.
             assert_close(
-                &product(isa, true, left, right, cols),
+                &matmul_of(isa, true, left, right, cols),
                 &twin(left, plain),
                 1.2e-3 * (depth as f32).sqrt() / 3.0,
             );
@@ -138,7 +138,7 @@ fn values_that_are_not_finite_reach_the_result() {
         spoilt[7] = bad;
         for (a, b) in [(&good, &spoilt), (&spoilt, &good)] {
             let right = Mat::new(b, 200, 1);
-            let got = product(Isa::detect(), true, Mat::new(a, 1, 200), Right::Straight(&right), 1);
+            let got = matmul_of(Isa::detect(), true, Mat::new(a, 1, 200), Right::Straight(&right), 1);
             assert!(!got[0].is_finite());
         }
     }

@@ -1,4 +1,4 @@
-//! The inner kernel of all products: the sums of a few rows with a few panels, held in registers.
+//! The inner kernel of all matmuls: the sums of a few rows with a few panels, held in registers.
 
 use super::TILE_ROWS;
 use crate::cpu::cache::prefetch_line;
@@ -8,7 +8,7 @@ use crate::cpu::{Mat, Simd};
 
 pub type Tile<V, const PANELS: usize> = [[V; PANELS]; TILE_ROWS];
 
-/// What a product's factors consist of.
+/// What a matmul's factors consist of.
 pub trait Factor<S: Simd>: Copy {
     type Vector: Copy;
     const ZERO: Self;
