@@ -118,7 +118,7 @@ impl<'a> Head<'a> {
         })
     }
 
-    /// Makes `out` the scaled dot matmuls of the block's `context` with its copied `queries`.
+    /// Makes `out` the scaled dot products of the block's `context` with its copied `queries`.
     fn dots(&self, out: &mut Scores, block: &Block, context: &MatBuffer, queries: Mat, scale: f32) {
         let term = Term::float(block.seen(context), Right::Transposed(&queries), scale);
         multiply_here(
