@@ -47,8 +47,8 @@ fn every_kernel_compiles_for_every_generation_with_no_warning() {
     let mut work = Vec::new();
     for (capability, shared_kib) in generations {
         let default = if capability >= 80 { DType::BF16 } else { DType::F16 };
-        // Turing's and Hopper's code differ the most, so those two also get the rarer variants.
-        let is_thorough = [75, 90].contains(&capability);
+        // Volta, Turing and Hopper each get code of their own, so they also get the rarer variants.
+        let is_thorough = [70, 75, 90].contains(&capability);
         let dtypes = if is_thorough { vec![DType::F32, DType::F16, DType::BF16] } else { vec![default] };
         for dtype in dtypes {
             let mut heads = vec![(64, false), (128, false), (5, true)];
@@ -69,6 +69,8 @@ fn every_kernel_compiles_for_every_generation_with_no_warning() {
         let Toolkit { nvrtc, target, .. } = toolkit((13, 0), capability);
         let output = nvrtc.compile(&Job::new(&program, target)).unwrap_or_else(|error| panic!("{error}"));
         assert!(output.cubin.starts_with(b"\x7fELF"), "{program:?}");
-        assert!(!output.log.contains("warning"), "{program:?}: {}", output.log);
+        // NVRTC 12.8 calls sm_70 deprecated, whatever the source.
+        let mut about_source = output.log.lines().filter(|line| !line.contains("Architectures prior to"));
+        assert!(!about_source.any(|line| line.contains("warning")), "{program:?}: {}", output.log);
     });
 }
