@@ -11,7 +11,7 @@ mod real_gpu;
 #[cfg(test)]
 mod real_libraries;
 mod search;
-mod survey;
+mod system_gpus;
 mod toolkit;
 
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use std::sync::Arc;
 use self::libcuda::{InitError, LibCuda};
 use self::nccl::Nccl;
 use self::real_gpu::RealGpu;
-use self::survey::Survey;
+use self::system_gpus::SystemGpus;
 use self::toolkit::{Machine, Toolkit};
 use super::driver::Driver;
 use crate::backend::platform::Diagnosis;
@@ -35,7 +35,7 @@ fn driver() -> Result<Option<&'static LibCuda>> {
     }
     match LibCuda::get() {
         Ok(libcuda) => Ok(Some(libcuda)),
-        Err(error) => match obstacle(error, || Survey::take().has_nvidia_gpu) {
+        Err(error) => match obstacle(error, || SystemGpus::detect().has_nvidia_gpu) {
             Some(error) => Err(with_cpu_hint(error)),
             None => Ok(None),
         },
@@ -75,12 +75,12 @@ pub fn open(index: usize) -> Result<Arc<dyn Driver>> {
 }
 
 pub fn diagnose() -> Diagnosis {
-    let survey = Survey::take();
+    let gpus = SystemGpus::detect();
     let mut diagnosis = Diagnosis::default();
-    if survey.has_amd_gpu {
+    if gpus.has_amd_gpu {
         diagnosis.notes.push("AMD GPUs are not supported yet".to_owned());
     }
-    if let Ok(serde_json::Value::Object(fields)) = serde_json::to_value(survey) {
+    if let Ok(serde_json::Value::Object(fields)) = serde_json::to_value(gpus) {
         diagnosis.machine = fields;
     }
     let Ok(Some(libcuda)) = driver() else { return diagnosis };

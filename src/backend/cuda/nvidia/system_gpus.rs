@@ -9,15 +9,15 @@ const NVIDIA: &str = "0x10de";
 const AMD: &str = "0x1002";
 
 #[derive(Debug, PartialEq, Eq, serde::Serialize)]
-pub struct Survey {
+pub struct SystemGpus {
     pub has_nvidia_gpu: bool,
     pub has_amd_gpu: bool,
     /// The version of NVIDIA's kernel module.
     pub driver: Option<String>,
 }
 
-impl Survey {
-    pub fn take() -> Self {
+impl SystemGpus {
+    pub fn detect() -> Self {
         Self::under(Path::new("/"))
     }
 
@@ -54,16 +54,16 @@ mod tests {
             fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
             fs::write(root.path().join(name), text).unwrap();
         };
-        let survey = || Survey::under(root.path());
+        let gpus = || SystemGpus::under(root.path());
         add("sys/bus/pci/devices/0/vendor", "0x10de\n");
         add("sys/bus/pci/devices/0/class", "0x040300\n");
-        assert!(!survey().has_nvidia_gpu, "a sound device is no GPU");
+        assert!(!gpus().has_nvidia_gpu, "a sound device is no GPU");
         add("sys/bus/pci/devices/0/class", "0x030200\n");
-        assert_eq!(survey(), Survey { has_nvidia_gpu: true, has_amd_gpu: false, driver: None });
+        assert_eq!(gpus(), SystemGpus { has_nvidia_gpu: true, has_amd_gpu: false, driver: None });
         add(
             "proc/driver/nvidia/version",
             "NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06  Sun Jul 27",
         );
-        assert_eq!(survey().driver.unwrap(), "580.65.06");
+        assert_eq!(gpus().driver.unwrap(), "580.65.06");
     }
 }
