@@ -123,6 +123,24 @@ impl Adapter {
         })
     }
 
+    /// Like [`Self::placed`], but with no copy. A freed copy would stay behind as holes in the heap.
+    pub fn moved<'p>(self, device_of: impl Fn(&str) -> &'p Device) -> Result<Self> {
+        let mut layers = BTreeMap::new();
+        for (path, Lora { a, b, scale, magnitude }) in self.layers {
+            let device = device_of(&path);
+            let lengths = magnitude.map(|magnitude| magnitude.lengths.moved_to(device)).transpose()?;
+            let magnitude = lengths.map(Magnitude::new);
+            layers.insert(path, Lora { a: a.moved_to(device)?, b: b.moved_to(device)?, scale, magnitude });
+        }
+        let mut saved = BTreeMap::new();
+        for (path, Dense { weight, bias }) in self.saved {
+            let device = device_of(&path);
+            let bias = bias.map(|bias| bias.moved_to(device)).transpose()?;
+            saved.insert(path, Dense { weight: weight.moved_to(device)?, bias });
+        }
+        Ok(Self { layers, saved, ..self })
+    }
+
     /// Whether `settings` choose the modules that this adapter is on.
     pub fn has_targets_of(&self, settings: &Settings, modules: &[Module]) -> Result<bool> {
         let asked = Settings { targets: settings.targets.clone(), ..self.settings.clone() };

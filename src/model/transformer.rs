@@ -125,10 +125,14 @@ impl Model {
 
     /// A copy of `adapter` whose layers are on the devices of their modules.
     pub fn adopt(&self, adapter: &Adapter) -> Result<Adapter> {
-        adapter.placed(|path| self.device_of(path)).map_err(|error| {
-            let size = Bytes(8 * adapter.trained_weights());
-            error.at(format!("the adapter and its gradients take {size}"))
-        })
+        let needs = memory_needs(adapter);
+        adapter.placed(|path| self.device_of(path)).map_err(|error| error.at(needs))
+    }
+
+    /// Like [`Self::adopt`], but moves `adapter` itself.
+    pub fn take(&self, adapter: Adapter) -> Result<Adapter> {
+        let needs = memory_needs(&adapter);
+        adapter.moved(|path| self.device_of(path)).map_err(|error| error.at(needs))
     }
 
     fn device_of(&self, module_path: &str) -> &Device {
@@ -139,6 +143,10 @@ impl Model {
             None => self.placement.head(),
         }
     }
+}
+
+fn memory_needs(adapter: &Adapter) -> String {
+    format!("the adapter and its gradients take {}", Bytes(8 * adapter.trained_weights()))
 }
 
 /// Runs `load` on `device`, and explains a lack of memory there.

@@ -18,7 +18,19 @@ pub struct Parameter {
 
 impl Parameter {
     pub fn new(device: &Device, values: Vec<f32>, shape: [usize; 2]) -> Result<Self> {
-        let tensor = Tensor::from_vec(values, &shape, &Cpu)?;
+        Self::from_tensor(device, Tensor::from_vec(values, &shape, &Cpu)?)
+    }
+
+    /// The same weights on `device`, with a gradient of zeros. From CPU to CPU, they stay in their memory.
+    pub fn moved_to(self, device: &Device) -> Result<Self> {
+        let tensor = self.value.widened()?;
+        // The new gradient can then take the old one's memory.
+        drop(self);
+        Self::from_tensor(device, tensor)
+    }
+
+    fn from_tensor(device: &Device, tensor: Tensor) -> Result<Self> {
+        let shape = tensor.dims2()?.into();
         // A trained embedding is large, so a GPU gets it in parts, and the host waits.
         let uploaded = |dtype| -> Result<Value> {
             if !device.is_gpu() {

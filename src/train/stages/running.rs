@@ -64,11 +64,14 @@ impl<'m> RunningJob<'m> {
         let ClaimedJob { job, adapter, reference, resumed, start_fingerprint, folder, pause_at, .. } =
             claimed;
         untrained::check_template_tokens(&job, &adapter)?;
+        let (last, others) = models.split_last().ok_or_else(|| Error::failure("there is no replica"))?;
         let mut copies = Vec::new();
-        for model in models {
+        for model in others {
             let reference = reference.as_ref().map(|reference| model.adopt(reference)).transpose()?;
             copies.push(ModelCopy { model, adapter: model.adopt(&adapter)?, reference });
         }
+        let reference = reference.map(|reference| last.take(reference)).transpose()?;
+        copies.push(ModelCopy { model: last, adapter: last.take(adapter)?, reference });
         Ok(Self { job, copies, resumed, start_fingerprint, folder, pause_at })
     }
 
