@@ -15,6 +15,27 @@ impl Avx2 {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
     }
+
+    /// Transposes the 8 × 8 words that lie `down` and `across` halves into `rows`.
+    #[inline(always)]
+    fn transpose_quarter(
+        self,
+        rows: &Square,
+        down: usize,
+        across: usize,
+        columns: &mut [[__m256; 2]; LANES],
+    ) {
+        let mut quarter = [cast([0_u32; 8]); 8];
+        for (line, row) in quarter.iter_mut().zip(&rows[8 * down..]) {
+            let halves: [__m256; 2] = cast(*row);
+            *line = halves[across];
+        }
+        // SAFETY: `self` proves the features.
+        let transposed = unsafe { transpose(quarter) };
+        for (column, line) in columns[8 * across..].iter_mut().zip(transposed) {
+            column[down] = line;
+        }
+    }
 }
 
 impl Simd for Avx2 {
@@ -104,18 +125,12 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn transpose(self, rows: &Square) -> Square {
-        let rows: [[__m256; 2]; LANES] = cast(*rows);
-        let mut columns = rows;
-        for [down, across] in [[0, 0], [0, 1], [1, 0], [1, 1]] {
-            let mut quarter = [rows[0][0]; 8];
-            for (line, row) in quarter.iter_mut().zip(&rows[8 * down..]) {
-                *line = row[across];
-            }
-            // SAFETY: `self` proves the features.
-            for (column, line) in columns[8 * across..].iter_mut().zip(unsafe { transpose(quarter) }) {
-                column[down] = line;
-            }
-        }
+        let mut columns = [[cast([0_u32; 8]); 2]; LANES];
+        // As a loop, this is not unrolled, and the whole square is then copied three times.
+        self.transpose_quarter(rows, 0, 0, &mut columns);
+        self.transpose_quarter(rows, 1, 0, &mut columns);
+        self.transpose_quarter(rows, 0, 1, &mut columns);
+        self.transpose_quarter(rows, 1, 1, &mut columns);
         cast(columns)
     }
 
