@@ -3,6 +3,9 @@
 //! A GPU back end is a folder that implements [`Platform`] and [`Accelerator`], and has its entry in
 //! [`PLATFORMS`]. Nothing outside this module names it.
 
+// Without a GPU back end, nothing reads the kernels' arguments.
+#![cfg_attr(not(feature = "cuda"), allow(dead_code))]
+
 mod accelerator;
 mod buffer;
 pub mod calls;
