@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::time::Duration;
 
 use futures_util::stream::{LocalBoxStream, StreamExt, TryStreamExt};
 use hf_hub::repository::RepoTreeEntry;
@@ -52,33 +53,35 @@ pub struct Client<'a> {
     repo: &'a RepoId,
     endpoint: String,
     token: Option<String>,
+    read_timeout: Duration,
     no_redirects: reqwest::Client,
     runtime: Runtime,
 }
 
-fn http_client(redirects: Policy) -> Result<reqwest::Client> {
+fn http_client(redirects: Policy, read_timeout: Duration) -> Result<reqwest::Client> {
     // The size of a compressed answer is not the file's.
     let headers = HeaderMap::from_iter([(ACCEPT_ENCODING, HeaderValue::from_static("identity"))]);
-    let builder = http::client().default_headers(headers).read_timeout(environment::read_timeout());
+    let builder = http::client().default_headers(headers).read_timeout(read_timeout);
     Ok(builder.redirect(redirects).build()?)
 }
 
 impl<'a> Client<'a> {
-    pub fn new(repo: &'a RepoId) -> Result<Self> {
+    pub fn new(repo: &'a RepoId, read_timeout: Duration) -> Result<Self> {
         let runtime = http::runtime()
             .map_err(|cause| RequestError::Network { cause: cause.to_string(), is_transient: false })?;
         Ok(Self {
             repo,
             endpoint: environment::endpoint(),
             token: environment::token(),
-            no_redirects: http_client(Policy::none())?,
+            read_timeout,
+            no_redirects: http_client(Policy::none(), read_timeout)?,
             runtime,
         })
     }
 
     /// `hf-hub`'s handle on the repository.
     fn library<T: RepoType>(&self, kind: T) -> Result<HFRepository<T>> {
-        let http = http_client(self.library_redirects()?)?;
+        let http = http_client(self.library_redirects()?, self.read_timeout)?;
         let mut builder = HFClient::builder().endpoint(&self.endpoint).client(http).retry_max_attempts(0);
         if let Some(token) = &self.token {
             builder = builder.token(token);

@@ -65,10 +65,12 @@ impl Repository {
         if let Some(switch) = environment::offline_switch() {
             return Err(self.offline(switch, revision, name));
         }
+        let read_timeout = environment::read_timeout()?;
         // The caller's thread may belong to another async runtime, in which ours could not run.
         thread::scope(|scope| {
             let worker = scope.spawn(|| {
-                let client = Client::new(&self.id).map_err(|error| self.explain(error, revision, name))?;
+                let client = Client::new(&self.id, read_timeout)
+                    .map_err(|error| self.explain(error, revision, name))?;
                 work(&client)
             });
             worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause))

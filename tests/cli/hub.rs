@@ -413,6 +413,19 @@ fn a_server_that_falls_silent_is_asked_again() {
 }
 
 #[test]
+fn a_timeout_that_is_no_number_of_seconds_is_refused() {
+    let hub = Hub::start(|request| data_set(request, ROW));
+    let workspace = Workspace::new();
+    for timeout in ["60s", "0", "-1", "nan"] {
+        let mut command = hub.command(&workspace, PREVIEW);
+        let message = workspace.fails(2, command.env("HF_HUB_DOWNLOAD_TIMEOUT", timeout));
+        assert!(message.contains(&format!("HF_HUB_DOWNLOAD_TIMEOUT cannot be \"{timeout}\"")), "{message}");
+    }
+    log_of(hub.command(&workspace, PREVIEW).env("HF_HUB_DOWNLOAD_TIMEOUT", "90.5"));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
+}
+
+#[test]
 fn xet_can_be_turned_off() {
     let hub = Hub::start(|request| match request.path.contains("xet-read-token") {
         true => bare("404 No"),
