@@ -2,9 +2,9 @@
 
 use candle_core::DType;
 
-use crate::backend::{self, PLATFORMS};
+use crate::backend::{self, PLATFORMS, Platform};
 use crate::config::{ComputeDtype, DeviceMap, DeviceName, Kernels, Recipe};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::{Backend, Device};
 
 /// A GPU keeps this free for what the account does not see: workspaces, code, and gaps between buffers.
@@ -67,9 +67,29 @@ fn open_cpu(recipe: &Recipe, index: usize, threads: usize) -> Result<Device> {
     Device::cpu(index, Some(threads), backend, dtype)
 }
 
+/// The platform that has this GPU. If none has, `absent` makes the error from a cause and a remedy.
+pub fn find_gpu(
+    platform: &'static str,
+    index: usize,
+    absent: impl Fn(&str, &str) -> Error,
+) -> Result<&'static dyn Platform> {
+    let Some(found) = backend::platform(platform) else {
+        let hint = "use \"cpu\", or build peft with its default features";
+        return Err(absent(&format!("this build of peft lacks the `{platform}` feature"), hint));
+    };
+    match found.count()? {
+        0 => Err(absent("no such GPU was found", "use \"cpu\"; `peft doctor` lists the devices")),
+        count if index >= count => {
+            let cause = format!("the last GPU is {}", DeviceName::Gpu(platform, count - 1));
+            Err(absent(&cause, "`peft doctor` lists the devices"))
+        }
+        _ => Ok(found),
+    }
+}
+
 fn open_gpu(recipe: &Recipe, platform: &'static str, index: usize) -> Result<Device> {
     let name = DeviceName::Gpu(platform, index);
-    let absent = |cause: &str, hint: &str| {
+    let platform = find_gpu(platform, index, |cause, hint| {
         let key =
             if recipe.model.device_map == DeviceMap::Auto { "model.max_memory" } else { "model.device_map" };
         let for_replicas = match recipe.train.data_parallel.0 {
@@ -77,19 +97,7 @@ fn open_gpu(recipe: &Recipe, platform: &'static str, index: usize) -> Result<Dev
             _ => String::new(),
         };
         recipe.error(key, format!("needs {name}{for_replicas}, but {cause}"), hint)
-    };
-    let Some(platform) = backend::platform(platform) else {
-        let hint = "use \"cpu\", or build peft with its default features";
-        return Err(absent(&format!("this build of peft lacks the `{platform}` feature"), hint));
-    };
-    match platform.count()? {
-        0 => return Err(absent("no such GPU was found", "use \"cpu\"; `peft doctor` lists the devices")),
-        count if index >= count => {
-            let cause = format!("the last GPU is {}", name.with_index(count - 1));
-            return Err(absent(&cause, "`peft doctor` lists the devices"));
-        }
-        _ => {}
-    }
+    })?;
 
     let gpu = platform.open(index)?;
     let info = gpu.info();

@@ -27,6 +27,12 @@ pub fn named(grid: &Grid, variants: &[Variant], local_rank: LocalRank) -> Result
     }
     let own = share(names, local_rank);
     for name in own {
+        if let DeviceName::Gpu(platform, index) = *name {
+            let absent = |cause: &str, hint: &str| {
+                Error::input(format!("`sweep.devices` has {name}, but {cause}"), hint)
+            };
+            devices::find_gpu(platform, index, absent)?;
+        }
         devices::open(&first.recipe, [*name; 2], 1).map_err(|error| error.at("`sweep.devices`"))?;
     }
     Ok(one_on_each(own, local_rank))

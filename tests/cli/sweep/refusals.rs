@@ -49,6 +49,12 @@ fn grids() {
 }
 
 #[test]
+fn an_absent_gpu_is_blamed_on_the_key_that_names_it() {
+    let message = Workspace::new().refuses(&format!("{SWEEP} --ranks 2,4 --devices cuda:99"));
+    assert!(message.starts_with("error: `sweep.devices` has cuda:99, but "), "{message}");
+}
+
+#[test]
 fn folders() {
     let workspace = Workspace::new();
     log_of(&mut sweep(&workspace, "--ranks 2,4"));
