@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::env::{is_switched_on, variable};
+use crate::env::{is_switched_on, seconds, variable};
 use crate::error::{Error, Result};
 use crate::files::{caches, path_variable};
 
@@ -47,9 +47,7 @@ pub fn endpoint() -> String {
 /// How long a server may be silent.
 pub fn read_timeout() -> Result<Duration> {
     let Some(text) = variable("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(Duration::from_secs(30)) };
-    let seconds = text.trim().parse().ok();
-    let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    timeout.filter(|timeout| !timeout.is_zero()).ok_or_else(|| {
+    seconds(&text).filter(|timeout| !timeout.is_zero()).ok_or_else(|| {
         let cause = format!("HF_HUB_DOWNLOAD_TIMEOUT cannot be {text:?}");
         Error::input(cause, "give a number of seconds above 0, such as 30")
     })

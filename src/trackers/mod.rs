@@ -16,9 +16,8 @@ use std::time::{Duration, Instant};
 use self::follower::{Follower, WAIT_VARIABLE};
 use self::run::Run;
 pub use self::session::Ending;
-use self::session::seconds;
 use crate::config::{Recipe, Tracker};
-use crate::env::variable;
+use crate::env::{seconds, variable};
 
 const USUAL_WAIT: Duration = Duration::from_secs(20);
 

@@ -1,7 +1,5 @@
 //! What a tracker has to offer, and how it reports a fault.
 
-use std::time::Duration;
-
 use super::rows::Row;
 
 #[derive(Debug, Clone, Copy)]
@@ -38,10 +36,6 @@ pub trait Session: Send {
     fn write(&mut self, rows: &[Row]) -> Result<(), Fault>;
 
     fn close(&mut self, ending: Ending) -> Result<(), Fault>;
-}
-
-pub fn seconds(text: &str) -> Option<Duration> {
-    Duration::try_from_secs_f64(text.trim().parse().ok()?).ok()
 }
 
 /// Another program's words as one short line, without `secrets`.

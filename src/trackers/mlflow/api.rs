@@ -10,8 +10,8 @@ use reqwest::{Client, Method, RequestBuilder, Url};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use super::super::session::{Fault, quotable, seconds};
-use crate::env::variable;
+use super::super::session::{Fault, quotable};
+use crate::env::{seconds, variable};
 use crate::http;
 
 const URI: &str = "MLFLOW_TRACKING_URI";
