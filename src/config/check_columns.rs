@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::choices::{Task, TrainOn};
+use super::choices::Task;
+use super::data::TrainOn;
 use super::recipe::Recipe;
 use crate::error::Result;
 

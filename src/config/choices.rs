@@ -9,6 +9,7 @@ macro_rules! choices {
         $item
     )*};
 }
+pub(super) use choices;
 
 choices! {
     pub enum Quant { Nf4, Fp4, Int8, None }
@@ -21,13 +22,7 @@ choices! {
         #[serde(alias = "fp16", alias = "float16")]
         F16,
     }
-    pub enum BoxUnits { Pixels, Normalized }
-    pub enum SampleBy { Line, Paragraph, Document }
     pub enum Kernels { Fused, Portable }
-    #[derive(Default)]
-    pub enum Overlong { #[default] Truncate, Drop, Error }
-    #[derive(Default)]
-    pub enum TrainOn { #[default] Assistant, Last, All }
     pub enum Task { Sft, Orpo, Dpo, Classify }
     pub enum Scheduler { Linear, Cosine, Constant, ConstantWithWarmup }
     pub enum Strategy { No, Steps, Epoch }

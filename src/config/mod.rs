@@ -4,6 +4,7 @@ mod aliases;
 mod check;
 mod check_columns;
 mod choices;
+mod data;
 mod devices;
 mod grid;
 mod layers;
@@ -18,13 +19,12 @@ mod values;
 mod variants;
 
 pub use self::check::MAX_RANK;
-pub use self::choices::{
-    BoxUnits, ComputeDtype, Kernels, Optim, Overlong, Quant, SampleBy, Scheduler, Strategy, Task, TrainOn,
-};
+pub use self::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy, Task};
+pub use self::data::{BoxUnits, Data, Overlong, SampleBy, TrainOn};
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::grid::{Grid, Variant};
 pub use self::layers::Layers;
-pub use self::recipe::{Data, Lora, Model, Recipe, Train};
+pub use self::recipe::{Lora, Model, Recipe, Train};
 pub use self::trackers::{ReportTo, Tracker};
 pub use self::values::{ClassWeights, Files, Steps, Targets};
 pub use self::variants::{Init, Patterns};

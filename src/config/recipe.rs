@@ -7,12 +7,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::choices::{
-    BoxUnits, ComputeDtype, Kernels, Optim, Overlong, Quant, SampleBy, Scheduler, Strategy, Task, TrainOn,
-};
+use super::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy, Task};
+use super::data::Data;
 use super::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 use super::trackers::ReportTo;
-use super::values::{ClassWeights, Files, Steps, Targets};
+use super::values::{ClassWeights, Steps, Targets};
 use super::variants::{Init, Patterns};
 use crate::error::{Error, Result};
 
@@ -151,67 +150,6 @@ impl Default for Lora {
             loraplus_lr_ratio: 1.0,
             init_from: None,
         }
-    }
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Data {
-    pub train: Files,
-    pub eval: Files,
-    pub eval_fraction: Option<f64>,
-    /// Read it through [`Self::length_limit`].
-    pub max_length: Option<NonZeroUsize>,
-    pub max_prompt_length: Option<NonZeroUsize>,
-    pub max_completion_length: Option<NonZeroUsize>,
-    pub overlong: Overlong,
-    pub skip_bad_rows: bool,
-    /// The encoding of the text files, where their bytes do not show it.
-    pub encoding: Option<String>,
-    /// What a row of a plain text file is.
-    pub sample_by: Option<SampleBy>,
-    pub train_on: TrainOn,
-    pub chat_template: Option<PathBuf>,
-    /// Read it through [`Self::template_date`].
-    pub template_date: Option<String>,
-    /// The column of a chat's messages.
-    pub messages: Option<String>,
-    pub system: Option<String>,
-    pub user: Option<String>,
-    pub assistant: Option<String>,
-    pub prompt: Option<String>,
-    pub completion: Option<String>,
-    pub chosen: Option<String>,
-    pub rejected: Option<String>,
-    pub text: Option<String>,
-    pub text_pair: Option<String>,
-    /// The column of a classifier's label.
-    pub label: Option<String>,
-    pub labels: Option<Vec<String>>,
-    /// The names of the columns of a table that has no header.
-    pub columns: Option<Vec<String>>,
-    pub box_units: Option<BoxUnits>,
-}
-
-impl Data {
-    pub fn length_limit(&self) -> usize {
-        match (self.max_length, self.max_prompt_length, self.max_completion_length) {
-            (Some(limit), _, _) => limit.get(),
-            (None, Some(prompt), Some(completion)) => prompt.get().saturating_add(completion.get()),
-            _ => 1024,
-        }
-    }
-
-    /// The date that a chat template is told.
-    pub fn template_date(&self) -> jiff::civil::Date {
-        self.template_date
-            .as_ref()
-            .and_then(|date| date.parse().ok())
-            .unwrap_or_else(|| jiff::Zoned::now().date())
-    }
-
-    pub fn has_eval(&self) -> bool {
-        !self.eval.0.is_empty() || self.eval_fraction.is_some()
     }
 }
 

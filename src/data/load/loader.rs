@@ -15,7 +15,7 @@ use crate::data::example::{Example, Prompting};
 use crate::data::layout::RowReader;
 use crate::data::layout::labels::{self, Classes};
 use crate::data::prompts::Prompter;
-use crate::data::source::{self, Format};
+use crate::data::source::{self, DataPath, Format};
 use crate::data::store::Examples;
 use crate::data::tokenizer::Tokenizer;
 use crate::error::{Result, quoted};
@@ -69,7 +69,7 @@ impl<'a> Loader<'a> {
         let mut formats = Vec::new();
         for (key, files) in [("data.train", &recipe.data.train), ("data.eval", &recipe.data.eval)] {
             let paths = source::expand(files, key).map_err(|error| error.at(recipe.place_of(key)))?;
-            formats.extend(paths.iter().filter_map(|path| Format::named_by(path)));
+            formats.extend(paths.iter().filter_map(|found| Format::named_by(&found.path)));
         }
         let has_plain = formats.contains(&Format::Plain);
         let has_table = has_plain || formats.iter().any(|format| matches!(format, Format::Table(_)));
@@ -137,7 +137,7 @@ impl<'a> Loader<'a> {
 
     /// A classifier's example for each row of a file, in order. Labels are not read, and long rows are cut.
     pub fn for_prediction(&self, path: &Path) -> Result<Examples> {
-        let examples = tokenize(&self.preparer, &[path.to_owned()], Purpose::Predicting)?;
+        let examples = tokenize(&self.preparer, &[DataPath::of(path)], Purpose::Predicting)?;
         warn_of_findings(&examples);
         Ok(examples)
     }
@@ -153,7 +153,7 @@ impl<'a> Loader<'a> {
             .chain(&self.recipe.data.train.0)
             .find(|source| source.on_hub().is_none())?;
         let paths = source::expand(&Files(vec![source.clone()]), "data.eval").ok()?;
-        let path = paths.into_iter().find(|path| path.is_file())?;
+        let path = paths.into_iter().find(|found| found.path.is_file())?;
         tokenize(&self.preparer, &[path], Purpose::Probing).ok().filter(|examples| !examples.is_empty())
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use indicatif::HumanCount;
@@ -14,7 +14,7 @@ use crate::config::{Data, Files};
 use crate::data::check::{Finding, RowId};
 use crate::data::example::{Extra, Prompting};
 use crate::data::layout::{Label, Layout, labels};
-use crate::data::source::{self, DataFile, Item, Items, Location, Note, Row};
+use crate::data::source::{self, DataFile, DataPath, Item, Items, Location, Note, Row};
 use crate::data::store::{Examples, Summary, Writer, cache};
 use crate::error::{Error, Result};
 use crate::files;
@@ -27,8 +27,8 @@ const PROBED_ROWS: usize = 64;
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The rows of `paths` that are kept, from the cache if they are there.
-pub fn tokenize(preparer: &Preparer, paths: &[PathBuf], purpose: Purpose) -> Result<Examples> {
-    let files = paths.iter().map(|path| DataFile::open(path)).collect::<Result<Vec<_>>>()?;
+pub fn tokenize(preparer: &Preparer, paths: &[DataPath], purpose: Purpose) -> Result<Examples> {
+    let files = paths.iter().map(DataPath::open).collect::<Result<Vec<_>>>()?;
     let fill = |output: &mut dyn Write, place: &Path| {
         let mut builder = StoreBuilder {
             preparer,
@@ -72,7 +72,7 @@ fn cache_key(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Resul
         let raw = file.raw()?;
         let unreadable = |cause| Error::unreadable(&file.path, cause);
         bytes += raw.metadata().map_err(unreadable)?.len();
-        contents.push((format!("{:?}", file.format), files::checksum(raw).map_err(unreadable)?));
+        contents.push((file.reading(), files::checksum(raw).map_err(unreadable)?));
     }
     if bytes < cache::MIN_CACHED_BYTES || preparer.reader.of_pages {
         return Ok(None);

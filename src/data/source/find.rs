@@ -3,15 +3,31 @@
 use std::path::{Path, PathBuf};
 
 use super::row::FORMATS;
-use super::stream::Format;
+use super::stream::{DataFile, Format};
 use crate::config::Files;
 use crate::error::{Error, Result};
 
 /// The names of the files that describe a data set start with these, in lower case.
 const DESCRIPTIONS: [&str; 5] = ["readme", "license", "licence", "dataset_info", "dataset_dict"];
 
+/// A data file that is found, and not yet opened.
+#[derive(Debug, Clone)]
+pub struct DataPath {
+    pub path: PathBuf,
+}
+
+impl DataPath {
+    pub fn of(path: &Path) -> Self {
+        Self { path: path.to_owned() }
+    }
+
+    pub fn open(&self) -> Result<DataFile> {
+        DataFile::open(&self.path)
+    }
+}
+
 /// A glob's and a folder's files come in sorted order.
-pub fn expand(files: &Files, key: &str) -> Result<Vec<PathBuf>> {
+pub fn expand(files: &Files, key: &str) -> Result<Vec<DataPath>> {
     let mut paths = Vec::new();
     for source in &files.0 {
         if let Some(split) = source.on_hub() {
@@ -27,7 +43,7 @@ pub fn expand(files: &Files, key: &str) -> Result<Vec<PathBuf>> {
             paths.extend(if path.is_dir() { data_files_in(&path)? } else { vec![path] });
         }
     }
-    Ok(paths)
+    Ok(paths.into_iter().map(|path| DataPath { path }).collect())
 }
 
 /// As in a shell, `*` does not match a hidden file.

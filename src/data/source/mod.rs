@@ -11,7 +11,7 @@ mod row;
 mod stream;
 mod table;
 
-pub use self::find::expand;
+pub use self::find::{DataPath, expand};
 pub use self::item::{Item, Items};
 pub use self::parquet::is_panic_caught;
 pub use self::read::read;

@@ -79,6 +79,11 @@ impl DataFile {
         Ok(file)
     }
 
+    /// All that decides the rows, besides the bytes and the recipe. It is part of the cache's key.
+    pub fn reading(&self) -> String {
+        format!("{:?}", self.format)
+    }
+
     /// Opens the file as it is on the disk, without decompressing it.
     pub fn raw(&self) -> Result<File> {
         File::open(self.spool.as_ref().map_or(&*self.path, NamedTempFile::path))

@@ -244,5 +244,6 @@ fn a_folder_gives_its_data_files_in_order() {
         std::fs::write(root.join(name), "").unwrap();
     }
     let found = expand(&Files::from(root.to_path_buf()), "data.train").unwrap();
+    let found: Vec<_> = found.into_iter().map(|found| found.path).collect();
     assert_eq!(found, ["a.jsonl.gz", "b.csv", "more/c.parquet"].map(|name| root.join(name)));
 }
