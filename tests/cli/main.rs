@@ -1,24 +1,30 @@
 //! The `peft` binary, run as people run it, on the tiny fixture models.
 
+mod accounting;
 mod bad_input;
 mod commands;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod cuda;
 mod data;
 mod data_sets;
+mod defaults;
 mod devices;
 mod foreign;
 mod formats;
 mod generate;
 mod gguf;
+mod heads;
 mod hf_hub_limits;
 mod hub;
+mod hub_faults;
 mod imports;
 #[cfg(unix)]
 mod interruptions;
+mod limits;
 mod merge;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod ownership;
 mod pages;
 mod parallel;
 mod plan;
@@ -26,6 +32,8 @@ mod prequantized;
 mod report;
 mod resume;
 mod rows;
+mod same_base;
+mod saved_files;
 mod server;
 mod stored;
 mod sweep;

@@ -1,0 +1,1 @@
+//! What a recipe leaves unsaid, and how a run that did not learn ends.

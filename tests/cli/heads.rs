@@ -1,0 +1,1 @@
+//! A base that is a classifier already.

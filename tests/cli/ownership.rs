@@ -1,0 +1,1 @@
+//! Only what `peft` wrote is ever removed or replaced.

@@ -1,0 +1,1 @@
+//! An adapter knows its base.
