@@ -30,9 +30,32 @@ impl From<Result<Columns>> for Unparsed {
 
 pub struct Item {
     pub position: Position,
+    /// The row's number in its file, from 1. A header and a title are not counted. The blank rows of a table, and
+    /// the blank lines of text that is read by lines, are counted, as a spreadsheet counts them.
+    pub number: u32,
+    /// Only [`super::read_with_blank_rows`] yields blank rows. Each of their columns is empty text.
+    #[allow(dead_code)]
+    pub is_blank: bool,
     pub row: Unparsed,
     /// This is roughly the memory that the row takes.
     pub bytes: usize,
+}
+
+impl Item {
+    pub(super) fn new(position: Position, number: u32, row: Unparsed, bytes: usize) -> Self {
+        Self { position, number, is_blank: false, row, bytes }
+    }
+
+    /// The blank row with this `number`, where only blank rows lie between it and `self`.
+    pub(super) fn blank_above(&self, number: u32) -> Self {
+        let columns = match &self.row {
+            Unparsed::Columns(columns) => columns.keys().map(|name| (name.clone(), "".into())).collect(),
+            Unparsed::Json(_) | Unparsed::Broken(_) => Columns::new(),
+        };
+        let line = self.position.line.saturating_sub(self.number - number);
+        let position = Position { line, item: 0 };
+        Self { position, number, is_blank: true, row: Unparsed::Columns(columns), bytes: 0 }
+    }
 }
 
 /// An error, unlike a broken row, leaves no way to tell where the next row starts.

@@ -24,7 +24,8 @@ const READ_AHEAD_BYTES: usize = 1 << 20;
 
 pub fn read(text: &Text) -> Result<Items> {
     let input = Lookahead { source: text.open()?, buffer: Vec::new(), start: 0, is_at_end: false, line: 1 };
-    let mut rows = Rows { path: text.file.path.clone(), input, indentation: Some(0), rows_in_list: None };
+    let mut rows =
+        Rows { path: text.file.path.clone(), input, indentation: Some(0), rows_in_list: None, number: 0 };
     if rows.skip_separators()? == Some(b'[') {
         rows.consume(1);
         rows.rows_in_list = Some(0);
@@ -75,6 +76,7 @@ struct Rows {
     indentation: Option<usize>,
     /// How many rows have come, if the file is a list.
     rows_in_list: Option<u32>,
+    number: u32,
 }
 
 impl Rows {
@@ -113,6 +115,7 @@ impl Rows {
             Some(_) => {}
         }
         self.rows_in_list = self.rows_in_list.map(|count| count.saturating_add(1));
+        self.number = self.number.saturating_add(1);
         let position = Position { line: self.input.line, item: self.rows_in_list.unwrap_or(0) };
         let location = Location { file: self.path.clone(), position };
         let indentation = self.indentation;
@@ -120,11 +123,11 @@ impl Rows {
         let len = row_len(ahead, is_list, indentation).map_err(|error| error.at(&location))?;
         if len > MAX_ROW_BYTES {
             self.skip_large_row().map_err(|_| too_large().at(&location))?;
-            return Ok(Some(Item { position, row: Unparsed::Broken(too_large()), bytes: 0 }));
+            return Ok(Some(Item::new(position, self.number, Unparsed::Broken(too_large()), len)));
         }
         let row = Unparsed::Json(ahead[..len].to_vec());
         self.consume(len);
-        Ok(Some(Item { position, row, bytes: len }))
+        Ok(Some(Item::new(position, self.number, row, len)))
     }
 
     fn end_list(&mut self) -> Result<()> {

@@ -15,6 +15,8 @@ pub use self::find::{DataPath, expand};
 pub use self::item::{Item, Items};
 pub use self::parquet::is_panic_caught;
 pub use self::read::read;
+#[allow(unused_imports)]
+pub use self::read::read_with_blank_rows;
 #[cfg(test)]
 pub use self::row::MAX_ROW_BYTES;
 pub use self::row::{Columns, Location, Note, Position, Row, no_rows};

@@ -34,7 +34,7 @@ fn item_of(row: &Row, number: u32) -> Item {
     let mut bytes = 0;
     let columns = fields(row, &mut bytes).collect();
     let row = if bytes > MAX_ROW_BYTES { Unparsed::Broken(too_large()) } else { Unparsed::Columns(columns) };
-    Item { position: Position { line: 0, item: number }, row, bytes }
+    Item::new(Position { line: 0, item: number }, number, row, bytes)
 }
 
 fn fields<'a>(row: &'a Row, bytes: &'a mut usize) -> impl Iterator<Item = (String, Value)> {

@@ -11,7 +11,8 @@ use crate::files::damaged;
 
 pub fn read(text: &Text, unit: Option<SampleBy>) -> Result<Items> {
     let path = text.file.path.clone();
-    let mut rows = Rows { input: text.open()?, unit: unit.unwrap_or(SampleBy::Line), lines_read: 0 };
+    let mut rows =
+        Rows { input: text.open()?, unit: unit.unwrap_or(SampleBy::Line), lines_read: 0, number: 0 };
     Ok(Box::new(std::iter::from_fn(move || {
         rows.next_row().map_err(|cause| damaged(&path, cause)).transpose()
     })))
@@ -21,6 +22,7 @@ struct Rows {
     input: Box<dyn BufRead>,
     unit: SampleBy,
     lines_read: u32,
+    number: u32,
 }
 
 impl Rows {
@@ -47,6 +49,8 @@ impl Rows {
             }
         };
         let position = Position { line: self.lines_read, item: 0 };
+        self.number =
+            if self.unit == SampleBy::Line { self.lines_read } else { self.number.saturating_add(1) };
         while self.unit != SampleBy::Line
             && let Some(line) = self.next_line()?
         {
@@ -57,7 +61,7 @@ impl Rows {
                 bytes.extend(line);
             }
         }
-        Ok(Some(Item { position, row: columns_of(&bytes).into(), bytes: bytes.len() }))
+        Ok(Some(Item::new(position, self.number, columns_of(&bytes).into(), bytes.len())))
     }
 }
 

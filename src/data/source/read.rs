@@ -7,7 +7,27 @@ use super::{json, parquet, plain, table};
 use crate::config::Data;
 use crate::error::Result;
 
-/// `is_header` says whether a table's line has the names of columns that the run can use.
+/// Like [`read`], for a caller that owes an output line to each input row: it also yields the blank rows of a table
+/// or of text, so that the items' numbers have no gaps. Blank rows after the last row of data are not rows.
+#[allow(dead_code)]
+pub fn read_with_blank_rows(
+    file: &DataFile,
+    settings: &Data,
+    is_header: &dyn Fn(&[String]) -> bool,
+    notes: &mut Vec<Note>,
+) -> Result<Items> {
+    let mut items = read(file, settings, is_header, notes)?.peekable();
+    let mut number = 0u32;
+    Ok(Box::new(std::iter::from_fn(move || {
+        number = number.saturating_add(1);
+        match items.peek()? {
+            Ok(next) if next.number > number => Some(Ok(next.blank_above(number))),
+            _ => items.next(),
+        }
+    })))
+}
+
+/// Yields the rows that are not blank. `is_header` says whether a table's line has the names of columns that the run can use.
 pub fn read(
     file: &DataFile,
     settings: &Data,

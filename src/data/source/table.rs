@@ -17,6 +17,8 @@ const HEAD_LINES: usize = 20;
 
 struct Record {
     line: u32,
+    /// Its row in a spreadsheet, where blank rows count too.
+    sheet_row: u32,
     /// The record as the file has it, without its line break.
     source: Vec<u8>,
     cells: Vec<String>,
@@ -84,6 +86,7 @@ struct Records {
     path: Arc<Path>,
     reader: csv::Reader<Recorder>,
     line: u32,
+    sheet_row: u32,
 }
 
 impl Records {
@@ -91,7 +94,12 @@ impl Records {
         let recorder = Recorder { input: text.open()?, kept: Vec::new() };
         let mut builder = csv::ReaderBuilder::new();
         builder.has_headers(false).flexible(true).delimiter(separator).quoting(quoting);
-        Ok(Self { path: text.file.path.clone(), reader: builder.from_reader(recorder), line: 1 })
+        Ok(Self {
+            path: text.file.path.clone(),
+            reader: builder.from_reader(recorder),
+            line: 1,
+            sheet_row: 0,
+        })
     }
 }
 
@@ -115,12 +123,13 @@ impl Iterator for Records {
             let blank_lines = read.iter().take_while(|byte| **byte == b'\n').count();
             let line = self.line.saturating_add(blank_lines as u32);
             self.line = self.line.saturating_add(read.iter().filter(|byte| **byte == b'\n').count() as u32);
+            self.sheet_row = self.sheet_row.saturating_add(blank_lines as u32 + 1);
             let cells: Vec<String> = cells.iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
             if cells.iter().any(|cell| !cell.trim().is_empty() && cell != "\x1a") {
                 let source = &read[blank_lines..];
                 let source = source.strip_suffix(b"\n").unwrap_or(source).to_vec();
                 let quotes = Quotes::of(&source, &cells);
-                return Some(Ok(Record { line, source, cells, quotes }));
+                return Some(Ok(Record { line, sheet_row: self.sheet_row, source, cells, quotes }));
             }
         }
     }
@@ -164,7 +173,7 @@ pub fn read(
     let path = text.file.path.clone();
     let mut records = from_start(quoting)?;
     let header = match names {
-        Some(names) => Header { names: names.to_vec(), is_spaced: false },
+        Some(names) => Header { names: names.to_vec(), is_spaced: false, sheet_row: 0 },
         None => match records.next().transpose()? {
             Some(first) => {
                 Header::of(&first).map_err(|error| error.at(Location::on_line(&path, first.line)))?
@@ -175,9 +184,10 @@ pub fn read(
     Ok(Box::new(records.map(move |record| {
         let record = record?;
         let position = Position { line: record.line, item: 0 };
+        let number = record.sheet_row - header.sheet_row;
         let bytes = record.source.len();
         if !quoting || record.quotes != Quotes::Unclosed {
-            return Ok(Item { position, row: header.columns_of(record).into(), bytes });
+            return Ok(Item::new(position, number, header.columns_of(record).into(), bytes));
         }
         let hint = "put the whole cell in double quotes, and double each one inside it";
         let error = Error::input("a cell opens a quote and does not end with it", hint);
@@ -185,7 +195,7 @@ pub fn read(
         if record.source.contains(&b'\n') {
             return Err(error.at(Location::on_line(&path, record.line)));
         }
-        Ok(Item { position, row: Unparsed::Broken(error), bytes })
+        Ok(Item::new(position, number, Unparsed::Broken(error), bytes))
     })))
 }
 
@@ -222,6 +232,8 @@ struct Header {
     names: Vec<String>,
     /// Whether a space follows each separator, as people type it.
     is_spaced: bool,
+    /// This is 0 where the file has no header.
+    sheet_row: u32,
 }
 
 impl Header {
@@ -236,7 +248,7 @@ impl Header {
         }
         let is_spaced =
             !record.cells[0].starts_with(' ') && record.cells[1..].iter().all(|name| name.starts_with(' '));
-        Ok(Self { names, is_spaced })
+        Ok(Self { names, is_spaced, sheet_row: record.sheet_row })
     }
 
     /// A column without a name, such as the index that pandas writes, is left out.

@@ -69,3 +69,30 @@ fn what_could_be_misread_is_refused_with_its_line() {
         assert!(error.cause().contains(want), "{error}");
     }
 }
+
+#[test]
+fn rows_are_numbered_as_in_a_spreadsheet_and_blank_ones_come_on_request() {
+    let folder = tempfile::tempdir().unwrap();
+    let is_header = |names: &[String]| names.iter().any(|name| name == "text");
+    for (name, text, want) in [
+        ("a.csv", "text\na\n\n\"\"\nb\n\n", json!([[1, 2, "a"], [2, 3, ""], [3, 4, ""], [4, 5, "b"]])),
+        (
+            "a.csv",
+            "Title\n\nid,text\n,\n7,\"a\nb\"\n8,c\n,\n",
+            json!([[1, 4, ""], [2, 5, "a\nb"], [3, 7, "c"]]),
+        ),
+        ("a.txt", "\na\n \nb\n\n", json!([[1, 1, ""], [2, 2, "a"], [3, 3, ""], [4, 4, "b"]])),
+        ("a.jsonl", "{\"text\": \"a\"}\n\n{\"text\": \"b\"}\n", json!([[1, 1, "a"], [2, 3, "b"]])),
+    ] {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        let file = DataFile::open(&folder.path().join(name)).unwrap();
+        let items = source::read_with_blank_rows(&file, &Data::default(), &is_header, &mut Vec::new());
+        let mut got = Vec::new();
+        for item in items.unwrap().map(Result::unwrap) {
+            let columns = item.row.parse(|_| true).unwrap();
+            assert_eq!(item.is_blank, columns["text"] == "");
+            got.push(json!([item.number, item.position.line, columns["text"]]));
+        }
+        assert_eq!(json!(got), want, "{text}");
+    }
+}
