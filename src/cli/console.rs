@@ -12,6 +12,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
+use super::printable::printable;
 use super::profile::Profiler;
 use crate::data::is_panic_caught;
 use crate::error::{Error, Result};
@@ -21,12 +22,21 @@ use crate::train::{Event, Listener, peak_memory_bytes};
 
 /// Writes a result. A reader that has left, as `head` does, ends the program quietly.
 pub fn print(text: impl fmt::Display) -> Result<()> {
-    write_stdout(text).or_else(on_failed_print)
+    write_printable(text).or_else(on_failed_print)
 }
 
-fn write_stdout(text: impl fmt::Display) -> io::Result<()> {
+/// Writes a model's answer. A file or another program gets it exactly, with any control characters.
+pub fn print_answer(text: &str) -> Result<()> {
+    if io::stdout().is_terminal() { print(text) } else { write_stdout(text).or_else(on_failed_print) }
+}
+
+fn write_printable(text: impl fmt::Display) -> io::Result<()> {
+    write_stdout(&printable(&text.to_string()))
+}
+
+fn write_stdout(text: &str) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
-    write!(stdout, "{text}")?;
+    stdout.write_all(text.as_bytes())?;
     stdout.flush()
 }
 
@@ -46,7 +56,7 @@ pub struct DeferringPrinter {
 impl DeferringPrinter {
     pub fn print(&mut self, text: impl fmt::Display) {
         if self.failure.is_none() {
-            self.failure = write_stdout(text).err();
+            self.failure = write_printable(text).err();
         }
     }
 
@@ -127,6 +137,7 @@ pub fn start_logging() {
             }
             let mut message = String::new();
             context.format_fields(Writer::new(&mut message), event)?;
+            let message = printable(&message);
             match *event.metadata().level() {
                 tracing::Level::ERROR => writeln!(out, "error: {message}"),
                 tracing::Level::WARN if is_repeated(&message) => Ok(()),

@@ -1,13 +1,13 @@
 //! `peft generate`
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::json;
 
 use super::args::GenerateArgs;
-use super::console::print;
-use crate::data::{Prompt, Prompter};
+use super::console::{print, print_answer};
+use crate::data::{InputRow, Prompt, Prompter};
 use crate::error::{Error, Result};
 use crate::generate::Sampling;
 use crate::generate::{Answer, Generator};
@@ -17,10 +17,12 @@ use peft_kernels::random::Key;
 
 /// Memory is planned for no more tokens than this.
 const MOST_TOKENS: usize = 1 << 20;
+/// A piped prompt may be as large as a file's row.
+const MAX_PROMPT_BYTES: usize = 4 << 20;
 
 enum Questions {
     One(Vec<u32>),
-    File(Vec<Prompt>),
+    File(Vec<(InputRow, Option<Prompt>)>),
     Typed,
 }
 
@@ -41,7 +43,8 @@ pub fn run(arguments: &GenerateArgs) -> Result<()> {
     let prompter = Prompter { tokenizer, prompting, system: arguments.system.as_deref() };
     let (questions, limit) = (Questions::read(arguments, &bundle, &prompter)?, arguments.max_new_tokens);
 
-    let tokens = limit.saturating_add(questions.longest()).min(MOST_TOKENS);
+    let tokens =
+        limit.saturating_add(questions.longest()).min(base.architecture.context_length()).min(MOST_TOKENS);
     let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), tokens)?;
     let restoring = compared.map(|adapter| model.restoring(base, adapter)).transpose()?;
     let voice = |adapter, heading, prefix| Voice {
@@ -61,8 +64,7 @@ pub fn run(arguments: &GenerateArgs) -> Result<()> {
         Questions::One(prompt) => {
             voices.iter().try_for_each(|one| one.say(&prompt, sampling.with(0)).map(drop))
         }
-        Questions::File(prompts) => (prompts.iter().enumerate())
-            .try_for_each(|(index, prompt)| print_row(&voices, prompt, sampling.with(index))),
+        Questions::File(rows) => answer_rows(&voices, &rows, sampling),
         Questions::Typed => converse(&mut voices, &prompter, sampling),
     }
 }
@@ -120,23 +122,35 @@ fn unreadable(cause: io::Error) -> Error {
     Error::input(format!("cannot read standard input: {cause}"), "give UTF-8 text, or --prompt")
 }
 
+fn read_piped_prompt() -> Result<String> {
+    let mut input = io::stdin().take(MAX_PROMPT_BYTES as u64 + 1);
+    let text = io::read_to_string(&mut input);
+    if input.limit() == 0 {
+        return Err(Error::input(
+            format!("the prompt has more than {} MiB", MAX_PROMPT_BYTES >> 20),
+            "shorten it",
+        ));
+    }
+    Ok(text.map_err(unreadable)?.trim_end_matches(['\r', '\n']).to_owned())
+}
+
 impl Questions {
     /// All that can be wrong with them is found before the weights load.
     fn read(arguments: &GenerateArgs, bundle: &Bundle, prompter: &Prompter) -> Result<Self> {
         let shape = &bundle.base.architecture;
         if let Some(path) = &arguments.input {
-            let prompts = prompter.file(path, &bundle.recipe)?;
-            for Prompt { tokens, location, .. } in &prompts {
-                shape.check_prompt(tokens).map_err(|error| error.at(location))?;
+            let rows = prompter.file(path, &bundle.recipe)?;
+            for (row, prompt) in &rows {
+                if let Some(prompt) = prompt {
+                    shape.check_prompt(&prompt.tokens).map_err(|error| error.at(&row.location))?;
+                }
             }
-            return Ok(Self::File(prompts));
+            return Ok(Self::File(rows));
         }
         let text = match &arguments.prompt {
             Some(text) => text.clone(),
             None if io::stdin().is_terminal() => return prompter.typed(&[], "?").map(|_| Self::Typed),
-            None => {
-                io::read_to_string(io::stdin()).map_err(unreadable)?.trim_end_matches(['\r', '\n']).into()
-            }
+            None => read_piped_prompt()?,
         };
         if text.is_empty() {
             return Err(Error::input(
@@ -151,7 +165,10 @@ impl Questions {
     fn longest(&self) -> usize {
         match self {
             Self::One(tokens) => tokens.len(),
-            Self::File(prompts) => prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0),
+            Self::File(rows) => {
+                let prompts = rows.iter().filter_map(|(_, prompt)| prompt.as_ref());
+                prompts.map(|prompt| prompt.tokens.len()).max().unwrap_or(0)
+            }
             Self::Typed => 0,
         }
     }
@@ -161,7 +178,7 @@ impl Voice<'_> {
     /// Prints an answer as it comes.
     fn say(&self, prompt: &[u32], sampling: Sampling) -> Result<Answer> {
         print(self.heading)?;
-        let answer = self.generator.answer(prompt, sampling, |piece| print(piece))?;
+        let answer = self.generator.answer(prompt, sampling, print_answer)?;
         print("\n")?;
         match answer.tokens.len() {
             _ if answer.stopped => {}
@@ -175,7 +192,7 @@ impl Voice<'_> {
 
     /// Forgets the oldest rounds that would leave no room for the answer.
     fn reply(&mut self, prompter: &Prompter, question: &str, sampling: Sampling) -> Result<()> {
-        let positions = self.generator.model.architecture.position_limit().unwrap_or(usize::MAX);
+        let positions = self.generator.model.architecture.context_length();
         let room = positions - self.generator.limit.min(positions / 2);
         let mut prompt = prompter.typed(&self.history, question)?;
         while prompt.len() > room && !self.history.is_empty() {
@@ -214,15 +231,25 @@ fn converse(voices: &mut [Voice], prompter: &Prompter, sampling: Sampling) -> Re
     Ok(())
 }
 
-fn print_row(voices: &[Voice], prompt: &Prompt, sampling: Sampling) -> Result<()> {
-    let mut row = json!({ "prompt": prompt.asked, "prompt_tokens": prompt.tokens.len() });
-    for Voice { generator, prefix, .. } in voices.iter().rev() {
-        let answer = generator.answer(&prompt.tokens, sampling, |_| Ok(()));
-        let Answer { text, tokens, stopped } = answer.map_err(|error| error.at(&prompt.location))?;
-        for (key, value) in [("answer", json!(text)), ("tokens", json!(tokens)), ("stopped", json!(stopped))]
-        {
-            row[format!("{prefix}{key}")] = value;
+/// Prints a line for each row. That of a blank row has the same keys, with nulls.
+fn answer_rows(voices: &[Voice], rows: &[(InputRow, Option<Prompt>)], sampling: Sampling) -> Result<()> {
+    let mut answered = 0;
+    for (row, prompt) in rows {
+        let prompt = prompt.as_ref();
+        let mut line = row.line();
+        line["prompt"] = json!(prompt.map(|prompt| &prompt.asked));
+        line["prompt_tokens"] = json!(prompt.map(|prompt| prompt.tokens.len()));
+        for Voice { generator, prefix, .. } in voices.iter().rev() {
+            let answer =
+                prompt.map(|prompt| generator.answer(&prompt.tokens, sampling.with(answered), |_| Ok(())));
+            let answer = answer.transpose().map_err(|error| error.at(&row.location))?;
+            let answer = answer.as_ref();
+            line[format!("{prefix}answer")] = json!(answer.map(|answer| &answer.text));
+            line[format!("{prefix}tokens")] = json!(answer.map(|answer| &answer.tokens));
+            line[format!("{prefix}stopped")] = json!(answer.map(|answer| answer.stopped));
         }
+        print(format_args!("{line}\n"))?;
+        answered += usize::from(prompt.is_some());
     }
-    print(format_args!("{row}\n"))
+    Ok(())
 }

@@ -10,6 +10,7 @@ mod merge;
 mod plan;
 mod predict;
 mod preview;
+mod printable;
 mod profile;
 mod report;
 mod signals;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::console::print;
 use crate::adapter;
 use crate::config::Recipe;
-use crate::data::{Example, Extra, Tokenizer};
+use crate::data::{Classes, Example, Extra, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
 use crate::run::bundle;
@@ -20,14 +20,21 @@ pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     base.architecture.labels = Some(train.classes.len()).filter(|labels| *labels > 0);
     adapter::Settings::check(recipe, &base.architecture.modules())?;
     tracing::info!("{}", train.check());
-    train.examples.iter().take(rows).try_for_each(|example| match as_json {
-        true => print(format_args!("{}\n", tokenized(&example))),
-        false => print(format_args!("{}", shown(&example, &train.classes, &tokenizer)?)),
-    })
+    let classes = Classes::new(&train.classes, recipe.data.labels.is_some());
+    // `rows` counts the file's rows, so all pieces of a split one are shown.
+    let count = train.examples.row_starts().nth(rows).unwrap_or(train.examples.len());
+    for example in train.examples.iter().take(count) {
+        if as_json {
+            print(format_args!("{}\n", tokenized(&example, &classes)))?;
+        } else {
+            print(shown(&example, &train.classes, &tokenizer)?)?;
+        }
+    }
+    Ok(())
 }
 
 /// The row in the form that can be trained on in turn.
-fn tokenized(example: &Example) -> Value {
+fn tokenized(example: &Example, classes: &Classes) -> Value {
     let side = |side: &Example| {
         let label = |label: &u32| if *label == Example::UNTRAINED { -100 } else { i64::from(*label) };
         json!({ "input_ids": side.tokens, "labels": side.labels.iter().map(label).collect::<Vec<_>>() })
@@ -36,6 +43,7 @@ fn tokenized(example: &Example) -> Value {
         Extra::Nothing => side(example),
         Extra::Rejected(rejected) => json!({ "chosen": side(example), "rejected": side(rejected) }),
         Extra::Class { label, token_types, page } => {
+            let label = label.map(|index| classes.tokenized_label(index));
             let mut row = json!({ "input_ids": example.tokens, "label": label });
             if !token_types.is_empty() {
                 row["token_type_ids"] = json!(token_types);
@@ -70,14 +78,16 @@ fn shown(example: &Example, classes: &[String], tokenizer: &Tokenizer) -> Result
 }
 
 fn marked(example: &Example, tokenizer: &Tokenizer) -> Result<String> {
-    let (mut text, mut shown, mut end) = (String::new(), 0, 0);
+    let mut text = String::new();
+    let mut previous = 0..0;
     for run in example.labels.chunk_by(|a, b| (*a == Example::UNTRAINED) == (*b == Example::UNTRAINED)) {
-        // A run is decoded with all before it: alone, it could lose its leading space.
-        end += run.len();
-        let so_far = tokenizer.decode(&example.tokens[..end])?;
-        let part = &so_far[so_far.floor_char_boundary(shown)..];
+        // A run is decoded with the one before it: alone, it could lose its leading space.
+        let end = previous.end + run.len();
+        let shown = tokenizer.decode(&example.tokens[previous.clone()])?.len();
+        let both = tokenizer.decode(&example.tokens[previous.start..end])?;
+        let part = &both[both.floor_char_boundary(shown)..];
         text += &if run[0] == Example::UNTRAINED { part.to_owned() } else { format!("⟦{part}⟧") };
-        shown = so_far.len();
+        previous = previous.end..end;
     }
     Ok(text)
 }

@@ -12,7 +12,19 @@ choices! {
     pub enum BoxUnits { Pixels, Normalized }
     pub enum SampleBy { Line, Paragraph, Document }
     #[derive(Default)]
-    pub enum Overlong { #[default] Truncate, Drop, Error }
+    pub enum HoldOutBy { #[default] Prompt, Row }
+    /// What becomes of a row that is over `max_length`.
+    #[derive(Default)]
+    pub enum Overlong {
+        /// Plain text is split, and other rows are cut. It becomes `Split` unless the user has set `max_length`.
+        #[default]
+        Auto,
+        /// Plain text is split, and any other row stops the run.
+        Split,
+        Truncate,
+        Drop,
+        Error,
+    }
     #[derive(Default)]
     pub enum TrainOn { #[default] Assistant, Last, All }
 }
@@ -23,11 +35,14 @@ pub struct Data {
     pub train: Files,
     pub eval: Files,
     pub eval_fraction: Option<f64>,
+    pub hold_out_by: HoldOutBy,
     /// Read it through [`Self::length_limit`].
     pub max_length: Option<NonZeroUsize>,
     pub max_prompt_length: Option<NonZeroUsize>,
     pub max_completion_length: Option<NonZeroUsize>,
     pub overlong: Overlong,
+    /// The size of a pack, where that is less than `max_length`.
+    pub pack_length: Option<NonZeroUsize>,
     pub skip_bad_rows: bool,
     /// The encoding of the text files, where their bytes do not show it.
     pub encoding: Option<String>,
@@ -57,11 +72,12 @@ pub struct Data {
 }
 
 impl Data {
+    /// The most tokens of a row, as far as the recipe says.
     pub fn length_limit(&self) -> usize {
         match (self.max_length, self.max_prompt_length, self.max_completion_length) {
             (Some(limit), _, _) => limit.get(),
             (None, Some(prompt), Some(completion)) => prompt.get().saturating_add(completion.get()),
-            _ => 1024,
+            _ => usize::MAX,
         }
     }
 

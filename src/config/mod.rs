@@ -20,7 +20,7 @@ mod variants;
 
 pub use self::check::MAX_RANK;
 pub use self::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy, Task};
-pub use self::data::{BoxUnits, Data, Overlong, SampleBy, TrainOn};
+pub use self::data::{BoxUnits, Data, HoldOutBy, Overlong, SampleBy, TrainOn};
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::grid::{Grid, Variant};
 pub use self::layers::Layers;

@@ -90,6 +90,21 @@ impl Example {
     }
 }
 
+/// Hashes of what a row asks, by which rows are held out together. The two differ only in a chat of several rounds.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PromptHashes {
+    /// This covers all before the first answer that is trained.
+    pub first: u64,
+    /// This covers all before the last.
+    pub last: u64,
+}
+
+impl PromptHashes {
+    pub fn both(hash: u64) -> Self {
+        Self { first: hash, last: hash }
+    }
+}
+
 /// How the rows put their questions, so that `generate` can put its own the same way.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Prompting {

@@ -5,10 +5,11 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::example::Prompting;
+use super::input::{InputRow, input_rows};
 use super::layout::columns::ColumnTemplate;
-use super::layout::names::{self, CHATS, PROMPT};
-use super::layout::{Chat, RowReader, chat_of, messages, present, question_turns, turn, unwrapped};
-use super::source::{self, Columns, DataFile, Location};
+use super::layout::names::{self, CHATS};
+use super::layout::{Chat, RowReader, chat_of, holds_messages, messages, present, question_turns, turn};
+use super::source::{self, Columns, DataFile};
 use super::tokenizer::Tokenizer;
 use crate::config::Recipe;
 use crate::error::{Error, Result, quoted};
@@ -20,7 +21,6 @@ fn question_columns() -> impl Iterator<Item = &'static str> {
 
 /// What a row of a file asks.
 pub struct Prompt {
-    pub location: Location,
     /// Its text, or its messages.
     pub asked: Value,
     pub tokens: Vec<u32>,
@@ -81,24 +81,38 @@ impl Prompter<'_> {
         self.tokenizer.chat_prompt(&chat)
     }
 
-    /// Reads every row of a file, in its order. `recipe` has the run's templates, and says how to read the file.
-    pub fn file(&self, path: &Path, recipe: &Recipe) -> Result<Vec<Prompt>> {
+    /// Reads every row of a file, in its order. A blank row has no prompt.
+    ///
+    /// `recipe` has the run's templates, and says how to read the file.
+    pub fn file(&self, path: &Path, recipe: &Recipe) -> Result<Vec<(InputRow, Option<Prompt>)>> {
         let file = DataFile::open(path)?;
         let reader = RowReader::new(recipe, false)?;
+        let is_header = |names: &[String]| is_header(&reader, names);
         let mut notes = Vec::new();
-        let items = source::read(&file, &recipe.data, &|names| is_header(&reader, names), &mut notes);
+        let items = source::read(&file, &recipe.data, &is_header, &mut notes);
         for note in &notes {
             note.log(path);
         }
-        let prompt = |item: source::Item| {
-            let location = Location { file: file.path.clone(), position: item.position };
-            let columns = item.row.parse(|name| !reader.computes_with(name));
-            let read = columns.and_then(|columns| self.row(&reader, &reader.normalize_names(columns)?));
-            let (asked, tokens) = read.map_err(|error| error.at(&location))?;
-            Ok(Prompt { location, asked, tokens })
+        let mut columns = Vec::new();
+        for item in items? {
+            columns.push(item?.row.parse(|name| !reader.computes_with(name)));
+        }
+        if columns.is_empty() {
+            return Err(source::no_rows(path));
+        }
+        let prompt = |columns: Result<Columns>| -> Result<Prompt> {
+            let (asked, tokens) = self.row(&reader, &reader.normalize_names(columns?)?)?;
+            Ok(Prompt { asked, tokens })
         };
-        let prompts: Vec<_> = items?.map(|item| prompt(item?)).collect::<Result<_>>()?;
-        if prompts.is_empty() { Err(source::no_rows(path)) } else { Ok(prompts) }
+        let mut prompts = columns.into_iter().map(prompt);
+        let mut rows = Vec::new();
+        for row in input_rows(&file, &recipe.data, &is_header)? {
+            let row = row?;
+            let prompt = if row.is_blank { None } else { prompts.next() };
+            let prompt = prompt.transpose().map_err(|error| error.at(&row.location))?;
+            rows.push((row, prompt));
+        }
+        Ok(rows)
     }
 
     fn row(&self, reader: &RowReader, columns: &Columns) -> Result<(Value, Vec<u32>)> {
@@ -122,25 +136,20 @@ impl Prompter<'_> {
         if let Some(text) = render(&reader.asked, columns)? {
             return Ok((vec![turn("user", &text)], reader.as_chat));
         }
-        let is_chat =
-            |name: &&str| present(columns, name).is_some_and(|value| *name != PROMPT || are_messages(value));
-        if let Some(name) = reader.messages.as_deref().into_iter().chain(CHATS).chain([PROMPT]).find(is_chat)
-        {
+        let asked = question_columns().find(|name| present(columns, name).is_some());
+        let mut chat_columns = reader.messages.as_deref().into_iter().chain(CHATS);
+        let chat_column = chat_columns.find(|name| present(columns, name).is_some());
+        if let Some(name) = chat_column.or(asked.filter(|name| holds_messages(columns, name))) {
             let mut turns = messages(columns, name)?;
             turns.pop_if(|last| last["role"] == "assistant");
             return Ok((turns, true));
         }
-        let asked = question_columns().find(|name| present(columns, name).is_some()).ok_or_else(|| {
+        let asked = asked.ok_or_else(|| {
             let cause = format!("this row has no prompt in its columns {}", quoted(columns.keys()));
             Error::input(cause, format!("put it in `messages`, or in one of {}", quoted(question_columns())))
         })?;
         Ok((question_turns(columns, asked)?, self.prompting.chat))
     }
-}
-
-/// A question may be JSON too.
-fn are_messages(value: &Value) -> bool {
-    !value.is_string() && (value.is_array() || value.is_object()) || unwrapped(value)[0]["role"].is_string()
 }
 
 /// Returns `None` unless the row has one of the columns that the template reads.

@@ -23,7 +23,8 @@ impl Architecture {
         if prompt.is_empty() {
             return Err(Error::input("the prompt is empty", "give some text"));
         }
-        if let Some(limit) = self.position_limit().filter(|limit| prompt.len() > *limit) {
+        let limit = self.context_length();
+        if prompt.len() > limit {
             let cause = format!("the prompt has {} tokens, and the model {limit} positions", prompt.len());
             return Err(Error::input(cause, "shorten it"));
         }
@@ -43,7 +44,7 @@ impl<'a> Generation<'a> {
 
     /// Whether the model has a position for the next token.
     pub fn has_room(&self) -> bool {
-        self.model.architecture.position_limit().is_none_or(|limit| self.tokens.len() <= limit)
+        self.tokens.len() <= self.model.architecture.context_length()
     }
 
     pub fn draw(&mut self, sampling: Sampling) -> Result<u32> {

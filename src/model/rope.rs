@@ -90,6 +90,11 @@ impl Rope {
             && !matches!(&self.scaling, Scaling::Long { divisors, .. } if !divisors.iter().all(has_all))
     }
 
+    /// What linear scaling divides the positions by. It is 1 for the other kinds.
+    pub fn linear_factor(&self) -> f32 {
+        if let Scaling::Linear { factor } = self.scaling { factor } else { 1.0 }
+    }
+
     /// The length from which a whole row has other frequencies.
     pub fn long_from(&self) -> Option<usize> {
         if let Scaling::Long { original_length, .. } = self.scaling {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use serde_json::json;
 
 use crate::config::Recipe;
-use crate::data::{Dataset, Tokenizer};
+use crate::data::{Dataset, Loader, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
 use crate::run::bundle;
@@ -25,8 +25,9 @@ pub struct Corpus {
 pub struct Corpora(Mutex<BTreeMap<String, Corpus>>);
 
 impl Corpora {
-    /// Pins the recipe's date, and gives `base` the rows of added tokens.
+    /// Pins the recipe's date and lengths, and gives `base` the rows of added tokens.
     pub(super) fn read(&self, recipe: &mut Recipe, base: &mut Base) -> Result<Corpus> {
+        recipe.data = Loader::resolve_lengths(recipe, &base.architecture)?;
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let asked = identity(recipe);
         if let Some(corpus) = known.get(&asked) {

@@ -135,7 +135,7 @@ fn later_layers_win() {
         .command("train --adapter lora.toml --config more.toml train.max_steps=1 train.output_dir=2024");
     succeeds(command.env("PEFT_TRAIN__SEED", "2").env("PEFT_TRAIN__MAX_STEPS", "8"));
     let recipe = String::from_utf8(workspace.read("2024/recipe.toml")).unwrap();
-    for line in ["r = 5", "seed = 2", "max_steps = 1", "learning_rate = 0.0002", "max_length = 1024"] {
+    for line in ["r = 5", "seed = 2", "max_steps = 1", "learning_rate = 0.0002", "max_length = 2048"] {
         assert!(recipe.lines().any(|written| written == line), "{line} in {recipe}");
     }
 }

@@ -76,7 +76,7 @@ fn a_seed_repeats_its_answers_and_each_row_has_its_own() {
     let sampled = with("--temperature 2 --seed 1");
     assert_eq!(sampled, with("--temperature 2 --seed 1"));
     assert_ne!(sampled, with("--temperature 2 --seed 2"));
-    assert_ne!(sampled[0], sampled[1]);
+    assert_ne!(sampled[0]["tokens"], sampled[1]["tokens"]);
     assert_eq!(with("--temperature 2 --top-p 1e-6"), with(""));
 }
 

@@ -140,7 +140,13 @@ fn a_trials_sample_answers_are_those_of_its_lone_run() {
     let answers = workspace.json("run/best/sample_answers.json");
     assert_eq!(answers, workspace.json("alone/sample_answers.json"));
     for (heading, side) in [("the base model", "before"), ("with the adapter", "after")] {
-        assert!(printed.contains(&format!("{heading}:\n{}\n", answers[side]["text"].as_str().unwrap())));
+        let shown = |c: char| match c {
+            '\n' | '\t' => c.to_string(),
+            _ if c.is_control() => format!("\\u{:04x}", u32::from(c)),
+            _ => c.to_string(),
+        };
+        let answer: String = answers[side]["text"].as_str().unwrap().chars().map(shown).collect();
+        assert!(printed.contains(&format!("{heading}:\n{answer}\n")));
     }
 }
 

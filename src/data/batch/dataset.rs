@@ -28,6 +28,8 @@ pub struct Dataset {
     pub sample: Option<Sample>,
     /// A hash of all that the rows hold, in their order.
     pub fingerprint: u64,
+    /// The tokens that the length limits have cut or dropped.
+    pub lost_tokens: u64,
     /// What the check of its rows has found.
     pub warnings: Vec<String>,
 }
@@ -58,6 +60,6 @@ impl Dataset {
     pub fn check(&self) -> Check {
         let lengths = || self.examples.entries().map(|entry| entry.tokens as usize);
         let trained_tokens = self.examples.entries().map(|entry| u64::from(entry.targets)).sum();
-        Check::new(lengths, trained_tokens, self.warnings.clone())
+        Check { lost_tokens: self.lost_tokens, ..Check::new(lengths, trained_tokens, self.warnings.clone()) }
     }
 }

@@ -7,6 +7,7 @@ use crate::data::store::Examples;
 
 #[derive(Debug, Clone)]
 pub struct Packs {
+    /// The most tokens of a pack. A row that is longer than the size asked for is a pack by itself.
     pub capacity: usize,
     /// The rows of all packs, one pack after another.
     rows: Vec<u32>,
@@ -32,7 +33,7 @@ impl Packs {
             pack_of[row as usize] = pack;
             count = count.max(pack + 1);
         }
-        Self::of(&pack_of, capacity)
+        Self::of(&pack_of, capacity.max(examples.longest()))
     }
 
     /// A pack ends where the next row does not fit.
@@ -49,7 +50,7 @@ impl Packs {
             filled += tokens;
             pack_of.push(pack);
         }
-        Self::of(&pack_of, capacity)
+        Self::of(&pack_of, capacity.max(examples.longest()))
     }
 
     fn of(pack_of: &[u32], capacity: usize) -> Self {

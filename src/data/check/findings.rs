@@ -19,6 +19,8 @@ pub enum Finding {
     TooLong,
     CutToNothing,
     NothingToTrain,
+    /// The row may be neither split nor cut, which stops the run once all rows are counted.
+    Unfit,
     Blank,
     Repeated,
     SameSides,
@@ -36,6 +38,7 @@ impl Finding {
             Self::TooLong => "dropped for being over the length limits",
             Self::CutToNothing => "dropped because the length limits leave nothing of the answer",
             Self::NothingToTrain => "dropped for having no token to train",
+            Self::Unfit => "are over the length limit",
             Self::Blank => "have an empty text",
             Self::Repeated => "repeat an earlier row",
             Self::SameSides => "have the same tokens on both sides, and so show no preference",
@@ -75,17 +78,19 @@ impl Findings {
         self.0.get(&finding).map_or(0, |cases| cases.count)
     }
 
+    /// Names the first rows that have `finding`.
+    pub fn locations(&self, finding: Finding, locate: impl Fn(RowId) -> Location) -> String {
+        let first = self.0.get(&finding).into_iter().flat_map(|cases| &cases.first);
+        list_locations(first.map(|row_id| locate(*row_id)), self.count(finding))
+    }
+
     /// Gives a sentence for each finding. `rows` is the number of rows that were read.
     pub fn describe(&self, rows: usize, locate: impl Fn(RowId) -> Location) -> Vec<String> {
-        let describe = |(finding, Cases { count, first, detail }): (&Finding, &Cases)| {
+        let describe = |(finding, Cases { count, detail, .. }): (&Finding, &Cases)| {
             let counted =
                 if *finding == Finding::Clamped { "boxes".to_owned() } else { format!("of {rows} rows") };
             let detail = detail.as_ref().map_or(String::new(), |detail| format!("; the first: {detail}"));
-            format!(
-                "{count} {counted} {}, {}{detail}",
-                finding.describe(),
-                list_locations(first.iter().map(|row_id| locate(*row_id)), *count)
-            )
+            format!("{count} {counted} {}, {}{detail}", finding.describe(), self.locations(*finding, &locate))
         };
         self.0.iter().map(describe).collect()
     }

@@ -15,6 +15,9 @@ pub struct Check {
     pub tokens: u64,
     /// This is 0 for a classifier.
     pub trained_tokens: u64,
+    /// What the length limits have cut or dropped. It is not a part of `tokens`.
+    #[serde(default)]
+    pub lost_tokens: u64,
     /// The bins run from the shortest row to the longest.
     pub lengths: Vec<Bin>,
     pub warnings: Vec<String>,
@@ -46,15 +49,23 @@ impl Check {
             bins[bin_of(len) - bin_of(shortest)].rows += 1;
         }
         let tokens = lengths().map(|len| len as u64).sum();
-        Self { rows: lengths().count(), tokens, trained_tokens, lengths: bins, warnings }
+        Self { rows: lengths().count(), tokens, trained_tokens, lost_tokens: 0, lengths: bins, warnings }
     }
 
     pub fn headline(&self) -> String {
-        let trained = match self.trained_tokens {
-            0 => String::new(),
-            trained => format!(", {:.0}% of them trained", 100.0 * trained as f64 / self.tokens as f64),
-        };
-        format!("{} rows, {} tokens{trained}", HumanCount(self.rows as u64), HumanCount(self.tokens))
+        let size = format!("{} rows, {} tokens", HumanCount(self.rows as u64), HumanCount(self.tokens));
+        let lost = HumanCount(self.lost_tokens);
+        let percent = 100.0 * self.trained_tokens as f64 / (self.tokens + self.lost_tokens) as f64;
+        match (self.trained_tokens, self.lost_tokens) {
+            (0, 0) => size,
+            (0, _) => format!("{size}, and {lost} more lost to the length limits"),
+            (_, 0) => format!("{size}, {percent:.0}% of them trained"),
+            // Rounding down keeps a small loss from showing as 100%.
+            _ => format!(
+                "{size}, and {lost} more lost to the length limits; {}% of all trained",
+                percent.floor()
+            ),
+        }
     }
 }
 

@@ -1,7 +1,10 @@
 //! A conversation, in the form that chat templates take.
 
 use serde_json::{Map, Value, json};
+use xxhash_rust::xxh3::Xxh3;
 
+use crate::config::TrainOn;
+use crate::data::example::PromptHashes;
 use crate::data::jinja::python_json;
 
 pub fn turn(role: &str, content: &str) -> Value {
@@ -10,6 +13,10 @@ pub fn turn(role: &str, content: &str) -> Value {
 
 pub fn calls_tools(message: &Value) -> bool {
     !message["tool_calls"].is_null()
+}
+
+pub fn is_muted(message: &Value) -> bool {
+    message["weight"].as_f64() == Some(0.0)
 }
 
 fn is_tool_result(message: &Value) -> bool {
@@ -44,6 +51,32 @@ impl Chat {
         if self.system().is_none() && !content.is_empty() {
             self.messages.insert(0, turn("system", content));
             self.context_turns += 1;
+        }
+    }
+
+    /// Whether the message at `index` is an assistant's turn that is not part of the prompt.
+    pub fn is_answer(&self, index: usize) -> bool {
+        index >= self.context_turns && self.messages[index]["role"] == "assistant"
+    }
+
+    /// An answer before any user's turn, such as a greeting, has no prompt.
+    pub fn prompt_hashes(&self, train_on: TrainOn) -> PromptHashes {
+        let mut so_far = Xxh3::new();
+        let mut prompts = Vec::new();
+        let mut has_question = false;
+        for (index, message) in self.messages.iter().enumerate() {
+            if has_question && self.is_answer(index) && !is_muted(message) {
+                prompts.push(so_far.digest());
+            }
+            has_question |= message["role"] == "user";
+            for part in [message["role"].as_str().unwrap_or_default(), content_of(message).trim()] {
+                so_far.update(part.as_bytes());
+                so_far.update(&[0]);
+            }
+        }
+        match (prompts.first(), prompts.last()) {
+            (Some(&first), Some(&last)) if train_on != TrainOn::Last => PromptHashes { first, last },
+            (_, last) => PromptHashes::both(last.copied().unwrap_or(so_far.digest())),
         }
     }
 

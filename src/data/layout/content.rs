@@ -1,12 +1,14 @@
 //! What a row says, whatever its columns were.
 
 use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::chat::Chat;
 use super::fields::{present, text, unwrapped, wrong_value};
 use super::messages;
 use super::names::SYSTEM;
-use crate::data::example::Example;
+use crate::config::TrainOn;
+use crate::data::example::{Example, PromptHashes};
 use crate::data::source::Columns;
 use crate::error::{Error, Result};
 
@@ -36,6 +38,34 @@ impl Content {
             Self::Tokens { .. } => Vec::new(),
         }
     }
+
+    /// Whether all of it is trained as one text, which can be split anywhere.
+    pub fn is_plain_text(&self) -> bool {
+        match self {
+            Self::Plain { prompt, .. } => prompt.is_empty(),
+            Self::Chat(_) => false,
+            Self::Tokens { labels, .. } => !labels.iter().skip(1).any(|label| *label == Example::UNTRAINED),
+        }
+    }
+
+    /// A row that has no prompt counts as its own. Texts are hashed, because one prompt's last token can differ
+    /// with the answer.
+    pub fn prompt_hashes(&self, train_on: TrainOn) -> PromptHashes {
+        let hash = match self {
+            Self::Chat(chat) => return chat.prompt_hashes(train_on),
+            Self::Plain { prompt, completion } if prompt.trim().is_empty() => {
+                xxh3_64(completion.trim().as_bytes())
+            }
+            Self::Plain { prompt, .. } => xxh3_64(prompt.trim().as_bytes()),
+            Self::Tokens { tokens, labels } => {
+                let untrained = labels.iter().take_while(|label| **label == Example::UNTRAINED).count();
+                // No row can train its first token, so that alone is no prompt.
+                let prompt = if untrained > 1 { &tokens[..untrained] } else { tokens };
+                xxh3_64(bytemuck::cast_slice(prompt))
+            }
+        };
+        PromptHashes::both(hash)
+    }
 }
 
 /// Only the turns of `trained` may be trained.
@@ -49,7 +79,7 @@ pub fn chat_of(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> R
     chat.variables
         .insert("tools".to_owned(), messages::tools(columns, columns.contains_key("conversations"))?);
     if let Some(given) = present(columns, "chat_template_kwargs") {
-        let Value::Object(variables) = unwrapped(given) else {
+        let Value::Object(variables) = unwrapped(given).into_owned() else {
             return Err(wrong_value("chat_template_kwargs", Some(given), "an object"));
         };
         chat.variables.extend(variables);
@@ -97,7 +127,8 @@ fn numbers(columns: &Columns, name: &str, wanted: &str) -> Result<Vec<u32>> {
         -100 if name == "labels" => Some(Example::UNTRAINED),
         other => u32::try_from(other).ok().filter(|id| *id != Example::UNTRAINED),
     };
-    let list = columns.get(name).and_then(Value::as_array).and_then(|list| list.iter().map(number).collect());
+    let given = columns.get(name).map(unwrapped);
+    let list = given.as_deref().and_then(Value::as_array).and_then(|list| list.iter().map(number).collect());
     list.ok_or_else(|| wrong_value(name, columns.get(name), wanted))
 }
 

@@ -1,7 +1,10 @@
 //! Reads the value of one column, or says what is wrong with it.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
+use super::python::parse_literal;
 use crate::data::source::Columns;
 use crate::error::{Error, Result};
 
@@ -32,8 +35,9 @@ pub fn present<'a>(columns: &'a Columns, name: &str) -> Option<&'a Value> {
     columns.get(name).filter(|value| !value.is_null() && *value != "")
 }
 
-/// A table's cell holds a list or an object as JSON.
-pub fn unwrapped(value: &Value) -> Value {
-    let parsed = value.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
-    parsed.filter(|parsed| parsed.is_array() || parsed.is_object()).unwrap_or_else(|| value.clone())
+/// A table's cell holds a list or an object as text: as JSON, or as Python prints it.
+pub fn unwrapped(value: &Value) -> Cow<'_, Value> {
+    let text = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
+    let parsed = text.and_then(|text| serde_json::from_str(text).ok().or_else(|| parse_literal(text)));
+    parsed.map_or(Cow::Borrowed(value), Cow::Owned)
 }

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::chat::turn;
 use super::columns::recipe_line;
 use super::fields::{present, text, unwrapped, wrong_value};
+use super::messages::{holds_messages, messages};
 use super::names;
 use crate::data::source::Columns;
 use crate::error::Result;
@@ -84,12 +85,16 @@ impl Layout {
 pub fn question_turns(columns: &Columns, asked: &str) -> Result<Vec<Value>> {
     let mut turns = Vec::new();
     if let Some(history) = present(columns, "history") {
-        let rounds: Vec<[String; 2]> = serde_json::from_value(unwrapped(history))
+        let rounds: Vec<[String; 2]> = serde_json::from_value(unwrapped(history).into_owned())
             .map_err(|_| wrong_value("history", Some(history), "a list of [question, answer] pairs"))?;
         for [question, answer] in rounds {
             turns.push(turn("user", &question));
             turns.push(turn("assistant", &answer));
         }
+    }
+    if holds_messages(columns, asked) {
+        turns.extend(messages(columns, asked)?);
+        return Ok(turns);
     }
     let mut parts = vec![text(columns, asked)?];
     for context in names::contexts(asked) {

@@ -2,12 +2,13 @@
 
 use serde_json::{Map, Value, json};
 
-use super::fields::{as_text, present, unwrapped, wrong_value};
+use super::chat::turn;
+use super::fields::{as_text, present, text, unwrapped, wrong_value};
 use super::names::normalized;
 use crate::data::source::Columns;
 use crate::error::{Error, Result, quoted};
 
-/// Finding each answer renders the whole chat, so the work grows with the square of this.
+/// Under a template that numbers its turns, the work grows with the square of this.
 const MAX_MESSAGES: usize = 1000;
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 const CALL: &str = "function_call";
@@ -19,11 +20,52 @@ const OTHER_ROLES: [(&str, &[&str]); 3] = [
 const FIELDS: [(&str, &str); 5] =
     [("role", "role"), ("from", "role"), ("content", "content"), ("value", "content"), ("weight", "weight")];
 
+/// Whether the column `name` has messages, where it could also have text. A table's cell has them as text.
+pub fn holds_messages(columns: &Columns, name: &str) -> bool {
+    let Some(given) = columns.get(name) else { return false };
+    if !given.is_string() {
+        return given.is_object() || given.as_array().is_some_and(|list| list.iter().all(Value::is_object));
+    }
+    let is_message = |one: &Value| message("", one.as_object().cloned().unwrap_or_default()).is_ok();
+    match &*unwrapped(given) {
+        Value::String(text) => starts_like_messages(text),
+        Value::Array(list) => list.first().is_some_and(is_message),
+        one => is_message(one),
+    }
+}
+
+fn starts_like_messages(text: &str) -> bool {
+    let start: String = text.chars().filter(|c| !c.is_whitespace() && !"'\"".contains(*c)).take(10).collect();
+    ["[{role:", "[{content:", "[{from:"].iter().any(|opening| start.starts_with(opening))
+}
+
+/// The turns of an answer in the column `name`, which holds them or their text.
+pub fn answer_turns(columns: &Columns, name: &str) -> Result<Vec<Value>> {
+    if holds_answer(columns, name) {
+        return messages(columns, name);
+    }
+    Ok(vec![turn("assistant", &text(columns, name)?)])
+}
+
+/// An answer's text may be a whole dialogue in JSON, which the model is to write. Its own turns start with its role.
+pub fn holds_answer(columns: &Columns, name: &str) -> bool {
+    let is_dialogue = || {
+        columns[name].is_string()
+            && messages(columns, name).is_ok_and(|turns| turns[0]["role"] != "assistant")
+    };
+    holds_messages(columns, name) && !is_dialogue()
+}
+
 /// Reads the column `name`, which holds a list of messages or a single one.
 pub fn messages(columns: &Columns, name: &str) -> Result<Vec<Value>> {
-    let list = match columns.get(name).map(unwrapped) {
+    let list = match columns.get(name).map(|given| unwrapped(given).into_owned()) {
         Some(Value::Array(list)) if list.iter().all(Value::is_object) => list,
         Some(one @ Value::Object(_)) => vec![one],
+        Some(Value::String(text)) if starts_like_messages(&text) => {
+            let cause =
+                format!("`{name}` starts like a list of messages, but is neither JSON nor a Python list");
+            return Err(Error::input(cause, "look for a stray quote, or for a cell that was cut short"));
+        }
         _ => return Err(wrong_value(name, columns.get(name), "a list of messages")),
     };
     if list.len() > MAX_MESSAGES {
@@ -71,7 +113,7 @@ fn message(name: &str, given: Map<String, Value>) -> Result<Value> {
 
 /// OpenAI's arguments are JSON in a string, which a template would quote a second time.
 fn tool_calls(name: &str, given: &Value) -> Result<Value> {
-    let calls = match unwrapped(given) {
+    let calls = match unwrapped(given).into_owned() {
         Value::Array(calls) => calls,
         one => vec![one],
     };
@@ -79,7 +121,7 @@ fn tool_calls(name: &str, given: &Value) -> Result<Value> {
         let mut call = as_function(call);
         let function = call.get_mut("function").filter(|function| function["name"].is_string());
         let function = function.ok_or_else(|| wrong_value(name, Some(given), "calls, each with a `name`"))?;
-        let arguments = unwrapped(&function["arguments"]);
+        let arguments = unwrapped(&function["arguments"]).into_owned();
         function["arguments"] = if arguments.is_null() { json!({}) } else { arguments };
         Ok(call)
     };
@@ -95,7 +137,7 @@ pub fn tools(columns: &Columns, are_bare: bool) -> Result<Value> {
     let Some(name) = ["tools", "functions"].into_iter().find(|name| present(columns, name).is_some()) else {
         return Ok(Value::Null);
     };
-    match unwrapped(&columns[name]) {
+    match unwrapped(&columns[name]).into_owned() {
         Value::Array(tools) if tools.is_empty() => Ok(Value::Null),
         Value::Array(tools) if are_bare || name == "functions" => {
             Ok(tools.into_iter().map(as_function).collect())

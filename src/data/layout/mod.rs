@@ -2,6 +2,7 @@
 
 mod chat;
 mod class;
+mod classes;
 pub mod columns;
 mod content;
 mod fields;
@@ -11,14 +12,16 @@ mod messages;
 pub mod names;
 mod page;
 mod pair;
+mod python;
 mod reader;
 mod recognize;
 
-pub use self::chat::{Chat, calls_tools, common_len, turn};
+pub use self::chat::{Chat, calls_tools, common_len, is_muted, turn};
 pub use self::class::{ClassifierInput, Tokens};
+pub use self::classes::{Classes, discover_classes};
 pub use self::content::{Content, chat_of};
-pub use self::fields::{present, unwrapped};
+pub use self::fields::present;
 pub use self::kind::{Layout, question_turns};
 pub use self::labels::Label;
-pub use self::messages::messages;
+pub use self::messages::{holds_messages, messages};
 pub use self::reader::RowReader;

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::fields::{as_text, text, wrong_value};
+use super::fields::{as_text, text, unwrapped, wrong_value};
 use crate::config::BoxUnits;
 use crate::data::example::Page;
 use crate::data::source::{Columns, Row};
@@ -70,7 +70,9 @@ impl Words {
 
 fn list<T: DeserializeOwned>(columns: &Columns, name: &str, wanted: &str) -> Result<Vec<T>> {
     let given = columns.get(name);
-    given.and_then(|given| Vec::deserialize(given).ok()).ok_or_else(|| wrong_value(name, given, wanted))
+    given
+        .and_then(|given| Vec::deserialize(&*unwrapped(given)).ok())
+        .ok_or_else(|| wrong_value(name, given, wanted))
 }
 
 /// The image's path, and its width and height.

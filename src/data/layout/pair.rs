@@ -7,7 +7,7 @@ use super::columns::ColumnTemplate;
 use super::content::{Content, chat, tokenized};
 use super::fields::{present, text, wrong_value};
 use super::kind::{Layout, question_turns};
-use super::messages::messages;
+use super::messages::{holds_messages, messages};
 use super::names::{self, PROMPT, SIDES};
 use super::reader::RowReader;
 use crate::data::source::Columns;
@@ -25,9 +25,7 @@ impl Part {
     fn read(template: Option<&ColumnTemplate>, columns: &Columns, name: &str) -> Result<Self> {
         match template {
             Some(template) => template.render(columns).map(Self::Text),
-            None if columns.get(name).is_some_and(|part| part.is_array() || part.is_object()) => {
-                messages(columns, name).map(Self::Turns)
-            }
+            None if holds_messages(columns, name) => messages(columns, name).map(Self::Turns),
             None => text(columns, name).map(Self::Text),
         }
     }
@@ -81,7 +79,7 @@ impl RowReader {
         }
         let name = column.unwrap_or(PROMPT);
         let is_question = names::pair_questions().any(|question| question == name);
-        if is_question && !columns.get(name).is_some_and(Value::is_array) {
+        if is_question && !holds_messages(columns, name) {
             return Ok(Some(Part::Turns(question_turns(columns, name)?)));
         }
         // Some data sets repeat the whole chosen side as `messages`.

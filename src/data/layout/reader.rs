@@ -9,7 +9,7 @@ use super::columns::ColumnTemplate;
 use super::content::{Content, chat, tokenized};
 use super::fields::text;
 use super::kind::{Layout, question_turns};
-use super::messages::messages;
+use super::messages::{answer_turns, holds_answer, holds_messages, messages};
 use super::names;
 use crate::config::{BoxUnits, Recipe, Task};
 use crate::data::source::Columns;
@@ -143,18 +143,25 @@ impl RowReader {
             Layout::Messages(usual) => {
                 chat(columns, Vec::new(), messages(columns, self.messages.as_deref().unwrap_or(usual))?)?
             }
-            Layout::PromptCompletion if columns.get("prompt").is_some_and(Value::is_array) => {
-                chat(columns, messages(columns, "prompt")?, messages(columns, "completion")?)?
+            Layout::PromptCompletion if holds_messages(columns, "prompt") => {
+                let completion = if holds_messages(columns, "completion") { messages } else { answer_turns };
+                chat(columns, messages(columns, "prompt")?, completion(columns, "completion")?)?
             }
+            Layout::PromptCompletion if holds_answer(columns, "completion") => chat(
+                columns,
+                vec![turn("user", &text(columns, "prompt")?)],
+                messages(columns, "completion")?,
+            )?,
             Layout::PromptCompletion => {
                 Content::Plain { prompt: text(columns, "prompt")?, completion: text(columns, "completion")? }
             }
             Layout::Round { asked, answered } => {
-                let answer = turn("assistant", &text(columns, answered)?);
+                let answer = answer_turns(columns, answered)?;
                 let mut turns = question_turns(columns, asked)?;
-                turns.push(answer);
+                turns.extend(answer);
                 chat(columns, Vec::new(), turns)?
             }
+            _ if holds_messages(columns, "text") => chat(columns, Vec::new(), messages(columns, "text")?)?,
             _ => Content::Plain { prompt: String::new(), completion: text(columns, "text")? },
         };
         self.with_system(content, columns)

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::columns::propose;
 use super::kind::Layout;
+use super::messages::holds_messages;
 use super::names::{self, CHAT_EXTRAS, SIDES};
 use super::reader::RowReader;
 use crate::config::Task;
@@ -186,14 +187,17 @@ impl RowReader {
     fn columns<'a>(&'a self, layout: Layout, first: &Columns) -> Vec<&'a str> {
         let of_chat = |own: &[&'a str]| [own, &CHAT_EXTRAS].concat();
         let of_question = |asked: &'static str| [&[asked, "history"], names::contexts(asked)].concat();
-        let is_list = |name: &str| first.get(name).is_some_and(|part| part.is_array() || part.is_object());
+        let is_list = |name: &str| holds_messages(first, name);
         let mut read = match layout {
             Layout::Templates => Vec::new(),
             Layout::Tokenized => names::TOKENS.to_vec(),
             Layout::Messages(usual) => of_chat(&[self.messages.as_deref().unwrap_or(usual)]),
-            Layout::PromptCompletion if is_list("prompt") => of_chat(&["prompt", "completion"]),
+            Layout::PromptCompletion if is_list("prompt") || is_list("completion") => {
+                of_chat(&["prompt", "completion"])
+            }
             Layout::PromptCompletion => vec!["prompt", "completion"],
             Layout::Round { asked, answered } => [of_chat(&of_question(asked)), vec![answered]].concat(),
+            Layout::Text if is_list("text") => of_chat(&["text"]),
             Layout::Text => vec!["text"],
             Layout::TokenizedPair => SIDES.to_vec(),
             Layout::Pair(prompt) => {

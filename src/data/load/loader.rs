@@ -1,26 +1,26 @@
 //! Loads the training and evaluation sets, and accounts for every row that is cut or dropped.
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Once;
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::hold_out::{describe_overlap, hold_out};
+use super::lengths;
 use super::prepare::{Preparer, Purpose};
 use super::tokenize::tokenize;
 use crate::config::{Data, Files, Recipe, Task};
 use crate::data::batch::{Dataset, Packs, Sample};
-use crate::data::check::{Finding, NAMED_ROWS, list_locations};
+use crate::data::check::Finding;
 use crate::data::example::{Example, Prompting};
-use crate::data::layout::RowReader;
-use crate::data::layout::labels::{self, Classes};
+use crate::data::input::{InputRows, input_rows};
+use crate::data::layout::{Classes, RowReader, discover_classes};
 use crate::data::prompts::Prompter;
 use crate::data::source::{self, DataPath, Format};
 use crate::data::store::Examples;
 use crate::data::tokenizer::Tokenizer;
 use crate::error::{Result, quoted};
 use crate::model::Architecture;
-use peft_kernels::random::Key;
 
 /// A sample is looked for among this many rows.
 const SAMPLED_ROWS: usize = 100;
@@ -35,8 +35,7 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(recipe: &'a Recipe, tokenizer: &'a Tokenizer, model: &'a Architecture) -> Result<Self> {
-        let data =
-            Data { max_length: Self::length_limit(recipe, model)?.try_into().ok(), ..recipe.data.clone() };
+        let data = lengths::resolve(recipe, model)?;
         let reader = RowReader::new(recipe, model.pages.is_some())?;
         Ok(Self {
             recipe,
@@ -51,17 +50,14 @@ impl<'a> Loader<'a> {
         Self { trained_classes: Some(names), ..self }
     }
 
-    /// The most tokens of a row: the recipe's limit, within the positions that the model has.
+    /// The most tokens of a row: the recipe's limit, or else the model's.
     pub fn length_limit(recipe: &Recipe, model: &Architecture) -> Result<usize> {
-        let asked = recipe.data.length_limit();
-        match model.position_limit().filter(|limit| asked > *limit) {
-            Some(limit) if recipe.is_set("data.max_length") => Err(recipe.error(
-                "data.max_length",
-                format!("is {asked}, but the model has positions for {limit} tokens"),
-                format!("give at most {limit}"),
-            )),
-            limit => Ok(limit.unwrap_or(asked)),
-        }
+        lengths::limit(recipe, model)
+    }
+
+    /// The recipe's `[data]` with its lengths written out, so that a run's own recipe repeats the run.
+    pub fn resolve_lengths(recipe: &Recipe, model: &Architecture) -> Result<Data> {
+        lengths::resolve(recipe, model)
     }
 
     /// Finds a wrong path before anything is downloaded.
@@ -79,6 +75,9 @@ impl<'a> Loader<'a> {
         if recipe.data.sample_by.is_some() && !has_plain {
             tracing::warn!("{} has no effect: no file is a .txt", recipe.place_of("data.sample_by"));
         }
+        if recipe.is_set("data.pack_length") && !recipe.train.packing {
+            tracing::warn!("{} has no effect: `train.packing` is off", recipe.place_of("data.pack_length"));
+        }
         Ok(())
     }
 
@@ -89,11 +88,14 @@ impl<'a> Loader<'a> {
         let [mut train, eval] = match self.recipe.data.eval_fraction {
             None => [self.dataset_of(all, &classes, warnings)?, self.eval_files(&classes)?],
             Some(fraction) => {
-                let [kept, held_out] = self.hold_out(&all, fraction)?;
+                let [kept, held_out] = hold_out(self.recipe, &all, fraction)?;
                 [self.dataset_of(kept, &classes, warnings)?, self.dataset_of(held_out, &classes, Vec::new())?]
             }
         };
         train.warnings.extend(eval.warnings.iter().cloned());
+        if self.recipe.data.eval_fraction.is_some() {
+            train.lost_tokens -= eval.examples.entries().map(|entry| u64::from(entry.lost)).sum::<u64>();
+        }
         if let Some(warning) = describe_overlap(&train.examples, &eval.examples) {
             tracing::warn!("{warning}");
             train.warnings.push(warning);
@@ -104,20 +106,11 @@ impl<'a> Loader<'a> {
         Ok([train, eval])
     }
 
-    fn hold_out(&self, all: &Examples, fraction: f64) -> Result<[Examples; 2]> {
-        let count = (all.len() as f64 * fraction).ceil() as usize;
-        if count >= all.len() {
-            let cause = format!("leaves none of the {} rows to train on", all.len());
-            return Err(self.recipe.error("data.eval_fraction", cause, "lower it, or add rows"));
-        }
-        tracing::info!("holding out {count} rows for evaluation");
-        let ranks = Key::new(self.recipe.train.seed).named("held out").permutation(all.len());
-        Ok([false, true].map(|is_held_out| all.subset(|row| (ranks[row] < count) == is_held_out)))
-    }
-
     fn pack(&self, train: &mut Dataset) {
+        let data = &self.preparer.data;
         let sides = if matches!(self.recipe.train.task, Task::Orpo | Task::Dpo) { 2 } else { 1 };
-        let capacity = self.preparer.data.length_limit().saturating_mul(sides).min(u32::MAX as usize);
+        let length = data.pack_length.map_or(usize::MAX, usize::from).min(data.length_limit());
+        let capacity = length.saturating_mul(sides).min(u32::MAX as usize);
         let pack = if self.recipe.train.shuffle { Packs::tightest } else { Packs::in_order };
         let packs = train.packs.insert(pack(&train.examples, capacity));
         tracing::info!(
@@ -125,6 +118,10 @@ impl<'a> Loader<'a> {
             train.examples.len(),
             packs.count()
         );
+        let longer = train.examples.entries().filter(|entry| entry.tokens as usize > capacity).count();
+        if longer > 0 {
+            tracing::info!("{longer} rows are longer than that, and each is a pack by itself");
+        }
         train.fingerprint ^= capacity as u64;
     }
 
@@ -135,11 +132,14 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// A classifier's example for each row of a file, in order. Labels are not read, and long rows are cut.
-    pub fn for_prediction(&self, path: &Path) -> Result<Examples> {
-        let examples = tokenize(&self.preparer, &[DataPath::of(path)], Purpose::Predicting)?;
+    /// A file's rows, and a classifier's example for each that is not blank, in order. Labels are not read.
+    pub fn for_prediction(&self, path: &Path) -> Result<(InputRows, Examples)> {
+        let Preparer { data, reader, .. } = &self.preparer;
+        let file = DataPath::of(path).open()?;
+        let examples = tokenize(&self.preparer, std::slice::from_ref(&file), Purpose::Predicting)?;
+        self.check_lengths(&examples)?;
         warn_of_findings(&examples);
-        Ok(examples)
+        Ok((input_rows(&file, data, &|names| reader.is_header(names))?, examples))
     }
 
     /// The first rows to evaluate on, or else to train on, if they are in a file that is still there.
@@ -154,7 +154,9 @@ impl<'a> Loader<'a> {
             .find(|source| source.on_hub().is_none())?;
         let paths = source::expand(&Files(vec![source.clone()]), "data.eval").ok()?;
         let path = paths.into_iter().find(|found| found.path.is_file())?;
-        tokenize(&self.preparer, &[path], Purpose::Probing).ok().filter(|examples| !examples.is_empty())
+        tokenize(&self.preparer, &[path.open().ok()?], Purpose::Probing)
+            .ok()
+            .filter(|examples| !examples.is_empty())
     }
 
     fn eval_files(&self, classes: &[String]) -> Result<Dataset> {
@@ -183,7 +185,7 @@ impl<'a> Loader<'a> {
         }
         let given: Vec<_> =
             train.summary().labels.iter().map(|(label, row_id)| (label, train.locate(*row_id))).collect();
-        let classes = labels::discover(&given.iter().map(|(label, at)| (*label, at)).collect::<Vec<_>>())?;
+        let classes = discover_classes(&given, train.len())?;
         if classes.len() < 2 {
             let hint = "add rows of another class, or name the right column in `data.label`";
             return Err(self.recipe.error(
@@ -199,13 +201,35 @@ impl<'a> Loader<'a> {
     /// The rows that are kept, of which there is at least one, and the warnings that were logged.
     fn read(&self, key: &str, files: &Files) -> Result<(Examples, Vec<String>)> {
         let paths = source::expand(files, key).map_err(|error| error.at(self.recipe.place_of(key)))?;
-        let examples = tokenize(&self.preparer, &paths, Purpose::Training)?;
+        let files = paths.iter().map(DataPath::open).collect::<Result<Vec<_>>>()?;
+        let examples = tokenize(&self.preparer, &files, Purpose::Training)?;
         if examples.summary().prompting.chat {
             self.template_warning.call_once(|| self.warn_of_template());
         }
+        self.check_lengths(&examples)?;
+        self.report_splits(&examples);
         let warnings = warn_of_findings(&examples);
         self.check_kept(key, &examples)?;
         Ok((examples, warnings))
+    }
+
+    fn check_lengths(&self, examples: &Examples) -> Result<()> {
+        let Preparer { data, model, .. } = &self.preparer;
+        lengths::check_fit(self.recipe, model, data.length_limit(), examples)?;
+        lengths::check_positions(self.recipe, model, examples)
+    }
+
+    fn report_splits(&self, examples: &Examples) {
+        let summary = examples.summary();
+        if summary.split_rows > 0 {
+            let pieces = examples.len() - examples.row_starts().count() + summary.split_rows;
+            tracing::info!(
+                "{} of {} rows are longer than {} tokens, and are split into {pieces} rows",
+                summary.split_rows,
+                summary.rows_read,
+                self.preparer.data.length_limit()
+            );
+        }
     }
 
     fn warn_of_template(&self) {
@@ -245,25 +269,19 @@ impl<'a> Loader<'a> {
             };
             return Err(self.recipe.error(key, "has no row left to use", hint));
         }
-        if let Some(limit) = self.preparer.model.max_positions.filter(|limit| summary.longest > *limit) {
-            let longest = summary.longest;
-            tracing::warn!(
-                "a row has {longest} tokens, but the model was made for {limit}; lower `data.max_length`"
-            );
-        }
         Ok(())
     }
 
     fn dataset_of(&self, examples: Examples, classes: &[String], warnings: Vec<String>) -> Result<Dataset> {
-        let known = Classes::new(classes);
+        let known = Classes::new(classes, self.recipe.data.labels.is_some());
         let summary = examples.summary();
         let class_of = |(label, row_id): &(_, _)| {
             known.index_of(label).map_err(|error| error.at(examples.locate(*row_id)))
         };
         let class_of_label = summary.labels.iter().map(class_of).collect::<Result<_>>()?;
         let prompting = summary.prompting.clone();
-        let asking =
-            examples.iter().take(SAMPLED_ROWS).find(|row| row.labels.first() == Some(&Example::UNTRAINED));
+        let has_prompt = |row: &Example| row.labels.first() == Some(&Example::UNTRAINED);
+        let asking = examples.row_starts().take(SAMPLED_ROWS).map(|row| examples.get(row)).find(has_prompt);
         let sample = asking.map(|row| self.sample(&row, &prompting)).transpose()?;
         let mut hash = Xxh3::new();
         for entry in examples.entries() {
@@ -273,6 +291,7 @@ impl<'a> Loader<'a> {
             hash.update(format!("{name}\n").as_bytes());
         }
         Ok(Dataset {
+            lost_tokens: summary.lost_tokens,
             examples: examples.with_classes(class_of_label),
             packs: None,
             prompting,
@@ -299,22 +318,4 @@ fn warn_of_findings(examples: &Examples) -> Vec<String> {
         tracing::warn!("{warning}");
     }
     warnings
-}
-
-/// A sentence on the evaluation rows that are trained on too, if there are any.
-fn describe_overlap(train: &Examples, eval: &Examples) -> Option<String> {
-    let mut unseen: HashSet<u64> = eval.entries().map(|entry| entry.hash).collect();
-    for entry in train.entries() {
-        unseen.remove(&entry.hash);
-    }
-    let seen = || eval.entries().enumerate().filter(|(_, entry)| !unseen.contains(&entry.hash));
-    let count = seen().count();
-    if count == 0 {
-        return None;
-    }
-    let locations = list_locations(seen().take(NAMED_ROWS).map(|(row, _)| eval.get(row).location), count);
-    Some(format!(
-        "{count} of {} evaluation rows are training rows too, which flatters the result, {locations}",
-        eval.len()
-    ))
 }

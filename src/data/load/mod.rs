@@ -1,5 +1,7 @@
 //! Runs files through the readers and the tokenizer to make data sets.
 
+mod hold_out;
+mod lengths;
 mod loader;
 mod prepare;
 mod tokenize;

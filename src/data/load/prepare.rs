@@ -2,17 +2,20 @@
 
 use crate::config::{Data, Overlong, Task};
 use crate::data::check::Finding;
-use crate::data::example::{Example, Extra, Prompting};
+use crate::data::example::{Example, Extra, PromptHashes, Prompting};
 use crate::data::layout::{ClassifierInput, Content, Label, Layout, RowReader};
 use crate::data::source::{Location, Row};
-use crate::data::tokenizer::{Encoded, Tokenizer};
+use crate::data::tokenizer::{Encoded, Limits, Tokenizer};
 use crate::error::{Error, Result};
 use crate::model::Architecture;
+
+/// A probe needs only a few tokens, and all of them go through the model at once.
+const PROBED_TOKENS: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Training,
-    /// Labels are not read, long rows are cut, and no row may be left out.
+    /// Labels are not read, and no row may be left out.
     Predicting,
     /// Only a file's first rows are read, and nothing is said of them.
     Probing,
@@ -23,8 +26,15 @@ type Remark = (Finding, Option<String>);
 
 pub struct Prepared {
     pub example: Example,
+    /// The further pieces of a text that is split.
+    pub continuations: Vec<Example>,
     /// Why the row is cut or dropped. It is `None` for a row that is kept whole.
     pub outcome: Option<Finding>,
+    /// The tokens of the row, or of a pair's longer side, before any cut.
+    pub whole_len: usize,
+    /// The tokens that the length limits cut or drop.
+    pub lost: usize,
+    pub prompts: PromptHashes,
     pub prompting: Prompting,
     /// A classifier's label stays here until the classes are known.
     pub label: Option<Label>,
@@ -32,9 +42,37 @@ pub struct Prepared {
 }
 
 impl Prepared {
+    /// `lengths` has the tokens of each side before any cut.
+    fn new(example: Example, outcome: Option<Finding>, lengths: &[usize], prompts: PromptHashes) -> Self {
+        let total: usize = lengths.iter().sum();
+        let lost = match outcome {
+            Some(Finding::Cut) => total - example.token_count(),
+            Some(Finding::TooLong | Finding::CutToNothing) => total,
+            _ => 0,
+        };
+        Self {
+            example,
+            continuations: Vec::new(),
+            outcome,
+            whole_len: lengths.iter().copied().max().unwrap_or(0),
+            lost,
+            prompts,
+            prompting: Prompting::default(),
+            label: None,
+            remarks: Vec::new(),
+        }
+    }
+
     pub fn is_kept(&self) -> bool {
         matches!(self.outcome, None | Some(Finding::Cut))
     }
+}
+
+/// The length limits, and what becomes of a row that is over them.
+#[derive(Clone, Copy)]
+struct LengthPolicy {
+    limits: Limits,
+    overlong: Overlong,
 }
 
 pub struct Preparer<'a> {
@@ -47,55 +85,93 @@ pub struct Preparer<'a> {
 
 impl Preparer<'_> {
     pub fn prepare(&self, layout: Layout, row: &Row, purpose: Purpose) -> Result<Prepared> {
+        let policy = self.length_policy(purpose);
         if purpose == Purpose::Predicting {
-            let prepared = self.prepare_unlabelled(layout, row, Overlong::Truncate)?;
-            if !prepared.is_kept() {
+            let prepared = self.prepare_unlabelled(layout, row, policy)?;
+            if prepared.outcome == Some(Finding::NothingToTrain) {
                 return Err(Error::input("this row has no text", "fix or remove it"));
             }
             return Ok(prepared);
         }
         match self.reader.task {
-            Task::Sft => self.prepare_text(layout, row),
-            Task::Orpo | Task::Dpo => self.prepare_pair(layout, row),
+            Task::Sft => self.prepare_text(layout, row, policy),
+            Task::Orpo | Task::Dpo => self.prepare_pair(layout, row, policy),
             Task::Classify => {
                 let column = self.reader.label_column(layout, &row.columns);
                 let label = Label::read(&row.columns, column, layout == Layout::TokenizedClass)?;
-                let prepared = self.prepare_unlabelled(layout, row, self.data.overlong)?;
+                let prepared = self.prepare_unlabelled(layout, row, policy)?;
                 Ok(Prepared { label: Some(label), ..prepared })
             }
         }
     }
 
-    fn prepare_text(&self, layout: Layout, row: &Row) -> Result<Prepared> {
+    fn length_policy(&self, purpose: Purpose) -> LengthPolicy {
+        let mut limits = Limits::of(&self.data);
+        let mut overlong = self.data.overlong;
+        if purpose == Purpose::Probing {
+            limits.row = limits.row.min(PROBED_TOKENS);
+            overlong = Overlong::Truncate;
+        }
+        if purpose == Purpose::Predicting && overlong != Overlong::Split {
+            overlong = Overlong::Truncate;
+        }
+        LengthPolicy { limits, overlong }
+    }
+
+    fn prepare_text(&self, layout: Layout, row: &Row, mut policy: LengthPolicy) -> Result<Prepared> {
         let mut content = self.reader.read(layout, &row.columns)?;
         let prompting = prompting_of(&content);
+        let prompts = content.prompt_hashes(self.data.train_on);
         let mut remarks = self.remarks_on(&content.texts());
         if self.write_tools_as_text(&mut content) {
             remarks.push((Finding::ToolsAsText, None));
         }
-        let encoded = self.tokenizer.encode(&content, self.data.train_on)?;
-        let (example, outcome) = self.apply_limits(encoded, &row.location)?;
-        Ok(Prepared { example, outcome, prompting, label: None, remarks })
+        let mut encoded = self.tokenizer.encode(&content, self.data.train_on)?;
+        let whole_len = encoded.tokens.len();
+
+        let limit = policy.limits.row;
+        // A piece needs a target, and a token to predict it from.
+        let splits = matches!(policy.overlong, Overlong::Auto | Overlong::Split)
+            && content.is_plain_text()
+            && limit >= 2;
+        if splits {
+            policy.limits.row = usize::MAX;
+        }
+        let outcome = self.apply_limits(&mut encoded, policy)?;
+        let cut = whole_len - encoded.tokens.len();
+        let pieces =
+            if splits { encoded.split_off(limit, self.tokenizer.leading_tokens()) } else { Vec::new() };
+        let example = example_of(encoded, &row.location);
+        let lengths = [example.tokens.len() + cut];
+        Ok(Prepared {
+            continuations: pieces.into_iter().map(|piece| example_of(piece, &row.location)).collect(),
+            prompting,
+            remarks,
+            ..Prepared::new(example, outcome, &lengths, prompts)
+        })
     }
 
-    fn prepare_pair(&self, layout: Layout, row: &Row) -> Result<Prepared> {
+    fn prepare_pair(&self, layout: Layout, row: &Row, policy: LengthPolicy) -> Result<Prepared> {
         let mut sides = self.reader.read_pair(layout, &row.columns)?;
         let prompting = prompting_of(&sides[0]);
+        let prompts = sides[0].prompt_hashes(self.data.train_on);
         let mut remarks = self.remarks_on(&[sides[0].texts(), sides[1].texts()].concat());
         let rewritten = sides.each_mut().map(|side| self.write_tools_as_text(side));
         if rewritten.contains(&true) {
             remarks.push((Finding::ToolsAsText, None));
         }
-        let [chosen, rejected] = self.tokenizer.encode_pair(&sides, self.data.train_on)?;
-        let (chosen, chosen_outcome) = self.apply_limits(chosen, &row.location)?;
-        let (rejected, rejected_outcome) = self.apply_limits(rejected, &row.location)?;
+        let [mut chosen, mut rejected] = self.tokenizer.encode_pair(&sides, self.data.train_on)?;
+        let lengths = [chosen.tokens.len(), rejected.tokens.len()];
+        let chosen_outcome = self.apply_limits(&mut chosen, policy)?;
+        let rejected_outcome = self.apply_limits(&mut rejected, policy)?;
         if chosen.tokens == rejected.tokens {
             remarks.push((Finding::SameSides, None));
         }
-        let example = Example { extra: Extra::Rejected(Box::new(rejected)), ..chosen };
+        let extra = Extra::Rejected(Box::new(example_of(rejected, &row.location)));
+        let example = Example { extra, ..example_of(chosen, &row.location) };
         // A pair has the outcome of its worse side, which sorts later.
         let outcome = chosen_outcome.max(rejected_outcome);
-        Ok(Prepared { example, outcome, prompting, label: None, remarks })
+        Ok(Prepared { prompting, remarks, ..Prepared::new(example, outcome, &lengths, prompts) })
     }
 
     /// Writes out the tools that the chat template would leave out, and returns whether there were any.
@@ -121,17 +197,19 @@ impl Preparer<'_> {
     }
 
     /// Prepares a classifier's row, except for its label.
-    fn prepare_unlabelled(&self, layout: Layout, row: &Row, overlong: Overlong) -> Result<Prepared> {
+    fn prepare_unlabelled(&self, layout: Layout, row: &Row, policy: LengthPolicy) -> Result<Prepared> {
         let input = self.reader.read_classifier_input(layout, row)?;
-        let limit = self.data.length_limit();
+        let limit = policy.limits.row;
+        let is_at_encoders_end = self.model.is_encoder() && limit >= self.model.context_length();
         let encoded = self.tokenizer.encode_classifier_input(&input, limit)?;
         self.check_ids(&encoded.ids)?;
         let outcome = match encoded.whole_len {
             0 => Some(Finding::NothingToTrain),
             len if len <= limit => None,
+            _ if policy.overlong == Overlong::Split && !is_at_encoders_end => Some(Finding::Unfit),
             len => {
                 let cause = format!("the row has {len} tokens; the limit is {limit}");
-                Some(outcome_of_excess(overlong, cause, "data.max_length")?)
+                Some(outcome_of_excess(policy.overlong, cause, "data.max_length")?)
             }
         };
         // transformers gives some families no token types, whatever their tokenizer.json says.
@@ -148,27 +226,32 @@ impl Preparer<'_> {
             }
             ClassifierInput::Tokens(_) => Vec::new(),
         };
-        Ok(Prepared { example, outcome, prompting: Prompting::default(), label: None, remarks })
+        let prompts = PromptHashes::both(example.hash());
+        Ok(Prepared { remarks, ..Prepared::new(example, outcome, &[encoded.whole_len], prompts) })
     }
 
-    fn apply_limits(&self, mut encoded: Encoded, location: &Location) -> Result<(Example, Option<Finding>)> {
+    /// Cuts the row where the policy allows that, and says why it is not kept whole.
+    fn apply_limits(&self, encoded: &mut Encoded, policy: LengthPolicy) -> Result<Option<Finding>> {
         let labels = encoded.labels.iter().filter(|label| **label != Example::UNTRAINED);
         self.check_ids(encoded.tokens.iter().chain(labels))?;
-        let has_target = |labels: &[u32]| labels.iter().skip(1).any(|label| *label != Example::UNTRAINED);
-        let mut outcome = None;
-        if !has_target(&encoded.labels) {
-            outcome = Some(Finding::NothingToTrain);
-        } else if let Some((cause, key)) = encoded.excess(&self.data) {
-            outcome = Some(outcome_of_excess(self.data.overlong, cause, key)?);
+        if !encoded.has_target() {
+            return Ok(Some(Finding::NothingToTrain));
         }
-        if outcome == Some(Finding::Cut) {
-            encoded.truncate(&self.data, self.tokenizer.leading_tokens());
-            if !has_target(&encoded.labels) {
-                outcome = Some(Finding::CutToNothing);
-            }
+        let Some((cause, key)) = encoded.excess(policy.limits) else { return Ok(None) };
+        let outcome = outcome_of_excess(policy.overlong, cause, key)?;
+        if outcome != Finding::Cut {
+            return Ok(Some(outcome));
         }
-        let Encoded { tokens, labels, .. } = encoded;
-        Ok((Example { location: location.clone(), tokens, labels, extra: Extra::Nothing }, outcome))
+        let mut cut_at = policy.limits;
+        if policy.overlong == Overlong::Split {
+            // Only the limits of the prompt and of the completion ask for a cut.
+            cut_at.row = usize::MAX;
+        }
+        encoded.truncate(cut_at, self.tokenizer.leading_tokens());
+        if encoded.tokens.len() > policy.limits.row {
+            return Ok(Some(Finding::Unfit));
+        }
+        Ok(Some(if encoded.has_target() { Finding::Cut } else { Finding::CutToNothing }))
     }
 
     fn check_ids<'t>(&self, ids: impl IntoIterator<Item = &'t u32>) -> Result<()> {
@@ -181,6 +264,10 @@ impl Preparer<'_> {
     }
 }
 
+fn example_of(Encoded { tokens, labels, .. }: Encoded, location: &Location) -> Example {
+    Example { location: location.clone(), tokens, labels, extra: Extra::Nothing }
+}
+
 fn prompting_of(content: &Content) -> Prompting {
     match content {
         Content::Chat(chat) => Prompting { chat: true, system: chat.system().map(str::to_owned) },
@@ -190,7 +277,7 @@ fn prompting_of(content: &Content) -> Prompting {
 
 fn outcome_of_excess(overlong: Overlong, cause: String, key: &str) -> Result<Finding> {
     match overlong {
-        Overlong::Truncate => Ok(Finding::Cut),
+        Overlong::Auto | Overlong::Split | Overlong::Truncate => Ok(Finding::Cut),
         Overlong::Drop => Ok(Finding::TooLong),
         Overlong::Error => {
             Err(Error::input(cause, format!("shorten it, raise `{key}`, or change `data.overlong`")))

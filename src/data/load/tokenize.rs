@@ -10,12 +10,12 @@ use rayon::prelude::*;
 use serde_json::json;
 
 use super::prepare::{Prepared, Preparer, Purpose};
-use crate::config::{Data, Files};
+use crate::config::{Data, Files, HoldOutBy};
 use crate::data::check::{Finding, RowId};
 use crate::data::example::{Extra, Prompting};
 use crate::data::layout::{Label, Layout, labels};
-use crate::data::source::{self, DataFile, DataPath, Item, Items, Location, Note, Row};
-use crate::data::store::{Examples, Summary, Writer, cache};
+use crate::data::source::{self, DataFile, Item, Items, Location, Note, Row};
+use crate::data::store::{Entry, Examples, Summary, Writer, cache};
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -26,9 +26,8 @@ const MOST_COLUMNS: usize = 100;
 const PROBED_ROWS: usize = 64;
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The rows of `paths` that are kept, from the cache if they are there.
-pub fn tokenize(preparer: &Preparer, paths: &[DataPath], purpose: Purpose) -> Result<Examples> {
-    let files = paths.iter().map(DataPath::open).collect::<Result<Vec<_>>>()?;
+/// The rows of `files` that are kept, from the cache if they are there.
+pub fn tokenize(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Result<Examples> {
     let fill = |output: &mut dyn Write, place: &Path| {
         let mut builder = StoreBuilder {
             preparer,
@@ -45,7 +44,7 @@ pub fn tokenize(preparer: &Preparer, paths: &[DataPath], purpose: Purpose) -> Re
         builder.writer.finish(builder.summary).map_err(|cause| cache::unwritable(place, cause))?;
         Ok(())
     };
-    let key = if purpose == Purpose::Probing { None } else { cache_key(preparer, &files, purpose)? };
+    let key = if purpose == Purpose::Probing { None } else { cache_key(preparer, files, purpose)? };
     let store = match key {
         Some(key) => cache::entry(key, &fill)?,
         None => cache::in_memory(&fill)?,
@@ -84,6 +83,8 @@ fn cache_key(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Resul
         train: Files::default(),
         eval: Files::default(),
         eval_fraction: None,
+        hold_out_by: HoldOutBy::default(),
+        pack_length: None,
         chat_template: None,
         ..preparer.data.clone()
     };
@@ -95,6 +96,7 @@ fn cache_key(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Resul
         preparer.reader.task,
         preparer.model.family.model_type,
         preparer.model.vocabulary,
+        preparer.model.context_length(),
         preparer.tokenizer.identity()?,
         purpose as u8
     ]);
@@ -213,6 +215,11 @@ impl<W: Write> StoreBuilder<'_, W> {
         if let Some(outcome) = row.outcome {
             self.summary.findings.note(outcome, row_id, None);
         }
+        self.summary.lost_tokens += row.lost as u64;
+        let longest = row.example.sides().map(|side| side.tokens.len()).max().unwrap_or(0);
+        if row.outcome == Some(Finding::Unfit) {
+            self.summary.longest_unfit = self.summary.longest_unfit.max(row.whole_len);
+        }
         if !row.is_kept() {
             return Ok(());
         }
@@ -230,11 +237,20 @@ impl<W: Write> StoreBuilder<'_, W> {
             let system = if summary.prompting.chat { None } else { row.prompting.system };
             summary.prompting = Prompting { chat: true, system };
         }
-        for side in row.example.sides() {
-            summary.longest = summary.longest.max(side.tokens.len());
-        }
+        summary.longest = summary.longest.max(longest);
+        summary.split_rows += usize::from(!row.continuations.is_empty());
+
         let (file, _) = row_id;
-        self.writer.push(&row.example, hash, file).map_err(|cause| cache::unwritable(self.place, cause))
+        let unwritable = |cause| cache::unwritable(self.place, cause);
+        let mut entry = Entry::new(hash, row.prompts);
+        entry.lost = row.lost as u32;
+        self.writer.push(&row.example, entry, file).map_err(unwritable)?;
+        for piece in &row.continuations {
+            let mut entry = Entry::new(piece.hash(), row.prompts);
+            entry.continues = true;
+            self.writer.push(piece, entry, file).map_err(unwritable)?;
+        }
+        Ok(())
     }
 
     fn index_of(&mut self, label: Label, row_id: RowId) -> Result<u32> {
@@ -244,8 +260,10 @@ impl<W: Write> StoreBuilder<'_, W> {
             self.summary.labels.push((label, row_id));
         }
         if index > labels::MAX_CLASSES {
-            let cause = format!("there are more than {} different labels", labels::MAX_CLASSES);
-            return Err(Error::input(cause, "name the label's column in `data.label`"));
+            return Err(labels::not_classes(format!(
+                "there are more than {} different labels",
+                labels::MAX_CLASSES
+            )));
         }
         Ok(index)
     }

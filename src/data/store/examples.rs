@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::format::{Entry, Store, Summary, Writer};
 use crate::data::check::RowId;
-use crate::data::example::{Example, Extra};
+use crate::data::example::{Example, Extra, PromptHashes};
 use crate::data::source::{Location, Position};
 use crate::error::{Error, Result};
 
@@ -27,7 +27,8 @@ impl Examples {
     pub fn of(examples: &[Example]) -> Result<Self> {
         let mut writer = Writer::new(Vec::new());
         for (example, file) in examples.iter().zip(0..) {
-            writer.push(example, example.hash(), file).map_err(Error::failure)?;
+            let entry = Entry::new(example.hash(), PromptHashes::default());
+            writer.push(example, entry, file).map_err(Error::failure)?;
         }
         let store = writer.finish(Summary::default()).and_then(Store::hold).map_err(Error::failure)?;
         let files = examples.iter().map(|example| example.location.file.clone()).collect();
@@ -62,7 +63,7 @@ impl Examples {
 
     /// For a pair, this counts both sides, each with its prompt.
     pub fn tokens(&self, row: usize) -> usize {
-        self.store.entry(self.stored(row)).tokens as usize
+        self.entry(row).tokens as usize
     }
 
     pub fn token_count(&self, rows: &[usize]) -> usize {
@@ -74,8 +75,17 @@ impl Examples {
         self.entries().map(|entry| entry.tokens as usize).max().unwrap_or(0)
     }
 
+    pub fn entry(&self, row: usize) -> Entry {
+        self.store.entry(self.stored(row))
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
-        (0..self.len()).map(|row| self.store.entry(self.stored(row)))
+        (0..self.len()).map(|row| self.entry(row))
+    }
+
+    /// One row for each that the files gave: of a row that was split, the first piece.
+    pub fn row_starts(&self) -> impl Iterator<Item = usize> {
+        (0..self.len()).filter(|row| !self.entry(*row).continues)
     }
 
     /// This covers all the store's rows, even for a subset.

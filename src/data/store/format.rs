@@ -10,12 +10,12 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::record;
 use crate::data::check::{Finding, Findings, RowId};
-use crate::data::example::{Example, Prompting};
+use crate::data::example::{Example, PromptHashes, Prompting};
 use crate::data::layout::Label;
 use crate::data::source::{Location, Note, Position};
 use crate::files;
 
-const ENTRY_BYTES: usize = 24;
+const ENTRY_BYTES: usize = 48;
 /// The length of the records, the number of rows, and a checksum of all before it.
 const TRAILER_BYTES: usize = 24;
 /// Touched pages count as resident memory, so they are given back after this many rows are read.
@@ -34,16 +34,53 @@ pub struct Summary {
     pub prompting: Prompting,
     /// The most tokens of a row, or of one side of a pair.
     pub longest: usize,
+    /// The same, of the rows that stop the run for their length.
+    pub longest_unfit: usize,
+    /// The rows that became several.
+    pub split_rows: usize,
+    /// The tokens that the length limits have cut or dropped.
+    pub lost_tokens: u64,
 }
 
 /// What is known of a row without reading its record.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Entry {
     start: u64,
     /// A hash of its tokens and labels.
     pub hash: u64,
     pub tokens: u32,
     pub targets: u32,
+    pub prompts: PromptHashes,
+    /// The tokens that were cut from it.
+    pub lost: u32,
+    /// Whether it is a later piece of a row that was split.
+    pub continues: bool,
+}
+
+impl Entry {
+    /// The writer fills in the rest.
+    pub fn new(hash: u64, prompts: PromptHashes) -> Self {
+        Self { hash, prompts, ..Self::default() }
+    }
+
+    fn to_words(self) -> [u64; ENTRY_BYTES / 8] {
+        let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let counts = join(self.tokens, self.targets);
+        let cuts = join(self.lost, self.continues.into());
+        [self.start, self.hash, counts, self.prompts.first, self.prompts.last, cuts]
+    }
+
+    fn from_words([start, hash, counts, first, last, cuts]: [u64; ENTRY_BYTES / 8]) -> Self {
+        Self {
+            start,
+            hash,
+            tokens: counts as u32,
+            targets: (counts >> 32) as u32,
+            prompts: PromptHashes { first, last },
+            lost: cuts as u32,
+            continues: cuts >> 32 != 0,
+        }
+    }
 }
 
 pub struct Writer<W> {
@@ -66,10 +103,10 @@ impl<W: Write> Writer<W> {
     }
 
     /// `file` is the number of the example's file.
-    pub fn push(&mut self, example: &Example, hash: u64, file: u32) -> io::Result<()> {
+    pub fn push(&mut self, example: &Example, entry: Entry, file: u32) -> io::Result<()> {
         let targets = example.sides().map(|side| side.targets().count() as u32).sum();
         let tokens = example.token_count() as u32;
-        self.index.push(Entry { start: self.written, hash, tokens, targets });
+        self.index.push(Entry { start: self.written, tokens, targets, ..entry });
         self.row_ids.push((file, example.location.position));
         let mut bytes = Vec::new();
         record::encode(example, file, &mut bytes);
@@ -82,9 +119,8 @@ impl<W: Write> Writer<W> {
         for row in repeats(&index) {
             summary.findings.note(Finding::Repeated, self.row_ids[row as usize], None);
         }
-        for Entry { start, hash, tokens, targets } in &index {
-            let words = [*start, *hash, u64::from(*tokens) | u64::from(*targets) << 32];
-            self.put(words.map(u64::to_le_bytes).as_flattened())?;
+        for entry in &index {
+            self.put(entry.to_words().map(u64::to_le_bytes).as_flattened())?;
         }
         self.put(&serde_json::to_vec(&summary)?)?;
         self.put([records, index.len() as u64].map(u64::to_le_bytes).as_flattened())?;
@@ -95,9 +131,11 @@ impl<W: Write> Writer<W> {
 
 /// The rows that equal an earlier one, in order.
 fn repeats(index: &[Entry]) -> Vec<u32> {
-    let mut rows: Vec<u32> = (0..index.len() as u32).collect();
-    rows.sort_unstable_by_key(|row| (index[*row as usize].hash, *row));
-    let same_hash = |pair: &&[u32]| index[pair[0] as usize].hash == index[pair[1] as usize].hash;
+    // Two texts may have the same first piece, but their prompts' hashes cover all of them.
+    let key = |row: u32| (index[row as usize].hash, index[row as usize].prompts.last);
+    let mut rows: Vec<u32> = (0..index.len() as u32).filter(|row| !index[*row as usize].continues).collect();
+    rows.sort_unstable_by_key(|row| (key(*row), *row));
+    let same_hash = |pair: &&[u32]| key(pair[0]) == key(pair[1]);
     let mut repeats: Vec<u32> = rows.windows(2).filter(same_hash).map(|pair| pair[1]).collect();
     repeats.sort_unstable();
     repeats
@@ -154,9 +192,8 @@ impl Store {
     }
 
     pub fn entry(&self, row: usize) -> Entry {
-        let [start, hash, counts] =
-            [0, 8, 16].map(|at| word_at(self.bytes(), self.index_start + row * ENTRY_BYTES + at));
-        Entry { start, hash, tokens: counts as u32, targets: (counts >> 32) as u32 }
+        let start = self.index_start + row * ENTRY_BYTES;
+        Entry::from_words(std::array::from_fn(|word| word_at(self.bytes(), start + 8 * word)))
     }
 
     pub fn example(&self, row: usize, locate: impl Fn(u32, Position) -> Location) -> Example {

@@ -6,4 +6,4 @@ mod format;
 mod record;
 
 pub use self::examples::Examples;
-pub use self::format::{Summary, Writer};
+pub use self::format::{Entry, Summary, Writer};

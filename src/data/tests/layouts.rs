@@ -156,8 +156,9 @@ fn the_check_counts_lengths_and_names_the_rows_that_it_finds() {
         .warnings;
     found(&warnings, "1 of 3 rows have an empty text", &["(row 2)"]);
     found(&warnings, "1 of 3 rows have a special token", &["(row 3)", "<|im_end|>"]);
-    let warnings = load(&[4; 5].map(row), &["data.eval_fraction=0.4"]).train.check().warnings;
-    found(&warnings, "2 of 2 evaluation rows are training rows too", &[]);
+    let warnings =
+        load(&[4; 5].map(row), &["data.eval_fraction=0.4", "data.hold_out_by=row"]).train.check().warnings;
+    found(&warnings, "2 of 2 evaluation rows have a prompt that is trained on", &[]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 mod files;
 mod fuzzed;
+mod hold_out;
 mod layouts;
 mod properties;
 mod tables;

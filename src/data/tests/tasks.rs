@@ -15,6 +15,7 @@ use crate::model::{Architecture, Base, Family};
 use crate::testing::{Expected, fixture};
 
 const DPO: &str = "train.task=dpo";
+const TWO_CLASSES: &str = r#"data.labels=["0", "1"]"#;
 
 /// Each side's text, and what is trained of it.
 fn sides(loaded: &Loaded) -> Vec<[String; 2]> {
@@ -144,7 +145,7 @@ impl Classifier {
     fn first(&self, row: &Value, settings: &[&str]) -> Result<Example> {
         let mut row = row.clone();
         row["label"] = 1.into();
-        Ok(self.load(&json!([row]), settings)?[0].examples.get(0))
+        Ok(self.load(&json!([row]), &[settings, &[TWO_CLASSES]].concat())?[0].examples.get(0))
     }
 }
 
@@ -195,7 +196,10 @@ fn tokenized_rows_keep_their_closing_token_and_only_berts_have_types() {
 
 #[test]
 fn a_decoder_classifies_text_with_bos_and_without_eos() {
-    assert_eq!(load(&[json!({ "text": "Tea", "label": 1 })], &["train.task=classify"]).text(0), "<s>Tea");
+    assert_eq!(
+        load(&[json!({ "text": "Tea", "label": 1 })], &["train.task=classify", TWO_CLASSES]).text(0),
+        "<s>Tea"
+    );
 }
 
 fn labelled(labels: &Value) -> Value {
@@ -215,7 +219,11 @@ fn labels_are_numbers_or_sorted_names_and_one_list_serves_both_sets() {
     };
     let (names, stars) = (["data.labels=[\"pos\", \"neg\"]"], ["data.labels=[\"1\", \"2\", \"-1\"]"]);
     for (train, eval, settings, want) in [
-        (json!([2, "0", 2.0]), json!([1]), &[][..], json!([["0", "1", "2"], [2, 0, 2, 1]])),
+        (json!([2, "0", 2.0, "01"]), json!([1]), &[][..], json!([["0", "1", "2"], [2, 0, 2, 1, 1]])),
+        (json!([10, 9, 1e9]), json!(["9.0"]), &[], json!([["9", "10", "1000000000"], [1, 0, 2, 0]])),
+        (json!(["60311", "01067"]), json!([1067]), &[], json!([["01067", "60311"], [1, 0, 0]])),
+        (json!([1, -1]), json!([-1]), &[], json!([["-1", "1"], [1, 0, 0]])),
+        (json!(["a|b", "a", "a, or c"]), json!(["a"]), &[], json!([["a", "a, or c", "a|b"], [2, 0, 1, 0]])),
         (json!(["pos", "neg "]), json!(["pos"]), &[], json!([["neg", "pos"], [1, 0, 1]])),
         (json!([true, false]), json!([true]), &[], json!([["false", "true"], [1, 0, 1]])),
         (json!(["neg", 1]), json!([0]), &names, json!([["pos", "neg"], [1, 1, 0]])),
@@ -228,7 +236,7 @@ fn labels_are_numbers_or_sorted_names_and_one_list_serves_both_sets() {
         (json!([0, 1]), json!([-1]), &[]),
         (json!([0, 1, -1]), json!([0]), &[]),
         (json!([0, 1, 0.5]), json!([0]), &[]),
-        (json!([0, 1, 1e9]), json!([0]), &[]),
+        (json!([0, 2]), json!([1]), &[]),
         (json!([0, 1, null]), json!([0]), &[]),
         (json!([0, 1, "n/a"]), json!([0]), &[]),
         (json!(["a", "b"]), json!(["c"]), &[]),
@@ -242,6 +250,36 @@ fn labels_are_numbers_or_sorted_names_and_one_list_serves_both_sets() {
 }
 
 #[test]
+fn labels_that_are_not_classes_name_the_task_that_fits() {
+    let classifier = Classifier::new("bert", &Value::Null);
+    let sentences: Vec<String> = (0..30).map(|at| format!("It is number {at}.")).collect();
+    for (labels, task) in [
+        (json!(["billing", "bug", "billing,bug"]), "multi_label"),
+        (json!(["a; b", "b; c"]), "multi_label"),
+        (json!(["a", "b", "a b"]), "multi_label"),
+        (json!([1, "1,3"]), "multi_label"),
+        (json!([[0, 1], [1]]), "multi_label"),
+        (json!(["['a']", "['b']"]), "multi_label"),
+        (json!([0.0, 2.5, 5.0]), "regress"),
+        (json!(Vec::from_iter(700..730)), "regress"),
+        (json!(sentences), "sft"),
+    ] {
+        let refusal = classifier.load(&labelled(&labels), &[]).err().unwrap();
+        assert!(refusal.hint().unwrap().contains(&format!("\"{task}\"")), "{labels}: {refusal}");
+    }
+}
+
+#[test]
+fn stored_classes_with_one_that_never_occurs_still_serve() {
+    let classifier = Classifier::new("bert", &Value::Null);
+    let (recipe, tokenizer, architecture) = classifier.open(&labelled(&json!([5, 1, 3])), &[]);
+    let stored = (0..=5).map(|class| class.to_string()).collect();
+    let [train, _] =
+        Loader::new(&recipe, &tokenizer, &architecture).unwrap().with_classes(stored).both().unwrap();
+    assert_eq!(train.examples.iter().map(|row| row.class()).collect::<Vec<_>>(), [5, 1, 3].map(Some));
+}
+
+#[test]
 fn a_trained_classifiers_names_are_kept_and_every_row_is_predicted() {
     let classifier = Classifier::new("bert", &Value::Null);
     let eval = format!("data.eval={}", classifier.write("eval.json", &labelled(&json!(["a"])).to_string()));
@@ -251,7 +289,7 @@ fn a_trained_classifiers_names_are_kept_and_every_row_is_predicted() {
         Loader::new(&recipe, &tokenizer, &architecture).unwrap().with_classes(vec!["b".into(), "a".into()]);
     assert_eq!(loader.eval().unwrap().examples.get(0).class(), Some(1));
     let input = classifier.write("new.csv", "text,label\nthe tea is hot,-1\ntea,\n");
-    let examples = loader.for_prediction(Path::new(&input)).unwrap();
+    let (_, examples) = loader.for_prediction(Path::new(&input)).unwrap();
     let found: Vec<_> = examples.iter().map(|one| (one.tokens.len(), one.class())).collect();
     assert_eq!(found, [(4, None), (3, None)]);
 }

@@ -1,9 +1,9 @@
 //! A classifier's input to tokens, with the special tokens that transformers adds.
 
-use tokenizers::{Encoding, PostProcessor, TruncationParams, truncate_encodings};
+use tokenizers::{Encoding, PostProcessor, Token, TruncationParams, truncate_encodings};
 
-use super::encode::untokenizable;
 use super::load::Tokenizer;
+use super::split::untokenizable;
 use crate::data::example::Page;
 use crate::data::layout::{ClassifierInput, Tokens};
 use crate::error::{Error, Result};
@@ -11,12 +11,9 @@ use crate::error::{Error, Result};
 impl Tokenizer {
     /// Cuts the input to `limit`. The special tokens stay, and of two texts the longer is cut first.
     pub fn encode_classifier_input(&self, input: &ClassifierInput, limit: usize) -> Result<Tokens> {
-        let split = |text: &str| self.inner.encode(text, false).map_err(untokenizable);
         let (encoding, whole_len) = match input {
             ClassifierInput::Tokens(given) => return Ok(self.cut(given, limit)),
-            ClassifierInput::Texts(first, second) => {
-                self.enclose(split(first)?, second.as_deref().map(split).transpose()?, limit)?
-            }
+            ClassifierInput::Texts(first, second) => self.encode_texts(first, second.as_deref(), limit)?,
             ClassifierInput::Page(page) => {
                 self.enclose(self.inner.encode(&page.words[..], false).map_err(untokenizable)?, None, limit)?
             }
@@ -32,6 +29,21 @@ impl Tokenizer {
             page,
             whole_len,
         })
+    }
+
+    fn encode_texts(&self, first: &str, second: Option<&str>, limit: usize) -> Result<(Encoding, usize)> {
+        let first = self.split(first)?.tokens;
+        let second = second.map(|text| self.split(text)).transpose()?.map(|split| split.tokens);
+        let second_len = second.as_ref().map_or(0, Vec::len);
+        // An `Encoding` is large, so it gets only what the cut needs: `limit` tokens, and which text is longer.
+        let start_of = |ids: &[u32], other_len: usize| {
+            let count = limit.saturating_add(usize::from(ids.len() > other_len));
+            let tokens = ids.iter().take(count).map(|id| Token::new(*id, String::new(), (0, 0)));
+            Encoding::from_tokens(tokens.collect(), 0)
+        };
+        let second_start = second.as_ref().map(|ids| start_of(ids, first.len()));
+        let (encoding, _) = self.enclose(start_of(&first, second_len), second_start, limit)?;
+        Ok((encoding, self.special_count(second.is_some()) + first.len() + second_len))
     }
 
     fn special_count(&self, of_pair: bool) -> usize {

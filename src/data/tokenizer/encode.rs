@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::excerpt::TurnFinder;
 use super::load::Tokenizer;
+use super::split::Split;
 use crate::config::TrainOn;
 use crate::data::example::Example;
-use crate::data::layout::{Chat, Content};
-use crate::error::{Error, Result};
+use crate::data::layout::{Chat, Content, is_muted};
+use crate::error::Result;
 
 /// A row before its length is limited.
 #[derive(Debug, Default)]
@@ -19,7 +21,7 @@ pub struct Encoded {
     /// The tokens before the first answer that is trained, whether or not they are trained too.
     pub prompt_len: usize,
     /// The messages that have weight 0.
-    muted: Vec<Range<usize>>,
+    pub(super) muted: Vec<Range<usize>>,
 }
 
 impl Encoded {
@@ -39,37 +41,7 @@ impl Encoded {
     }
 }
 
-/// A text's tokens, and the bytes that each covers.
-struct Split {
-    tokens: Vec<u32>,
-    offsets: Vec<(usize, usize)>,
-}
-
-impl Split {
-    /// The first token that reaches past `byte`. One that straddles a boundary thus joins the answer.
-    fn token_at(&self, byte: usize) -> usize {
-        self.offsets
-            .iter()
-            .position(|(start, end)| *end > byte || *start >= byte)
-            .unwrap_or(self.tokens.len())
-    }
-
-    /// The number of tokens that start before `byte`.
-    fn tokens_before(&self, byte: usize) -> usize {
-        self.offsets.iter().take_while(|(start, _)| *start < byte).count()
-    }
-}
-
-pub fn untokenizable(cause: tokenizers::Error) -> Error {
-    Error::input(format!("cannot tokenize this: {cause}"), "fix the text")
-}
-
 impl Tokenizer {
-    fn split(&self, text: &str) -> Result<Split> {
-        let encoding = self.inner.encode(text, false).map_err(untokenizable)?;
-        Ok(Split { tokens: encoding.get_ids().to_vec(), offsets: encoding.get_offsets().to_vec() })
-    }
-
     /// What must go before `tokens` for there to be exactly one BOS.
     fn missing_bos(&self, tokens: &[u32]) -> &[u32] {
         if tokens.starts_with(&self.leading) { &[] } else { &self.leading }
@@ -130,18 +102,15 @@ impl Tokenizer {
         }
         let template = self.chat_template()?;
         let text = template.render(chat, &chat.messages, false)?;
-        template.check_tools(chat, &text)?;
+        let mut finder = TurnFinder::new(template, chat, &text);
+        finder.check_tools()?;
         let split = self.split(&text)?;
         let mut encoded = Encoded::untrained(split.tokens.clone());
-        let is_answer =
-            |index: &usize| *index >= chat.context_turns && chat.messages[*index]["role"] == "assistant";
-        let last_answer = (0..chat.messages.len()).rfind(is_answer);
-        let mut earliest = 0;
+        let last_answer = (0..chat.messages.len()).rfind(|index| chat.is_answer(*index));
         for (index, message) in chat.messages.iter().enumerate() {
-            let is_muted = message["weight"].as_f64() == Some(0.0);
-            if is_answer(&index) {
-                let bytes = template.locate(chat, &text, index, earliest)?;
-                earliest = bytes.end;
+            let is_muted = is_muted(message);
+            if chat.is_answer(index) {
+                let bytes = finder.answer(index)?;
                 let end = match self.end_token_after(&text, &split, bytes.end) {
                     Some(end_token) => end_token + 1,
                     None if index + 1 == chat.messages.len() => {
@@ -157,7 +126,7 @@ impl Tokenizer {
                     encoded.train(span);
                 }
             } else if is_muted && train_on == TrainOn::All {
-                let bytes = template.content(chat, &text, index)?;
+                let bytes = finder.content(index)?;
                 let end_token = self.end_token_after(&text, &split, bytes.end);
                 let end = end_token.map_or_else(|| split.tokens_before(bytes.end), |end_token| end_token + 1);
                 encoded.muted.push(split.token_at(bytes.start).min(end)..end);

@@ -1,55 +1,85 @@
-//! The length limits.
+//! Cuts and splits a row's tokens at the length limits.
 
 use super::encode::Encoded;
 use crate::config::Data;
+use crate::data::example::Example;
+
+/// The most tokens of each part of a row, and of all of it. No limit is `usize::MAX`.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub prompt: usize,
+    pub completion: usize,
+    pub row: usize,
+}
+
+impl Limits {
+    pub fn of(data: &Data) -> Self {
+        Self {
+            prompt: data.max_prompt_length.map_or(usize::MAX, usize::from),
+            completion: data.max_completion_length.map_or(usize::MAX, usize::from),
+            row: data.length_limit(),
+        }
+    }
+}
 
 impl Encoded {
+    pub fn has_target(&self) -> bool {
+        self.labels.iter().skip(1).any(|label| *label != Example::UNTRAINED)
+    }
+
     /// The first limit that the row is over, as a message and a key.
-    pub fn excess(&self, data: &Data) -> Option<(String, &'static str)> {
+    pub fn excess(&self, limits: Limits) -> Option<(String, &'static str)> {
         let len = self.tokens.len();
-        let prompt = self.prompt_len;
-        let limits = [
-            ("its prompt", prompt, data.max_prompt_length.map(usize::from), "data.max_prompt_length"),
-            (
-                "its completion",
-                len - prompt,
-                data.max_completion_length.map(usize::from),
-                "data.max_completion_length",
-            ),
-            ("the row", len, Some(data.length_limit()), "data.max_length"),
+        let parts = [
+            ("its prompt", self.prompt_len, limits.prompt, "data.max_prompt_length"),
+            ("its completion", len - self.prompt_len, limits.completion, "data.max_completion_length"),
+            ("the row", len, limits.row, "data.max_length"),
         ];
-        for (what, len, limit, key) in limits {
-            if let Some(limit) = limit
-                && len > limit
-            {
-                return Some((format!("{what} has {len} tokens; the limit is {limit}"), key));
-            }
-        }
-        None
+        let (what, len, limit, key) = parts.into_iter().find(|(_, len, limit, _)| len > limit)?;
+        Some((format!("{what} has {len} tokens; the limit is {limit}"), key))
     }
 
     /// A prompt keeps its end, which leads into the answer, and its `leading` BOS. All else is cut at its end.
-    pub fn truncate(&mut self, data: &Data, leading: &[u32]) {
+    pub fn truncate(&mut self, limits: Limits, leading: &[u32]) {
         let mut prompt = self.prompt_len;
-        if let Some(limit) = data.max_prompt_length.map(usize::from).filter(|limit| prompt > *limit) {
-            let kept =
-                if self.tokens.starts_with(leading) && leading.len() < limit { leading.len() } else { 0 };
-            let cut = kept..kept + prompt - limit;
+        if prompt > limits.prompt {
+            let keeps_leading = self.tokens.starts_with(leading) && leading.len() < limits.prompt;
+            let kept = if keeps_leading { leading.len() } else { 0 };
+            let cut = kept..kept + prompt - limits.prompt;
             self.tokens.drain(cut.clone());
             self.labels.drain(cut.clone());
             for end in &mut self.turn_ends {
                 *end = end.saturating_sub(cut.len());
             }
-            prompt = limit;
+            prompt = limits.prompt;
         }
-        let completion_end =
-            data.max_completion_length.map_or(usize::MAX, |limit| prompt.saturating_add(limit.get()));
-        let limit = data.length_limit().min(completion_end);
+        let limit = limits.row.min(prompt.saturating_add(limits.completion));
         if self.tokens.len() > limit {
             let whole_turns = self.turn_ends.iter().copied().rfind(|end| (prompt + 1..=limit).contains(end));
             self.tokens.truncate(whole_turns.unwrap_or(limit));
             self.labels.truncate(self.tokens.len());
         }
         self.prompt_len = prompt.min(self.tokens.len());
+    }
+
+    /// Keeps the first `limit` tokens, and returns the rest in pieces of at most that many. `limit` is 2 or more.
+    ///
+    /// A piece starts with the text's `leading` BOS and with the token before its own, both untrained. So each
+    /// token is still a target once, and is predicted from its true predecessor.
+    pub fn split_off(&mut self, limit: usize, leading: &[u32]) -> Vec<Self> {
+        let repeats_leading = self.tokens.starts_with(leading) && leading.len() + 1 < limit;
+        let leading = if repeats_leading { leading } else { &[] };
+        let untrained = vec![Example::UNTRAINED; leading.len() + 1];
+        let room = limit - untrained.len();
+        let piece = |start: usize| {
+            let end = self.tokens.len().min(start + room);
+            let tokens = [leading, &self.tokens[start - 1..end]].concat();
+            let labels = [&untrained, &self.labels[start..end]].concat();
+            Self { tokens, labels, ..Self::default() }
+        };
+        let pieces = (limit..self.tokens.len()).step_by(room).map(piece).collect();
+        self.tokens.truncate(limit);
+        self.labels.truncate(limit);
+        pieces
     }
 }

@@ -4,13 +4,16 @@ mod accessors;
 mod added;
 mod class;
 mod encode;
+mod excerpt;
 mod limits;
 mod load;
 mod save;
+mod split;
 mod template;
 mod wordpiece;
 
 pub use self::encode::Encoded;
+pub use self::limits::Limits;
 pub use self::load::{FILES, TOKENIZER_FILE, Tokenizer};
 #[cfg(test)]
 pub use self::template::DEFAULT_TEMPLATE;

@@ -9,7 +9,7 @@ use jiff::civil::Date;
 use serde_json::{Map, Value, json};
 
 use crate::data::jinja::Template;
-use crate::data::layout::{Chat, calls_tools, common_len, turn};
+use crate::data::layout::{Chat, common_len, turn};
 use crate::error::{Error, Result};
 
 /// This is for a model that has no template. It uses only ordinary text, BOS and EOS.
@@ -113,28 +113,34 @@ impl ChatTemplate {
         // Mistral's templates ask for an id of nine characters.
         chat.messages[1]["tool_calls"] = json!([{ "id": "123456789", "type": "function", "function": call }]);
         chat.variables.insert("tools".to_owned(), json!([{ "type": "function", "function": tool }]));
-        self.render(&chat, &chat.messages, false).and_then(|text| self.check_tools(&chat, &text)).is_ok()
+        let Ok(text) = self.render(&chat, &chat.messages, false) else { return false };
+        self.check_call(&chat, &text, 1).is_ok() && self.check_tool_list(&chat, &text).is_ok()
     }
 
-    /// Refuses a conversation whose `text` would be the same without its tools, or without a call of them.
-    pub fn check_tools(&self, chat: &Chat, text: &str) -> Result<()> {
-        let check = |without: Chat, what: String| match self.render(&without, &without.messages, false) {
+    /// Refuses a conversation whose `text` would be the same without the tool calls of message `index`.
+    pub fn check_call(&self, chat: &Chat, text: &str, index: usize) -> Result<()> {
+        let mut without = chat.clone();
+        without.messages[index].as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
+        self.check_differs(&without, text, &format!("the `tool_calls` of message {}", index + 1))
+    }
+
+    /// Refuses a conversation whose `text` would be the same without its tools.
+    pub fn check_tool_list(&self, chat: &Chat, text: &str) -> Result<()> {
+        if chat.tools().is_none() {
+            return Ok(());
+        }
+        let mut without = chat.clone();
+        without.variables.remove("tools");
+        self.check_differs(&without, text, "this row's `tools`")
+    }
+
+    fn check_differs(&self, without: &Chat, text: &str, what: &str) -> Result<()> {
+        match self.render(without, &without.messages, false) {
             Ok(same) if same == text => Err(Error::input(
                 format!("the chat template ignores {what}"),
                 "give a template that has tools in `data.chat_template`, or take them out of the data",
             )),
             _ => Ok(()),
-        };
-        for index in (0..chat.messages.len()).filter(|index| calls_tools(&chat.messages[*index])) {
-            let mut without = chat.clone();
-            without.messages[index].as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
-            check(without, format!("the `tool_calls` of message {}", index + 1))?;
         }
-        if chat.tools().is_some() {
-            let mut without = chat.clone();
-            without.variables.remove("tools");
-            check(without, "this row's `tools`".to_owned())?;
-        }
-        Ok(())
     }
 }

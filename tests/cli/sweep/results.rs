@@ -112,6 +112,7 @@ fn text_stays_text_in_the_csv_and_out_of_folder_names() {
         "configs/prompts.toml",
         r#"[data]
 train = "qa.jsonl"
+hold_out_by = "row"
 completion = "{{ a }}"
 
 [sweep.grid]
