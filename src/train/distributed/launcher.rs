@@ -45,10 +45,37 @@ impl std::fmt::Display for Launch {
     }
 }
 
+/// Whether this process was started by hand, in the shell of `srun --pty`. That shell is task 0 of its step, and has
+/// all the step's variables, but the other tasks do not run what is typed into it.
+fn is_in_slurm_shell(variable: &impl Fn(&str) -> Option<String>) -> bool {
+    if variable("SLURM_PTY_PORT").is_none() || variable("SLURM_PROCID").is_some_and(|rank| rank != "0") {
+        return false;
+    }
+    // Another `srun` from that shell hands the variable on to real ranks, whose tasks have no terminal.
+    let is_rank = |task: String| task == std::process::id().to_string() || has_terminal(&task) == Some(false);
+    !variable("SLURM_TASK_PID").is_some_and(is_rank)
+}
+
+/// `None` where the system does not tell.
+fn has_terminal(process: &str) -> Option<bool> {
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    // After the program's name come its state, parent, group, session and terminal.
+    let (_, fields) = stat.rsplit_once(')')?;
+    Some(fields.split_whitespace().nth(4)? != "0")
+}
+
 pub fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Launch>> {
     let count = |name: &str| variable(name)?.parse::<usize>().ok();
+    let is_in_shell = is_in_slurm_shell(&variable);
+    let is_of_shell = |variables: &Variables| match variables.launcher {
+        "srun" => is_in_shell,
+        // Slurm may set `PMI_SIZE` too, but not the local rank of `mpiexec`.
+        "mpiexec" => is_in_shell && variable(variables.local[0]).is_none(),
+        _ => false,
+    };
     let launch = LAUNCHERS
         .iter()
+        .filter(|variables| !is_of_shell(variables))
         .find_map(|variables| Some(Launch { variables, processes: count(variables.processes)? }));
     match (launch.filter(|launch| launch.processes > 1), count("WORLD_SIZE")) {
         (None, Some(processes @ 2..)) if variable("LOCAL_RANK").is_some() => Err(Error::input(
@@ -120,13 +147,28 @@ fn has_own_processors() -> bool {
 mod tests {
     use super::*;
 
+    fn processes(set: &[(&str, &str)]) -> Option<usize> {
+        let variable =
+            |name: &str| set.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_string());
+        detect(variable).map(|launch| launch.map_or(1, |launch| launch.processes)).ok()
+    }
+
+    #[test]
+    fn the_shell_of_srun_pty_is_one_process_but_can_start_ranks() {
+        let in_shell = |more: &[(&str, &str)]| {
+            let shell = [("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PROCID", "0"), ("SLURM_PTY_PORT", "40405")];
+            processes(&[more, &shell].concat())
+        };
+        assert_eq!(in_shell(&[]), Some(1));
+        assert_eq!(in_shell(&[("PMI_SIZE", "4"), ("PMI_RANK", "0")]), Some(1));
+        assert_eq!(in_shell(&[("PMI_SIZE", "3"), ("MPI_LOCALRANKID", "0")]), Some(3));
+        assert_eq!(in_shell(&[("OMPI_COMM_WORLD_SIZE", "2"), ("OMPI_COMM_WORLD_LOCAL_RANK", "0")]), Some(2));
+        assert_eq!(in_shell(&[("SLURM_PROCID", "1")]), Some(4));
+        assert_eq!(in_shell(&[("SLURM_TASK_PID", &std::process::id().to_string())]), Some(4));
+    }
+
     #[test]
     fn launchers_are_told_from_batch_scripts() {
-        let processes = |set: &[(&str, &str)]| {
-            let variable =
-                |name: &str| set.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_string());
-            detect(variable).map(|launch| launch.map_or(1, |launch| launch.processes)).ok()
-        };
         assert_eq!(processes(&[("SLURM_NTASKS", "8")]), Some(1));
         assert_eq!(processes(&[("SLURM_STEP_NUM_TASKS", "8")]), Some(8));
         // mpirun starts its own daemons through srun.
