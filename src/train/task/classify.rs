@@ -1,8 +1,9 @@
 //! Classification: cross-entropy, weighted by class as in PyTorch.
 
 use candle_core::{Device::Cpu, Tensor};
+use serde_json::json;
 
-use super::objective::{MetricSums, Objective, Pending, Scorer, Weights, metrics_of};
+use super::objective::{Confusion, MetricSums, Objective, Pending, Scorer, Weights, metrics_of};
 use crate::adapter::Adapter;
 use crate::config::{ClassWeights, Recipe};
 use crate::data::{Batch, Dataset, Example, Examples};
@@ -13,10 +14,12 @@ use crate::ops::Value;
 use crate::run::metrics::Metrics;
 use peft_kernels::random::Key;
 
-// The indices of the sums. The confusion matrix comes last, row by row.
+// The indices of the sums.
 const LOSS: usize = 0;
 const WEIGHT: usize = 1;
-const CONFUSION: usize = 2;
+
+/// A matrix grows with the square of the labels, so for more of them only its cells that are not 0 are reported.
+const MAX_MATRIX_LABELS: usize = 200;
 
 pub(super) struct Classify {
     class_weights: Vec<f64>,
@@ -55,16 +58,12 @@ impl Classify {
                 return Err(recipe.error(
                     "train.class_weights",
                     cause,
-                    format!("give one for each of {}", train.classes.join(", ")),
+                    format!("give one for each of {:.300}", train.classes.join(", ")),
                 ));
             }
             Some(ClassWeights::Named(_)) => balanced_weights(train),
         };
         Ok(Self { class_weights })
-    }
-
-    fn confusion_index(&self, label: usize, predicted: usize) -> usize {
-        CONFUSION + label * self.class_weights.len() + predicted
     }
 }
 
@@ -106,15 +105,14 @@ impl Objective for Classify {
     ) -> Result<(Pending, Option<Value>)> {
         let labels = self.class_weights.len();
         let [scale, _] = scales.unwrap_or_default();
-        let mut sums = vec![0.0; CONFUSION + labels * labels];
+        let mut sums = MetricSums::default();
         let mut gradient = Vec::new();
         for (row, label) in logits.to_vec()?.chunks(labels).zip(&batch.targets) {
             let label = *label as usize;
             let weight = self.class_weights[label];
             let (predicted, shares) = probabilities(row);
-            sums[LOSS] -= weight * log_softmax(row)[label];
-            sums[WEIGHT] += weight;
-            sums[self.confusion_index(label, predicted)] += 1.0;
+            sums.add([-weight * log_softmax(row)[label], weight]);
+            sums.add_confusion([((label, predicted), 1)]);
             for (class, share) in shares.into_iter().enumerate() {
                 let target = f64::from(class == label);
                 gradient.push((scale * weight * (share - target)) as f32);
@@ -122,7 +120,7 @@ impl Objective for Classify {
         }
         let gradient = Tensor::from_vec(gradient, &logits.shape(), &Cpu)?;
         let gradient = scales.map(|_| Value::activations(logits.device(), &gradient)).transpose()?;
-        Ok((Box::new(|| Ok(MetricSums(sums))), gradient))
+        Ok((Box::new(|| Ok(sums)), gradient))
     }
 
     fn loss(&self, sums: &MetricSums) -> f64 {
@@ -130,25 +128,40 @@ impl Objective for Classify {
     }
 
     fn evaluation_metrics(&self, sums: &MetricSums) -> Metrics {
-        let labels = 0..self.class_weights.len();
-        let count = |label, predicted| sums.at(self.confusion_index(label, predicted)) as u64;
-        let row = |label| labels.clone().map(|predicted| count(label, predicted)).collect();
-        of_confusion(&labels.clone().map(row).collect::<Vec<_>>())
+        of_confusion(&sums.1, self.class_weights.len())
     }
 }
 
-/// The metrics as scikit-learn computes them. `matrix[true label][predicted label]` counts rows.
-fn of_confusion(matrix: &[Vec<u64>]) -> Metrics {
-    let by_label =
-        |count: &dyn Fn(usize) -> u64| (0..matrix.len()).map(|label| count(label) as f64).collect::<Vec<_>>();
-    let actual = by_label(&|label| matrix[label].iter().sum());
-    let predicted = by_label(&|label| matrix.iter().map(|row| row[label]).sum());
-    let right = by_label(&|label| matrix[label][label]);
+/// A row for each true label and a column for each predicted one; for many labels, a list of the cells.
+fn matrix_of(confusion: &Confusion, labels: usize) -> serde_json::Value {
+    if labels > MAX_MATRIX_LABELS {
+        let cell = |((label, predicted), rows): (&(usize, usize), &u64)| json!({ "label": label, "predicted": predicted, "rows": rows });
+        return confusion.iter().map(cell).collect();
+    }
+    let mut matrix = vec![vec![0; labels]; labels];
+    for (&(label, predicted), &rows) in confusion {
+        matrix[label][predicted] = rows;
+    }
+    json!(matrix)
+}
+
+/// The metrics as scikit-learn computes them.
+fn of_confusion(confusion: &Confusion, labels: usize) -> Metrics {
+    let mut actual = vec![0.0; labels];
+    let mut predicted = vec![0.0; labels];
+    let mut right = vec![0.0; labels];
+    for (&(label, prediction), &rows) in confusion {
+        actual[label] += rows as f64;
+        predicted[prediction] += rows as f64;
+        if label == prediction {
+            right[label] += rows as f64;
+        }
+    }
     let rows: f64 = actual.iter().sum();
     let correct: f64 = right.iter().sum();
 
     // A label that neither occurs nor is predicted has no F1.
-    let occurring = (0..matrix.len()).filter(|label| actual[*label] + predicted[*label] > 0.0);
+    let occurring = (0..labels).filter(|label| actual[*label] + predicted[*label] > 0.0);
     let f1s: Vec<f64> =
         occurring.map(|label| 2.0 * right[label] / (actual[label] + predicted[label])).collect();
 
@@ -160,7 +173,7 @@ fn of_confusion(matrix: &[Vec<u64>]) -> Metrics {
         ("f1", f1s.iter().sum::<f64>() / f1s.len() as f64),
         ("matthews_correlation", if spread > 0.0 { covariance / spread } else { 0.0 }),
     ]);
-    metrics.insert("confusion_matrix".to_owned(), serde_json::json!(matrix));
+    metrics.insert("confusion_matrix".to_owned(), matrix_of(confusion, labels));
     metrics
 }
 
@@ -174,7 +187,14 @@ mod tests {
         let cases = Expected::json("confusions");
         assert!(cases.as_array().unwrap().len() >= 3);
         for case in cases.as_array().unwrap() {
-            let got = of_confusion(&serde_json::from_value::<Vec<Vec<u64>>>(case["matrix"].clone()).unwrap());
+            let matrix: Vec<Vec<u64>> = serde_json::from_value(case["matrix"].clone()).unwrap();
+            let mut confusion = Confusion::new();
+            for (label, row) in matrix.iter().enumerate() {
+                confusion
+                    .extend(row.iter().enumerate().map(|(prediction, rows)| ((label, prediction), *rows)));
+            }
+            let got = of_confusion(&confusion, matrix.len());
+            assert_eq!(got["confusion_matrix"], case["matrix"]);
             for name in ["accuracy", "f1", "matthews_correlation"] {
                 assert_close(
                     &[got[name].as_f64().unwrap() as f32],

@@ -30,7 +30,7 @@ pub fn evaluate(
             let cause = format!("the evaluation loss is not finite, in the batch from {location}");
             return Err(Error::failure(cause).with_hint("the weights are damaged, or training has diverged"));
         }
-        total.add(sums.0);
+        total.merge(sums);
         Ok(())
     })?;
     Ok(evaluation_of(objective, &total.over_replicas(group)?))

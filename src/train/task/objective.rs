@@ -1,5 +1,7 @@
 //! What the loop asks of a task.
 
+use std::collections::BTreeMap;
+
 use crate::adapter::Adapter;
 use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
@@ -12,11 +14,26 @@ use peft_kernels::random::Key;
 /// A loss has up to two sums, each divided by the total of its weights over the whole step.
 pub type Weights = [f64; 2];
 
-/// Sums over rows, from which the loss and the metrics follow. Those of batches and of replicas add up.
+/// How many rows have each pair of a true and a predicted label. Pairs that no row has are left out.
+pub(super) type Confusion = BTreeMap<(usize, usize), u64>;
+
+/// Sums over rows, from which the loss and the metrics follow. Those of batches and of replicas add up. Only a
+/// classifier has a confusion.
 #[derive(Debug, Default)]
-pub struct MetricSums(pub Vec<f64>);
+pub struct MetricSums(pub Vec<f64>, pub(super) Confusion);
 
 impl MetricSums {
+    pub(super) fn merge(&mut self, Self(sums, confusion): Self) {
+        self.add(sums);
+        self.add_confusion(confusion);
+    }
+
+    pub(super) fn add_confusion(&mut self, more: impl IntoIterator<Item = ((usize, usize), u64)>) {
+        for (labels, rows) in more {
+            *self.1.entry(labels).or_default() += rows;
+        }
+    }
+
     pub fn add(&mut self, more: impl IntoIterator<Item = f64>) {
         for (index, value) in more.into_iter().enumerate() {
             match self.0.get_mut(index) {
@@ -31,6 +48,9 @@ impl MetricSums {
         let mut total = Self::default();
         for sums in group.gather_floats(&self.0)? {
             total.add(sums);
+        }
+        for confusion in group.gather(&Vec::from_iter(self.1.clone()))? {
+            total.add_confusion(confusion);
         }
         Ok(total)
     }
