@@ -23,16 +23,10 @@ pub struct Listing {
     pub card: Value,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct ListedFile {
     #[serde(rename = "rfilename")]
     pub name: String,
-}
-
-impl Listing {
-    pub fn contains(&self, name: &str) -> bool {
-        self.files.iter().any(|file| file.name == name)
-    }
 }
 
 /// The list of all files of a commit, which `hf download` and `snapshot_download` leave in the cache.
@@ -81,10 +75,15 @@ impl Cache {
         self.folder.join(".no_exist").join(commit).join(name)
     }
 
+    /// The mark that a mirror lacks a file. Python would trust it for good, so it lies in a folder of our own.
+    pub fn unlisted_mark(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".unlisted").join(commit).join(name)
+    }
+
     /// Whether the Hub has said that the commit has no such file.
     pub fn is_known_absent(&self, commit: &str, name: &str) -> bool {
         self.absence_mark(commit, name).exists()
-            || self.listing(commit).is_some_and(|listing| !listing.contains(name))
+            || self.unlisted_mark(commit, name).exists()
             || self.python_tree(commit).is_some_and(|tree| !tree.files.contains_key(name))
     }
 
@@ -98,6 +97,10 @@ impl Cache {
     pub fn mark_absent(&self, commit: &str, name: &str) {
         // The mark only saves a request, and the cache may be read-only.
         write_with_parents(&self.absence_mark(commit, name), "").ok();
+    }
+
+    pub fn mark_unlisted(&self, commit: &str, name: &str) {
+        write_with_parents(&self.unlisted_mark(commit, name), "").ok();
     }
 
     fn listing_path(&self, commit: &str) -> PathBuf {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::stream::{LocalBoxStream, StreamExt, TryStreamExt};
 use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClient, HFError, HFRepository, RepoType, RepoTypeAny, RepoTypeDataset, RepoTypeModel};
-use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, HeaderValue, RANGE};
+use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, HeaderValue, LINK, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Response, Url};
 use tokio::runtime::Runtime;
@@ -27,8 +27,8 @@ pub struct FileMetadata {
     pub name: String,
     pub commit: String,
     pub etag: String,
-    /// Whether the Hub gave the tag, so that it may be a checksum. A storage host has tags of its own.
-    pub is_hubs_etag: bool,
+    /// Whether the tag is a checksum of the Hub's. A storage host has tags of its own.
+    pub has_checksum: bool,
     pub size: u64,
     is_on_xet: bool,
 }
@@ -123,12 +123,28 @@ impl<'a> Client<'a> {
         error.into()
     }
 
-    /// The commit of a data set's revision, with its files and its card.
+    /// The commit of a data set's revision, with its files and its card. They decide the rows, and the API's answers
+    /// have no checksum, so each must agree with a second answer.
     pub fn dataset_listing(&self, revision: &str) -> Result<(String, Listing)> {
         let dataset = self.library(RepoTypeDataset)?;
         let info = self.call(async || dataset.info().revision(revision).send().await)?;
         let commit = info.sha.filter(|commit| is_hash(commit)).ok_or(RequestError::Malformed)?;
+        let again = self.call(async || dataset.info().revision(&commit).send().await)?;
+        if again.card_data != info.card_data {
+            return Err(RequestError::Inconsistent);
+        }
         let files = self.list_files(&commit)?;
+        let listed: HashSet<&str> = files.iter().map(|file| file.name.as_str()).collect();
+        // The info names the files too, though a mirror's may not, and that of a huge repository names only some.
+        let named: HashSet<&str> =
+            info.siblings.iter().flatten().map(|file| file.rfilename.as_str()).collect();
+        if !named.is_subset(&listed) {
+            return Err(RequestError::Inconsistent);
+        }
+        let is_confirmed = !named.is_empty() && named.len() == listed.len();
+        if !is_confirmed && self.list_files(&commit)? != files {
+            return Err(RequestError::Inconsistent);
+        }
         Ok((commit, Listing { files, card: info.card_data.unwrap_or_default() }))
     }
 
@@ -172,6 +188,9 @@ impl<'a> Client<'a> {
             let next = header(&response, "location").and_then(|location| url.join(location).ok());
             answers.push(response);
             if let Some(metadata) = read_metadata(name, &answers) {
+                if is_hash(revision) && metadata.commit != revision {
+                    return Err(RequestError::Inconsistent);
+                }
                 return Ok(metadata);
             }
             match next {
@@ -276,8 +295,9 @@ fn parse_url(url: &str) -> Result<Url> {
 
 /// Reads `Link: <https://host/page>; rel="next"`.
 fn next_page(response: &Response) -> Result<Option<Url>> {
-    let links = header(response, "link").unwrap_or_default();
-    let Some(link) = links.split('<').find(|link| link.contains("rel=\"next\"")) else { return Ok(None) };
+    let headers = response.headers().get_all(LINK).iter().filter_map(|value| value.to_str().ok());
+    let is_next = |link: &&str| link.contains("rel=\"next\"") || link.contains("rel=next");
+    let Some(link) = headers.flat_map(|links| links.split('<')).find(is_next) else { return Ok(None) };
     let url = link.split_once('>').and_then(|(target, _)| response.url().join(target).ok());
     url.map(Some).ok_or(RequestError::Malformed)
 }
@@ -296,11 +316,12 @@ fn read_metadata(name: &str, answers: &[Response]) -> Option<FileMetadata> {
     if etag.is_empty() || !etag.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
         return None;
     }
+    let is_hubs_etag = first("x-linked-etag").is_some() || header(last, "x-repo-commit").is_some();
     Some(FileMetadata {
         name: name.to_owned(),
         commit: commit.to_owned(),
         etag: etag.to_owned(),
-        is_hubs_etag: first("x-linked-etag").is_some() || header(last, "x-repo-commit").is_some(),
+        has_checksum: is_hubs_etag && is_hash(etag) && matches!(etag.len(), 40 | 64),
         size,
         is_on_xet: first("x-xet-hash").is_some(),
     })

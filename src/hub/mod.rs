@@ -4,6 +4,7 @@
 //! neither resumes nor checks a file before it enters the shared cache. `tests/cli/hf_hub_limits.rs` shows that,
 //! and the library's other limits that this module makes up for.
 
+mod absence;
 mod cache;
 mod client;
 mod dataset;

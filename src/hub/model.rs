@@ -2,10 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use super::repo_id::{RepoId, is_hub_id, stays_inside};
-use super::repository::Repository;
+use super::repository::{Presence, Repository};
 use crate::error::{Error, Result};
-use crate::files::MODEL_CONFIG;
+use crate::files::{MODEL_CONFIG, damaged, read_json};
+
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 pub struct ModelFiles {
     /// The folder itself, or the revision's snapshot in the cache.
@@ -33,8 +37,8 @@ impl ModelFiles {
         // Every model has a config, so downloading that resolves the revision.
         let cached_commit =
             || cache.commit_of(revision).filter(|commit| cache.snapshot(commit).join(MODEL_CONFIG).exists());
-        if cached_commit().is_none() {
-            repository.download(revision, MODEL_CONFIG)?;
+        if cached_commit().is_none() && repository.download(revision, MODEL_CONFIG)? == Presence::Unknown {
+            return Err(repository.unknown_revision(revision));
         }
         let commit = cached_commit().ok_or_else(|| lacks(name_or_path, MODEL_CONFIG))?;
         Ok(Self { folder: cache.snapshot(&commit), hub: Some((repository, commit)) })
@@ -61,16 +65,18 @@ impl ModelFiles {
         self.optional(name)?.ok_or_else(|| lacks(&self.name(), name))
     }
 
-    /// The first of these files that the model has. One that is here already spares asking for the others.
+    /// The first of these files that the model has. They are forms of one thing, so any that is found will do,
+    /// and one that is here already spares asking for the others.
     pub fn first_of<'n>(&self, names: &[&'n str]) -> Result<(&'n str, PathBuf)> {
         for name in names {
             if let Some(path) = self.local(name) {
-                return Ok((name, path));
+                return Ok((name, within_limit(path)?));
             }
         }
         for name in names {
-            if let Some(path) = self.optional(name)? {
-                return Ok((name, path));
+            self.fetch(name)?;
+            if let Some(path) = self.local(name) {
+                return Ok((name, within_limit(path)?));
             }
         }
         Err(lacks(&self.name(), names[0]))
@@ -79,17 +85,55 @@ impl ModelFiles {
     /// Gives `None` only if the model is known to have no such file. One that cannot be asked for is an error,
     /// since going on without a chat template, say, would train other tokens.
     pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
+        if self.fetch(name)? == Presence::Unknown
+            && let Some((repository, commit)) = &self.hub
+            && !self.is_in_tokenizer_config(name)?
+        {
+            return Err(repository.unknown_presence(commit, name));
+        }
+        self.local(name).map(within_limit).transpose()
+    }
+
+    fn fetch(&self, name: &str) -> Result<Presence> {
         if !stays_inside(name) {
             let cause = format!("{} names the file `{name}`, which is outside its folder", self.name());
             return Err(Error::input(cause, "get the model from a source that you trust"));
         }
-        if let Some((repository, commit)) = &self.hub
-            && self.local(name).is_none()
-        {
-            repository.download(commit, name)?;
+        match &self.hub {
+            _ if self.local(name).is_some() => Ok(Presence::Stored),
+            Some((repository, commit)) => repository.download(commit, name),
+            None => Ok(Presence::Absent),
         }
-        Ok(self.local(name))
     }
+
+    /// Whether `tokenizer_config.json` holds what transformers would otherwise have saved in the file `name`.
+    fn is_in_tokenizer_config(&self, name: &str) -> Result<bool> {
+        let keys: &[&str] = match name {
+            "chat_template.jinja" => &["chat_template"],
+            "special_tokens_map.json" => &["eos_token", "sep_token"],
+            "added_tokens.json" => &["added_tokens_decoder"],
+            _ => return Ok(false),
+        };
+        let Some(path) = self.local(TOKENIZER_CONFIG) else { return Ok(false) };
+        let config: Value = read_json(&path)?;
+        Ok(keys.iter().any(|key| !config[key].is_null()))
+    }
+}
+
+/// Refuses a file that is read whole, and is far larger than any model's.
+fn within_limit(path: PathBuf) -> Result<PathBuf> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let mebibytes = match &*name {
+        "tokenizer.json" => 256,
+        name if name.ends_with(".index.json") => 64,
+        name if [".json", ".jinja", ".txt"].iter().any(|ending| name.ends_with(ending)) => 16,
+        _ => return Ok(path),
+    };
+    let size = path.metadata().map_err(|cause| Error::unreadable(&path, cause))?.len();
+    if size > mebibytes << 20 {
+        return Err(damaged(&path, format!("it has {size} bytes, and the limit is {mebibytes} MiB")));
+    }
+    Ok(path)
 }
 
 fn lacks(model: &str, name: &str) -> Error {

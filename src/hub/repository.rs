@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::{panic, thread};
 
 use hf_hub::RepoTypeAny;
-use serde_json::Value;
 
+use super::absence::{self, Lookup};
 use super::cache::{Cache, Listing, create_parent};
 use super::client::{Client, FileMetadata};
 use super::environment;
@@ -16,6 +16,16 @@ use crate::error::{Error, Result};
 
 /// What messages call the answer of the Hub's API.
 const LISTING: &str = "the list of files";
+const TRY_LATER: &str = "try again later; check HF_ENDPOINT";
+
+/// What has come of asking for a file.
+#[derive(PartialEq)]
+pub enum Presence {
+    Stored,
+    Absent,
+    /// A mirror did not send it, and cannot tell whether there is such a file.
+    Unknown,
+}
 
 pub struct Repository {
     pub id: RepoId,
@@ -41,17 +51,31 @@ impl Repository {
         Ok((commit, listing))
     }
 
-    /// Brings a file into its snapshot. If this succeeds and the file is not there, the repository lacks it.
-    pub fn download(&self, revision: &str, name: &str) -> Result<()> {
+    /// Brings a file into its snapshot, if the repository has it.
+    pub fn download(&self, revision: &str, name: &str) -> Result<Presence> {
         if is_hash(revision) && self.cache.is_known_absent(revision, name) {
-            return Ok(());
+            return Ok(Presence::Absent);
         }
-        self.with_client(revision, name, |client| match client.metadata(revision, name) {
-            Ok(remote) => self.store(client, revision, &remote),
-            Err(RequestError::Refused(refusal)) if refusal.status == 404 => {
-                self.confirm_absence(client, revision, name, refusal)
+        self.with_client(revision, name, |client| {
+            let lookup = absence::look_up(client, revision, name);
+            match lookup.map_err(|error| self.explain(error, revision, name))? {
+                Lookup::Found(remote) => {
+                    self.store(client, revision, &remote)?;
+                    Ok(Presence::Stored)
+                }
+                Lookup::Absent { commit } => {
+                    if let Some(commit) = commit {
+                        self.cache.mark_absent(&commit, name);
+                    }
+                    Ok(Presence::Absent)
+                }
+                Lookup::Unlisted => {
+                    self.cache.mark_unlisted(revision, name);
+                    Ok(Presence::Absent)
+                }
+                Lookup::Unconfirmed => Ok(Presence::Unknown),
+                Lookup::Withheld(cause) => Err(self.failure(name, cause).with_hint(TRY_LATER)),
             }
-            Err(error) => Err(self.explain(error, revision, name)),
         })
     }
 
@@ -86,6 +110,9 @@ impl Repository {
                 create_parent(&blob)?;
                 let title = format!("{name} of {}", self.id.name);
                 transfer::download(client, remote, &title, &blob).map_err(|error| match error {
+                    TransferError::Request(RequestError::Refused(refusal)) if refusal.status == 404 => {
+                        self.failure(name, refusal.cause()).with_hint(TRY_LATER)
+                    }
                     TransferError::Request(error) => self.explain(error, commit, name),
                     TransferError::Broken(cause) => self
                         .failure(name, cause)
@@ -98,38 +125,21 @@ impl Repository {
         self.cache.write_ref(revision, commit)
     }
 
-    /// Succeeds if a 404 means that the repository has no file of this name.
-    fn confirm_absence(&self, client: &Client, revision: &str, name: &str, refusal: Refusal) -> Result<()> {
-        match refusal.code.as_deref() {
-            Some("EntryNotFound") => {
-                if let Some(commit) = refusal.commit.filter(|commit| is_hash(commit)) {
-                    self.cache.mark_absent(&commit, name);
-                }
-                Ok(())
-            }
-            None if is_hash(revision) => self.confirm_absence_by_listing(client, revision, name),
-            _ => Err(self.explain(RequestError::Refused(refusal), revision, name)),
-        }
+    /// The error for a file whose presence is [`Presence::Unknown`], and which cannot be done without.
+    pub fn unknown_presence(&self, commit: &str, name: &str) -> Error {
+        let cause = "the server answers with status 404, and has no list of files to show that it is absent";
+        let mark = self.cache.unlisted_mark(commit, name);
+        let hint = format!("{TRY_LATER}; if there is no such file, create the empty file {}", mark.display());
+        self.failure(name, cause).with_hint(hint)
     }
 
-    /// A mirror gives no reason for a 404, so it may be a passing fault. The list of files settles that.
-    fn confirm_absence_by_listing(&self, client: &Client, commit: &str, name: &str) -> Result<()> {
-        let listing = match self.cache.listing(commit) {
-            Some(listing) => listing,
-            None => match client.list_files(commit) {
-                Ok(files) => Listing { files, card: Value::Null },
-                // Some mirrors serve files alone. Their 404 is believed, but not remembered.
-                Err(RequestError::Refused(Refusal { status: 403..=405, .. })) => return Ok(()),
-                Err(error) => return Err(self.explain(error, commit, LISTING)),
-            },
-        };
-        if listing.contains(name) {
-            let failure = self.failure(name, "the server lists it, but answers with status 404");
-            return Err(failure.with_hint("try again later; check HF_ENDPOINT"));
-        }
-        // The listing only saves requests, and the cache may be read-only.
-        self.cache.write_listing(commit, commit, &listing).ok();
-        Ok(())
+    /// A mirror's 404 does not say whether the repository or the revision is missing.
+    pub fn unknown_revision(&self, revision: &str) -> Error {
+        let repo @ RepoId { revision_key, .. } = &self.id;
+        Error::input(
+            format!("the server does not have {repo} at the revision `{revision}` (status 404)"),
+            format!("check `{revision_key}`, and the spelling of the name; a mirror may serve only `main`"),
+        )
     }
 
     fn offline(&self, switch: &str, revision: &str, name: &str) -> Error {
@@ -165,6 +175,9 @@ impl Repository {
                 let hint = format!("check the network, the proxy and HF_ENDPOINT; {other_way}");
                 self.failure(name, cause).with_hint(hint)
             }
+            RequestError::Inconsistent => {
+                self.failure(name, "the server's answers contradict each other").with_hint(TRY_LATER)
+            }
             RequestError::Malformed => self
                 .failure(name, "the server does not answer as the Hub does")
                 .with_hint("check HF_ENDPOINT and the proxy"),
@@ -174,6 +187,12 @@ impl Repository {
     fn explain_refusal(&self, refusal: &Refusal, revision: &str, name: &str) -> Error {
         let repo @ RepoId { name: id, noun, local_noun, revision_key, .. } = &self.id;
         match (refusal.status, refusal.code.as_deref()) {
+            (401, code) if environment::token().is_some() && (code.is_none() || refusal.blames_token) => {
+                Error::input(
+                    format!("the Hub refuses your token for {repo}: it has expired or is not valid"),
+                    "set HF_TOKEN to a new token, or run `hf auth login`; a public repository needs none",
+                )
+            }
             (_, Some("GatedRepo")) => {
                 let page = format!("https://huggingface.co/{}", repo.url_path());
                 let hint = format!("accept its terms at {page}, and set HF_TOKEN to your token");
@@ -183,10 +202,7 @@ impl Repository {
                 format!("{repo} has no revision `{revision}`"),
                 format!("check `{revision_key}`"),
             ),
-            (401, None) if environment::token().is_some() => Error::input(
-                format!("the Hub refuses your token for {repo}: it has expired or is not valid"),
-                "set HF_TOKEN to a new token, or run `hf auth login`; a public repository needs none",
-            ),
+            (404, None) if revision != "main" => self.unknown_revision(revision),
             (status @ (401 | 403 | 404), _) => Error::input(
                 format!(
                     "`{id}` is not a {local_noun}, and the Hub shows no such {noun} ({name}: status {status})"

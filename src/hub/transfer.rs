@@ -9,8 +9,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::client::{Client, FileMetadata};
-use super::repo_id::is_hash;
+use super::client::{Body, Client, FileMetadata};
 use super::retry::{ATTEMPTS, RequestError};
 use crate::http;
 
@@ -48,6 +47,10 @@ pub fn download(client: &Client, remote: &FileMetadata, title: &str, blob: &Path
         transfer.file.set_len(0)?;
     }
     Err(TransferError::Broken("what came does not have the checksum that the Hub gives".to_owned()))
+}
+
+fn other_file() -> TransferError {
+    TransferError::Broken("the server sends something else than the file".to_owned())
 }
 
 struct Transfer<'a> {
@@ -88,7 +91,6 @@ impl Transfer<'_> {
         let start = range.as_ref().map_or(0, |range| range.start);
         let body = self.client.open(self.remote, range).map_err(TransferError::Request)?;
 
-        let other_file = || TransferError::Broken("the server sends something else than the file".to_owned());
         // `hf-hub` does not give the status, so only the length shows whether the server has followed the range.
         if start > 0 && body.len.is_none_or(|announced| announced == size) {
             drop(body);
@@ -99,6 +101,18 @@ impl Transfer<'_> {
         if body.len.is_some_and(|announced| announced != size - start) {
             return Err(other_file());
         }
+        // A short answer of no stated length may be such a page too, and only a checksum would show that later.
+        let can_keep_part = body.len.is_some() || self.remote.has_checksum;
+        let written = self.write_from(start, body);
+        if written.is_err() && !can_keep_part {
+            self.file.set_len(0)?;
+        }
+        written
+    }
+
+    /// Writes what comes, from the byte `start` to the file's end.
+    fn write_from(&mut self, start: u64, body: Body) -> Result<()> {
+        let size = self.remote.size;
         let mut len = start;
         self.file.set_len(len)?;
         self.file.seek(SeekFrom::Start(len))?;
@@ -124,15 +138,14 @@ impl Transfer<'_> {
 
     /// The Hub's tag is the SHA-256 of a file in its large storage, and Git's id of any other file.
     fn matches_etag(&mut self) -> io::Result<bool> {
-        let FileMetadata { etag, size, is_hubs_etag, .. } = self.remote;
-        if !is_hubs_etag || !is_hash(etag) {
+        let FileMetadata { etag, size, has_checksum, .. } = self.remote;
+        if !has_checksum {
             return Ok(true);
         }
         self.file.rewind()?;
         let checksum = match etag.len() {
             64 => hex_digest(Sha256::new(), &self.file)?,
-            40 => hex_digest(Sha1::new_with_prefix(format!("blob {size}\0")), &self.file)?,
-            _ => return Ok(true),
+            _ => hex_digest(Sha1::new_with_prefix(format!("blob {size}\0")), &self.file)?,
         };
         Ok(checksum.eq_ignore_ascii_case(etag))
     }

@@ -168,7 +168,7 @@ fn a_listing_in_pages_gives_all_rows() {
 #[test]
 fn a_listing_that_lacks_a_shard_is_refused_and_forgotten() {
     let hub = Hub::start(|request| {
-        let is_first_listing = request.path.contains("/tree/") && request.repeats == 0;
+        let is_first_listing = request.path.contains("/tree/") && request.repeats < 2;
         if is_first_listing { tree([SHARDS[0], SHARDS[2]]) } else { sharded(request) }
     });
     let workspace = Workspace::new();

@@ -168,6 +168,57 @@ fn only_the_hubs_own_word_marks_a_file_as_absent() {
 }
 
 #[test]
+fn a_404_that_nothing_confirms_stops_a_run_whose_tokens_depend_on_it() {
+    let workspace = Workspace::new();
+    let hub = Hub::start(|request| match request.name() {
+        "tokenizer_config.json" => request.file(br#"{"eos_token": "</s>"}"#),
+        _ => mirror(request, None),
+    });
+    let message = workspace.fails(1, &mut hub.command(&workspace, PREVIEW_MODEL));
+    assert!(
+        message.contains("chat_template.jinja of owner/model: the server answers with status 404"),
+        "{message}"
+    );
+    let (_, mark) = message.trim_end().rsplit_once("create the empty file ").unwrap();
+    workspace.write(mark, "");
+    succeeds(&mut hub.command(&workspace, PREVIEW_MODEL));
+
+    // This server gives its reason for a file that is absent, so its bare 404 is a fault.
+    let workspace = Workspace::new();
+    let hub = Hub::start(|request| match request.name() {
+        name if name == TEMPLATE || request.path.starts_with("/api/") => bare("404 No"),
+        _ => model(request),
+    });
+    let message = workspace.fails(1, &mut hub.command(&workspace, PREVIEW_MODEL));
+    assert!(message.contains("but not as it does for an absent file"), "{message}");
+}
+
+#[test]
+fn a_revision_that_a_mirror_lacks_is_named() {
+    let (workspace, hub) = (Workspace::new(), Hub::start(|request| mirror(request, None)));
+    for revision in ["v9", &"f".repeat(40)] {
+        let mut command = hub.command(&workspace, &format!("{PREVIEW_MODEL} model.revision={revision}"));
+        let message = workspace.fails(2, &mut command);
+        assert!(
+            message.contains(&format!("the model owner/model at the revision `{revision}`")),
+            "{message}"
+        );
+        assert!(message.contains("check `model.revision`"), "{message}");
+    }
+}
+
+#[test]
+fn an_expired_token_is_named_whatever_code_the_hub_gives() {
+    let reason = "X-Error-Message: User Access Token \"laptop\" is expired";
+    let hub = Hub::start(move |_| with_header(refusal(401, "RepoNotFound"), reason));
+    let workspace = Workspace::new();
+    for line in [PREVIEW_MODEL, PREVIEW] {
+        let message = workspace.fails(2, &mut hub.command(&workspace, line));
+        assert!(message.contains("the Hub refuses your token"), "{message}");
+    }
+}
+
+#[test]
 fn a_mirrors_list_of_files_lets_a_model_be_used_offline() {
     let workspace = Workspace::new();
     let hub = Hub::start(|request| mirror(request, Some(&[])));
@@ -234,7 +285,7 @@ fn every_kind_of_request_is_tried_again() {
     });
     let workspace = Workspace::new();
     let log = log_of(&mut hub.command(&workspace, PREVIEW));
-    assert_eq!(log.matches("status 429; trying again in 0.0 s").count(), 4, "{log}");
+    assert_eq!(log.matches("status 429; trying again in 0.0 s").count(), 5, "{log}");
     assert_eq!(cached_rows(&workspace).unwrap(), ROW);
 }
 
@@ -262,6 +313,17 @@ fn a_wrong_or_partial_file_never_gets_its_name() {
             });
         }
     });
+}
+
+#[test]
+fn a_page_is_not_taken_for_the_start_of_a_file_that_has_no_checksum() {
+    let hub = Hub::start(|request| match (request.method.as_str(), request.name(), request.repeats) {
+        ("GET", "train.jsonl", 0) => ("200 OK".into(), "<html>".into()),
+        _ => data_set(request, ROW),
+    });
+    let workspace = Workspace::new();
+    succeeds(&mut hub.command(&workspace, PREVIEW));
+    assert_eq!(cached_rows(&workspace).unwrap(), ROW);
 }
 
 #[test]
@@ -328,7 +390,7 @@ fn the_next_page_of_a_listing_gets_the_token_only_on_the_hubs_host() {
     });
     succeeds(&mut hub.command(&workspace, PREVIEW));
     assert_eq!(cached_rows(&workspace).unwrap(), ROW);
-    assert_eq!(tokens_sent_to(&other), [false]);
+    assert_eq!(tokens_sent_to(&other), [false, false]);
     assert!(!tokens_sent_to(&hub).contains(&false));
 }
 

@@ -12,6 +12,19 @@ use crate::workspace::Workspace;
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 pub const TOKEN: &str = "hf_not_a_real_token";
 
+/// Trusted in place of the system's hundreds, which take most of a short command's time to read. Nobody has its key.
+const CERTIFICATE: &str = "\
+-----BEGIN CERTIFICATE-----
+MIIBNDCB56ADAgECAhRh6e40MqVeHoqZUS9SEqtZfu9BeTAFBgMrZXAwDzENMAsG
+A1UEAwwEdGVzdDAgFw0yNjEyMzAwMzM2NTdaGA8yMTI2MTIwNjAzMzY1N1owDzEN
+MAsGA1UEAwwEdGVzdDAqMAUGAytlcAMhAA+IHcpsJIm6yp3ITxDXm0rrouftsVkt
+A7N+zuSe6aPho1MwUTAdBgNVHQ4EFgQUbcqlofscB81R9jGmGLdFTMLfIrEwHwYD
+VR0jBBgwFoAUbcqlofscB81R9jGmGLdFTMLfIrEwDwYDVR0TAQH/BAUwAwEB/zAF
+BgMrZXADQQC5BZz/Q9Ntl0EKQWmoocyLaOjNaeOrV47HzxCxHqYgxtEMFLqc1unH
+50VsPB3/bkuzpjMAM9SKhCANr9gyHCYG
+-----END CERTIFICATE-----
+";
+
 #[derive(Clone, Debug)]
 pub struct Request {
     pub method: String,
@@ -58,6 +71,8 @@ impl Hub {
     pub fn command(&self, workspace: &Workspace, line: &str) -> Command {
         let mut command = workspace.command(line);
         command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", TOKEN);
+        workspace.write("trusted.pem", CERTIFICATE);
+        command.env("SSL_CERT_FILE", workspace.path("trusted.pem")).env_remove("SSL_CERT_DIR");
         command
     }
 
