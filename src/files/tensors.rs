@@ -280,6 +280,8 @@ pub fn write(
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Cursor, Write};
+
     use super::*;
     use crate::fuzz::fuzz;
     use crate::testing::{assert_close, fixture};
@@ -379,6 +381,10 @@ mod tests {
             b"}U\x01actorch._utils\n_rebuild_tensor_v2\n((U\x01sctorch\nFloatStorage\nU\x010U\x03cpuK\x01tQ\
                          K\0J\0\0\0\x40\x85K\0\x85tRs.]U\x010a.\x01\0\0\0\0\0\0\0\0\0\0\0";
         assert_refused("a.bin", &pickle(repeated), "larger than the file");
+        // Each element of a tensor with strides costs a step for each axis.
+        let axes = [b"(", &b"K\x01".repeat(17)[..], b"t"].concat();
+        let (start, _) = repeated.split_at(repeated.iter().position(|code| *code == b'J').unwrap());
+        assert_refused("a.bin", &pickle(&[start, &axes, &axes, b"tRs"].concat()), "not a plain tensor");
     }
 
     fn check_outcome(outcome: Result<()>) {
@@ -392,6 +398,41 @@ mod tests {
         opened("a.safetensors", &safetensors(header, 32)).unwrap();
         fuzz(&[header], |header| check_outcome(opened("a.safetensors", &safetensors(header, 32))));
         fuzz(&[&safetensors(header, 32)], |file| check_outcome(opened("a.safetensors", file)));
+    }
+
+    /// The archive `original` with another pickle, and with checksums that are right.
+    fn with_pickle(original: &[u8], pickle: &[u8]) -> Vec<u8> {
+        let mut archive = zip::ZipArchive::new(Cursor::new(original)).unwrap();
+        let mut writer = zip::ZipWriter::new(Cursor::new(Vec::new()));
+        let stored =
+            zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
+        for index in 0..archive.len() {
+            let mut entry = archive.by_index(index).unwrap();
+            let name = entry.name().unwrap().into_owned();
+            writer.start_file(&name, stored).unwrap();
+            if name.ends_with("/data.pkl") {
+                writer.write_all(pickle).unwrap();
+            } else {
+                std::io::copy(&mut entry, &mut writer).unwrap();
+            }
+        }
+        writer.finish().unwrap().into_inner()
+    }
+
+    #[test]
+    fn fuzzed_pickles_are_read_or_refused() {
+        let original = std::fs::read(fixture("pickled/zip.bin")).unwrap();
+        let mut archive = zip::ZipArchive::new(Cursor::new(&original)).unwrap();
+        let mut pickle = Vec::new();
+        archive.by_index(0).unwrap().read_to_end(&mut pickle).unwrap();
+        opened("a.bin", &with_pickle(&original, &pickle)).unwrap();
+        assert_refused("a.bin", &with_pickle(&original, b"N."), "not a dictionary of tensors");
+        // This one has the operations that PyTorch's own pickles seldom use.
+        let rare = b"\x80\x02(X\x01\0\0\0a]r\x01\0\0\0(G\x3f\xf0\0\0\0\0\0\0\x88\x89eT\x01\0\0\0b\
+                     ccollections\nOrderedDict\n)\x81U\x01cj\x01\0\0\0\x8a\x02\x01\x01M\x01\x01\x87d}b.";
+        fuzz(&[&pickle, &pickle, rare], |pickle| {
+            check_outcome(opened("a.bin", &with_pickle(&original, pickle)))
+        });
     }
 
     #[test]

@@ -17,6 +17,7 @@ pub(super) const LEGACY_MAGIC: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x2
 /// Limits that no file of weights comes near. A pickle can double its size, or deepen, with a few bytes.
 const MAX_TEXT_BYTES: u32 = 1 << 20;
 const MAX_DEPTH: usize = 64;
+const MAX_AXES: usize = 16;
 /// Of the results of all its operations together: enough for some 10,000 tensors.
 const MAX_BUILT_BYTES: usize = 256 << 20;
 
@@ -59,7 +60,7 @@ fn zipped(reader: BufReader<&File>) -> Parsed<(Vec<View>, Storages)> {
         let path = entry.name()?.into_owned();
         match path.split('/').collect::<Vec<_>>()[..] {
             [_, "data.pkl"] => found = Some(views(unpickle(&mut BufReader::new(entry))?)?),
-            [_, "byteorder"] if std::io::read_to_string(&mut entry)? != "little" => {
+            [_, "byteorder"] if std::io::read_to_string((&mut entry).take(16))? != "little" => {
                 return Err("its numbers are big-endian".into());
             }
             [_, "data", key] if entry.compression() == zip::CompressionMethod::Stored => {
@@ -79,8 +80,9 @@ fn legacy(mut reader: BufReader<&File>) -> Parsed<(Vec<View>, Storages)> {
         return Err("it does not list its storages".into());
     };
     let mut storages = Storages::new();
+    let users: HashMap<&String, &View> = views.iter().rev().map(|view| (&view.storage, view)).collect();
     for key in keys {
-        let user = views.iter().find(|view| matches!(&key, Object::Unicode(key) if *key == view.storage));
+        let user = if let Object::Unicode(key) = &key { users.get(key) } else { None };
         let user = user.ok_or("it holds more than named tensors")?;
         let len = u64::from_le_bytes(bytes(&mut reader)?).saturating_mul(user.width() as u64);
         storages.insert(user.storage.clone(), (reader.stream_position()?, len));
@@ -120,9 +122,10 @@ fn unpickle(reader: &mut impl BufRead) -> Parsed<Object> {
             }
             _ => vec![code],
         };
-        // Without its backtrace, candle's error is one line.
-        let first_line =
-            |cause: candle_core::Error| cause.to_string().lines().next().unwrap_or_default().to_owned();
+        // Without its backtrace, candle's error is one line, which may quote a whole object.
+        let first_line = |cause: candle_core::Error| {
+            format!("{:.200}", cause.to_string().lines().next().unwrap_or_default())
+        };
         if stack
             .read(&mut operation.as_slice().chain(reader.take(MAX_TEXT_BYTES.into())))
             .map_err(first_line)?
@@ -132,11 +135,9 @@ fn unpickle(reader: &mut impl BufRead) -> Parsed<Object> {
                 other => other,
             });
         }
-        built += stack
-            .stack()
-            .last()
-            .map_or(Some(0), |top| memory_of(top, MAX_DEPTH))
-            .ok_or("it is nested too deeply")?;
+        // An operation that builds nothing counts too, so that their number has a limit.
+        let top = stack.stack().last().unwrap_or(&Object::None);
+        built += memory_of(top, MAX_DEPTH).ok_or("it is nested too deeply")?;
         if built > MAX_BUILT_BYTES {
             return Err("its description of the tensors is too large".into());
         }
@@ -215,6 +216,9 @@ impl View {
         let [shape, strides] =
             [shape, strides].map(|list| tuple(list)?.iter().map(count).collect::<Option<Vec<_>>>());
         let (shape, strides) = shape.zip(strides).filter(|(shape, strides)| shape.len() == strides.len())?;
+        if shape.len() > MAX_AXES {
+            return None;
+        }
         let dtype = dtype_of(class_name(kind)?)?;
         Some(Self {
             name: name.to_owned(),
