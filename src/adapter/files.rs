@@ -3,7 +3,8 @@
 //! PiSSA's and LoftQ's initial weights are stored with the adapter, as `[B, −B₀]·[A; A₀]`. On the untouched
 //! base, that subtracts them again, and loading needs no decomposition.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device::Cpu, Tensor};
@@ -25,6 +26,9 @@ const PICKLED_FILE: &str = "adapter_model.bin";
 const WRAPPERS: [&str; 5] =
     ["default", "modules_to_save", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 
+/// No vocabulary comes near this.
+const MAX_SIDE: usize = 1 << 22;
+
 /// A copy of a table may have been stored in bf16, whose 8 bits give this share of the largest value.
 const TABLE_TOLERANCE: f32 = 1.0 / 256.0;
 
@@ -40,10 +44,39 @@ fn weights_in(folder: &Path) -> PathBuf {
 
 /// Opens the weights in `folder`, with the names that PEFT gives the tensors today.
 pub(super) fn open(folder: &Path) -> Result<TensorFiles> {
-    Ok(TensorFiles::open(&[weights_in(folder)])?.renamed(|name| {
+    let file = TensorFiles::open(&[weights_in(folder)])?.renamed(|name| {
         let parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
         parts.join(".").replace(".original_module.", ".base_layer.").replace("_vector.weight", "_vector")
-    }))
+    });
+    // The model's vocabulary and labels are made to fit these shapes.
+    for name in file.names() {
+        let shape = file.shape(name).unwrap_or_default();
+        if shape.iter().any(|size| !(1..=MAX_SIDE).contains(size)) {
+            return Err(
+                file.damaged(name, format!("its shape is {shape:?}, but a side has 1 to {MAX_SIDE} values"))
+            );
+        }
+    }
+    Ok(file)
+}
+
+/// How many of their last dotted parts two names share.
+fn shared_ending(name: &str, other: &str) -> usize {
+    name.rsplit('.').zip(other.rsplit('.')).take_while(|(own, other)| own == other).count()
+}
+
+/// The error for a tensor that the file at `path` lacks. It shows the file's name that is most like it.
+fn missing_tensor(file: &TensorFiles, path: &Path, name: &str) -> Error {
+    let missing = format!("{}: the tensor `{name}` is missing", path.display());
+    let Some(found) = file.names().min_by_key(|found| Reverse(shared_ending(name, found))) else {
+        return Error::input(
+            format!("{missing}, and the file has no tensors at all"),
+            "save the adapter again",
+        );
+    };
+    let hint = "check that its config and the base model are those of its training; if only the prefix differs, \
+                rename its tensors";
+    Error::input(format!("{missing}; the file has names such as `{found}`"), hint)
 }
 
 /// The trained half of a matrix that is stored with its initial value, or else the initial half.
@@ -61,10 +94,11 @@ impl Adapter {
         let mut settings = Settings::read(folder)?;
         settings.targets = targets::without_absent(settings.targets, modules);
         settings.adapted(modules).map_err(|error| error.at(folder.join(CONFIG_FILE).display()))?;
-        let path = weights_in(folder);
+        let weights = weights_in(folder);
         let has_init = settings.init.decomposes();
         let file = open(folder)?;
         let mut adapter = Self::build(settings, modules, &|path, part, shape| match part.rank_axis() {
+            _ if !file.contains(&part.name(path)) => Err(missing_tensor(&file, &weights, &part.name(path))),
             Some(_) if has_init => Ok(read_half(&file, path, part, shape, true)?.flatten_all()?.to_vec1()?),
             _ => file.read_floats(&part.name(path), part.stored_shape(&shape)),
         })?;
@@ -73,10 +107,10 @@ impl Adapter {
         }
         let tables = modules.iter().filter(|module| !module.is_linear());
         let copies = tables.map(|module| adapter.copy_name(module));
-        let used: Vec<String> =
+        let used: BTreeSet<String> =
             adapter.parameters().into_iter().map(|(name, _)| name).chain(copies).collect();
-        if let Some(unused) = file.names().find(|name| !used.iter().any(|used| used == name)) {
-            let cause = format!("{}: the tensor `{unused}` belongs to no targeted module", path.display());
+        if let Some(unused) = file.names().find(|name| !used.contains(*name)) {
+            let cause = format!("{}: the tensor `{unused}` belongs to no targeted module", weights.display());
             return Err(Error::input(cause, "check that the adapter was made for this base model and task"));
         }
         Ok(adapter)
@@ -147,7 +181,9 @@ impl Adapter {
     /// How many labels the classifier in `folder` has, whose last layer is at `path`; `None` for other adapters.
     pub fn label_count(folder: &Path, path: &str) -> Result<Option<usize>> {
         let file = open(folder)?;
-        Ok(file.shape(&Part::Weight.name(path)).and_then(|shape| shape.first().copied()))
+        // Under another prefix it is still a classifier, and loading it shows the names.
+        let name = file.names().find(|name| targets::ends_with(name, &format!("{path}.weight")));
+        Ok(name.and_then(|name| file.shape(name)?.first().copied()))
     }
 
     fn stored_shape(&self, part: Part, parameter: &Parameter) -> Vec<usize> {

@@ -18,6 +18,11 @@ use peft_kernels::random::Key;
 /// The spread of a new classifier's weights in transformers, 0.02, as the bound of a uniform distribution.
 const CLASSIFIER_BOUND: f32 = 0.0346;
 
+/// The weights of a classifier's layer that the base does not have.
+pub fn new_classifier_weights(key: Key, path: &str, count: usize) -> Vec<f32> {
+    key.named(&Part::Weight.name(path)).uniform(count, CLASSIFIER_BOUND)
+}
+
 /// A matrix on the host, after a round trip through `format`.
 pub fn as_quantized(weight: &Tensor, format: Format) -> Result<Tensor> {
     Weight::new(&Device::host()?, weight.contiguous()?, format)?.on_host()
@@ -48,8 +53,9 @@ impl Adapter {
         let init = settings.init;
         settings.corrected = (init == Init::Loftq).then_some(quant);
         let mut adapter = Self::build(settings, modules, &|path, part, shape @ [rows, cols]| {
-            let key = key.named(&part.name(path));
             let count = rows * cols;
+            let new_weights = || new_classifier_weights(key, path, count);
+            let key = key.named(&part.name(path));
             let stored = || base(&format!("{path}.{}", part.suffix()), part.stored_shape(&shape));
             let table =
                 || modules.iter().find(|module| module.path == path && module.kind != Kind::Classifier);
@@ -60,7 +66,7 @@ impl Adapter {
                 Part::B | Part::EmbeddingA | Part::Magnitude => vec![0.0; count],
                 Part::Weight => match table() {
                     Some(module) => module.weight_in(base)?,
-                    None => stored()?.unwrap_or_else(|| key.uniform(count, CLASSIFIER_BOUND)),
+                    None => stored()?.unwrap_or_else(new_weights),
                 },
                 Part::Bias => stored()?.unwrap_or_else(|| vec![0.0; cols]),
             })
@@ -73,7 +79,15 @@ impl Adapter {
 
     /// The shapes of a new adapter. Its zeros are never written, and so take no memory.
     pub fn blank(settings: Settings, modules: &[Module]) -> Result<Self> {
-        Self::build(settings, modules, &|_, _, [rows, cols]| Ok(vec![0.0; rows * cols]))
+        Self::build(settings, modules, &|path, _, [rows, cols]| {
+            let zeros = || bytemuck::try_zeroed_vec::<f32>(rows * cols);
+            // The second is the room for the gradient, whose own allocation would abort if it failed.
+            match std::hint::black_box((zeros(), zeros())) {
+                (Ok(values), Ok(_)) => Ok(values),
+                _ => Err(Error::out_of_memory(format!("there is no memory for the adapter of `{path}`"))
+                    .with_hint("lower `lora.r`, and check the sizes in the model's config.json")),
+            }
+        })
     }
 
     /// Sets what depends on the base's weights, which it reads one at a time.

@@ -14,7 +14,7 @@ mod weights;
 
 pub use self::delta::InitDeltas;
 pub use self::files::WEIGHTS_FILE;
-pub use self::init::as_quantized;
+pub use self::init::{as_quantized, new_classifier_weights};
 pub use self::module::{Kind, Module};
 pub use self::settings::{CONFIG_FILE, INIT_FILE, Settings};
 pub use self::spectrum::{Spectrum, spectra};

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -29,6 +30,11 @@ const HARMLESS: &[&str] = &[
     "qalora_group_size",
     "runtime_config",
 ];
+
+/// These are far beyond any adapter. Each pattern is compiled, and tried on every module.
+const MAX_CONFIG_BYTES: u64 = 1 << 20;
+const MAX_PATTERNS: usize = 4096;
+const MAX_ALPHA: f64 = 1e8;
 
 /// What PEFT targets, in one family or another, when it is told nothing.
 const USUAL_TARGETS: [&str; 5] = ["q_proj", "v_proj", "c_attn", "query", "value"];
@@ -60,6 +66,25 @@ pub struct Sizes {
     pub lora_alpha: f64,
     pub rank_pattern: Patterns<usize>,
     pub alpha_pattern: Patterns<f64>,
+}
+
+impl Sizes {
+    fn check(&self) -> Result<(), String> {
+        if self.rank_pattern.0.len().max(self.alpha_pattern.0.len()) > MAX_PATTERNS {
+            return Err(format!("`rank_pattern` and `alpha_pattern` may have {MAX_PATTERNS} entries each"));
+        }
+        let mut ranks = self.rank_pattern.values().chain([self.r]);
+        if let Some(rank) = ranks.find(|rank| !(1..=MAX_RANK).contains(rank)) {
+            return Err(format!("`r` or `rank_pattern` has {rank}, not a rank from 1 to {MAX_RANK}"));
+        }
+        let mut alphas = self.alpha_pattern.values().chain([self.lora_alpha]);
+        if let Some(alpha) = alphas.find(|alpha| alpha.abs() > MAX_ALPHA) {
+            return Err(format!(
+                "`lora_alpha` or `alpha_pattern` has {alpha:e}, and the limit is {MAX_ALPHA:e}"
+            ));
+        }
+        Ok(())
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -102,6 +127,14 @@ fn is_plain(key: &str, value: &Value) -> bool {
         ("init_lora_weights", _) | (_, Value::Null | Value::Bool(false)) => true,
         _ => HARMLESS.contains(&key) || *value == json!([]) || *value == json!({}),
     }
+}
+
+fn read_settings<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let size = path.metadata().map_err(|cause| Error::unreadable(path, cause))?.len();
+    if size > MAX_CONFIG_BYTES {
+        return Err(damaged(path, format!("it has {size} bytes, and the limit is {MAX_CONFIG_BYTES}")));
+    }
+    read_json(path)
 }
 
 fn no_adapter(folder: &Path) -> Error {
@@ -232,7 +265,7 @@ impl Settings {
         if !path.is_file() {
             return Err(no_adapter(folder));
         }
-        let stored: Stored = read_json(&path)?;
+        let stored: Stored = read_settings(&path)?;
         if let Some((key, value)) = stored.others.iter().find(|(key, value)| !is_plain(key, value)) {
             let cause = format!("{}: `{key}` = {value} is not supported yet", path.display());
             let converted = "have PEFT save it with `path_initial_model_for_weight_conversion`";
@@ -259,15 +292,17 @@ impl Settings {
         settings.filters = stored.filters;
         settings.base = stored.base_model_name_or_path.map(|name| (name, stored.revision));
         if folder.join(INIT_FILE).is_file() {
-            let init: StoredInit = read_json(&folder.join(INIT_FILE))?;
+            let init: StoredInit = read_settings(&folder.join(INIT_FILE))?;
             settings.init = init.init_lora_weights;
             settings.corrected = init.corrected;
             settings.sizes = init.sizes;
         }
-        let Sizes { r, rank_pattern, .. } = &settings.sizes;
-        let ranks_fit = rank_pattern.values().chain([*r]).all(|rank| (1..=MAX_RANK).contains(&rank));
-        if !ranks_fit || !(0.0..1.0).contains(&settings.dropout) {
-            return Err(damaged(&path, "`r` or `lora_dropout` is out of range"));
+        settings.sizes.check().map_err(|cause| damaged(&path, cause))?;
+        if !(0.0..1.0).contains(&settings.dropout) {
+            return Err(damaged(
+                &path,
+                format!("`lora_dropout` is {}, not a rate below 1", settings.dropout),
+            ));
         }
         Ok(settings)
     }

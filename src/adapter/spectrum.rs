@@ -45,6 +45,15 @@ pub fn spectra(folder: &Path) -> Result<Vec<Spectrum>> {
 
 /// The singular values of `leftᵀ·right`, where both have a row for each unit of the rank.
 fn singular_values(left: &Tensor, right: &Tensor) -> Result<Option<Vec<f64>>> {
+    let (rank, outputs) = left.dims2()?;
+    let inputs = right.dim(1)?;
+    if rank > outputs.min(inputs) {
+        // The product is then smaller than its factors, and the rank's square may be huge.
+        let product = left.to_dtype(DType::F64)?.t()?.contiguous()?.matmul(&right.to_dtype(DType::F64)?)?;
+        let wide = if outputs <= inputs { product } else { product.t()? };
+        let values = singular_values(&Tensor::eye(outputs.min(inputs), DType::F64, wide.device())?, &wide)?;
+        return Ok(values.map(|values| [values, vec![0.0; rank - outputs.min(inputs)]].concat()));
+    }
     let left = gram(left)?;
     let right = gram(right)?;
     if !left.iter().chain(&right).all(|value| value.is_finite()) {

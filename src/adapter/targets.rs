@@ -11,11 +11,23 @@ pub(super) fn ends_with(path: &str, name: &str) -> bool {
     path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
-/// Whether a regular expression matches all of a path.
-pub(super) fn whole_match(pattern: &str, hint: &str) -> Result<impl Fn(&str) -> bool + use<>> {
-    let regex = fancy_regex::Regex::new(&format!("^(?:{pattern})$"))
+/// Whether `expression`, which is made of `pattern`, matches a path.
+fn matcher(pattern: &str, expression: &str, hint: &str) -> Result<impl Fn(&str) -> Result<bool> + use<>> {
+    let regex = fancy_regex::Regex::new(expression);
+    let regex = regex
         .map_err(|cause| Error::input(format!("`{pattern}` is not a regular expression: {cause}"), hint))?;
-    Ok(move |path: &str| regex.is_match(path).unwrap_or(false))
+    let pattern = pattern.to_owned();
+    Ok(move |path: &str| {
+        let failed =
+            |cause| Error::input(format!("`{pattern}` cannot be tried on `{path}`: {cause}"), "simplify it");
+        regex.is_match(path).map_err(failed)
+    })
+}
+
+/// For each of `modules`, whether a regular expression matches all of its path.
+pub(super) fn whole_matches(pattern: &str, hint: &str, modules: &[&Module]) -> Result<Vec<bool>> {
+    let is_match = matcher(pattern, &format!("^(?:{pattern})$"), hint)?;
+    modules.iter().map(|module| is_match(&module.path)).collect()
 }
 
 /// Drops the names that the model lacks, as long as one remains: people give PEFT one list for all models.
@@ -63,11 +75,10 @@ pub fn select<'a>(targets: &Targets, modules: &'a [Module]) -> Result<Vec<&'a Mo
         Targets::Pattern(pattern) => {
             let hint =
                 format!("text is a regular expression for a whole path, and names go in a list; {choices}");
-            let is_match = whole_match(pattern, &hint)?;
-            let matched: Vec<_> = modules
-                .iter()
-                .filter(|module| module.kind != Kind::Classifier && is_match(&module.path))
-                .collect();
+            let mut matched: Vec<_> =
+                modules.iter().filter(|module| module.kind != Kind::Classifier).collect();
+            let mut is_match = whole_matches(pattern, &hint, &matched)?.into_iter();
+            matched.retain(|_| is_match.next() == Some(true));
             if matched.is_empty() {
                 return Err(Error::input(format!("the target `{pattern}` matches no module"), hint));
             }
@@ -111,16 +122,17 @@ pub fn trained_whole<'a>(names: &[String], modules: &'a [Module]) -> Result<Vec<
 
 /// For each of `modules`, the index of the first of `patterns` that means it.
 pub fn first_matches<T>(patterns: &Patterns<T>, modules: &[&Module]) -> Result<Vec<Option<usize>>> {
-    let compile = |(pattern, _): &(String, T)| {
-        fancy_regex::Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$")).map_err(|cause| {
-            let hint = "a pattern stands for a module's path, or for its ending after a dot";
-            Error::input(format!("`{pattern}` is not a regular expression: {cause}"), hint)
-        })
-    };
-    let regexes = patterns.0.iter().map(compile).collect::<Result<Vec<_>>>()?;
-    let first =
-        |module: &&Module| regexes.iter().position(|regex| regex.is_match(&module.path).unwrap_or(false));
-    Ok(modules.iter().map(first).collect())
+    let hint = "a pattern stands for a module's path, or for its ending after a dot";
+    let mut firsts = vec![None; modules.len()];
+    for (index, (pattern, _)) in patterns.0.iter().enumerate() {
+        let is_match = matcher(pattern, &format!(r"^(?:.*\.)?(?:{pattern})$"), hint)?;
+        for (first, module) in firsts.iter_mut().zip(modules) {
+            if first.is_none() && is_match(&module.path)? {
+                *first = Some(index);
+            }
+        }
+    }
+    Ok(firsts)
 }
 
 /// Every pattern must decide something.

@@ -5,8 +5,26 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 
-/// This is far beyond any model, and low enough that a damaged file cannot exhaust the memory.
+/// These are far beyond any model, and low enough that a damaged file cannot exhaust the memory.
 const MAX_BLOCKS: usize = 4096;
+const MAX_WIDTH: usize = 1 << 16;
+const MAX_MLP_WIDTH: usize = 1 << 20;
+/// The most rows of a table: of tokens, of their types, or of a classifier's labels.
+const MAX_TABLE_ROWS: usize = 1 << 22;
+const MAX_POSITIONS: usize = 1 << 27;
+
+/// The greatest value of a size, under each family's name for it.
+fn limit_of(key: &str) -> usize {
+    match key {
+        "num_hidden_layers" | "n_layer" | "n_layers" => MAX_BLOCKS,
+        "hidden_size" | "n_embd" | "dim" | "head_dim" => MAX_WIDTH,
+        "num_attention_heads" | "num_key_value_heads" | "n_head" | "n_heads" => MAX_WIDTH,
+        "intermediate_size" | "n_inner" | "hidden_dim" => MAX_MLP_WIDTH,
+        "vocab_size" | "type_vocab_size" => MAX_TABLE_ROWS,
+        "max_position_embeddings" | "n_positions" => MAX_POSITIONS,
+        _ => u32::MAX as usize,
+    }
+}
 
 pub fn unsupported(key: &str, value: &Value) -> Error {
     Error::input(format!("`{key}` = {value} is not supported yet"), "use a model without that setting")
@@ -42,7 +60,11 @@ impl Config {
     }
 
     pub fn count(&self, key: &str) -> Result<Option<usize>> {
-        self.get(key, "a whole number", |value| Some(u32::try_from(value.as_u64()?).ok()? as usize))
+        let limit = limit_of(key);
+        if self.0[key].as_f64().is_some_and(|number| number > limit as f64) {
+            return Err(invalid(format!("`{key}` is {}, and the limit is {limit}", self.0[key])));
+        }
+        self.get(key, "a whole number", |value| usize::try_from(value.as_u64()?).ok())
     }
 
     pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
@@ -57,7 +79,12 @@ impl Config {
     }
 
     pub fn positive(&self, key: &str) -> Result<Option<f32>> {
-        self.get(key, "a number above 0", |value| as_f32(value).filter(|number| *number > 0.0))
+        self.get(key, "a number above 0 that fits 32 bits", as_positive)
+    }
+
+    /// What a norm adds to a variance.
+    pub fn epsilon(&self, key: &str) -> Result<Option<f32>> {
+        self.get(key, "a number between 0 and 1", |value| as_positive(value).filter(|number| *number < 1.0))
     }
 
     pub fn rate(&self, key: &str) -> Result<Option<f32>> {
@@ -84,11 +111,7 @@ impl Config {
     }
 
     pub fn blocks(&self) -> Result<usize> {
-        let blocks = self.size("num_hidden_layers")?;
-        if blocks > MAX_BLOCKS {
-            return Err(invalid("`num_hidden_layers` is out of range"));
-        }
-        Ok(blocks)
+        self.size("num_hidden_layers")
     }
 
     /// Each block's window. `layer_types` says which blocks have one, or else `slides` does.
@@ -110,4 +133,9 @@ impl Config {
 
 fn as_f32(value: &Value) -> Option<f32> {
     value.as_f64().map(|number| number as f32)
+}
+
+/// `None` also for a number that becomes 0 or infinite in 32 bits.
+pub fn as_positive(value: &Value) -> Option<f32> {
+    as_f32(value).filter(|number| number.is_normal() && *number > 0.0)
 }

@@ -4,7 +4,7 @@ use std::f32::consts::TAU;
 
 use serde_json::Value as Json;
 
-use super::config_json::unsupported;
+use super::config_json::{as_positive, invalid, unsupported};
 use super::input::Input;
 use crate::error::{Error, Result};
 use crate::ops::{Device, RopeTables, Value};
@@ -43,10 +43,8 @@ impl Rope {
         let group = groups.into_iter().find(|group| !group.is_null()).unwrap_or(&Json::Null);
         let field = |key: &str| [&group[key], &config[key]].into_iter().find(|value| !value.is_null());
         let number = |key: &str| {
-            let value = field(key).and_then(Json::as_f64).filter(|value| *value > 0.0);
-            let missing =
-                || Error::input(format!("RoPE's `{key}` must be a number above 0"), "get the file again");
-            value.map(|value| value as f32).ok_or_else(missing)
+            let cause = || format!("RoPE's `{key}` must be a number above 0 that fits 32 bits");
+            field(key).and_then(as_positive).ok_or_else(|| Error::input(cause(), "get the file again"))
         };
         if let Some(share) = field("partial_rotary_factor").filter(|share| share.as_f64() != Some(1.0)) {
             return Err(unsupported("partial_rotary_factor", share));
@@ -66,11 +64,17 @@ impl Rope {
                 // Here the model's own value comes first, as in transformers.
                 let key = "original_max_position_embeddings";
                 let original =
-                    config[key].as_f64().map_or_else(|| number(key), |length| Ok(length as f32))?;
-                let factor = number("factor")
-                    .or_else(|_| number("max_position_embeddings").map(|length| length / original))?;
-                let amplitude =
-                    number("attention_factor").unwrap_or((1.0 + factor.max(1.0).ln() / original.ln()).sqrt());
+                    if config[key].is_null() { Some(number(key)?) } else { as_positive(&config[key]) };
+                let original = original.filter(|length| (2.0..=u32::MAX as f32).contains(length));
+                let original = original.ok_or_else(|| invalid(format!("RoPE's `{key}` is out of range")))?;
+                let factor = match field("factor") {
+                    Some(_) => number("factor")?,
+                    None => number("max_position_embeddings")? / original,
+                };
+                let amplitude = match field("attention_factor") {
+                    Some(_) => number("attention_factor")?,
+                    None => (1.0 + factor.max(1.0).ln() / original.ln()).sqrt(),
+                };
                 Scaling::Long {
                     divisors: ["short_factor", "long_factor"].map(list),
                     original_length: original as usize,
@@ -84,10 +88,13 @@ impl Rope {
     }
 
     pub fn fits(&self, head_dim: usize) -> bool {
-        let has_all =
-            |divisors: &Vec<f32>| 2 * divisors.len() == head_dim && divisors.iter().all(|one| *one > 0.0);
-        head_dim.is_multiple_of(2)
-            && !matches!(&self.scaling, Scaling::Long { divisors, .. } if !divisors.iter().all(has_all))
+        let has_all = |divisors: &Vec<f32>| {
+            2 * divisors.len() == head_dim && divisors.iter().all(|one| one.is_normal() && *one > 0.0)
+        };
+        if matches!(&self.scaling, Scaling::Long { divisors, .. } if !divisors.iter().all(has_all)) {
+            return false;
+        }
+        head_dim.is_multiple_of(2) && self.frequencies(head_dim, false).iter().all(|one| one.is_finite())
     }
 
     /// What linear scaling divides the positions by. It is 1 for the other kinds.

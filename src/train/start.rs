@@ -34,12 +34,23 @@ pub(super) fn fingerprint(adapter: &Adapter) -> Result<u64> {
 /// The shapes of a new adapter, or the adapter of `lora.init_from`, whose shape then goes into the recipe.
 /// It reads no weight of the base.
 pub(super) fn outline(recipe: &mut Recipe, base: &Base) -> Result<Adapter> {
+    check_sizes(base)?;
     let adapter = match recipe.lora.init_from.clone() {
         Some(folder) => continued_adapter(recipe, &folder, base)?,
         None => blank_adapter(recipe, base)?,
     };
     check_added_tokens(recipe, base, &adapter)?;
     Ok(adapter)
+}
+
+/// The headers of the weights show a wrong size in `config.json` before anything of that size is made.
+fn check_sizes(base: &Base) -> Result<()> {
+    // A plan needs no weights, so files that do not open, such as Git LFS pointers, are reported when they are loaded.
+    let has_headers = base.has_local_weights() && base.floats(&base.embedding_name(), &[]).is_ok();
+    if has_headers {
+        base.weights()?;
+    }
+    Ok(())
 }
 
 /// Gives an `outline` its first weights. Some initializations read the base's weights, and change them.
@@ -49,12 +60,17 @@ pub(super) fn initialize(outline: Adapter, recipe: &Recipe, base: &mut Base) -> 
     }
     drop(outline);
     let modules = base.architecture.modules();
-    let key = Key::new(recipe.train.seed).named("adapter");
+    let key = adapter_key(recipe);
     let settings = Settings::from_recipe(&recipe.lora);
     let held_as = (base.quant, base.format());
     let adapter = Adapter::new(settings, &modules, key, &|name, shape| base.floats(name, shape), held_as)?;
     base.init_deltas = adapter.init_deltas(base.quant);
     Ok(adapter)
+}
+
+/// The source of a new adapter's random weights.
+pub(super) fn adapter_key(recipe: &Recipe) -> Key {
+    Key::new(recipe.train.seed).named("adapter")
 }
 
 fn blank_adapter(recipe: &Recipe, base: &Base) -> Result<Adapter> {

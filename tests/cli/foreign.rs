@@ -1,8 +1,9 @@
 //! Adapters as other trainers leave them; `scripts/fixtures/make_foreign_fixtures.py` writes them, and PEFT's losses.
 
+use candle_core::{Device::Cpu, safetensors};
 use serde_json::{Value, json};
 
-use crate::workspace::{Workspace, assert_close, fixture};
+use crate::workspace::{ADAPTER, Workspace, assert_close, fixture};
 
 const ON_TEXT: &str = "data.train=text.jsonl data.eval=text.jsonl model.compute_dtype=f32";
 
@@ -99,5 +100,30 @@ fn what_is_not_built_or_does_not_fit_is_refused_by_name() {
         workspace.edit_json("theirs/adapter_config.json", key, value);
         let message = workspace.refuses("merge --from theirs --output merged");
         assert!(message.contains(named), "{message}");
+    }
+}
+
+#[test]
+fn tensors_under_another_prefix_are_shown_with_a_name_found_and_a_name_expected() {
+    let workspace = Workspace::new();
+    workspace.copy_fixture("families/bert", "bert");
+    std::fs::copy(fixture("classes.jsonl"), workspace.path("classes.jsonl")).unwrap();
+    workspace.train(
+        "model.name_or_path=bert train.task=classify data.train=classes.jsonl train.output_dir=encoder",
+    );
+    workspace.copy_fixture("llama-start", "decoder");
+    for (adapter, model, tensor) in [
+        ("decoder", "llama", "model.layers.0.self_attn.q_proj.lora_A.weight"),
+        ("encoder", "bert", "bert.encoder.layer.0.attention.self.query.lora_A.weight"),
+    ] {
+        let path = workspace.path(&format!("{adapter}/{ADAPTER}"));
+        let tensors = safetensors::load(&path, &Cpu).unwrap().into_iter();
+        let renamed = tensors.map(|(name, tensor)| (name.replace("base_model.model.", "wrapper."), tensor));
+        safetensors::save(&renamed.collect(), &path).unwrap();
+        let message =
+            workspace.refuses(&format!("merge --from {adapter} --output merged model.name_or_path={model}"));
+        let names =
+            format!("`base_model.model.{tensor}` is missing; the file has names such as `wrapper.{tensor}`");
+        assert!(message.contains(&names) && !message.contains("damaged"), "{message}");
     }
 }

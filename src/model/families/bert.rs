@@ -47,7 +47,7 @@ pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     }));
     config.require("position_embedding_type", "absolute")?;
     config.require("is_decoder", false)?;
-    let epsilon = config.positive("layer_norm_eps")?.unwrap_or(1e-12);
+    let epsilon = config.epsilon("layer_norm_eps")?.unwrap_or(1e-12);
     let hidden_dropout = config.rate("hidden_dropout_prob")?;
     let mut model =
         common::with_learned_positions(config, family, epsilon, config.activation("hidden_act")?)?;

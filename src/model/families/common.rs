@@ -52,7 +52,7 @@ fn basic(
 /// A decoder with RoPE and RMSNorm, and with no biases and no window.
 pub fn with_rope(config: &Config, family: &'static Family, activation_key: &str) -> Result<Architecture> {
     let config = &config.with_defaults(json!({ "hidden_act": "silu" }));
-    let norm = Norm { centred: false, epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6) };
+    let norm = Norm { centred: false, epsilon: config.epsilon("rms_norm_eps")?.unwrap_or(1e-6) };
     let mut model = basic(config, family, norm, config.activation(activation_key)?)?;
     model.head_dim = config.optional_size("head_dim")?.unwrap_or(model.head_dim);
     model.kv_heads = config.optional_size("num_key_value_heads")?.unwrap_or(model.heads);

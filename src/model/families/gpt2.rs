@@ -55,7 +55,7 @@ pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     config.0["num_hidden_layers"] = config.size("n_layer")?.into();
     config.0["max_position_embeddings"] = config.size("n_positions")?.into();
 
-    let epsilon = config.positive("layer_norm_epsilon")?.unwrap_or(1e-5);
+    let epsilon = config.epsilon("layer_norm_epsilon")?.unwrap_or(1e-5);
     let activation = config.activation("activation_function")?;
     let mut model = common::with_learned_positions(&config, family, epsilon, activation)?;
     model.dropout = Dropouts {

@@ -44,8 +44,9 @@ const FAMILIES: &[(&Family, Read)] = &[
     (&layoutlmv2::FAMILY, layoutlmv2::read),
 ];
 
-/// This is far beyond any model, and low enough that a damaged file cannot exhaust the memory.
+/// These are far beyond any model, and low enough that a damaged file cannot exhaust the memory.
 const MAX_HEAD_DIM: usize = 4096;
+const MAX_ATTENTION_WIDTH: usize = 1 << 17;
 
 fn find(config: &Value) -> Option<(&'static Family, Read)> {
     FAMILIES.iter().copied().find(|(family, _)| config["model_type"] == family.model_type)
@@ -99,6 +100,11 @@ fn check_heads(architecture: &Architecture) -> Result<()> {
         return Err(invalid(format!(
             "{heads} heads of {head_dim} channels cannot share {kv_heads} key heads"
         )));
+    }
+    if heads * head_dim > MAX_ATTENTION_WIDTH {
+        let cause =
+            format!("{heads} heads of {head_dim} channels pass the limit of {MAX_ATTENTION_WIDTH} in all");
+        return Err(invalid(cause));
     }
     if !architecture.ropes.iter().all(|rope| rope.fits(head_dim)) {
         return Err(invalid(format!("RoPE does not fit heads of {head_dim} channels")));

@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::ops::Device;
 use crate::placement::Placement;
 use crate::train::job::Job;
+use crate::train::task::base_head;
 use crate::train::{start, untrained};
 
 pub struct InitializedJob {
@@ -24,6 +25,9 @@ impl InitializedJob {
     pub fn new(placed: PlacedJob) -> Result<Self> {
         let PlacedJob { mut job, outline, placements } = placed;
         let adapter = start::initialize(outline, &job.recipe, &mut job.base)?;
+        if job.recipe.lora.init_from.is_none() {
+            base_head::carry_over(&job.base, &adapter, &job.train.classes, start::adapter_key(&job.recipe))?;
+        }
         let mut reference = None;
         if job.objective.has_reference_model() && !adapter.changes_nothing()? {
             let host = Device::host()?;

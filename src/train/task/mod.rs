@@ -1,6 +1,7 @@
 //! The tasks. Each has one module, which makes its batches and turns the model's outputs into its loss, the
 //! loss's gradient and its metrics.
 
+pub mod base_head;
 pub mod classify;
 mod dpo;
 mod evaluate;
