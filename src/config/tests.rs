@@ -56,9 +56,7 @@ fn encodings_and_line_ends_give_the_clean_recipe() {
     assert_is_clean(edited("\n", "\r").as_bytes());
     for order in [u16::to_le_bytes, u16::to_be_bytes] {
         assert_is_clean(&marked.encode_utf16().flat_map(order).collect::<Vec<_>>());
-        assert_is_clean(&CLEAN.encode_utf16().flat_map(order).collect::<Vec<_>>());
     }
-    assert_is_clean(&encoding_rs::WINDOWS_1252.encode(CLEAN).0);
 }
 
 #[test]
@@ -106,7 +104,7 @@ fn what_could_be_misread_is_refused_by_its_cause() {
         ("false", "False", 21, "write `true` or `false`"),
         ("1000", "None", 20, "delete the line"),
         ("2e-4", "\"0,0002\"", 18, "give a number"),
-        ("revision", "config", 13, "may have `name`, `split` and `revision`"),
+        ("revision", "config", 13, "may have `name`, `split`, `revision` and `data_files`"),
     ] {
         let message = read(edited(from, to)).unwrap_err().to_string();
         assert!(message.contains(&format!(":{line}: ")) && message.contains(cause), "{to}: {message}");

@@ -79,7 +79,7 @@ impl From<std::path::PathBuf> for Files {
 #[derive(Deserialize)]
 #[serde(
     untagged,
-    expecting = "expected a file, a glob, a Hub data set, or a list of them; a data set's table has `path`, and may have `name`, `split` and `revision`"
+    expecting = "expected a file, a glob, a Hub data set, or a list of them; a data set's table has `path`, and may have `name`, `split`, `revision` and `data_files`"
 )]
 enum OneOrMore {
     // This variant comes first, since serde would take a list for a table's values in their order.

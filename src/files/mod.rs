@@ -1,5 +1,6 @@
 //! Reading and writing files: text, tensors, and writes that are whole or absent.
 
+pub mod data_names;
 mod stored;
 pub mod tensors;
 pub mod text;

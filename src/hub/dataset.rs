@@ -1,6 +1,5 @@
 //! A split of a data set on the Hub, as the published files that hold it.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -9,10 +8,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::cache::Listing;
+use super::read_options::ReadOptions;
 use super::repo_id::{RepoId, is_hub_id, stays_inside};
 use super::repository::Repository;
 use super::splits::{self, Configuration, FORMATS, Shard, format_of, one_or_more};
 use crate::error::{Error, Result, quoted};
+use crate::files::data_names::listed;
 
 /// The branch on which the Hub keeps a Parquet copy of a data set.
 const CONVERTED: &str = "refs/convert/parquet";
@@ -25,6 +26,9 @@ pub struct HubSplit {
     name: Option<String>,
     split: Option<String>,
     revision: Option<String>,
+    /// Names or globs of the repository's files, which replace those of the configuration.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    data_files: Option<Value>,
 }
 
 /// The commit, the configuration, the split and the files that a [`HubSplit`] resolves to.
@@ -34,6 +38,7 @@ struct Choice {
     name: String,
     split: String,
     files: Vec<String>,
+    options: ReadOptions,
 }
 
 impl HubSplit {
@@ -47,12 +52,12 @@ impl HubSplit {
     /// The same split with its configuration and its commit named. `key` is the recipe's, and decides the split if none is named.
     pub fn pinned(&self, key: &str) -> Result<Self> {
         let Choice { commit, name, split, .. } = self.choose(key)?;
-        Ok(Self { path: self.path.clone(), name: Some(name), split: Some(split), revision: Some(commit) })
+        Ok(Self { name: Some(name), split: Some(split), revision: Some(commit), ..self.clone() })
     }
 
-    /// The split's files in the cache, under their published names. Those that are missing are downloaded.
-    pub fn files(&self, key: &str) -> Result<Vec<PathBuf>> {
-        let Choice { repository, commit, files, .. } = self.choose(key)?;
+    /// The split's files in the cache, under their published names, and how to read them. Those that are missing are downloaded.
+    pub fn files(&self, key: &str) -> Result<(Vec<PathBuf>, ReadOptions)> {
+        let Choice { repository, commit, files, options, .. } = self.choose(key)?;
         let mut paths = Vec::new();
         for name in &files {
             let path = repository.cache.snapshot(&commit).join(name);
@@ -65,7 +70,7 @@ impl HubSplit {
             }
             paths.push(path);
         }
-        Ok(paths)
+        Ok((paths, options))
     }
 
     fn choose(&self, key: &str) -> Result<Choice> {
@@ -79,25 +84,46 @@ impl HubSplit {
         }
         let repository = Repository::new(RepoId::dataset(&self.path));
         let (commit, listing) = repository.dataset_listing(revision)?;
-        let configuration = self.configuration(configurations(&repository.id, &listing)?)?;
+        let configuration = self.configuration(&repository.id, &listing)?;
         let title = format!("{}, configuration `{}`", repository.id, configuration.name);
         let split = self.split(&configuration, key).map_err(|error| error.at(&title))?;
         let title = format!("{title}, split `{split}`");
-        let (files, others) =
-            of_one_format(&configuration.splits[&split]).map_err(|error| error.at(&title))?;
-        if let Err(error) = check_shards(&files, &listing) {
+        let (companions, files): (Vec<_>, Vec<_>) =
+            configuration.splits[&split].iter().cloned().partition(|file| splits::is_companion(file));
+        if let Err(error) =
+            check_missing(&configuration, &split).and_then(|()| check_shards(&files, &listing))
+        {
             // A mirror may have listed too little, so the next run asks again.
             repository.cache.remove_listing(&commit)?;
             return Err(error.at(&title));
         }
+        self.check_formats(&files).map_err(|error| error.at(&title))?;
+        if key != "data.eval" && split == "train" {
+            self.check_none_held_out(&configuration).map_err(|error| error.at(&title))?;
+        }
+        let hint = format!("{}; or download the files, and name them", self.try_converted());
+        let options = ReadOptions::of(&configuration.entry, &hint).map_err(|error| error.at(&title))?;
         if is_first_mention(format!("{key} {title} {commit}")) {
             tracing::info!("`{key}` is {title}, at the commit {commit:.7}");
-            report(&configuration, &others, &listing.card);
+            report(&configuration, &companions, &listing.card);
         }
-        Ok(Choice { repository, commit, name: configuration.name, split, files })
+        Ok(Choice { repository, commit, name: configuration.name, split, files, options })
     }
 
-    fn configuration(&self, mut all: Vec<Configuration>) -> Result<Configuration> {
+    fn configuration(&self, repository: &RepoId, listing: &Listing) -> Result<Configuration> {
+        let files = names_in(repository, listing)?;
+        let Some(data_files) = &self.data_files else {
+            return self.one_of(configurations(repository, &listing.card, &files)?);
+        };
+        let given = splits::of_patterns(data_files, &files);
+        match self.one_of(splits::of_card(&listing.card, &files)) {
+            Ok(Configuration { name, entry, .. }) => Ok(Configuration { name, entry, ..given }),
+            Err(_) if self.name.as_ref().is_none_or(|name| *name == given.name) => Ok(given),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn one_of(&self, mut all: Vec<Configuration>) -> Result<Configuration> {
         let is_meant = |one: &Configuration| match &self.name {
             Some(name) => *name == one.name,
             None => one.is_default || all.len() == 1,
@@ -110,17 +136,22 @@ impl HubSplit {
             Some(name) => format!("no configuration `{name}`"),
             None => "several configurations".to_owned(),
         };
+        let cause = format!("the data set {} has {cause}", self.path);
+        let Some(first) = all.first() else { return Err(Error::input(cause, "remove `name`")) };
         let names = quoted(all.iter().map(|one| &one.name));
-        let example = format!("{{ path = \"{}\", name = \"{}\" }}", self.path, all[0].name);
-        Err(Error::input(
-            format!("the data set {} has {cause}", self.path),
-            format!("name one of {names}, as in {example}"),
-        ))
+        let example = format!("{{ path = \"{}\", name = \"{}\" }}", self.path, first.name);
+        Err(Error::input(cause, format!("name one of {names}, as in {example}")))
     }
 
     fn split(&self, configuration: &Configuration, key: &str) -> Result<String> {
         let wanted = match &self.split {
             Some(split) => vec![split.as_str()],
+            // Files that are listed without a split are called `train`, whatever they are for.
+            None if key == "data.eval"
+                && self.data_files.as_ref().is_some_and(|files| !files.is_object()) =>
+            {
+                vec!["validation", "test", "train"]
+            }
             None if key == "data.eval" => vec!["validation", "test"],
             None => vec!["train"],
         };
@@ -133,20 +164,65 @@ impl HubSplit {
         let hint = format!("name one of {}, as in {example}", quoted(configuration.splits.keys()));
         Err(Error::input(format!("there is no split `{}`", wanted.join("` or `")), hint))
     }
+
+    /// Python would read the files of the commonest format and drop the rest, which may be rows or copies of them.
+    fn check_formats(&self, files: &[String]) -> Result<()> {
+        let (known, unknown): (Vec<_>, Vec<_>) = files.iter().partition(|file| format_of(file).is_some());
+        if !unknown.is_empty() {
+            let cause = format!("its files include formats that are not read: {}", listed(&unknown));
+            let hint = match known.first() {
+                Some(first) => format!("{}; or {}", self.try_converted(), self.name_files(first)),
+                None => format!("{}; or download and unpack the files, and name them", self.try_converted()),
+            };
+            return Err(Error::input(cause, hint));
+        }
+        let first = files.first().ok_or_else(no_files)?;
+        if let Some(other) = files.iter().find(|file| format_of(file) != format_of(first)) {
+            let cause = format!("its files have several formats, such as {first} and {other}");
+            return Err(Error::input(cause, self.name_files(first)));
+        }
+        Ok(())
+    }
+
+    fn check_none_held_out(&self, configuration: &Configuration) -> Result<()> {
+        let doubtful = &configuration.doubtful;
+        let Some(first) = doubtful.first() else { return Ok(()) };
+        let example = configuration.splits["train"].iter().find(|file| !doubtful.contains(file));
+        let cause =
+            format!("its files include what is named as a test or validation set: {}", listed(doubtful));
+        Err(Error::input(cause, self.name_files(example.unwrap_or(first))))
+    }
+
+    fn name_files(&self, example: &str) -> String {
+        format!(
+            "name the files to read, as in {{ path = \"{}\", data_files = [{}] }}",
+            self.path,
+            Value::from(example)
+        )
+    }
+
+    fn try_converted(&self) -> String {
+        format!("try the Hub's Parquet copy, with {{ path = \"{}\", revision = \"{CONVERTED}\" }}", self.path)
+    }
 }
 
-/// The data set's configurations, of which there is at least one.
-fn configurations(repository: &RepoId, listing: &Listing) -> Result<Vec<Configuration>> {
+/// The names of the repository's files, in sorted order.
+fn names_in<'a>(repository: &RepoId, listing: &'a Listing) -> Result<Vec<&'a str>> {
     let mut files: Vec<_> = listing.files.iter().map(|file| file.name.as_str()).collect();
     files.sort_unstable();
     if let Some(name) = files.iter().find(|name| !stays_inside(name)) {
         let cause = format!("{repository} names the file `{name}`, which is outside its folder");
         return Err(Error::input(cause, "get the data from a source that you trust"));
     }
-    let listed = splits::of_card(&listing.card, &files);
+    Ok(files)
+}
+
+/// The data set's configurations, of which there is at least one.
+fn configurations(repository: &RepoId, card: &Value, files: &[&str]) -> Result<Vec<Configuration>> {
+    let listed = splits::of_card(card, files);
     let lists_files = listed.iter().any(|one| one.splits.values().any(|files| !files.is_empty()));
     let script = format!("{}.py", repository.name.rsplit('/').next().unwrap_or_default());
-    match splits::of_converted(&files) {
+    match splits::of_converted(files) {
         Some(converted) if !lists_files => Ok(converted),
         None if !lists_files && files.contains(&script.as_str()) => Err(Error::input(
             format!("{repository} is made by the script {script}, and no script is ever run"),
@@ -155,9 +231,15 @@ fn configurations(repository: &RepoId, listing: &Listing) -> Result<Vec<Configur
                 repository.name
             ),
         )),
-        _ if listed.is_empty() => Ok(vec![splits::of_names(&files)]),
+        _ if listed.is_empty() => Ok(vec![splits::of_names(files)]),
         _ => Ok(listed),
     }
+}
+
+fn check_missing(configuration: &Configuration, split: &str) -> Result<()> {
+    let Some(missing) = configuration.missing.get(split) else { return Ok(()) };
+    let cause = format!("`data_files` names files that the Hub does not list: {}", listed(missing));
+    Err(Error::input(cause, "try again, try another `revision`, or name the files to read in `data_files`"))
 }
 
 /// Fails if one of `files` is named as a shard of a series that the listing does not hold in full.
@@ -180,39 +262,23 @@ fn check_shards(files: &[String], listing: &Listing) -> Result<()> {
 
 fn no_files() -> Error {
     Error::input(
-        format!("no file is in one of the formats {}", quoted(FORMATS)),
+        format!("no file is in one of the formats {}", quoted(FORMATS.map(|(extension, _)| extension))),
         format!("try the Hub's Parquet copy, with revision = \"{CONVERTED}\""),
     )
 }
 
-/// The files of the format that most have, as Python takes them, and the others.
-fn of_one_format(files: &[String]) -> Result<(Vec<String>, Vec<String>)> {
-    // One reader of Python's takes both .json and .jsonl.
-    let kind = |file: &String| {
-        format_of(file).map(|format| if FORMATS[format] == "json" { format - 1 } else { format })
-    };
-    let count = |format| files.iter().filter(|file| kind(file) == Some(format)).count();
-    let most =
-        (0..FORMATS.len()).min_by_key(|format| Reverse(count(*format))).filter(|format| count(*format) > 0);
-    let most = most.ok_or_else(no_files)?;
-    Ok(files.iter().cloned().partition(|file| kind(file) == Some(most)))
-}
-
 /// A command looks for its files more than once, but says so once.
-fn is_first_mention(message: String) -> bool {
+pub fn is_first_mention(message: String) -> bool {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(message)
 }
 
-fn report(configuration: &Configuration, left_out: &[String], card: &Value) {
-    if let [first, ..] = left_out {
-        tracing::warn!("its files of other formats are left out: {}, such as {first}", left_out.len());
+fn report(configuration: &Configuration, companions: &[String], card: &Value) {
+    if !companions.is_empty() {
+        tracing::info!("its code, notes and images are left out: {}", listed(companions));
     }
-    if !configuration.options.is_empty() {
-        tracing::warn!(
-            "its card's {} is not followed; check the rows with `peft preview`",
-            quoted(&configuration.options)
-        );
+    if !configuration.unused.is_empty() {
+        tracing::info!("its files that are in no split are left out: {}", listed(&configuration.unused));
     }
     let is_ours = |info: &&Value| info["config_name"].as_str().unwrap_or("default") == configuration.name;
     for column in one_or_more(&card["dataset_info"])

@@ -10,12 +10,14 @@ mod client;
 mod dataset;
 mod environment;
 mod model;
+mod read_options;
 mod repo_id;
 mod repository;
 mod retry;
 mod splits;
 mod transfer;
 
-pub use self::dataset::HubSplit;
+pub use self::dataset::{HubSplit, is_first_mention};
 pub use self::model::ModelFiles;
+pub use self::read_options::ReadOptions;
 pub use crate::files::MODEL_CONFIG as CONFIG;

@@ -1,35 +1,55 @@
 //! Which of a data set's files make up each configuration and split, by the rules of Python's `datasets`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use glob::{MatchOptions, Pattern};
-use serde_json::Value;
+use serde_json::{Map, Value};
+
+use crate::files::data_names::{self, SPLIT_WORDS};
 
 /// Each split's files, in order.
 pub type Splits = BTreeMap<String, Vec<String>>;
 
+#[derive(Default)]
 pub struct Configuration {
     pub name: String,
     pub is_default: bool,
     pub splits: Splits,
-    /// The card's options for Python's readers, which we do not follow.
-    pub options: Vec<String>,
+    /// Its entry in the card, which has the options for Python's readers.
+    pub entry: Map<String, Value>,
+    /// The names that each split's `data_files` has, and the repository does not.
+    pub missing: Splits,
+    /// The files that their names put in `train`, though they also speak of a test or a validation set.
+    pub doubtful: Vec<String>,
+    /// The files that their names put in no split.
+    pub unused: Vec<String>,
 }
 
-/// The formats of data files, in the order that settles a tie between them.
-pub const FORMATS: [&str; 6] = ["parquet", "jsonl", "json", "csv", "tsv", "txt"];
-const NOT_DATA: [&str; 4] = ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
-const KEYWORDS: [(&str, &[&str]); 3] = [
-    ("train", &["train", "training"]),
-    ("validation", &["validation", "valid", "dev", "val"]),
-    ("test", &["test", "testing", "eval", "evaluation"]),
+/// The extensions of data files, each with its format.
+pub const FORMATS: [(&str, &str); 7] = [
+    ("parquet", "Parquet"),
+    ("jsonl", "JSON"),
+    ("json", "JSON"),
+    ("ndjson", "JSON"),
+    ("csv", "CSV"),
+    ("tsv", "TSV"),
+    ("txt", "text"),
 ];
+const NOT_DATA: [&str; 2] = ["config.json", "dummy_data.zip"];
+/// A repository has code, settings and notes beside its data.
+const COMPANIONS: [&str; 7] = ["py", "ipynb", "sh", "yaml", "yml", "toml", "md"];
 
 /// Which of [`FORMATS`] a file has.
-pub fn format_of(file: &str) -> Option<usize> {
+pub fn format_of(file: &str) -> Option<&'static str> {
     let file = file.to_lowercase();
-    let plain = file.strip_suffix(".gz").or(file.strip_suffix(".zst")).unwrap_or(&file);
-    FORMATS.iter().position(|format| plain.rsplit_once('.').is_some_and(|(_, end)| end == *format))
+    let plain = [".gz", ".gzip", ".zst", ".zstd"].iter().find_map(|end| file.strip_suffix(end));
+    let extension = data_names::extension(plain.unwrap_or(&file));
+    FORMATS.iter().find(|(known, _)| *known == extension).map(|(_, format)| *format)
+}
+
+/// Whether a file is of a kind that holds no rows.
+pub fn is_companion(file: &str) -> bool {
+    data_names::is_image(file) || COMPANIONS.contains(&data_names::extension(file).as_str())
 }
 
 /// The configurations that the card lists. `files` are sorted.
@@ -42,22 +62,16 @@ pub fn of_card(card: &Value, files: &[&str]) -> Vec<Configuration> {
             .filter(|folder| !["", "."].contains(folder))
             .map_or(String::new(), |folder| format!("{folder}/"));
         let inside: Vec<_> = files.iter().filter_map(|file| file.strip_prefix(&folder)).collect();
-        let mut splits = if entry["data_files"].is_null() {
-            by_names(&inside)
-        } else {
-            listed(&entry["data_files"], &inside)
+        let mut found = match &entry["data_files"] {
+            Value::Null => of_names(&inside),
+            data_files => of_patterns(data_files, &inside),
         };
-        splits.values_mut().flatten().for_each(|file| file.insert_str(0, &folder));
-        let known =
-            ["config_name", "data_dir", "data_files", "default", "description", "version", "features"];
-        let options =
-            entry.as_object()?.keys().filter(|key| !known.contains(&key.as_str())).cloned().collect();
-        Some(Configuration {
-            is_default: entry["default"] == true || name == "default",
-            name,
-            splits,
-            options,
-        })
+        let lists = found.splits.values_mut().chain(found.missing.values_mut());
+        for file in lists.chain([&mut found.doubtful, &mut found.unused]).flatten() {
+            file.insert_str(0, &folder);
+        }
+        let is_default = entry["default"] == true || name == "default";
+        Some(Configuration { name, is_default, entry: entry.as_object()?.clone(), ..found })
     };
     one_or_more(&card["configs"]).iter().filter_map(configuration).collect()
 }
@@ -81,11 +95,17 @@ pub fn of_converted(files: &[&str]) -> Option<Vec<Configuration>> {
 
 /// The one configuration of a data set whose card lists none.
 pub fn of_names(files: &[&str]) -> Configuration {
-    plain("default", by_names(files))
+    let splits = by_names(files);
+    let train = splits.get("train").into_iter().flatten();
+    let doubtful = train.filter(|file| data_names::is_held_out(file)).cloned().collect();
+    let used: BTreeSet<&str> = splits.values().flatten().map(String::as_str).collect();
+    let is_unused = |file: &&&str| !used.contains(**file) && !is_hidden(file) && !is_description(file);
+    let unused = files.iter().filter(is_unused).map(|file| (*file).to_owned()).collect();
+    Configuration { doubtful, unused, ..plain("default", splits) }
 }
 
 fn plain(name: &str, splits: Splits) -> Configuration {
-    Configuration { name: name.to_owned(), is_default: name == "default", splits, options: Vec::new() }
+    Configuration { name: name.to_owned(), is_default: name == "default", splits, ..Configuration::default() }
 }
 
 /// YAML makes a number of a name such as 2019.
@@ -98,11 +118,18 @@ pub fn one_or_more(value: &Value) -> &[Value] {
 }
 
 /// `data_files`: patterns, which are of the split `train`; a list of splits with their patterns; or a table of those.
-fn listed(data_files: &Value, files: &[&str]) -> Splits {
-    let mut splits = Splits::new();
+pub fn of_patterns(data_files: &Value, files: &[&str]) -> Configuration {
+    let mut found = plain("default", Splits::new());
     let mut add = |split: String, patterns: &Value| {
-        let patterns = one_or_more(patterns).iter().filter_map(Value::as_str);
-        splits.entry(split).or_default().extend(patterns.flat_map(|pattern| matching(pattern, files)));
+        for pattern in one_or_more(patterns).iter().filter_map(Value::as_str) {
+            let matched = matching(pattern, files);
+            // As in Python, only a pattern with wildcards may match nothing.
+            let has_wildcards = pattern.contains(['*', '?', '[']) && Pattern::new(pattern).is_ok();
+            if matched.is_empty() && !has_wildcards {
+                found.missing.entry(split.clone()).or_default().push(pattern.to_owned());
+            }
+            found.splits.entry(split.clone()).or_default().extend(matched);
+        }
     };
     for entry in one_or_more(data_files) {
         match (text(&entry["split"]), entry.as_object()) {
@@ -111,7 +138,7 @@ fn listed(data_files: &Value, files: &[&str]) -> Splits {
             (None, None) => add("train".to_owned(), entry),
         }
     }
-    splits
+    found
 }
 
 fn matching(pattern: &str, files: &[&str]) -> Vec<String> {
@@ -130,13 +157,16 @@ fn matching(pattern: &str, files: &[&str]) -> Vec<String> {
 }
 
 fn is_description(file: &str) -> bool {
-    let name = file.rsplit('/').next().unwrap_or(file);
-    name == "README.md" || NOT_DATA.contains(&name)
+    data_names::is_description(file) || NOT_DATA.contains(&data_names::file_name(file))
 }
 
+fn is_hidden(file: &str) -> bool {
+    file.split('/').any(|part| part.starts_with('.') || part.starts_with("__"))
+}
+
+/// Whether a file may hold rows, even in a format that is not read.
 fn is_data(file: &str) -> bool {
-    let is_hidden = file.split('/').any(|part| part.starts_with('.') || part.starts_with("__"));
-    format_of(file).is_some() && !is_hidden && !is_description(file)
+    !is_hidden(file) && !is_description(file) && !is_companion(file)
 }
 
 /// Sorts files into splits by the first rule that finds one:
@@ -187,7 +217,7 @@ fn split_of_shard(file: &str) -> Option<&str> {
 fn splits_named_in(name: &str) -> Vec<&'static str> {
     let words: Vec<_> = name.split(|c: char| "-._ /".contains(c) || c.is_ascii_digit()).collect();
     let is_named = |keywords: &[&str]| keywords.iter().any(|keyword| words.contains(keyword));
-    KEYWORDS.iter().filter(|(_, keywords)| is_named(keywords)).map(|(split, _)| *split).collect()
+    SPLIT_WORDS.iter().filter(|(_, keywords)| is_named(keywords)).map(|(split, _)| *split).collect()
 }
 
 #[cfg(test)]

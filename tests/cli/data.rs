@@ -21,7 +21,7 @@ fn preview_shows_the_check_of_the_data() {
     let rows = format!(
         "Our rows\nQuestion;Answer;id\nTea?;Yes.;1\nTea?;Yes.;2\nMilk?;;3\nBroken\nSugar?;{long};5\nCaf\u{e9}?;</s>;6\n"
     );
-    workspace.write("a.csv", encoding_rs::WINDOWS_1252.encode(&rows).0);
+    workspace.write("a.csv", rows);
     workspace.write("b.jsonl", r#"{"question": "Tea?", "answer": "Yes."}"#);
     let settings = "data.train=a.csv data.eval=b.jsonl data.max_length=64 data.skip_bad_rows=true";
     insta::assert_snapshot!(log_of(&workspace, &format!("preview --adapter lora.toml {settings}")).1);

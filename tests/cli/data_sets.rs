@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::saved_files::token_ids;
 use crate::server::{Answer, COMMIT, Hub, Request, refusal, tree, with_header};
 use crate::workspace::{ADAPTER, Workspace, log_of, succeeds};
 
@@ -19,7 +20,7 @@ fn answer(request: &Request) -> Answer {
     let card = json!({
         "configs": [
             { "config_name": "en", "data_files": splits("en") },
-            { "config_name": "de", "data_files": "de/*", "field": "rows" },
+            { "config_name": "de", "data_files": "de/*" },
         ],
         "dataset_info": [{ "config_name": "en", "features": [label] }],
     });
@@ -29,12 +30,16 @@ fn answer(request: &Request) -> Answer {
         ("en/validation.jsonl", c),
         ("en/test.jsonl", a),
         ("de/a.jsonl", c),
-        ("de/notes.txt", ""),
+        ("de/notes.md", ""),
     ];
     let sets: [(_, _, &[_]); 6] = [
         ("owner/converted", &card, &[("de/train/0000.parquet", ""), ("fr/train/0000.parquet", "")]),
         ("owner/several", &card, &several),
-        ("owner/plain", &Value::Null, &[("README.md", ""), ("my_train.jsonl", a), ("my_test.jsonl", b)]),
+        (
+            "owner/plain",
+            &Value::Null,
+            &[("README.md", ""), ("other.jsonl", c), ("my_train.jsonl", a), ("my_test.jsonl", b)],
+        ),
         ("owner/scripted", &Value::Null, &[("scripted.py", ""), ("urls.txt", "")]),
         ("owner/pictures", &Value::Null, &[("train/0.png", "")]),
         ("owner/climbing", &Value::Null, &[("../../../../../train.jsonl", a)]),
@@ -85,8 +90,8 @@ fn what_is_taken_and_what_is_left_is_said() {
     for said in [
         "`data.train` is the data set owner/plain, configuration `default`, split `train`",
         "`data.eval` is the data set owner/plain, configuration `default`, split `test`",
-        "left out: 1, such as de/notes.txt",
-        "card's `field` is not followed",
+        "its code, notes and images are left out: de/notes.md",
+        "its files that are in no split are left out: other.jsonl",
     ] {
         assert!(log.contains(said), "{log}");
     }
@@ -175,4 +180,84 @@ fn a_listing_that_lacks_a_shard_is_refused_and_forgotten() {
     let message = workspace.fails(1, &mut hub.train(&workspace, "data.train=owner/sharded"));
     assert!(message.contains("lists only 2 of the 3 shards data/train-*-of-00003"), "{message}");
     assert_trains_all_shards(&workspace, &hub);
+}
+
+/// A Hub with the one data set `owner/set`, whose only configuration has these `options`, if there are any.
+fn hub_with(options: Value, files: &'static [(&'static str, &'static str)]) -> Hub {
+    let mut card = Value::Null;
+    if !options.is_null() {
+        card = json!({ "configs": [options] });
+        card["configs"][0]["config_name"] = "default".into();
+    }
+    Hub::start(move |request| request.data_set("owner/set", &card, files).unwrap())
+}
+
+#[test]
+fn files_are_read_as_their_publisher_says() {
+    const TWO: &str = "{\"text\": \"hot tea\"}\n{\"text\": \"a latte\"}\n";
+    let cases: [(Value, &[_], &str, [&str; 2]); 8] = [
+        (
+            Value::Null,
+            &[("LICENSE.txt", "MIT"), ("a.ndjson", ROWS[0]), ("license_questions.jsonl", ROWS[1])],
+            "owner/set",
+            ["hot tea", "a latte"],
+        ),
+        (json!({ "sep": "^" }), &[("a.csv", "text^id\na, b^1\nc; d^2\n")], "owner/set", ["a, b", "c; d"]),
+        (
+            json!({ "delimiter": ";", "column_names": ["id", "text"], "header": null, "quoting": 3 }),
+            &[("a.csv", "1;\"a\"\n2;b\n")],
+            "owner/set",
+            ["\"a\"", "b"],
+        ),
+        (
+            json!({ "field": "rows" }),
+            &[(
+                "a.json",
+                r#"{"text": "no", "rows": [{"text": "a"}, {"text": "b"}], "more": [{"text": "no"}]}"#,
+            )],
+            "owner/set",
+            ["a", "b"],
+        ),
+        (json!({ "sample_by": "paragraph" }), &[("a.txt", "a\nb\n\nc\n")], "owner/set", ["a\nb", "c"]),
+        (json!({ "encoding": "latin-1" }), &[("a.txt", "é\nb\n")], "owner/set", ["Ã©", "b"]),
+        (
+            Value::Null,
+            &[("a.jsonl", TWO), ("a.csv", ""), ("b.zip", "")],
+            "{path='owner/set',data_files='*.jsonl'}",
+            ["hot tea", "a latte"],
+        ),
+        (
+            Value::Null,
+            &[("Test.jsonl", TWO)],
+            "{path='owner/set',data_files=['Test.jsonl']}",
+            ["hot tea", "a latte"],
+        ),
+    ];
+    for (options, files, source, want) in cases {
+        let (workspace, hub) = (Workspace::new(), hub_with(options, files));
+        let preview = "preview --adapter lora.toml --json --rows 9";
+        let got = succeeds(&mut hub.command(&workspace, &format!("{preview} data.train={source}")));
+        workspace.write("want.json", json!(want.map(|text| json!({ "text": text }))).to_string());
+        let want = workspace.run(&format!("{preview} data.train=want.json"));
+        assert_eq!(token_ids(&got), token_ids(&want), "{files:?}");
+    }
+}
+
+#[test]
+fn files_that_would_not_be_read_as_their_publisher_says_stop_the_run() {
+    let cases: [(Value, &[_]); 8] = [
+        (Value::Null, &[("LICENSE.txt", "MIT"), ("corpus.zip", "")]),
+        (Value::Null, &[("a.jsonl", ROWS[0]), ("b.xlsx", "")]),
+        (Value::Null, &[("a.jsonl", ROWS[0]), ("b.jsonl", ROWS[1]), ("c.csv", "text\na\n")]),
+        (Value::Null, &[("trainset.jsonl", ROWS[0]), ("devset.jsonl", ROWS[1])]),
+        (Value::Null, &[("train_test.jsonl", ROWS[0])]),
+        (json!({ "skiprows": 1 }), &[("a.csv", "text\na\n")]),
+        (json!({ "data_files": ["a.jsonl", "b.jsonl"] }), &[("a.jsonl", ROWS[0])]),
+        (json!({ "field": "rows" }), &[("a.json", ROWS[0])]),
+    ];
+    let messages = cases.map(|(options, files)| {
+        let (workspace, hub) = (Workspace::new(), hub_with(options, files));
+        workspace.fails(2, &mut hub.train(&workspace, "data.train=owner/set"))
+    });
+    insta::assert_snapshot!(messages.join("\n"));
 }

@@ -17,6 +17,8 @@ mod heads;
 mod hf_hub_limits;
 mod hub;
 mod hub_faults;
+#[cfg(target_os = "linux")]
+mod huge_rows;
 mod imports;
 #[cfg(unix)]
 mod interruptions;

@@ -2,9 +2,10 @@
 
 use super::item::Items;
 use super::row::Note;
-use super::stream::{DataFile, Format, Text};
+use super::stream::{DataFile, Format};
+use super::text::Text;
 use super::{json, parquet, plain, table};
-use crate::config::Data;
+use crate::config::{Data, SampleBy};
 use crate::error::Result;
 
 /// Like [`read`], for a caller that owes an output line to each input row: it also yields the blank rows of a table
@@ -37,22 +38,38 @@ pub fn read(
     if file.format == Format::Parquet {
         return parquet::read(file);
     }
-    let text = Text::new(file, settings.encoding.as_deref(), notes)?;
-    let names = settings.columns.as_deref();
-    match file.format {
-        Format::Table(separator) => table::read(&text, separator, names, is_header, notes),
+    let text = Text::new(file, settings.encoding.as_deref());
+    // The columns are a fact that the publisher knows best, while what makes a row of text is the user's choice.
+    let names = file.options.column_names.as_deref().or(settings.columns.as_deref());
+    let sample_by = settings.sample_by.or(file.options.sample_by.as_deref().map(unit_named));
+    match (file.format, sample_by) {
+        (Format::Json | Format::Parquet, _) => json::read(&text),
+        (Format::Table(separator), _) => table::read(&text, separator, names, is_header, notes),
+        (Format::Plain, Some(unit)) => plain::read(&text, unit),
         // Spreadsheets save tables under this extension, and editors save anything under it.
-        Format::Plain if settings.sample_by.is_none() => {
-            let line = text.first_line()?;
-            if line.trim_start().starts_with("{\"") {
+        (Format::Plain, None) => {
+            let start = text.start()?;
+            let first_line = start.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
+            if starts_as_json(&start) {
                 json::read(&text)
-            } else if table::is_header_line(&line, is_header) || (names.is_some() && line.contains('\t')) {
+            } else if table::has_header(&start, is_header) || (names.is_some() && first_line.contains('\t')) {
                 table::read(&text, b'\t', names, is_header, notes)
             } else {
-                plain::read(&text, None)
+                plain::read(&text, SampleBy::Line)
             }
         }
-        Format::Plain => plain::read(&text, settings.sample_by),
-        Format::Json | Format::Parquet => json::read(&text),
     }
+}
+
+fn unit_named(name: &str) -> SampleBy {
+    match name {
+        "paragraph" => SampleBy::Paragraph,
+        "document" => SampleBy::Document,
+        _ => SampleBy::Line,
+    }
+}
+
+fn starts_as_json(start: &str) -> bool {
+    let marks: String = start.chars().filter(|character| !character.is_whitespace()).take(3).collect();
+    marks.starts_with("{\"") || marks == "[{\""
 }

@@ -9,8 +9,6 @@ use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
 
-/// This is about a million tokens. Tokenizing takes a hundred times a row's size in memory.
-pub const MAX_ROW_BYTES: usize = 4 << 20;
 pub const FORMATS: &str = "give JSON Lines (an object on each line), a JSON list of objects, or a .csv, .tsv, \
                            .parquet or .txt file";
 
@@ -79,12 +77,12 @@ pub fn no_rows(path: &Path) -> Error {
     Error::input(format!("{} has no rows", path.display()), FORMATS)
 }
 
-pub fn too_large() -> Error {
-    let cause = format!("this row has more than {} MiB", MAX_ROW_BYTES >> 20);
-    Error::input(cause, "split it, or look for a quote or a bracket that is not closed")
+/// The byte-order mark of a file that was appended, and the byte with which DOS ends a file, are no text either.
+pub fn is_blank(text: &str) -> bool {
+    text.chars().all(|character| character.is_whitespace() || matches!(character, '\u{feff}' | '\x1a'))
 }
 
+/// A row is a part of decoded text, and so this holds unless it was cut inside a character.
 pub fn as_utf8(bytes: &[u8]) -> Result<&str> {
-    let hint = "save the file as UTF-8, or name its encoding in `data.encoding`";
-    str::from_utf8(bytes).map_err(|_| Error::input("this is not UTF-8 text", hint))
+    str::from_utf8(bytes).map_err(|_| Error::input("this row has part of a character", FORMATS))
 }

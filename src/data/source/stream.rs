@@ -1,28 +1,33 @@
-//! A data file's format, and its contents as a stream: decompressed, and for text as UTF-8 with `\n`.
+//! A data file's format, and its contents as a decompressed stream.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use tempfile::NamedTempFile;
 
-use super::row::{FORMATS, Note};
+use super::limits::MAX_SKIPPED_BYTES;
+use super::row::FORMATS;
 use crate::error::{Error, Result};
-use crate::files::text::{READ_AS_WESTERN, encoding_of};
+use crate::hub::ReadOptions;
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 const PARQUET: &[u8] = b"PAR1";
+/// Real data does not shrink to less than one part in so many.
+const MAX_COMPRESSION_RATIO: u64 = 100;
 /// How the files start that people take for data, and what to do with each.
-const OTHER_FORMATS: [(&[u8], &str, &str); 7] = [
+const OTHER_FORMATS: [(&[u8], &str, &str); 11] = [
     (b"PK\x03\x04", "a ZIP archive or a spreadsheet", "unpack it, or save the sheet as CSV"),
     (b"\xd0\xcf\x11\xe0", "an Office document", "save it as CSV or as text"),
     (b"ARROW1", "an Arrow file", "save the data set with `to_parquet`"),
     (b"\xff\xff\xff\xff", "an Arrow file", "save the data set with `to_parquet`"),
     (b"\xfd7zXZ", "compressed with xz", "unpack it; gzip and zstd are read as they are"),
+    (b"BZh91AY&SY", "compressed with bzip2", "unpack it; gzip and zstd are read as they are"),
+    (b"%PDF-", "a PDF document", "save its text as a .txt file"),
+    (b"{\\rtf", "an RTF document", "save it as plain text"),
+    (b"\0\0\xfe\xff", "UTF-32", "save it as UTF-8"),
     (b"\xff\xfe\0\0", "UTF-32", "save it as UTF-8"),
     (b"version https://git-lfs", "a Git LFS pointer", "fetch its data with `git lfs pull`"),
 ];
@@ -55,6 +60,7 @@ impl Format {
 pub struct DataFile {
     pub path: Arc<Path>,
     pub format: Format,
+    pub(super) options: ReadOptions,
     /// This keeps what came through a pipe, which can be read only once.
     spool: Option<NamedTempFile>,
 }
@@ -67,7 +73,7 @@ impl DataFile {
             Some(File::open(path).and_then(spooled).map_err(|cause| Error::unreadable(path, cause))?)
         };
         let format = Format::named_by(path).unwrap_or(Format::Json);
-        let mut file = Self { path: path.into(), format, spool };
+        let mut file = Self { path: path.into(), format, options: ReadOptions::default(), spool };
         let mut start = Vec::new();
         file.bytes()?.take(32).read_to_end(&mut start).map_err(|cause| file.damaged(cause))?;
         if let Some((_, what, hint)) = OTHER_FORMATS.iter().find(|(magic, ..)| start.starts_with(magic)) {
@@ -81,7 +87,7 @@ impl DataFile {
 
     /// All that decides the rows, besides the bytes and the recipe. It is part of the cache's key.
     pub fn reading(&self) -> String {
-        format!("{:?}", self.format)
+        format!("{:?} {:?}", self.format, self.options)
     }
 
     /// Opens the file as it is on the disk, without decompressing it.
@@ -90,7 +96,7 @@ impl DataFile {
             .map_err(|cause| Error::unreadable(&self.path, cause))
     }
 
-    fn bytes(&self) -> Result<Box<dyn BufRead>> {
+    pub(super) fn bytes(&self) -> Result<Box<dyn BufRead>> {
         let mut raw = BufReader::with_capacity(1 << 16, self.raw()?);
         let start = raw.fill_buf().map_err(|cause| Error::unreadable(&self.path, cause))?;
         Ok(if start.starts_with(GZIP) {
@@ -108,10 +114,22 @@ impl DataFile {
         if self.raw()?.read_exact(&mut start).is_err() || !(start.starts_with(GZIP) || start == ZSTD) {
             return self.raw();
         }
-        Ok(spooled(self.bytes()?).map_err(|cause| self.damaged(cause))?.into_file())
+        let len_of =
+            |file: &File| file.metadata().map(|about| about.len()).map_err(|cause| self.damaged(cause));
+        let limit = (len_of(&self.raw()?)? * MAX_COMPRESSION_RATIO).max(MAX_SKIPPED_BYTES as u64);
+        let unpacked =
+            spooled(self.bytes()?.take(limit + 1)).map_err(|cause| self.damaged(cause))?.into_file();
+        if len_of(&unpacked)? > limit {
+            let cause = format!(
+                "{} unpacks to more than {MAX_COMPRESSION_RATIO} times its size",
+                self.path.display()
+            );
+            return Err(Error::input(cause, "unpack it yourself; Parquet has its own compression"));
+        }
+        Ok(unpacked)
     }
 
-    pub(super) fn damaged(&self, cause: impl std::fmt::Display) -> Error {
+    fn damaged(&self, cause: impl std::fmt::Display) -> Error {
         crate::files::damaged(&self.path, cause)
     }
 }
@@ -119,81 +137,4 @@ impl DataFile {
 fn spooled(mut contents: impl Read) -> io::Result<NamedTempFile> {
     let mut spool = NamedTempFile::new()?;
     io::copy(&mut contents, &mut spool).map(|_| spool)
-}
-
-/// A file whose encoding is known.
-pub struct Text<'a> {
-    pub file: &'a DataFile,
-    encoding: &'static Encoding,
-}
-
-impl<'a> Text<'a> {
-    /// `label` is the recipe's name of the encoding.
-    pub fn new(file: &'a DataFile, label: Option<&str>, notes: &mut Vec<Note>) -> Result<Self> {
-        if let Some(encoding) = label.and_then(|label| Encoding::for_label(label.as_bytes())) {
-            return Ok(Self { file, encoding });
-        }
-        let encoding = encoding_of(file.bytes()?).map_err(|cause| file.damaged(cause))?.ok_or_else(|| {
-            Error::input(
-                format!("{} is not in UTF-8, UTF-16 or Windows-1252", file.path.display()),
-                "save it as UTF-8, or name its encoding under [data], such as encoding = \"windows-1251\"",
-            )
-        })?;
-        if encoding == WINDOWS_1252 {
-            notes.push(Note::Warning(format!("{READ_AS_WESTERN}; `data.encoding` names another encoding")));
-        }
-        Ok(Self { file, encoding })
-    }
-
-    /// Reads from the beginning. Bytes that should be UTF-8 and are not stay, so that their row is refused.
-    pub fn open(&self) -> Result<Box<dyn BufRead>> {
-        let decoded = DecodeReaderBytesBuilder::new()
-            .encoding(Some(self.encoding).filter(|encoding| *encoding != UTF_8))
-            .utf8_passthru(true)
-            .bom_override(true)
-            .strip_bom(true)
-            .build(self.file.bytes()?);
-        Ok(Box::new(BufReader::with_capacity(1 << 16, Newlines { inner: decoded, after_return: false })))
-    }
-
-    /// The first line that is not blank. A very long one is cut.
-    pub fn first_line(&self) -> Result<String> {
-        for line in self.open()?.take(1 << 16).split(b'\n') {
-            let line = line.map_err(|cause| self.file.damaged(cause))?;
-            if !line.trim_ascii().is_empty() {
-                return Ok(String::from_utf8_lossy(&line).into());
-            }
-        }
-        Ok(String::new())
-    }
-}
-
-/// Makes `\n` of `\r\n` and of `\r`.
-struct Newlines<R> {
-    inner: R,
-    after_return: bool,
-}
-
-impl<R: Read> Read for Newlines<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let count = self.inner.read(buffer)?;
-            if !self.after_return && !buffer[..count].contains(&b'\r') {
-                return Ok(count);
-            }
-            let mut kept = 0;
-            for at in 0..count {
-                let byte = buffer[at];
-                let ends_crlf = self.after_return && byte == b'\n';
-                self.after_return = byte == b'\r';
-                if !ends_crlf {
-                    buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                    kept += 1;
-                }
-            }
-            if kept > 0 || count == 0 {
-                return Ok(kept);
-            }
-        }
-    }
 }

@@ -4,9 +4,9 @@ use std::io::Write;
 
 use serde_json::json;
 
-use super::super::source::{self, DataFile, MAX_ROW_BYTES, expand};
+use super::super::source::{self, DataFile, MAX_ROW_BYTES};
 use super::{Loaded, load, load_named};
-use crate::config::{Data, Files};
+use crate::config::Data;
 use crate::testing::{Expected, fixture};
 
 const LINES: &str = "{\"question\": \"Café’s “price”?\", \"answer\": \"£1.50\"}\n\
@@ -47,20 +47,23 @@ fn files_as_people_save_them_read_like_clean_ones() {
         ("a.jsonl", LINES.replace("{", "\n{\n  ").replace("}", "\n},")),
         ("a.jsonl", LINES.replace("}\n", "}")),
         ("a.json", listed.replace('\n', "")),
+        ("a.txt", listed.clone()),
         ("a.json", listed),
         ("a.csv", TABLE.to_owned()),
         ("a.CSV", format!("Our questions,\n,\n{}", TABLE.replace("question,answer", "QUESTION ,Answer"))),
         ("a.csv", TABLE.replace(',', ";")),
         ("a.tsv", TABLE.replace(',', "\t")),
         ("a.txt", TABLE.replace(',', "\t")),
+        ("a.txt", format!("Our questions\n\n{}", TABLE.replace(',', "\t"))),
+        ("a.csv", format!("Training rows, March\n\n{TABLE}")),
+        ("a.csv", format!("Exported,2024-03-01\nBy,Ann\n,\n{TABLE}")),
     ] {
         let (start, rest) = text.as_bytes().split_at(20);
         for (way, saved) in [
             text.clone().into_bytes(),
             format!("\u{feff}{}\r\n", text.replace('\n', "\r\n")).into_bytes(),
             utf16(&format!("\u{feff}{text}"), u16::to_le_bytes),
-            utf16(&text, u16::to_be_bytes),
-            encoding_rs::WINDOWS_1252.encode(&text).0.into_owned(),
+            utf16(&format!("\u{feff}{text}"), u16::to_be_bytes),
             [gzip(start), gzip(rest)].concat(),
             zstd::encode_all(text.as_bytes(), 1).unwrap(),
         ]
@@ -85,12 +88,61 @@ fn a_number_that_a_template_computes_with_stays_a_number() {
 }
 
 #[test]
-fn another_code_page_must_be_named() {
-    let russian = encoding_rs::WINDOWS_1251.encode("text\nЗдравствуйте\n").0;
-    assert!(refusal("a.csv", &russian, &[]).contains("is not in UTF-8, UTF-16 or Windows-1252"));
-    assert_eq!(read("a.csv", &russian, &["data.encoding=cp1251"]).texts(), ["<s>Здравствуйте</s>"]);
-    let mixed = ["text\ncafé\n".as_bytes(), b"caf\xe9\n"].concat();
-    assert!(refusal("a.csv", mixed, &[]).contains("a.csv:3: this is not UTF-8"));
+fn a_byte_order_mark_decides_the_encoding_and_else_the_recipe_does() {
+    let named = ["data.encoding=windows-1250"];
+    assert_eq!(read("a.csv", b"text\n\xd8eka te\xe8e\n", &named).texts(), ["<s>Řeka teče</s>"]);
+    let marked = "\u{feff}text\nŘeka teče\n";
+    for saved in [marked.as_bytes().to_vec(), utf16(marked, u16::to_be_bytes)] {
+        assert_eq!(read("a.csv", saved, &named).texts(), ["<s>Řeka teče</s>"]);
+    }
+    let unmarked = utf16("text\nŘeka\n", u16::to_le_bytes);
+    assert_eq!(read("a.csv", unmarked, &["data.encoding=utf-16le"]).texts(), ["<s>Řeka</s>"]);
+}
+
+#[test]
+fn invalid_bytes_in_any_encoding_are_an_error_with_their_line_and_are_never_skipped() {
+    let half_a_character = [utf16("\u{feff}a\r\nb", u16::to_le_bytes), b"\x00\xd8c\x00".to_vec()].concat();
+    let far_down = [&b"{\"text\": \"a\"}\r\n".repeat(9000)[..], b"{\"text\": \"\xe9\"}"].concat();
+    let skips = "data.skip_bad_rows=true";
+    for (name, contents, setting, want) in [
+        ("a.csv", &b"text\n\xd8eka te\xe8e\n"[..], skips, "a.csv:2: this is not UTF-8 text"),
+        ("a.csv", b"text\r\"caf\xc3\xa9\rcaf\xe9\"\r", skips, "a.csv:3: this is not UTF-8 text"),
+        ("a.jsonl", &far_down, skips, "a.jsonl:9001: this is not UTF-8 text"),
+        ("a.txt", b"a\nb\ncaf\xc3", "data.sample_by=document", "a.txt:3: this is not UTF-8 text"),
+        ("a.txt", &half_a_character, skips, "a.txt:2: this is not UTF-16LE text"),
+        (
+            "a.tsv",
+            b"text\n\x82\xa0\n\x82 \n",
+            "data.encoding=shift_jis",
+            "a.tsv:3: this is not Shift_JIS text",
+        ),
+        (
+            "a.txt",
+            &utf16("one\ntwo\n", u16::to_le_bytes),
+            skips,
+            "a.txt:1: this line has a NUL byte, as UTF-16",
+        ),
+    ] {
+        let message = refusal(name, contents, &[setting]);
+        assert!(message.contains(want) && message.contains("`data.encoding`"), "{message}");
+    }
+}
+
+#[test]
+fn characters_and_line_ends_that_straddle_the_readers_buffers_stay_whole() {
+    // Lines of seven bytes put each of their bytes at the end of some buffer whose size is a power of two.
+    let file = tempfile::NamedTempFile::with_suffix(".txt").unwrap();
+    std::fs::write(&file, "é€\r\n".repeat(70_000)).unwrap();
+    let file = DataFile::open(file.path()).unwrap();
+    let mut lines = 0;
+    for item in
+        source::read(&file, &Data::default(), &|_| false, &mut Vec::new()).unwrap().map(Result::unwrap)
+    {
+        lines += 1;
+        assert_eq!(item.position.line, lines);
+        assert_eq!(item.row.parse(|_| true).unwrap()["text"], "é€");
+    }
+    assert_eq!(lines, 70_000);
 }
 
 #[test]
@@ -224,6 +276,12 @@ fn damage_that_hides_how_many_rows_are_lost_is_never_skipped() {
             b"{\"text\": \"a\"} {\"text\": NaN} {\"text\": \"c\"}\n",
             "a.jsonl:1: this is not valid JSON",
         ),
+        (
+            "a.json",
+            b"```json\n[{\"text\": \"a\"}, {\"text\": \"b\"}]\n```",
+            "a.json:2: this line is a list of rows",
+        ),
+        ("a.jsonl", &b"{\"text\":\n".repeat(100), "a.jsonl:1: this row is cut short"),
         ("a.csv", b"text\na\n\"b\nc\nd\n", "a.csv:3: a cell opens a quote"),
         ("a.jsonl.gz", &many[..many.len() - 20], "damaged or incomplete"),
         ("a.csv", b"PK\x03\x04", "spreadsheet"),
@@ -231,19 +289,4 @@ fn damage_that_hides_how_many_rows_are_lost_is_never_skipped() {
         let message = refusal(name, contents, &["data.skip_bad_rows=true"]);
         assert!(message.contains(cause), "{message}");
     }
-}
-
-#[test]
-fn a_folder_gives_its_data_files_in_order() {
-    let folder = tempfile::tempdir().unwrap();
-    let root = folder.path().join("my [rows]");
-    std::fs::create_dir_all(root.join("more")).unwrap();
-    for name in
-        ["b.csv", "a.jsonl.gz", "more/c.parquet", "README.txt", ".hidden.json", "dataset_info.json", "d.png"]
-    {
-        std::fs::write(root.join(name), "").unwrap();
-    }
-    let found = expand(&Files::from(root.to_path_buf()), "data.train").unwrap();
-    let found: Vec<_> = found.into_iter().map(|found| found.path).collect();
-    assert_eq!(found, ["a.jsonl.gz", "b.csv", "more/c.parquet"].map(|name| root.join(name)));
 }

@@ -1,4 +1,5 @@
 mod files;
+mod folders;
 mod fuzzed;
 mod hold_out;
 mod layouts;

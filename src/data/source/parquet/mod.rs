@@ -1,33 +1,90 @@
 //! Parquet files to rows.
 
+mod sizes;
+
 use std::cell::Cell;
+use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
+use std::sync::Arc;
 
-use parquet::file::reader::SerializedFileReader;
+use parquet::file::metadata::RowGroupMetaData;
+use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row};
 use serde_json::Value;
 
+use self::sizes::{Excess, MAX_PAGE_BYTES};
 use super::item::{Item, Items, Unparsed};
-use super::row::{Columns, MAX_ROW_BYTES, Position, too_large};
+use super::limits::{MAX_ROW_BYTES, too_large, too_large_to_skip};
+use super::row::{Columns, Location, Position};
 use super::stream::DataFile;
 use crate::error::{Error, Result};
 
+/// The crate decodes this many rows at a time, each of which may be as large as a row can be.
+const BATCH_ROWS: usize = 8;
+
 pub fn read(file: &DataFile) -> Result<Items> {
-    let path = file.path.clone();
     let contents = file.seekable()?;
-    let mut rows = guarded(&path, || {
-        let reader = SerializedFileReader::new(contents)?;
-        Ok(RowIter::from_file_into(Box::new(reader)).with_batch_size(64))
+    let mut rows = guarded(&file.path, || {
+        let reader = SerializedFileReader::new(contents.try_clone()?)?;
+        Ok(Rows {
+            path: file.path.clone(),
+            contents,
+            unchecked_groups: reader.metadata().row_groups().to_vec().into_iter(),
+            rows: RowIter::from_file_into(Box::new(reader)).with_batch_size(BATCH_ROWS),
+            checked: 0,
+            number: 0,
+        })
     })?;
-    let mut number = 0u32;
-    let mut next_item = move || {
-        let Some(row) = rows.next().transpose()? else { return Ok(None) };
-        number = number.saturating_add(1);
-        Ok(Some(item_of(&row, number)))
-    };
-    Ok(Box::new(std::iter::from_fn(move || guarded(&path, &mut next_item).transpose())))
+    Ok(Box::new(std::iter::from_fn(move || rows.next_row().transpose())))
+}
+
+struct Rows {
+    path: Arc<Path>,
+    contents: File,
+    unchecked_groups: std::vec::IntoIter<RowGroupMetaData>,
+    rows: RowIter<'static>,
+    /// How many rows the groups have whose sizes are checked.
+    checked: u32,
+    number: u32,
+}
+
+impl Rows {
+    fn next_row(&mut self) -> Result<Option<Item>> {
+        while self.checked <= self.number
+            && let Some(group) = self.unchecked_groups.next()
+        {
+            if let Some(excess) = guarded(&self.path, || sizes::find_excess(&self.contents, &group))? {
+                return Err(self.refusal(excess));
+            }
+            self.checked = self.checked.saturating_add(u32::try_from(group.num_rows()).unwrap_or(u32::MAX));
+        }
+        self.number = self.number.saturating_add(1);
+        guarded(&self.path, || Ok(self.rows.next().transpose()?.map(|row| item_of(&row, self.number))))
+    }
+
+    fn refusal(&self, excess: Excess) -> Error {
+        match excess {
+            Excess::Row(index) => {
+                let item = self.checked.saturating_add(index as u32).saturating_add(1);
+                too_large_to_skip()
+                    .at(Location { file: self.path.clone(), position: Position { line: 0, item } })
+            }
+            Excess::Page { column } => {
+                let cause = format!(
+                    "a cell of the column `{column}`, or one page of its cells, has more than {} MiB",
+                    MAX_PAGE_BYTES >> 20
+                );
+                let hint = format!(
+                    "split any row of more than {} MiB; if there is none, write smaller pages, as pyarrow does \
+                     with `write_batch_size=16`",
+                    MAX_ROW_BYTES >> 20
+                );
+                Error::input(cause, hint).at(self.path.display())
+            }
+        }
+    }
 }
 
 fn item_of(row: &Row, number: u32) -> Item {

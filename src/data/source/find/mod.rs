@@ -1,0 +1,47 @@
+//! The files that a recipe's paths, globs, folders and Hub data sets name.
+
+mod folder;
+mod walk;
+
+use std::path::{Path, PathBuf};
+
+use super::stream::DataFile;
+use crate::config::Files;
+use crate::error::Result;
+use crate::hub::ReadOptions;
+
+/// A data file that is found, and not yet opened.
+#[derive(Debug, Clone)]
+pub struct DataPath {
+    pub path: PathBuf,
+    pub options: ReadOptions,
+}
+
+impl DataPath {
+    pub fn of(path: &Path) -> Self {
+        Self { path: path.to_owned(), options: ReadOptions::default() }
+    }
+
+    pub fn open(&self) -> Result<DataFile> {
+        let mut file = DataFile::open(&self.path)?;
+        file.options = self.options.clone();
+        Ok(file)
+    }
+}
+
+/// `key` is the recipe's, and decides which split a folder, a glob or a Hub data set gives.
+pub fn expand(files: &Files, key: &str) -> Result<Vec<DataPath>> {
+    let mut found = Vec::new();
+    for source in &files.0 {
+        let given = Path::new(source.path());
+        if let Some(split) = source.on_hub() {
+            let (paths, options) = split.files(key)?;
+            found.extend(paths.into_iter().map(|path| DataPath { path, options: options.clone() }));
+        } else if given.exists() && !given.is_dir() {
+            found.push(DataPath::of(given));
+        } else {
+            found.extend(folder::data_files(source.path(), key)?.iter().map(|path| DataPath::of(path)));
+        }
+    }
+    Ok(found)
+}
