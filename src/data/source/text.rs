@@ -10,7 +10,7 @@ use super::row::Location;
 use super::stream::DataFile;
 use crate::error::{Error, Result};
 use crate::files::damaged;
-use crate::files::text::HOLDS_NUL;
+use crate::files::text::{STARTS_AS_UTF16, starts_as_utf16};
 
 const BUFFER_BYTES: usize = 1 << 16;
 
@@ -79,9 +79,10 @@ impl Decoded {
         self.buffer.truncate(written);
         self.start = 0;
 
-        let has_nul = self.buffer.contains(&0);
-        if has_nul {
-            self.buffer.truncate(self.buffer.iter().take_while(|byte| **byte != 0).count());
+        if self.line == 1 && starts_as_utf16(&self.buffer) {
+            self.buffer.clear();
+            self.end = Some(Err(self.not_text(STARTS_AS_UTF16, "utf-16le")));
+            return Ok(());
         }
         self.normalize_line_ends();
         if self.buffer.contains(&b'\n') {
@@ -89,9 +90,7 @@ impl Decoded {
             self.line = self.line.saturating_add(lines as u32);
         }
 
-        if has_nul {
-            self.end = Some(Err(self.not_text(HOLDS_NUL, "utf-16le")));
-        } else if let DecoderResult::Malformed(..) = outcome {
+        if let DecoderResult::Malformed(..) = outcome {
             let cause = format!("this is not {} text", self.decoder.encoding().name());
             self.end = Some(Err(self.not_text(&cause, "windows-1252")));
         } else if is_last {

@@ -95,6 +95,7 @@ fn a_byte_order_mark_decides_the_encoding_and_else_the_recipe_does() {
     for saved in [marked.as_bytes().to_vec(), utf16(marked, u16::to_be_bytes)] {
         assert_eq!(read("a.csv", saved, &named).texts(), ["<s>Řeka teče</s>"]);
     }
+    assert_eq!(read("a.csv", "text\na\0\n", &[]).texts(), ["<s>a\0</s>"]);
     let unmarked = utf16("text\nŘeka\n", u16::to_le_bytes);
     assert_eq!(read("a.csv", unmarked, &["data.encoding=utf-16le"]).texts(), ["<s>Řeka</s>"]);
 }
@@ -118,7 +119,7 @@ fn invalid_bytes_in_any_encoding_are_an_error_with_their_line_and_are_never_skip
         ),
         (
             "a.txt",
-            &utf16("one\ntwo\n", u16::to_le_bytes),
+            &utf16("да\nнет\n", u16::to_le_bytes),
             skips,
             "a.txt:1: this line has a NUL byte, as UTF-16",
         ),
