@@ -64,6 +64,7 @@ fn what_could_be_misread_is_refused_with_its_line() {
         ("text,label,\na,0,\nIt costs 1,000 dollars,0,\n", None, "a.csv:3: this row has 4 cells"),
         ("text,label,note\na,0,\nHello, world,1,\nb,0,\n", None, "a.csv:3: this row has 4 cells"),
         ("text\na\nHello,\n", None, "a.csv:3: this row has 2 cells"),
+        ("My rows\ntext\na\n", None, "a.csv:2: this line looks like the header"),
         ("My rows, March\ntext,label\na,0\n", None, "a.csv:2: this line looks like the header, but line 1"),
         ("text,\"label\na,0\n", None, "a.csv:1: a cell opens a quote"),
         ("text,label\na,0\n\u{feff}text,label\n", None, "a.csv:3: this row repeats the names"),

@@ -119,7 +119,7 @@ fn has_only_title_above(text: &Text, head: &Head, index: usize, is_header: IsHea
     if head.follows_blank_row(index) {
         return Ok(is_sure || rows_above.len() == 1);
     }
-    if !is_sure && (index > 1 || record.cells.len() == 1) {
+    if !is_sure && index > 1 {
         return Ok(false);
     }
     let cause = format!(
