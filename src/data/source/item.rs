@@ -34,7 +34,6 @@ pub struct Item {
     /// the blank lines of text that is read by lines, are counted, as a spreadsheet counts them.
     pub number: u32,
     /// Only [`super::read_with_blank_rows`] yields blank rows. Each of their columns is empty text.
-    #[allow(dead_code)]
     pub is_blank: bool,
     pub row: Unparsed,
     /// This is roughly the memory that the row takes.

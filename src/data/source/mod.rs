@@ -18,8 +18,6 @@ pub use self::item::{Item, Items};
 #[cfg(test)]
 pub use self::limits::MAX_ROW_BYTES;
 pub use self::parquet::is_panic_caught;
-pub use self::read::read;
-#[allow(unused_imports)]
-pub use self::read::read_with_blank_rows;
+pub use self::read::{read, read_with_blank_rows};
 pub use self::row::{Columns, Location, Note, Position, Row, no_rows};
 pub use self::stream::{DataFile, Format};

@@ -10,7 +10,6 @@ use crate::error::Result;
 
 /// Like [`read`], for a caller that owes an output line to each input row: it also yields the blank rows of a table
 /// or of text, so that the items' numbers have no gaps. Blank rows after the last row of data are not rows.
-#[allow(dead_code)]
 pub fn read_with_blank_rows(
     file: &DataFile,
     settings: &Data,
