@@ -1,4 +1,4 @@
-"""Time and peak memory of tokenizing one long chat and one large row, each at two sizes a factor of ten apart."""
+"""Time and peak memory of tokenizing one long chat and one large text, at one size and at ten times it."""
 
 import argparse
 import json
@@ -19,8 +19,8 @@ MESSAGE_BYTES = 4000
 
 def chat(text: str) -> dict[str, Any]:
     contents = [text[start : start + MESSAGE_BYTES] for start in range(0, len(text), MESSAGE_BYTES)]
-    roles = cycle(["user", "assistant"])
-    return {"messages": [{"role": role, "content": content} for role, content in zip(roles, contents)]}
+    turns = zip(cycle(["user", "assistant"]), contents)
+    return {"messages": [{"role": role, "content": content} for role, content in turns]}
 
 
 def document(text: str) -> dict[str, Any]:

@@ -60,6 +60,9 @@ fn long_text_is_split_and_every_token_is_a_target_once() {
         assert_eq!(targets, want, "{more}");
     }
     assert!(log(&workspace, "").contains("2 of 3 rows are longer than 64 tokens, and are split into"));
+    let longest = tokenizer.encode(documents()[0]["text"].as_str().unwrap(), true).unwrap().len() + 1;
+    let refusal = workspace.refuses(&format!("{PREVIEW} data.max_length=65"));
+    assert!(refusal.contains(&format!("the longest has {longest} tokens")), "{refusal}");
 }
 
 #[test]
@@ -283,7 +286,7 @@ fn an_answers_control_codes_reach_a_pipe_but_not_a_terminal() {
     assert!(shown.contains("\\u001bc") && !shown.contains('\u{1b}'), "{shown:?}");
 }
 
-/// Tokenized whole, this row takes twice the memory that is allowed here.
+/// Tokenized whole, this row takes over twice the memory that is allowed here.
 #[cfg(target_os = "linux")]
 #[test]
 fn a_large_row_is_tokenized_in_little_memory() {

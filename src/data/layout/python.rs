@@ -144,6 +144,20 @@ mod tests {
     }
 
     #[test]
+    fn fuzzed_literals_that_are_json_too_have_its_value() {
+        let seeds = [
+            &br#"[{'a': 'It\'s \x1b\u200b\U000e0001', 'b': array([1.5, 2. ], dtype=object)} {'c': (None, True)}]"#[..],
+            br#"[{"a": "\u00e9\n\"", "b": [1, -2.5e3, {}]}, []]"#,
+        ];
+        crate::fuzz::fuzz(&seeds, |input| {
+            let text = String::from_utf8_lossy(input);
+            if let (Some(literal), Ok(json)) = (parse_literal(&text), serde_json::from_str::<Value>(&text)) {
+                assert_eq!(literal, json);
+            }
+        });
+    }
+
+    #[test]
     fn other_text_is_no_literal() {
         let deep = "[".repeat(100_000);
         for text in

@@ -90,7 +90,7 @@ pub fn check_positions(recipe: &Recipe, model: &Architecture, examples: &Example
         beyond.len(),
         summary.rows_read,
         list_locations(first, beyond.len()),
-        summary.longest
+        summary.longest_unfit
     );
     Err(recipe.error(MAX_LENGTH, cause, format!("remove it, or give at most {positions}")))
 }

@@ -145,6 +145,7 @@ impl Preparer<'_> {
         let lengths = [example.tokens.len() + cut];
         Ok(Prepared {
             continuations: pieces.into_iter().map(|piece| example_of(piece, &row.location)).collect(),
+            whole_len,
             prompting,
             remarks,
             ..Prepared::new(example, outcome, &lengths, prompts)

@@ -34,7 +34,7 @@ pub struct Summary {
     pub prompting: Prompting,
     /// The most tokens of a row, or of one side of a pair.
     pub longest: usize,
-    /// The same, of the rows that stop the run for their length.
+    /// The same before any cut or split, of the rows that stop the run for their length.
     pub longest_unfit: usize,
     /// The rows that became several.
     pub split_rows: usize,
