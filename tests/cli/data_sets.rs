@@ -261,3 +261,18 @@ fn files_that_would_not_be_read_as_their_publisher_says_stop_the_run() {
     });
     insta::assert_snapshot!(messages.join("\n"));
 }
+
+#[test]
+fn data_files_serve_either_key_and_stay_in_the_runs_recipe() {
+    let hub = hub_with(Value::Null, &[("trainset.jsonl", ROWS[0]), ("devset.jsonl", ROWS[1])]);
+    let workspace = Workspace::new();
+    let more = "data.train={path='owner/set',data_files='train*'} data.eval={path='owner/set',data_files=['devset.jsonl']}";
+    succeeds(&mut hub.train(&workspace, more));
+    workspace.run("train --adapter run/recipe.toml train.output_dir=offline");
+    workspace.write("a.jsonl", ROWS[0]);
+    workspace.write("b.jsonl", ROWS[1]);
+    workspace.train("data.train=a.jsonl data.eval=b.jsonl train.output_dir=local");
+    for run in ["run", "offline"] {
+        assert_eq!(workspace.metrics(run), workspace.metrics("local"));
+    }
+}

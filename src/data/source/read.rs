@@ -6,7 +6,7 @@ use super::stream::{DataFile, Format};
 use super::text::Text;
 use super::{json, parquet, plain, table};
 use crate::config::{Data, SampleBy};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Like [`read`], for a caller that owes an output line to each input row: it also yields the blank rows of a table
 /// or of text, so that the items' numbers have no gaps. Blank rows after the last row of data are not rows.
@@ -53,6 +53,15 @@ pub fn read(
                 json::read(&text)
             } else if table::has_header(&start, is_header) || (names.is_some() && first_line.contains('\t')) {
                 table::read(&text, b'\t', names, is_header, notes)
+            } else if table::has_tab_columns(&start) {
+                Err(Error::input(
+                    format!(
+                        "{} has columns between tabs, but no header with known names",
+                        file.path.display()
+                    ),
+                    "to read a table, give it the extension .tsv; to read each whole line as text, set \
+                     `data.sample_by` to \"line\"",
+                ))
             } else {
                 plain::read(&text, SampleBy::Line)
             }

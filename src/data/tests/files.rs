@@ -156,6 +156,14 @@ fn plain_text_is_split_into_lines_paragraphs_or_documents() {
 }
 
 #[test]
+fn a_text_file_with_unknown_columns_is_read_by_lines_only_on_request() {
+    let sheet = "en\tde\ntea\tTee\nmilk\tMilch\n";
+    assert!(refusal("a.txt", sheet, &[]).contains("has columns between tabs"));
+    assert_eq!(read("a.txt", sheet, &["data.sample_by=line"]).texts()[1], "<s>tea\tTee</s>");
+    assert_eq!(read("a.txt", "\tone\n\ttwo\n\tthree\n", &[]).texts().len(), 3);
+}
+
+#[test]
 fn parquet_as_pyarrow_writes_it_gives_each_row_its_own_keys() {
     let rows = Expected::json("parquet-rows");
     let want = read("a.json", rows.to_string(), &[]).texts();

@@ -68,6 +68,11 @@ fn what_could_be_misread_is_refused_with_its_line() {
         ("My rows, March\ntext,label\na,0\n", None, "a.csv:2: this line looks like the header, but line 1"),
         ("text,\"label\na,0\n", None, "a.csv:1: a cell opens a quote"),
         ("text,label\na,0\n\u{feff}text,label\n", None, "a.csv:3: this row repeats the names"),
+        (
+            "text,label\nTotal,0\na,1\n\nTotal:,1\n",
+            None,
+            "a.csv:5: this last row looks like a spreadsheet's total",
+        ),
         ("text,label\na\n", None, "a.csv:2: this row has 1 cells"),
         ("text, label\na, \"b\"\n", None, "a.csv:2: a space comes before"),
         ("```csv\ntext,label\na,0\n```\n", None, "a.csv:4: this line is a Markdown fence"),

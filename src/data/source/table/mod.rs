@@ -4,11 +4,15 @@ mod header;
 mod records;
 mod start;
 
+use std::iter::Peekable;
+use std::path::Path;
+use std::sync::Arc;
+
 use self::header::Header;
 use self::records::{Quotes, Record, Records};
-pub use self::start::has_header;
 use self::start::{IsHeader, Start};
-use super::item::{Item, Items, Unparsed};
+pub use self::start::{has_header, has_tab_columns};
+use super::item::{Item, Items};
 use super::row::{Location, Note, Position};
 use super::text::Text;
 use crate::error::{Error, Result};
@@ -52,19 +56,45 @@ pub fn read(
         }
     };
     header.learn_padding(&start::head_of(from_start(quoting)?.skip(usize::from(names.is_none()))));
-    Ok(Box::new(records.map(move |record| {
-        let record = record?;
-        let row = if !quoting || record.quotes() != Quotes::Unclosed {
-            header.columns_of(&record).into()
-        } else if record.source.contains('\n') {
+    let mut rows = Rows { path, records: records.peekable(), header, quoting };
+    Ok(Box::new(std::iter::from_fn(move || rows.next_row().transpose())))
+}
+
+struct Rows<R: Iterator> {
+    path: Arc<Path>,
+    records: Peekable<R>,
+    header: Header,
+    quoting: bool,
+}
+
+impl<R: Iterator<Item = Result<Record>>> Rows<R> {
+    fn next_row(&mut self) -> Result<Option<Item>> {
+        let Some(record) = self.records.next().transpose()? else { return Ok(None) };
+        let row = if self.quoting && record.quotes() == Quotes::Unclosed {
             // A quote that stays open across lines may have swallowed any number of rows.
-            return Err(unclosed_quote().at(Location::on_line(&path, record.line)));
+            if record.source.contains('\n') {
+                return Err(unclosed_quote().at(Location::on_line(&self.path, record.line)));
+            }
+            Err(unclosed_quote())
+        } else if is_total(&record) && self.records.peek().is_none() {
+            let hint = "delete it; if it is data, move it above another row";
+            Err(Error::input("this last row looks like a spreadsheet's total", hint))
         } else {
-            Unparsed::Broken(unclosed_quote())
+            self.header.columns_of(&record)
         };
         let position = Position { line: record.line, item: 0 };
-        Ok(Item::new(position, record.sheet_row - header.sheet_row, row, record.source.len()))
-    })))
+        let number = record.sheet_row - self.header.sheet_row;
+        Ok(Some(Item::new(position, number, row.into(), record.source.len())))
+    }
+}
+
+/// Whether a record is a word such as `Total`, and then only numbers and empty cells.
+fn is_total(record: &Record) -> bool {
+    let mut filled = record.cells.iter().map(str::trim).filter(|cell| !cell.is_empty());
+    let first = filled.next().unwrap_or_default().trim_end_matches(':');
+    let is_word =
+        ["total", "totals", "grand total", "sum"].iter().any(|word| first.eq_ignore_ascii_case(word));
+    is_word && record.cells.len() > 1 && filled.all(|cell| !cell.contains(char::is_alphabetic))
 }
 
 fn unclosed_quote() -> Error {

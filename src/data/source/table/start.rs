@@ -151,3 +151,11 @@ pub fn has_header(start: &str, is_header: IsHeader) -> bool {
         })
     })
 }
+
+/// Whether tabs divide each of the first lines into the same number of cells, as in a sheet that is saved as text.
+pub fn has_tab_columns(start: &str) -> bool {
+    let lines: Vec<_> = start.lines().filter(|line| !line.trim().is_empty()).take(HEAD_LINES).collect();
+    let tabs = |line: &str| line.trim_start().matches('\t').count();
+    let [first, _, _, ..] = lines[..] else { return false };
+    tabs(first.trim_end()) > 0 && lines.iter().all(|line| tabs(line) == tabs(first))
+}
