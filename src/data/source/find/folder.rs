@@ -37,11 +37,13 @@ pub fn data_files(given: &str, key: &str) -> Result<Vec<PathBuf>> {
 
     let parts: Vec<_> = Path::new(given).iter().map(|part| part.to_string_lossy()).collect();
     let fixed_parts = parts.iter().take_while(|part| is_folder || !walk::has_wildcards(part)).count();
+    let is_all_markdown = paths.iter().all(|path| is_passed_over(path) || has_extension(path, "md"));
     let found = paths.into_iter().map(|path| {
         let name = path.iter().skip(fixed_parts).collect::<PathBuf>().to_string_lossy().into_owned();
         Found { path, name }
     });
-    let (others, found): (Vec<_>, Vec<_>) = found.partition(|file| is_passed_over(&file.path));
+    let (others, found): (Vec<_>, Vec<_>) =
+        found.partition(|file| is_passed_over(&file.path) || (!is_all_markdown && is_note(&file.path)));
     if found.is_empty() {
         return Err(Error::input(format!("{given} holds no data file"), FORMATS));
     }
@@ -62,6 +64,16 @@ fn is_passed_over(path: &Path) -> bool {
     data_names::is_description(&path) || data_names::is_image(&path)
 }
 
+/// Markdown with a name in capitals, such as `SOURCE.md`, describes the files beside it by convention.
+fn is_note(path: &Path) -> bool {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    has_extension(path, "md") && stem.contains(char::is_uppercase) && !stem.contains(char::is_lowercase)
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    data_names::extension(&path.to_string_lossy()) == extension
+}
+
 fn mention(key: &str, given: &str, what: &str, files: &[Found]) {
     let message = format!("`{key}` leaves out {what} in {given}: {}", names_of(files));
     if !files.is_empty() && is_first_mention(message.clone()) {
@@ -78,8 +90,6 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = walk::below(folder)?;
     paths.retain(|path| !path.is_dir());
     paths.sort();
-    let has_extension =
-        |path: &Path, extension: &str| data_names::extension(&path.to_string_lossy()) == extension;
     let is_saved_arrow =
         |path: &PathBuf| has_extension(path, "arrow") && path.with_file_name("state.json").is_file();
     if paths.iter().any(is_saved_arrow) {
@@ -91,8 +101,8 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     }
     check_card(&folder.join("README.md"))?;
 
-    let data: Vec<_> = paths.iter().filter(|path| !is_passed_over(path)).collect();
-    // Among files of rows, Markdown is more likely a note on them than text to train on.
+    let data: Vec<_> = paths.iter().filter(|path| !is_passed_over(path) && !is_note(path)).collect();
+    // Among files of rows, other Markdown may be a note on them or text to train on.
     let has_rows =
         data.iter().any(|path| Format::named_by(path).is_some_and(|format| format != Format::Plain));
     let is_unread = |path: &Path| Format::named_by(path).is_none() || (has_rows && has_extension(path, "md"));
