@@ -23,7 +23,11 @@ const DOCUMENTS: [&str; 10] = [
     "changelog",
     "contributing",
 ];
-const DOCUMENT_EXTENSIONS: [&str; 7] = ["", "md", "txt", "rst", "html", "cff", "bib"];
+/// A document may have any ending, as `README.zh.md` and `LICENSE.upstream` do, except those of files that hold rows.
+const ROW_EXTENSIONS: [&str; 14] = [
+    "json", "jsonl", "ndjson", "csv", "tsv", "tab", "parquet", "pq", "arrow", "xml", "xls", "xlsx", "zip",
+    "tar",
+];
 const METADATA: [&str; 3] = ["dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
 const IMAGE_EXTENSIONS: [&str; 9] = ["png", "jpg", "jpeg", "gif", "bmp", "tif", "tiff", "webp", "svg"];
 
@@ -39,9 +43,9 @@ pub fn file_name(path: &str) -> &str {
 /// Whether a file describes a data set. Its whole name must say so: `license_questions.jsonl` is data.
 pub fn is_description(path: &str) -> bool {
     let name = file_name(path).to_lowercase();
-    let (stem, extension) = name.rsplit_once('.').unwrap_or((&name, ""));
-    METADATA.contains(&name.as_str())
-        || (DOCUMENTS.contains(&stem) && DOCUMENT_EXTENSIONS.contains(&extension))
+    let mut parts = name.split('.');
+    let is_document = parts.next().is_some_and(|stem| DOCUMENTS.contains(&stem));
+    METADATA.contains(&name.as_str()) || (is_document && !parts.any(|part| ROW_EXTENSIONS.contains(&part)))
 }
 
 pub fn is_image(path: &str) -> bool {

@@ -29,7 +29,7 @@ fn names_found(root: &Path, given: &str, key: &str) -> Result<String> {
 fn a_folder_gives_its_data_files_in_order() {
     let data =
         "a.jsonl.gz b.csv license.csv license_questions.jsonl more/c.parquet readme_samples.txt z.ndjson";
-    let others = "README.txt SOURCE.md LICENSE more/LICENSE.txt .hidden.json .git/a dataset_info.json d.png Thumbs.db ~$a.xlsx";
+    let others = "README.txt README.old SOURCE.md LICENSE more/LICENSE.txt .hidden.json .git/a dataset_info.json d.png Thumbs.db ~$a.xlsx";
     assert_eq!(found(&format!("{others} {data}"), "", "data.train").unwrap(), data);
     assert_eq!(found("[a]/b.csv a/c.csv", "[a]", "data.train").unwrap(), "[a]/b.csv");
     assert_eq!(found("README.md a.md b.txt", "", "data.train").unwrap(), "a.md b.txt");
