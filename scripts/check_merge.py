@@ -87,6 +87,7 @@ def toml(value: Any) -> str:
 
 def train(peft: Path, case: Case, run: Path) -> None:
     settings = {"model.name_or_path": str(case.model), "data.train": str(FIXTURES / "rows.jsonl")}
+    settings["model.quant"] = "nf4"
     steps = {"lora.r": 4, "train.max_steps": 2, "train.learning_rate": 1e-2, "train.output_dir": str(run)}
     lines = [f"{key} = {toml(value)}\n" for key, value in (settings | steps | case.settings).items()]
     run.with_suffix(".toml").write_text("".join(lines))

@@ -47,6 +47,9 @@ class Bench:
         self.ours, self.file, self.work = shlex.split(args.peft), args.recipe, work
         self.settings = [*args.set, "train.shuffle=false", "train.logging_steps=1"]
         self.recipe = load(self.file, self.settings)
+        # The peer lacks the defaults that depend on the task or the machine, so both sides are told.
+        for section, key in [("model", "quant"), ("train", "learning_rate"), ("train", "num_train_epochs")]:
+            self.settings.append(f"{section}.{key}={self.recipe[section][key]}")
         self.unquantized = self.recipe | {"model": self.recipe["model"] | {"quant": "none"}}
         train = self.recipe["train"]
         if train.get("max_steps", 0) < 2:

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 
 use crate::config::Layers;
 use crate::finish::finish;
-use crate::run::Existing;
+use crate::run::{Existing, recipe, verdict};
 use crate::train::{self, Claim, Event, Listener, Outcome, RunningJob};
 
 /// A cause, with its place and a remedy where there are any.
@@ -46,8 +46,9 @@ pub struct Training {
 
 impl Training {
     /// Adds the settings of a recipe's file.
-    pub fn file(mut self, path: impl AsRef<Path>) -> Result<Self, Error> {
-        self.layers.file(path.as_ref(), "adapters").map_err(Error).map(|()| self)
+    pub fn file(self, path: impl AsRef<Path>) -> Result<Self, Error> {
+        let file = recipe::read_given(path.as_ref()).map_err(Error)?;
+        Ok(Self { layers: self.layers.then(file), ..self })
     }
 
     /// Adds one setting, as `--set KEY=VALUE` does. It is checked when the run starts.
@@ -63,7 +64,8 @@ impl Training {
         Self { resumes: true, ..self }
     }
 
-    /// Trains as `peft train` does, and returns the adapter's folder. Logs go to the `tracing` crate.
+    /// Trains as `peft train` does, and returns the adapter's folder. A run that has clearly made the model worse
+    /// is an error. Logs go to the `tracing` crate.
     pub fn run(self, on_step: impl FnMut(Step) + Send) -> Result<PathBuf, Error> {
         self.train(&mut Steps(on_step)).map_err(Error)
     }
@@ -72,14 +74,16 @@ impl Training {
         let existing = if self.resumes { Existing::Resume } else { Existing::Refuse };
         let claimed = match train::prepare(self.layers.resolve()?, existing, None)? {
             Claim::Ready(claimed) => *claimed,
-            Claim::AlreadyFinished(folder) => return Ok(folder),
+            Claim::AlreadyFinished(folder) => return verdict::announce_stored(&folder).map(|()| folder),
         };
         let models = claimed.load_models()?;
         let running = RunningJob::new(claimed, &models)?;
         if let Outcome::Finished(finished) = running.train(None, listener, &AtomicBool::new(false))? {
             finish(&finished, |_| {});
         }
-        Ok(running.job.recipe.train.output_dir.clone())
+        let folder = running.job.recipe.train.output_dir.clone();
+        verdict::announce_stored(&folder)?;
+        Ok(folder)
     }
 }
 

@@ -50,6 +50,12 @@ impl Error {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
 
+    /// Names `shown` wherever the message has the temporary path `used`.
+    pub fn with_path_replaced(self, used: &Path, shown: &Path) -> Self {
+        let message = self.message.replace(&used.display().to_string(), &shown.display().to_string());
+        Self { message, ..self }
+    }
+
     /// Reports two faults at once.
     pub fn and(self, next: Self) -> Self {
         Self { message: format!("{self}\n{}", next.message), ..next }

@@ -206,7 +206,8 @@ class Rig:
         out, recipe = self.work / name, self.work / f"{name}.toml"
         recipe.write_text("")
         defaults = (f"model.device_map={self.device}", "train.shuffle=false", f"train.output_dir={out}")
-        chosen = dict(one.split("=", 1) for one in (*defaults, *settings))
+        # The peer and the CPU's twin of a run must get the same base, whatever their memory.
+        chosen = dict(one.split("=", 1) for one in (*defaults, "model.quant=nf4", *settings))
         sets = [word for key, value in chosen.items() for word in ("--set", f"{key}={value}")]
         log = (program or self.peft)("train", "--adapter", recipe, *sets, *flags)
         lines = [line for line in read_rows(out / "metrics.jsonl") if "loss" in line]

@@ -1,4 +1,4 @@
-"""Read a recipe as `peft` does, for the keys that the scripts need."""
+"""Read the keys of a recipe that the scripts need. Where `peft` would choose a default, they take QLoRA's."""
 
 import csv
 import json

@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde_json::json;
@@ -8,8 +8,8 @@ use serde_json::json;
 use crate::config::{Grid, Layers};
 use crate::error::{Error, Result};
 use crate::export::MergeBase;
-use crate::run::Existing;
 use crate::run::bundle::Bundle;
+use crate::run::{Existing, recipe};
 
 /// Train LoRA and QLoRA adapters
 #[derive(Parser)]
@@ -204,12 +204,19 @@ pub struct RecipeArgs {
 impl RecipeArgs {
     /// The adapter file, and all that comes after it.
     pub fn layers(&self) -> Result<(Layers, Layers)> {
-        let (mut file, mut later) = (Layers::default(), Layers::default());
-        file.file(&self.adapter, "adapters")?;
-        self.config.iter().try_for_each(|config| later.file(config, "configs"))?;
+        let file = recipe::read_given(&self.adapter)?;
+        let mut later = Layers::default();
+        for config in &self.config {
+            later.file(config, "configs")?;
+        }
         later.environment();
         self.set.iter().try_for_each(|assignment| later.set(assignment))?;
         Ok((file, later))
+    }
+
+    /// The run whose own recipe is given, if that is the case.
+    pub fn run_folder(&self) -> Option<&Path> {
+        recipe::folder_of_stored(&self.adapter)
     }
 
     pub fn recipe(&self) -> Result<crate::config::Recipe> {

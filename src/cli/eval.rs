@@ -7,16 +7,21 @@ use serde_json::json;
 use super::args::RecipeArgs;
 use super::console::print;
 use crate::adapter::Adapter;
-use crate::config::{ClassWeights, Recipe, Task};
+use crate::config::{ClassWeights, QUANT_KEY, Quant, Recipe, Task};
 use crate::data::Loader;
 use crate::error::Result;
+use crate::files::shell_word;
 use crate::model::{Base, Model};
 use crate::run::bundle::Bundle;
+use crate::run::metrics::{Evaluation, joined};
 use crate::train::distributed::Rendezvous;
 use crate::train::task::{self, Scorer, objective_of};
 
 fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
     let Some(folder) = from else {
+        if let Some(run) = arguments.run_folder() {
+            tracing::warn!("this evaluates the base model; for the adapter, add --from {}", shell_word(run));
+        }
         let recipe = arguments.recipe()?;
         return recipe.check().and_then(|()| Bundle::of_base(recipe));
     };
@@ -40,8 +45,31 @@ fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Resu
 }
 
 pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result<()> {
-    let Bundle { recipe, base, tokenizer, adapter, classes, .. } = open(arguments, from)?;
-    base.check_task(&recipe)?;
+    let mut bundle = open(arguments, from)?;
+    let may_choose = !bundle.recipe.is_set(QUANT_KEY) && !bundle.base.is_prequantized;
+    let found = match evaluate(&bundle) {
+        Err(error) if error.is_out_of_memory() && may_choose && bundle.base.quant == Quant::Int8 => {
+            tracing::info!("`{QUANT_KEY}` is \"nf4\": the model does not fit with int8");
+            bundle.base.quant = Quant::Nf4;
+            evaluate(&bundle)?
+        }
+        outcome => outcome?,
+    };
+    let subject = bundle.subject();
+    if as_json {
+        return print(format_args!("{}\n", joined(json!(found), json!({ "evaluated": subject }))));
+    }
+    for (name, value) in &found.0 {
+        match value.as_f64() {
+            Some(number) => print(format_args!("{name} {number:.4}\n"))?,
+            None => print(format_args!("{name} {value}\n"))?,
+        }
+    }
+    print(format_args!("evaluated {subject}\n"))
+}
+
+fn evaluate(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle) -> Result<Evaluation> {
+    base.check_task(recipe)?;
     match (recipe.train.task == Task::Classify, classes.is_empty()) {
         (true, true) => {
             return Err(recipe.error(
@@ -58,20 +86,20 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
         }
         _ => {}
     }
-    let loader = Loader::new(&recipe, &tokenizer, &base.architecture)?;
-    let loader = if classes.is_empty() { loader } else { loader.with_classes(classes) };
+    let loader = Loader::new(recipe, tokenizer, &base.architecture)?;
+    let loader = if classes.is_empty() { loader } else { loader.with_classes(classes.clone()) };
     let (objective, examples) = if let Some(ClassWeights::Named(_)) = recipe.train.class_weights {
         let [train, eval] = loader.both()?;
-        (objective_of(&recipe, &train)?, eval.examples)
+        (objective_of(recipe, &train)?, eval.examples)
     } else {
         let eval = loader.eval()?;
-        (objective_of(&recipe, &eval)?, eval.examples)
+        (objective_of(recipe, &eval)?, eval.examples)
     };
     let reference =
-        if objective.has_reference_model() { reference_of(&recipe, &base, adapter.as_ref())? } else { None };
+        if objective.has_reference_model() { reference_of(recipe, base, adapter.as_ref())? } else { None };
 
     let longest = examples.longest();
-    let (model, adapter) = Model::for_inference(&recipe, &base, adapter.as_ref(), longest)?;
+    let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), longest)?;
     let reference = reference.map(|reference| model.adopt(&reference)).transpose()?;
     let scorer = Scorer {
         objective: &*objective,
@@ -79,17 +107,5 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
         adapter: adapter.as_ref(),
         reference: reference.as_ref(),
     };
-    let found = task::evaluate(
-        &scorer,
-        &examples,
-        recipe.train.per_device_eval_batch_size,
-        &Rendezvous::new(1).member(0),
-    )?;
-    if as_json {
-        return print(format_args!("{}\n", json!(found)));
-    }
-    found.0.iter().try_for_each(|(name, value)| match value.as_f64() {
-        Some(number) => print(format_args!("{name} {number:.4}\n")),
-        None => print(format_args!("{name} {value}\n")),
-    })
+    task::evaluate(&scorer, &examples, recipe.train.per_device_eval_batch_size, &Rendezvous::new(1).member(0))
 }

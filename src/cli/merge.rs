@@ -16,6 +16,7 @@ use crate::run::bundle::Bundle;
 
 pub fn run(bundle: &Bundle, arguments: &MergeArgs) -> Result<()> {
     let MergeArgs { output, format, dtype, base, .. } = arguments;
+    tracing::info!("merging {}", bundle.subject());
     let names_gguf = output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
     let modelfile =
         match format.unwrap_or(if names_gguf { ModelFormat::Gguf } else { ModelFormat::Safetensors }) {

@@ -51,10 +51,10 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,
         Command::Generate(arguments) => generate::run(&arguments)?,
         Command::Predict { source, input } => {
-            predict::run(
-                &Bundle::open_with_data(&source.from, source.overrides(&["model.", "data."])?)?,
-                &input,
-            )?;
+            let bundle =
+                Bundle::open_with_data(&source.from, &input, source.overrides(&["model.", "data."])?)?;
+            tracing::info!("predicting with {}", bundle.subject());
+            predict::run(&bundle, &input)?;
         }
         Command::Merge(arguments) => merge::run(&arguments.source.open()?, &arguments)?,
         Command::Export { source, output, format: AdapterFormat::Gguf } => {

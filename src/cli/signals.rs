@@ -7,15 +7,20 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
+use super::console::STOPPED;
 use crate::error::{Error, Result};
 
 /// Signals this close together are one request: `timeout` and launchers signal a process and then its group.
 const ECHO: Duration = Duration::from_millis(500);
 
-/// The first signal asks for a checkpoint after this step. A second one, or a first once this is dropped,
-/// ends the program at once.
-#[derive(Default)]
+/// A signal ends the program at once, with the status of a stopped run, except while a [`Deferral`] lives.
 pub struct Signals {
+    stop: Arc<AtomicBool>,
+    ends_at_once: Arc<AtomicBool>,
+}
+
+/// The first signal asks for a checkpoint after this step. A second one ends the program at once.
+pub struct Deferral {
     pub stop: Arc<AtomicBool>,
     ends_at_once: Arc<AtomicBool>,
     is_over: Arc<AtomicBool>,
@@ -23,12 +28,20 @@ pub struct Signals {
 
 impl Signals {
     pub fn catch() -> Result<Self> {
-        let signals = Self::default();
-        let Self { stop, ends_at_once, is_over } = &signals;
+        let stop = Arc::new(AtomicBool::new(false));
+        let ends_at_once = Arc::new(AtomicBool::new(true));
         for signal in [SIGINT, SIGTERM] {
-            flag::register_conditional_default(signal, ends_at_once.clone()).map_err(Error::failure)?;
+            flag::register_conditional_shutdown(signal, STOPPED.into(), ends_at_once.clone())
+                .map_err(Error::failure)?;
             flag::register(signal, stop.clone()).map_err(Error::failure)?;
         }
+        Ok(Self { stop, ends_at_once })
+    }
+
+    /// From now on, there is work to save.
+    pub fn defer(self) -> Result<Deferral> {
+        let Self { stop, ends_at_once } = self;
+        ends_at_once.store(false, Ordering::Relaxed);
         #[cfg(unix)]
         {
             use signal_hook::consts::{SIGHUP, SIGXFSZ};
@@ -39,9 +52,11 @@ impl Signals {
             // Once this is caught, a write past `ulimit -f` is an error like that of a full disk.
             flag::register(SIGXFSZ, Arc::default()).map_err(Error::failure)?;
         }
-        let [stop, ends_at_once, is_over] = [stop, ends_at_once, is_over].map(Arc::clone);
+        let deferral = Deferral { stop, ends_at_once, is_over: Arc::default() };
+        let [stop, ends_at_once, is_over] =
+            [&deferral.stop, &deferral.ends_at_once, &deferral.is_over].map(Arc::clone);
         std::thread::spawn(move || watch(&stop, &ends_at_once, &is_over));
-        Ok(signals)
+        Ok(deferral)
     }
 }
 
@@ -61,7 +76,7 @@ fn watch(stop: &AtomicBool, ends_at_once: &AtomicBool, is_over: &AtomicBool) {
     ends_at_once.store(true, Ordering::Relaxed);
 }
 
-impl Drop for Signals {
+impl Drop for Deferral {
     fn drop(&mut self) {
         self.is_over.store(true, Ordering::Relaxed);
         // After a request, its echo may still be on the way.

@@ -15,6 +15,7 @@ use super::signals::Signals;
 use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::report::standings::{Standing, Standings, Status};
+use crate::run::verdict;
 use crate::sweep::{self, CSV_FILE, Sweep};
 use crate::train::distributed::LaunchInfo;
 use crate::train::{Event, Listener};
@@ -24,6 +25,7 @@ const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const WIDEST_VALUE: usize = 40;
 
 pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
+    let signals = Signals::catch()?;
     let launch = LaunchInfo::find()?;
     console::warn_only_once();
     if !launch.prints() {
@@ -32,13 +34,17 @@ pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
     let sweep = Sweep::prepare(&arguments.grid()?, existing(arguments.resume, arguments.overwrite), launch)?;
     // Each rank tells of its own trials.
     console::log_everything();
-    let signals = Signals::catch()?;
+    let signals = signals.defer()?;
     sweep::work(&sweep, &|name| Box::new(TrialDisplay::new(name)), &signals.stop)?;
     let is_stopped = signals.stop.load(Ordering::Relaxed);
     drop(signals);
 
     match if launch.prints() { sweep.conclude()? } else { None } {
-        Some(standings) => announce(sweep.folder(), &standings, arguments.json)?,
+        Some(standings) => {
+            announce(sweep.folder(), &standings, arguments.json)?;
+            // The best of many bad trials is no success.
+            verdict::announce_stored(&sweep.folder().join(&standings.trials[0].name))?;
+        }
         None if is_stopped => {
             tracing::info!("stopped; add --resume to the same command to carry on");
             return Ok(STOPPED.into());

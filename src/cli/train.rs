@@ -14,13 +14,15 @@ use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::finish::{SampleEvent, finish};
 use crate::run::Existing;
+use crate::run::verdict::{self, Change};
 use crate::train::distributed::{self, LaunchedGroup, ProcessGroup};
 use crate::train::{self, Claim, ClaimedJob, Finished, Outcome, RunningJob};
 
 pub fn run(arguments: &RecipeArgs, existing: Existing, profiles: bool) -> Result<ExitCode> {
+    let signals = Signals::catch()?;
     let prepare = |ranks: Option<&dyn LaunchedGroup>| train::prepare(arguments.recipe()?, existing, ranks);
     let Some(ranks) = distributed::join()? else {
-        return carry_out(prepare(None)?, None, profiles).map(ExitCode::from);
+        return carry_out(prepare(None)?, None, signals, profiles).map(ExitCode::from);
     };
     let group: &dyn ProcessGroup = &*ranks;
     if !group.is_leader() {
@@ -34,7 +36,7 @@ pub fn run(arguments: &RecipeArgs, existing: Existing, profiles: bool) -> Result
     let statuses = group.gather(&prepared.as_ref().err().map(status_of))?;
     let first_failure = statuses.iter().enumerate().find_map(|(rank, status)| Some((rank, (*status)?)));
     let status = match (prepared, first_failure) {
-        (Ok(claim), None) => match carry_out(claim, Some(group), profiles) {
+        (Ok(claim), None) => match carry_out(claim, Some(group), signals, profiles) {
             Ok(status) => status,
             Err(error) => ranks.abort(report_at_rank(error)),
         },
@@ -46,7 +48,7 @@ pub fn run(arguments: &RecipeArgs, existing: Existing, profiles: bool) -> Result
 }
 
 /// Returns the exit status.
-fn carry_out(claim: Claim, ranks: Option<&dyn ProcessGroup>, profiles: bool) -> Result<u8> {
+fn carry_out(claim: Claim, ranks: Option<&dyn ProcessGroup>, signals: Signals, profiles: bool) -> Result<u8> {
     // Only the leader knows whether the run is finished, and it tells the others.
     let mut is_finished = matches!(claim, Claim::AlreadyFinished(_));
     if let Some(group) = ranks {
@@ -54,8 +56,8 @@ fn carry_out(claim: Claim, ranks: Option<&dyn ProcessGroup>, profiles: bool) -> 
     }
     let claimed = match claim {
         Claim::AlreadyFinished(folder) => {
-            tracing::info!("the run in {} is finished already", folder.display());
-            return Ok(0);
+            tracing::info!("the run in {} is finished already: no step remains", folder.display());
+            return verdict::announce_stored(&folder).map(|()| 0);
         }
         Claim::Ready(_) if is_finished => return Ok(0),
         Claim::Ready(claimed) => *claimed,
@@ -69,7 +71,7 @@ fn carry_out(claim: Claim, ranks: Option<&dyn ProcessGroup>, profiles: bool) -> 
     if profiles && is_leader {
         display.profiler = Some(Profiler::new(&models[0].placement.devices));
     }
-    let signals = Signals::catch()?;
+    let signals = signals.defer()?;
     let outcome = running.train(ranks, &mut display, &signals.stop)?;
     let losses = display.losses;
     let profiler = display.profiler.take();
@@ -94,7 +96,11 @@ fn conclude(finished: &Finished, losses: Option<[f64; 2]>) -> Result<()> {
     let job = finished.replica.job;
     let progress = &finished.progress;
     let mut out = DeferringPrinter::default();
-    out.print(format_args!("Trained {} steps in {:.0} s", progress.step, progress.seconds));
+    if finished.has_trained {
+        out.print(format_args!("Trained {} steps in {:.0} s", progress.step, progress.seconds));
+    } else {
+        out.print(format_args!("No step remains: the run has made its {}", progress.step));
+    }
     if let Some([first, last]) = losses {
         out.print(format_args!("; loss {first:.4} → {last:.4}"));
     }
@@ -107,7 +113,11 @@ fn conclude(finished: &Finished, losses: Option<[f64; 2]>) -> Result<()> {
     } else {
         format!("predict --from {folder} --input FILE")
     };
-    out.print(format_args!("\nThe adapter is in {folder}; try it with: peft {command}\n"));
+    out.print(format_args!("\nThe adapter is in {folder}"));
+    if finished.verdict.as_ref().is_none_or(|verdict| verdict.change == Change::Better) {
+        out.print(format_args!("; try it with: peft {command}"));
+    }
+    out.print("\n");
 
     let report = finish(finished, |event| match event {
         SampleEvent::BaseStarted { prompt } => {
@@ -120,6 +130,10 @@ fn conclude(finished: &Finished, losses: Option<[f64; 2]>) -> Result<()> {
     });
     if let Some(report) = report {
         tracing::info!("report: {}", report.display());
+    }
+    // The verdict comes last, where it is seen.
+    if let Some(verdict) = &finished.verdict {
+        verdict.announce(&job.recipe.train.output_dir)?;
     }
     out.close()
 }

@@ -38,6 +38,18 @@ choices! {
     }
 }
 
+impl Quant {
+    /// How a model is held, as in "the base model in NF4".
+    pub fn as_held(self) -> &'static str {
+        match self {
+            Self::None => "unquantized",
+            Self::Nf4 => "in NF4",
+            Self::Fp4 => "in FP4",
+            Self::Int8 => "in int8",
+        }
+    }
+}
+
 impl Optim {
     pub fn is_paged(self) -> bool {
         matches!(self, Self::PagedAdamw8bit | Self::PagedAdamw32bit)

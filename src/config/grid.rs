@@ -137,8 +137,9 @@ impl Grid {
         self.common.clone().resolve()
     }
 
-    /// Every combination, with the last key changing fastest.
-    pub fn variants(&self) -> Result<Vec<Variant>> {
+    /// Every combination, with the last key changing fastest. A sweep that has begun says whether its alpha
+    /// `has_followed_rank`, which then stays so.
+    pub fn variants(&self, has_followed_rank: Option<bool>) -> Result<Vec<Variant>> {
         let count = self.axes.iter().fold(1, |count: usize, axis| count.saturating_mul(axis.choices.len()));
         if self.axes.is_empty() {
             let hint = "give --ranks 4,8,16, or --grid KEY=V1,V2, or a --config file with a [sweep] table";
@@ -153,7 +154,7 @@ impl Grid {
             so_far.into_iter().flat_map(with).collect()
         });
         let keys = self.keys();
-        let ratio = self.alpha_ratio()?;
+        let ratio = self.alpha_ratio(has_followed_rank)?;
         let mut variants: Vec<Variant> = Vec::new();
         for layers in combinations {
             let mut recipe = layers.resolve()?;
@@ -172,7 +173,7 @@ impl Grid {
     }
 
     /// The ratio of alpha to the rank, if alpha follows the rank. The choice is logged.
-    fn alpha_ratio(&self) -> Result<Option<f64>> {
+    fn alpha_ratio(&self, has_followed_rank: Option<bool>) -> Result<Option<f64>> {
         let lora = self.common()?.lora;
         let keys = self.keys();
         let rank_varies = keys.iter().any(|key| key == RANK);
@@ -188,7 +189,7 @@ impl Grid {
             }
             _ if !rank_varies || alpha_varies => return Ok(None),
             Some((alpha, _)) => *alpha == Alpha::Ratio,
-            None => self.has_ranks,
+            None => has_followed_rank.unwrap_or(self.has_ranks),
         };
         let alpha = lora.lora_alpha;
         let ratio = alpha / lora.r as f64;

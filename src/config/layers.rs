@@ -10,8 +10,8 @@ use toml::de::DeTable;
 use toml::{Table, Value};
 
 use super::recipe::Recipe;
-use super::setting::Setting;
-use super::{spelling, unknown};
+use super::setting::{QUANT_KEY, Setting};
+use super::{paths, spelling, unknown};
 use crate::error::{Error, Result};
 use crate::files::{line_at, read_text};
 
@@ -20,8 +20,8 @@ use crate::files::{line_at, read_text};
 pub struct Layers(Vec<Setting>);
 
 impl Layers {
-    /// Adds a file. A bare name that is not in the current folder is looked up in `folder`.
-    pub fn file(&mut self, given: &Path, folder: &str) -> Result<()> {
+    /// Adds a file, and returns its path. A bare name that is not in the current folder is looked up in `folder`.
+    pub fn file(&mut self, given: &Path, folder: &str) -> Result<PathBuf> {
         let path = find(given, folder)?;
         // A template of several lines must not depend on the system that saved it.
         let text = read_text(&path)?.replace("\r\n", "\n").replace('\r', "\n");
@@ -45,7 +45,8 @@ impl Layers {
                 self.push(Setting::new(&format!("{name}.{key}"), place(key.span().start), value));
             }
         }
-        check_agreement(&self.0[earlier..])
+        check_agreement(&self.0[earlier..])?;
+        Ok(path)
     }
 
     /// Adds the variables named `PEFT_SECTION__KEY`.
@@ -96,6 +97,24 @@ impl Layers {
         self.0.iter().map(|setting| setting.key.as_str())
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.winner(key).is_some()
+    }
+
+    /// The value of a key that is set to text.
+    pub fn text_of(&self, key: &str) -> Option<&str> {
+        self.winner(key)?.value.as_str()
+    }
+
+    /// Makes the paths of the data and of the starting adapter count from `folder`, where they are found there.
+    pub fn rebase_inputs(&mut self, folder: &Path) {
+        for setting in &mut self.0 {
+            if paths::INPUT_KEYS.contains(&setting.key.as_str()) {
+                paths::rebase(&mut setting.value, folder);
+            }
+        }
+    }
+
     pub fn then(mut self, later: Self) -> Self {
         self.0.extend(later.0);
         self
@@ -111,6 +130,14 @@ impl Layers {
             tracing::warn!("{origin}: [sweep] has no effect here; `peft sweep` reads it");
         }
         unknown::check_keys(&self.0)?;
+        let is_auto = |setting: &Setting| {
+            setting.key == QUANT_KEY
+                && setting.value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("auto"))
+        };
+        if self.winner(QUANT_KEY).is_some_and(is_auto) {
+            self.retain(|key| key != QUANT_KEY);
+        }
+        self.0.retain(|setting| !is_auto(setting));
         let mut figment = Figment::new();
         for setting in &self.0 {
             figment = setting.merge_into(figment)?;
@@ -124,6 +151,7 @@ impl Layers {
         // figment sorts a table's keys, but the first pattern that matches a module must win.
         recipe.lora.rank_pattern.sort_as(&self.table_keys("lora.rank_pattern"));
         recipe.lora.alpha_pattern.sort_as(&self.table_keys("lora.alpha_pattern"));
+        recipe.settle_learning_rate();
         Ok(recipe)
     }
 

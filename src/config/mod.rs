@@ -1,6 +1,7 @@
 //! The recipe: layers of settings, checked once into types.
 
 mod aliases;
+mod automatic;
 mod check;
 mod check_columns;
 mod choices;
@@ -8,6 +9,7 @@ mod data;
 mod devices;
 mod grid;
 mod layers;
+mod paths;
 mod recipe;
 mod setting;
 mod spelling;
@@ -25,6 +27,7 @@ pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::grid::{Grid, Variant};
 pub use self::layers::Layers;
 pub use self::recipe::{Lora, Model, Recipe, Train};
+pub use self::setting::QUANT_KEY;
 pub use self::trackers::{ReportTo, Tracker};
 pub use self::values::{ClassWeights, Files, Steps, Targets};
 pub use self::variants::{Init, Patterns};

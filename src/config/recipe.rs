@@ -89,6 +89,7 @@ impl Recipe {
 pub struct Model {
     pub name_or_path: String,
     pub revision: String,
+    /// `"auto"` leaves the key unset, and a job then chooses.
     pub quant: Quant,
     pub double_quant: bool,
     pub additional_tokens: Vec<String>,
@@ -98,6 +99,8 @@ pub struct Model {
     pub device_map: DeviceMap,
     pub max_memory: BTreeMap<DeviceName, Bytes>,
     pub dropout: Option<f64>,
+    /// Whether an adapter may be loaded on a base that it was not trained on.
+    pub allow_other_base: bool,
 }
 
 impl Default for Model {
@@ -105,7 +108,7 @@ impl Default for Model {
         Self {
             name_or_path: String::new(),
             revision: "main".to_owned(),
-            quant: Quant::Nf4,
+            quant: Quant::Int8,
             double_quant: true,
             additional_tokens: Vec::new(),
             compute_dtype: ComputeDtype::Auto,
@@ -113,6 +116,7 @@ impl Default for Model {
             device_map: DeviceMap::Auto,
             max_memory: BTreeMap::new(),
             dropout: None,
+            allow_other_base: false,
         }
     }
 }

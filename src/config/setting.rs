@@ -12,6 +12,8 @@ use super::recipe::Recipe;
 use super::spelling::{normalize_paths, other_readings};
 use crate::error::{Error, Result};
 
+pub const QUANT_KEY: &str = "model.quant";
+
 /// Keys whose values are paths, which no shell has expanded.
 const PATH_KEYS: &[&str] = &[
     "model.name_or_path",
@@ -107,6 +109,9 @@ impl Setting {
             Kind::InvalidType(_, expected)
             | Kind::InvalidValue(_, expected)
             | Kind::InvalidLength(_, expected) => describe_type(expected).to_owned(),
+            Kind::UnknownVariant(_, names) if self.key == QUANT_KEY => {
+                format!("`auto`, or {}", figment::error::OneOf(names))
+            }
             Kind::UnknownVariant(_, names) => figment::error::OneOf(names).to_string(),
             // The recipe's own types word their errors as "expected ...".
             other => other.to_string().trim_start_matches("expected ").to_owned(),

@@ -19,6 +19,8 @@ pub fn merged_config(bundle: &Bundle, dtype: DType, unties: bool) -> Value {
     config["dtype"] = name.into();
     config["vocab_size"] = shape.vocabulary.into();
     config.as_object_mut().map(|config| config.shift_remove(QUANTIZATION_KEY));
+    // transformers records where the base lay, which is private.
+    config.as_object_mut().map(|config| config.shift_remove("_name_or_path"));
     if unties {
         config["tie_word_embeddings"] = false.into();
     }

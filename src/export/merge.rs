@@ -6,6 +6,7 @@ use candle_core::{DType, Tensor};
 use serde_json::{Map, json};
 
 use super::config::merged_config;
+use super::file_names::file_extension;
 use super::merged::{MergeBase, Merged, Shapes};
 use crate::error::{Error, Result};
 use crate::files::{self, tensors};
@@ -20,7 +21,9 @@ const GENERATION_FILE: &str = "generation_config.json";
 /// Writes a whole model to the folder `output`, in `dtype` or else in the base's own type.
 pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBase) -> Result<()> {
     bundle.require_adapter()?;
-    files::remove_abandoned(output);
+    for folder in std::path::absolute(output).iter().flat_map(|output| output.ancestors().take(2)) {
+        files::remove_abandoned(folder, false);
+    }
     check_output(output)?;
     let merged = Merged::new(bundle, onto)?;
     let dtype = dtype.map_or_else(|| merged.stored_dtype(), Ok)?;
@@ -46,11 +49,10 @@ fn write_stop_tokens(bundle: &Bundle, path: &Path) -> Result<()> {
 
 fn check_output(output: &Path) -> Result<()> {
     let refuse = |cause: &str, hint| Err(Error::input(format!("{} {cause}", output.display()), hint));
-    let extension = output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    if ["gguf", "safetensors"].contains(&extension.as_str()) {
+    if let Some(extension) = file_extension(output) {
         return refuse(
-            "names a file, but the merged model is a folder of safetensors",
-            "give --output a folder's name, or use --format gguf for one file",
+            &format!("names a .{extension} file, but the merged model is a folder of safetensors"),
+            "give --output a folder's name, or use --format gguf for one file; `peft` writes no other formats",
         );
     }
     let is_filled = output.is_dir() && output.read_dir().map_or(true, |mut entries| entries.next().is_some());

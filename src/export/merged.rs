@@ -5,7 +5,7 @@ use candle_core::{DType, Device::Cpu, Tensor};
 use crate::adapter::{Adapter, Kind, Module, as_quantized};
 use crate::config::Quant;
 use crate::error::{Error, Result};
-use crate::model::{Base, StoredTensors};
+use crate::model::{Base, Model, StoredTensors};
 use crate::ops::Dense;
 use crate::run::bundle::Bundle;
 
@@ -41,9 +41,11 @@ impl<'a> Merged<'a> {
                     "--base original needs the original weights, but {} is quantized already",
                     base.files.name()
                 ),
-                "name the model that it was made from with --set model.name_or_path=..., or use --base dequantized",
+                "name the model that it was made from with --set model.name_or_path=... \
+                 --set model.allow_other_base=true, or use --base dequantized",
             ));
         }
+        Model::check_base(base)?;
         let (weights, modules) = (base.weights()?, base.architecture.modules());
         let is_table = |module: &&Module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead);
         let unties = bundle.classes.is_empty()

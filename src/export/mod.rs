@@ -1,6 +1,7 @@
 //! Jobs that turn an adapter into something to deploy.
 
 mod config;
+mod file_names;
 pub mod gguf;
 mod merge;
 mod merged;

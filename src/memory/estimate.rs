@@ -228,6 +228,11 @@ impl<'a> Budget<'a> {
         budget
     }
 
+    /// Whether the run fits even if the estimate is too low by its error.
+    pub fn fits_safely(&self) -> Result<bool> {
+        Ok(self.cautious().estimate()?.shortfall.is_none())
+    }
+
     pub fn estimate(&self) -> Result<Estimate> {
         self.estimate_after(&[])
     }

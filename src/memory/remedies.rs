@@ -48,7 +48,7 @@ pub fn find(budget: &Budget) -> Result<Remedies> {
 
 /// For each setting that can save memory, its values from the mildest on.
 fn options(budget: &Budget) -> Vec<Vec<Change>> {
-    let Needs { recipe, base, train, .. } = budget.needs;
+    let Needs { recipe, base, .. } = budget.needs;
     let mut options = Vec::new();
 
     // Within a device's limit, the run splits its micro-batches by itself.
@@ -78,13 +78,29 @@ fn options(budget: &Budget) -> Vec<Vec<Change>> {
         let halves = successors(Some(recipe.lora.r), |rank| Some(rank / 2)).skip(1);
         options.push(halves.take_while(|rank| *rank >= MIN_RANK).map(Change::Rank).collect());
     }
-    // Each length is an eighth shorter than the last, and a multiple of 8.
-    let longest = train.examples.longest().min(recipe.data.length_limit());
-    let lengths = successors(Some(longest), |length| Some(length * 7 / 8 / 8 * 8)).skip(1);
-    options.push(lengths.take_while(|length| *length >= MIN_LENGTH).map(Change::Length).collect());
+    options.push(shorter_lengths(budget).map(Change::Length).collect());
 
     options.retain(|values| !values.is_empty());
     options
+}
+
+/// Each length is an eighth shorter than the last, and a multiple of 8.
+fn shorter_lengths(budget: &Budget) -> impl Iterator<Item = usize> + use<> {
+    let Needs { recipe, train, .. } = budget.needs;
+    let longest = train.examples.longest().min(recipe.data.length_limit());
+    let lengths = successors(Some(longest), |length| Some(length * 7 / 8 / 8 * 8)).skip(1);
+    lengths.take_while(|length| *length >= MIN_LENGTH)
+}
+
+/// The greatest length, below that of the longest row, at which the run safely fits.
+pub fn fitting_length(budget: &Budget) -> Result<Option<usize>> {
+    let cautious = budget.cautious();
+    for length in shorter_lengths(budget) {
+        if fits_after(&cautious, &[Change::Length(length)])? {
+            return Ok(Some(length));
+        }
+    }
+    Ok(None)
 }
 
 fn fits_after(budget: &Budget, changes: &[Change]) -> Result<bool> {

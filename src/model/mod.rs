@@ -22,7 +22,10 @@ pub use self::family::{Family, GgufArchitecture};
 pub use self::footprint::{Footprint, Workload};
 pub use self::input::{Checkpointing, Input};
 pub use self::layers::KeyValueStore;
-pub use self::load::{Base, CONFIG_KEY as QUANTIZATION_KEY, INDEX_FILE, StoredTensors, WEIGHTS_FILE};
+pub use self::load::{
+    Base, BaseIdentity, CONFIG_KEY as QUANTIZATION_KEY, Expected, INDEX_FILE, OTHER_BASE_KEY, StoredTensors,
+    WEIGHTS_FILE,
+};
 pub use self::pass::Pass;
 pub use self::rope::Scaling;
 pub use self::transformer::Model;

@@ -57,17 +57,40 @@ impl Model {
 
     pub fn load(base: &Base, placement: &Placement) -> Result<Self> {
         let files = Arc::new(base.weights()?.files);
-        Self::load_first(base.architecture.blocks, base, files, placement)
+        let model = Self::load_first(base.architecture.blocks, base, files, placement)?;
+        base.check_expected(|| Ok([model.fingerprint, model.table_fingerprint]))?;
+        Ok(model)
+    }
+
+    /// Refuses a base that its adapter was not trained on, as loading does, with one block in memory at a time.
+    pub fn check_base(base: &Base) -> Result<()> {
+        base.check_expected(|| {
+            let blocks = base.architecture.blocks;
+            let files = Arc::new(base.weights()?.files);
+            let model = Self::read(base, files, &Placement::all_on(Device::host()?, blocks), blocks, 0)?;
+            Ok([model.fingerprint, model.table_fingerprint])
+        })
     }
 
     /// Loads only the first `block_count` blocks.
-    ///
-    /// The fingerprint that checkpoints hold depends on the order in which weights are read here.
     pub(super) fn load_first(
         block_count: usize,
         base: &Base,
         files: Arc<dyn Tensors>,
         placement: &Placement,
+    ) -> Result<Self> {
+        Self::read(base, files, placement, block_count, block_count)
+    }
+
+    /// Reads the first `block_count` blocks, and keeps the first `kept_count`.
+    ///
+    /// The fingerprint that checkpoints hold depends on the order in which weights are read here.
+    fn read(
+        base: &Base,
+        files: Arc<dyn Tensors>,
+        placement: &Placement,
+        block_count: usize,
+        kept_count: usize,
     ) -> Result<Self> {
         let shape = &base.architecture;
         let is_tied = !files.contains(&format!("{HEAD}.weight"));
@@ -83,6 +106,7 @@ impl Model {
             blocks.push(load_on(loader, placement, placement.stage(index), |loader| {
                 Block::load(loader, index)
             })?);
+            blocks.truncate(kept_count);
         }
         let mut load_norm = |name: Option<&str>, device: &Device| match name {
             Some(name) => {

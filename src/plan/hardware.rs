@@ -47,21 +47,25 @@ pub(super) struct Planned {
 }
 
 impl Planned {
-    fn unplaced(checked: CheckedJob, hardware: Hardware) -> Self {
-        let CheckedJob { mut job, outline } = checked;
-        job.recipe.train.data_parallel = Replicas(Some(hardware.replicas));
-        Self { job, outline, hardware, placement: None }
+    /// There are no `placements` for hardware that is elsewhere, or on which the model has no layout.
+    pub fn new(checked: CheckedJob, placements: Vec<Placement>, hardware: Hardware) -> Self {
+        if placements.is_empty() {
+            let CheckedJob { mut job, outline, .. } = checked;
+            job.recipe.train.data_parallel = Replicas(Some(hardware.replicas));
+            return Self { job, outline, hardware, placement: None };
+        }
+        let PlacedJob { job, outline, mut placements } = PlacedJob::on(checked, placements);
+        let placement = Some(placements.swap_remove(hardware.smallest));
+        Self { job, outline, hardware, placement }
     }
 }
 
 /// Places the job as `peft train` does, unless `auto` finds no layout that fits.
-pub(super) fn here(checked: CheckedJob) -> Result<Planned> {
-    match PlacedJob::local_placements(&checked) {
+pub(super) fn here(checked: &CheckedJob) -> Result<(Vec<Placement>, Hardware)> {
+    match PlacedJob::local_placements(checked) {
         Ok(placements) => {
-            let PlacedJob { job, outline, mut placements } = PlacedJob::on(checked, placements);
             let hardware = Hardware::of_placements(&placements);
-            let placement = Some(placements.swap_remove(hardware.smallest));
-            Ok(Planned { job, outline, hardware, placement })
+            Ok((placements, hardware))
         }
         Err(error) if error.is_out_of_memory() => {
             let recipe = &checked.job.recipe;
@@ -69,17 +73,16 @@ pub(super) fn here(checked: CheckedJob) -> Result<Planned> {
             for name in devices::usable(recipe)? {
                 usable.push(Candidate::of(name, &devices::open(recipe, [name; 2], 1)?));
             }
-            let hardware = share_out(&checked, usable)?;
-            Ok(Planned::unplaced(checked, hardware))
+            Ok((Vec::new(), share_out(checked, usable)?))
         }
         Err(error) => Err(error),
     }
 }
 
-pub(super) fn elsewhere(checked: CheckedJob, Gpus(memories): &Gpus) -> Result<Planned> {
+pub(super) fn elsewhere(checked: &CheckedJob, Gpus(memories): &Gpus) -> Result<Hardware> {
     let recipe = &checked.job.recipe;
     let hardware = match &recipe.model.device_map {
-        DeviceMap::Auto => share_out(&checked, usable_elsewhere(recipe, memories)?)?,
+        DeviceMap::Auto => share_out(checked, usable_elsewhere(recipe, memories)?)?,
         DeviceMap::One(name) => repeat_map(recipe, &[*name], memories)?,
         DeviceMap::Table(table) => {
             let layout =
@@ -88,7 +91,7 @@ pub(super) fn elsewhere(checked: CheckedJob, Gpus(memories): &Gpus) -> Result<Pl
             repeat_map(recipe, &layout.devices(), memories)?
         }
     };
-    Ok(Planned::unplaced(checked, hardware))
+    Ok(hardware)
 }
 
 /// The device `name` of the other machine, in the `role` that a device map gives to the first replica's.

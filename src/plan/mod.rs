@@ -7,16 +7,17 @@ use serde::Serialize;
 
 pub use self::hardware::Gpus;
 use self::hardware::Planned;
-use crate::config::Recipe;
+use crate::config::{Quant, Recipe};
 use crate::error::Result;
 use crate::memory::remedies::{self, Remedies};
 use crate::memory::{Budget, Load};
-use crate::train::{CheckedJob, Corpora, batch_sizes};
+use crate::train::{CheckedJob, Corpora, batch_sizes, fit};
 
 /// Amounts of memory are in bytes.
 #[derive(Serialize)]
 pub struct Plan {
     pub model: String,
+    pub quant: Quant,
     pub trained_weights: usize,
     pub rows: usize,
     pub steps: usize,
@@ -40,12 +41,20 @@ impl Plan {
     pub fn new(recipe: Recipe, gpus: Option<&Gpus>) -> Result<Self> {
         recipe.check()?;
         recipe.warn_of_overridden();
-        let checked = CheckedJob::new(recipe, &Corpora::default())?;
+        let corpora = Corpora::default();
+        let (checked, (placements, hardware)) =
+            fit(CheckedJob::new(recipe, &corpora)?, &corpora, |checked| {
+                let (placements, hardware) = match gpus {
+                    Some(gpus) => (Vec::new(), hardware::elsewhere(checked, gpus)?),
+                    None => hardware::here(checked)?,
+                };
+                Ok(((placements, hardware.clone()), hardware))
+            })?;
+        if let Some(choice) = checked.job.quant_choice() {
+            tracing::info!("{choice}");
+        }
         tracing::info!("{}", checked.job.train.check());
-        let Planned { mut job, outline, hardware, placement } = match gpus {
-            Some(gpus) => hardware::elsewhere(checked, gpus)?,
-            None => hardware::here(checked)?,
-        };
+        let Planned { mut job, outline, hardware, placement } = Planned::new(checked, placements, hardware);
         let replicas = hardware.replicas;
         let budget = Budget::new(job.needs(&outline), hardware, |depth| batch_sizes::largest(&job, depth))?;
         let estimate = budget.estimate()?;
@@ -64,6 +73,7 @@ impl Plan {
         }
         Ok(Self {
             model: job.recipe.model.name_or_path.clone(),
+            quant: job.base.quant,
             trained_weights: outline.trained_weights(),
             rows: job.train.examples.len(),
             steps: job.schedule().steps,

@@ -15,13 +15,6 @@ const TEMPLATES: [(&str, &str); 5] = [
     ("sweep.html", include_str!("templates/sweep.html")),
     ("style.css", include_str!("templates/style.css")),
 ];
-/// The pages of every release have this, so that they can be told from a user's own.
-const SIGNATURE: &str = r#"<meta name="generator" content="peft "#;
-
-pub fn is_ours(page: &[u8]) -> bool {
-    String::from_utf8_lossy(page).contains(SIGNATURE)
-}
-
 /// A section's contents, or why there are none. A damaged file costs the page only its own section.
 #[derive(Serialize)]
 pub struct Part<T> {

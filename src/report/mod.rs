@@ -15,14 +15,12 @@ mod settings;
 pub mod standings;
 mod sweep;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::adapter;
 use crate::error::{Error, Result};
-use crate::files;
-use crate::run::HTML_FILE;
-use crate::run::METRICS_FILE;
+use crate::files::{self, Owned};
+use crate::run::{HTML_FILE, METRICS_FILE, unrecorded};
 
 /// [`write`] for work that is done and safe, which a missing page must not fail.
 pub fn leave(folder: &Path) -> Option<PathBuf> {
@@ -39,7 +37,7 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
     let (name, has) =
         (whole.file_name().unwrap_or_default().to_string_lossy(), |file| folder.join(file).exists());
     let path = folder.join(HTML_FILE);
-    if fs::read(&path).is_ok_and(|present| !html::is_ours(&present)) {
+    if path.symlink_metadata().is_ok() && !unrecorded::has_report(folder) {
         return Err(Error::input(
             format!("{} was not written by `peft`", path.display()),
             "move or delete it",
@@ -56,6 +54,12 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
             "give the folder of a run, a checkpoint, a PEFT adapter, or a sweep that has ended",
         ));
     };
-    files::write(&path, html)?;
+    let mut owned = Owned::open(folder)?;
+    if owned.is_recorded() {
+        owned.write_file(HTML_FILE, html)?;
+    } else {
+        // A record with this page alone would disown the folder's other files.
+        files::write(&path, html)?;
+    }
     Ok(path)
 }

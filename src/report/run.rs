@@ -18,6 +18,7 @@ use crate::config::Bytes;
 use crate::error::Result;
 use crate::files;
 use crate::run::report_inputs::{self, DataCheck, SampleAnswers};
+use crate::run::verdict::Verdict;
 use crate::run::{METRICS_FILE, SUMMARY_FILE, checkpoint};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -68,6 +69,7 @@ fn run_around(folder: &Path) -> Option<(PathBuf, u64)> {
 pub struct Run {
     kind: Kind,
     last_step: u64,
+    verdict: Option<Verdict>,
     damaged_lines: usize,
     tiles: Vec<Tile>,
     charts: Vec<Drawing>,
@@ -121,6 +123,7 @@ impl Run {
         Ok(Self {
             kind,
             last_step,
+            verdict: if kind == Kind::Finished { Verdict::read(&run) } else { None },
             damaged_lines: history.damaged_lines,
             tiles,
             charts: curves::of_run(&history)?,

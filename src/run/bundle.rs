@@ -1,16 +1,27 @@
 //! Opens a usable adapter's folder, as a finished run and each checkpoint hold it, or a whole model.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::load::{load_adapter, load_tokenizer, stored_recipe};
+use serde::Serialize;
+
+use super::load::{load_adapter, load_tokenizer};
 use super::names::{LABELS_FILE, PROMPTING_FILE, RECIPE_FILE};
+use super::origin::{self, Origin};
+use super::recipe::{run_of, stored_layers, stored_recipe};
+use super::report_inputs::{self, DataCheck};
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
 use crate::error::{Error, Result};
 use crate::files::{self, read_json};
 use crate::hub;
-use crate::model::Base;
+use crate::model::{Base, OTHER_BASE_KEY};
+
+/// These model settings hold for one command, and a run does not pass them on.
+const COMMAND_KEYS: [&str; 2] = ["model.max_memory", OTHER_BASE_KEY];
+/// These describe the files that a run was trained on, and no others.
+const FILE_KEYS: [&str; 4] = ["data.columns", "data.encoding", "data.sample_by", "data.skip_bad_rows"];
 
 /// The names of the labels of the adapter in `folder`, if it is a classifier. PEFT stores none.
 fn classes_of(folder: &Path, base: &Base) -> Result<Option<Vec<String>>> {
@@ -41,10 +52,37 @@ pub fn loader<'a>(recipe: &'a Recipe, base: &'a Base, tokenizer: &'a Tokenizer) 
 fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers> {
     let mut layers = Layers::default();
     if folder.join(RECIPE_FILE).is_file() {
-        layers.file(&folder.join(RECIPE_FILE), "")?;
+        layers = stored_layers(folder)?;
         layers.retain(is_kept);
     }
     Ok(layers)
+}
+
+/// Whether `file` is one that the recipe trains or evaluates on.
+fn names_file(recipe: &Recipe, file: &Path) -> bool {
+    let Ok(file) = file.canonicalize() else { return false };
+    let mut sources = recipe.data.train.0.iter().chain(&recipe.data.eval.0);
+    sources.any(|source| Path::new(source.path()).canonicalize().is_ok_and(|named| named == file))
+}
+
+/// The model that a command works with, as its output names it.
+#[derive(Serialize)]
+pub struct Subject {
+    /// The adapter's folder. A base model or a merged one has none.
+    adapter: Option<String>,
+    model: String,
+    revision: Option<String>,
+    quant: Quant,
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { model, quant, .. } = self;
+        match &self.adapter {
+            Some(adapter) => write!(f, "the adapter in {adapter}, on {model} {}", quant.as_held()),
+            None => write!(f, "{model} {}, with no adapter", quant.as_held()),
+        }
+    }
 }
 
 /// What `--from` names: an adapter of ours or of PEFT's, or a whole model.
@@ -67,21 +105,33 @@ impl Bundle {
         let is_model = has(hub::CONFIG) && !has(adapter::CONFIG_FILE);
         let mut own = Layers::default();
         if is_model {
+            if let Some(key) =
+                ["model.name_or_path", "model.revision"].into_iter().find(|key| overrides.has(key))
+            {
+                let cause = format!("{} is a whole model, which `{key}` would replace", folder.display());
+                return Err(Error::input(cause, format!("remove `{key}`, or give --from an adapter")));
+            }
             own.imply("model.name_or_path", folder, &folder.to_string_lossy());
         } else {
             let named = adapter::Settings::read(folder)?.base;
             if has(RECIPE_FILE) {
-                own.file(&folder.join(RECIPE_FILE), "")?;
-                // A limit was set for training, and perhaps for another machine.
-                own.retain(|key| key.starts_with("model.") && key != "model.max_memory");
-            } else if let Some((name, revision)) = named.filter(|_| recipe.keys().next().is_none()) {
+                own = own_settings(folder, |key| key.starts_with("model.") && !COMMAND_KEYS.contains(&key))?;
+                // Another way of holding out would evaluate on rows that the run has trained.
+                recipe = own_settings(folder, |key| key == "data.hold_out_by")?.then(recipe);
+            } else if let Some((name, revision)) = named.filter(|_| !recipe.has("model.name_or_path")) {
                 own.imply("model.name_or_path", folder, &name);
                 own.imply("model.revision", folder, revision.as_deref().unwrap_or("main"));
             }
         }
         let has_own = own.keys().next().is_some();
         if has_own {
-            recipe.retain(|key| !key.starts_with("model.") || key == "model.max_memory");
+            recipe.retain(|key| !key.starts_with("model.") || COMMAND_KEYS.contains(&key));
+        }
+        if !is_model
+            && !has(RECIPE_FILE)
+            && let Some(origin) = Origin::read(folder)?
+        {
+            origin.imply_settings(&mut own, folder);
         }
         // A revision means nothing for a base in another place.
         if overrides.keys().any(|key| key == "model.name_or_path") {
@@ -118,6 +168,9 @@ impl Bundle {
         base.settle(&mut recipe.model);
         base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
         let tokenizer = load_tokenizer(&recipe, &mut base, folder)?;
+        if let Some(folder) = folder {
+            origin::require_same(folder, &recipe, &mut base, &tokenizer)?;
+        }
         let adapter = match folder {
             Some(folder) => Some(load_adapter(folder, &mut base)?),
             None if classes.is_empty() => None,
@@ -129,9 +182,13 @@ impl Bundle {
         Ok(Self { folder: folder.map(Path::to_owned), recipe, base, tokenizer, adapter, prompting, classes })
     }
 
-    /// Opens a classifier for predicting, with the run's own settings for reading rows under `overrides`.
-    pub fn open_with_data(folder: &Path, overrides: Layers) -> Result<Self> {
-        let is_kept = |key: &str| key.starts_with("data.") || key == "train.per_device_eval_batch_size";
+    /// Opens a classifier for predicting on `input`, with the run's own settings for reading rows under `overrides`.
+    pub fn open_with_data(folder: &Path, input: &Path, overrides: Layers) -> Result<Self> {
+        let is_own_file = stored_recipe(folder).is_ok_and(|recipe| names_file(&recipe, input));
+        let is_kept = |key: &str| {
+            let is_of_rows = key.starts_with("data.") && (is_own_file || !FILE_KEYS.contains(&key));
+            is_of_rows || key == "train.per_device_eval_batch_size"
+        };
         let mut bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
         bundle.recipe.train.task = Task::Classify;
         Ok(bundle)
@@ -144,12 +201,29 @@ impl Bundle {
         let is_kept = |key: &str| {
             ["data.system", "data.messages"].contains(&key) || (asking.contains(&key) && !is_replaced)
         };
-        Self::open(folder, own_settings(folder, is_kept)?, overrides)
+        let bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
+        tracing::info!("answering with {}", bundle.subject());
+        Ok(bundle)
+    }
+
+    pub fn subject(&self) -> Subject {
+        Subject {
+            adapter: self.folder.as_ref().map(|folder| folder.display().to_string()),
+            model: self.base.files.name(),
+            revision: self.base.files.commit().map(str::to_owned),
+            quant: self.base.quant,
+        }
     }
 
     /// All settings of the run that wrote it, if `peft` did.
     pub fn run_recipe(&self) -> Option<Recipe> {
         stored_recipe(self.folder.as_ref()?).ok()
+    }
+
+    /// The tokens of the run's longest row, or a few more, if the run's folder is at hand.
+    pub fn longest_trained_row(&self) -> Option<usize> {
+        let check: DataCheck = report_inputs::read(&run_of(self.folder.as_ref()?)).ok()??;
+        Some(check.train.lengths.last()?.to)
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {

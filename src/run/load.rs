@@ -2,23 +2,13 @@
 
 use std::path::Path;
 
-use super::names::RECIPE_FILE;
 use crate::adapter::{self, Adapter};
-use crate::config::{Init, Layers, Recipe};
+use crate::config::{Init, Recipe};
 use crate::data::Tokenizer;
 use crate::data::tokenizer::TOKENIZER_FILE;
 use crate::error::{Error, Result};
 use crate::hub::ModelFiles;
 use crate::model::Base;
-
-/// The recipe that `folder` was written with. Keys that were added since have their defaults.
-pub fn stored_recipe(folder: &Path) -> Result<Recipe> {
-    let mut layers = Layers::default();
-    layers.file(&folder.join(RECIPE_FILE), "")?;
-    layers
-        .resolve()
-        .map_err(|error| error.with_hint("resume it with the `peft` that wrote it, or a newer one"))
-}
 
 /// The tokenizer of the adapter in `folder`, or else the base's, with `model.additional_tokens`. The base's
 /// tables get the rows that the adapter and those tokens need.
@@ -36,10 +26,9 @@ pub fn load_tokenizer(recipe: &Recipe, base: &mut Base, folder: Option<&Path>) -
         && let Some(rows) = Adapter::vocabulary(folder, &base.architecture.modules())?
     {
         if own.is_none() && rows > needed.max(base.architecture.vocabulary) {
-            tracing::warn!(
-                "{} has rows for added tokens, but no {TOKENIZER_FILE}; list them in `model.additional_tokens`",
-                folder.display()
-            );
+            let cause = format!("{} has rows for added tokens, but no {TOKENIZER_FILE}", folder.display());
+            let hint = "put the tokenizer's files that it was trained with there, or list the tokens in `model.additional_tokens`";
+            return Err(Error::input(cause, hint));
         }
         base.architecture.vocabulary = rows;
     }

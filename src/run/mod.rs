@@ -4,19 +4,26 @@ pub mod best;
 pub mod bundle;
 pub mod checkpoint;
 pub mod folder;
+pub mod guard;
 pub mod load;
 pub mod loss_scale;
 pub mod metrics;
 pub mod milestone;
 mod model_card;
 mod names;
+pub mod origin;
 mod progress;
 mod provenance;
+pub mod recipe;
 pub mod report_inputs;
 pub mod save;
+pub mod unrecorded;
+pub mod verdict;
 
 pub use self::best::Merit;
-pub use self::folder::Existing;
-pub use self::names::{HTML_FILE, LABELS_FILE, METRICS_FILE, PROMPTING_FILE, RECIPE_FILE, SUMMARY_FILE};
+pub use self::guard::Existing;
+pub use self::names::{
+    HTML_FILE, LABELS_FILE, METRICS_FILE, PROMPTING_FILE, RECIPE_FILE, SUMMARY_FILE, TRACKERS_FILE,
+};
 pub use self::progress::Progress;
 pub use self::provenance::Provenance;

@@ -1,67 +1,34 @@
-//! An adapter's model card, with the lines that serve it.
+//! An adapter's model card. Its lines give the model that was evaluated, and it holds no row and no private path.
 
 use serde_json::json;
 
-use super::names::RECIPE_FILE;
+use super::names::{BASE_FILE, HTML_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE};
+use super::origin::public_name;
 use super::provenance::Provenance;
-use crate::adapter::{Adapter, Kind};
+use crate::adapter::{self, Adapter, Kind};
 use crate::config::Quant;
 use crate::files::shell_word;
 
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
 
-/// The parts of the model card that differ between a language model and a classifier.
-struct Usage {
-    pipeline: &'static str,
-    command: &'static str,
-    /// The end of the name of transformers' `AutoModelFor` class.
-    class: &'static str,
-    /// Further arguments of `from_pretrained`.
-    labels: String,
-    servers: String,
-}
-
-impl Usage {
-    fn of(run: Provenance, adapter: &Adapter) -> Self {
-        if run.train.classes.is_empty() {
-            return Self {
-                pipeline: "text-generation",
-                command: r#"generate --from . --prompt "Hello""#,
-                class: "CausalLM",
-                labels: String::new(),
-                servers: servers(run, adapter),
-            };
-        }
-        Self {
-            pipeline: "text-classification",
-            command: "predict --from . --input rows.jsonl",
-            class: "SequenceClassification",
-            labels: format!(", id2label=dict(enumerate({}))", json!(run.train.classes)),
-            servers: String::new(),
-        }
-    }
-}
-
-pub fn model_card(run: Provenance, adapter: &Adapter) -> String {
-    // As JSON, the name is a literal in YAML and in Python, whatever it holds.
-    let base = json!(run.base.files.name());
-    let lora = &run.recipe.lora;
-    let held = match run.recipe.model.quant {
-        Quant::None => "unquantized",
-        Quant::Nf4 => "in NF4",
-        Quant::Fp4 => "in FP4",
-        Quant::Int8 => "in int8",
-    };
+/// `text_files` are the names of the files that say how the adapter reads and writes text.
+pub fn model_card(run: Provenance, adapter: &Adapter, text_files: &[&str]) -> String {
+    let is_classifier = !run.train.classes.is_empty();
     // The Hub rejects a card whose `base_model` is not one of its ids.
-    let base_model = run.base.files.commit().map_or(String::new(), |_| format!("base_model: {base}\n"));
-    let Usage { pipeline, command, class, labels, servers } = Usage::of(run, adapter);
-    let grown = run.base.grown_tables();
-    let resize = grown
-        .first()
-        .map_or(String::new(), |table| format!("\nbase.resize_token_embeddings({})", table.shape[0]));
+    let base_model = match run.base.files.commit() {
+        Some(_) => format!("base_model: {}\n", json!(public_name(run.base))),
+        None => String::new(),
+    };
+    let pipeline = if is_classifier { "text-classification" } else { "text-generation" };
+    let command = if is_classifier {
+        "predict --from . --input rows.jsonl"
+    } else {
+        r#"generate --from . --prompt "Hello""#
+    };
+    let servers = if is_classifier { String::new() } else { servers(run, adapter) };
     format!(
-        r#"---
+        "---
 {base_model}library_name: peft
 pipeline_tag: {pipeline}
 tags:
@@ -71,28 +38,113 @@ tags:
 # A LoRA adapter
 
 Rank {rank}, alpha {alpha}, {weights} weights. It was trained on {rows} rows, with the base model {held}.
-`{RECIPE_FILE}` has every setting. Run these from this folder.
+{local_base}Run these from this folder.
 
 ```sh
 peft {command}
-peft merge --from . --output merged
 ```
 
 ## transformers
 
+{transformers}{servers}
+## Publishing
+
+{publishing}",
+        rank = run.recipe.lora.r,
+        alpha = run.recipe.lora.lora_alpha,
+        weights = adapter.trained_weights(),
+        rows = run.train.examples.len(),
+        held = run.recipe.model.quant.as_held(),
+        local_base = local_base(run),
+        transformers = transformers(run, adapter),
+        publishing = publishing(adapter, text_files),
+    )
+}
+
+fn local_base(run: Provenance) -> String {
+    if run.base.files.commit().is_some() {
+        return String::new();
+    }
+    format!(
+        "The base model is a folder named {}. Where a line has that name, give its path. `peft` finds it through\n\
+         `{RECIPE_FILE}`, or else takes `--set model.name_or_path=PATH`.\n",
+        json!(public_name(run.base))
+    )
+}
+
+/// Whether training saw other weights than the base's files hold.
+fn has_rounded_base(run: Provenance) -> bool {
+    run.recipe.model.quant != Quant::None && !run.base.is_prequantized
+}
+
+fn transformers(run: Provenance, adapter: &Adapter) -> String {
+    let class = if run.train.classes.is_empty() { "CausalLM" } else { "SequenceClassification" };
+    if !has_rounded_base(run) {
+        return with_peft(run, class, None);
+    }
+    let merged = format!(
+        r#"The adapter belongs to the base as it was quantized, and answers otherwise on the published weights. A merge has the
+weights that training saw; `--dtype bf16` halves its size, and rounds them.
+
+```sh
+peft merge --from . --output merged --dtype f32
+```
+
 ```python
-from peft import PeftModel
 from transformers import AutoModelFor{class}, AutoTokenizer
 
-base = AutoModelFor{class}.from_pretrained({base}{labels}){resize}
+model = AutoModelFor{class}.from_pretrained("merged")
+tokenizer = AutoTokenizer.from_pretrained("merged")
+```
+"#
+    );
+    // bitsandbytes rounds a language model's own weights to 4 bits as we do. Its int8 also rounds the activations.
+    let is_plain = run.train.classes.is_empty() && !adapter.settings.init.decomposes();
+    match run.recipe.model.quant {
+        quant @ (Quant::Nf4 | Quant::Fp4) if is_plain => {
+            format!("{merged}\nOr in 4 bits, with bitsandbytes:\n\n{}", with_peft(run, class, Some(quant)))
+        }
+        _ => merged,
+    }
+}
+
+/// The lines that put the adapter on its base, which bitsandbytes brings to `four_bits` if that is given.
+fn with_peft(run: Provenance, class: &str, four_bits: Option<Quant>) -> String {
+    // As JSON, a name is a literal in Python, whatever it holds.
+    let mut arguments = vec![json!(public_name(run.base)).to_string()];
+    arguments.extend(run.base.files.commit().map(|commit| format!("revision={}", json!(commit))));
+    arguments.push(r#"dtype="float32""#.to_owned());
+    if !run.train.classes.is_empty() {
+        arguments.push(format!("id2label=dict(enumerate({}))", json!(run.train.classes)));
+        // A base that is a classifier may have another number of labels.
+        arguments.extend(run.base.classes().map(|_| "ignore_mismatched_sizes=True".to_owned()));
+    }
+    let mut imports = format!("AutoModelFor{class}, AutoTokenizer");
+    let mut lines = Vec::new();
+    if let Some(quant) = four_bits {
+        let double = if run.recipe.model.double_quant { "True" } else { "False" };
+        imports += ", BitsAndBytesConfig";
+        lines.push(format!(
+            "four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type={}, bnb_4bit_use_double_quant={double})",
+            json!(quant)
+        ));
+        arguments.push("quantization_config=four_bits".to_owned());
+    }
+    lines.push(format!("base = AutoModelFor{class}.from_pretrained({})", arguments.join(", ")));
+    if let Some(table) = run.base.grown_tables().first() {
+        lines.push(format!("base.resize_token_embeddings({})", table.shape[0]));
+    }
+    format!(
+        r#"```python
+from peft import PeftModel
+from transformers import {imports}
+
+{}
 model = PeftModel.from_pretrained(base, ".")
 tokenizer = AutoTokenizer.from_pretrained(".")
 ```
-{servers}"#,
-        rank = lora.r,
-        alpha = lora.lora_alpha,
-        weights = adapter.trained_weights(),
-        rows = run.train.examples.len(),
+"#,
+        lines.join("\n")
     )
 }
 
@@ -104,6 +156,8 @@ fn obstacle(run: Provenance, adapter: &Adapter) -> Option<&'static str> {
         Some("is DoRA")
     } else if modules.iter().any(|module| is_table(module.kind) && adapter.trains(&module.path)) {
         Some("changes the embedding or the head")
+    } else if run.recipe.model.quant != Quant::None {
+        Some("was trained on quantized weights")
     } else {
         None
     }
@@ -130,13 +184,14 @@ fn vllm_rank(run: Provenance, adapter: &Adapter) -> Result<usize, &'static str> 
 fn servers(run: Provenance, adapter: &Adapter) -> String {
     let merge_first = |obstacle| format!("This adapter {obstacle}, so it must be merged first.\n\n");
     let template = if run.train.prompting.chat { " --chat-template chat_template.jinja" } else { "" };
+    let revision = run.base.files.commit().map_or(String::new(), |commit| format!(" --revision {commit}"));
     let vllm = match vllm_rank(run, adapter) {
         Ok(rank) => format!(
-            "```sh\nvllm serve {} --enable-lora --max-lora-rank {rank} --lora-modules adapter=.{template}\n```",
-            shell_word(run.base.files.name())
+            "```sh\nvllm serve {}{revision} --enable-lora --max-lora-rank {rank} --lora-modules adapter=.{template}\n```",
+            shell_word(public_name(run.base))
         ),
         Err(obstacle) => {
-            merge_first(obstacle) + "```sh\npeft merge --from . --output merged\nvllm serve merged\n```"
+            merge_first(obstacle) + "```sh\npeft merge --from . --output served\nvllm serve served\n```"
         }
     };
     let alone = match obstacle(run, adapter) {
@@ -161,5 +216,25 @@ llama-server -m gguf/model.gguf --jinja
 ollama create my-model -f gguf/Modelfile
 ```
 "
+    )
+}
+
+fn publishing(adapter: &Adapter, text_files: &[&str]) -> String {
+    let mut names = vec![MODEL_CARD_FILE, adapter::CONFIG_FILE, adapter::WEIGHTS_FILE, BASE_FILE];
+    if adapter.settings.init.decomposes() {
+        names.push(adapter::INIT_FILE);
+    }
+    names.extend(text_files);
+    let included: Vec<String> = names.iter().map(|name| format!("  --include {name}")).collect();
+    format!(
+        "Publish these files, and no others. `{SAMPLE_ANSWERS_FILE}` and `{HTML_FILE}` quote a held-out row, and
+`{RECIPE_FILE}`, also in each checkpoint, has every setting and path. `{PROMPTING_FILE}` has the rows' system message.
+
+```sh
+hf upload OWNER/NAME . . \\
+{}
+```
+",
+        included.join(" \\\n")
     )
 }

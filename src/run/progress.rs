@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::best::Best;
 use super::loss_scale::LossScale;
 use super::metrics::Evaluation;
+use super::verdict::Baseline;
 use crate::data::Cursor;
 
 /// All that a run carries from step to step, besides the adapter and the optimizer's state.
@@ -26,6 +27,8 @@ pub struct Progress {
     pub best: Option<Best>,
     /// The evaluation of the current weights, if they have had one.
     pub evaluation: Option<Evaluation>,
+    /// Checkpoints of format 1 have none.
+    pub baseline: Option<Baseline>,
     /// The number of tokens at which a lack of memory has split the micro-batches.
     pub max_tokens: Option<usize>,
     /// The loss is scaled only in f16.

@@ -7,14 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::metrics::joined;
-use super::names::HTML_FILE;
+use super::names::{DATA_CHECK_FILE, SAMPLE_ANSWERS_FILE};
 use crate::data::Check;
 use crate::error::{Error, Result};
-use crate::files;
+use crate::files::{self, Owned};
 
 /// Raise it when a field goes or changes its meaning, and keep reading the older ones.
 const FORMAT_VERSION: u64 = 1;
-pub const FILES: [&str; 3] = [DataCheck::FILE, SampleAnswers::FILE, HTML_FILE];
 
 pub trait ReportInput: Serialize + DeserializeOwned {
     const FILE: &str;
@@ -28,7 +27,7 @@ pub struct DataCheck {
 }
 
 impl ReportInput for DataCheck {
-    const FILE: &str = "data_check.json";
+    const FILE: &str = DATA_CHECK_FILE;
 }
 
 /// The answers to a held-out prompt, with and without the finished adapter.
@@ -49,11 +48,12 @@ pub struct Reply {
 }
 
 impl ReportInput for SampleAnswers {
-    const FILE: &str = "sample_answers.json";
+    const FILE: &str = SAMPLE_ANSWERS_FILE;
 }
 
 pub fn write<T: ReportInput>(run: &Path, input: &T) -> Result<()> {
-    files::write_json(&run.join(T::FILE), &joined(json!({ "format_version": FORMAT_VERSION }), json!(input)))
+    let contents = joined(json!({ "format_version": FORMAT_VERSION }), json!(input));
+    Owned::open(run)?.write_file(T::FILE, files::json_text(&contents)?)
 }
 
 /// Returns `None` if the run has not written the file.
@@ -69,9 +69,4 @@ pub fn read<T: ReportInput>(run: &Path) -> Result<Option<T>> {
         return Err(Error::input(cause, "use a newer `peft`"));
     }
     serde_json::from_value(stored).map(Some).map_err(|cause| files::damaged(&path, cause))
-}
-
-/// Removes what further training would make untrue.
-pub fn remove_results(run: &Path) -> Result<()> {
-    [HTML_FILE, SampleAnswers::FILE].into_iter().try_for_each(|name| files::remove(&run.join(name)))
 }

@@ -4,15 +4,16 @@
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use super::manifest::Manifest;
+use super::manifest::{self, Manifest};
+use super::record::{ERROR_FILE, RUNGS_FILE};
 use super::results;
 use crate::adapter;
 use crate::config::Recipe;
 use crate::error::{Error, Result};
-use crate::files;
+use crate::files::{self, Owned};
 use crate::hub;
-use crate::run::Existing;
-use crate::run::METRICS_FILE;
+use crate::report::standings;
+use crate::run::{self, Existing, HTML_FILE, METRICS_FILE, guard, unrecorded};
 
 const LOCKS: &str = ".locks";
 /// Held while the sweep's own files are written. A trial's lock has its name, which starts with a digit.
@@ -48,13 +49,13 @@ pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Op
         return refuse(format!("but {} is a file", file.display()), elsewhere);
     }
     // Before the manifest is looked for: another process writes that first, and these after it.
-    let outputs = results::FILES.into_iter().chain(names.iter().map(String::as_str));
-    let present: Vec<_> = outputs.filter(|name| path.join(name).symlink_metadata().is_ok()).collect();
+    let mut present: Vec<&str> = [results::BEST_LINK].into_iter().chain(results::FILES).collect();
+    present.retain(|name| path.join(name).symlink_metadata().is_ok());
+    present.extend(names.iter().map(String::as_str).filter(|name| is_taken(&path.join(name))));
     let begun = Manifest::read(path)?;
     let is_own = |name: &str| {
-        begun
-            .as_ref()
-            .is_some_and(|begun| results::FILES.contains(&name) || begun.names().any(|own| own == name))
+        let is_trial = names.iter().any(|trial| trial == name);
+        begun.as_ref().is_some_and(|begun| !is_trial || begun.names().any(|own| own == name))
     };
     let holds = |name: &str| begun.is_none() && path.join(name).exists();
     match present.into_iter().find(|name| !is_own(name)) {
@@ -71,20 +72,43 @@ pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Op
     }
 }
 
-/// Refuses to overwrite a sweep one of whose trials holds what `recipe` starts from.
+/// Whether a trial in this folder would replace something. A folder that stays for the user's own files is free.
+fn is_taken(trial: &Path) -> bool {
+    files::obstacle(trial).is_some()
+        || trial.join(hub::CONFIG).exists()
+        || trial.join(ERROR_FILE).exists()
+        || guard::holds_run(trial)
+        || guard::foreign_output(trial).is_some()
+}
+
+/// Refuses to overwrite a sweep one of whose trials is what `recipe` starts from.
 pub fn check_spared(folder: &Path, recipe: &Recipe) -> Result<()> {
     let Some(begun) = Manifest::read(folder)? else { return Ok(()) };
-    let doomed: Vec<_> = begun.names().filter_map(|name| folder.join(name).canonicalize().ok()).collect();
-    let model = Some(Path::new(&recipe.model.name_or_path));
-    for (key, input) in [("lora.init_from", recipe.lora.init_from.as_deref()), ("model.name_or_path", model)]
-    {
-        let input = input.and_then(|input| input.canonicalize().ok());
-        if input.is_some_and(|input| doomed.iter().any(|trial| input.starts_with(trial))) {
-            let cause = format!("lies in the sweep in {}, which would be replaced", folder.display());
-            return Err(recipe.error(key, cause, "choose another `train.output_dir`"));
-        }
+    if begun.names().any(|name| guard::holds_start(recipe, &folder.join(name))) {
+        let cause = format!("lies in the sweep in {}, which would be replaced", folder.display());
+        return Err(recipe.error("lora.init_from", cause, "choose another `train.output_dir`"));
     }
     Ok(())
+}
+
+/// Gives a record to a sweep that has none, and to its trials.
+fn adopt(folder: &Path, begun: &Manifest) -> Result<()> {
+    let mut owned = Owned::open(folder)?;
+    if owned.is_recorded() {
+        return Ok(());
+    }
+    let mut trials: Vec<PathBuf> = begun.names().map(|name| folder.join(name)).collect();
+    trials.retain(|trial| trial.is_dir() && !trial.is_symlink());
+    unrecorded::adopt(&Vec::from_iter(trials.iter().map(PathBuf::as_path)), &[])?;
+    for trial in &trials {
+        Owned::open(trial)?.adopt(&[RUNGS_FILE, ERROR_FILE])?;
+    }
+    // People edit the table, so it is ours only if it turns out the same when it is written again.
+    let mut names = vec![manifest::FILE, standings::FILE];
+    if unrecorded::has_report(folder) {
+        names.push(HTML_FILE);
+    }
+    owned.adopt(&names)
 }
 
 impl Folder {
@@ -100,7 +124,11 @@ impl Folder {
         files::create_folder(&path.join(LOCKS))?;
         let _gate = folder.gate()?;
         // Another process may have come while the trials were checked.
-        match check(recipe, &Vec::from_iter(manifest.names().map(str::to_owned)), existing)? {
+        let begun = check(recipe, &Vec::from_iter(manifest.names().map(str::to_owned)), existing)?;
+        if let Some(begun) = &begun {
+            adopt(path, begun)?;
+        }
+        match begun {
             Some(begun) if existing == Existing::Resume => folder.check_same(&begun, manifest)?,
             begun => {
                 begun.iter().try_for_each(|begun| folder.clear(begun))?;
@@ -131,9 +159,19 @@ impl Folder {
             let cause = format!("another sweep is at work in {}", self.path.display());
             return Err(Error::input(cause, "wait for it, join it with --resume, or choose another folder"));
         }
-        results::FILES.iter().try_for_each(|name| files::remove(&self.path.join(name)))?;
-        let mut trials = begun.names().map(|name| self.path.join(name)).filter(|trial| trial.exists());
-        trials.try_for_each(|trial| files::discard(&trial))
+        files::remove_abandoned(&self.path, true);
+        results::remove_link(&self.path, |target| begun.names().any(|name| name == target))?;
+        Owned::open(&self.path)?.remove(&results::FILES)?;
+        for trial in begun.names().map(|name| self.path.join(name)) {
+            if trial.is_symlink() {
+                // A link may lead to a run that is no part of this sweep.
+                files::owned::keep_aside(&trial)?;
+            } else if trial.is_dir() {
+                Owned::open(&trial)?.remove(&[RUNGS_FILE, ERROR_FILE])?;
+                run::folder::discard(&trial)?;
+            }
+        }
+        Ok(())
     }
 
     /// Waits until no other process is writing the sweep's own files.

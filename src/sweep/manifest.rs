@@ -8,18 +8,21 @@ use serde_json::Value;
 
 use super::halving::Halving;
 use super::trial::Trial;
-use crate::config::Variant;
+use crate::config::{Task, Variant};
 use crate::error::{Error, Result};
-use crate::files;
+use crate::files::{self, Owned};
 use crate::run::Merit;
-use crate::run::checkpoint::hex;
+use crate::run::checkpoint::{self, hex};
+use crate::run::recipe::stored_recipe;
 
-const FILE: &str = "sweep.json";
+pub const FILE: &str = "sweep.json";
 /// Raise it with any change to this file, to a trial's record or to how survivors are chosen, and keep
 /// reading the older ones.
-const FORMAT_VERSION: u64 = 1;
-/// These change no more than rounding, so that a sweep can move to other hardware.
-const FREE_KEYS: [&str; 14] = [
+const FORMAT_VERSION: u64 = 2;
+/// These change no more than rounding, so that a sweep can move to other hardware, or are checked by the rows.
+const FREE_KEYS: [&str; 16] = [
+    "data.encoding",
+    "model.allow_other_base",
     "model.device_map",
     "model.kernels",
     "model.max_memory",
@@ -93,7 +96,13 @@ impl Manifest {
             );
             return Err(Error::input(cause, "use a newer `peft`"));
         }
-        let manifest: Self = serde_json::from_value(stored).map_err(|cause| unusable(cause.to_string()))?;
+        let mut manifest: Self =
+            serde_json::from_value(stored).map_err(|cause| unusable(cause.to_string()))?;
+        if manifest.is_of_first_release() {
+            for trial in &mut manifest.trials {
+                trial.settings.insert("data.hold_out_by".to_owned(), "row".into());
+            }
+        }
         // Overwriting removes the folders of these names.
         let is_inside =
             |name: &str| matches!(Vec::from_iter(Path::new(name).components())[..], [Component::Normal(_)]);
@@ -104,19 +113,40 @@ impl Manifest {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        files::write_json(&folder.join(FILE), self)
+        Owned::open(folder)?.write_file(FILE, files::json_text(self)?)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.trials.iter().map(|trial| trial.name.as_str())
     }
 
-    /// Today's date would change the rows of a sweep that began on another day.
-    pub fn pin_dates(&self, variants: &mut [Variant]) {
+    pub fn is_of_first_release(&self) -> bool {
+        self.format_version == 1
+    }
+
+    /// Whether alpha follows the rank, though the sweep does not vary it by itself.
+    pub fn has_scaled_alpha(&self) -> bool {
+        let alphas: Vec<_> = self.trials.iter().map(|trial| trial.settings.get("lora.lora_alpha")).collect();
+        alphas.iter().any(|alpha| *alpha != alphas[0])
+    }
+
+    /// Gives each trial the defaults that it began with, in the sweep's `folder`.
+    pub fn keep_defaults(&self, variants: &mut [Variant], folder: &Path) -> Result<()> {
+        let origin = folder.join(FILE).display().to_string();
         for (Variant { recipe, .. }, begun) in variants.iter_mut().zip(&self.trials) {
-            let date = || Some(begun.settings.get("data.template_date")?.as_str()?.to_owned());
-            recipe.data.template_date = recipe.data.template_date.take().or_else(date);
+            recipe.keep_defaults_of(&begun.settings, &origin)?;
         }
+        // The manifest has no classes, but a checkpoint of any trial does.
+        let checkpoint = self.names().find_map(|name| checkpoint::list(&folder.join(name)).pop());
+        let classes = checkpoint.and_then(|(_, folder)| stored_recipe(&folder).ok()?.data.labels);
+        if self.is_of_first_release() {
+            for Variant { recipe, .. } in variants {
+                if recipe.data.labels.is_none() && recipe.train.task == Task::Classify {
+                    recipe.data.labels = classes.clone();
+                }
+            }
+        }
+        Ok(())
     }
 
     /// A line for each thing that `now` has otherwise. Keys that are newer than this manifest do not count.
@@ -134,6 +164,10 @@ impl Manifest {
         let shown = |value: &Value| if value.is_null() { "unset".to_owned() } else { value.to_string() };
         for (before, now) in self.trials.iter().zip(&now.trials) {
             for (key, old) in &before.settings {
+                // The classes are part of the rows' fingerprint.
+                if key == "data.labels" {
+                    continue;
+                }
                 let new = now.settings.get(key).filter(|new| *new != old);
                 found.extend(new.map(|new| format!("`{key}`, from {} to {}", shown(old), shown(new))));
             }

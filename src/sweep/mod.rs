@@ -1,5 +1,6 @@
 //! Many trials of one recipe, trained in turn or side by side, and compared.
 
+mod checker;
 mod comparability;
 mod devices;
 mod folder;

@@ -8,12 +8,12 @@ use serde_json::Value;
 use super::halving::{Entrant, State};
 use super::trial::Trial;
 use crate::error::{Error, Result};
-use crate::files::{self, read_json};
+use crate::files::{self, Owned, read_json};
 use crate::run::milestone::Milestone;
 use crate::run::{METRICS_FILE, Merit};
 
 /// The format version in the sweep's manifest covers this file too.
-const RUNGS_FILE: &str = "rungs.json";
+pub const RUNGS_FILE: &str = "rungs.json";
 /// While this file is there, the trial is not tried again.
 pub const ERROR_FILE: &str = "error.txt";
 
@@ -43,12 +43,13 @@ impl Record {
     }
 
     pub fn add_rung(run: &Path, reached: Milestone) -> Result<()> {
-        files::write_json(&run.join(RUNGS_FILE), &[Self::read(run)?.rungs, vec![reached]].concat())
+        let mut rungs = Self::read(run)?.rungs;
+        rungs.push(reached);
+        Owned::open(run)?.write_file(RUNGS_FILE, files::json_text(&rungs)?)
     }
 
     pub fn add_error(run: &Path, error: &Error) -> Result<()> {
-        files::create_folder(run)?;
-        files::write(&run.join(ERROR_FILE), format!("{}\n", error.cause()))
+        Owned::open(run)?.write_file(ERROR_FILE, format!("{}\n", error.cause()))
     }
 
     pub fn entrant(&self, trial: &Trial, merit: &Merit) -> Entrant {

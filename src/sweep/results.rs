@@ -13,16 +13,16 @@ use serde_json::{Value, json};
 use super::record::Record;
 use super::trial::Trial;
 use crate::error::{Error, Result};
-use crate::files;
+use crate::files::{self, Owned};
 use crate::report::standings::{self, Standing, Standings, Status};
 use crate::run::HTML_FILE;
 use crate::run::Merit;
 use crate::run::milestone::{Milestone, adapter_bytes};
 
 pub const CSV_FILE: &str = "results.csv";
-const BEST_LINK: &str = "best";
-/// What a sweep leaves besides its manifest and its trials.
-pub const FILES: [&str; 4] = [BEST_LINK, CSV_FILE, standings::FILE, HTML_FILE];
+pub const BEST_LINK: &str = "best";
+/// What a sweep leaves besides its manifest, its trials and the link.
+pub const FILES: [&str; 3] = [CSV_FILE, standings::FILE, HTML_FILE];
 /// A trial within this share of the best score is as good.
 const TOLERANCE: f64 = 0.01;
 
@@ -68,15 +68,17 @@ pub fn rank(trials: &[Trial], records: &[Record], keys: &[String], merit: &Merit
 }
 
 pub fn write(folder: &Path, standings: &Standings) -> Result<()> {
-    files::write_json(&folder.join(standings::FILE), standings)?;
-    write_csv(folder, standings)?;
+    Owned::open(folder)?.write(&[], |staging| {
+        files::write_json(&staging.join(standings::FILE), standings)?;
+        write_csv(&staging.join(CSV_FILE), folder, standings)
+    })?;
     let link = folder.join(BEST_LINK);
     let winner = standings.trials.first().filter(|first| first.status == Status::Done);
     if winner.is_some_and(|winner| fs::read_link(&link).is_ok_and(|target| target == Path::new(&winner.name)))
     {
         return Ok(());
     }
-    fs::remove_file(&link).ok();
+    remove_link(folder, |target| standings.trials.iter().any(|trial| trial.name == target))?;
     // It is relative, so that the folder can move. Some file systems have no links.
     if let Some(Err(cause)) = winner.map(|winner| symlink(&winner.name, &link)) {
         tracing::warn!("cannot make the link {}: {cause}", link.display());
@@ -84,7 +86,20 @@ pub fn write(folder: &Path, standings: &Standings) -> Result<()> {
     Ok(())
 }
 
-fn write_csv(folder: &Path, Standings { keys, trials, .. }: &Standings) -> Result<()> {
+/// Frees the name of the link to the best trial. It is ours if it leads to a name that `is_trial`.
+pub fn remove_link(folder: &Path, is_trial: impl Fn(&str) -> bool) -> Result<()> {
+    let link = folder.join(BEST_LINK);
+    if fs::read_link(&link).is_ok_and(|target| is_trial(&target.to_string_lossy())) {
+        files::remove(&link)
+    } else if link.symlink_metadata().is_ok() {
+        files::owned::keep_aside(&link)
+    } else {
+        Ok(())
+    }
+}
+
+/// Writes the table of the sweep in `folder` to `path`.
+fn write_csv(path: &Path, folder: &Path, Standings { keys, trials, .. }: &Standings) -> Result<()> {
     let mut metrics: Vec<&String> = Vec::new();
     for (name, value) in trials.iter().flat_map(|trial| &trial.metrics) {
         metrics.extend((!value.is_array() && !metrics.contains(&name)).then_some(name));
@@ -112,14 +127,13 @@ fn write_csv(folder: &Path, Standings { keys, trials, .. }: &Standings) -> Resul
             ],
         ]
     };
-    let path = folder.join(CSV_FILE);
-    files::write_with(&path, |file| {
+    files::write_with(path, |file| {
         let mut table = csv::Writer::from_writer(file);
         for parts in [header].into_iter().chain(trials.iter().map(row)) {
             let cells = parts.iter().flatten().map(cell);
-            table.write_record(cells).map_err(|cause| Error::unwritable(&path, cause))?;
+            table.write_record(cells).map_err(|cause| Error::unwritable(path, cause))?;
         }
-        table.flush().map_err(|cause| Error::unwritable(&path, cause))
+        table.flush().map_err(|cause| Error::unwritable(path, cause))
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::checker::Checker;
 use super::folder::{self, Folder};
 use super::halving::{Due, Halving};
 use super::manifest::Manifest;
@@ -31,20 +32,21 @@ pub struct Sweep {
 impl Sweep {
     /// Nothing is written or removed until every trial has passed its checks.
     pub fn prepare(grid: &Grid, existing: Existing, launch: LaunchInfo) -> Result<Self> {
-        let mut variants = grid.variants()?;
         let common = grid.common()?;
         let existing = shared(existing.under(&common), launch)?;
+        let path = &common.train.output_dir;
+        let resumed = if existing == Existing::Resume { Manifest::read(path)? } else { None };
+        let mut variants = grid.variants(resumed.as_ref().map(Manifest::has_scaled_alpha))?;
         let names = trial::names(&variants);
         trial::complete(&mut variants, &names)?;
         let begun = folder::check(&common, &names, existing)?;
-        if existing == Existing::Resume
-            && let Some(begun) = begun
-        {
-            begun.pin_dates(&mut variants);
+        let is_replacing = existing == Existing::Overwrite && begun.is_some();
+        if let Some(resumed) = &resumed {
+            resumed.keep_defaults(&mut variants, path)?;
         }
-        if existing == Existing::Overwrite {
+        if is_replacing {
             for variant in &variants {
-                folder::check_spared(&common.train.output_dir, &variant.recipe)?;
+                folder::check_spared(path, &variant.recipe)?;
             }
         }
 
@@ -52,8 +54,9 @@ impl Sweep {
         let local_rank = launch.local_rank;
         let named = devices::named(grid, &variants, local_rank)?;
         let checked_at = named.first().copied().unwrap_or(TrialDevice { device: None, local_rank });
-        let check = |(name, variant): (&String, _)| Trial::check(name, variant, &corpora, checked_at);
-        let trials = names.iter().zip(variants).map(check).collect::<Result<Vec<_>>>()?;
+        let may_have_guessed = resumed.as_ref().is_some_and(Manifest::is_of_first_release);
+        let checker = Checker { corpora: &corpora, device: checked_at, is_replacing, may_have_guessed };
+        let trials = checker.check_all(&names, variants)?;
         let trial_devices = if named.is_empty() { devices::found(&trials, local_rank) } else { named };
 
         let keys = grid.keys();

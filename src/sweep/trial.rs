@@ -6,8 +6,10 @@ use serde_json::{Map, Value, json};
 
 use crate::config::{DeviceMap, DeviceName, Recipe, Strategy, Variant};
 use crate::error::{Error, Result};
+use crate::memory::Hardware;
+use crate::model::Model;
 use crate::placement::{LocalRank, Placement};
-use crate::train::{CheckedJob, Corpora, InitializedJob, Job, PlacedJob};
+use crate::train::{CheckedJob, Corpora, InitializedJob, Job, PlacedJob, fit};
 
 /// The share of the rows that is held out where there is no evaluation set.
 const HELD_OUT: f64 = 0.1;
@@ -50,6 +52,7 @@ pub struct Trial {
     pub values: Map<String, Value>,
     /// The recipe is resolved, as the trial's `recipe.toml` has it.
     pub recipe: Recipe,
+    pub quant_choice: Option<String>,
     pub steps: usize,
     pub trained_parameters: usize,
     pub data_fingerprint: u64,
@@ -62,14 +65,22 @@ pub struct Trial {
 
 impl Trial {
     /// Makes a run's checks of its inputs, those of the weights' files too, and writes nothing.
-    pub fn check(name: &str, variant: Variant, corpora: &Corpora, device: TrialDevice) -> Result<Self> {
-        let initialized =
-            initialize(variant.recipe, corpora, device).map_err(|error| in_trial(error, name))?;
+    /// With `reads_weights`, it also reads the whole base, which finds a damaged tensor.
+    pub fn check(
+        name: &str,
+        variant: Variant,
+        corpora: &Corpora,
+        device: TrialDevice,
+        reads_weights: bool,
+    ) -> Result<Self> {
+        let initialized = initialize(variant.recipe, corpora, device, reads_weights)
+            .map_err(|error| in_trial(error, name))?;
         let InitializedJob { job, placements, adapter, .. } = &initialized;
         Ok(Self {
             name: name.to_owned(),
             values: variant.values,
             recipe: job.recipe.clone(),
+            quant_choice: job.quant_choice(),
             steps: job.schedule().steps,
             trained_parameters: adapter.trained_weights(),
             data_fingerprint: job.train.fingerprint,
@@ -84,12 +95,24 @@ impl Trial {
     }
 }
 
-fn initialize(recipe: Recipe, corpora: &Corpora, device: TrialDevice) -> Result<InitializedJob> {
+fn initialize(
+    recipe: Recipe,
+    corpora: &Corpora,
+    device: TrialDevice,
+    reads_weights: bool,
+) -> Result<InitializedJob> {
     recipe.warn_of_overridden();
-    let checked = CheckedJob::new(recipe, corpora)?;
-    let placements = device.placements(&checked)?;
+    let (checked, placements) = fit(CheckedJob::new(recipe, corpora)?, corpora, |checked| {
+        let placements = device.placements(checked)?;
+        let hardware = Hardware::of_placements(&placements);
+        Ok((placements, hardware))
+    })?;
     let initialized = InitializedJob::new(PlacedJob::on(checked, placements))?;
     initialized.check_base_weights()?;
+    if reads_weights {
+        initialized.job.base.identity()?;
+        Model::check_base(&initialized.job.base)?;
+    }
     Ok(initialized)
 }
 

@@ -10,7 +10,7 @@ use super::state::Sweep;
 use super::trial::{self, Trial, TrialDevice};
 use crate::error::{Error, Result};
 use crate::finish::finish;
-use crate::model::Model;
+use crate::model::{Model, StoredTensors};
 use crate::run::milestone::Milestone;
 use crate::threads;
 use crate::train::{CheckedJob, ClaimedJob, InitializedJob, Listener, Outcome, PlacedJob, RunningJob};
@@ -43,6 +43,7 @@ struct LoadedBase<'a> {
     identity: &'a str,
     /// Each replica has one.
     models: Vec<Model>,
+    files: StoredTensors,
 }
 
 impl LoadedBase<'_> {
@@ -128,13 +129,16 @@ impl<'a> Worker<'a> {
 
     /// Places a trial on the devices of the loaded base if it has that one, and otherwise on new ones.
     fn place(&mut self, trial: &Trial) -> Result<PlacedJob> {
-        let checked = CheckedJob::of_pinned(trial.recipe.clone(), &self.sweep.corpora)?;
+        let mut checked = CheckedJob::of_pinned(trial.recipe.clone(), &self.sweep.corpora)?;
         // The old base goes first, since the new one may need its memory.
         if let Some(other) = self.loaded.take_if(|loaded| loaded.identity != trial.base_identity) {
             other.unload();
         }
         let placements = match &self.loaded {
-            Some(loaded) => loaded.models.iter().map(|model| model.placement.clone()).collect(),
+            Some(loaded) => {
+                checked.job.base.share_files(loaded.files.clone());
+                loaded.models.iter().map(|model| model.placement.clone()).collect()
+            }
             None => self.device.placements(&checked)?,
         };
         for placement in &placements {
@@ -153,11 +157,15 @@ impl<'a> Worker<'a> {
             Some(loaded) => loaded,
             empty => {
                 tracing::info!("loading {} on {devices}", trial.recipe.model.name_or_path);
-                empty.insert(LoadedBase { identity: &trial.base_identity, models: claimed.load_models()? })
+                let models = claimed.load_models()?;
+                let files = claimed.job.base.weights()?.files;
+                empty.insert(LoadedBase { identity: &trial.base_identity, models, files })
             }
         };
         let last = pause_at.map_or(trial.steps, |step| step.min(trial.steps));
         tracing::info!("{}: training to step {last} of {} on {devices}", trial.name, trial.steps);
+        // A base that an earlier trial loaded has not been checked against this one's `lora.init_from`.
+        Model::check_base(&claimed.job.base)?;
         let running = RunningJob::new(claimed, &loaded.models)?;
         let mut display = (self.displays)(&trial.name);
         if let Outcome::Finished(finished) = running.train(None, &mut *display, self.stop)? {

@@ -10,10 +10,10 @@ use serde_json::Value;
 
 use crate::config::{Recipe, ReportTo};
 use crate::error::{Error, Result};
-use crate::files;
+use crate::files::{self, Owned};
+use crate::run::TRACKERS_FILE;
 use crate::run::checkpoint::hex;
 
-const ID_FILE: &str = "trackers.json";
 const FORMAT_VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -30,11 +30,11 @@ pub struct Run {
 
 impl Run {
     pub fn of(recipe: &Recipe) -> Self {
-        let path = recipe.train.output_dir.join(ID_FILE);
+        let path = recipe.train.output_dir.join(TRACKERS_FILE);
         let id = stored_id(&path).unwrap_or_else(|| {
             // Not from the seed: two runs of one recipe are two runs.
             let id = hex(RandomState::new().hash_one(SystemTime::now()));
-            if let Err(error) = store(&path, &id) {
+            if let Err(error) = store(&recipe.train.output_dir, &id) {
                 tracing::warn!("{}; so each resumed run is a new one in the trackers", error.cause());
             }
             id
@@ -68,8 +68,15 @@ pub fn as_text(value: &Value) -> String {
 
 /// A run that starts from step 0 is not the one that was in its folder before.
 pub fn forget(folder: &Path) {
-    let path = folder.join(ID_FILE);
-    if let Some(Err(error)) = stored_id(&path).map(|_| files::remove(&path)) {
+    if stored_id(&folder.join(TRACKERS_FILE)).is_none() {
+        return;
+    }
+    let remove = |mut owned: Owned| {
+        // The file holds an id and nothing else, so it is ours also where it has no record.
+        owned.adopt(&[TRACKERS_FILE])?;
+        owned.remove(&[TRACKERS_FILE])
+    };
+    if let Err(error) = Owned::open(folder).and_then(remove) {
         tracing::warn!("{}; so the trackers take this run for the one before", error.cause());
     }
 }
@@ -80,9 +87,11 @@ fn stored_id(path: &Path) -> Option<String> {
     (format_version == FORMAT_VERSION && is_id).then_some(id)
 }
 
-fn store(path: &Path, id: &str) -> Result<()> {
+fn store(folder: &Path, id: &str) -> Result<()> {
+    let path = folder.join(TRACKERS_FILE);
     if path.exists() {
         return Err(Error::failure(format!("{} holds no run's id, and is left as it is", path.display())));
     }
-    files::write_json(path, &Stored { format_version: FORMAT_VERSION, id: id.to_owned() })
+    let stored = Stored { format_version: FORMAT_VERSION, id: id.to_owned() };
+    Owned::open(folder)?.write_file(TRACKERS_FILE, files::json_text(&stored)?)
 }

@@ -21,6 +21,8 @@ pub struct Job {
     /// The recipe is resolved: the base is pinned, and the adapter's shape is that of `lora.init_from`.
     pub recipe: Recipe,
     pub base: Base,
+    /// Why the base has its quantization, where the recipe has left that open.
+    pub quant_reason: Option<&'static str>,
     pub tokenizer: Arc<Tokenizer>,
     pub train: Dataset,
     pub eval: Dataset,
@@ -30,6 +32,12 @@ pub struct Job {
 impl Job {
     pub fn schedule(&self) -> Schedule<'_> {
         Schedule::new(&self.recipe.train, self.train.units())
+    }
+
+    /// A sentence on the quantization that was chosen, if one was.
+    pub fn quant_choice(&self) -> Option<String> {
+        let quant = serde_json::json!(self.base.quant);
+        self.quant_reason.map(|reason| format!("`model.quant` is {quant}: {reason}"))
     }
 
     pub fn provenance(&self) -> Provenance<'_> {

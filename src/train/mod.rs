@@ -1,5 +1,6 @@
 //! The training loop, its optimizer, and the stages that lead up to it.
 
+mod baseline;
 pub mod batch_sizes;
 mod corpus;
 pub mod distributed;
@@ -8,7 +9,7 @@ mod job;
 mod oom_recovery;
 mod optimizer;
 mod replica;
-mod resume;
+pub mod resume;
 mod schedule;
 mod stages;
 mod start;
@@ -23,5 +24,5 @@ pub use self::events::{Event, Listener};
 pub use self::job::Job;
 pub use self::replica::{Replica, peak_memory_bytes};
 pub use self::stages::{
-    CheckedJob, Claim, ClaimedJob, Finished, InitializedJob, Outcome, PlacedJob, RunningJob, prepare,
+    CheckedJob, Claim, ClaimedJob, Finished, InitializedJob, Outcome, PlacedJob, RunningJob, fit, prepare,
 };

@@ -1,6 +1,6 @@
 //! What `--resume` carries on from, and which changes it allows.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::job::Job;
 use crate::adapter::{self, Adapter};
@@ -8,16 +8,17 @@ use crate::config::Recipe;
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::model::Model;
-use crate::run::SUMMARY_FILE;
 use crate::run::checkpoint::{self, Checkpoint, hex};
-use crate::run::load::stored_recipe;
+use crate::run::origin::Origin;
+use crate::run::recipe::{has_stored_recipe, stored_recipe};
+use crate::run::{HTML_FILE, RECIPE_FILE, SUMMARY_FILE, folder};
 
 /// These say where a run lies, and nothing about it.
 const FOLDER_KEYS: &[&str] = &["train.output_dir", "train.overwrite_output_dir"];
 /// These decide which evaluation is the best.
 const MERIT_KEYS: &[&str] = &["train.greater_is_better", "train.metric_for_best_model"];
 /// These say where the training rows come from, and are checked by the tokens that they come to.
-const SOURCE_KEYS: &[&str] = &["data.chat_template", "data.train"];
+const SOURCE_KEYS: &[&str] = &["data.chat_template", "data.encoding", "data.train"];
 /// The other keys that a resumed run may change. A key that is in none of these lists may not.
 const FREE_KEYS: &[&str] = &[
     // Logging, saving and evaluation.
@@ -48,6 +49,7 @@ const FREE_KEYS: &[&str] = &[
     "train.data_parallel",
     "train.gradient_accumulation_steps",
     "train.per_device_train_batch_size",
+    "model.allow_other_base",
     "model.name_or_path",
     "model.revision",
     "lora.init_from",
@@ -58,11 +60,47 @@ fn is_fixed(key: &str) -> bool {
     ![FOLDER_KEYS, MERIT_KEYS, SOURCE_KEYS, FREE_KEYS].iter().any(|keys| keys.contains(&key))
 }
 
+/// Gives `recipe` the defaults that its run began with. Returns the folder that has them, if a run has begun.
+pub fn keep_defaults(recipe: &mut Recipe) -> Result<Option<PathBuf>> {
+    let run = &recipe.train.output_dir;
+    // A checkpoint's recipe is the one that was trained with. The user may have edited the run's own.
+    let newest_first = checkpoint::list(run).into_iter().rev().map(|(_, folder)| folder);
+    let mut whole = newest_first.filter(|folder| checkpoint::verify_recipe(folder).is_ok());
+    let folder = whole.next().unwrap_or_else(|| run.clone());
+    if !has_stored_recipe(&folder) {
+        return Ok(None);
+    }
+    // A recipe that cannot be read is reported with its checkpoint.
+    let Ok(begun) = stored_recipe(&folder) else { return Ok(None) };
+    recipe.keep_defaults_of(&begun.entries(), &folder.join(RECIPE_FILE).display().to_string())?;
+    Ok(Some(folder))
+}
+
+/// Runs `read` on `recipe`, whose run may be one `of_first_release`.
+///
+/// Release 0.1.0 read text that is not UTF-8 as Windows-1252, and did not record that. The rows' fingerprint shows
+/// later whether this gives the same rows.
+pub fn read_inputs<T>(
+    mut recipe: Recipe,
+    of_first_release: bool,
+    read: impl Fn(Recipe) -> Result<T>,
+) -> Result<T> {
+    let may_have_guessed = recipe.data.encoding.is_none() && of_first_release;
+    match read(recipe.clone()) {
+        Err(error) if may_have_guessed && error.is_bad_input() => {
+            recipe.data.encoding = Some("windows-1252".to_owned());
+            read(recipe).map_err(|_| error)
+        }
+        outcome => outcome,
+    }
+}
+
 /// A line for each key that `matters` and has another value now.
 fn changes(before: &Recipe, now: &Recipe, matters: impl Fn(&str) -> bool) -> Vec<String> {
     let shown =
         |value: &serde_json::Value| if value.is_null() { "unset".to_owned() } else { value.to_string() };
-    let (before, now) = (before.entries(), now.entries());
+    let before = before.with_absolute_paths().entries();
+    let now = now.with_absolute_paths().entries();
     let changed = now.iter().filter(|(key, value)| matters(key) && before[*key] != **value);
     changed.map(|(key, value)| format!("`{key}`, from {} to {}", shown(&before[key]), shown(value))).collect()
 }
@@ -80,7 +118,7 @@ fn refusal(folder: &Path, differences: &[String]) -> Error {
 
 /// Refuses a checkpoint that `job` cannot carry on, as far as that shows without the base's weights. `start` is
 /// the adapter that a new run would start from. Evaluations that no longer compare are dropped from its progress.
-pub fn accept(
+pub(super) fn accept(
     job: &Job,
     checkpoint: &mut Checkpoint,
     start: &Adapter,
@@ -122,21 +160,54 @@ pub fn accept(
 }
 
 /// Refuses a checkpoint of other base weights, whose fingerprints are known once they are loaded.
-pub fn check_same_base(job: &Job, checkpoint: &Checkpoint, model: &Model) -> Result<()> {
+pub(super) fn check_same_base(job: &Job, checkpoint: &Checkpoint, model: &Model) -> Result<()> {
     let Checkpoint { folder, state } = checkpoint;
-    if state.base_fingerprint == hex(model.fingerprint)
-        && state.table_fingerprint == hex(model.table_fingerprint)
-    {
-        return Ok(());
-    }
+    let is_same = match Origin::read(folder)? {
+        Some(origin) => origin.has_base(&job.base)?,
+        None => {
+            state.base_fingerprint == hex(model.fingerprint)
+                && state.table_fingerprint == hex(model.table_fingerprint)
+        }
+    };
+    if is_same { Ok(()) } else { Err(other_base(job, folder)?) }
+}
+
+fn other_base(job: &Job, folder: &Path) -> Result<Error> {
     let is_of_base = |key: &str| ["model.name_or_path", "model.revision"].contains(&key);
     let mut differences = changes(&stored_recipe(folder)?, &job.recipe, is_of_base);
     differences.push("the base model's weights or config.json".to_owned());
-    Err(refusal(folder, &differences))
+    Ok(refusal(folder, &differences))
+}
+
+/// Whether the run has finished at this accepted checkpoint, with all its files, and is asked for nothing else.
+pub(super) fn has_nothing_left(job: &Job, checkpoint: &Checkpoint) -> Result<bool> {
+    let run = &job.recipe.train.output_dir;
+    // The report is written last. A tracker may have missed steps, which a resumed run sends.
+    let is_tracked = !job.recipe.train.report_to.trackers().is_empty();
+    if !folder::is_finished(run) || !run.join(HTML_FILE).exists() || is_tracked {
+        return Ok(false);
+    }
+    let progress = &checkpoint.state.progress;
+    let summary: serde_json::Value = read_json(&run.join(SUMMARY_FILE)).unwrap_or_default();
+    let is_changed =
+        !changes(&stored_recipe(&checkpoint.folder)?, &job.recipe, |key| !FOLDER_KEYS.contains(&key))
+            .is_empty();
+    let owes_evaluation = progress.evaluation.is_none() && summary.get("eval_loss").is_some();
+    let has_ended_early = progress.best.as_ref().is_some_and(|best| best.is_exhausted(&job.recipe.train));
+    let is_at_end = progress.step == job.schedule().steps || has_ended_early;
+    if is_changed || owes_evaluation || !is_at_end || summary["steps"] != progress.step {
+        return Ok(false);
+    }
+    if let Some(origin) = Origin::read(&checkpoint.folder)?
+        && !origin.has_base(&job.base)?
+    {
+        return Err(other_base(job, &checkpoint.folder)?);
+    }
+    Ok(true)
 }
 
 /// A finished run with no checkpoint cannot go on, but a requeued job may ask for the very same run again.
-pub fn check_same_as_finished(job: &Job) -> Result<()> {
+pub(super) fn check_same_as_finished(job: &Job) -> Result<()> {
     let run = &job.recipe.train.output_dir;
     let mut differences = changes(&stored_recipe(run)?, &job.recipe, |key| !FOLDER_KEYS.contains(&key));
     let summary: serde_json::Value = read_json(&run.join(SUMMARY_FILE))?;
@@ -175,8 +246,10 @@ fn check_schedule(job: &Job, checkpoint: &Checkpoint) -> Result<()> {
 fn forget_stale_evaluations(job: &Job, checkpoint: &mut Checkpoint, before: &Recipe) {
     let settings = &job.recipe.train;
     let state = &mut checkpoint.state;
-    let has_changed = state.eval_fingerprint != hex(job.eval.fingerprint)
-        || !changes(before, &job.recipe, |key| MERIT_KEYS.contains(&key)).is_empty();
+    let has_other_rows = state.eval_fingerprint != hex(job.eval.fingerprint);
+    state.progress.baseline.take_if(|baseline| baseline.is_held_out && has_other_rows);
+    let has_changed =
+        has_other_rows || !changes(before, &job.recipe, |key| MERIT_KEYS.contains(&key)).is_empty();
     let reason = if has_changed {
         "the evaluation has changed".to_owned()
     } else if settings.load_best_model_at_end

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use candle_core::DType;
 
+use super::baseline;
 use super::distributed::{GradientSums, ProcessGroup};
 use super::events::{Event, Listener};
 use super::oom_recovery::Recovery;
@@ -20,6 +21,7 @@ use crate::run::checkpoint::{self, OPTIMIZER_FILE, State, hex};
 use crate::run::folder::Folder;
 use crate::run::metrics::{Evaluation, Metrics, StepReport};
 use crate::run::{Progress, save};
+use crate::trackers::Trackers;
 
 /// How many rows of a step that has diverged are named.
 const NAMED_ROWS: usize = 64;
@@ -48,6 +50,8 @@ pub struct Trainer<'a> {
     pub plan: StepPlan,
     /// Only the leader has the folder, and so only it writes metrics and checkpoints.
     pub folder: Option<&'a Folder>,
+    /// They start when the run has begun to write in its folder. Dropped, they mark it as failed.
+    pub trackers: Option<Trackers>,
     pub listener: Option<&'a mut dyn Listener>,
     /// The fingerprint of the adapter of `lora.init_from`, which checkpoints record.
     pub start_fingerprint: Option<u64>,
@@ -70,6 +74,8 @@ impl<'a> Trainer<'a> {
             let rows = order.take(&mut self.progress.cursor);
             let report = self.step(&rows)?;
             let step = report.step;
+            // A run that is replaced goes only now that its successor has made a finite step.
+            self.begin(&Progress::default())?;
             // Only now are the weights of the newest checkpoint known to give a finite loss.
             if is_pruning_due {
                 self.prune_checkpoints()?;
@@ -114,6 +120,14 @@ impl<'a> Trainer<'a> {
 
     /// Agrees with the other replicas on the loss scale and the split, and makes sure that a step fits.
     fn start(&mut self) -> Result<()> {
+        if let Some(folder) = self.folder {
+            if self.progress.step < self.replica.job.schedule().steps {
+                folder.check_space(self.replica.job.provenance(), self.replica.adapter, &self.progress)?;
+            }
+            if self.progress.step > 0 || !folder.holds_run() {
+                self.begin(&self.progress.clone())?;
+            }
+        }
         let has_f16 = self.replica.model.placement.devices.iter().any(|device| device.dtype() == DType::F16);
         if self.group.gather(&has_f16)?.contains(&true) {
             self.progress.loss_scale.get_or_insert_default();
@@ -126,13 +140,38 @@ impl<'a> Trainer<'a> {
         }
         self.plan.max_tokens = self.progress.max_tokens;
         let rows_a_replica = self.settings().rows_a_step() / self.group.size();
+        // The dry run comes last, so that step 1 finds the memory as the dry run has left it.
+        let measured = self.measure_start();
         self.recovery().dry_run_largest_batch(rows_a_replica)?;
+        match measured {
+            // The dry run may have made room.
+            Err(error) if error.is_out_of_memory() => self.measure_start()?,
+            outcome => outcome?,
+        }
         self.sync_stop(false)?;
 
         self.emit(Event::Started { done: self.progress.step, steps: self.replica.job.schedule().steps })?;
         // A resumed run whose evaluation set has changed may owe an evaluation.
         if self.progress.step > 0 && self.progress.evaluation.is_none() {
             self.evaluate_if_due()?;
+        }
+        Ok(())
+    }
+
+    fn measure_start(&mut self) -> Result<()> {
+        if self.progress.step == 0 && self.group.is_leader() {
+            self.progress.baseline = Some(baseline::at_start(self.replica)?);
+        }
+        Ok(())
+    }
+
+    /// Takes the folder back to `progress` and starts the trackers, unless that is done.
+    fn begin(&mut self, progress: &Progress) -> Result<()> {
+        if let Some(folder) = self.folder
+            && self.trackers.is_none()
+        {
+            folder.begin(self.replica.job.provenance(), progress)?;
+            self.trackers = Some(Trackers::start(&self.replica.job.recipe, progress.step));
         }
         Ok(())
     }
@@ -314,8 +353,13 @@ impl<'a> Trainer<'a> {
         }
         let is_f16 = self.progress.loss_scale.is_some();
         let or_wider = if is_f16 { ", or use bf16 or f32: some models overflow f16" } else { "" };
+        let remedy = if self.progress.step == 0 {
+            "no update has been made yet, so check the base model, the starting adapter and those rows"
+        } else {
+            "lower `train.learning_rate`"
+        };
         Error::failure(format!("{cause}; the step's rows: {}", named.join(", ")))
-            .with_hint(format!("lower `train.learning_rate`{or_wider}; earlier checkpoints are intact"))
+            .with_hint(format!("{remedy}{or_wider}; earlier checkpoints are intact"))
     }
 
     /// Returns whether any replica was asked to stop. All also take over the finest split of any.

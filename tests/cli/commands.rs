@@ -51,7 +51,7 @@ fn a_merged_model_has_the_loss_of_base_plus_adapter() {
     workspace.copy_fixture("mistral", "mistral");
     for family in ["llama", "mistral"] {
         workspace.train(&format!(
-            "--overwrite model.name_or_path={family} lora.target_modules=[\"v_proj\",\"down_proj\"]"
+            "--overwrite model.name_or_path={family} model.quant=nf4 lora.target_modules=[\"v_proj\",\"down_proj\"]"
         ));
         let loss = |more: &str| workspace.eval_loss(&format!("model.compute_dtype=f32 {more}"));
         let (trained, unquantized) = (loss("--from run"), loss("--from run model.quant=none"));

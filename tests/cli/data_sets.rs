@@ -68,7 +68,10 @@ fn a_split_trains_as_its_files_do_and_is_pinned_and_cached() {
     assert!(!workspace.path(&cached(&format!("snapshots/{COMMIT}/en/test.jsonl"))).exists());
     let recipe: toml::Table = String::from_utf8(workspace.read("run/recipe.toml")).unwrap().parse().unwrap();
     let pinned = json!({ "path": "owner/several", "name": "en", "split": "train", "revision": COMMIT });
-    assert_eq!(json!(recipe["data"]["train"]), json!([pinned, "c.jsonl"]));
+    assert_eq!(
+        json!(recipe["data"]["train"]),
+        json!([pinned, workspace.path("c.jsonl").canonicalize().unwrap()])
+    );
 
     hub.requests.lock().unwrap().clear();
     succeeds(&mut hub.command(&workspace, "preview --adapter lora.toml --config sets.toml"));

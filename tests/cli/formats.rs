@@ -6,10 +6,10 @@ use crate::workspace::{Workspace, assert_close, fixture};
 
 /// Of the stored checkpoints. One matrix has 8-bit state, and the other 32-bit.
 const SETTINGS: &str = "lora.r=48 lora.target_modules=[\"model.layers.0.mlp.up_proj\"] lora.lora_dropout=0.1 \
-                        model.compute_dtype=f32 train.max_steps=6 train.save_steps=3 train.logging_steps=2";
+                        model.quant=nf4 model.compute_dtype=f32 train.max_steps=6 train.save_steps=3 train.logging_steps=2";
 
 /// Edits a checkpoint's file as though it had been written so.
-fn rewrite(workspace: &Workspace, checkpoint: &str, name: &str, edit: impl Fn(&str) -> String) {
+pub fn rewrite(workspace: &Workspace, checkpoint: &str, name: &str, edit: impl Fn(&str) -> String) {
     let path = format!("{checkpoint}/{name}");
     let text = edit(&String::from_utf8(workspace.read(&path)).unwrap());
     let checksum = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()));
@@ -44,10 +44,8 @@ fn a_stored_checkpoint_of_every_format_resumes() {
 fn store_a_checkpoint_of_the_current_format() {
     let (workspace, checkpoint) = (Workspace::new(), "run/checkpoint-3");
     workspace.train(SETTINGS);
-    let base = workspace.json("run/adapter_config.json")["base_model_name_or_path"].to_string();
-    for name in ["recipe.toml", "adapter_config.json"] {
-        rewrite(&workspace, checkpoint, name, |text| text.replace(&base, "\"llama\""));
-    }
+    let folder = format!("{}/", workspace.path("").canonicalize().unwrap().display());
+    rewrite(&workspace, checkpoint, "recipe.toml", |text| text.replace(&folder, ""));
     let stored = fixture(&format!("checkpoints/format-{}", current_format(&workspace, "run")));
     fs::create_dir_all(&stored).unwrap();
     let checksums = workspace.json(&format!("{checkpoint}/checksums.json"));

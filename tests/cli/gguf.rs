@@ -24,6 +24,15 @@ fn divergence(printed: &str) -> f64 {
 }
 
 #[test]
+fn the_modelfiles_context_follows_the_rows_and_not_the_models_positions() {
+    let workspace = Workspace::new();
+    workspace.edit_json("llama/config.json", "max_position_embeddings", 131_072.into());
+    workspace.train("train.max_steps=1");
+    workspace.run("merge --from run/checkpoint-1 --output m.gguf --no-verify");
+    assert!(workspace.text("Modelfile").contains("PARAMETER num_ctx 4096\n"));
+}
+
+#[test]
 fn every_family_reads_back_as_it_was_trained() {
     let workspace = Workspace::new();
     let families =

@@ -341,5 +341,7 @@ fn no_fault_of_the_hub_changes_the_weights() {
     succeeds(&mut Hub::start(|request| healthy(Server::Hub, request)).command(&workspace, PREVIEW));
     let command = "eval --adapter lora.toml --json model.name_or_path=owner/model model.quant=none data.eval=rows.jsonl";
     let scenario = Scenario { server: Server::Hub, command, cached: files_in(&workspace.path("hf")) };
-    assert_eq!(scenario.check(|_| true), printed_without_the_hub(command));
+    // The rest of the line says where the model came from.
+    let metrics = |printed: String| printed.split_once("\"evaluated\"").unwrap().0.to_owned();
+    assert_eq!(metrics(scenario.check(|_| true)), metrics(printed_without_the_hub(command)));
 }

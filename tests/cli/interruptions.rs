@@ -87,6 +87,33 @@ fn a_hangup_saves_and_stops_unless_it_is_ignored() {
 }
 
 #[test]
+fn a_signal_before_the_first_step_ends_the_command_as_stopped() {
+    let workspace = Workspace::new();
+    succeeds(Command::new("mkfifo").arg(workspace.path("pipe.jsonl")));
+    for line in ["train", "sweep --ranks 2,4"] {
+        let mut child =
+            workspace.command(&format!("{line} --adapter lora.toml data.train=pipe.jsonl")).spawn().unwrap();
+        // This returns once the command is reading its data.
+        let _pipe = fs::File::create(workspace.path("pipe.jsonl")).unwrap();
+        succeeds(Command::new("sh").args(["-c", &format!("kill -s TERM {}", child.id())]));
+        assert_eq!(child.wait().unwrap().code(), Some(130));
+    }
+}
+
+#[test]
+fn what_was_loaded_is_saved_though_the_base_has_moved_and_its_tokenizer_has_changed() {
+    let workspace = Workspace::new();
+    let loaded = workspace.read("llama/tokenizer.json");
+    let running = Running::start(&workspace, &[], ENDLESS);
+    fs::rename(workspace.path("llama"), workspace.path("moved")).unwrap();
+    workspace.write("llama/tokenizer.json", "{}");
+    assert_eq!(running.status_after(&["TERM"]), Some(130));
+    let checkpoint = format!("run/checkpoint-{}", workspace.checkpoints("run")[0]);
+    assert!(workspace.read(&format!("{checkpoint}/tokenizer.json")) == loaded);
+    workspace.eval_loss(&format!("--from {checkpoint} model.name_or_path=moved"));
+}
+
+#[test]
 fn a_run_killed_before_a_checkpoint_resumes_and_an_extended_one_keeps_its_adapter_but_no_summary() {
     let workspace = Workspace::new();
     assert_eq!(Running::start(&workspace, &[], ENDLESS).status_after(&["KILL"]), None);
@@ -189,35 +216,43 @@ fn out_of_space(workspace: &Workspace, settings: &str) -> String {
 }
 
 #[test]
-fn a_write_that_finds_no_space_stops_the_run_and_leaves_the_last_checkpoint_and_adapter() {
+fn a_resume_with_no_space_stops_before_its_first_step_and_changes_nothing() {
     for (settings, start) in [
-        ("train.optim=adamw_torch", "error: run/checkpoint-4 is not saved: cannot write "),
-        (
-            "train.optim=adamw_torch train.save_strategy=no",
-            "error: cannot write run/adapter_model.safetensors: ",
-        ),
+        ("train.optim=adamw_torch", "error: run has no room for the adapter and a checkpoint"),
         ("train.optim=paged_adamw_32bit", "error: the optimizer's state: cannot write run: "),
     ] {
         let workspace = Workspace::new();
-        let settings =
-            format!("{settings} lora.r=64 train.lr_scheduler_type=constant train.save_total_limit=1");
-        workspace.train(&format!("{settings} train.output_dir=unbroken"));
-        workspace.train(&format!("{settings} train.max_steps=2 train.save_strategy=steps"));
-        let mut before = names_in(&workspace, "run");
-        let stays =
-            |name: &String| !["summary.json", "report.html", "sample_answers.json"].contains(&&**name);
-        before.retain(stays);
-
+        let settings = format!("{settings} lora.r=64");
+        workspace.train(&format!("{settings} train.max_steps=2"));
+        let before = workspace.tree("run");
         let message = out_of_space(&workspace, &settings);
         assert!(message.starts_with(start) && message.contains("File too large"), "{message}");
-        assert!(names_in(&workspace, "run").iter().filter(|name| stays(name)).eq(&before));
-        assert!(
-            workspace.read(&format!("run/{ADAPTER}"))
-                == workspace.read(&format!("run/checkpoint-2/{ADAPTER}"))
-        );
-        workspace.train(&format!("{settings} --resume"));
-        assert_same_bytes(&workspace, "run", "unbroken");
+        assert_eq!(workspace.tree("run"), before);
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_disk_that_fills_during_the_run_stops_it_and_leaves_the_last_checkpoint_and_adapter() {
+    let workspace = Workspace::new();
+    let settings =
+        "train.optim=adamw_torch lora.r=64 train.lr_scheduler_type=constant train.save_total_limit=1";
+    workspace.train(&format!("{settings} train.output_dir=unbroken"));
+    workspace.train(&format!("{settings} train.max_steps=2"));
+    let mut before = names_in(&workspace, "run");
+    before.retain(|name| !["summary.json", "report.html"].contains(&&**name));
+
+    let mut running = Running::start(&workspace, &[], &format!("{settings} {ENDLESS} train.logging_steps=1"));
+    succeeds(Command::new("prlimit").args(["--fsize=262144", "--pid", &running.child.id().to_string()]));
+    running.signal(&["TERM"]);
+    running.wait_for("error: run/checkpoint-");
+    assert_eq!(running.status_after(&[]), Some(1));
+    assert_eq!(names_in(&workspace, "run"), before);
+    assert!(
+        workspace.read(&format!("run/{ADAPTER}")) == workspace.read(&format!("run/checkpoint-2/{ADAPTER}"))
+    );
+    workspace.train(&format!("{settings} --resume"));
+    assert_same_bytes(&workspace, "run", "unbroken");
 }
 
 #[cfg(target_os = "linux")]

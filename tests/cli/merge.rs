@@ -27,7 +27,7 @@ fn every_family_merges_into_the_model_that_was_trained() {
         ["bert", "distilbert", "roberta", "xlm-roberta", "qwen3"].map(|family| (family, classify));
     for (family, task) in decoders.into_iter().chain(classifiers) {
         workspace.copy_fixture(&format!("families/{family}"), family);
-        workspace.train(&format!("--overwrite model.name_or_path={family} {task}"));
+        workspace.train(&format!("--overwrite model.name_or_path={family} model.quant=nf4 {task}"));
         let (divergence, said) = merge(&workspace, "--from run --dtype f32");
         assert!(
             divergence.abs() < 1e-9 && said.contains("100.0%") && said.contains("the run's rows"),
@@ -95,13 +95,12 @@ fn the_card_has_the_lines_for_each_server_and_says_when_to_merge_first() {
     let workspace = Workspace::new();
     workspace.write("a.csv", "question,answer\nTea?,Yes.\n");
     let card = |settings: &str| {
-        workspace.train(&format!("--overwrite data.train=a.csv train.max_steps=1 {settings}"));
-        let folder = workspace.path("").canonicalize().unwrap();
-        String::from_utf8(workspace.read("run/README.md"))
-            .unwrap()
-            .replace(&format!("{}/", folder.display()), "")
+        workspace
+            .train(&format!("--overwrite data.train=a.csv train.max_steps=1 model.quant=none {settings}"));
+        workspace.text("run/README.md")
     };
     insta::assert_snapshot!(card("lora.r=12"));
+    insta::assert_snapshot!("card_of_a_run_in_nf4", card("model.quant=nf4"));
     assert!(card("lora.r=12 lora.init_lora_weights=pissa").contains("--max-lora-rank 32 "));
     for variant in ["lora.use_dora=true", r#"lora.modules_to_save=["lm_head"]"#] {
         let card = card(variant);

@@ -90,7 +90,7 @@ fn accuracy(workspace: &Workspace) -> f64 {
 
 fn accuracy_after_training(clue: Clue) -> f64 {
     let workspace = workspace(clue);
-    workspace.train("");
+    workspace.train("model.quant=nf4");
     accuracy(&workspace)
 }
 

@@ -68,8 +68,8 @@ fn steps_and_tokens_are_those_of_the_run_and_need_no_weights() {
 #[test]
 fn every_change_that_is_listed_lets_the_run_train() {
     let workspace = with_bare_model();
-    let settings =
-        "data.train=long.jsonl train.max_steps=1 train.gradient_checkpointing=false train.optim=adamw_torch";
+    let settings = "data.train=long.jsonl train.max_steps=1 train.gradient_checkpointing=false train.optim=adamw_torch \
+         model.quant=nf4 data.max_length=1024";
     let one_row = plan(&workspace, &format!("{settings} train.per_device_train_batch_size=1"));
     let parts = ["weights", "adapters", "optimizer", "activations", "logits"];
     let need: f64 = parts.iter().map(|part| number(&one_row["devices"][0][part])).sum();
@@ -99,7 +99,7 @@ fn every_change_that_is_listed_lets_the_run_train() {
 fn gpus_elsewhere_get_replicas_or_a_pipeline_or_a_list_of_changes() {
     let workspace = with_bare_model();
     enlarge(&workspace);
-    let roomy = plan(&workspace, &format!("{LARGE} --gpus 2x24GiB"));
+    let roomy = plan(&workspace, &format!("{LARGE} model.quant=nf4 --gpus 2x24GiB"));
     assert_eq!(
         [&roomy["replicas"], &roomy["fits"], &roomy["train_seconds"]],
         [&json!(2), &json!(true), &Value::Null]
@@ -222,7 +222,7 @@ fn offloading_is_foreseen_with_the_portable_kernels_too() {
     let workspace = with_bare_model();
     let settings = "model.name_or_path=bare model.device_map=auto data.train=long.jsonl model.kernels=portable \
                     train.per_device_train_batch_size=1 train.gradient_accumulation_steps=1 \
-                    train.gradient_checkpointing=true --gpus 24GiB";
+                    train.gradient_checkpointing=true model.quant=nf4 data.max_length=1024 --gpus 24GiB";
     let need = number(&plan(&workspace, settings)["peak_memory_bytes"]);
     let limited = plan(&workspace, &format!("{settings} model.max_memory={{0={}}}", need - 1.0));
     assert_eq!(limited["measures"], json!(["checkpointed activations will wait in host memory"]));

@@ -103,7 +103,7 @@ fn refusals() {
     ] {
         messages.push(refusal(line, line));
     }
-    workspace.run("merge --from run --output merged --base original model.name_or_path=llama");
+    workspace.run("merge --from run --output merged --base original model.name_or_path=llama model.allow_other_base=true");
 
     let (file, whole) = ("bnb/model.safetensors", workspace.read("bnb/model.safetensors"));
     for [old, new] in [

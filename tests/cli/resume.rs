@@ -32,7 +32,7 @@ fn one_command_line_starts_a_run_and_finds_it_finished() {
         assert_same_bytes(&workspace, "run", "unbroken");
         // As after a kill among the final files.
         fs::remove_file(workspace.path("run/summary.json")).unwrap();
-        workspace.write("run/summary.json.partial", "{");
+        workspace.write("run/.partial-peft-1-summary.json", "{");
         resume(&workspace, settings);
         assert_same_bytes(&workspace, "run", "unbroken");
         assert_eq!(workspace.json("run/summary.json")["steps"], 4);

@@ -31,7 +31,7 @@ fn copy_tree(workspace: &Workspace, from: &str, to: &str) {
 }
 
 /// A copy of all that the release wrote, with the base in the Hub's cache.
-fn stored() -> Workspace {
+pub fn stored() -> Workspace {
     let workspace = Workspace::new();
     copy_tree(&workspace, "release-8360634", ".");
     let cached = "hf/hub/models--tiny--llama";

@@ -1,5 +1,6 @@
 //! A scratch folder with a model, data and a recipe, in which to run the binary.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -65,6 +66,42 @@ impl Workspace {
         let mut contents = self.json(name);
         contents[key] = value;
         self.write(name, contents.to_string());
+    }
+
+    pub fn text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
+    /// Replaces the first element of a tensor of 16-bit floats in a model's folder.
+    pub fn set_weight(&self, model: &str, tensor: &str, bits: u16) {
+        let name = format!("{model}/model.safetensors");
+        let mut bytes = self.read(&name);
+        let data = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
+        let header: Value = serde_json::from_slice(&bytes[8..data]).unwrap();
+        let start = data + header[tensor]["data_offsets"][0].as_u64().unwrap() as usize;
+        bytes[start..start + 2].copy_from_slice(&bits.to_le_bytes());
+        self.write(&name, bytes);
+    }
+
+    /// Every file under a folder, with its contents.
+    pub fn tree(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
+        let mut files = BTreeMap::new();
+        for entry in fs::read_dir(self.path(folder)).unwrap().map(Result::unwrap) {
+            let name = entry.file_name().into_string().unwrap();
+            if entry.file_type().unwrap().is_dir() {
+                let inner = self.tree(&format!("{folder}/{name}"));
+                files.extend(inner.into_iter().map(|(path, contents)| (format!("{name}/{path}"), contents)));
+            } else if entry.file_type().unwrap().is_file() {
+                files.insert(name, fs::read(entry.path()).unwrap());
+            }
+        }
+        files
+    }
+
+    pub fn copy_folder(&self, from: &str, to: &str) {
+        for (name, contents) in self.tree(from) {
+            self.write(&format!("{to}/{name}"), contents);
+        }
     }
 
     /// The lines of a run's metrics, without their times.

@@ -144,15 +144,12 @@ impl<'a> Loader<'a> {
 
     /// The first rows to evaluate on, or else to train on, if they are in a file that is still there.
     pub fn first_rows(&self) -> Option<Examples> {
-        let source = self
-            .recipe
-            .data
-            .eval
-            .0
-            .iter()
-            .chain(&self.recipe.data.train.0)
-            .find(|source| source.on_hub().is_none())?;
-        let paths = source::expand(&Files(vec![source.clone()]), "data.eval").ok()?;
+        let data = &self.recipe.data;
+        let sets = [("data.eval", &data.eval), ("data.train", &data.train)];
+        let mut sources =
+            sets.into_iter().flat_map(|(key, files)| files.0.iter().map(move |source| (key, source)));
+        let (key, source) = sources.find(|(_, source)| source.on_hub().is_none())?;
+        let paths = source::expand(&Files(vec![source.clone()]), key).ok()?;
         let path = paths.into_iter().find(|found| found.path.is_file())?;
         tokenize(&self.preparer, &[path.open().ok()?], Purpose::Probing)
             .ok()

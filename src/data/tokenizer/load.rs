@@ -1,18 +1,19 @@
 //! A model's tokenizer with its special tokens and its chat template, and the files that they came from.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use fancy_regex::Regex;
 use jiff::civil::Date;
 use serde_json::{Map, Value, json};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::template::{ChatTemplate, DEFAULT_TEMPLATE};
 use super::wordpiece;
 use crate::config::Data;
 use crate::error::{Error, Result};
-use crate::files::{self, damaged, read_json, read_text};
+use crate::files::{damaged, read_json, read_text};
 use crate::hub::{CONFIG, ModelFiles};
 use crate::model::{Architecture, Family};
 
@@ -39,7 +40,10 @@ pub struct Tokenizer {
     pub has_chat_template: bool,
     /// The ids of the recipe's own tokens.
     pub(super) added: Vec<u32>,
-    pub(super) sources: Vec<(&'static str, PathBuf)>,
+    /// The files as they were loaded. They may since have been moved or changed.
+    pub(super) sources: Vec<(&'static str, Vec<u8>)>,
+    /// `tokenizer_config.json`, or null.
+    pub(super) config: Value,
     /// `tokenizer_config.json` with the class added, where the model leaves that to its `config.json`.
     pub(super) completed_config: Option<Value>,
     today: Date,
@@ -58,7 +62,7 @@ impl Tokenizer {
         let template_file = data.chat_template.as_deref();
         let today = data.template_date();
         let (name, path) = model.first_of(&[TOKENIZER_FILE, VOCABULARY_FILE])?;
-        let mut sources = vec![(name, path.clone())];
+        let mut sources = vec![(name, contents_of(&path)?)];
         let model_config = base.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
         let is_encoder = Architecture::parse(&model_config, Path::new(CONFIG)).is_ok_and(|base| !base.causal);
         let mut settings = [Value::Null, Value::Null, Value::Null];
@@ -76,7 +80,7 @@ impl Tokenizer {
             };
             if let Some(path) = found {
                 *contents = read_json(&path)?;
-                sources.push((name, path));
+                sources.push((name, contents_of(&path)?));
             }
         }
         let [config, special_map, generation] = settings;
@@ -85,7 +89,7 @@ impl Tokenizer {
         let completed_config = with_class(&config, &model_config);
         let mut specials = special_tokens([&config, &special_map]);
         let mut inner = if name == TOKENIZER_FILE {
-            tokenizers::Tokenizer::from_file(&path).map_err(|cause| damaged(&path, cause))?
+            tokenizers::Tokenizer::from_bytes(&sources[0].1).map_err(|cause| damaged(&path, cause))?
         } else {
             let added =
                 model.optional("added_tokens.json")?.map_or(Ok(Value::Null), |path| read_json(&path))?;
@@ -109,6 +113,8 @@ impl Tokenizer {
 
         let file = match template_file {
             Some(path) => Some(path.to_owned()),
+            // An encoder has no chats, so a mirror that cannot say whether it has a template must not stop it.
+            None if is_encoder => model.local(TEMPLATE_FILE),
             None => model.optional(TEMPLATE_FILE)?,
         };
         let source = match file {
@@ -132,6 +138,7 @@ impl Tokenizer {
             has_chat_template,
             added: Vec::new(),
             sources,
+            config,
             completed_config,
             today,
             specials: OnceLock::new(),
@@ -153,12 +160,7 @@ impl Tokenizer {
 
     /// All that a row's tokens depend on here.
     pub fn identity(&self) -> Result<Value> {
-        let checksum = |(_, path): &(_, PathBuf)| {
-            std::fs::File::open(path)
-                .and_then(files::checksum)
-                .map_err(|cause| Error::unreadable(path, cause))
-        };
-        let sources = self.sources.iter().map(checksum).collect::<Result<Vec<_>>>()?;
+        let sources: Vec<u64> = self.sources.iter().map(|(_, contents)| xxh3_64(contents)).collect();
         let added = std::collections::BTreeMap::from_iter(self.inner.get_added_tokens_decoder());
         let chat = self.chat.as_ref().ok().map(|chat| (&chat.source, &chat.specials));
         Ok(json!([sources, added, self.end_tokens, chat, self.template_date()]))
@@ -182,6 +184,10 @@ impl Tokenizer {
             .decode(tokens, false)
             .map_err(|cause| Error::failure(format!("cannot decode tokens: {cause}")))
     }
+}
+
+fn contents_of(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).map_err(|cause| Error::unreadable(path, cause))
 }
 
 /// An adapter's folder has no `config.json`, by which transformers would know the tokenizer's class.

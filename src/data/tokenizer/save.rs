@@ -1,46 +1,78 @@
-//! Writes a tokenizer's files beside an adapter or a merged model.
+//! A tokenizer's files, for an adapter or a merged model, and the fingerprint by which it is known again.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::{Value, json};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::load::{SETTINGS_FILES, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer};
-use crate::error::Result;
-use crate::files;
+use crate::error::{Error, Result};
+use crate::files::{self, json_text};
+
+/// Its tokens show how text is normalized, split and merged. Stored adapters depend on it, so it never changes.
+const PROBE: &str = "The 12,345 Caf\u{e9}s weren't unbelievably overpriced:\n\tx = f(y)  # \u{4e2d}\u{6587} \u{41c}\u{438}\u{440}";
 
 impl Tokenizer {
-    /// With `chats`, the default template is saved too, because whoever uses the result needs it.
-    pub fn save(&self, folder: &Path, chats: bool) -> Result<()> {
-        for (name, path) in &self.sources {
-            files::copy(path, &folder.join(name))?;
+    /// With `chats`, the default template is among them, because whoever uses the result needs it.
+    pub fn files(&self, chats: bool) -> Result<Vec<(&'static str, Cow<'_, [u8]>)>> {
+        let mut files: BTreeMap<_, Cow<[u8]>> =
+            self.sources.iter().map(|(name, contents)| (*name, contents.into())).collect();
+        if !files.contains_key(TOKENIZER_FILE) || !self.added.is_empty() {
+            files.insert(TOKENIZER_FILE, json_text(&self.inner)?.into_bytes().into());
         }
-        if self.sources[0].0 != TOKENIZER_FILE {
-            files::write_json(&folder.join(TOKENIZER_FILE), &self.inner)?;
+        if let Some(config) = self.changed_config() {
+            files.insert(SETTINGS_FILES[0], json_text(&config)?.into_bytes().into());
         }
-        if let Some(config) = &self.completed_config {
-            files::write_json(&folder.join(SETTINGS_FILES[0]), config)?;
-        }
-        self.save_added(folder)?;
         if let Ok(template) = self.chat_template()
             && (chats || self.has_chat_template)
         {
-            files::write(&folder.join(TEMPLATE_FILE), &template.source)?;
+            files.insert(TEMPLATE_FILE, template.source.as_bytes().into());
+        }
+        Ok(files.into_iter().collect())
+    }
+
+    pub fn save(&self, folder: &Path, chats: bool) -> Result<()> {
+        for (name, contents) in self.files(chats)? {
+            files::write(&folder.join(name), contents)?;
         }
         Ok(())
     }
 
-    /// Brings the copies of the model's files in `folder` up to date.
-    fn save_added(&self, folder: &Path) -> Result<()> {
-        if self.added.is_empty() {
-            return Ok(());
-        }
-        files::write_json(&folder.join(TOKENIZER_FILE), &self.inner)?;
+    /// `tokenizer_config.json`, unless the model's own serves as it is.
+    fn changed_config(&self) -> Option<Value> {
+        let mut config = self.completed_config.clone().unwrap_or_else(|| self.config.clone());
         // Where this file lists the added tokens, transformers goes by it.
-        let path = folder.join("tokenizer_config.json");
-        let mut config: Value = if path.is_file() { files::read_json(&path)? } else { Value::Null };
-        let Some(Value::Object(listed)) = config.get_mut("added_tokens_decoder") else { return Ok(()) };
-        let known = self.inner.get_added_tokens_decoder();
-        listed.extend(self.added.iter().map(|id| (id.to_string(), json!(known.get(id)))));
-        files::write_json(&path, &config)
+        if let Some(Value::Object(listed)) = config.get_mut("added_tokens_decoder") {
+            let known = self.inner.get_added_tokens_decoder();
+            listed.extend(self.added.iter().map(|id| (id.to_string(), json!(known.get(id)))));
+        }
+        // transformers records where the files lay, which is private, and of no use elsewhere.
+        if let Value::Object(entries) = &mut config {
+            let names_path = |key: &str| key.ends_with("_file") || key.ends_with("name_or_path");
+            let is_absolute =
+                |value: &Value| value.as_str().is_some_and(|text| Path::new(text).is_absolute());
+            entries.retain(|key, value| !names_path(key) || !is_absolute(value));
+        }
+        (config != self.config).then_some(config)
+    }
+
+    pub fn token_count(&self) -> usize {
+        self.inner.get_vocab_size(true)
+    }
+
+    /// A hash of the first `count` tokens and of how text is split. How the files are spelt does not change it.
+    pub fn fingerprint(&self, count: usize) -> Result<u64> {
+        let mut hash = Xxh3::new();
+        for id in 0..count.min(self.token_count()) {
+            hash.update(self.inner.id_to_token(id as u32).unwrap_or_default().as_bytes());
+            hash.update(&[0]);
+        }
+        let probe = self.inner.encode(PROBE, true).map_err(Error::failure)?;
+        for id in probe.get_ids() {
+            hash.update(&id.to_le_bytes());
+        }
+        Ok(hash.digest())
     }
 }

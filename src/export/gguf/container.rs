@@ -7,6 +7,7 @@ use candle_core::quantized::GgmlDType;
 
 use super::encoding::{self, bytes_of};
 use crate::error::{Error, Result};
+use crate::export::file_names::file_extension;
 use crate::files;
 
 const VERSION: u32 = 3;
@@ -143,7 +144,15 @@ pub fn check_free(path: &Path) -> Result<()> {
         }
         Some(file) if file == path => ("exists already".to_owned(), "remove it, or give another --output"),
         Some(file) => (format!("is inside the file {}", file.display()), "give another --output"),
-        None => return Ok(()),
+        // llama.cpp's own files were long named `.bin`.
+        None => match file_extension(path).filter(|extension| !["gguf", "bin"].contains(&extension.as_str()))
+        {
+            Some(other) => (
+                format!("names a .{other} file, but this writes GGUF"),
+                "give --output a name such as model.gguf",
+            ),
+            None => return Ok(()),
+        },
     };
     Err(Error::input(format!("{} {cause}", path.display()), hint))
 }

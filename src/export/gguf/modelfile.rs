@@ -27,9 +27,9 @@ fn can_quote(text: &str) -> bool {
     text.chars().all(|one| one == ' ' || !(one == '"' || one.is_control() || one.is_whitespace()))
 }
 
-/// Enough for the longest row that the run allowed.
+/// Enough for the longest row that the run trained on.
 fn context(bundle: &Bundle, dialect: &Dialect) -> usize {
-    let trained = bundle.run_recipe().map_or(0, |recipe| recipe.data.length_limit());
+    let trained = bundle.longest_trained_row().unwrap_or(0);
     dialect.faithful_context().min(MODEST_CONTEXT).max(trained).min(dialect.context())
 }
 

@@ -8,6 +8,7 @@ use candle_core::Tensor;
 use serde::Deserialize;
 
 use super::bitsandbytes::Scheme;
+use super::expected::Expectation;
 use super::stored::StoredTensors;
 use crate::adapter::InitDeltas;
 use crate::config::{self, Quant, Recipe, Task};
@@ -43,6 +44,7 @@ pub struct Base {
     /// The rows of the tables in its files; added tokens make the architecture's more.
     pub stored_vocabulary: usize,
     pub(super) given_rows: GivenRows,
+    pub(super) expectation: Option<Expectation>,
 }
 
 /// The rows of added tokens, where an adapter's file has copies of them.
@@ -92,6 +94,7 @@ impl Base {
             double_quant,
             init_deltas: InitDeltas::default(),
             given_rows: GivenRows::default(),
+            expectation: None,
             is_prequantized: scheme.is_some(),
             tensors: OnceLock::new(),
             unused_warning: Once::new(),
@@ -146,6 +149,11 @@ impl Base {
             Quant::Int8 => Format::Int8,
             Quant::None => Format::Dense,
         }
+    }
+
+    /// Takes the files that an equal base has opened, so that it describes the weights that were loaded from them.
+    pub fn share_files(&mut self, opened: StoredTensors) {
+        self.tensors = OnceLock::from(Ok(opened));
     }
 
     /// The files are downloaded and opened once.

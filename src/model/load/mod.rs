@@ -2,13 +2,17 @@
 
 mod base;
 mod bitsandbytes;
+mod expected;
 mod growth;
+mod identity;
 mod loader;
 mod stored;
 mod weights;
 
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
 pub use self::bitsandbytes::CONFIG_KEY;
+pub use self::expected::{BaseIdentity, Expected};
 pub use self::growth::NewRows;
+pub use self::identity::OTHER_BASE_KEY;
 pub use self::loader::Loader;
 pub use self::stored::StoredTensors;

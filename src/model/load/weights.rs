@@ -4,8 +4,9 @@ use candle_core::DType;
 
 use super::base::Base;
 use super::stored::StoredTensors;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
+use crate::hub::CONFIG;
 use crate::model::architecture::HEAD;
 
 /// Files often hold these tables, which are computed here.
@@ -31,7 +32,18 @@ impl Base {
             files.expect(name, &self.stored_shape(name, shape))?;
         }
         let is_expected = |name: &str| self.is_known_spare(name) || used.iter().any(|(used, _)| used == name);
-        if let Some(name) = files.names().find(|name| !is_expected(name)) {
+        let unused: Vec<&str> = files.names().filter(|name| !is_expected(name)).collect();
+        // Without a block, or a bias or a norm of one, the model would compute something else than it was made to.
+        let blocks = self.architecture.path(self.architecture.names.blocks);
+        if let Some(name) = unused.iter().find(|name| name.starts_with(&blocks)) {
+            let cause =
+                format!("{} has the tensor `{name}`, for which its {CONFIG} has no place", self.files.name());
+            let hint = format!(
+                "restore the model's own {CONFIG}; or, to leave the tensor out, load and save the model in transformers"
+            );
+            return Err(Error::input(cause, hint));
+        }
+        if let Some(name) = unused.first() {
             self.unused_warning.call_once(|| {
                 tracing::warn!("the model has tensors that its config.json gives no use, such as `{name}`");
             });

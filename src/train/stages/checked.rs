@@ -5,7 +5,7 @@ use crate::config::Recipe;
 use crate::data::Loader;
 use crate::error::Result;
 use crate::model::{Base, Workload};
-use crate::run::best;
+use crate::run::{best, origin};
 use crate::train::corpus::{Corpora, Corpus};
 use crate::train::job::Job;
 use crate::train::start;
@@ -16,6 +16,8 @@ pub struct CheckedJob {
     pub job: Job,
     /// The adapter's shapes. A new adapter has no weights yet.
     pub outline: Adapter,
+    /// The devices are chosen for rows of at most this many tokens, to which longer ones are yet to be split.
+    pub(super) planned_tokens: usize,
 }
 
 impl CheckedJob {
@@ -38,15 +40,23 @@ impl CheckedJob {
         recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
 
         let Corpus { tokenizer, train, eval, .. } = corpora.read(&mut recipe, &mut base)?;
+        recipe.settle_epochs(train.examples.len());
+        if let Some(folder) = &recipe.lora.init_from {
+            let checked = origin::require_same(folder, &recipe, &mut base, &tokenizer);
+            checked.map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
+        }
         let objective = task::objective_of(&recipe, &train)?;
         base.architecture.labels = objective.labels();
         best::check(&recipe, &task::evaluation_of(&*objective, &MetricSums::default()))?;
         let outline = start::outline(&mut recipe, &base)?;
-        Ok(Self { job: Job { recipe, base, tokenizer, train, eval, objective }, outline })
+        let job = Job { recipe, base, quant_reason: None, tokenizer, train, eval, objective };
+        Ok(Self { job, outline, planned_tokens: usize::MAX })
     }
 
     /// The workload that decides which devices a replica gets.
     pub fn workload(&self) -> Workload<'_> {
-        self.job.needs(&self.outline).longest_row()
+        let work = self.job.needs(&self.outline).longest_row();
+        let tokens = work.tokens.min(self.planned_tokens);
+        Workload { tokens, outputs: tokens, ..work }
     }
 }

@@ -17,7 +17,7 @@ use crate::train::resume;
 
 pub enum Claim {
     Ready(Box<ClaimedJob>),
-    /// `--resume` has found this very run finished in this folder, with no checkpoint to go on from.
+    /// `--resume` has found this very run finished in this folder, with no step left to make.
     AlreadyFinished(PathBuf),
 }
 
@@ -53,7 +53,14 @@ impl ClaimedJob {
                 tracing::warn!("there is no checkpoint to resume; starting afresh");
             }
         }
-        Ok(Claim::Ready(Box::new(Self::new(initialized, folder, checkpoint, None)?)))
+        let claimed = Self::new(initialized, folder, checkpoint, None)?;
+        if is_leader
+            && let Some(checkpoint) = &claimed.resumed
+            && resume::has_nothing_left(&claimed.job, checkpoint)?
+        {
+            return Ok(Claim::AlreadyFinished(claimed.job.recipe.train.output_dir.clone()));
+        }
+        Ok(Claim::Ready(Box::new(claimed)))
     }
 
     /// Claims the folder of a sweep's trial, to train from its newest checkpoint, if there is one, up to

@@ -10,21 +10,24 @@
 
 mod checked;
 mod claimed;
+mod fitted;
 mod initialized;
 mod placed;
 mod running;
 
 pub use self::checked::CheckedJob;
 pub use self::claimed::{Claim, ClaimedJob};
+pub use self::fitted::fit;
 pub use self::initialized::InitializedJob;
 pub use self::placed::PlacedJob;
 pub use self::running::{Finished, Outcome, RunningJob};
 use super::corpus::Corpora;
 use super::distributed::LaunchedGroup;
+use super::resume;
 use crate::config::Recipe;
 use crate::error::Result;
-use crate::run::load::stored_recipe;
-use crate::run::{Existing, folder};
+use crate::run::recipe::is_of_first_release;
+use crate::run::{Existing, guard};
 
 /// Takes a single run through all stages that load no model. `ranks` are the processes that a launcher
 /// started, if one did.
@@ -34,19 +37,17 @@ pub fn prepare(mut recipe: Recipe, existing: Existing, ranks: Option<&dyn Launch
     let existing = existing.under(&recipe);
     let is_leader = ranks.is_none_or(|ranks| ranks.rank() == 0);
     if is_leader {
-        folder::check_unclaimed(&recipe.train.output_dir)?;
+        guard::check_unclaimed(&recipe.train.output_dir)?;
     }
-    folder::check(&recipe, existing)?;
-    // Today's date would change the rows of a run that began on another day.
-    if existing == Existing::Resume
-        && recipe.data.template_date.is_none()
-        && let Ok(begun) = stored_recipe(&recipe.train.output_dir)
-    {
-        recipe.data.template_date = begun.data.template_date;
+    guard::check(&recipe, existing)?;
+    let mut is_old = false;
+    if existing == Existing::Resume {
+        is_old = resume::keep_defaults(&mut recipe)?.is_some_and(|begun| is_of_first_release(&begun));
     }
 
-    let checked = CheckedJob::new(recipe, &Corpora::default())?;
-    let placed = PlacedJob::new(checked, ranks)?;
+    let corpora = Corpora::default();
+    let checked = resume::read_inputs(recipe, is_old, |recipe| CheckedJob::new(recipe, &corpora))?;
+    let placed = PlacedJob::new(checked, &corpora, ranks)?;
     placed.check_memory()?;
     let initialized = InitializedJob::new(placed)?;
     ClaimedJob::for_run(initialized, existing, is_leader)

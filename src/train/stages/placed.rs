@@ -1,12 +1,14 @@
 //! The second stage: each replica gets its devices.
 
 use super::checked::CheckedJob;
+use super::fitted::fit;
 use crate::adapter::Adapter;
 use crate::config::{DeviceMap, Replicas};
 use crate::error::Result;
 use crate::memory::{Budget, Hardware, remedies, replica_count};
 use crate::placement::{LocalRank, Placement, devices};
 use crate::train::batch_sizes;
+use crate::train::corpus::Corpora;
 use crate::train::distributed::LaunchedGroup;
 use crate::train::job::Job;
 
@@ -20,20 +22,29 @@ pub struct PlacedJob {
 
 impl PlacedJob {
     /// Places the job as its recipe asks. `ranks` are the processes that a launcher started, if one did.
-    pub fn new(checked: CheckedJob, ranks: Option<&dyn LaunchedGroup>) -> Result<Self> {
-        let Some(ranks) = ranks else {
-            let placements = Self::local_placements(&checked)?;
-            return Ok(Self::on(checked, placements));
-        };
-        let Job { recipe, base, .. } = &checked.job;
-        if let Some(count) = recipe.train.data_parallel.0
+    pub fn new(checked: CheckedJob, corpora: &Corpora, ranks: Option<&dyn LaunchedGroup>) -> Result<Self> {
+        let recipe = &checked.job.recipe;
+        if let Some(ranks) = ranks
+            && let Some(count) = recipe.train.data_parallel.0
             && count != ranks.size()
         {
             let cause = format!("is {count}, but the launcher started {} ranks", ranks.size());
             return Err(recipe.error("train.data_parallel", cause, "remove it: each rank is one replica"));
         }
-        let placement = base.place(recipe, checked.workload(), ranks.local_rank())?;
-        Ok(Self::settle(checked, vec![placement], ranks.size()))
+        let (checked, placements) = fit(checked, corpora, |checked| {
+            let Job { recipe, base, .. } = &checked.job;
+            let placements = match ranks {
+                Some(ranks) => vec![base.place(recipe, checked.workload(), ranks.local_rank())?],
+                None => Self::local_placements(checked)?,
+            };
+            let hardware = Hardware::of_placements(&placements);
+            Ok((placements, hardware))
+        })?;
+        if let Some(choice) = checked.job.quant_choice() {
+            tracing::info!("{choice}");
+        }
+        let replicas = ranks.map_or(placements.len(), |ranks| ranks.size());
+        Ok(Self::settle(checked, placements, replicas))
     }
 
     /// Places the job on devices that are given. All its replicas are in this process.
@@ -69,7 +80,7 @@ impl PlacedJob {
 
     /// `replicas` counts those of all processes.
     fn settle(checked: CheckedJob, placements: Vec<Placement>, replicas: usize) -> Self {
-        let CheckedJob { mut job, outline } = checked;
+        let CheckedJob { mut job, outline, .. } = checked;
         job.recipe.train.data_parallel = Replicas(Some(replicas));
 
         let in_use: Vec<_> = placements.iter().flat_map(|placement| &placement.devices).collect();

@@ -16,15 +16,16 @@ use crate::run::Progress;
 use crate::run::checkpoint::{self, Checkpoint};
 use crate::run::folder::Folder;
 use crate::run::metrics::joined;
+use crate::run::verdict::{Change, VERDICT_KEY, Verdict};
 use crate::threads;
-use crate::trackers::{Ending, Trackers};
+use crate::trackers::Ending;
 use crate::train::distributed::{GradientSums, ProcessGroup, Rendezvous};
 use crate::train::events::Listener;
 use crate::train::job::Job;
 use crate::train::optimizer::Optimizer;
 use crate::train::replica::{Replica, peak_memory_bytes};
 use crate::train::trainer::{LoopEnd, Trainer};
-use crate::train::{resume, start, untrained};
+use crate::train::{baseline, resume, start, untrained};
 
 /// The models are borrowed, so that a sweep can keep them for its next trial.
 pub struct RunningJob<'m> {
@@ -56,6 +57,10 @@ pub struct Finished<'a> {
     pub progress: Progress,
     /// The adapter that the run ends with, where that is not the replica's. It is in host memory.
     pub best: Option<Adapter>,
+    /// Only the leader has one, and only if the run measured its start.
+    pub verdict: Option<Verdict>,
+    /// It is false for a resumed run that had no step left.
+    pub has_trained: bool,
 }
 
 impl<'m> RunningJob<'m> {
@@ -64,6 +69,8 @@ impl<'m> RunningJob<'m> {
         let ClaimedJob { job, adapter, reference, resumed, start_fingerprint, folder, pause_at, .. } =
             claimed;
         untrained::check_template_tokens(&job, &adapter)?;
+        // Every save records the base, and must not be the first to read a part of it.
+        job.base.identity()?;
         let (last, others) = models.split_last().ok_or_else(|| Error::failure("there is no replica"))?;
         let mut copies = Vec::new();
         for model in others {
@@ -116,25 +123,28 @@ impl<'m> RunningJob<'m> {
     ) -> Result<Outcome<'a>> {
         check_agreement(replica, group)?;
         let mut trainer = self.trainer(replica, group, listener.map(|listener| listener as _))?;
+        let steps_before = trainer.progress.step;
+        let end = trainer.run(stop, &Instant::now)?;
         // Any way out of here that does not end the trackers marks the run as failed in them.
-        let mut trackers = Trackers::default();
-        if let Some(folder) = trainer.folder {
-            folder.begin(self.job.provenance(), &trainer.progress)?;
-            trackers = Trackers::start(&self.job.recipe, trainer.progress.step);
-        }
-        if trainer.run(stop, &Instant::now)? == LoopEnd::Stopped {
+        let trackers = trainer.trackers.take().unwrap_or_default();
+        if end == LoopEnd::Stopped {
             trackers.end(Ending::Stopped);
             return Ok(Outcome::Stopped);
         }
 
         let mut progress = trainer.progress;
         let best = if group.is_leader() { self.load_best(&mut progress)? } else { None };
-        let summary = self.summarize(replica, group, &progress)?;
+        let mut summary = self.summarize(replica, group, &progress)?;
+        let mut verdict = None;
         if let Some(folder) = trainer.folder {
+            verdict = judge(replica, best.as_ref(), &progress)?;
+            summary[VERDICT_KEY] = json!(verdict);
             folder.finish(self.job.provenance(), best.as_ref().unwrap_or(replica.adapter), &summary)?;
         }
-        trackers.end(Ending::Finished);
-        Ok(Outcome::Finished(Box::new(Finished { replica, progress, best })))
+        let is_worse = verdict.as_ref().is_some_and(|verdict| verdict.change == Change::Worse);
+        trackers.end(if is_worse { Ending::Failed } else { Ending::Finished });
+        let has_trained = progress.step > steps_before;
+        Ok(Outcome::Finished(Box::new(Finished { replica, progress, best, verdict, has_trained })))
     }
 
     /// Makes a replica's trainer, with the optimizer's state and the progress of the checkpoint if there is one.
@@ -147,7 +157,7 @@ impl<'m> RunningJob<'m> {
         let folder = self.folder.as_ref().filter(|_| group.is_leader());
         // This comes first, since a paged optimizer may need the disk space.
         if let Some(folder) = folder {
-            folder.remove_partial_files()?;
+            folder.remove_partial_files();
         }
         // A rank on another machine may not have the folder.
         let run = &self.job.recipe.train.output_dir;
@@ -168,6 +178,7 @@ impl<'m> RunningJob<'m> {
             progress,
             plan: replica.step_plan(),
             folder,
+            trackers: None,
             listener,
             start_fingerprint: self.start_fingerprint,
             pause_at: self.pause_at,
@@ -230,6 +241,14 @@ impl<'m> RunningJob<'m> {
     }
 }
 
+/// Compares the adapter that the run ends with, which is `best` or else the replica's, with the run's start.
+fn judge(replica: Replica, best: Option<&Adapter>, progress: &Progress) -> Result<Option<Verdict>> {
+    let Some(start) = &progress.baseline else { return Ok(None) };
+    let best = best.map(|best| replica.model.adopt(best)).transpose()?;
+    let ending = Replica { adapter: best.as_ref().unwrap_or(replica.adapter), ..replica };
+    baseline::judge(ending, start, progress.evaluation.as_ref()).map(Some)
+}
+
 /// Ranks on other machines read their own files, and must have found the same there.
 fn check_agreement(replica: Replica, group: &dyn ProcessGroup) -> Result<()> {
     if group.size() == 1 {
@@ -238,6 +257,7 @@ fn check_agreement(replica: Replica, group: &dyn ProcessGroup) -> Result<()> {
     let Replica { job, model, adapter, .. } = replica;
     let facts = [
         ("base model", model.fingerprint ^ model.table_fingerprint),
+        ("`model.quant`, which each chooses by its memory unless it is set", job.base.quant as u64),
         ("training rows", job.train.fingerprint),
         ("evaluation rows", job.eval.fingerprint),
         ("[train] settings", xxh3_64(json!(job.recipe.train).to_string().as_bytes())),

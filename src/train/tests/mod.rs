@@ -72,7 +72,7 @@ fn recipe(family: &str, settings: &[&str]) -> Recipe {
     let train = "per_device_train_batch_size=3 gradient_accumulation_steps=2 max_steps=10 learning_rate=5e-3 \
                  lr_scheduler_type=cosine warmup_steps=2 weight_decay=1 max_grad_norm=0.3 optim=adamw_torch shuffle=false";
     train.split_whitespace().for_each(|setting| layers.set(&format!("train.{setting}")).unwrap());
-    let settings = ["model.compute_dtype=f32 model.device_map=cpu"].iter().chain(settings);
+    let settings = ["model.quant=nf4 model.compute_dtype=f32 model.device_map=cpu"].iter().chain(settings);
     settings
         .flat_map(|settings| settings.split_whitespace())
         .for_each(|setting| layers.set(setting).unwrap());

@@ -80,7 +80,7 @@ fn folders() {
     let charter = workspace.read("run/sweep.json");
     let mut trials = workspace.json("run/sweep.json")["trials"].take();
     trials[0]["name"] = json!("../mine");
-    for (key, value) in [("format_version", json!(2)), ("trials", trials)] {
+    for (key, value) in [("format_version", json!(3)), ("trials", trials)] {
         workspace.edit_json("run/sweep.json", key, value);
         all += &messages(&workspace, &["--ranks 2,4 --overwrite"]);
         workspace.write("run/sweep.json", &charter);

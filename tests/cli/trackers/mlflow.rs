@@ -141,7 +141,7 @@ fn a_run_has_its_values_recipe_name_and_tags_and_goes_on_without_doubled_steps()
         assert_eq!(run.statuses, ["RUNNING", "FINISHED", "RUNNING", "FINISHED"]);
         assert_eq!([&run.creation["run_name"], &run.creation["experiment_id"]], ["first", "7"]);
         let params = ["lora.r", "model.quant", "train.max_steps"].map(|key| value_of(&run.params, key));
-        assert_eq!(params, ["4", "nf4", "4"].map(Some));
+        assert_eq!(params, ["4", "int8", "4"].map(Some));
         let tags = ["team", "resumed.train.max_steps", "resumed.lora.r"].map(|key| value_of(&run.tags, key));
         assert_eq!(tags, [Some("search"), Some("6"), None]);
     }

@@ -1,0 +1,115 @@
+//! The defaults that depend on the task, the data or the machine. A run records what they came to, and keeps that
+//! when it is resumed.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::choices::{Quant, Task};
+use super::recipe::Recipe;
+use super::setting::QUANT_KEY;
+use crate::error::{Error, Result};
+
+/// A resumed run takes these from its own recipe, unless the command sets them.
+const KEPT_KEYS: [&str; 10] = [
+    "model.quant",
+    "data.encoding",
+    "data.hold_out_by",
+    "data.labels",
+    "data.max_length",
+    "data.overlong",
+    "data.pack_length",
+    "data.template_date",
+    "train.learning_rate",
+    "train.num_train_epochs",
+];
+
+/// A new head learns nothing from its first few hundred rows, so a small set is repeated until it gives this many.
+const CLASSIFIER_ROWS: usize = 800;
+const CLASSIFIER_EPOCHS: std::ops::RangeInclusive<usize> = 3..=20;
+
+impl Task {
+    /// `docs/defaults.md` has the measurements behind these rates and the epochs.
+    fn learning_rate(self) -> f64 {
+        match self {
+            Self::Sft | Self::Orpo => 2e-4,
+            Self::Dpo => 5e-5,
+            Self::Classify => 5e-4,
+        }
+    }
+
+    fn epochs(self, rows: usize) -> usize {
+        match self {
+            Self::Sft | Self::Orpo | Self::Dpo => 1,
+            Self::Classify => CLASSIFIER_ROWS
+                .div_ceil(rows.max(1))
+                .clamp(*CLASSIFIER_EPOCHS.start(), *CLASSIFIER_EPOCHS.end()),
+        }
+    }
+}
+
+impl Recipe {
+    pub(super) fn settle_learning_rate(&mut self) {
+        if !self.is_set("train.learning_rate") {
+            self.train.learning_rate = self.train.task.learning_rate();
+        }
+    }
+
+    /// Gives a recipe that leaves the epochs open those of its task, for so many training `rows`.
+    pub fn settle_epochs(&mut self, rows: usize) {
+        if !self.is_set("train.num_train_epochs") {
+            self.train.num_train_epochs = self.train.task.epochs(rows) as f64;
+        }
+    }
+
+    /// Sets `model.quant` as a user would, where `origin` says why.
+    pub fn require_quant(&mut self, quant: Quant, origin: &str) {
+        self.model.quant = quant;
+        self.origins.insert(QUANT_KEY.to_owned(), origin.to_owned());
+    }
+
+    /// Takes what this recipe leaves open from the entries of the run that has `begun`, which are stored at `origin`.
+    pub fn keep_defaults_of(&mut self, begun: &BTreeMap<String, Value>, origin: &str) -> Result<()> {
+        // Another task's defaults would not suit.
+        if begun.get("train.task") != Some(&json!(self.train.task)) {
+            return Ok(());
+        }
+        // Splitting was chosen for want of a limit, and does not hold once there is one.
+        let has_new_limit =
+            self.is_set("data.max_length") && begun.get("data.overlong") == Some(&json!("split"));
+        let mut sections = json!(self);
+        for key in KEPT_KEYS {
+            if key == "data.overlong" && has_new_limit {
+                continue;
+            }
+            let Some(value) = begun.get(key).filter(|value| !value.is_null() && !self.is_set(key)) else {
+                continue;
+            };
+            if let Some(entry) = sections.pointer_mut(&format!("/{}", key.replace('.', "/"))) {
+                *entry = value.clone();
+                self.origins.insert(key.to_owned(), origin.to_owned());
+            }
+        }
+        let kept: Self = serde_json::from_value(sections).map_err(|cause| {
+            Error::input(cause, "resume it with the `peft` that wrote it, or a newer one").at(origin)
+        })?;
+        self.model.quant = kept.model.quant;
+        self.data = kept.data;
+        self.train.learning_rate = kept.train.learning_rate;
+        self.train.num_train_epochs = kept.train.num_train_epochs;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kept_key_exists() {
+        let known = Recipe::default().entries();
+        for key in KEPT_KEYS {
+            assert!(known.contains_key(key), "{key}");
+        }
+    }
+}

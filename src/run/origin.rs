@@ -1,0 +1,109 @@
+//! `base.json`: what an adapter was trained on, so that whatever loads it can check that it has the same.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::checkpoint::{self, State, hex};
+use super::names::{BASE_FILE, STATE_FILE};
+use crate::config::{Layers, Quant, Recipe};
+use crate::data::Tokenizer;
+use crate::error::{Error, Result};
+use crate::files::{self, read_json};
+use crate::model::{Base, BaseIdentity, Expected, OTHER_BASE_KEY};
+
+const FORMAT_VERSION: u64 = 1;
+
+/// It holds no path and no row, so it can be published with the adapter.
+#[derive(Serialize, Deserialize)]
+pub struct Origin {
+    format_version: u64,
+    pub quant: Quant,
+    double_quant: bool,
+    /// The hash covers this many tokens, so that a later run may add more.
+    tokens: usize,
+    tokenizer: String,
+    #[serde(flatten)]
+    base: BaseIdentity,
+}
+
+/// The base's Hub id, or else the name of its folder. The rest of the path is private.
+pub fn public_name(base: &Base) -> String {
+    let name = base.files.name();
+    if base.files.commit().is_some() {
+        return name;
+    }
+    Path::new(&name).file_name().map_or("base".into(), |last| last.to_string_lossy().into_owned())
+}
+
+impl Origin {
+    pub fn of(recipe: &Recipe, base: &Base, tokenizer: &Tokenizer) -> Result<Self> {
+        let tokens = tokenizer.token_count();
+        Ok(Self {
+            format_version: FORMAT_VERSION,
+            quant: recipe.model.quant,
+            double_quant: recipe.model.double_quant,
+            tokens,
+            tokenizer: hex(tokenizer.fingerprint(tokens)?),
+            base: base.identity()?,
+        })
+    }
+
+    /// Adapters of other trainers, and of release 0.1.0, have none.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(BASE_FILE);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let stored: Value = read_json(&path)?;
+        if let Some(version) = stored["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION) {
+            let place = path.display();
+            let cause =
+                format!("{place} has the format {version}; this version reads up to {FORMAT_VERSION}");
+            return Err(Error::input(cause, "use a newer `peft`"));
+        }
+        serde_json::from_value(stored).map(Some).map_err(|cause| files::damaged(&path, cause))
+    }
+
+    /// This reads the weights of `base` that have not been read yet.
+    pub fn has_base(&self, base: &Base) -> Result<bool> {
+        Ok(base.difference_from(&self.base)?.is_none())
+    }
+
+    /// Adds the quantization of training, for an adapter that has come without its recipe.
+    pub fn imply_settings(&self, layers: &mut Layers, folder: &Path) {
+        let place = folder.join(BASE_FILE).display().to_string();
+        layers.push_text("model.quant".to_owned(), place.clone(), &json!(self.quant).to_string());
+        layers.push_text("model.double_quant".to_owned(), place, &self.double_quant.to_string());
+    }
+}
+
+/// Checks the tokenizer against that of the adapter in `folder`, and has the base's weights checked once they are
+/// read.
+pub fn require_same(folder: &Path, recipe: &Recipe, base: &mut Base, tokenizer: &Tokenizer) -> Result<()> {
+    if recipe.model.allow_other_base {
+        return Ok(());
+    }
+    let Some(origin) = Origin::read(folder)? else {
+        if let Some(state) = nearest_state(folder) {
+            base.expect(folder, Expected::Fingerprints([state.base_fingerprint, state.table_fingerprint]));
+        }
+        return Ok(());
+    };
+    if hex(tokenizer.fingerprint(origin.tokens)?) != origin.tokenizer {
+        let cause = format!("the adapter in {} was trained with another tokenizer", folder.display());
+        let hint = format!(
+            "put the tokenizer's files that the run wrote back into that folder, or set `{OTHER_BASE_KEY} = true`"
+        );
+        return Err(Error::input(cause, hint));
+    }
+    base.expect(folder, Expected::Identity(origin.base));
+    Ok(())
+}
+
+/// Release 0.1.0 recorded the base in checkpoints only.
+fn nearest_state(folder: &Path) -> Option<State> {
+    let newest = checkpoint::list(folder).pop().map(|(_, newest)| newest);
+    read_json(&newest.as_deref().unwrap_or(folder).join(STATE_FILE)).ok()
+}

@@ -1,0 +1,178 @@
+//! Whether a run has made the model better than it was at the start.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::metrics::Evaluation;
+use super::names::SUMMARY_FILE;
+use crate::error::{Error, Result};
+use crate::files::read_json;
+
+pub const VERDICT_KEY: &str = "verdict";
+
+/// A loss must fall by this share to have fallen at all.
+const LEAST_GAIN: f64 = 0.005;
+/// A loss that grows by both this factor and this amount is clearly worse. A tiny loss doubles by noise alone.
+const WORSE_FACTOR: f64 = 1.25;
+const WORSE_AMOUNT: f64 = 0.05;
+/// DPO's loss can fall while the model unlearns the language. The chosen answers' own loss then grows by this factor,
+/// and by this much for each token. Sound runs raise it a little too.
+const COLLAPSE_FACTOR: f64 = 3.0;
+const COLLAPSE_A_TOKEN: f64 = 1.0;
+/// A Matthews correlation this high is not taken for chance, however few the rows.
+const CLEAR_CORRELATION: f64 = 0.3;
+
+/// How the model that a run starts from does on a sample of rows.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Baseline {
+    /// Whether the rows are from the evaluation set, or else from the training set.
+    pub is_held_out: bool,
+    pub rows: usize,
+    /// The mean number of trained tokens in a row, or in a pair's chosen answer.
+    pub answer_tokens: f64,
+    pub evaluation: Evaluation,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Better,
+    NoBetter,
+    Worse,
+}
+
+/// The `verdict` of `summary.json`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Verdict {
+    pub change: Change,
+    /// The figures that decided it, as a sentence.
+    pub evidence: String,
+    pub start_loss: f64,
+    pub end_loss: f64,
+}
+
+impl Verdict {
+    /// `end` is the evaluation of the finished adapter on the baseline's rows.
+    pub fn of(baseline: &Baseline, end: &Evaluation) -> Self {
+        let both = |name: &str| Some((baseline.evaluation.get(name)?, end.get(name)?));
+        let (start_loss, end_loss) = both("loss").unwrap_or((f64::NAN, f64::NAN));
+        let kind = if baseline.is_held_out { "held-out" } else { "training" };
+        let mut evidence =
+            format!("on {} {kind} rows, the loss went from {start_loss:.4} to {end_loss:.4}", baseline.rows);
+
+        let mut change = Change::Worse;
+        if end_loss < (1.0 - LEAST_GAIN) * start_loss {
+            change = Change::Better;
+        } else if end_loss <= (WORSE_FACTOR * start_loss).max(start_loss + WORSE_AMOUNT) {
+            change = Change::NoBetter;
+        }
+
+        if let Some((start, end)) = both("matthews_correlation") {
+            // Guessing gives a correlation of 0, with a standard error of 1 / √rows.
+            let chance = (2.0 / (baseline.rows as f64).sqrt()).min(CLEAR_CORRELATION);
+            evidence += &format!(", and the Matthews correlation from {start:.2} to {end:.2}");
+            if end > chance && end > start {
+                // A classifier that is right more often has learnt, also if it is too sure of itself when wrong.
+                change = Change::Better;
+            } else if end <= chance && change == Change::Better {
+                change = Change::NoBetter;
+                evidence += ", which guessing also reaches";
+            } else if end > chance && end >= start - chance && change == Change::Worse {
+                change = Change::NoBetter;
+            }
+        }
+        if let Some((start, end)) = both("logps/chosen")
+            && end < COLLAPSE_FACTOR * start
+            && start - end > COLLAPSE_A_TOKEN * baseline.answer_tokens
+        {
+            change = Change::Worse;
+            evidence += &format!(", and the chosen answers' log-probability from {start:.1} to {end:.1}");
+        }
+        Self { change, evidence, start_loss, end_loss }
+    }
+
+    /// The verdict of the finished run in `run`, if it has one.
+    pub fn read(run: &Path) -> Option<Self> {
+        let summary: serde_json::Value = read_json(&run.join(SUMMARY_FILE)).ok()?;
+        serde_json::from_value(summary[VERDICT_KEY].clone()).ok()
+    }
+
+    /// Says so if the run in `run` has not beaten its start, and fails if it has clearly made the model worse.
+    pub fn announce(&self, run: &Path) -> Result<()> {
+        let evidence = &self.evidence;
+        match self.change {
+            Change::Better => {}
+            Change::NoBetter if self.start_loss == self.end_loss => tracing::warn!(
+                "the run did not beat its start: {evidence}\nhint: give it more steps than `train.warmup_steps`, \
+                 and a `train.learning_rate` above 0"
+            ),
+            Change::NoBetter => tracing::warn!(
+                "the run did not beat its start: {evidence}\nhint: try more rows, more epochs or another \
+                 `train.learning_rate`; `peft sweep` compares them"
+            ),
+            Change::Worse => {
+                let hint = format!(
+                    "lower `train.learning_rate`, or train for fewer steps; the adapter is kept in {}",
+                    run.display()
+                );
+                return Err(
+                    Error::failure(format!("the run has made the model worse: {evidence}")).with_hint(hint)
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Does what [`Verdict::announce`] does, for a finished run's folder.
+pub fn announce_stored(run: &Path) -> Result<()> {
+    Verdict::read(run).map_or(Ok(()), |verdict| verdict.announce(run))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::Change::{Better, NoBetter, Worse};
+    use super::*;
+
+    fn change(metric: &str, [start_loss, start]: [f64; 2], [end_loss, end]: [f64; 2]) -> Change {
+        let evaluation = |loss: f64, value: f64| {
+            serde_json::from_value(json!({ "eval_loss": loss, format!("eval_{metric}"): value })).unwrap()
+        };
+        let baseline = Baseline {
+            is_held_out: true,
+            rows: 300,
+            answer_tokens: 20.0,
+            evaluation: evaluation(start_loss, start),
+        };
+        Verdict::of(&baseline, &evaluation(end_loss, end)).change
+    }
+
+    #[test]
+    fn a_language_model_is_judged_by_its_loss() {
+        let ends = [(0.5, Better), (0.84, NoBetter), (0.9, NoBetter), (5.77, Worse), (f64::NAN, Worse)];
+        for (end, want) in ends {
+            assert_eq!(change("perplexity", [0.84, 0.0], [end, 0.0]), want, "{end}");
+        }
+        assert_eq!(change("perplexity", [0.01, 0.0], [0.03, 0.0]), NoBetter);
+    }
+
+    #[test]
+    fn a_classifier_is_judged_by_its_answers_too() {
+        let change = |start, end| change("matthews_correlation", start, end);
+        assert_eq!(change([1.80, 0.0], [1.77, 0.08]), NoBetter);
+        assert_eq!(change([0.69, 0.0], [1.20, 0.45]), Better);
+        assert_eq!(change([0.69, 0.0], [9.00, 0.00]), Worse);
+        assert_eq!(change([0.20, 0.9], [0.60, 0.40]), Worse);
+        assert_eq!(change([0.20, 0.9], [0.30, 0.88]), NoBetter);
+    }
+
+    #[test]
+    fn a_preference_run_that_unlearns_its_answers_is_worse_though_its_loss_falls() {
+        assert_eq!(change("logps/chosen", [0.69, -18.0], [0.2, -25.0]), Better);
+        assert_eq!(change("logps/chosen", [0.69, -18.0], [0.2, -180.0]), Worse);
+        assert_eq!(change("logps/chosen", [0.69, -1.0], [0.2, -6.0]), Better);
+    }
+}
