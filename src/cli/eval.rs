@@ -12,22 +12,39 @@ use crate::data::Loader;
 use crate::error::Result;
 use crate::files::shell_word;
 use crate::model::{Base, Model};
-use crate::run::bundle::Bundle;
+use crate::run::bundle::{Bundle, FILE_KEYS};
 use crate::run::metrics::{Evaluation, joined};
 use crate::train::distributed::Rendezvous;
 use crate::train::task::{self, Scorer, objective_of};
 
 fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
+    let (mut file, later) = arguments.layers()?;
+    if arguments.run_folder().is_some() && later.has("data.eval") {
+        file.retain(|key| !FILE_KEYS.contains(&key));
+    }
     let Some(folder) = from else {
         if let Some(run) = arguments.run_folder() {
             tracing::warn!("this evaluates the base model; for the adapter, add --from {}", shell_word(run));
         }
-        let recipe = arguments.recipe()?;
+        let recipe = file.then(later).resolve()?;
         return recipe.check().and_then(|()| Bundle::of_base(recipe));
     };
-    let (file, later) = arguments.layers()?;
     let bundle = Bundle::open(folder, file, later)?;
-    bundle.recipe.check().map(|()| bundle)
+    bundle.recipe.check()?;
+    check_held_out(&bundle)?;
+    Ok(bundle)
+}
+
+/// Refuses to call rows held out that the run has trained on.
+fn check_held_out(bundle: &Bundle) -> Result<()> {
+    let (asked, Some(run)) = (&bundle.recipe, bundle.run_recipe()) else { return Ok(()) };
+    let files = |recipe: &Recipe| json!(recipe.with_absolute_paths().data.train);
+    let split = |recipe: &Recipe| (recipe.data.eval_fraction, recipe.data.hold_out_by, recipe.train.seed);
+    if asked.data.eval_fraction.is_none() || files(asked) != files(&run) || split(asked) == split(&run) {
+        return Ok(());
+    }
+    let hint = "give `data.eval` rows that it has not seen, or hold out as its recipe.toml does";
+    Err(asked.error("data.eval_fraction", "would hold out rows that the run has trained on", hint))
 }
 
 /// The policy that DPO started from, where that is not the model without its adapter.

@@ -35,6 +35,9 @@ impl Signals {
                 .map_err(Error::failure)?;
             flag::register(signal, stop.clone()).map_err(Error::failure)?;
         }
+        // Once this is caught, a write past `ulimit -f` is an error like that of a full disk.
+        #[cfg(unix)]
+        flag::register(signal_hook::consts::SIGXFSZ, Arc::default()).map_err(Error::failure)?;
         Ok(Self { stop, ends_at_once })
     }
 
@@ -44,13 +47,11 @@ impl Signals {
         ends_at_once.store(false, Ordering::Relaxed);
         #[cfg(unix)]
         {
-            use signal_hook::consts::{SIGHUP, SIGXFSZ};
+            use signal_hook::consts::SIGHUP;
             // A terminal that closes may hang up more than once, and nobody is there to be impatient.
             if is_ignored(SIGHUP) == Some(false) {
                 flag::register(SIGHUP, stop.clone()).map_err(Error::failure)?;
             }
-            // Once this is caught, a write past `ulimit -f` is an error like that of a full disk.
-            flag::register(SIGXFSZ, Arc::default()).map_err(Error::failure)?;
         }
         let deferral = Deferral { stop, ends_at_once, is_over: Arc::default() };
         let [stop, ends_at_once, is_over] =

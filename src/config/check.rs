@@ -74,7 +74,11 @@ impl Recipe {
             "train.max_steps",
             "a number above 0, or -1 for none",
         )?;
-        self.require(!train.output_dir.as_os_str().is_empty(), "train.output_dir", "a folder")?;
+        self.require(
+            !train.output_dir.as_os_str().is_empty(),
+            "train.output_dir",
+            "a folder, as in --set train.output_dir=runs/lora",
+        )?;
         let has_folder = train.logging_dir.as_ref().is_none_or(|folder| !folder.as_os_str().is_empty());
         self.require(has_folder, "train.logging_dir", "a folder")?;
         let has_name = train.run_name.as_ref().is_none_or(|name| !name.trim().is_empty());

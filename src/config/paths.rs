@@ -20,6 +20,7 @@ impl Recipe {
         for path in paths.into_iter().flatten() {
             *path = here.join(&path).components().collect();
         }
+        recipe.train.output_dir = here.join(&recipe.train.output_dir).components().collect();
         for source in recipe.data.train.0.iter_mut().chain(&mut recipe.data.eval.0) {
             if source.on_hub().is_none()
                 && let Source::Path(given) = source

@@ -54,7 +54,7 @@ pub fn keep_aside(path: &Path) -> Result<()> {
         let mark = if number == 1 { "kept".to_owned() } else { format!("kept-{number}") };
         path.with_extension(mark).with_added_extension(path.extension().unwrap_or_default())
     })?;
-    tracing::warn!("{} is not as `peft` wrote it, so it is kept as {}", path.display(), aside.display());
+    tracing::warn!("{} may hold changes of yours, so it is kept as {}", path.display(), aside.display());
     Ok(())
 }
 
@@ -153,7 +153,10 @@ impl Owned {
             return Ok(true);
         }
         if name == README_FILE {
-            tracing::info!("{} is not as `peft` wrote it, so it stays as it is", path.display());
+            tracing::warn!(
+                "{} is not as `peft` wrote it, so it stays, and no model card is written there",
+                path.display()
+            );
             return Ok(false);
         }
         keep_aside(&path)?;

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::load::{load_adapter, load_tokenizer};
-use super::names::{LABELS_FILE, PROMPTING_FILE, RECIPE_FILE};
+use super::names::{BASE_FILE, LABELS_FILE, PROMPTING_FILE, RECIPE_FILE};
 use super::origin::{self, Origin};
 use super::recipe::{run_of, stored_layers, stored_recipe};
 use super::report_inputs::{self, DataCheck};
+use super::verdict::{Change, Verdict};
 use crate::adapter::{self, Adapter};
 use crate::config::{Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
@@ -20,8 +21,9 @@ use crate::model::{Base, OTHER_BASE_KEY};
 
 /// These model settings hold for one command, and a run does not pass them on.
 const COMMAND_KEYS: [&str; 2] = ["model.max_memory", OTHER_BASE_KEY];
+const FRACTION_KEY: &str = "data.eval_fraction";
 /// These describe the files that a run was trained on, and no others.
-const FILE_KEYS: [&str; 4] = ["data.columns", "data.encoding", "data.sample_by", "data.skip_bad_rows"];
+pub const FILE_KEYS: [&str; 4] = ["data.columns", "data.encoding", "data.sample_by", "data.skip_bad_rows"];
 
 /// The names of the labels of the adapter in `folder`, if it is a classifier. PEFT stores none.
 fn classes_of(folder: &Path, base: &Base) -> Result<Option<Vec<String>>> {
@@ -116,9 +118,21 @@ impl Bundle {
             let named = adapter::Settings::read(folder)?.base;
             if has(RECIPE_FILE) {
                 own = own_settings(folder, |key| key.starts_with("model.") && !COMMAND_KEYS.contains(&key))?;
-                // Another way of holding out would evaluate on rows that the run has trained.
-                recipe = own_settings(folder, |key| key == "data.hold_out_by")?.then(recipe);
+                if recipe.has(FRACTION_KEY) || overrides.has(FRACTION_KEY) {
+                    // Holding out in any other way would evaluate on rows that the run has trained.
+                    let keys = [FRACTION_KEY, "data.hold_out_by", "train.seed"];
+                    own = own.then(own_settings(folder, |key| keys.contains(&key))?);
+                }
             } else if let Some((name, revision)) = named.filter(|_| !recipe.has("model.name_or_path")) {
+                // Our own adapter names a local base by its folder's name, which may be another model's on the Hub.
+                let is_elsewhere = has(BASE_FILE) && revision.is_none() && !Path::new(&name).is_dir();
+                if is_elsewhere && !overrides.has("model.name_or_path") {
+                    let cause = format!(
+                        "the base of {} is a folder named `{name}`, which is not here",
+                        folder.display()
+                    );
+                    return Err(Error::input(cause, "give its path with --set model.name_or_path=..."));
+                }
                 own.imply("model.name_or_path", folder, &name);
                 own.imply("model.revision", folder, revision.as_deref().unwrap_or("main"));
             }
@@ -151,6 +165,9 @@ impl Bundle {
             return Err(Error::input(cause, "train one, with `train.task = \"classify\"`"));
         }
         let mut bundle = Self::new(recipe, base, classes, (!is_model).then_some(folder))?;
+        if let Some(verdict) = Verdict::read(folder).filter(|verdict| verdict.change == Change::Worse) {
+            tracing::warn!("the run in {} made the model worse: {}", folder.display(), verdict.evidence);
+        }
         if has(PROMPTING_FILE) {
             bundle.prompting = read_json(&folder.join(PROMPTING_FILE))?;
         }

@@ -211,7 +211,12 @@ impl Checkpoint {
             return Ok(None);
         }
         let cause = format!("no checkpoint in {} is whole", run.display());
-        Err(Error::input(cause, "start afresh with --overwrite"))
+        let hint = if run.join(adapter::WEIGHTS_FILE).exists() {
+            "train its adapter further with `lora.init_from` and another `train.output_dir`"
+        } else {
+            "start afresh with --overwrite"
+        };
+        Err(Error::input(cause, hint))
     }
 }
 

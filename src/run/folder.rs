@@ -15,14 +15,13 @@ use super::names::{
 use super::progress::Progress;
 use super::provenance::Provenance;
 use super::report_inputs::{self, DataCheck};
+use super::space::Space;
 use super::{recipe, save, unrecorded};
 use crate::adapter::{self, Adapter};
-use crate::config::{Bytes, Recipe, Strategy};
+use crate::config::Recipe;
 use crate::error::{Error, Result};
+use crate::files::owned::checksum_of;
 use crate::files::{self, Owned};
-
-/// The headers of the tensor files, the card, the report and the first metrics take less than this.
-const SMALL_FILES_BYTES: usize = 1 << 18;
 
 pub fn is_finished(run: &Path) -> bool {
     [SUMMARY_FILE, adapter::CONFIG_FILE, adapter::WEIGHTS_FILE].iter().all(|name| run.join(name).exists())
@@ -88,40 +87,13 @@ impl Folder {
 
     /// Fails unless the disk has room for the adapter, and for a checkpoint if the run saves any.
     pub fn check_space(&self, provenance: Provenance, adapter: &Adapter, progress: &Progress) -> Result<()> {
-        let settings = &provenance.recipe.train;
-        let mut sizes = save::bundle_sizes(provenance, adapter)?;
-        let saves = settings.save_strategy != Strategy::No || settings.load_best_model_at_end;
-        if saves {
-            sizes.extend_from_within(..);
-            sizes.push(adapter.trained_weights() * settings.optim.bytes_a_weight());
-        }
-        let total = sizes.iter().sum::<usize>() + SMALL_FILES_BYTES;
-        let Err(cause) = files::try_writing(&self.run, &sizes) else { return Ok(()) };
-        // The run that is replaced gives its room to the new one.
-        let is_full = cause.kind() != std::io::ErrorKind::FileTooLarge;
-        if is_full && progress.step == 0 && self.stored_bytes() >= total {
-            return Ok(());
-        }
-        let what =
-            if saves { "the adapter and a checkpoint, which take" } else { "the adapter, which takes" };
-        let cause = format!("{} has no room for {what} about {}: {cause}", self.run.display(), Bytes(total));
-        Err(Error::failure(cause).with_hint("free some space there, or choose another `train.output_dir`"))
-    }
-
-    /// The size of the tensor files of the run that is here.
-    fn stored_bytes(&self) -> usize {
-        let mut paths = vec![self.run.join(adapter::WEIGHTS_FILE)];
-        for (_, folder) in checkpoint::list(&self.run) {
-            paths.extend([adapter::WEIGHTS_FILE, checkpoint::OPTIMIZER_FILE].map(|name| folder.join(name)));
-        }
-        paths.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len() as usize).sum()
+        let replaced: &[&Path] = if progress.step == 0 { &[&self.run] } else { &[] };
+        Space::needed(provenance, adapter)?.check(&self.run, replaced)
     }
 
     /// Takes the folder back to how it was at `progress`; at step 0, that is empty. The user's files stay.
     pub fn begin(&self, provenance: Provenance, progress: &Progress) -> Result<()> {
-        let texts = save::text_files(provenance)?;
-        let texts: Vec<_> = texts.iter().map(|(name, contents)| (*name, &contents[..])).collect();
-        unrecorded::adopt(&[&self.run], &texts)?;
+        unrecorded::adopt(&[&self.run], unrecorded::written_by(provenance)?)?;
 
         let mut owned = Owned::open(&self.run)?;
         // These would be untrue after further training. The adapter stays until there is a newer one.
@@ -192,8 +164,23 @@ impl Folder {
         self.sync_metrics()?;
         Owned::open(&self.run)?.write(&[adapter::CONFIG_FILE, SUMMARY_FILE], |staging| {
             save::write_bundle(provenance, adapter, staging)?;
+            self.leave_out_present(staging)?;
             files::write_json(&staging.join(SUMMARY_FILE), summary)
         })
+    }
+
+    /// Where the folder has this very adapter already, its files stay as they are, with the user's edits.
+    fn leave_out_present(&self, staging: &Path) -> Result<()> {
+        let weights = |folder: &Path| checksum_of(&folder.join(adapter::WEIGHTS_FILE));
+        if weights(staging) != weights(&self.run) {
+            return Ok(());
+        }
+        for name in files::names_in(staging)? {
+            if self.run.join(&name).exists() {
+                files::remove(&staging.join(name))?;
+            }
+        }
+        Ok(())
     }
 }
 

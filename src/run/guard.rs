@@ -4,7 +4,7 @@ use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use super::checkpoint;
-use super::names::{METRICS_FILE, RECIPE_FILE, run_files};
+use super::names::{METRICS_FILE, RECIPE_FILE, SWEEP_FILE, run_files};
 use super::recipe::has_stored_recipe;
 use crate::adapter;
 use crate::config::Recipe;
@@ -81,6 +81,9 @@ pub fn check(recipe: &Recipe, existing: Existing) -> Result<()> {
     if run.join(hub::CONFIG).exists() {
         return refuse("which holds a model".to_owned(), elsewhere);
     }
+    if run.join(SWEEP_FILE).exists() {
+        return refuse("which holds a sweep".to_owned(), elsewhere);
+    }
     Owned::open(run)?;
     if let Some(foreign) = foreign_output(run) {
         let cause = format!("where a run would replace {}, which `peft` did not write", foreign.display());
@@ -125,7 +128,8 @@ pub fn holds_start(recipe: &Recipe, run: &Path) -> bool {
     start.is_some_and(|start| folders_of(run).contains(&start))
 }
 
-fn holds_template(recipe: &Recipe, run: &Path) -> bool {
+/// Whether `data.chat_template` is one of the files of the run in `run`.
+pub fn holds_template(recipe: &Recipe, run: &Path) -> bool {
     let Some(template) = recipe.data.chat_template.as_ref().and_then(|path| path.canonicalize().ok()) else {
         return false;
     };

@@ -17,13 +17,15 @@ mod provenance;
 pub mod recipe;
 pub mod report_inputs;
 pub mod save;
+pub mod space;
 pub mod unrecorded;
 pub mod verdict;
 
 pub use self::best::Merit;
 pub use self::guard::Existing;
 pub use self::names::{
-    HTML_FILE, LABELS_FILE, METRICS_FILE, PROMPTING_FILE, RECIPE_FILE, SUMMARY_FILE, TRACKERS_FILE,
+    HTML_FILE, LABELS_FILE, METRICS_FILE, PROMPTING_FILE, RECIPE_FILE, SUMMARY_FILE, SWEEP_FILE,
+    TRACKERS_FILE,
 };
 pub use self::progress::Progress;
 pub use self::provenance::Provenance;

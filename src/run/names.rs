@@ -15,6 +15,8 @@ pub const HTML_FILE: &str = "report.html";
 pub const DATA_CHECK_FILE: &str = "data_check.json";
 pub const SAMPLE_ANSWERS_FILE: &str = "sample_answers.json";
 pub const TRACKERS_FILE: &str = "trackers.json";
+/// Only a sweep's folder has this.
+pub const SWEEP_FILE: &str = "sweep.json";
 
 pub const STATE_FILE: &str = "state.json";
 pub const CHECKSUMS_FILE: &str = "checksums.json";

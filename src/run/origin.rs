@@ -1,6 +1,6 @@
 //! `base.json`: what an adapter was trained on, so that whatever loads it can check that it has the same.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -9,8 +9,10 @@ use super::checkpoint::{self, State, hex};
 use super::names::{BASE_FILE, STATE_FILE};
 use crate::config::{Layers, Quant, Recipe};
 use crate::data::Tokenizer;
+use crate::data::tokenizer::TOKENIZER_FILE;
 use crate::error::{Error, Result};
 use crate::files::{self, read_json};
+use crate::hub::ModelFiles;
 use crate::model::{Base, BaseIdentity, Expected, OTHER_BASE_KEY};
 
 const FORMAT_VERSION: u64 = 1;
@@ -85,25 +87,44 @@ pub fn require_same(folder: &Path, recipe: &Recipe, base: &mut Base, tokenizer: 
     if recipe.model.allow_other_base {
         return Ok(());
     }
-    let Some(origin) = Origin::read(folder)? else {
-        if let Some(state) = nearest_state(folder) {
-            base.expect(folder, Expected::Fingerprints([state.base_fingerprint, state.table_fingerprint]));
+    let witness = witness_of(folder);
+    let is_same = match Origin::read(&witness)? {
+        Some(origin) => hex(tokenizer.fingerprint(origin.tokens)?) == origin.tokenizer,
+        None if witness != folder && witness.join(TOKENIZER_FILE).is_file() => {
+            let files = ModelFiles::locate(&witness.to_string_lossy(), "main")?;
+            let trained_with = Tokenizer::load_for(&base.files, &files, &recipe.data)?;
+            let tokens = trained_with.token_count();
+            tokenizer.fingerprint(tokens)? == trained_with.fingerprint(tokens)?
         }
-        return Ok(());
+        None => true,
     };
-    if hex(tokenizer.fingerprint(origin.tokens)?) != origin.tokenizer {
+    if !is_same {
         let cause = format!("the adapter in {} was trained with another tokenizer", folder.display());
         let hint = format!(
             "put the tokenizer's files that the run wrote back into that folder, or set `{OTHER_BASE_KEY} = true`"
         );
         return Err(Error::input(cause, hint));
     }
-    base.expect(folder, Expected::Identity(origin.base));
+    expect_base(folder, base)
+}
+
+/// Has `base` checked against that of the run or the adapter in `folder`, if that has recorded one.
+pub fn expect_base(folder: &Path, base: &mut Base) -> Result<()> {
+    let witness = witness_of(folder);
+    let expected = match (Origin::read(&witness)?, read_json::<State>(&witness.join(STATE_FILE))) {
+        (Some(origin), _) => Expected::Identity(origin.base),
+        (None, Ok(state)) => Expected::Fingerprints([state.base_fingerprint, state.table_fingerprint]),
+        (None, Err(_)) => return Ok(()),
+    };
+    base.expect(folder, expected);
     Ok(())
 }
 
-/// Release 0.1.0 recorded the base in checkpoints only.
-fn nearest_state(folder: &Path) -> Option<State> {
-    let newest = checkpoint::list(folder).pop().map(|(_, newest)| newest);
-    read_json(&newest.as_deref().unwrap_or(folder).join(STATE_FILE)).ok()
+/// The folder that says what `folder` was trained on. Only the checkpoints of an unfinished run do, or those of
+/// release 0.1.0.
+fn witness_of(folder: &Path) -> PathBuf {
+    match checkpoint::list(folder).pop() {
+        Some((_, newest)) if !folder.join(BASE_FILE).exists() => newest,
+        _ => folder.to_owned(),
+    }
 }

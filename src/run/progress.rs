@@ -27,7 +27,7 @@ pub struct Progress {
     pub best: Option<Best>,
     /// The evaluation of the current weights, if they have had one.
     pub evaluation: Option<Evaluation>,
-    /// Checkpoints of format 1 have none.
+    /// Only the leader has one. A run that resumes without it measures its start again.
     pub baseline: Option<Baseline>,
     /// The number of tokens at which a lack of memory has split the micro-batches.
     pub max_tokens: Option<usize>,

@@ -1,20 +1,20 @@
 //! A run's `recipe.toml`, which means that run and its data wherever a command starts.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
+use super::checkpoint;
 use super::names::{LABELS_FILE, METRICS_FILE, RECIPE_FILE};
 use crate::adapter;
 use crate::config::{Layers, Recipe};
-use crate::error::{Error, Result};
-use crate::files::read_json;
+use crate::error::Result;
+use crate::files::owned::checksum_of;
+use crate::files::{Owned, read_json};
 
 const OUTPUT_KEY: &str = "train.output_dir";
 /// Only the recipes of release 0.1.0 lack this key.
 const HOLD_OUT_KEY: &str = "data.hold_out_by";
-const HEADING: &str =
-    "# The settings of the run in this folder. While the file lies here, that is its `train.output_dir`.\n\n";
 
 /// Every release writes these into a run's recipe, and no person writes them all. Never add to them: the
 /// folders of earlier releases must still be recognised.
@@ -29,14 +29,9 @@ const TELLTALE_KEYS: [&str; 8] = [
     "train.per_device_eval_batch_size",
 ];
 
-/// The contents of the file. Its paths are absolute, and it leaves out the folder, which may be copied or moved.
+/// The contents of the file, whose paths are absolute.
 pub fn stored_text(recipe: &Recipe) -> Result<String> {
-    let failed = |cause| Error::failure(format!("cannot write the recipe: {cause}"));
-    let mut sections = toml::Table::try_from(recipe.with_absolute_paths()).map_err(failed)?;
-    if let Some(toml::Value::Table(train)) = sections.get_mut("train") {
-        *train = train.clone().into_iter().filter(|(key, _)| key != "output_dir").collect();
-    }
-    Ok(format!("{HEADING}{sections}"))
+    recipe.with_absolute_paths().to_toml()
 }
 
 fn layers_as_written(folder: &Path) -> Result<Layers> {
@@ -72,15 +67,43 @@ pub fn folder_of_stored(path: &Path) -> Option<&Path> {
 /// The settings of the run or the checkpoint in `folder`.
 pub fn stored_layers(folder: &Path) -> Result<Layers> {
     let mut layers = layers_as_written(folder)?;
-    let path = folder.join(RECIPE_FILE);
-    let run = run_of(folder);
-    if !layers.has(HOLD_OUT_KEY) && has_stored_recipe(folder) {
-        migrate(&mut layers, folder, &run)?;
+    if !has_stored_recipe(folder) {
+        return Ok(layers);
     }
-    if !layers.has(OUTPUT_KEY) {
-        layers.imply(OUTPUT_KEY, &path, &run.to_string_lossy());
+    let run = run_of(folder);
+    let named = layers.text_of(OUTPUT_KEY).map(PathBuf::from);
+    if !layers.has(HOLD_OUT_KEY) {
+        migrate(&mut layers, folder, &run, named.as_deref());
+    }
+    let path = folder.join(RECIPE_FILE);
+    match named {
+        Some(named) if !means_own_run(folder, &run, &named) => {
+            // With no checkpoint to tell an edit from a copy, either guess could replace the wrong run.
+            if checkpoint::list(&run).is_empty() && has_stored_recipe(&named) {
+                let origin =
+                    format!("{} lies in one run and names another, {}", path.display(), named.display());
+                layers.push_text(OUTPUT_KEY.to_owned(), origin, "\"\"");
+            }
+        }
+        _ => layers.imply(OUTPUT_KEY, &path, &run.to_string_lossy()),
     }
     Ok(layers)
+}
+
+/// Whether the folder that the recipe in `folder` has `named` is the one that its `run` wrote there. The run may
+/// since have been moved or copied. Any other folder is the user's own choice.
+fn means_own_run(folder: &Path, run: &Path, named: &Path) -> bool {
+    let is_here =
+        run.canonicalize().is_ok_and(|run| run.ends_with(named) || named.canonicalize().ok() == Some(run));
+    let names_the_same = |(_, checkpoint): &(usize, PathBuf)| {
+        let layers = layers_as_written(checkpoint).unwrap_or_default();
+        layers.text_of(OUTPUT_KEY).map(Path::new) == Some(named)
+            && checkpoint::verify_recipe(checkpoint).is_ok()
+    };
+    is_here
+        || Owned::open(folder).is_ok_and(|owned| owned.owns(RECIPE_FILE))
+        || checkpoint::list(run).iter().any(names_the_same)
+        || checksum_of(&named.join(RECIPE_FILE)) == checksum_of(&folder.join(RECIPE_FILE))
 }
 
 /// The recipe that `folder` was written with. Keys that were added since have their defaults.
@@ -99,8 +122,8 @@ pub(super) fn run_of(folder: &Path) -> PathBuf {
     if is_checkpoint { above } else { folder.to_owned() }
 }
 
-/// Spells out what a recipe of release 0.1.0 meant.
-fn migrate(layers: &mut Layers, folder: &Path, run: &Path) -> Result<()> {
+/// Spells out what a recipe of release 0.1.0 meant. It has `named` its run's folder.
+fn migrate(layers: &mut Layers, folder: &Path, run: &Path, named: Option<&Path>) {
     let path = folder.join(RECIPE_FILE);
     layers.imply(HOLD_OUT_KEY, &path, "row");
     // Its classes were all numbers up to the highest label, also those that no row had.
@@ -109,29 +132,16 @@ fn migrate(layers: &mut Layers, folder: &Path, run: &Path) -> Result<()> {
     {
         layers.push_text("data.labels".to_owned(), path.display().to_string(), &json!(classes).to_string());
     }
-
-    let Some(named) = layers.text_of(OUTPUT_KEY).map(PathBuf::from) else { return Ok(()) };
-    if let Some(start) = starting_folder(&named, run) {
+    if let Some(start) = named.and_then(|named| starting_folder(named, run)) {
         layers.rebase_inputs(&start);
     }
-    // A checkpoint's copy shows whether the user has since chosen another folder.
-    let mut copies =
-        std::fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| {
-            layers_as_written(&entry.path()).ok()?.text_of(OUTPUT_KEY).map(PathBuf::from)
-        });
-    let is_edited = copies.next().is_some_and(|first| first != named && copies.all(|other| other != named));
-    if !is_edited {
-        layers.retain(|key| key != OUTPUT_KEY);
-    }
-    Ok(())
 }
 
-/// Where the command started that `named` the folder `run`, unless that is the current folder.
+/// Where the command started: the nearest folder above `run` from which the `named` one is a run.
 fn starting_folder(named: &Path, run: &Path) -> Option<PathBuf> {
-    let steps: Vec<_> = named.components().filter(|step| *step != Component::CurDir).collect();
-    if !steps.iter().all(|step| matches!(step, Component::Normal(_))) {
+    if named.is_absolute() {
         return None;
     }
-    let start = run.canonicalize().ok()?.ancestors().nth(steps.len())?.to_owned();
-    (Path::new(".").canonicalize().ok()? != start).then_some(start)
+    let run = run.canonicalize().ok()?;
+    run.ancestors().find(|start| has_stored_recipe(&start.join(named))).map(Path::to_owned)
 }

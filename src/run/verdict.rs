@@ -16,6 +16,8 @@ const LEAST_GAIN: f64 = 0.005;
 /// A loss that grows by both this factor and this amount is clearly worse. A tiny loss doubles by noise alone.
 const WORSE_FACTOR: f64 = 1.25;
 const WORSE_AMOUNT: f64 = 0.05;
+/// So is a loss that grows by this much, however high it was.
+const FAR_WORSE_AMOUNT: f64 = 0.5;
 /// DPO's loss can fall while the model unlearns the language. The chosen answers' own loss then grows by this factor,
 /// and by this much for each token. Sound runs raise it a little too.
 const COLLAPSE_FACTOR: f64 = 3.0;
@@ -64,7 +66,9 @@ impl Verdict {
         let mut change = Change::Worse;
         if end_loss < (1.0 - LEAST_GAIN) * start_loss {
             change = Change::Better;
-        } else if end_loss <= (WORSE_FACTOR * start_loss).max(start_loss + WORSE_AMOUNT) {
+        } else if end_loss - start_loss
+            <= ((WORSE_FACTOR - 1.0) * start_loss).clamp(WORSE_AMOUNT, FAR_WORSE_AMOUNT)
+        {
             change = Change::NoBetter;
         }
 
@@ -106,6 +110,9 @@ impl Verdict {
             Change::NoBetter if self.start_loss == self.end_loss => tracing::warn!(
                 "the run did not beat its start: {evidence}\nhint: give it more steps than `train.warmup_steps`, \
                  and a `train.learning_rate` above 0"
+            ),
+            Change::NoBetter if self.end_loss > self.start_loss => tracing::warn!(
+                "the run did not beat its start: {evidence}\nhint: try a lower `train.learning_rate`, or more rows"
             ),
             Change::NoBetter => tracing::warn!(
                 "the run did not beat its start: {evidence}\nhint: try more rows, more epochs or another \
@@ -157,6 +164,7 @@ mod tests {
             assert_eq!(change("perplexity", [0.84, 0.0], [end, 0.0]), want, "{end}");
         }
         assert_eq!(change("perplexity", [0.01, 0.0], [0.03, 0.0]), NoBetter);
+        assert_eq!(change("perplexity", [4.74, 0.0], [5.77, 0.0]), Worse);
     }
 
     #[test]

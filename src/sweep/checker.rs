@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::trial::{Trial, TrialDevice};
+use super::trial::{Trial, TrialDevice, WeightCheck};
 use crate::config::{QUANT_KEY, Quant, Variant};
 use crate::error::Result;
+use crate::run::{checkpoint, folder};
 use crate::train::{Corpora, resume};
 
 pub struct Checker<'a> {
@@ -14,6 +15,7 @@ pub struct Checker<'a> {
     pub device: TrialDevice,
     /// Whether an earlier sweep goes once these trials have passed.
     pub is_replacing: bool,
+    pub is_resuming: bool,
     /// Whether the sweep was begun by the release that guessed encodings.
     pub may_have_guessed: bool,
 }
@@ -51,10 +53,17 @@ impl Checker<'_> {
         for (name, Variant { recipe, values }) in names.iter().zip(variants) {
             let base =
                 json!([recipe.model.name_or_path, recipe.model.revision, recipe.lora.init_from]).to_string();
-            let reads_weights = self.is_replacing && read_bases.insert(base);
+            let folder = &recipe.train.output_dir;
+            let has_trained = folder::is_finished(folder) || !checkpoint::list(folder).is_empty();
+            let mut weights = WeightCheck::Headers;
+            if self.is_replacing && read_bases.insert(base.clone()) {
+                weights = WeightCheck::Whole;
+            } else if self.is_resuming && has_trained && read_bases.insert(base) {
+                weights = WeightCheck::AsTrained;
+            }
             trials.push(resume::read_inputs(recipe.clone(), self.may_have_guessed, |recipe| {
                 let variant = Variant { recipe, values: values.clone() };
-                Trial::check(name, variant, self.corpora, self.device, reads_weights)
+                Trial::check(name, variant, self.corpora, self.device, weights)
             })?);
         }
         Ok(trials)

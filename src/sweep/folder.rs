@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use super::manifest::{self, Manifest};
 use super::record::{ERROR_FILE, RUNGS_FILE};
 use super::results;
+use super::trial::Trial;
 use crate::adapter;
 use crate::config::Recipe;
 use crate::error::{Error, Result};
 use crate::files::{self, Owned};
 use crate::hub;
 use crate::report::standings;
+use crate::run::unrecorded::KnownFiles;
 use crate::run::{self, Existing, HTML_FILE, METRICS_FILE, guard, unrecorded};
 
 const LOCKS: &str = ".locks";
@@ -81,30 +83,62 @@ fn is_taken(trial: &Path) -> bool {
         || guard::foreign_output(trial).is_some()
 }
 
-/// Refuses to overwrite a sweep one of whose trials is what `recipe` starts from.
+/// Refuses to overwrite a sweep if that would take away an input of `recipe`.
 pub fn check_spared(folder: &Path, recipe: &Recipe) -> Result<()> {
     let Some(begun) = Manifest::read(folder)? else { return Ok(()) };
-    if begun.names().any(|name| guard::holds_start(recipe, &folder.join(name))) {
-        let cause = format!("lies in the sweep in {}, which would be replaced", folder.display());
-        return Err(recipe.error("lora.init_from", cause, "choose another `train.output_dir`"));
+    let cause = format!("lies in the sweep in {}, which would be replaced", folder.display());
+    for trial in begun.names().map(|name| folder.join(name)) {
+        if guard::holds_start(recipe, &trial) {
+            return Err(recipe.error("lora.init_from", cause, "choose another `train.output_dir`"));
+        }
+        if guard::holds_template(recipe, &trial) {
+            return Err(recipe.error("data.chat_template", cause, "copy it out of there, and name the copy"));
+        }
     }
-    Ok(())
+
+    let mut inputs = vec![("model.name_or_path", Path::new(&recipe.model.name_or_path))];
+    inputs.extend(recipe.lora.init_from.as_deref().map(|path| ("lora.init_from", path)));
+    inputs.extend(recipe.data.chat_template.as_deref().map(|path| ("data.chat_template", path)));
+    inputs.extend(recipe.data.train.0.iter().map(|source| ("data.train", Path::new(source.path()))));
+    inputs.extend(recipe.data.eval.0.iter().map(|source| ("data.eval", Path::new(source.path()))));
+    let is_link = |path: &Path| {
+        let above = path.parent().and_then(|parent| Path::new(".").join(parent).canonicalize().ok());
+        path.ends_with(results::BEST_LINK) && above == folder.canonicalize().ok()
+    };
+    match inputs.into_iter().find(|(_, path)| path.ancestors().any(is_link)) {
+        Some((key, _)) => Err(recipe.error(
+            key,
+            "goes through the link `best`, which the new sweep would replace",
+            "name the trial's own folder, which keeps your files",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Refuses to overwrite the sweep in `folder` if the disk has no room for the largest of the new `trials`.
+pub fn check_space(folder: &Path, trials: &[Trial]) -> Result<()> {
+    let Some(begun) = Manifest::read(folder)? else { return Ok(()) };
+    let Some(largest) = trials.iter().max_by_key(|trial| trial.space.total()) else { return Ok(()) };
+    let replaced: Vec<PathBuf> = begun.names().map(|name| folder.join(name)).collect();
+    largest.space.check(folder, &Vec::from_iter(replaced.iter().map(PathBuf::as_path)))
 }
 
 /// Gives a record to a sweep that has none, and to its trials.
-fn adopt(folder: &Path, begun: &Manifest) -> Result<()> {
+fn adopt(folder: &Path, begun: &Manifest, known: KnownFiles) -> Result<()> {
     let mut owned = Owned::open(folder)?;
     if owned.is_recorded() {
         return Ok(());
     }
     let mut trials: Vec<PathBuf> = begun.names().map(|name| folder.join(name)).collect();
     trials.retain(|trial| trial.is_dir() && !trial.is_symlink());
-    unrecorded::adopt(&Vec::from_iter(trials.iter().map(PathBuf::as_path)), &[])?;
+    unrecorded::adopt(&Vec::from_iter(trials.iter().map(PathBuf::as_path)), known)?;
     for trial in &trials {
         Owned::open(trial)?.adopt(&[RUNGS_FILE, ERROR_FILE])?;
     }
-    // People edit the table, so it is ours only if it turns out the same when it is written again.
     let mut names = vec![manifest::FILE, standings::FILE];
+    if results::has_own_table(folder) {
+        names.push(results::CSV_FILE);
+    }
     if unrecorded::has_report(folder) {
         names.push(HTML_FILE);
     }
@@ -116,6 +150,7 @@ impl Folder {
     pub fn enter(
         recipe: &Recipe,
         manifest: &Manifest,
+        trials: &[Trial],
         existing: Existing,
         is_sole_worker: bool,
     ) -> Result<Self> {
@@ -126,7 +161,7 @@ impl Folder {
         // Another process may have come while the trials were checked.
         let begun = check(recipe, &Vec::from_iter(manifest.names().map(str::to_owned)), existing)?;
         if let Some(begun) = &begun {
-            adopt(path, begun)?;
+            adopt(path, begun, trials.iter().flat_map(|trial| trial.known_files.clone()).collect())?;
         }
         match begun {
             Some(begun) if existing == Existing::Resume => folder.check_same(&begun, manifest)?,

@@ -15,7 +15,7 @@ use crate::run::Merit;
 use crate::run::checkpoint::{self, hex};
 use crate::run::recipe::stored_recipe;
 
-pub const FILE: &str = "sweep.json";
+pub const FILE: &str = crate::run::SWEEP_FILE;
 /// Raise it with any change to this file, to a trial's record or to how survivors are chosen, and keep
 /// reading the older ones.
 const FORMAT_VERSION: u64 = 2;
@@ -124,10 +124,11 @@ impl Manifest {
         self.format_version == 1
     }
 
-    /// Whether alpha follows the rank, though the sweep does not vary it by itself.
-    pub fn has_scaled_alpha(&self) -> bool {
-        let alphas: Vec<_> = self.trials.iter().map(|trial| trial.settings.get("lora.lora_alpha")).collect();
-        alphas.iter().any(|alpha| *alpha != alphas[0])
+    /// Whether some trial has another alpha than the recipe's own, because alpha has followed the rank.
+    pub fn has_scaled(&self, alpha: f64) -> bool {
+        self.trials
+            .iter()
+            .any(|trial| trial.settings.get("lora.lora_alpha").and_then(Value::as_f64) != Some(alpha))
     }
 
     /// Gives each trial the defaults that it began with, in the sweep's `folder`.

@@ -70,7 +70,7 @@ pub fn rank(trials: &[Trial], records: &[Record], keys: &[String], merit: &Merit
 pub fn write(folder: &Path, standings: &Standings) -> Result<()> {
     Owned::open(folder)?.write(&[], |staging| {
         files::write_json(&staging.join(standings::FILE), standings)?;
-        write_csv(&staging.join(CSV_FILE), folder, standings)
+        files::write(&staging.join(CSV_FILE), table(folder, standings)?)
     })?;
     let link = folder.join(BEST_LINK);
     let winner = standings.trials.first().filter(|first| first.status == Status::Done);
@@ -98,8 +98,15 @@ pub fn remove_link(folder: &Path, is_trial: impl Fn(&str) -> bool) -> Result<()>
     }
 }
 
-/// Writes the table of the sweep in `folder` to `path`.
-fn write_csv(path: &Path, folder: &Path, Standings { keys, trials, .. }: &Standings) -> Result<()> {
+/// Whether the table in `folder` is the one that its standings give, and so has no edits.
+pub fn has_own_table(folder: &Path) -> bool {
+    let written =
+        files::read_json(&folder.join(standings::FILE)).and_then(|standings| table(folder, &standings));
+    written.is_ok_and(|written| fs::read(folder.join(CSV_FILE)).is_ok_and(|found| found == written))
+}
+
+/// The contents of [`CSV_FILE`], for the sweep in `folder`.
+fn table(folder: &Path, Standings { keys, trials, .. }: &Standings) -> Result<Vec<u8>> {
     let mut metrics: Vec<&String> = Vec::new();
     for (name, value) in trials.iter().flat_map(|trial| &trial.metrics) {
         metrics.extend((!value.is_array() && !metrics.contains(&name)).then_some(name));
@@ -127,14 +134,11 @@ fn write_csv(path: &Path, folder: &Path, Standings { keys, trials, .. }: &Standi
             ],
         ]
     };
-    files::write_with(path, |file| {
-        let mut table = csv::Writer::from_writer(file);
-        for parts in [header].into_iter().chain(trials.iter().map(row)) {
-            let cells = parts.iter().flatten().map(cell);
-            table.write_record(cells).map_err(|cause| Error::unwritable(path, cause))?;
-        }
-        table.flush().map_err(|cause| Error::unwritable(path, cause))
-    })
+    let mut table = csv::Writer::from_writer(Vec::new());
+    for parts in [header].into_iter().chain(trials.iter().map(row)) {
+        table.write_record(parts.iter().flatten().map(cell)).map_err(Error::failure)?;
+    }
+    table.into_inner().map_err(Error::failure)
 }
 
 /// Whether a spreadsheet would take this text for a formula, a number or a date.

@@ -36,7 +36,8 @@ impl Sweep {
         let existing = shared(existing.under(&common), launch)?;
         let path = &common.train.output_dir;
         let resumed = if existing == Existing::Resume { Manifest::read(path)? } else { None };
-        let mut variants = grid.variants(resumed.as_ref().map(Manifest::has_scaled_alpha))?;
+        let mut variants =
+            grid.variants(resumed.as_ref().map(|resumed| resumed.has_scaled(common.lora.lora_alpha)))?;
         let names = trial::names(&variants);
         trial::complete(&mut variants, &names)?;
         let begun = folder::check(&common, &names, existing)?;
@@ -55,8 +56,17 @@ impl Sweep {
         let named = devices::named(grid, &variants, local_rank)?;
         let checked_at = named.first().copied().unwrap_or(TrialDevice { device: None, local_rank });
         let may_have_guessed = resumed.as_ref().is_some_and(Manifest::is_of_first_release);
-        let checker = Checker { corpora: &corpora, device: checked_at, is_replacing, may_have_guessed };
+        let checker = Checker {
+            corpora: &corpora,
+            device: checked_at,
+            is_replacing,
+            is_resuming: resumed.is_some(),
+            may_have_guessed,
+        };
         let trials = checker.check_all(&names, variants)?;
+        if is_replacing {
+            folder::check_space(path, &trials)?;
+        }
         let trial_devices = if named.is_empty() { devices::found(&trials, local_rank) } else { named };
 
         let keys = grid.keys();
@@ -66,7 +76,7 @@ impl Sweep {
 
         let manifest = Manifest::new(&trials, &merit, &halving);
         let is_sole_worker = launch.is_alone() && trial_devices.len() == 1;
-        let folder = Folder::enter(&common, &manifest, existing, is_sole_worker)?;
+        let folder = Folder::enter(&common, &manifest, &trials, existing, is_sole_worker)?;
         let sweep = Self { keys, trials, merit, halving, corpora, trial_devices, launch, folder };
         sweep.introduce();
         Ok(sweep)

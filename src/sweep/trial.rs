@@ -9,6 +9,9 @@ use crate::error::{Error, Result};
 use crate::memory::Hardware;
 use crate::model::Model;
 use crate::placement::{LocalRank, Placement};
+use crate::run::origin;
+use crate::run::space::Space;
+use crate::run::unrecorded::{self, KnownFiles};
 use crate::train::{CheckedJob, Corpora, InitializedJob, Job, PlacedJob, fit};
 
 /// The share of the rows that is held out where there is no evaluation set.
@@ -46,6 +49,16 @@ impl TrialDevice {
     }
 }
 
+/// How much of the base's weights a trial's check reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WeightCheck {
+    Headers,
+    /// Reading all finds a damaged tensor.
+    Whole,
+    /// They must be those that the trial has trained on, or the trials to come would not compare with it.
+    AsTrained,
+}
+
 pub struct Trial {
     pub name: String,
     /// The values of the varied keys.
@@ -53,6 +66,9 @@ pub struct Trial {
     /// The recipe is resolved, as the trial's `recipe.toml` has it.
     pub recipe: Recipe,
     pub quant_choice: Option<String>,
+    pub space: Space,
+    /// The files that the trial writes whatever it learns.
+    pub known_files: KnownFiles,
     pub steps: usize,
     pub trained_parameters: usize,
     pub data_fingerprint: u64,
@@ -65,22 +81,23 @@ pub struct Trial {
 
 impl Trial {
     /// Makes a run's checks of its inputs, those of the weights' files too, and writes nothing.
-    /// With `reads_weights`, it also reads the whole base, which finds a damaged tensor.
     pub fn check(
         name: &str,
         variant: Variant,
         corpora: &Corpora,
         device: TrialDevice,
-        reads_weights: bool,
+        weights: WeightCheck,
     ) -> Result<Self> {
-        let initialized = initialize(variant.recipe, corpora, device, reads_weights)
-            .map_err(|error| in_trial(error, name))?;
+        let initialized =
+            initialize(variant.recipe, corpora, device, weights).map_err(|error| in_trial(error, name))?;
         let InitializedJob { job, placements, adapter, .. } = &initialized;
         Ok(Self {
             name: name.to_owned(),
             values: variant.values,
             recipe: job.recipe.clone(),
             quant_choice: job.quant_choice(),
+            space: Space::needed(job.provenance(), adapter)?,
+            known_files: unrecorded::written_by(job.provenance())?,
             steps: job.schedule().steps,
             trained_parameters: adapter.trained_weights(),
             data_fingerprint: job.train.fingerprint,
@@ -99,7 +116,7 @@ fn initialize(
     recipe: Recipe,
     corpora: &Corpora,
     device: TrialDevice,
-    reads_weights: bool,
+    weights: WeightCheck,
 ) -> Result<InitializedJob> {
     recipe.warn_of_overridden();
     let (checked, placements) = fit(CheckedJob::new(recipe, corpora)?, corpora, |checked| {
@@ -107,11 +124,15 @@ fn initialize(
         let hardware = Hardware::of_placements(&placements);
         Ok((placements, hardware))
     })?;
-    let initialized = InitializedJob::new(PlacedJob::on(checked, placements))?;
+    let mut initialized = InitializedJob::new(PlacedJob::on(checked, placements))?;
     initialized.check_base_weights()?;
-    if reads_weights {
-        initialized.job.base.identity()?;
-        Model::check_base(&initialized.job.base)?;
+    let Job { recipe, base, .. } = &mut initialized.job;
+    if weights == WeightCheck::AsTrained {
+        origin::expect_base(&recipe.train.output_dir, base)?;
+    }
+    if weights != WeightCheck::Headers {
+        base.identity()?;
+        Model::check_base(base)?;
     }
     Ok(initialized)
 }

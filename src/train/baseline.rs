@@ -1,5 +1,7 @@
 //! Measures the model at a run's start and at its end, on one sample of rows. Only the leader does.
 
+use peft_kernels::random::Key;
+
 use super::distributed::Rendezvous;
 use super::job::Job;
 use super::replica::Replica;
@@ -21,10 +23,10 @@ fn set_of(job: &Job, is_held_out: bool) -> &Examples {
     if is_held_out { &job.eval.examples } else { &job.train.examples }
 }
 
-/// `count` rows that are spread evenly over `examples`.
+/// `count` rows at random. Evenly spaced ones could all be of one class.
 fn sample_of(examples: &Examples, count: usize) -> Examples {
-    let all = examples.len();
-    examples.subset(|row| (row + 1) * count / all > row * count / all)
+    let ranks = Key::new(0).named("baseline").permutation(examples.len());
+    examples.subset(|row| ranks[row] < count)
 }
 
 fn measure(replica: Replica, sample: &Examples) -> Result<Evaluation> {

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use serde_json::json;
+
 use super::job::Job;
 use crate::adapter::{self, Adapter};
 use crate::config::Recipe;
@@ -10,7 +12,7 @@ use crate::files::read_json;
 use crate::model::Model;
 use crate::run::checkpoint::{self, Checkpoint, hex};
 use crate::run::origin::Origin;
-use crate::run::recipe::{has_stored_recipe, stored_recipe};
+use crate::run::recipe::{has_stored_recipe, is_of_first_release, stored_recipe};
 use crate::run::{HTML_FILE, RECIPE_FILE, SUMMARY_FILE, folder};
 
 /// These say where a run lies, and nothing about it.
@@ -72,13 +74,31 @@ pub fn keep_defaults(recipe: &mut Recipe) -> Result<Option<PathBuf>> {
     }
     // A recipe that cannot be read is reported with its checkpoint.
     let Ok(begun) = stored_recipe(&folder) else { return Ok(None) };
-    recipe.keep_defaults_of(&begun.entries(), &folder.join(RECIPE_FILE).display().to_string())?;
+    let mut kept = begun.entries();
+    if folder == *run && !folder::is_finished(run) {
+        // The run starts afresh, perhaps because a setting has failed and is now left out. What stays is its date,
+        // and what release 0.1.0 gave to every run.
+        let first_defaults = json!({
+            "model.quant": "nf4",
+            "data.max_length": 1024,
+            "data.overlong": "truncate",
+            "data.hold_out_by": "row",
+            "train.learning_rate": 2e-4,
+            "train.num_train_epochs": 1.0,
+        });
+        let is_old = is_of_first_release(run);
+        kept.retain(|key, value| {
+            ["train.task", "data.template_date"].contains(&key.as_str())
+                || (is_old && first_defaults[key] == *value)
+        });
+    }
+    recipe.keep_defaults_of(&kept, &folder.join(RECIPE_FILE).display().to_string())?;
     Ok(Some(folder))
 }
 
 /// Runs `read` on `recipe`, whose run may be one `of_first_release`.
 ///
-/// Release 0.1.0 read text that is not UTF-8 as Windows-1252, and did not record that. The rows' fingerprint shows
+/// Release 0.1.0 guessed the encoding of text that is not UTF-8, and did not record it. The rows' fingerprint shows
 /// later whether this gives the same rows.
 pub fn read_inputs<T>(
     mut recipe: Recipe,
@@ -88,8 +108,13 @@ pub fn read_inputs<T>(
     let may_have_guessed = recipe.data.encoding.is_none() && of_first_release;
     match read(recipe.clone()) {
         Err(error) if may_have_guessed && error.is_bad_input() => {
-            recipe.data.encoding = Some("windows-1252".to_owned());
-            read(recipe).map_err(|_| error)
+            for encoding in ["windows-1252", "utf-16le", "utf-16be"] {
+                recipe.data.encoding = Some(encoding.to_owned());
+                if let Ok(inputs) = read(recipe.clone()) {
+                    return Ok(inputs);
+                }
+            }
+            Err(error)
         }
         outcome => outcome,
     }
@@ -151,6 +176,17 @@ pub(super) fn accept(
             format!("the number of training rows, from {} to {rows}", state.rows)
         });
     }
+    // One encoding serves all files, where release 0.1.0 guessed for each.
+    let is_guessed = job.recipe.data.encoding.is_some() && !job.recipe.is_set("data.encoding");
+    let has_other_rows = state.data_fingerprint != hex(job.train.fingerprint);
+    if is_guessed && (has_other_rows || state.eval_fingerprint != hex(job.eval.fingerprint)) {
+        let cause = format!("cannot resume {}: no one encoding gives its rows", checkpoint.folder.display());
+        return Err(Error::input(cause, "save all its data files as UTF-8"));
+    }
+    if has_other_rows && is_of_first_release(&checkpoint.folder) {
+        let hint = "undo any change; release 0.1.0 also trained on a folder's test files, so list them in `data.train`";
+        return Err(refusal(&checkpoint.folder, &differences).with_hint(hint));
+    }
     if !differences.is_empty() {
         return Err(refusal(&checkpoint.folder, &differences));
     }
@@ -198,12 +234,12 @@ pub(super) fn has_nothing_left(job: &Job, checkpoint: &Checkpoint) -> Result<boo
     if is_changed || owes_evaluation || !is_at_end || summary["steps"] != progress.step {
         return Ok(false);
     }
-    if let Some(origin) = Origin::read(&checkpoint.folder)?
-        && !origin.has_base(&job.base)?
-    {
-        return Err(other_base(job, &checkpoint.folder)?);
+    match Origin::read(&checkpoint.folder)? {
+        Some(origin) if origin.has_base(&job.base)? => Ok(true),
+        Some(_) => Err(other_base(job, &checkpoint.folder)?),
+        // Only the loaded model can be checked against a checkpoint of format 1.
+        None => Ok(false),
     }
-    Ok(true)
 }
 
 /// A finished run with no checkpoint cannot go on, but a requeued job may ask for the very same run again.
@@ -213,6 +249,11 @@ pub(super) fn check_same_as_finished(job: &Job) -> Result<()> {
     let summary: serde_json::Value = read_json(&run.join(SUMMARY_FILE))?;
     if summary["data_fingerprint"] != hex(job.train.fingerprint) {
         differences.push("the training rows' tokens".to_owned());
+    }
+    if let Some(origin) = Origin::read(run)?
+        && !origin.has_base(&job.base)?
+    {
+        differences.push("the base model's weights or config.json".to_owned());
     }
     if differences.is_empty() {
         return Ok(());

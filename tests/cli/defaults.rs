@@ -166,10 +166,13 @@ fn a_run_that_made_the_model_worse_fails_and_keeps_failing() {
     let workspace = Workspace::new();
     workspace.train("train.max_steps=40 train.learning_rate=2e-2 train.output_dir=good");
     assert_eq!(workspace.json("good/summary.json")["verdict"]["change"], "better");
+    workspace.write("few.jsonl", workspace.text("rows.jsonl").lines().take(5).collect::<Vec<_>>().join("\n"));
     let wild = "--adapter lora.toml lora.init_from=good train.learning_rate=2e4";
     for line in [
         format!("train {wild}"),
         format!("train {wild} --resume"),
+        format!("train {wild} --resume data.eval=rows.jsonl"),
+        format!("train {wild} --resume data.eval=few.jsonl train.max_steps=5"),
         format!("train {wild} --overwrite data.eval=rows.jsonl"),
         format!("sweep {wild} --grid=train.seed=1,2 data.eval=rows.jsonl train.output_dir=sweep"),
     ] {
@@ -195,5 +198,41 @@ fn a_run_that_did_not_beat_its_start_says_so() {
             ending(&workspace, &format!("train --adapter lora.toml --overwrite {settings}"));
         assert_eq!(status, Some(0), "{log}");
         assert!(log.contains("the run did not beat its start") && !printed.contains("try it"), "{log}");
+    }
+}
+
+#[test]
+fn a_classifier_is_judged_on_rows_of_every_class_though_its_labels_alternate() {
+    let workspace = Workspace::new();
+    let rows =
+        (0..256).map(|row| format!("{{\"input_ids\": [0, {}, 1], \"label\": {}}}\n", 50 + row % 2, row % 2));
+    workspace.write("turns.jsonl", rows.collect::<String>());
+    workspace.train("train.task=classify data.train=turns.jsonl data.eval=turns.jsonl train.max_steps=30");
+    let summary = workspace.json("run/summary.json");
+    assert_eq!((&summary["eval_accuracy"], &summary["verdict"]["change"]), (&1.0.into(), &"better".into()));
+}
+
+#[test]
+fn a_run_that_starts_afresh_forgets_a_setting_that_is_now_left_out() {
+    let workspace = Workspace::new();
+    workspace.write("bare.toml", BARE);
+    workspace.fails(1, &mut workspace.command("train --adapter bare.toml train.learning_rate=1e30"));
+    workspace.run("train --adapter bare.toml --resume");
+    assert_eq!(recorded(&workspace, "run", "train", "learning_rate").as_float(), Some(2e-4));
+}
+
+#[test]
+fn a_sweep_keeps_the_alpha_that_it_began_with() {
+    let workspace = Workspace::new();
+    for ranks in ["2", "2,8"] {
+        let sweep = format!(
+            "sweep --adapter lora.toml --ranks {ranks} train.max_steps=1 train.output_dir=sweep{ranks}"
+        );
+        workspace.run(&format!("{sweep} --alpha ratio"));
+        workspace.run(&format!("{sweep} --resume"));
+        assert_eq!(
+            recorded(&workspace, &format!("sweep{ranks}/1-r_2"), "lora", "lora_alpha").as_float(),
+            Some(16.0)
+        );
     }
 }

@@ -98,7 +98,9 @@ fn resuming_a_finished_run_changes_nothing_and_says_that_no_step_remains() {
     assert!(String::from_utf8(output.stderr).unwrap().contains("no step remains"));
     assert_eq!(workspace.tree("run"), before);
 
+    let template = edit(&workspace, "run/chat_template.jinja");
     let printed = workspace.train("--resume data.eval=rows.jsonl");
+    assert_eq!(workspace.read("run/chat_template.jinja"), template);
     assert!(printed.starts_with("No step remains") && printed.contains("eval_loss"), "{printed}");
     assert_eq!(workspace.read("run/README.md"), before["README.md"]);
 }
@@ -168,15 +170,63 @@ fn a_runs_recipe_means_that_run_and_its_data_from_any_folder() {
 #[test]
 fn a_folder_that_the_user_writes_into_a_runs_recipe_is_honoured() {
     let workspace = stored();
-    let recipe =
-        workspace.text("run/recipe.toml").replace(r#"output_dir = "run""#, r#"output_dir = "second""#);
-    workspace.write("run/recipe.toml", recipe);
-    workspace.run("train --adapter run/recipe.toml");
-    let recipe =
-        workspace.text("second/recipe.toml").replace("[train]\n", "[train]\noutput_dir = \"third\"\n");
-    workspace.write("second/recipe.toml", recipe);
-    workspace.run("train --adapter second/recipe.toml");
-    assert!(workspace.read(&format!("third/{ADAPTER}")) == workspace.read(&format!("second/{ADAPTER}")));
+    let redirect = |run: &str, to: &str| {
+        let mut recipe: toml::Table = workspace.text(&format!("{run}/recipe.toml")).parse().unwrap();
+        recipe["train"]["output_dir"] = to.into();
+        workspace.write(&format!("{run}/recipe.toml"), recipe.to_string());
+    };
+    redirect("run", "second");
+    workspace.run("train --adapter run/recipe.toml train.save_strategy=no");
+    // A copy outside the run still names that run, and not the default folder.
+    workspace.write("copied.toml", workspace.read("second/recipe.toml"));
+    assert!(workspace.refuses("train --adapter copied.toml").contains("second, which holds a run already"));
+
+    redirect("second", "third");
+    let before = workspace.tree("second");
+    workspace.run("train --adapter second/recipe.toml --overwrite");
+    assert!(workspace.read(&format!("third/{ADAPTER}")) == before[ADAPTER]);
+    assert!(workspace.refuses("train --adapter second/recipe.toml --overwrite").contains("names another"));
+    assert_eq!(workspace.tree("second"), before);
+}
+
+#[test]
+fn a_copy_of_an_old_run_at_another_depth_finds_the_originals_data() {
+    let workspace = stored();
+    workspace.copy_folder("run", "deep/er/copy");
+    workspace.write("deep/er/train.jsonl", r#"{"text": "other rows"}"#);
+    workspace.run("train --adapter deep/er/copy/recipe.toml --resume train.max_steps=5");
+}
+
+#[test]
+fn the_same_edit_in_every_copy_of_an_old_run_is_kept_and_an_unedited_card_is_not() {
+    let workspace = stored();
+    for name in ["README.md", "chat_template.jinja"] {
+        edit(&workspace, &format!("run/{name}"));
+        edit(&workspace, &format!("run/checkpoint-4/{name}"));
+    }
+    let before = workspace.tree("run");
+    workspace.run("train --adapter run.toml --overwrite train.max_steps=2");
+    assert_eq!(workspace.read("run/README.md"), before["README.md"]);
+    assert_eq!(workspace.read("run/chat_template.kept.jinja"), before["chat_template.jinja"]);
+
+    workspace.run("train --adapter stopped.toml --resume train.save_total_limit=1");
+    assert!(!workspace.path("stopped/checkpoint-5").exists());
+}
+
+#[test]
+fn a_sweep_stays_if_its_successor_would_lose_an_input_or_has_no_room() {
+    let workspace = Workspace::new();
+    workspace.run(SWEEP);
+    workspace.run("merge --from run/best --output run/best/merged");
+    let before = workspace.tree("run");
+    for input in ["model.name_or_path=run/best/merged", "data.chat_template=run/1-r_2/chat_template.jinja"] {
+        assert!(workspace.refuses(&format!("{SWEEP} --overwrite {input}")).contains("replace"), "{input}");
+    }
+    assert!(workspace.refuses("train --adapter lora.toml --overwrite").contains("holds a sweep"));
+    let limited = ["sh", "-c", r#"ulimit -f 64; exec "$@""#, "sh"];
+    let mut larger = workspace.command_under(&limited, "sweep --adapter lora.toml --ranks 32,64 --overwrite");
+    assert!(workspace.fails(1, &mut larger).contains("has no room"));
+    assert_eq!(workspace.tree("run"), before);
 }
 
 #[test]

@@ -210,3 +210,51 @@ fn a_config_that_leaves_out_a_block_or_a_bias_of_the_weights_is_refused() {
         assert!(message.contains(tensor) && message.contains("has no place"), "{message}");
     }
 }
+
+#[test]
+fn a_sweep_does_not_go_on_with_other_weights() {
+    let workspace = Workspace::new();
+    let sweep = "sweep --adapter lora.toml --ranks 2,4";
+    workspace.run(sweep);
+    fs::remove_dir_all(workspace.path("run/2-r_4")).unwrap();
+    workspace.set_weight("llama", TENSOR, TWO);
+    assert!(workspace.refuses(&format!("{sweep} --resume")).contains(TENSOR));
+}
+
+#[test]
+fn an_old_runs_tokenizer_is_checked_against_its_checkpoints() {
+    let workspace = stored();
+    let mut tokenizer = workspace.json("run/tokenizer.json");
+    let vocabulary = &mut tokenizer["model"]["vocab"];
+    let [a, b] = ["q", "z"].map(|token| vocabulary[token].take());
+    (vocabulary["q"], vocabulary["z"]) = (b, a);
+    workspace.write("run/tokenizer.json", tokenizer.to_string());
+    assert!(workspace.refuses("eval --adapter run.toml --from run").contains("another tokenizer"));
+}
+
+#[test]
+fn a_run_is_evaluated_on_the_rows_that_it_held_out_and_never_on_trained_ones() {
+    let workspace = Workspace::new();
+    workspace
+        .write("held.toml", workspace.text("lora.toml").replace("[data]", "[data]\neval_fraction = 0.25"));
+    workspace.run("train --adapter held.toml train.seed=7");
+    let found: Value =
+        serde_json::from_str(&workspace.run("eval --adapter held.toml --from run --json")).unwrap();
+    assert_eq!(found["eval_loss"], workspace.json("run/summary.json")["eval_loss"]);
+
+    workspace.train("train.output_dir=all");
+    for from in ["all", "run train.seed=8"] {
+        let message = workspace.refuses(&format!("eval --adapter held.toml --from {from}"));
+        assert!(message.contains("rows that the run has trained on"), "{message}");
+    }
+}
+
+#[test]
+fn a_runs_encoding_does_not_apply_to_another_evaluation_file() {
+    let workspace = Workspace::new();
+    workspace.write("latin.csv", b"text\ncaf\xe9 au lait\n");
+    workspace.write("utf8.csv", "text\ncaf\u{e9} au lait\n");
+    workspace.train("data.train=latin.csv data.eval=latin.csv data.encoding=windows-1252");
+    let evaluate = |more: &str| workspace.run(&format!("eval --adapter run/recipe.toml --from run {more}"));
+    assert_eq!(evaluate("data.eval=utf8.csv"), evaluate(""));
+}

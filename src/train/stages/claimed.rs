@@ -28,6 +28,8 @@ pub struct ClaimedJob {
     /// The adapter of the checkpoint, or else the one that the run starts from.
     pub adapter: Adapter,
     pub resumed: Option<Checkpoint>,
+    /// The adapter that a resumed run started from, if its checkpoint has no measurement of that which still holds.
+    pub(super) unmeasured_start: Option<Adapter>,
     pub(super) reference: Option<Adapter>,
     pub(super) start_fingerprint: Option<u64>,
     /// Of a launcher's ranks, only the leader has the folder.
@@ -83,12 +85,26 @@ impl ClaimedJob {
         pause_at: Option<usize>,
     ) -> Result<Self> {
         let InitializedJob { mut job, placements, mut adapter, reference, start_fingerprint } = initialized;
+        let mut unmeasured_start = None;
         if let Some(checkpoint) = &mut resumed {
             resume::accept(&job, checkpoint, &adapter, start_fingerprint)?;
-            adapter = load_adapter(&checkpoint.folder, &mut job.base)?;
+            let start = std::mem::replace(&mut adapter, load_adapter(&checkpoint.folder, &mut job.base)?);
+            if folder.is_some() && checkpoint.state.progress.baseline.is_none() {
+                unmeasured_start = Some(start);
+            }
             tracing::info!("resuming {}", checkpoint.folder.display());
         }
-        Ok(Self { job, placements, adapter, resumed, reference, start_fingerprint, folder, pause_at })
+        Ok(Self {
+            job,
+            placements,
+            adapter,
+            resumed,
+            unmeasured_start,
+            reference,
+            start_fingerprint,
+            folder,
+            pause_at,
+        })
     }
 
     /// Loads a model for each of this process's replicas.

@@ -57,7 +57,7 @@ pub struct Finished<'a> {
     pub progress: Progress,
     /// The adapter that the run ends with, where that is not the replica's. It is in host memory.
     pub best: Option<Adapter>,
-    /// Only the leader has one, and only if the run measured its start.
+    /// Only the leader has one.
     pub verdict: Option<Verdict>,
     /// It is false for a resumed run that had no step left.
     pub has_trained: bool,
@@ -66,8 +66,17 @@ pub struct Finished<'a> {
 impl<'m> RunningJob<'m> {
     /// Puts a copy of the adapter on each of `models`, which must be loaded for the job's placements.
     pub fn new(claimed: ClaimedJob, models: &'m [Model]) -> Result<Self> {
-        let ClaimedJob { job, adapter, reference, resumed, start_fingerprint, folder, pause_at, .. } =
-            claimed;
+        let ClaimedJob {
+            job,
+            adapter,
+            reference,
+            mut resumed,
+            unmeasured_start,
+            start_fingerprint,
+            folder,
+            pause_at,
+            ..
+        } = claimed;
         untrained::check_template_tokens(&job, &adapter)?;
         // Every save records the base, and must not be the first to read a part of it.
         job.base.identity()?;
@@ -78,6 +87,11 @@ impl<'m> RunningJob<'m> {
             copies.push(ModelCopy { model, adapter: model.adopt(&adapter)?, reference });
         }
         let reference = reference.map(|reference| last.take(reference)).transpose()?;
+        if let (Some(start), Some(checkpoint)) = (unmeasured_start, &mut resumed) {
+            let start = last.take(start)?;
+            let replica = Replica { job: &job, model: last, adapter: &start, reference: reference.as_ref() };
+            checkpoint.state.progress.baseline = Some(baseline::at_start(replica)?);
+        }
         copies.push(ModelCopy { model: last, adapter: last.take(adapter)?, reference });
         Ok(Self { job, copies, resumed, start_fingerprint, folder, pause_at })
     }
