@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--peft", default="target/release/peft")
     args = parser.parse_args()
     train, sweep = ([args.peft, command, "--adapter", args.recipe] for command in ("train", "sweep"))
-    sweep += ["--ranks", ",".join(map(str, RANKS)), "--prune"]
+    sweep += ["--ranks", ",".join(map(str, RANKS)), "--alpha", "ratio", "--prune"]
     sweep += ["--grid", f"train.learning_rate={','.join(map(str, RATES))}"]
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -263,13 +263,13 @@ impl SourceArgs {
 pub struct SweepArgs {
     #[command(flatten)]
     recipe: RecipeArgs,
-    /// The ranks to try; alpha keeps its ratio to the rank
+    /// The ranks to try
     #[arg(long, value_name = "R1,R2", value_delimiter = ',')]
     ranks: Vec<usize>,
     /// A recipe key and the values to try, such as train.learning_rate=1e-4,3e-4
     #[arg(long, value_name = "KEY=V1,V2")]
     grid: Vec<String>,
-    /// What alpha keeps as the rank varies: its ratio to the rank, or its value
+    /// What alpha keeps as the rank varies: its ratio to the rank, or its value [default: fixed]
     #[arg(long, value_parser = ["ratio", "fixed"])]
     alpha: Option<String>,
     /// Stop weak trials early, by successive halving

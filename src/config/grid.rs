@@ -40,8 +40,6 @@ pub struct Variant {
 pub struct Grid {
     common: Layers,
     axes: Vec<Axis>,
-    /// Whether the ranks were given as such, and not as one more key.
-    has_ranks: bool,
     /// The setting `sweep.alpha`, with its origin.
     alpha: Option<(Alpha, String)>,
     pub prunes: bool,
@@ -55,10 +53,7 @@ impl Grid {
         let mut grid = Self { common: layers, ..Self::default() };
         for setting @ Setting { key, origin, value, .. } in &settings {
             match &key["sweep.".len()..] {
-                "ranks" => {
-                    grid.add_listed(RANK, value, origin)?;
-                    grid.has_ranks = true;
-                }
+                "ranks" => grid.add_listed(RANK, value, origin)?,
                 "alpha" => grid.alpha = Some((setting.read("\"ratio\" or \"fixed\"")?, origin.clone())),
                 "prune" => grid.prunes = setting.read("true or false")?,
                 "devices" => grid.devices = setting.read("a list such as [\"cuda:0\", \"cuda:1\"]")?,
@@ -113,9 +108,6 @@ impl Grid {
             let hint = "it belongs to the sweep as a whole; set it once";
             return Err(Error::input(format!("`{key}` cannot vary"), hint).at(origin));
         }
-        if keys == [RANK] {
-            self.has_ranks = false;
-        }
         let axis = Axis { origin: origin.to_owned(), keys, choices };
         match self.axes.iter_mut().find(|earlier| earlier.keys.iter().any(|key| axis.keys.contains(key))) {
             Some(earlier) if layer_of(&earlier.origin) == layer_of(origin) && origin != "--set" => {
@@ -139,7 +131,7 @@ impl Grid {
 
     /// Every combination, with the last key changing fastest. A sweep that has begun says whether its alpha
     /// `has_followed_rank`, which then stays so.
-    pub fn variants(&self, has_followed_rank: Option<bool>) -> Result<Vec<Variant>> {
+    pub fn variants(&self, has_followed_rank: bool) -> Result<Vec<Variant>> {
         let count = self.axes.iter().fold(1, |count: usize, axis| count.saturating_mul(axis.choices.len()));
         if self.axes.is_empty() {
             let hint = "give --ranks 4,8,16, or --grid KEY=V1,V2, or a --config file with a [sweep] table";
@@ -173,7 +165,7 @@ impl Grid {
     }
 
     /// The ratio of alpha to the rank, if alpha follows the rank. The choice is logged.
-    fn alpha_ratio(&self, has_followed_rank: Option<bool>) -> Result<Option<f64>> {
+    fn alpha_ratio(&self, has_followed_rank: bool) -> Result<Option<f64>> {
         let lora = self.common()?.lora;
         let keys = self.keys();
         let rank_varies = keys.iter().any(|key| key == RANK);
@@ -189,7 +181,8 @@ impl Grid {
             }
             _ if !rank_varies || alpha_varies => return Ok(None),
             Some((alpha, _)) => *alpha == Alpha::Ratio,
-            None => has_followed_rank.unwrap_or(self.has_ranks),
+            // With alpha fixed, the best learning rate hardly depends on the rank.
+            None => has_followed_rank,
         };
         let alpha = lora.lora_alpha;
         let ratio = alpha / lora.r as f64;

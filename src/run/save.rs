@@ -1,6 +1,5 @@
 //! Writes a usable adapter's folder, as a finished run and each checkpoint hold it.
 
-use std::borrow::Cow;
 use std::path::Path;
 
 use super::model_card::model_card;
@@ -9,11 +8,12 @@ use super::origin::{self, Origin};
 use super::provenance::Provenance;
 use super::recipe;
 use crate::adapter::Adapter;
+use crate::data::tokenizer::TextFile;
 use crate::error::Result;
 use crate::files::{self, json_text};
 
-/// The files that say how the run reads and writes text, with their names.
-pub(super) fn text_files(provenance: Provenance<'_>) -> Result<Vec<(&'static str, Cow<'_, [u8]>)>> {
+/// The files that say how the run reads and writes text.
+pub(super) fn text_files(provenance: Provenance<'_>) -> Result<Vec<TextFile<'_>>> {
     let Provenance { tokenizer, train, .. } = provenance;
     let mut texts = tokenizer.files(train.prompting.chat)?;
     texts.push((PROMPTING_FILE, json_text(&train.prompting)?.into_bytes().into()));

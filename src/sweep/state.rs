@@ -36,8 +36,8 @@ impl Sweep {
         let existing = shared(existing.under(&common), launch)?;
         let path = &common.train.output_dir;
         let resumed = if existing == Existing::Resume { Manifest::read(path)? } else { None };
-        let mut variants =
-            grid.variants(resumed.as_ref().map(|resumed| resumed.has_scaled(common.lora.lora_alpha)))?;
+        let mut variants = grid
+            .variants(resumed.as_ref().is_some_and(|resumed| resumed.has_scaled(common.lora.lora_alpha)))?;
         let names = trial::names(&variants);
         trial::complete(&mut variants, &names)?;
         let begun = folder::check(&common, &names, existing)?;

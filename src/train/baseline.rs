@@ -14,7 +14,9 @@ use crate::run::verdict::{Baseline, Verdict};
 
 /// The sample has a row for so many that the run trains, so that measuring twice costs a few percent of its time.
 const TRAINED_ROWS_A_SAMPLED_ROW: usize = 16;
+/// The shortest run takes this many rows, or fewer if they have this many tokens, so that its first step comes soon.
 const FEWEST_ROWS: usize = 8;
+const FEWEST_TOKENS: usize = 512;
 /// A classifier's row has one answer, where a text has many tokens.
 const FEWEST_CLASSIFIER_ROWS: usize = 128;
 const MOST_ROWS: usize = 512;
@@ -44,7 +46,11 @@ pub(super) fn at_start(replica: Replica) -> Result<Baseline> {
     let examples = set_of(job, is_held_out);
 
     let trained_rows = job.schedule().steps.saturating_mul(settings.rows_a_step());
-    let fewest = if job.train.classes.is_empty() { FEWEST_ROWS } else { FEWEST_CLASSIFIER_ROWS };
+    let mut fewest = FEWEST_CLASSIFIER_ROWS;
+    if job.train.classes.is_empty() {
+        let tokens: usize = (0..examples.len()).map(|row| examples.tokens(row)).sum();
+        fewest = (FEWEST_TOKENS * examples.len()).div_ceil(tokens).clamp(2, FEWEST_ROWS);
+    }
     let rows = (trained_rows / TRAINED_ROWS_A_SAMPLED_ROW).clamp(fewest, MOST_ROWS).min(examples.len());
     let sample = sample_of(examples, rows);
     let labels = sample.iter().flat_map(|example| example.labels);

@@ -16,6 +16,16 @@ fn edit(workspace: &Workspace, name: &str) -> Vec<u8> {
     edited
 }
 
+/// The folder `run` has four steps, of the first release or of this one.
+fn with_finished_run(is_old: bool) -> Workspace {
+    if is_old {
+        return stored();
+    }
+    let workspace = Workspace::new();
+    workspace.train("");
+    workspace
+}
+
 #[test]
 fn another_trainers_folder_is_refused_whole_under_every_flag() {
     for files in [
@@ -107,13 +117,9 @@ fn resuming_a_finished_run_changes_nothing_and_says_that_no_step_remains() {
 
 #[test]
 fn every_edited_file_is_kept_when_a_run_goes_on_or_is_replaced() {
-    let releases: [(fn() -> Workspace, &str); 2] = [(Workspace::new, "lora.toml"), (stored, "run.toml")];
-    for (make, recipe) in releases {
+    for (is_old, recipe) in [(false, "lora.toml"), (true, "run.toml")] {
         for flags in ["--overwrite", "--resume train.max_steps=6 train.save_total_limit=1"] {
-            let workspace = make();
-            if !workspace.path("run").exists() {
-                workspace.train("");
-            }
+            let workspace = with_finished_run(is_old);
             let names =
                 ["README.md", "recipe.toml", "adapter_config.json", "checkpoint-4/chat_template.jinja"];
             let [card, settings, config, template] =
@@ -147,12 +153,8 @@ fn a_run_and_a_sweep_of_the_release_are_replaced_and_keep_only_the_users_files()
 
 #[test]
 fn a_runs_recipe_means_that_run_and_its_data_from_any_folder() {
-    let releases: [(fn() -> Workspace, &str); 2] = [(Workspace::new, "rows.jsonl"), (stored, "train.jsonl")];
-    for (make, rows) in releases {
-        let workspace = make();
-        if !workspace.path("run").exists() {
-            workspace.train("");
-        }
+    for (is_old, rows) in [(false, "rows.jsonl"), (true, "train.jsonl")] {
+        let workspace = with_finished_run(is_old);
         workspace.copy_folder("run", "copy");
         let original = workspace.tree("run");
         // This file has the name that the recipe gave, and other rows.

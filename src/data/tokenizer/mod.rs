@@ -15,5 +15,6 @@ mod wordpiece;
 pub use self::encode::Encoded;
 pub use self::limits::Limits;
 pub use self::load::{FILES, TOKENIZER_FILE, Tokenizer};
+pub use self::save::TextFile;
 #[cfg(test)]
 pub use self::template::DEFAULT_TEMPLATE;

@@ -14,9 +14,12 @@ use crate::files::{self, json_text};
 /// Its tokens show how text is normalized, split and merged. Stored adapters depend on it, so it never changes.
 const PROBE: &str = "The 12,345 Caf\u{e9}s weren't unbelievably overpriced:\n\tx = f(y)  # \u{4e2d}\u{6587} \u{41c}\u{438}\u{440}";
 
+/// A file's name and its contents.
+pub type TextFile<'a> = (&'static str, Cow<'a, [u8]>);
+
 impl Tokenizer {
     /// With `chats`, the default template is among them, because whoever uses the result needs it.
-    pub fn files(&self, chats: bool) -> Result<Vec<(&'static str, Cow<'_, [u8]>)>> {
+    pub fn files(&self, chats: bool) -> Result<Vec<TextFile<'_>>> {
         let mut files: BTreeMap<_, Cow<[u8]>> =
             self.sources.iter().map(|(name, contents)| (*name, contents.into())).collect();
         if !files.contains_key(TOKENIZER_FILE) || !self.added.is_empty() {

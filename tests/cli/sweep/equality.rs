@@ -6,10 +6,13 @@ use super::*;
 use crate::workspace::log_of;
 
 #[test]
-fn each_trial_is_its_lone_run_and_alpha_follows_the_rank() {
+fn each_trial_is_its_lone_run_and_alpha_follows_the_rank_only_on_request() {
     let workspace = Workspace::new();
     let settings = format!("{EVAL} lora.lora_dropout=0.1");
-    let log = log_of(&mut sweep(&workspace, &format!("{settings} --ranks 2,8 --grid=train.seed=1,2")));
+    let log = log_of(&mut sweep(
+        &workspace,
+        &format!("{settings} --ranks 2,8 --alpha ratio --grid=train.seed=1,2"),
+    ));
     assert!(log.contains("alpha is 8 times the rank") && !log.contains("may mislead"), "{log}");
     for (name, own) in [
         ("1-r_2-seed_1", "lora.r=2 lora.lora_alpha=16 train.seed=1"),
@@ -21,7 +24,7 @@ fn each_trial_is_its_lone_run_and_alpha_follows_the_rank() {
         assert_eq!(workspace.metrics(&format!("run/{name}")), workspace.metrics("alone"));
     }
 
-    let log = log_of(&mut sweep(&workspace, &format!("{EVAL} --ranks 2,8 --alpha fixed --overwrite")));
+    let log = log_of(&mut sweep(&workspace, &format!("{EVAL} --ranks 2,8 --overwrite")));
     assert!(log.contains("alpha stays 32") && !workspace.path("run/1-r_2-seed_1").exists(), "{log}");
     assert_equals_lone_run(&workspace, "run/2-r_8", &format!("{EVAL} lora.r=8"));
 }
@@ -30,7 +33,7 @@ fn each_trial_is_its_lone_run_and_alpha_follows_the_rank() {
 fn survivors_of_pruning_go_on_from_where_they_were_and_are_their_lone_runs() {
     let workspace = Workspace::new();
     let settings = "train.max_steps=9 lora.lora_dropout=0.1 train.save_total_limit=1";
-    let grid = "--ranks 2,4,64 --grid=train.learning_rate=1e-4,1e-3,5e-3 --prune";
+    let grid = "--ranks 2,4,64 --alpha ratio --grid=train.learning_rate=1e-4,1e-3,5e-3 --prune";
     let log = log_of(&mut sweep(&workspace, &format!("{settings} {grid}")));
     assert!(log.contains("10% of the rows are held out"), "{log}");
     assert_no_step_is_repeated(&workspace, &[&log]);
