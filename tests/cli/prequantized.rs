@@ -86,7 +86,7 @@ fn a_checkpoint_knows_the_codes_and_an_embedding_that_stays_on_disk() {
 #[test]
 fn refusals() {
     let workspace = workspace_of("nf4", "llama");
-    workspace.train("lora.init_lora_weights=pissa train.output_dir=pissa");
+    workspace.train("lora.init_lora_weights=pissa model.quant=nf4 train.output_dir=pissa");
     workspace.train("model.name_or_path=bnb");
     let train = "train --adapter lora.toml train.output_dir=refused model.name_or_path=bnb";
     let refusal = |change: &str, line: &str| format!("$ {change}\n{}", workspace.refuses(line));
