@@ -26,6 +26,7 @@ name_or_path = {json.dumps(str(FIXTURES / "llama"))}
 device_map = "cpu"
 [data]
 train = "rows.jsonl"
+hold_out_by = "row"
 completion = "{{{{ text }}}}"
 [train]
 output_dir = "markup"
