@@ -37,7 +37,8 @@ fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
 
 /// Refuses to call rows held out that the run has trained on.
 fn check_held_out(bundle: &Bundle) -> Result<()> {
-    let (asked, Some(run)) = (&bundle.recipe, bundle.run_recipe()) else { return Ok(()) };
+    let Some(run) = bundle.run_recipe() else { return Ok(()) };
+    let asked = &bundle.recipe;
     let files = |recipe: &Recipe| json!(recipe.with_absolute_paths().data.train);
     let split = |recipe: &Recipe| (recipe.data.eval_fraction, recipe.data.hold_out_by, recipe.train.seed);
     if asked.data.eval_fraction.is_none() || files(asked) != files(&run) || split(asked) == split(&run) {

@@ -32,6 +32,18 @@ pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::input(format!("{}: {cause}", path.display()), "the file is damaged or incomplete; get it again")
 }
 
+/// Refuses the `stored` contents of `path` if their `format_version` is past the `newest` that this version reads.
+pub fn check_format(path: &Path, stored: &serde_json::Value, newest: u64) -> Result<()> {
+    match stored["format_version"].as_u64() {
+        Some(version) if version > newest => {
+            let cause =
+                format!("{} has the format {version}; this version reads up to {newest}", path.display());
+            Err(Error::input(cause, "use a newer `peft`"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// XXH3 of all that `contents` gives.
 pub fn checksum(mut contents: impl std::io::Read) -> std::io::Result<u64> {
     let mut hash = xxhash_rust::xxh3::Xxh3::new();

@@ -63,12 +63,7 @@ impl Owned {
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(RECORD_FILE);
         let stored: serde_json::Value = super::read_json(&path).unwrap_or_default();
-        if let Some(version) = stored["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION) {
-            let place = path.display();
-            let cause =
-                format!("{place} has the format {version}; this version reads up to {FORMAT_VERSION}");
-            return Err(Error::input(cause, "use a newer `peft`"));
-        }
+        super::check_format(&path, &stored, FORMAT_VERSION)?;
         let mut record: Record = serde_json::from_value(stored).unwrap_or_default();
         // The record may come from anywhere, and must not reach outside its folder.
         record.files.retain(|name, _| Path::new(name).file_name() == Some(name.as_ref()));
@@ -207,7 +202,8 @@ mod tests {
     #[test]
     fn a_record_cannot_name_a_file_outside_its_folder() {
         let root = tempfile::tempdir().unwrap();
-        let (run, outside) = (root.path().join("run"), root.path().join("notes.txt"));
+        let run = root.path().join("run");
+        let outside = root.path().join("notes.txt");
         fs::create_dir_all(run.join("mine")).unwrap();
         fs::write(&outside, "mine").unwrap();
         let checksums = [checksum_of(&outside).unwrap()];

@@ -223,15 +223,6 @@ impl Checkpoint {
 fn refuse_later_format(folder: &Path) -> Result<()> {
     let state = verify_files(folder, &[STATE_FILE])
         .and_then(|()| read_json::<serde_json::Value>(&folder.join(STATE_FILE)));
-    let version = state.ok().and_then(|state| state["format_version"].as_u64());
-    if let Some(version) = version
-        && version > FORMAT_VERSION
-    {
-        let cause = format!(
-            "{} has the format {version}; this version reads up to {FORMAT_VERSION}",
-            folder.display()
-        );
-        return Err(Error::input(cause, "resume it with a newer `peft`"));
-    }
-    Ok(())
+    let checked = files::check_format(folder, &state.unwrap_or_default(), FORMAT_VERSION);
+    checked.map_err(|error| error.with_hint("resume it with a newer `peft`"))
 }

@@ -59,12 +59,7 @@ impl Origin {
             return Ok(None);
         }
         let stored: Value = read_json(&path)?;
-        if let Some(version) = stored["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION) {
-            let place = path.display();
-            let cause =
-                format!("{place} has the format {version}; this version reads up to {FORMAT_VERSION}");
-            return Err(Error::input(cause, "use a newer `peft`"));
-        }
+        files::check_format(&path, &stored, FORMAT_VERSION)?;
         serde_json::from_value(stored).map(Some).map_err(|cause| files::damaged(&path, cause))
     }
 

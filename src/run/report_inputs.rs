@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::metrics::joined;
 use super::names::{DATA_CHECK_FILE, SAMPLE_ANSWERS_FILE};
 use crate::data::Check;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::files::{self, Owned};
 
 /// Raise it when a field goes or changes its meaning, and keep reading the older ones.
@@ -63,10 +63,6 @@ pub fn read<T: ReportInput>(run: &Path) -> Result<Option<T>> {
         return Ok(None);
     }
     let stored: Value = files::read_json(&path)?;
-    if let Some(version) = stored["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION) {
-        let cause =
-            format!("{} has the format {version}; this version reads up to {FORMAT_VERSION}", path.display());
-        return Err(Error::input(cause, "use a newer `peft`"));
-    }
+    files::check_format(&path, &stored, FORMAT_VERSION)?;
     serde_json::from_value(stored).map(Some).map_err(|cause| files::damaged(&path, cause))
 }

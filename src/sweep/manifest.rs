@@ -89,13 +89,7 @@ impl Manifest {
         };
         let stored: Value =
             serde_json::from_str(&files::read_text(&path)?).map_err(|cause| unusable(cause.to_string()))?;
-        if let Some(version) = stored["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION) {
-            let cause = format!(
-                "{} has the format {version}; this version reads up to {FORMAT_VERSION}",
-                path.display()
-            );
-            return Err(Error::input(cause, "use a newer `peft`"));
-        }
+        files::check_format(&path, &stored, FORMAT_VERSION)?;
         let mut manifest: Self =
             serde_json::from_value(stored).map_err(|cause| unusable(cause.to_string()))?;
         if manifest.is_of_first_release() {

@@ -57,7 +57,8 @@ impl Base {
             }
         };
         let Some(difference) = difference else { return Ok(()) };
-        let (name, adapter) = (self.files.name(), adapter.display());
+        let name = self.files.name();
+        let adapter = adapter.display();
         Err(Error::input(
             format!("{name} is not the model that the adapter in {adapter} was trained on: {difference}"),
             format!(
@@ -81,7 +82,8 @@ impl Base {
                 differing.push(name);
             }
         }
-        let (count, all) = (differing.len(), expected.tensors.len());
+        let count = differing.len();
+        let all = expected.tensors.len();
         Ok(differing.first().map(|first| format!("`{first}` differs ({count} of {all} tensors do)")))
     }
 }

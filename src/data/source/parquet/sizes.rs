@@ -129,7 +129,8 @@ impl Lists {
     fn add_page(&mut self, mut levels: &[u8], level_bits: usize, mut count: usize) -> Result<()> {
         while count > 0 {
             let header = varint(&mut levels)?;
-            let (is_packed, length) = (header % 2 == 1, header / 2);
+            let is_packed = header % 2 == 1;
+            let length = header / 2;
             let len = if is_packed { length.saturating_mul(level_bits) } else { level_bits.div_ceil(8) };
             let (bytes, rest) = levels.split_at(len.min(levels.len()));
             levels = rest;
@@ -169,7 +170,9 @@ fn long_text(file: &File, column: &ColumnChunkMetaData, rows: usize) -> Result<O
     }
     let pages = SerializedPageReader::new(Arc::new(file.try_clone()?), column, rows, None)?;
     let mut reader = ColumnReaderImpl::<ByteArrayType>::new(column.column_descr_ptr(), Box::new(pages));
-    let (mut definitions, mut repetitions, mut values) = (Vec::new(), Vec::new(), Vec::new());
+    let mut definitions = Vec::new();
+    let mut repetitions = Vec::new();
+    let mut values = Vec::new();
     for row in 0..rows {
         let (rows_read, ..) =
             reader.read_records(1, Some(&mut definitions), Some(&mut repetitions), &mut values)?;

@@ -59,7 +59,8 @@ pub fn find(
     for &(head, index, record) in &candidates {
         if is_header(&names_in(&record.cells)) && has_only_title_above(text, head, index, is_header)? {
             if let [title, ..] = &head.records[..index] {
-                let (line, title) = (record.line, &title.source);
+                let line = record.line;
+                let title = &title.source;
                 let note = format!("the header is on line {line}; what is above is left out: {title:.60}");
                 notes.push(Note::Warning(note));
             }
@@ -75,7 +76,8 @@ pub fn find(
         return Ok(Start { separator: promised, line: 0 });
     };
     if index > 0 || head.follows_blank_row(index + 1) {
-        let (line, header) = (record.line, &record.source);
+        let line = record.line;
+        let header = &record.source;
         let note =
             format!("line {line} is taken for the header; delete any title above the header: {header:.60}");
         notes.push(Note::Warning(note));
