@@ -52,6 +52,12 @@ pub struct Data {
     pub chat_template: Option<PathBuf>,
     /// Read it through [`Self::template_date`].
     pub template_date: Option<String>,
+    /// What the chat template is given besides the messages, such as `enable_thinking`. A row's own entries win.
+    #[serde(skip_serializing_if = "serde_json::Map::is_empty")]
+    pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
+    /// The keys of messages and the columns that mean nothing for training, and would otherwise be refused.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ignored_keys: Vec<String>,
     /// The column of a chat's messages.
     pub messages: Option<String>,
     pub system: Option<String>,

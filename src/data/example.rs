@@ -1,6 +1,5 @@
 //! A row as the model sees it.
 
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::source::Location;
@@ -103,12 +102,4 @@ impl PromptHashes {
     pub fn both(hash: u64) -> Self {
         Self { first: hash, last: hash }
     }
-}
-
-/// How the rows put their questions, so that `generate` can put its own the same way.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Prompting {
-    pub chat: bool,
-    /// The system message, where all rows have the same.
-    pub system: Option<String>,
 }

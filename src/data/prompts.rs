@@ -4,11 +4,11 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::example::Prompting;
 use super::input::{InputRow, input_rows};
 use super::layout::columns::ColumnTemplate;
 use super::layout::names::{self, CHATS};
 use super::layout::{Chat, RowReader, chat_of, holds_messages, messages, present, question_turns, turn};
+use super::prompting::Prompting;
 use super::source::{self, Columns, DataFile};
 use super::tokenizer::Tokenizer;
 use crate::config::Recipe;

@@ -195,7 +195,7 @@ impl Bundle {
                 base.floats(name, shape)
             })?),
         };
-        let prompting = Prompting { chat: tokenizer.has_chat_template, system: None };
+        let prompting = Prompting { chat: tokenizer.has_chat_template, ..Prompting::default() };
         Ok(Self { folder: folder.map(Path::to_owned), recipe, base, tokenizer, adapter, prompting, classes })
     }
 

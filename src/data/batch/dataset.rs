@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::packs::Packs;
 use crate::data::check::Check;
-use crate::data::example::Prompting;
+use crate::data::prompting::Prompting;
 use crate::data::store::Examples;
 
 /// A held-out prompt and the answer that the data gives.

@@ -2,8 +2,9 @@
 
 use crate::config::{Data, Overlong, Task};
 use crate::data::check::Finding;
-use crate::data::example::{Example, Extra, PromptHashes, Prompting};
+use crate::data::example::{Example, Extra, PromptHashes};
 use crate::data::layout::{ClassifierInput, Content, Label, Layout, RowReader};
+use crate::data::prompting::Prompting;
 use crate::data::source::{Location, Row};
 use crate::data::tokenizer::{Encoded, Limits, Tokenizer};
 use crate::error::{Error, Result};
@@ -271,7 +272,9 @@ fn example_of(Encoded { tokens, labels, .. }: Encoded, location: &Location) -> E
 
 fn prompting_of(content: &Content) -> Prompting {
     match content {
-        Content::Chat(chat) => Prompting { chat: true, system: chat.system().map(str::to_owned) },
+        Content::Chat(chat) => {
+            Prompting { chat: true, system: chat.system().map(str::to_owned), ..Prompting::default() }
+        }
         _ => Prompting::default(),
     }
 }

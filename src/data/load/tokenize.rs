@@ -12,7 +12,7 @@ use serde_json::json;
 use super::prepare::{Prepared, Preparer, Purpose};
 use crate::config::{Data, Files, HoldOutBy};
 use crate::data::check::{Finding, RowId};
-use crate::data::example::{Extra, Prompting};
+use crate::data::example::Extra;
 use crate::data::layout::{Label, Layout, labels};
 use crate::data::source::{self, DataFile, Item, Items, Location, Note, Row};
 use crate::data::store::{Entry, Examples, Summary, Writer, cache};
@@ -233,11 +233,7 @@ impl<W: Write> StoreBuilder<'_, W> {
             *label = Some(self.index_of(given, row_id)?);
         }
         let summary = &mut self.summary;
-        if row.prompting.chat && summary.prompting != row.prompting {
-            // The first chat's system message is kept only until another chat differs.
-            let system = if summary.prompting.chat { None } else { row.prompting.system };
-            summary.prompting = Prompting { chat: true, system };
-        }
+        summary.prompting.add_row(row.prompting);
         summary.longest = summary.longest.max(longest);
         summary.split_rows += usize::from(!row.continuations.is_empty());
 

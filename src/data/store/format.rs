@@ -10,8 +10,9 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::record;
 use crate::data::check::{Finding, Findings, RowId};
-use crate::data::example::{Example, PromptHashes, Prompting};
+use crate::data::example::{Example, PromptHashes};
 use crate::data::layout::Label;
+use crate::data::prompting::Prompting;
 use crate::data::source::{Location, Note, Position};
 use crate::files;
 
