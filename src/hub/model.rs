@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::repo_id::{RepoId, is_hub_id, stays_inside};
 use super::repository::{Presence, Repository};
 use crate::error::{Error, Result};
-use crate::files::{MODEL_CONFIG, damaged, read_json};
+use crate::files::{MODEL_CONFIG, damaged, names_in, read_json};
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
@@ -59,6 +59,12 @@ impl ModelFiles {
     /// A file if it is on this machine already.
     pub fn local(&self, name: &str) -> Option<PathBuf> {
         Some(self.folder.join(name)).filter(|path| stays_inside(name) && path.is_file())
+    }
+
+    /// The names of the files in `folder` that are on this machine already.
+    pub fn local_names_in(&self, folder: &str) -> Result<Vec<String>> {
+        let path = self.folder.join(folder);
+        if path.is_dir() { names_in(&path) } else { Ok(Vec::new()) }
     }
 
     pub fn required(&self, name: &str) -> Result<PathBuf> {

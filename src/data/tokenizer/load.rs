@@ -1,6 +1,6 @@
 //! A model's tokenizer with its special tokens and its chat template, and the files that they came from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -10,10 +10,11 @@ use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::template::{ChatTemplate, DEFAULT_TEMPLATE};
+use super::template_files::{self, DEFAULT, Sources, TEMPLATE_FILE, TOOL_USE};
 use super::wordpiece;
 use crate::config::Data;
-use crate::error::{Error, Result};
-use crate::files::{damaged, read_json, read_text};
+use crate::error::{Error, Result, quoted};
+use crate::files::{damaged, read_json};
 use crate::hub::{CONFIG, ModelFiles};
 use crate::model::{Architecture, Family};
 
@@ -21,7 +22,6 @@ pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const VOCABULARY_FILE: &str = "vocab.txt";
 pub const SETTINGS_FILES: [&str; 3] =
     ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"];
-pub const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// All that [`Tokenizer::save`] may write.
 pub const FILES: [&str; 6] =
     [TOKENIZER_FILE, VOCABULARY_FILE, SETTINGS_FILES[0], SETTINGS_FILES[1], SETTINGS_FILES[2], TEMPLATE_FILE];
@@ -34,8 +34,9 @@ pub struct Tokenizer {
     pub(super) eos: Result<u32>,
     /// Every id that the model's files call an end of text.
     pub(super) end_tokens: BTreeSet<u32>,
-    /// A broken template matters only once a chat is rendered.
-    chat: Result<ChatTemplate>,
+    /// The chat templates that a chat can select. A broken one matters only once it is selected.
+    templates: BTreeMap<&'static str, Result<ChatTemplate>>,
+    pub(super) template_sources: Sources,
     /// This is false where the default template stands in.
     pub has_chat_template: bool,
     /// The ids of the recipe's own tokens.
@@ -111,22 +112,24 @@ impl Tokenizer {
             specials.entry("eos_token").or_insert(inner.id_to_token(eos).into());
         }
 
-        let file = match template_file {
-            Some(path) => Some(path.to_owned()),
-            // An encoder has no chats, so a mirror that cannot say whether it has a template must not stop it.
-            None if is_encoder => model.local(TEMPLATE_FILE),
-            None => model.optional(TEMPLATE_FILE)?,
+        let mut template_sources = match template_file {
+            Some(path) => template_files::read(path)?,
+            None => template_files::of_model(model, &config, is_encoder)?,
         };
-        let source = match file {
-            Some(path) => Some(read_template(&path)?),
-            None => stored_template(&config["chat_template"]),
-        };
-        let has_chat_template = source.is_some();
-        // The saved template must work in other programs, which would not set the variable.
-        let default = || format!("{{%- set add_bos_token = {} %}}\n{DEFAULT_TEMPLATE}", !leading.is_empty());
-        let chat = ChatTemplate::new(source.unwrap_or_else(default), specials, today);
-        if let (Some(path), Err(error)) = (template_file, &chat) {
-            return Err(error.clone().at(path.display()));
+        let has_chat_template = !template_sources.is_empty();
+        if !has_chat_template {
+            // The saved template must work in other programs, which would not set the variable.
+            let source = format!("{{%- set add_bos_token = {} %}}\n{DEFAULT_TEMPLATE}", !leading.is_empty());
+            template_sources.insert(DEFAULT.to_owned(), source);
+        }
+        let mut templates = BTreeMap::new();
+        for name in [DEFAULT, TOOL_USE] {
+            let Some(source) = template_sources.get(name) else { continue };
+            let template = ChatTemplate::new(source.clone(), specials.clone(), today);
+            if let (Some(path), Err(error)) = (template_file, &template) {
+                return Err(error.clone().at(path.display()));
+            }
+            templates.insert(name, template);
         }
         let end_tokens = listed_ends.into_iter().chain(eos.clone()).collect();
         Ok(Self {
@@ -134,7 +137,8 @@ impl Tokenizer {
             leading,
             eos,
             end_tokens,
-            chat,
+            templates,
+            template_sources,
             has_chat_template,
             added: Vec::new(),
             sources,
@@ -145,25 +149,43 @@ impl Tokenizer {
         })
     }
 
+    /// The template for a chat without tools.
     pub fn chat_template(&self) -> Result<&ChatTemplate> {
-        self.chat.as_ref().map_err(Error::clone)
+        self.chat_template_for(false)
     }
 
-    /// The date that the chat template writes, if it writes one.
+    /// As in transformers, a chat with `tools` gets the template named `tool_use`, if there is one.
+    pub fn chat_template_for(&self, has_tools: bool) -> Result<&ChatTemplate> {
+        let for_tools = self.templates.get(TOOL_USE).filter(|_| has_tools);
+        let Some(template) = for_tools.or(self.templates.get(DEFAULT)) else {
+            let names = quoted(self.template_sources.keys());
+            let cause = format!("none of the model's chat templates is named `{DEFAULT}`: it has {names}");
+            return Err(Error::input(
+                cause,
+                "save the one to use in a file, and give it in `data.chat_template`",
+            ));
+        };
+        template.as_ref().map_err(Error::clone)
+    }
+
+    /// The name and the source of each template other than the default, such as `tool_use`.
+    pub fn named_templates(&self) -> impl Iterator<Item = (&str, &str)> {
+        let named = self.template_sources.iter().filter(|(name, _)| *name != DEFAULT);
+        named.map(|(name, source)| (name.as_str(), source.as_str()))
+    }
+
+    /// The date that the chat templates write, if they write one.
     pub fn template_date(&self) -> Option<String> {
-        self.chat
-            .as_ref()
-            .ok()
-            .filter(|chat| chat.source.contains("strftime_now"))
-            .map(|_| self.today.to_string())
+        let mut working = self.templates.values().flatten();
+        working.any(|template| template.source.contains("strftime_now")).then(|| self.today.to_string())
     }
 
     /// All that a row's tokens depend on here.
     pub fn identity(&self) -> Result<Value> {
         let sources: Vec<u64> = self.sources.iter().map(|(_, contents)| xxh3_64(contents)).collect();
-        let added = std::collections::BTreeMap::from_iter(self.inner.get_added_tokens_decoder());
-        let chat = self.chat.as_ref().ok().map(|chat| (&chat.source, &chat.specials));
-        Ok(json!([sources, added, self.end_tokens, chat, self.template_date()]))
+        let added = BTreeMap::from_iter(self.inner.get_added_tokens_decoder());
+        let specials = self.templates.values().flatten().next().map(|template| &template.specials);
+        Ok(json!([sources, added, self.end_tokens, self.template_sources, specials, self.template_date()]))
     }
 
     pub fn special_token_in<'t>(&self, text: &'t str) -> Option<&'t str> {
@@ -216,26 +238,4 @@ fn special_tokens(files: [&Value; 2]) -> Map<String, Value> {
             Some((name.clone(), token.as_str().or(token["content"].as_str())?.into()))
         })
         .collect()
-}
-
-/// A Jinja file, or a JSON file such as `tokenizer_config.json`.
-fn read_template(path: &Path) -> Result<String> {
-    let text = read_text(path)?;
-    let settings = match serde_json::from_str::<Value>(&text) {
-        Ok(settings) => settings,
-        Err(cause) if path.extension().is_some_and(|extension| extension == "json") => {
-            return Err(damaged(path, cause));
-        }
-        Err(_) => return Ok(text),
-    };
-    stored_template(&settings["chat_template"]).ok_or_else(|| {
-        let cause = format!("{} is JSON, and has no `chat_template`", path.display());
-        Error::input(cause, format!("give a Jinja file, such as a model's {TEMPLATE_FILE}"))
-    })
-}
-
-/// One template, or the default of a list of named ones.
-fn stored_template(stored: &Value) -> Option<String> {
-    let named = || stored.as_array()?.iter().find(|one| one["name"] == "default")?["template"].as_str();
-    stored.as_str().or_else(named).map(str::to_owned)
 }

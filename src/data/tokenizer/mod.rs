@@ -10,6 +10,7 @@ mod load;
 mod save;
 mod split;
 mod template;
+mod template_files;
 mod wordpiece;
 
 pub use self::encode::Encoded;

@@ -7,7 +7,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::load::{SETTINGS_FILES, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer};
+use super::load::{SETTINGS_FILES, TOKENIZER_FILE, Tokenizer};
+use super::template_files::{self, DEFAULT, TEMPLATE_FILE};
 use crate::error::{Error, Result};
 use crate::files::{self, json_text};
 
@@ -28,10 +29,8 @@ impl Tokenizer {
         if let Some(config) = self.changed_config() {
             files.insert(SETTINGS_FILES[0], json_text(&config)?.into_bytes().into());
         }
-        if let Ok(template) = self.chat_template()
-            && (chats || self.has_chat_template)
-        {
-            files.insert(TEMPLATE_FILE, template.source.as_bytes().into());
+        if self.named_templates().next().is_none() && (chats || self.has_chat_template) {
+            files.insert(TEMPLATE_FILE, self.template_sources[DEFAULT].as_bytes().into());
         }
         Ok(files.into_iter().collect())
     }
@@ -51,6 +50,7 @@ impl Tokenizer {
             let known = self.inner.get_added_tokens_decoder();
             listed.extend(self.added.iter().map(|id| (id.to_string(), json!(known.get(id)))));
         }
+        self.put_templates_in(&mut config);
         // transformers records where the files lay, which is private, and of no use elsewhere.
         if let Value::Object(entries) = &mut config {
             let names_path = |key: &str| key.ends_with("_file") || key.ends_with("name_or_path");
@@ -59,6 +59,19 @@ impl Tokenizer {
             entries.retain(|key, value| !names_path(key) || !is_absolute(value));
         }
         (config != self.config).then_some(config)
+    }
+
+    /// Several templates are listed in `config`, where every version of transformers finds them, and which keeps the
+    /// folder flat. One that has been replaced is removed, because llama.cpp's converter would prefer it.
+    fn put_templates_in(&self, config: &mut Value) {
+        if self.named_templates().next().is_some() {
+            let entry = |(name, source)| json!({ "name": name, "template": source });
+            config["chat_template"] = self.template_sources.iter().map(entry).collect();
+        } else if template_files::stored(config) != self.template_sources
+            && let Value::Object(entries) = config
+        {
+            entries.shift_remove("chat_template");
+        }
     }
 
     pub fn token_count(&self) -> usize {
