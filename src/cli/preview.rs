@@ -25,7 +25,9 @@ pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     let count = train.examples.row_starts().nth(rows).unwrap_or(train.examples.len());
     for example in train.examples.iter().take(count) {
         if as_json {
-            print(format_args!("{}\n", tokenized(&example, &classes)))?;
+            for line in tokenized(&example, &classes) {
+                print(format_args!("{line}\n"))?;
+            }
         } else {
             print(shown(&example, &train.classes, &tokenizer)?)?;
         }
@@ -33,15 +35,22 @@ pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-/// The row in the form that can be trained on in turn.
-fn tokenized(example: &Example, classes: &Classes) -> Value {
-    let side = |side: &Example| {
+/// The row in the form that can be trained on in turn, with a line for each sequence.
+fn tokenized(example: &Example, classes: &Classes) -> Vec<Value> {
+    let sequence = |sequence: &Example| {
         let label = |label: &u32| if *label == Example::UNTRAINED { -100 } else { i64::from(*label) };
-        json!({ "input_ids": side.tokens, "labels": side.labels.iter().map(label).collect::<Vec<_>>() })
+        json!({ "input_ids": sequence.tokens, "labels": sequence.labels.iter().map(label).collect::<Vec<_>>() })
     };
     match &example.extra {
-        Extra::Nothing => side(example),
-        Extra::Rejected(rejected) => json!({ "chosen": side(example), "rejected": side(rejected) }),
+        Extra::Nothing => example.sequences().map(|one| sequence(&one)).collect(),
+        Extra::Rejected(rejected) if example.sides().all(|side| side.branches.is_empty()) => {
+            vec![json!({ "chosen": sequence(example), "rejected": sequence(rejected) })]
+        }
+        // No two of these are a pair by themselves, so no line has both sides.
+        Extra::Rejected(rejected) => {
+            let chosen = example.sequences().map(|one| json!({ "chosen": sequence(&one) }));
+            chosen.chain(rejected.sequences().map(|one| json!({ "rejected": sequence(&one) }))).collect()
+        }
         Extra::Class { label, token_types, page } => {
             let label = label.map(|index| classes.tokenized_label(index));
             let mut row = json!({ "input_ids": example.tokens, "label": label });
@@ -51,30 +60,42 @@ fn tokenized(example: &Example, classes: &Classes) -> Value {
             if let Some(page) = page {
                 // The printed rows may be kept in any folder.
                 let image = std::path::absolute(&page.image).unwrap_or_else(|_| page.image.clone());
-                (row["bbox"], row["image"]) = (json!(page.boxes), json!(image.to_string_lossy()));
+                row["bbox"] = json!(page.boxes);
+                row["image"] = json!(image.to_string_lossy());
             }
-            row
+            vec![row]
         }
     }
 }
 
 fn shown(example: &Example, classes: &[String], tokenizer: &Tokenizer) -> Result<String> {
     let location = &example.location;
-    let side = |name: &str, side: &Example| -> Result<String> {
-        let (tokens, trained, text) = (side.tokens.len(), side.targets().count(), marked(side, tokenizer)?);
-        Ok(format!("── {location}{name}: {tokens} tokens, {trained} trained (in ⟦ ⟧)\n{text}\n"))
-    };
     match &example.extra {
-        Extra::Nothing => side("", example),
-        Extra::Rejected(rejected) => Ok(side(", chosen", example)? + &side(", rejected", rejected)?),
+        Extra::Nothing => shown_side(example, "", tokenizer),
+        Extra::Rejected(rejected) => {
+            Ok(shown_side(example, ", chosen", tokenizer)? + &shown_side(rejected, ", rejected", tokenizer)?)
+        }
         Extra::Class { label, page, .. } => {
-            let (tokens, text) = (example.tokens.len(), tokenizer.decode(&example.tokens)?);
+            let tokens = example.tokens.len();
+            let text = tokenizer.decode(&example.tokens)?;
             let class = label.map_or("", |label| &classes[label as usize]);
             let image =
                 page.as_ref().map_or(String::new(), |page| format!(", image {}", page.image.display()));
             Ok(format!("── {location}: {tokens} tokens{image}, label {class}\n{text}\n"))
         }
     }
+}
+
+fn shown_side(side: &Example, name: &str, tokenizer: &Tokenizer) -> Result<String> {
+    let count = side.branches.len() + 1;
+    let mut shown = String::new();
+    for (sequence, number) in side.sequences().zip(1..) {
+        let which = if count > 1 { format!(", sequence {number} of {count}") } else { String::new() };
+        let size = format!("{} tokens, {} trained", sequence.tokens.len(), sequence.target_count());
+        let text = marked(&sequence, tokenizer)?;
+        shown += &format!("── {}{name}{which}: {size} (in ⟦ ⟧)\n{text}\n", side.location);
+    }
+    Ok(shown)
 }
 
 fn marked(example: &Example, tokenizer: &Tokenizer) -> Result<String> {

@@ -11,7 +11,46 @@ pub struct Example {
     pub tokens: Vec<u32>,
     /// Labels are not shifted: a token's label is predicted from the tokens before it. A classifier has none.
     pub labels: Vec<u32>,
+    /// A chat's other sequences, where its template rewrites history. The example itself is the last.
+    pub branches: Vec<Branch>,
     pub extra: Extra,
+}
+
+/// A sequence that starts with some of its example's tokens, which are computed once and not trained again.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Branch {
+    /// How many tokens it starts with.
+    pub shared: usize,
+    pub tokens: Vec<u32>,
+    pub labels: Vec<u32>,
+}
+
+impl Branch {
+    /// The length of its whole sequence.
+    pub fn end(&self) -> usize {
+        self.shared + self.tokens.len()
+    }
+
+    /// The tokens and the labels of its whole sequence, given its example's tokens.
+    pub fn after(&self, trunk: &[u32]) -> (Vec<u32>, Vec<u32>) {
+        let untrained = vec![Example::UNTRAINED; self.shared];
+        ([&trunk[..self.shared], &self.tokens].concat(), [&untrained[..], &self.labels].concat())
+    }
+
+    /// Each position of its whole sequence that is trained, and the token that it is to predict.
+    pub fn targets(&self) -> impl Iterator<Item = (usize, u32)> {
+        let labels = (self.shared..).zip(self.labels.iter().copied());
+        labels
+            .filter(|(at, label)| *at > 0 && *label != Example::UNTRAINED)
+            .map(|(at, label)| (at - 1, label))
+    }
+}
+
+/// The length of the prefix that two runs of tokens share.
+pub fn common_tokens(a: &[u32], b: &[u32]) -> usize {
+    const CHUNK: usize = 64;
+    let equal = CHUNK * a.chunks_exact(CHUNK).zip(b.chunks_exact(CHUNK)).take_while(|(a, b)| a == b).count();
+    equal + a[equal..].iter().zip(&b[equal..]).take_while(|(a, b)| a == b).count()
 }
 
 /// What a task needs besides tokens and labels.
@@ -41,7 +80,7 @@ pub struct Page {
 impl Example {
     pub const UNTRAINED: u32 = u32::MAX;
 
-    /// Each position that is trained, and the token that it is to predict.
+    /// Each of its own positions that is trained, and the token that it is to predict.
     pub fn targets(&self) -> impl DoubleEndedIterator<Item = (usize, u32)> {
         self.labels.iter().copied().skip(1).enumerate().filter(|(_, label)| *label != Self::UNTRAINED)
     }
@@ -52,9 +91,33 @@ impl Example {
         std::iter::once(self).chain(rejected)
     }
 
-    /// For a pair, this counts both sides, each with its prompt.
+    /// The targets of all its sequences, but not those of a pair's rejected side.
+    pub fn target_count(&self) -> usize {
+        self.targets().count() + self.branches.iter().flat_map(Branch::targets).count()
+    }
+
+    /// Its sequences, each as an example of its own. The rejected side of a pair is not among them.
+    pub fn sequences(&self) -> impl Iterator<Item = Self> {
+        let branches = self.branches.iter().map(|branch| branch.after(&self.tokens));
+        branches.chain([(self.tokens.clone(), self.labels.clone())]).map(|(tokens, labels)| Self {
+            location: self.location.clone(),
+            tokens,
+            labels,
+            branches: Vec::new(),
+            extra: Extra::Nothing,
+        })
+    }
+
+    /// For a pair, this counts both sides, each with its prompt. A chat's sequences count their common start once.
     pub fn token_count(&self) -> usize {
-        self.sides().map(|side| side.tokens.len()).sum()
+        let in_branches = self.sides().flat_map(|side| &side.branches).map(|branch| branch.tokens.len());
+        self.sides().map(|side| side.tokens.len()).chain(in_branches).sum()
+    }
+
+    /// The tokens of its longest sequence, on either side.
+    pub fn longest(&self) -> usize {
+        let in_branches = self.sides().flat_map(|side| &side.branches).map(Branch::end);
+        self.sides().map(|side| side.tokens.len()).chain(in_branches).max().unwrap_or(0)
     }
 
     /// Hashes all that it holds but its location.
@@ -69,6 +132,11 @@ impl Example {
         put(&[self.tokens.len() as u32]);
         put(&self.tokens);
         put(&self.labels);
+        for branch in &self.branches {
+            put(&[branch.shared as u32, branch.tokens.len() as u32]);
+            put(&branch.tokens);
+            put(&branch.labels);
+        }
         match &self.extra {
             Extra::Nothing => {}
             Extra::Rejected(rejected) => rejected.hash_into(hash),

@@ -1,16 +1,20 @@
 //! Jinja as Python runs it: for a recipe's column templates, and for chat templates.
 
+use std::borrow::Cow;
 use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
 use serde::Serialize;
-use serde_json::Value as Json;
 use serde_json::ser::{Formatter, PrettyFormatter};
+use serde_json::{Map, Value as Json};
 
 /// These are far more instructions than a long chat needs, and few enough to stop an endless loop within a second.
 const FUEL: u64 = 5_000_000;
+/// Some templates look at every later message for each one, so a long chat gets more for each pair of them.
+const FUEL_A_PAIR: u64 = 20;
+const LONG_CHAT: usize = 100;
 const NAME: &str = "template";
 /// The variable that holds all columns, for those whose names are not identifiers.
 pub const ROW: &str = "row";
@@ -66,12 +70,8 @@ impl Template {
         Ok(Self(environment))
     }
 
-    pub fn render(&self, variables: &impl Serialize) -> Result<String, String> {
-        self.0.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(describe)
-    }
-
     /// Returns `None` if it needs a value that is missing or null.
-    pub fn render_row(&self, columns: &serde_json::Map<String, Json>) -> Result<Option<String>, String> {
+    pub fn render_row(&self, columns: &Map<String, Json>) -> Result<Option<String>, String> {
         let columns: Vec<_> =
             columns.iter().map(|(name, value)| (name.as_str(), without_nulls(value))).collect();
         // A column of the same name comes later, and wins.
@@ -91,6 +91,49 @@ impl Template {
         names.retain(|name| self.0.globals().all(|(global, _)| global != name));
         names.sort();
         names
+    }
+}
+
+/// A message in the template engine's own form, which is cheap to copy.
+#[derive(Clone)]
+pub struct Message(Value);
+
+impl Message {
+    pub fn new(message: &Json) -> Self {
+        Self(Serde(message).into())
+    }
+}
+
+/// A chat template with all of its variables but the messages.
+pub struct ChatRenderer<'a> {
+    template: &'a Template,
+    variables: Vec<(Value, Value)>,
+}
+
+impl<'a> ChatRenderer<'a> {
+    /// The chat's `own` variables win over the tokenizer's `specials`.
+    pub fn new(template: &'a Template, specials: &Map<String, Json>, own: &Map<String, Json>) -> Self {
+        let absent = ["tools", "documents"].map(|name| (name.into(), Value::from(())));
+        let given =
+            specials.iter().chain(own).map(|(name, value)| (name.as_str().into(), Serde(value).into()));
+        Self { template, variables: absent.into_iter().chain(given).collect() }
+    }
+
+    /// `prompting` is `add_generation_prompt`.
+    pub fn render(&self, messages: Vec<Message>, prompting: bool) -> Result<String, String> {
+        let mut environment = Cow::Borrowed(&self.template.0);
+        if messages.len() > LONG_CHAT {
+            let pairs = (messages.len() as u64).pow(2);
+            environment.to_mut().set_fuel(Some(FUEL + FUEL_A_PAIR * pairs));
+        }
+        let messages: Vec<Value> = messages.into_iter().map(|message| message.0).collect();
+        let own = [("messages".into(), messages.into()), ("add_generation_prompt".into(), prompting.into())];
+        let variables = Value::from_pairs(self.variables.iter().cloned().chain(own));
+        environment.get_template(NAME).and_then(|template| template.render(variables)).map_err(describe)
+    }
+
+    pub fn render_json(&self, messages: &[Json], prompting: bool) -> Result<String, String> {
+        self.render(messages.iter().map(Message::new).collect(), prompting)
     }
 }
 

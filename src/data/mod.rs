@@ -1,6 +1,7 @@
 //! Files to rows, rows to tokens, tokens to batches.
 
 mod batch;
+mod chat;
 mod check;
 mod example;
 mod input;

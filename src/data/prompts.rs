@@ -75,9 +75,6 @@ impl Prompter<'_> {
         chat.default_system(
             self.system.or(rendered).or(self.prompting.system.as_deref()).unwrap_or_default(),
         );
-        if !self.tokenizer.chat_template()?.has_tools && chat.uses_tools() {
-            chat.write_tools_as_text();
-        }
         self.tokenizer.chat_prompt(&chat)
     }
 

@@ -132,7 +132,7 @@ impl Recovery<'_, '_> {
 
     /// The error for a single row that does not fit, with the settings that were tried and do.
     fn explain_shortage(&self, row: &Example) -> Result<Error> {
-        let len = row.sides().map(|side| side.tokens.len()).max().unwrap_or(0);
+        let len = row.longest();
         let fit = self.longest_fit(row, len)?;
         let needs = match &fit {
             Some(fit) => self.extrapolate(row, fit, len)?,
@@ -197,6 +197,7 @@ impl Recovery<'_, '_> {
 fn cut_to(row: &Example, len: usize) -> Example {
     let mut cut = row.clone();
     cut.tokens.truncate(len);
+    cut.branches.retain(|branch| branch.end() <= len);
     match &mut cut.extra {
         Extra::Nothing => {}
         Extra::Rejected(rejected) => **rejected = cut_to(rejected, len),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::data::example::{Example, Extra};
+use crate::data::example::{Example, Extra, common_tokens};
 use crate::data::store::Examples;
 use crate::model::{Architecture, Input};
 use peft_kernels::Segment;
@@ -70,9 +70,10 @@ impl RowSpan {
     }
 }
 
-/// Tokens after the last target have no effect on the loss.
+/// Tokens after the last target have no effect on the loss, unless a branch starts with them.
 fn needed_len(example: &Example) -> usize {
-    example.targets().next_back().map_or(0, |(at, _)| at + 1)
+    let trained = example.targets().next_back().map_or(0, |(at, _)| at + 1);
+    example.branches.iter().map(|branch| branch.shared).fold(trained, usize::max)
 }
 
 impl Batch {
@@ -87,6 +88,7 @@ impl Batch {
             let key = dropout.map(|key| key.with(*row as u64));
             let span = batch.push_segment(example, parent.clone(), needed_len(example), key);
             batch.push_targets(&span, example.targets());
+            batch.push_branches(example, span.own, key);
         }
         batch
     }
@@ -97,20 +99,26 @@ impl Batch {
         for &row in rows {
             let chosen = &examples.get(row);
             let rejected = chosen.sides().last().unwrap_or(chosen);
-            let chosen_end = if with_prompts { chosen.tokens.len() - 1 } else { needed_len(chosen) };
+            let chosen_end = needed_len(chosen).max(if with_prompts { chosen.tokens.len() - 1 } else { 0 });
             let rejected_end = needed_len(rejected);
-            let shared = common_prefix_len(chosen, rejected).min(chosen_end).min(rejected_end);
-            let parent = batch.push_segment(chosen, 0..0, shared, None).own;
-            let chosen_span = batch.push_segment(chosen, parent.clone(), chosen_end, None);
-            let rejected_span = batch.push_segment(rejected, parent.clone(), rejected_end, None);
-            // The sides share their prefix, and so their length as LongRoPE sees it.
-            batch.input.row_lengths[parent.start..]
-                .fill(chosen.tokens.len().max(rejected.tokens.len()) as u32);
-            let answer = batch.push_targets(&chosen_span, chosen.targets());
+            let shared = common_tokens(&chosen.tokens, &rejected.tokens).min(chosen_end).min(rejected_end);
+            // A branch goes on from one segment, so the chosen side is a single one if it has any.
+            let is_single = !chosen.branches.is_empty();
+            let root =
+                batch.push_segment(chosen, 0..0, if is_single { chosen_end } else { shared }, None).own;
+            let parent = root.start..root.start + shared;
+            let chosen_span = batch.push_segment(chosen, root.clone(), chosen_end, None);
+            let first = batch.push_targets(&chosen_span, chosen.targets()).start;
+            let answer = first..batch.push_branches(chosen, root, None);
             let others = chosen.tokens.iter().copied().skip(1).enumerate();
             let others = others.filter(|(at, _)| with_prompts && chosen.labels[at + 1] == Example::UNTRAINED);
             let others_end = batch.push_targets(&chosen_span, others).end;
-            let rejected = batch.push_targets(&rejected_span, rejected.targets());
+
+            let rejected_span = batch.push_segment(rejected, parent.clone(), rejected_end, None);
+            batch.push_targets(&rejected_span, rejected.targets());
+            let rejected = others_end..batch.push_branches(rejected, parent.clone(), None);
+            // The sides share their prefix, and so their length as LongRoPE sees it.
+            batch.input.row_lengths[parent.start..].fill(chosen.longest() as u32);
             batch.pairs.push(Pair { chosen: answer, others_end, rejected });
         }
         batch
@@ -171,14 +179,39 @@ impl Batch {
         end: usize,
         dropout: Option<Key>,
     ) -> RowSpan {
+        let tokens = &example.tokens[parent.len()..end];
+        self.push_tokens(tokens, parent, example.longest(), dropout)
+    }
+
+    /// Adds a segment for each branch, and returns where their targets end. `start` holds the example's first tokens.
+    fn push_branches(&mut self, example: &Example, start: Range<usize>, dropout: Option<Key>) -> usize {
+        for (branch, number) in example.branches.iter().zip(0..) {
+            let shared = branch.shared.min(start.len());
+            let mut tokens = [&example.tokens[shared..branch.shared], &branch.tokens].concat();
+            // No target follows the last token.
+            tokens.pop();
+            let key = dropout.map(|key| key.named("branch").with(number));
+            let span = self.push_tokens(&tokens, start.start..start.start + shared, example.longest(), key);
+            self.push_targets(&span, branch.targets());
+        }
+        self.targets.len()
+    }
+
+    fn push_tokens(
+        &mut self,
+        tokens: &[u32],
+        parent: Range<usize>,
+        row_len: usize,
+        dropout: Option<Key>,
+    ) -> RowSpan {
         let input = &mut self.input;
-        let span = parent.len()..end;
-        let own = input.tokens.len()..input.tokens.len() + span.len();
-        input.tokens.extend(&example.tokens[span.clone()]);
-        input.positions.extend(span.clone().map(|at| at as u32));
-        input.row_lengths.resize(own.end, example.tokens.len() as u32);
+        let positions = parent.len()..parent.len() + tokens.len();
+        let own = input.tokens.len()..input.tokens.len() + tokens.len();
+        input.tokens.extend(tokens);
+        input.positions.extend(positions.clone().map(|at| at as u32));
+        input.row_lengths.resize(own.end, row_len as u32);
         if let Some(key) = dropout {
-            input.dropout_keys.extend(span.map(|at| key.with(at as u64).bits() as u32));
+            input.dropout_keys.extend(positions.map(|at| key.with(at as u64).bits() as u32));
         }
         if !own.is_empty() {
             input.segments.push(Segment { queries: own.clone(), keys: own.clone(), parent: parent.clone() });
@@ -197,15 +230,15 @@ impl Batch {
     }
 }
 
-fn common_prefix_len(first: &Example, second: &Example) -> usize {
-    first.tokens.iter().zip(&second.tokens).take_while(|(a, b)| a == b).count()
-}
-
 /// The length of the prefix that all rows share, before any has a target.
 fn shared_prefix(rows: &[Example]) -> usize {
+    // A branch goes on from one segment, which must then hold its row from the start.
+    if rows.iter().any(|row| !row.branches.is_empty()) {
+        return 0;
+    }
     let sharable = |example: &Example| {
         let first_target = example.targets().next().map_or(0, |(at, _)| at);
-        first_target.min(common_prefix_len(&rows[0], example))
+        first_target.min(common_tokens(&rows[0].tokens, &example.tokens))
     };
     let shared = rows.iter().map(sharable).min().unwrap_or(0);
     if rows.len() > 1 && shared >= MIN_SHARED_TOKENS { shared } else { 0 }

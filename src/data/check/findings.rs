@@ -26,11 +26,25 @@ pub enum Finding {
     SameSides,
     TypedSpecial,
     ToolsAsText,
+    TrailingTurns,
     /// It counts boxes, not rows.
     Clamped,
+    Reasoning,
+    Tools,
+    UntrainedAnswers,
+    DroppedReasoning,
+    Sequences,
 }
 
 impl Finding {
+    /// Whether it only says what the chats have, and is no reason to look at them.
+    pub fn is_note(self) -> bool {
+        matches!(
+            self,
+            Self::Reasoning | Self::Tools | Self::UntrainedAnswers | Self::DroppedReasoning | Self::Sequences
+        )
+    }
+
     fn describe(self) -> &'static str {
         match self {
             Self::Broken => "skipped for being broken",
@@ -48,6 +62,16 @@ impl Finding {
             Self::ToolsAsText => {
                 "use tools, which the chat template lacks, so they are written as text in <tools>, \
                                   <tool_call> and <tool_response> tags"
+            }
+            Self::TrailingTurns => "have turns after their last trained answer, which teach nothing",
+            Self::Reasoning => "have reasoning",
+            Self::Tools => "use tools",
+            Self::UntrainedAnswers => "have turns of the assistant that are not trained",
+            Self::DroppedReasoning => {
+                "have reasoning in a turn that is not trained, which the chat template keeps out of prompts"
+            }
+            Self::Sequences => {
+                "become several sequences, because history does not show an answer as it is trained"
             }
             Self::Clamped => "clamped to the page's edge (if they are many, check `data.box_units`)",
         }
@@ -84,13 +108,14 @@ impl Findings {
         list_locations(first.map(|row_id| locate(*row_id)), self.count(finding))
     }
 
-    /// Gives a sentence for each finding. `rows` is the number of rows that were read.
-    pub fn describe(&self, rows: usize, locate: impl Fn(RowId) -> Location) -> Vec<String> {
+    /// Gives each finding with its sentence. `rows` is the number of rows that were read.
+    pub fn describe(&self, rows: usize, locate: impl Fn(RowId) -> Location) -> Vec<(Finding, String)> {
         let describe = |(finding, Cases { count, detail, .. }): (&Finding, &Cases)| {
             let counted =
                 if *finding == Finding::Clamped { "boxes".to_owned() } else { format!("of {rows} rows") };
             let detail = detail.as_ref().map_or(String::new(), |detail| format!("; the first: {detail}"));
-            format!("{count} {counted} {}, {}{detail}", finding.describe(), self.locations(*finding, &locate))
+            let locations = self.locations(*finding, &locate);
+            (*finding, format!("{count} {counted} {}, {locations}{detail}", finding.describe()))
         };
         self.0.iter().map(describe).collect()
     }

@@ -152,3 +152,12 @@ fn tagged(tag: &str, text: &str) -> String {
 pub fn common_len(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
     a.zip(b).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
 }
+
+/// The same for the starts of two texts, which may be long.
+pub fn common_prefix(a: &str, b: &str) -> usize {
+    const CHUNK: usize = 256;
+    let chunks = a.as_bytes().chunks_exact(CHUNK).zip(b.as_bytes().chunks_exact(CHUNK));
+    let equal = CHUNK * chunks.take_while(|(a, b)| a == b).count();
+    let start = a.floor_char_boundary(equal.saturating_sub(1));
+    start + common_len(a[start..].chars(), b[start..].chars())
+}

@@ -16,7 +16,7 @@ mod python;
 mod reader;
 mod recognize;
 
-pub use self::chat::{Chat, calls_tools, common_len, is_muted, turn};
+pub use self::chat::{Chat, calls_tools, common_len, common_prefix, is_muted, turn};
 pub use self::class::{ClassifierInput, Tokens};
 pub use self::classes::{Classes, discover_classes};
 pub use self::content::{Content, chat_of};

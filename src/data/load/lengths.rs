@@ -81,7 +81,7 @@ pub fn check_positions(recipe: &Recipe, model: &Architecture, examples: &Example
     if summary.longest <= positions {
         return Ok(());
     }
-    let is_beyond = |row: &usize| examples.get(*row).sides().any(|side| side.tokens.len() > positions);
+    let is_beyond = |row: &usize| examples.get(*row).longest() > positions;
     let beyond: Vec<usize> = examples.row_starts().filter(is_beyond).collect();
     let first = beyond.iter().take(NAMED_ROWS).map(|row| examples.get(*row).location);
     let cause = format!(

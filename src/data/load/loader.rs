@@ -139,7 +139,7 @@ impl<'a> Loader<'a> {
         let file = DataPath::of(path).open()?;
         let examples = tokenize(&self.preparer, std::slice::from_ref(&file), Purpose::Predicting)?;
         self.check_lengths(&examples)?;
-        warn_of_findings(&examples);
+        report_findings(&examples);
         Ok((input_rows(&file, data, &|names| reader.is_header(names))?, examples))
     }
 
@@ -201,12 +201,15 @@ impl<'a> Loader<'a> {
         let paths = source::expand(files, key).map_err(|error| error.at(self.recipe.place_of(key)))?;
         let files = paths.iter().map(DataPath::open).collect::<Result<Vec<_>>>()?;
         let examples = tokenize(&self.preparer, &files, Purpose::Training)?;
+        if key == "data.train" {
+            self.check_template_arguments(examples.summary().prompting.chat)?;
+        }
         if examples.summary().prompting.chat {
             self.template_warning.call_once(|| self.warn_of_template());
         }
         self.check_lengths(&examples)?;
         self.report_splits(&examples);
-        let warnings = warn_of_findings(&examples);
+        let warnings = report_findings(&examples);
         self.check_kept(key, &examples)?;
         Ok((examples, warnings))
     }
@@ -236,16 +239,44 @@ impl<'a> Loader<'a> {
                 "the model has no chat template; a plain `### Instruction:` one is used, and saved with the adapter"
             );
         }
-        match self.preparer.tokenizer.ordinary_closing().as_deref() {
-            None => {}
-            Some("") => tracing::warn!(
-                "the chat template puts no end token after an answer; a chat's last one gets EOS"
-            ),
+        let tokenizer = self.preparer.tokenizer;
+        match tokenizer.ordinary_closing().as_deref() {
+            _ if tokenizer.writes_end_token() => {}
+            None | Some("") => {
+                tracing::info!(
+                    "the chat template puts no end token after an answer, so each is trained with one"
+                )
+            }
             Some(closing) => tracing::warn!(
                 "the chat template does not fit the tokenizer: it ends an answer with {closing:?}, which is not a \
-                 special token; that is trained as text, and EOS ends a chat's last answer"
+                 special token; EOS is trained in its place"
             ),
         }
+    }
+
+    /// Refuses a template argument of the recipe that would change nothing.
+    fn check_template_arguments(&self, has_chats: bool) -> Result<()> {
+        const KEY: &str = "data.chat_template_kwargs";
+        for name in self.recipe.data.chat_template_kwargs.keys() {
+            if !has_chats {
+                return Err(self.recipe.error(KEY, "is set, but no row is a chat", "remove it"));
+            }
+            let reads = |has_tools| {
+                self.preparer
+                    .tokenizer
+                    .chat_template_for(has_tools)
+                    .is_ok_and(|template| template.mentions(name))
+            };
+            if !reads(false) && !reads(true) {
+                let cause = format!("has `{name}`, which the chat template does not read");
+                return Err(self.recipe.error(
+                    KEY,
+                    cause,
+                    "remove it, or check its spelling in the template",
+                ));
+            }
+        }
+        Ok(())
     }
 
     fn check_kept(&self, key: &str, examples: &Examples) -> Result<()> {
@@ -277,9 +308,13 @@ impl<'a> Loader<'a> {
             known.index_of(label).map_err(|error| error.at(examples.locate(*row_id)))
         };
         let class_of_label = summary.labels.iter().map(class_of).collect::<Result<_>>()?;
-        let prompting = summary.prompting.clone();
+        let mut prompting = summary.prompting.clone();
+        for (name, value) in &self.recipe.data.chat_template_kwargs {
+            prompting.chat_template_kwargs.entry(name).or_insert(value.clone());
+        }
         let has_prompt = |row: &Example| row.labels.first() == Some(&Example::UNTRAINED);
-        let asking = examples.row_starts().take(SAMPLED_ROWS).map(|row| examples.get(row)).find(has_prompt);
+        let asking = examples.row_starts().take(SAMPLED_ROWS).map(|row| examples.get(row));
+        let asking = asking.filter_map(|row| row.sequences().next()).find(has_prompt);
         let sample = asking.map(|row| self.sample(&row, &prompting)).transpose()?;
         let mut hash = Xxh3::new();
         for entry in examples.entries() {
@@ -309,11 +344,18 @@ impl<'a> Loader<'a> {
     }
 }
 
-fn warn_of_findings(examples: &Examples) -> Vec<String> {
+/// Returns the warnings among them.
+fn report_findings(examples: &Examples) -> Vec<String> {
     let summary = examples.summary();
-    let warnings = summary.findings.describe(summary.rows_read, |row_id| examples.locate(row_id));
-    for warning in &warnings {
-        tracing::warn!("{warning}");
+    let mut warnings = Vec::new();
+    for (finding, sentence) in summary.findings.describe(summary.rows_read, |row_id| examples.locate(row_id))
+    {
+        if finding.is_note() {
+            tracing::info!("{sentence}");
+        } else {
+            tracing::warn!("{sentence}");
+            warnings.push(sentence);
+        }
     }
     warnings
 }

@@ -47,7 +47,7 @@ impl Prepared {
     fn new(example: Example, outcome: Option<Finding>, lengths: &[usize], prompts: PromptHashes) -> Self {
         let total: usize = lengths.iter().sum();
         let lost = match outcome {
-            Some(Finding::Cut) => total - example.token_count(),
+            Some(Finding::Cut) => total.saturating_sub(example.token_count()),
             Some(Finding::TooLong | Finding::CutToNothing) => total,
             _ => 0,
         };
@@ -120,15 +120,14 @@ impl Preparer<'_> {
     }
 
     fn prepare_text(&self, layout: Layout, row: &Row, mut policy: LengthPolicy) -> Result<Prepared> {
-        let mut content = self.reader.read(layout, &row.columns)?;
-        let prompting = prompting_of(&content);
+        let content = self.reader.read(layout, &row.columns)?;
         let prompts = content.prompt_hashes(self.data.train_on);
         let mut remarks = self.remarks_on(&content.texts());
-        if self.write_tools_as_text(&mut content) {
-            remarks.push((Finding::ToolsAsText, None));
-        }
         let mut encoded = self.tokenizer.encode(&content, self.data.train_on)?;
-        let whole_len = encoded.tokens.len();
+        let prompting = self.prompting_of(&content, &encoded.findings)?;
+        remarks.extend(encoded.findings.iter().map(|finding| (*finding, None)));
+        let whole_len = encoded.longest();
+        let whole_count = encoded.token_count();
 
         let limit = policy.limits.row;
         // A piece needs a target, and a token to predict it from.
@@ -139,11 +138,11 @@ impl Preparer<'_> {
             policy.limits.row = usize::MAX;
         }
         let outcome = self.apply_limits(&mut encoded, policy)?;
-        let cut = whole_len - encoded.tokens.len();
+        let cut = whole_count.saturating_sub(encoded.token_count());
         let pieces =
             if splits { encoded.split_off(limit, self.tokenizer.leading_tokens()) } else { Vec::new() };
         let example = example_of(encoded, &row.location);
-        let lengths = [example.tokens.len() + cut];
+        let lengths = [example.token_count() + cut];
         Ok(Prepared {
             continuations: pieces.into_iter().map(|piece| example_of(piece, &row.location)).collect(),
             whole_len,
@@ -154,37 +153,41 @@ impl Preparer<'_> {
     }
 
     fn prepare_pair(&self, layout: Layout, row: &Row, policy: LengthPolicy) -> Result<Prepared> {
-        let mut sides = self.reader.read_pair(layout, &row.columns)?;
-        let prompting = prompting_of(&sides[0]);
+        let sides = self.reader.read_pair(layout, &row.columns)?;
         let prompts = sides[0].prompt_hashes(self.data.train_on);
         let mut remarks = self.remarks_on(&[sides[0].texts(), sides[1].texts()].concat());
-        let rewritten = sides.each_mut().map(|side| self.write_tools_as_text(side));
-        if rewritten.contains(&true) {
-            remarks.push((Finding::ToolsAsText, None));
-        }
         let [mut chosen, mut rejected] = self.tokenizer.encode_pair(&sides, self.data.train_on)?;
-        let lengths = [chosen.tokens.len(), rejected.tokens.len()];
+        let mut findings = [&chosen.findings[..], &rejected.findings].concat();
+        findings.sort_unstable();
+        findings.dedup();
+        let prompting = self.prompting_of(&sides[0], &findings)?;
+        remarks.extend(findings.into_iter().map(|finding| (finding, None)));
+        let lengths = [chosen.token_count(), rejected.token_count()];
+        let whole_len = chosen.longest().max(rejected.longest());
         let chosen_outcome = self.apply_limits(&mut chosen, policy)?;
         let rejected_outcome = self.apply_limits(&mut rejected, policy)?;
-        if chosen.tokens == rejected.tokens {
+        if chosen.tokens == rejected.tokens && chosen.branches == rejected.branches {
             remarks.push((Finding::SameSides, None));
         }
         let extra = Extra::Rejected(Box::new(example_of(rejected, &row.location)));
         let example = Example { extra, ..example_of(chosen, &row.location) };
         // A pair has the outcome of its worse side, which sorts later.
         let outcome = chosen_outcome.max(rejected_outcome);
-        Ok(Prepared { prompting, remarks, ..Prepared::new(example, outcome, &lengths, prompts) })
+        Ok(Prepared { whole_len, prompting, remarks, ..Prepared::new(example, outcome, &lengths, prompts) })
     }
 
-    /// Writes out the tools that the chat template would leave out, and returns whether there were any.
-    fn write_tools_as_text(&self, content: &mut Content) -> bool {
-        let Content::Chat(chat) = content else { return false };
-        let lacks_tools = self.tokenizer.chat_template().is_ok_and(|template| !template.has_tools);
-        if !lacks_tools || !chat.uses_tools() {
-            return false;
-        }
-        chat.write_tools_as_text();
-        true
+    /// `findings` are those of its tokens.
+    fn prompting_of(&self, content: &Content, findings: &[Finding]) -> Result<Prompting> {
+        let Content::Chat(chat) = content else { return Ok(Prompting::default()) };
+        let template = self.tokenizer.chat_template_for(chat.tools().is_some())?;
+        let mut chat_template_kwargs = chat.variables.clone();
+        chat_template_kwargs.retain(|name, _| name != "tools" && template.mentions(name));
+        Ok(Prompting {
+            chat: true,
+            system: template.system_of(chat).map(str::to_owned),
+            chat_template_kwargs,
+            tools_as_text: findings.contains(&Finding::ToolsAsText),
+        })
     }
 
     fn remarks_on(&self, texts: &[&str]) -> Vec<Remark> {
@@ -218,8 +221,13 @@ impl Preparer<'_> {
         let has_types = self.model.family.uses_token_types && encoded.types.contains(&1);
         let token_types = if has_types { encoded.types } else { Vec::new() };
         let extra = Extra::Class { label: None, token_types, page: encoded.page.map(Box::new) };
-        let example =
-            Example { location: row.location.clone(), tokens: encoded.ids, labels: Vec::new(), extra };
+        let example = Example {
+            location: row.location.clone(),
+            tokens: encoded.ids,
+            labels: Vec::new(),
+            branches: Vec::new(),
+            extra,
+        };
         let remarks = match input {
             ClassifierInput::Texts(first, None) => self.remarks_on(&[&first]),
             ClassifierInput::Texts(first, Some(second)) => self.remarks_on(&[&first, &second]),
@@ -235,7 +243,8 @@ impl Preparer<'_> {
     /// Cuts the row where the policy allows that, and says why it is not kept whole.
     fn apply_limits(&self, encoded: &mut Encoded, policy: LengthPolicy) -> Result<Option<Finding>> {
         let labels = encoded.labels.iter().filter(|label| **label != Example::UNTRAINED);
-        self.check_ids(encoded.tokens.iter().chain(labels))?;
+        let in_branches = encoded.branches.iter().flat_map(|branch| &branch.tokens);
+        self.check_ids(encoded.tokens.iter().chain(labels).chain(in_branches))?;
         if !encoded.has_target() {
             return Ok(Some(Finding::NothingToTrain));
         }
@@ -250,7 +259,7 @@ impl Preparer<'_> {
             cut_at.row = usize::MAX;
         }
         encoded.truncate(cut_at, self.tokenizer.leading_tokens());
-        if encoded.tokens.len() > policy.limits.row {
+        if encoded.longest() > policy.limits.row {
             return Ok(Some(Finding::Unfit));
         }
         Ok(Some(if encoded.has_target() { Finding::Cut } else { Finding::CutToNothing }))
@@ -266,17 +275,8 @@ impl Preparer<'_> {
     }
 }
 
-fn example_of(Encoded { tokens, labels, .. }: Encoded, location: &Location) -> Example {
-    Example { location: location.clone(), tokens, labels, extra: Extra::Nothing }
-}
-
-fn prompting_of(content: &Content) -> Prompting {
-    match content {
-        Content::Chat(chat) => {
-            Prompting { chat: true, system: chat.system().map(str::to_owned), ..Prompting::default() }
-        }
-        _ => Prompting::default(),
-    }
+fn example_of(Encoded { tokens, labels, branches, .. }: Encoded, location: &Location) -> Example {
+    Example { location: location.clone(), tokens, labels, branches, extra: Extra::Nothing }
 }
 
 fn outcome_of_excess(overlong: Overlong, cause: String, key: &str) -> Result<Finding> {

@@ -216,7 +216,7 @@ impl<W: Write> StoreBuilder<'_, W> {
             self.summary.findings.note(outcome, row_id, None);
         }
         self.summary.lost_tokens += row.lost as u64;
-        let longest = row.example.sides().map(|side| side.tokens.len()).max().unwrap_or(0);
+        let longest = row.example.longest();
         let is_beyond_positions = row.is_kept() && longest > self.preparer.model.context_length();
         if row.outcome == Some(Finding::Unfit) || is_beyond_positions {
             self.summary.longest_unfit = self.summary.longest_unfit.max(row.whole_len);

@@ -105,7 +105,7 @@ impl<W: Write> Writer<W> {
 
     /// `file` is the number of the example's file.
     pub fn push(&mut self, example: &Example, entry: Entry, file: u32) -> io::Result<()> {
-        let targets = example.sides().map(|side| side.targets().count() as u32).sum();
+        let targets = example.sides().map(|side| side.target_count() as u32).sum();
         let tokens = example.token_count() as u32;
         self.index.push(Entry { start: self.written, tokens, targets, ..entry });
         self.row_ids.push((file, example.location.position));

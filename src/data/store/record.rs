@@ -1,6 +1,6 @@
 //! An example as the bytes that the cache holds.
 
-use crate::data::example::{Example, Extra, Page};
+use crate::data::example::{Branch, Example, Extra, Page};
 use crate::data::source::{Location, Position};
 
 /// Marks a token that is its own label, as nearly all trained ones are. No vocabulary reaches it.
@@ -40,7 +40,16 @@ fn put_list(bytes: &mut Vec<u8>, words: impl ExactSizeIterator<Item = u32>) {
     put(bytes, [words.len() as u32].into_iter().chain(words));
 }
 
-fn put_side(bytes: &mut Vec<u8>, Example { tokens, labels, .. }: &Example) {
+fn put_side(bytes: &mut Vec<u8>, side: &Example) {
+    put_sequence(bytes, &side.tokens, &side.labels);
+    put(bytes, [side.branches.len() as u32]);
+    for branch in &side.branches {
+        put(bytes, [branch.shared as u32]);
+        put_sequence(bytes, &branch.tokens, &branch.labels);
+    }
+}
+
+fn put_sequence(bytes: &mut Vec<u8>, tokens: &[u32], labels: &[u32]) {
     let pairs = || tokens.iter().zip(labels);
     if !labels.is_empty() && pairs().all(|(token, label)| label == token || *label == Example::UNTRAINED) {
         put_list(bytes, pairs().map(|(token, label)| if label == token { token | TRAINED } else { *token }));
@@ -89,6 +98,19 @@ impl Words<'_> {
     }
 
     fn side(&mut self, location: &Location) -> Example {
+        let (tokens, labels) = self.sequence();
+        let branches = (0..self.one()).map(|_| self.branch()).collect();
+        Example { location: location.clone(), tokens, labels, branches, extra: Extra::Nothing }
+    }
+
+    fn branch(&mut self) -> Branch {
+        let shared = self.one() as usize;
+        let (tokens, labels) = self.sequence();
+        Branch { shared, tokens, labels }
+    }
+
+    /// Tokens and their labels.
+    fn sequence(&mut self) -> (Vec<u32>, Vec<u32>) {
         let mut tokens = self.list();
         let labels = match self.one() {
             NONE => {
@@ -101,6 +123,6 @@ impl Words<'_> {
         for token in &mut tokens {
             *token &= !TRAINED;
         }
-        Example { location: location.clone(), tokens, labels, extra: Extra::Nothing }
+        (tokens, labels)
     }
 }

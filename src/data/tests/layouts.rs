@@ -130,7 +130,7 @@ fn a_template_that_has_tools_may_not_leave_out_a_rows() {
     let calling = json!({ "role": "assistant", "content": "A", "tool_calls": [{ "name": "f" }] });
     let template = WITH_TOOLS.replace("'tool_calls' in m", "not m.content and 'tool_calls' in m");
     let refused = load_with(&template, &json!({ "messages": [turn("user", "Q"), calling] }));
-    assert!(refused.is_err_and(|error| error.cause().contains("ignores the `tool_calls` of message 2")));
+    assert!(refused.is_err_and(|error| error.cause().contains("leaves out the `tool_calls` of message 2")));
 }
 
 #[test]

@@ -1,8 +1,10 @@
+mod chats;
 mod files;
 mod folders;
 mod fuzzed;
 mod hold_out;
 mod layouts;
+mod misbehaving;
 mod properties;
 mod tables;
 mod tasks;
@@ -24,9 +26,23 @@ struct Loaded {
 impl Loaded {
     /// Each run of trained tokens of a row, as text.
     fn trained(&self, row: usize) -> Vec<String> {
-        let labels = self.train.examples.get(row).labels;
-        let runs = labels.split(|label| *label == Example::UNTRAINED);
-        runs.filter(|run| !run.is_empty()).map(|run| self.tokenizer.decode(run).unwrap()).collect()
+        answers(&self.train.examples.get(row))
+            .iter()
+            .map(|(_, answer)| self.tokenizer.decode(answer).unwrap())
+            .collect()
+    }
+
+    /// Each sequence of a row as text, with the trained tokens in ⟦ ⟧.
+    fn marked(&self, example: &Example) -> Vec<String> {
+        let marked = |sequence: Example| {
+            let pairs = Vec::from_iter(sequence.tokens.iter().zip(&sequence.labels));
+            let runs = pairs.chunk_by(|a, b| (a.0 == a.1) == (b.0 == b.1)).map(|run| {
+                let text = self.tokenizer.decode(&Vec::from_iter(run.iter().map(|pair| *pair.0))).unwrap();
+                if run[0].0 == run[0].1 { format!("⟦{text}⟧") } else { text }
+            });
+            runs.collect()
+        };
+        example.sequences().map(marked).collect()
     }
 
     fn texts(&self) -> Vec<String> {
@@ -36,6 +52,21 @@ impl Loaded {
     fn text(&self, row: usize) -> String {
         self.tokenizer.decode(&self.train.examples.get(row).tokens).unwrap()
     }
+}
+
+/// Each run of trained tokens in any of the row's sequences, after all tokens before it.
+fn answers(example: &Example) -> Vec<(Vec<u32>, Vec<u32>)> {
+    let mut answers = Vec::new();
+    for Example { tokens, labels, .. } in example.sequences() {
+        let mut start = 0;
+        for run in labels.chunk_by(|a, b| (*a == Example::UNTRAINED) == (*b == Example::UNTRAINED)) {
+            if run[0] != Example::UNTRAINED {
+                answers.push((tokens[..start].to_vec(), run.to_vec()));
+            }
+            start += run.len();
+        }
+    }
+    answers
 }
 
 fn load_file(contents: &[u8], template: Option<&str>, settings: &[&str]) -> Result<Loaded> {
@@ -64,6 +95,19 @@ fn load_named(name: &str, contents: &[u8], template: Option<&str>, settings: &[&
     Ok(Loaded { tokenizer, train, eval })
 }
 
+/// Loads for a model that has positions for a long chat.
+fn load_with_positions(row: &Value, template: &str, settings: &[&str]) -> Result<Loaded> {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        std::fs::copy(fixture("llama").join(name), folder.path().join(name)).unwrap();
+    }
+    let mut config: Value = crate::files::read_json(&fixture("llama").join("config.json")).unwrap();
+    config["max_position_embeddings"] = 100_000.into();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let model = format!("model.name_or_path={}", folder.path().display());
+    load_file(row.to_string().as_bytes(), Some(template), &[&[model.as_str()], settings].concat())
+}
+
 fn load(rows: &[Value], settings: &[&str]) -> Loaded {
     load_file(json!(rows).to_string().as_bytes(), None, settings).unwrap()
 }
@@ -87,6 +131,8 @@ fn chats_get_the_tokens_of_transformers_and_train_exactly_the_answers() {
         let loaded = load_file(row.to_string().as_bytes(), case["template"].as_str(), &[]).unwrap();
         assert_eq!(json!(loaded.text(0)), case["text"]);
         assert_eq!(json!(loaded.train.examples.get(0).tokens), case["input_ids"]);
+        let prompts = answers(&loaded.train.examples.get(0)).into_iter().map(|(prompt, _)| prompt);
+        assert_eq!(json!(Vec::from_iter(prompts)), case["prompts"], "{}", case["name"]);
         assert_eq!(json!(loaded.trained(0)), case["trained"], "{}", case["name"]);
     }
 }
@@ -127,7 +173,7 @@ fn each_layout_has_one_bos_and_trains_its_answer_and_end() {
 fn generation_starts_with_the_tokens_that_training_did() {
     for (row, template, settings) in [
         (chat(&["Q", "A"]), None, &["data.system=Be brief."][..]),
-        (chat(&["Q", "A"]), Some(tokenizer::DEFAULT_TEMPLATE), &[]),
+        (chat(&["Q", "A"]), Some(chat::DEFAULT_TEMPLATE), &[]),
         (json!({ "prompt": "Q", "completion": " A" }), None, &[]),
     ] {
         let Loaded { tokenizer, train, .. } =
@@ -171,26 +217,6 @@ fn training_on_all_keeps_weights_and_the_limits_of_prompt_and_completion() {
 }
 
 #[test]
-fn an_end_marker_that_is_not_a_token_is_trained_on_every_turn_and_eos_comes_once() {
-    for (closing, ending, want) in [
-        ("[end]\n", "", ["b[end]", "d[end]\n</s>"]),
-        ("[end]\n", "</s>", ["b[end]", "d[end]\n</s>"]),
-        (" [end]</s>\n", "", ["b [end]</s>", "d [end]</s>"]),
-        ("\n", "", ["b", "d\n</s>"]),
-    ] {
-        let template = format!(
-            "{{% for m in messages %}}{{{{ m.role + ':\n' + m.content }}}}{closing}{{% endfor %}}\
-             {{{{ 'assistant:\n' if add_generation_prompt else '{ending}' }}}}"
-        );
-        let loaded = load_with(&template, &chat(&["a", "b", "c", "d"])).unwrap();
-        assert_eq!(loaded.trained(0), want, "{template}");
-        assert!(loaded.text(0).trim_end().ends_with(want[1]), "{template}");
-        assert!(loaded.tokenizer.ordinary_closing().is_some());
-    }
-    assert_eq!(load(&[chat(&["a", "b"])], &[]).tokenizer.ordinary_closing(), None);
-}
-
-#[test]
 fn content_in_parts_is_joined() {
     let mut row = chat(&["a", "b"]);
     row["messages"][1]["content"] =
@@ -200,7 +226,7 @@ fn content_in_parts_is_joined() {
 
 #[test]
 fn a_template_is_read_from_a_tokenizers_json() {
-    let (stored, row) = (json!({ "chat_template": tokenizer::DEFAULT_TEMPLATE }), chat(&["a", "b"]));
+    let (stored, row) = (json!({ "chat_template": chat::DEFAULT_TEMPLATE }), chat(&["a", "b"]));
     let loaded = load_with(&stored.to_string(), &row).unwrap();
     assert_eq!(loaded.text(0), "### Instruction:\na\n\n### Response:\nb</s>");
     assert!(load_with("{}", &row).is_err_and(|error| error.cause().contains("has no `chat_template`")));

@@ -1,14 +1,12 @@
 //! Contents to tokens and labels. Labels are chosen by position, never by token id.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::excerpt::TurnFinder;
 use super::load::Tokenizer;
-use super::split::Split;
 use crate::config::TrainOn;
-use crate::data::example::Example;
-use crate::data::layout::{Chat, Content, is_muted};
+use crate::data::check::Finding;
+use crate::data::example::{Branch, Example, common_tokens};
+use crate::data::layout::Content;
 use crate::error::Result;
 
 /// A row before its length is limited.
@@ -16,28 +14,37 @@ use crate::error::Result;
 pub struct Encoded {
     pub tokens: Vec<u32>,
     pub labels: Vec<u32>,
-    /// In a chat, the number of tokens up to the end of each answer.
+    pub branches: Vec<Branch>,
+    /// In a chat, the number of tokens up to the end of each answer that is trained.
     pub turn_ends: Vec<usize>,
     /// The tokens before the first answer that is trained, whether or not they are trained too.
     pub prompt_len: usize,
-    /// The messages that have weight 0.
-    pub(super) muted: Vec<Range<usize>>,
+    /// What a chat was found to have.
+    pub findings: Vec<Finding>,
 }
 
 impl Encoded {
-    fn untrained(tokens: Vec<u32>) -> Self {
-        Self { labels: vec![Example::UNTRAINED; tokens.len()], tokens, ..Self::default() }
+    pub(super) fn untrained(tokens: Vec<u32>) -> Self {
+        Self {
+            labels: vec![Example::UNTRAINED; tokens.len()],
+            prompt_len: tokens.len(),
+            tokens,
+            ..Self::default()
+        }
     }
 
     pub fn train(&mut self, span: Range<usize>) {
         self.labels[span.clone()].copy_from_slice(&self.tokens[span]);
     }
 
-    fn train_prompts_too(&mut self) {
-        self.train(0..self.tokens.len());
-        for span in &self.muted {
-            self.labels[span.clone()].fill(Example::UNTRAINED);
-        }
+    /// Of a chat with several sequences, this counts their common start once.
+    pub fn token_count(&self) -> usize {
+        self.tokens.len() + self.branches.iter().map(|branch| branch.tokens.len()).sum::<usize>()
+    }
+
+    /// The tokens of its longest sequence.
+    pub fn longest(&self) -> usize {
+        self.branches.iter().map(Branch::end).fold(self.tokens.len(), usize::max)
     }
 }
 
@@ -48,25 +55,26 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, content: &Content, train_on: TrainOn) -> Result<Encoded> {
-        let mut encoded = match content {
+        match content {
             Content::Tokens { tokens, labels } => {
-                Encoded { tokens: tokens.clone(), labels: labels.clone(), ..Encoded::default() }
+                let prompt_len = labels.iter().take_while(|label| **label == Example::UNTRAINED).count();
+                Ok(Encoded {
+                    tokens: tokens.clone(),
+                    labels: labels.clone(),
+                    prompt_len,
+                    ..Encoded::default()
+                })
             }
-            Content::Plain { prompt, completion } => self.encode_plain(prompt, completion)?,
-            Content::Chat(chat) => self.encode_chat(chat, train_on)?,
-        };
-        encoded.prompt_len = encoded.labels.iter().take_while(|label| **label == Example::UNTRAINED).count();
-        if train_on == TrainOn::All && !matches!(content, Content::Tokens { .. }) {
-            encoded.train_prompts_too();
+            Content::Plain { prompt, completion } => self.encode_plain(prompt, completion, train_on),
+            Content::Chat(chat) => self.encode_chat(chat, train_on),
         }
-        Ok(encoded)
     }
 
     /// Both sides get one `prompt_len`, so that the length limits cut their prompts alike.
     pub fn encode_pair(&self, sides: &[Content; 2], train_on: TrainOn) -> Result<[Encoded; 2]> {
         let chosen = self.encode(&sides[0], train_on)?;
         let rejected = self.encode(&sides[1], train_on)?;
-        let equal = chosen.tokens.iter().zip(&rejected.tokens).take_while(|(a, b)| a == b).count();
+        let equal = common_tokens(&chosen.tokens, &rejected.tokens);
         let prompt_len = equal.min(chosen.prompt_len).min(rejected.prompt_len);
         let mut encoded = [chosen, rejected];
         for (side, content) in encoded.iter_mut().zip(sides) {
@@ -79,106 +87,40 @@ impl Tokenizer {
         Ok(encoded)
     }
 
-    fn encode_plain(&self, prompt: &str, completion: &str) -> Result<Encoded> {
-        let split = self.split(&format!("{prompt}{completion}"))?;
+    fn encode_plain(&self, prompt: &str, completion: &str, train_on: TrainOn) -> Result<Encoded> {
+        let (completion, typed_end) = self.split_off_end(completion);
+        let split = self.split(&[prompt, completion, typed_end].concat())?;
         if split.tokens.is_empty() {
             return Ok(Encoded::default());
         }
         let start = self.missing_bos(&split.tokens);
         let mut tokens = [start, &split.tokens].concat();
         let eos = self.eos.clone()?;
-        if completion.is_empty() || tokens.last() != Some(&eos) {
+        if typed_end.is_empty() || !tokens.last().is_some_and(|last| self.end_tokens.contains(last)) {
             tokens.push(eos);
         }
-        let first = if prompt.is_empty() { 0 } else { start.len() + split.token_at(prompt.len()) };
         let mut encoded = Encoded::untrained(tokens);
+        encoded.prompt_len = if prompt.is_empty() { 0 } else { start.len() + split.token_at(prompt.len()) };
+        let first = if train_on == TrainOn::All { 0 } else { encoded.prompt_len };
         encoded.train(first..encoded.tokens.len());
         Ok(encoded)
     }
 
-    fn encode_chat(&self, chat: &Chat, train_on: TrainOn) -> Result<Encoded> {
-        if chat.messages.is_empty() {
-            return Ok(Encoded::default());
+    /// Splits a text before the end tokens that are typed at its end, and returns the first of them. It may be empty.
+    fn split_off_end<'t>(&self, text: &'t str) -> (&'t str, &'t str) {
+        let ends: Vec<String> = self.end_tokens.iter().filter_map(|id| self.inner.id_to_token(*id)).collect();
+        let mut rest = text;
+        let mut first = "";
+        while let Some(before) = ends.iter().find_map(|end| rest.trim_end().strip_suffix(end.as_str())) {
+            first = &rest.trim_end()[before.len()..];
+            rest = before;
         }
-        let template = self.chat_template()?;
-        let text = template.render(chat, &chat.messages, false)?;
-        let mut finder = TurnFinder::new(template, chat, &text);
-        finder.check_tools()?;
-        let split = self.split(&text)?;
-        let mut encoded = Encoded::untrained(split.tokens.clone());
-        let last_answer = (0..chat.messages.len()).rfind(|index| chat.is_answer(*index));
-        for (index, message) in chat.messages.iter().enumerate() {
-            let is_muted = is_muted(message);
-            if chat.is_answer(index) {
-                let bytes = finder.answer(index)?;
-                let end = match self.end_token_after(&text, &split, bytes.end) {
-                    Some(end_token) => end_token + 1,
-                    None if index + 1 == chat.messages.len() => {
-                        self.end_with_eos(&text, &split, &mut encoded)?
-                    }
-                    None => self.end_of_closing(&text, &split, bytes.end, &template.closing()),
-                };
-                encoded.turn_ends.push(end);
-                let span = split.token_at(bytes.start).min(end)..end;
-                if is_muted {
-                    encoded.muted.push(span);
-                } else if train_on != TrainOn::Last || last_answer == Some(index) {
-                    encoded.train(span);
-                }
-            } else if is_muted && train_on == TrainOn::All {
-                let bytes = finder.content(index)?;
-                let end_token = self.end_token_after(&text, &split, bytes.end);
-                let end = end_token.map_or_else(|| split.tokens_before(bytes.end), |end_token| end_token + 1);
-                encoded.muted.push(split.token_at(bytes.start).min(end)..end);
-            }
-        }
-        Ok(encoded)
-    }
-
-    /// The number of tokens through the final EOS, which is added if need be: without one, the model would
-    /// never learn to stop.
-    fn end_with_eos(&self, text: &str, split: &Split, encoded: &mut Encoded) -> Result<usize> {
-        let end = split.tokens_before(text.trim_end().len());
-        if split.tokens[..end].last().is_some_and(|token| self.end_tokens.contains(token)) {
-            return Ok(end);
-        }
-        encoded.tokens.push(self.eos.clone()?);
-        encoded.labels.push(Example::UNTRAINED);
-        Ok(encoded.tokens.len())
-    }
-
-    /// The number of tokens through the ordinary text `closing` at `byte`, and through an EOS after that.
-    fn end_of_closing(&self, text: &str, split: &Split, byte: usize, closing: &str) -> usize {
-        let end = byte + if text[byte..].starts_with(closing) { closing.len() } else { 0 };
-        let eos =
-            self.end_token_after(text, split, end).filter(|at| self.end_tokens.contains(&split.tokens[*at]));
-        eos.map_or_else(|| split.tokens_before(end), |eos| eos + 1)
-    }
-
-    /// What the chat template writes after an answer, if that is not a special token.
-    pub fn ordinary_closing(&self) -> Option<String> {
-        let template = self.chat_template().ok()?;
-        let round = Chat::probe("b");
-        let text = template.render(&round, &round.messages, false).ok()?;
-        let end = template.content(&round, &text, 1).ok()?.end;
-        self.end_token_after(&text, &self.split(&text).ok()?, end).is_none().then(|| template.closing())
-    }
-
-    /// The special token that closes a turn whose content ends at `byte`, with only white space between.
-    fn end_token_after(&self, text: &str, split: &Split, byte: usize) -> Option<usize> {
-        let index = split.token_at(text.len() - text[byte..].trim_start().len());
-        let token = split.tokens.get(index)?;
-        let is_added = self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(token);
-        (is_added || self.end_tokens.contains(token)).then_some(index)
+        (rest, first)
     }
 
     pub fn plain_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let tokens = self.before_answer(text)?;
         Ok([self.missing_bos(&tokens), &tokens].concat())
-    }
-
-    pub fn chat_prompt(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.before_answer(&self.chat_template()?.render(chat, &chat.messages, true)?)
     }
 
     /// In training, a space at the end of a prompt joins the answer's first word.
@@ -188,22 +130,5 @@ impl Tokenizer {
         }
         let split = self.split(&format!("{prompt}a"))?;
         Ok(split.tokens[..split.token_at(prompt.len())].to_vec())
-    }
-
-    /// The added tokens that the chat template writes around turns, each with its text.
-    pub fn template_tokens(&self) -> Vec<(u32, String)> {
-        let tokens = self.encode_chat(&Chat::probe("b"), TrainOn::Assistant).unwrap_or_default().tokens;
-        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        BTreeSet::from_iter(tokens)
-            .into_iter()
-            .filter_map(|id| Some((id, added.get(&id)?.content.clone())))
-            .collect()
-    }
-
-    /// Where generation stops: at any end of text, and at the token that ends an answer in a chat.
-    pub fn stop_tokens(&self) -> BTreeSet<u32> {
-        let encoded = self.encode_chat(&Chat::probe("b"), TrainOn::Assistant).unwrap_or_default();
-        let end_of_turn = encoded.turn_ends.last().and_then(|end| encoded.tokens.get(end.checked_sub(1)?));
-        self.end_tokens.iter().chain(end_of_turn).copied().collect()
     }
 }

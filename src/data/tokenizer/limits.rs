@@ -2,7 +2,7 @@
 
 use super::encode::Encoded;
 use crate::config::Data;
-use crate::data::example::Example;
+use crate::data::example::{Branch, Example, common_tokens};
 
 /// The most tokens of each part of a row, and of all of it. No limit is `usize::MAX`.
 #[derive(Debug, Clone, Copy)]
@@ -29,7 +29,7 @@ impl Encoded {
 
     /// The first limit that the row is over, as a message and a key.
     pub fn excess(&self, limits: Limits) -> Option<(String, &'static str)> {
-        let len = self.tokens.len();
+        let len = self.longest();
         let parts = [
             ("its prompt", self.prompt_len, limits.prompt, "data.max_prompt_length"),
             ("its completion", len - self.prompt_len, limits.completion, "data.max_completion_length"),
@@ -39,8 +39,45 @@ impl Encoded {
         Some((format!("{what} has {len} tokens; the limit is {limit}"), key))
     }
 
-    /// A prompt keeps its end, which leads into the answer, and its `leading` BOS. All else is cut at its end.
+    /// Cuts each sequence to the limits. One whose answer would be cut is left out, unless all would be.
     pub fn truncate(&mut self, limits: Limits, leading: &[u32]) {
+        if self.branches.is_empty() {
+            return self.truncate_sequence(limits, leading);
+        }
+        let branches = std::mem::take(&mut self.branches);
+        let mut sequences: Vec<Self> = branches.iter().map(|branch| self.sequence_of(branch)).collect();
+        sequences.push(std::mem::take(self));
+        for sequence in &mut sequences {
+            sequence.truncate_sequence(limits, leading);
+        }
+        let is_whole =
+            |sequence: &Self| sequence.turn_ends.first().is_some_and(|end| *end <= sequence.tokens.len());
+        if sequences.iter().any(is_whole) {
+            sequences.retain(is_whole);
+        } else {
+            sequences.truncate(1);
+        }
+        *self = sequences.pop().unwrap_or_default();
+        for Self { tokens, labels, .. } in sequences {
+            let untrained = labels.iter().take_while(|label| **label == Example::UNTRAINED).count();
+            let shared = common_tokens(&self.tokens, &tokens[..untrained]);
+            self.branches.push(Branch {
+                shared,
+                tokens: tokens[shared..].to_vec(),
+                labels: labels[shared..].to_vec(),
+            });
+        }
+    }
+
+    fn sequence_of(&self, branch: &Branch) -> Self {
+        let (tokens, labels) = branch.after(&self.tokens);
+        let is_trained = |at: usize| labels.get(at).is_some_and(|label| *label != Example::UNTRAINED);
+        let turn_ends = (1..=tokens.len()).filter(|end| is_trained(end - 1) && !is_trained(*end)).collect();
+        Self { tokens, labels, turn_ends, prompt_len: self.prompt_len, ..Self::default() }
+    }
+
+    /// A prompt keeps its end, which leads into the answer, and its `leading` BOS. All else is cut at its end.
+    fn truncate_sequence(&mut self, limits: Limits, leading: &[u32]) {
         let mut prompt = self.prompt_len;
         if prompt > limits.prompt {
             let keeps_leading = self.tokens.starts_with(leading) && leading.len() < limits.prompt;

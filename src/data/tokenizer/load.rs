@@ -9,10 +9,10 @@ use jiff::civil::Date;
 use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::template::{ChatTemplate, DEFAULT_TEMPLATE};
 use super::template_files::{self, DEFAULT, Sources, TEMPLATE_FILE, TOOL_USE};
 use super::wordpiece;
 use crate::config::Data;
+use crate::data::chat::{ChatTemplate, DEFAULT_TEMPLATE};
 use crate::error::{Error, Result, quoted};
 use crate::files::{damaged, read_json};
 use crate::hub::{CONFIG, ModelFiles};

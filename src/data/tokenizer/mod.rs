@@ -2,14 +2,14 @@
 
 mod accessors;
 mod added;
+mod chats;
 mod class;
 mod encode;
-mod excerpt;
 mod limits;
 mod load;
 mod save;
 mod split;
-mod template;
+mod stops;
 mod template_files;
 mod wordpiece;
 
@@ -17,5 +17,3 @@ pub use self::encode::Encoded;
 pub use self::limits::Limits;
 pub use self::load::{FILES, TOKENIZER_FILE, Tokenizer};
 pub use self::save::TextFile;
-#[cfg(test)]
-pub use self::template::DEFAULT_TEMPLATE;

@@ -7,11 +7,16 @@
 use std::ops::Range;
 
 use super::load::Tokenizer;
+use crate::data::layout::common_prefix;
 use crate::error::{Error, Result};
 
 const WINDOW_BYTES: usize = 64 << 10;
 /// Two windows share three stretches of this size, and must agree on the middle one.
 const MARGIN_BYTES: usize = 512;
+/// The same for a text and one that starts like it. That start is nearly always the end of a message.
+const SHORT_MARGIN_BYTES: usize = 32;
+/// This is a private-use character, which no vocabulary joins to the text after it.
+const SEPARATOR: &str = "\u{f8f0}";
 
 /// A text's tokens, and the bytes that each covers.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -31,20 +36,29 @@ impl Split {
         self.offsets.partition_point(|(start, _)| (*start as usize) < byte)
     }
 
-    /// Goes on with the tokens of `next`, if the two have the same ones in `bytes`. Returns whether they have.
-    fn join(&mut self, next: &Self, bytes: Range<usize>) -> bool {
+    /// If the two have the same tokens in `bytes`, returns how many tokens each has up to the last of those.
+    fn agreement(&self, next: &Self, bytes: Range<usize>) -> Option<[usize; 2]> {
         let [own, theirs] =
-            [&*self, next].map(|split| split.tokens_before(bytes.start)..split.tokens_before(bytes.end));
+            [self, next].map(|split| split.tokens_before(bytes.start)..split.tokens_before(bytes.end));
         let agree = !own.is_empty()
             && self.tokens[own.clone()] == next.tokens[theirs.clone()]
             && self.offsets[own.clone()] == next.offsets[theirs.clone()];
-        if agree {
-            self.tokens.truncate(own.end);
-            self.offsets.truncate(own.end);
-            self.tokens.extend(&next.tokens[theirs.end..]);
-            self.offsets.extend(&next.offsets[theirs.end..]);
-        }
-        agree
+        agree.then_some([own.end, theirs.end])
+    }
+
+    /// Goes on with the tokens of `next`, if the two have the same ones in `bytes`. Returns whether they have.
+    fn join(&mut self, next: &Self, bytes: Range<usize>) -> bool {
+        let Some([own, theirs]) = self.agreement(next, bytes) else { return false };
+        self.tokens.truncate(own);
+        self.offsets.truncate(own);
+        self.tokens.extend(&next.tokens[theirs..]);
+        self.offsets.extend(&next.offsets[theirs..]);
+        true
+    }
+
+    /// Where the last token that starts before `byte` does.
+    fn token_start(&self, byte: usize) -> usize {
+        self.tokens_before(byte).checked_sub(1).map_or(0, |token| self.offsets[token].0 as usize)
     }
 }
 
@@ -68,6 +82,33 @@ impl Tokenizer {
         }
     }
 
+    /// The tokens of `text`, of which only what follows its common start with `known` is tokenized again.
+    pub(super) fn split_like(&self, text: &str, known: &str, split: &Split) -> Result<Vec<u32>> {
+        let common = common_prefix(text, known);
+        if common == text.len() && common == known.len() {
+            return Ok(split.tokens.clone());
+        }
+        let mut margin = SHORT_MARGIN_BYTES;
+        while 3 * margin < common {
+            let start = text.floor_char_boundary(split.token_start(common - 3 * margin));
+            let mut next = self.split(&text[start..])?;
+            for offsets in &mut next.offsets {
+                *offsets = (offsets.0 + start as u32, offsets.1 + start as u32);
+            }
+            if let Some([own, theirs]) = split.agreement(&next, common - 2 * margin..common - margin) {
+                return Ok([&split.tokens[..own], &next.tokens[theirs..]].concat());
+            }
+            margin *= 8;
+        }
+        Ok(self.split(text)?.tokens)
+    }
+
+    /// The tokens of a text that goes on from another, and so gets no space put before it.
+    pub(super) fn continuation(&self, text: &str) -> Result<Vec<u32>> {
+        let split = self.split(&format!("{SEPARATOR}{text}"))?;
+        Ok(split.tokens[split.token_at(SEPARATOR.len())..].to_vec())
+    }
+
     /// Returns `None` if two windows disagree.
     fn split_in_windows(&self, text: &str, window: usize) -> Result<Option<Split>> {
         let mut end = text.floor_char_boundary(window);
@@ -77,8 +118,7 @@ impl Tokenizer {
             let stretch = end - 2 * MARGIN_BYTES..end - MARGIN_BYTES;
             end = text.floor_char_boundary(end.saturating_add(window));
             // In a run of one letter, the tokens depend on where it starts. So the window starts with a token.
-            let before = split.tokens_before(shared).checked_sub(1);
-            let start = before.map_or(0, |token| split.offsets[token].0 as usize);
+            let start = split.token_start(shared);
             if start + MARGIN_BYTES < shared {
                 return Ok(None);
             }
@@ -122,6 +162,21 @@ mod tests {
             let whole = tokenizer.split_window(&text, 0..text.len()).unwrap();
             for window in [2000, 2001, 3333] {
                 assert!(tokenizer.split_in_windows(&text, window).unwrap().as_ref() == Some(&whole));
+            }
+        }
+    }
+
+    #[test]
+    fn a_text_that_starts_like_a_known_one_gets_its_own_tokens() {
+        let pieces = ["the", " tea", " ", "   ", "\n", "é", "🍵", "12345", "'s", "</s>", &"e".repeat(150)];
+        let piece = |at: u64| pieces[Key::new(5).with(at).bits() as usize % pieces.len()];
+        let known: String = (0..120).map(piece).collect();
+        for tokenizer in tokenizers() {
+            let split = tokenizer.split(&known).unwrap();
+            for (count, more) in (0..120).flat_map(|count| [(count, ""), (count, "e a")]) {
+                let text = (0..count).map(piece).collect::<String>() + more;
+                let whole = tokenizer.inner.encode(text.as_str(), false).unwrap();
+                assert_eq!(tokenizer.split_like(&text, &known, &split).unwrap(), whole.get_ids(), "{text:?}");
             }
         }
     }

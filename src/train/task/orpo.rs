@@ -37,7 +37,8 @@ impl Orpo {
 impl Objective for Orpo {
     /// The cross-entropy covers the whole chosen text, its prompt included, as TRL's does.
     fn weights(&self, example: &Example) -> Weights {
-        [1.0, (example.tokens.len() - 1) as f64]
+        let in_branches = example.branches.iter().flat_map(|branch| branch.targets()).count();
+        [1.0, (example.tokens.len() - 1 + in_branches) as f64]
     }
 
     /// Dropout is off, as in TRL.

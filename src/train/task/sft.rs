@@ -16,7 +16,7 @@ pub struct Sft;
 
 impl Objective for Sft {
     fn weights(&self, example: &Example) -> Weights {
-        [example.targets().count() as f64, 0.0]
+        [example.target_count() as f64, 0.0]
     }
 
     fn batch(

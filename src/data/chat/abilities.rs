@@ -1,0 +1,114 @@
+//! What a template has a place for, and in which form it wants it.
+
+use serde_json::{Value, json};
+
+use super::probe::{CALLED, LISTED, MARK, OTHER_MARK, Prober, SHORT_ID, calls, question, tools};
+use crate::data::layout::{common_len, turn};
+
+pub const REASONING: &str = "reasoning_content";
+pub const THINK: &str = "<think>";
+pub const END_THINK: &str = "</think>";
+/// Templates read an answer's reasoning from one of these keys.
+const REASONING_KEYS: [&str; 4] = [REASONING, "reasoning", "thinking", "thought"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReasoningPlace {
+    Key(&'static str),
+    /// The content is a list, whose first part has the type `thinking`.
+    Part,
+    /// The model writes it between `<think>` tags, at the start of its answer.
+    Tags,
+    Nowhere,
+}
+
+impl ReasoningPlace {
+    /// Puts `reasoning` where the template looks for it. Tags are written only when the answer is.
+    pub fn put(self, message: &mut Value, reasoning: Value) {
+        match self {
+            Self::Key(key) => message[key] = reasoning,
+            Self::Part => {
+                let text = json!({ "type": "text", "text": message["content"] });
+                message["content"] = json!([{ "type": "thinking", "thinking": reasoning }, text]);
+            }
+            Self::Tags | Self::Nowhere => message[REASONING] = reasoning,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CallIds {
+    Optional,
+    Needed,
+    /// They are needed, and must be nine letters and digits.
+    Short,
+}
+
+pub struct Abilities {
+    pub has_tools: bool,
+    pub call_ids: CallIds,
+    pub reasoning: ReasoningPlace,
+    /// The text of a small chat up to its answer's reasoning.
+    pub before_reasoning: String,
+    /// What stands between an answer's reasoning and its content.
+    pub after_reasoning: String,
+    /// Whether it removes a `<think>` block even from a chat's last answer.
+    pub strips_tags: bool,
+    /// Whether a developer's message is to be given as a system message.
+    pub developer_is_system: bool,
+    /// What `add_generation_prompt` adds.
+    pub generation_prompt: String,
+}
+
+impl Abilities {
+    pub fn of(source: &str, prober: Prober) -> Self {
+        let calling = |id| prober.render_with(&tools(), &[question(), calls(1, id)], false);
+        let call_ids = match (calling(None), calling(Some("call_0"))) {
+            (Some(_), _) => CallIds::Optional,
+            (None, Some(_)) => CallIds::Needed,
+            (None, None) => CallIds::Short,
+        };
+        let has_tools =
+            calling(Some(SHORT_ID)).is_some_and(|text| text.contains(CALLED) && text.contains(LISTED));
+
+        let opening_with = |role| prober.render(&[turn(role, MARK), question()], true);
+        let developer = opening_with("developer").filter(|text| text.contains(MARK));
+        let tagged = turn("assistant", &format!("{THINK}{MARK}{END_THINK}b"));
+        let [prompt, history] =
+            [true, false].map(|prompting| prober.render(&[question()], prompting).unwrap_or_default());
+        let mut abilities = Self {
+            has_tools,
+            call_ids,
+            reasoning: if source.contains(END_THINK) || source.contains(THINK) {
+                ReasoningPlace::Tags
+            } else {
+                ReasoningPlace::Nowhere
+            },
+            before_reasoning: THINK.to_owned(),
+            after_reasoning: format!("\n{END_THINK}\n\n"),
+            strips_tags: prober.render(&[question(), tagged], false).is_some_and(|text| !text.contains(MARK)),
+            developer_is_system: developer.is_none() || developer == opening_with("system"),
+            generation_prompt: prompt[common_len(prompt.chars(), history.chars())..].to_owned(),
+        };
+        abilities.find_reasoning(prober);
+        abilities
+    }
+
+    fn find_reasoning(&mut self, prober: Prober) {
+        let thinking = json!({ "enable_thinking": true, "thinking": true });
+        for place in REASONING_KEYS.map(ReasoningPlace::Key).into_iter().chain([ReasoningPlace::Part]) {
+            let mut answer = turn("assistant", OTHER_MARK);
+            place.put(&mut answer, MARK.into());
+            let text = prober.render_with(&thinking, &[question(), answer], false).unwrap_or_default();
+            let Some((before, rest)) = text.split_once(MARK) else { continue };
+            let Some((between, _)) = rest.split_once(OTHER_MARK) else { continue };
+            // A template that takes only text prints a list of parts with its keys.
+            if place == ReasoningPlace::Part && between.contains("type") {
+                continue;
+            }
+            self.reasoning = place;
+            before.clone_into(&mut self.before_reasoning);
+            between.clone_into(&mut self.after_reasoning);
+            return;
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What the model is to write after a prompt, for its answer to be the user's.
+
+use serde_json::Value;
+
+use super::abilities::{END_THINK, REASONING, ReasoningPlace, THINK};
+use super::conversation::Conversation;
+use super::fit::{has_reasoning, split_at_reasoning};
+use super::probe::{MARK, OTHER_MARK};
+use crate::data::layout::{calls_tools, common_len, turn};
+use crate::error::{Error, Result};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub text: String,
+    /// The token that follows the text. `None` stands for EOS.
+    pub end: Option<String>,
+}
+
+/// A finished turn, set against the generation prompt.
+struct Turn {
+    /// The end of the generation prompt that the finished turn lacks.
+    forced: String,
+    text: String,
+}
+
+impl Conversation<'_> {
+    /// The answer in message `index`. `prompt` is the text of the messages `before`, with the generation prompt.
+    pub(super) fn answer(&self, before: &[usize], prompt: &str, index: usize) -> Result<Answer> {
+        let abilities = &self.template.abilities;
+        let closing = abilities.after_reasoning.trim();
+        let message = &self.chat.messages[index];
+        if has_reasoning(message) && !closing.is_empty() && prompt.trim_end().ends_with(closing) {
+            return Err(Error::input(
+                format!("message {} has reasoning, but its prompt turns reasoning off", index + 1),
+                "turn it on in `chat_template_kwargs`, as with `enable_thinking = true`, or remove the reasoning",
+            ));
+        }
+        let (block, message) = self.take_think_block(message);
+        let Turn { forced, mut text } = self.turn_after(before, prompt, &message)?;
+        if !block.is_empty() {
+            text = format!("{block}{}", without_empty_block(&text));
+        }
+        let opens_with_tag = prompt.trim_end().ends_with(THINK) && !(forced.is_empty() && block.is_empty());
+        let opens_otherwise =
+            !forced.trim().is_empty() && abilities.before_reasoning.trim_end().ends_with(forced.trim_end());
+        if opens_with_tag || opens_otherwise {
+            let opening = if opens_with_tag { THINK } else { forced.trim() };
+            if let Some(rest) = text.trim_start().strip_prefix(opening) {
+                text = rest.trim_start().to_owned();
+            } else if !text.contains(closing) {
+                // An answer that has no reasoning must still close what the prompt has opened.
+                text.insert_str(0, &abilities.after_reasoning);
+            }
+        }
+        let (text, end) = self.ending.split(&text, calls_tools(&message));
+        Ok(Answer { text: text.to_owned(), end: end.cloned() })
+    }
+
+    /// Separates the `<think>` block that the model writes and the template would not. It may be empty.
+    fn take_think_block(&self, message: &Value) -> (String, Value) {
+        let abilities = &self.template.abilities;
+        let mut rest = message.clone();
+        let mut block = String::new();
+        if abilities.reasoning == ReasoningPlace::Tags
+            && let Some(Value::String(text)) =
+                rest.as_object_mut().and_then(|keys| keys.shift_remove(REASONING))
+            && !text.trim().is_empty()
+        {
+            block = format!("{THINK}\n{}{}", text.trim(), abilities.after_reasoning);
+        }
+        if abilities.strips_tags
+            && let Some((typed, content)) = message["content"].as_str().and_then(split_at_reasoning)
+        {
+            block.push_str(typed);
+            rest["content"] = content.into();
+        }
+        (block, rest)
+    }
+
+    /// What the template writes for `message` as a chat's last.
+    fn turn_after(&self, before: &[usize], prompt: &str, message: &Value) -> Result<Turn> {
+        let finished = self.render(before, &[message], false)?;
+        if let Some(text) = finished.strip_prefix(prompt) {
+            return Ok(Turn { forced: String::new(), text: text.to_owned() });
+        }
+        // The history differs between the two, so they are compared from a mark at its end.
+        let marked = before.last().map(|last| {
+            let mut marked = self.chat.messages[*last].clone();
+            marked["content"] = format!("{}{MARK}", marked["content"].as_str().unwrap_or_default()).into();
+            marked
+        });
+        let after_mark = |last: Option<&Value>| -> Result<String> {
+            let more: Vec<&Value> = marked.iter().chain(last).collect();
+            let text = self.render(&before[..before.len().saturating_sub(1)], &more, last.is_none())?;
+            Ok(text.rsplit(MARK).next().unwrap_or_default().to_owned())
+        };
+        let prompt = after_mark(None)?;
+        let finished = after_mark(Some(message))?;
+        if let Some(text) = finished.strip_prefix(&prompt) {
+            return Ok(Turn { forced: String::new(), text: text.to_owned() });
+        }
+        // The user's own text may start as the generation prompt ends. A mark in its place does not.
+        let plain = after_mark(Some(&turn("assistant", OTHER_MARK)))?;
+        let common =
+            common_len(prompt.chars(), finished.chars()).min(common_len(prompt.chars(), plain.chars()));
+        let header = before_unclosed_tag(&prompt[..common]).len();
+        Ok(Turn { forced: prompt[header..].to_owned(), text: finished[header..].to_owned() })
+    }
+}
+
+/// Two different tags have their first characters in common.
+fn before_unclosed_tag(text: &str) -> &str {
+    match text.rfind(['<', '[']) {
+        Some(start) if !text[start..].contains(['>', ']']) => &text[..start],
+        _ => text,
+    }
+}
+
+fn without_empty_block(text: &str) -> &str {
+    let inside = text.trim_start().trim_start_matches(THINK).trim_start();
+    inside.strip_prefix(END_THINK).map_or(text, str::trim_start)
+}

@@ -1,0 +1,122 @@
+//! Gives a chat the form in which a template wants it, or says what the template has no place for.
+
+use std::collections::VecDeque;
+
+use serde_json::Value;
+
+use super::abilities::{CallIds, END_THINK, REASONING, ReasoningPlace, THINK};
+use super::ending::Ending;
+use super::probe::SHORT_ID;
+use super::template::ChatTemplate;
+use crate::data::layout::Chat;
+use crate::error::{Error, Result};
+
+/// Splits an answer's text after its `<think>` block, which may lack the opening tag.
+pub(super) fn split_at_reasoning(content: &str) -> Option<(&str, &str)> {
+    let (_, after) = content.rsplit_once(END_THINK)?;
+    Some(content.split_at(content.len() - after.trim_start().len()))
+}
+
+/// Whether the message has any reasoning, in its key or in its text.
+pub fn has_reasoning(message: &Value) -> bool {
+    let in_text = message["content"].as_str().and_then(split_at_reasoning);
+    let in_text = in_text.map(|(block, _)| block.replace(THINK, "").replace(END_THINK, ""));
+    let mut texts = message[REASONING].as_str().into_iter().chain(in_text.as_deref());
+    message["role"] == "assistant" && texts.any(|text| !text.trim().is_empty())
+}
+
+/// A value that asks nothing of a template which does not know its name.
+fn is_off(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(is_on) => !is_on,
+        Value::Number(_) => false,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(entries) => entries.is_empty(),
+    }
+}
+
+impl ChatTemplate {
+    /// The reasoning stays in `reasoning_content` until a message is rendered.
+    pub fn fit(&self, chat: &Chat, ending: &Ending) -> Result<Chat> {
+        self.check_arguments(chat)?;
+        let mut chat = chat.clone();
+        for message in &mut chat.messages {
+            if message["role"] == "developer" && self.abilities.developer_is_system {
+                message["role"] = "system".into();
+            }
+            if message["role"] == "ipython" && !self.mentions("ipython") {
+                message["role"] = "tool".into();
+            }
+            if message["role"] == "assistant"
+                && let Value::String(content) = &mut message["content"]
+            {
+                content.truncate(ending.without_typed_end(content).len());
+            }
+        }
+        if !self.has_tools && chat.uses_tools() {
+            chat.write_tools_as_text();
+        } else if self.abilities.call_ids != CallIds::Optional {
+            number_calls(&mut chat.messages, self.abilities.call_ids);
+        }
+        Ok(chat)
+    }
+
+    /// The message that opens the chat, if the template writes it as a system message.
+    pub fn system_of<'c>(&self, chat: &'c Chat) -> Option<&'c str> {
+        let is_system = |first: &&Value| first["role"] == "developer" && self.abilities.developer_is_system;
+        chat.system().or_else(|| chat.messages.first().filter(is_system)?["content"].as_str())
+    }
+
+    fn check_arguments(&self, chat: &Chat) -> Result<()> {
+        let is_unread = |name: &str, value| name != "tools" && !is_off(value) && !self.mentions(name);
+        let Some((name, _)) = chat.variables.iter().find(|(name, value)| is_unread(name, value)) else {
+            return Ok(());
+        };
+        Err(Error::input(
+            format!("the chat template does not read the argument `{name}`"),
+            "remove it from `chat_template_kwargs`, or give a template that reads it in `data.chat_template`",
+        ))
+    }
+
+    /// The message as the template is given it.
+    pub(super) fn spell(&self, message: &Value) -> Value {
+        let mut message = message.clone();
+        if self.abilities.reasoning != ReasoningPlace::Key(REASONING)
+            && let Some(reasoning) = message.as_object_mut().and_then(|keys| keys.shift_remove(REASONING))
+        {
+            self.abilities.reasoning.put(&mut message, reasoning);
+        }
+        message
+    }
+}
+
+/// Gives each call an id that the template takes, and each result the id of its call.
+fn number_calls(messages: &mut [Value], wanted: CallIds) {
+    let is_taken = |id: &str| {
+        wanted == CallIds::Needed
+            || (id.len() == SHORT_ID.len() && id.bytes().all(|c| c.is_ascii_alphanumeric()))
+    };
+    let mut count = 0;
+    // Each call that has no result yet, with its id as given and as it is now.
+    let mut open: VecDeque<(Value, Value)> = VecDeque::new();
+    for message in messages {
+        if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
+            open.clear();
+            for call in calls {
+                count += 1;
+                let given = call["id"].clone();
+                if !given.as_str().is_some_and(is_taken) {
+                    call["id"] = format!("call{count:05}").into();
+                }
+                open.push_back((given, call["id"].clone()));
+            }
+        } else if message["role"] == "tool" {
+            let named = open.iter().position(|(given, _)| *given == message["tool_call_id"]);
+            if let Some((_, id)) = open.remove(named.unwrap_or(0)) {
+                message["tool_call_id"] = id;
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! A chat template, compiled, with what it was found to hold.
+
+use std::sync::OnceLock;
+
+use jiff::civil::Date;
+use serde_json::{Map, Value};
+
+use super::abilities::Abilities;
+use super::ending::{Ending, Vocabulary};
+use super::probe::Prober;
+use crate::data::jinja::{ChatRenderer, Template};
+use crate::data::layout::Chat;
+use crate::error::{Error, Result};
+
+/// This is for a model that has no template. It uses only ordinary text, BOS and EOS.
+pub const DEFAULT_TEMPLATE: &str = "\
+{%- set headings = {'system': 'System', 'user': 'Instruction', 'assistant': 'Response'} %}
+{{- bos_token if add_bos_token }}
+{%- for message in messages %}
+{%- if message.role not in headings or message.tool_calls %}
+{{- raise_exception('this template has only system, user and assistant turns') }}
+{%- endif %}
+{{- '### ' + headings[message.role] + ':\\n' + message.content }}
+{{- eos_token if message.role == 'assistant' else '\\n\\n' }}
+{%- endfor %}
+{{- '### Response:\\n' if add_generation_prompt }}";
+
+pub struct ChatTemplate {
+    pub source: String,
+    template: Template,
+    /// `bos_token`, `eos_token` and their like.
+    pub specials: Map<String, Value>,
+    pub has_tools: bool,
+    pub(super) abilities: Abilities,
+    ending: OnceLock<Ending>,
+}
+
+impl ChatTemplate {
+    /// `today` is the date that it is told.
+    pub fn new(source: String, specials: Map<String, Value>, today: Date) -> Result<Self> {
+        let template = Template::for_chats(&source, today).map_err(|cause| {
+            Error::input(
+                format!("the chat template is not valid: {cause}"),
+                "give a working one in `data.chat_template`",
+            )
+        })?;
+        let abilities = Abilities::of(&source, Prober { template: &template, specials: &specials });
+        let has_tools = abilities.has_tools;
+        Ok(Self { source, template, specials, has_tools, abilities, ending: OnceLock::new() })
+    }
+
+    /// With `prompting`, the text ends where the assistant is to go on.
+    pub fn render(&self, chat: &Chat, messages: &[Value], prompting: bool) -> Result<String> {
+        self.renderer(chat).render_json(messages, prompting).map_err(refusal)
+    }
+
+    pub(super) fn renderer(&self, chat: &Chat) -> ChatRenderer<'_> {
+        ChatRenderer::new(&self.template, &self.specials, &chat.variables)
+    }
+
+    /// Whether its source has `name` as a word, as it must to read an argument or a key of that name.
+    pub fn mentions(&self, name: &str) -> bool {
+        self.source.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
+    }
+
+    /// How it ends an answer. A template belongs to one tokenizer, so `vocabulary` is asked for only once.
+    pub fn ending(&self, vocabulary: impl FnOnce() -> Vocabulary) -> &Ending {
+        let prober = Prober { template: &self.template, specials: &self.specials };
+        self.ending.get_or_init(|| Ending::of(prober, self.has_tools, &vocabulary()))
+    }
+}
+
+pub(super) fn refusal(cause: String) -> Error {
+    let hint = "change the conversation, or give another template in `data.chat_template`";
+    Error::input(format!("the chat template refuses this conversation: {cause}"), hint)
+}
