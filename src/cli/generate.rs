@@ -3,12 +3,13 @@
 use std::io::{self, IsTerminal, Read, Write};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::args::GenerateArgs;
 use super::console::{print, print_answer};
-use crate::data::{InputRow, Prompt, Prompter};
-use crate::error::{Error, Result};
+use crate::config::Layers;
+use crate::data::{InputRow, Prompt, Prompter, Prompting};
+use crate::error::{Error, Result, quoted};
 use crate::generate::Sampling;
 use crate::generate::{Answer, Generator};
 use crate::model::Model;
@@ -19,6 +20,9 @@ use peft_kernels::random::Key;
 const MOST_TOKENS: usize = 1 << 20;
 /// A piped prompt may be as large as a file's row.
 const MAX_PROMPT_BYTES: usize = 4 << 20;
+const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
+/// The keys of `[data]` that say how to read the rows of `--input`.
+const ROW_KEYS: [&str; 7] = ["user", "prompt", "system", "messages", "columns", "encoding", "sample_by"];
 
 enum Questions {
     One(Vec<u32>),
@@ -29,15 +33,19 @@ enum Questions {
 /// One whose answers are shown.
 struct Voice<'a> {
     generator: Generator<'a>,
+    /// The plain text that ends an answer.
+    closer: Option<&'a str>,
     heading: &'static str,
     /// What its keys start with in JSON.
     prefix: &'static str,
-    history: Vec<[String; 2]>,
+    history: Vec<[Value; 2]>,
 }
 
 pub fn run(arguments: &GenerateArgs) -> Result<()> {
     let (bundle, sampling) = (open(arguments)?, sampling(arguments)?);
-    let Bundle { recipe, base, tokenizer, prompting, adapter, .. } = &bundle;
+    let Bundle { recipe, base, tokenizer, adapter, .. } = &bundle;
+    let prompting = &prompting(&bundle)?;
+    let closer = tokenizer.closer(prompting);
     let compared = arguments.compare.then(|| bundle.require_adapter()).transpose();
     let compared = compared.map_err(|error| error.at("--compare has no base model to show"))?;
     let prompter = Prompter { tokenizer, prompting, system: arguments.system.as_deref() };
@@ -49,6 +57,7 @@ pub fn run(arguments: &GenerateArgs) -> Result<()> {
     let restoring = compared.map(|adapter| model.restoring(base, adapter)).transpose()?;
     let voice = |adapter, heading, prefix| Voice {
         generator: Generator { model: &model, adapter, tokenizer, limit },
+        closer: closer.as_deref(),
         heading,
         prefix,
         history: Vec::new(),
@@ -70,23 +79,47 @@ pub fn run(arguments: &GenerateArgs) -> Result<()> {
 }
 
 fn open(GenerateArgs { source, input, .. }: &GenerateArgs) -> Result<Bundle> {
+    let overrides = source.overrides(&["model.", "data."])?;
+    let mut keys = vec![TEMPLATE_ARGUMENTS];
+    if input.is_some() {
+        keys.extend(ROW_KEYS);
+    }
+    let is_idle = |key: &&str| {
+        let name = key.strip_prefix("data.").and_then(|name| name.split('.').next());
+        name.is_some_and(|name| !keys.contains(&name))
+    };
+    if let Some(key) = overrides.keys().find(is_idle) {
+        let hint = match input {
+            Some(_) => format!("of [data], only {} have", quoted(&keys)),
+            None => format!("without --input, only `model.*` and `data.{TEMPLATE_ARGUMENTS}` have"),
+        };
+        return Err(Error::input(format!("`--set {key}` has no meaning for this command"), hint));
+    }
     let bundle = match input {
-        Some(_) => {
-            let keys = ["user", "prompt", "system", "messages", "columns", "encoding", "sample_by"];
-            let overrides = source.overrides(&["model.", "data."])?;
-            let is_idle = |key: &&str| key.strip_prefix("data.").is_some_and(|name| !keys.contains(&name));
-            if let Some(key) = overrides.keys().find(is_idle) {
-                let hint = format!("of [data], only {} have", crate::error::quoted(keys));
-                return Err(Error::input(format!("`--set {key}` has no meaning for this command"), hint));
-            }
-            Bundle::open_with_templates(&source.from, overrides)?
-        }
-        None => source.open()?,
+        Some(_) => Bundle::open_with_templates(&source.from, overrides)?,
+        None => Bundle::open(&source.from, Layers::default(), overrides)?,
     };
     match bundle.classes.is_empty() {
         true => Ok(bundle),
         false => Err(Error::input("--from is a classifier, and writes no text", "use `peft predict`")),
     }
+}
+
+/// The run's way of prompting, with the template arguments of `--set` over its own.
+fn prompting(bundle: &Bundle) -> Result<Prompting> {
+    let given = &bundle.recipe.data.chat_template_kwargs;
+    let mut prompting = bundle.prompting.clone();
+    if given.is_empty() {
+        return Ok(prompting);
+    }
+    let key = format!("`--set data.{TEMPLATE_ARGUMENTS}`");
+    if !prompting.chat {
+        let cause = format!("{key} needs a chat, but this model is prompted with plain text");
+        return Err(Error::input(cause, "leave it out"));
+    }
+    bundle.tokenizer.check_arguments(given).map_err(|error| error.at(key))?;
+    prompting.chat_template_kwargs.extend(given.clone());
+    Ok(prompting)
 }
 
 fn sampling(&GenerateArgs { temperature, top_p, seed, .. }: &GenerateArgs) -> Result<Sampling> {
@@ -178,7 +211,7 @@ impl Voice<'_> {
     /// Prints an answer as it comes.
     fn say(&self, prompt: &[u32], sampling: Sampling) -> Result<Answer> {
         print(self.heading)?;
-        let answer = self.generator.answer(prompt, sampling, print_answer)?;
+        let answer = self.generator.answer_until(self.closer, prompt, sampling, print_answer)?;
         print("\n")?;
         match answer.tokens.len() {
             _ if answer.stopped => {}
@@ -201,7 +234,9 @@ impl Voice<'_> {
             prompt = prompter.typed(&self.history, question)?;
         }
         let answer = self.say(&prompt, sampling)?;
-        self.history.extend(prompter.prompting.chat.then(|| [question.to_owned(), answer.text]));
+        if prompter.prompting.chat {
+            self.history.push(prompter.round(question, &answer.text));
+        }
         Ok(())
     }
 }
@@ -239,9 +274,10 @@ fn answer_rows(voices: &[Voice], rows: &[(InputRow, Option<Prompt>)], sampling: 
         let mut line = row.line();
         line["prompt"] = json!(prompt.map(|prompt| &prompt.asked));
         line["prompt_tokens"] = json!(prompt.map(|prompt| prompt.tokens.len()));
-        for Voice { generator, prefix, .. } in voices.iter().rev() {
-            let answer =
-                prompt.map(|prompt| generator.answer(&prompt.tokens, sampling.with(answered), |_| Ok(())));
+        for Voice { generator, closer, prefix, .. } in voices.iter().rev() {
+            let answer = prompt.map(|prompt| {
+                generator.answer_until(*closer, &prompt.tokens, sampling.with(answered), |_| Ok(()))
+            });
             let answer = answer.transpose().map_err(|error| error.at(&row.location))?;
             let answer = answer.as_ref();
             line[format!("{prefix}answer")] = json!(answer.map(|answer| &answer.text));

@@ -4,6 +4,7 @@ mod batch;
 mod chat;
 mod check;
 mod example;
+mod history;
 mod input;
 mod jinja;
 mod layout;

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
+use super::history::turn_of_answer;
 use super::input::{InputRow, input_rows};
 use super::layout::columns::ColumnTemplate;
 use super::layout::names::{self, CHATS};
@@ -39,16 +40,32 @@ impl Tokenizer {
     pub fn prompt(&self, prompting: &Prompting, text: &str) -> Result<Vec<u32>> {
         Prompter { tokenizer: self, prompting, system: None }.typed(&[], text)
     }
+
+    /// Refuses a template argument that would change nothing.
+    pub fn check_arguments(&self, arguments: &Map<String, Value>) -> Result<()> {
+        let templates = [self.chat_template_for(false)?, self.chat_template_for(true)?];
+        // Tools are written as text for a template that has none.
+        let is_read =
+            |name: &str| name == "tools" || templates.iter().any(|template| template.mentions(name));
+        let Some(name) = arguments.keys().find(|name| !is_read(name)) else { return Ok(()) };
+        let cause = format!("the chat template does not read the argument `{name}`");
+        Err(Error::input(cause, "leave it out, or check its spelling in the template"))
+    }
 }
 
 impl Prompter<'_> {
     /// `history` has the earlier questions with their answers; only a chat has a place for them.
-    pub fn typed(&self, history: &[[String; 2]], question: &str) -> Result<Vec<u32>> {
+    pub fn typed(&self, history: &[[Value; 2]], question: &str) -> Result<Vec<u32>> {
         if !self.prompting.chat {
             return self.plain(question);
         }
-        let earlier = history.iter().flat_map(|[asked, said]| [turn("user", asked), turn("assistant", said)]);
+        let earlier = history.iter().flatten().cloned();
         self.chat(Chat::new(earlier.chain([turn("user", question)]).collect()), None)
+    }
+
+    /// A question and the model's answer to it, as a client would send them back.
+    pub fn round(&self, question: &str, answer: &str) -> [Value; 2] {
+        [turn("user", question), turn_of_answer(self.tokenizer, &self.prompting.chat_template_kwargs, answer)]
     }
 
     /// The text of `prompt` without what [`Self::typed`] puts around a question, where it has that.
@@ -72,9 +89,15 @@ impl Prompter<'_> {
 
     /// `rendered` is what the run's template makes of a row for a system message.
     fn chat(&self, mut chat: Chat, rendered: Option<&str>) -> Result<Vec<u32>> {
-        chat.default_system(
-            self.system.or(rendered).or(self.prompting.system.as_deref()).unwrap_or_default(),
-        );
+        if chat.messages.first().is_none_or(|first| first["role"] != "developer") {
+            let system = self.system.or(rendered).or(self.prompting.system.as_deref());
+            chat.default_system(system.unwrap_or_default());
+        }
+        for (name, value) in &self.prompting.chat_template_kwargs {
+            if chat.variables.get(name).is_none_or(Value::is_null) {
+                chat.variables.insert(name.clone(), value.clone());
+            }
+        }
         self.tokenizer.chat_prompt(&chat)
     }
 
@@ -119,11 +142,15 @@ impl Prompter<'_> {
             [only] if only["role"] == "user" => only["content"].clone(),
             all => all.into(),
         };
+        let chat = chat_of(columns, turns, Vec::new())?;
         let tokens = match asked.as_str() {
-            Some(text) if !is_chat => self.plain(text)?,
-            _ => {
-                self.chat(chat_of(columns, turns, Vec::new())?, render(&reader.system, columns)?.as_deref())?
+            Some(_) if !is_chat && chat.variables.values().any(|value| !value.is_null()) => {
+                let cause =
+                    "this row has tools or template arguments, but the model is prompted with plain text";
+                return Err(Error::input(cause, "leave them out, or give the row as `messages`"));
             }
+            Some(text) if !is_chat => self.plain(text)?,
+            _ => self.chat(chat, render(&reader.system, columns)?.as_deref())?,
         };
         Ok((asked, tokens))
     }
@@ -138,7 +165,8 @@ impl Prompter<'_> {
         let chat_column = chat_columns.find(|name| present(columns, name).is_some());
         if let Some(name) = chat_column.or(asked.filter(|name| holds_messages(columns, name))) {
             let mut turns = messages(columns, name)?;
-            turns.pop_if(|last| last["role"] == "assistant");
+            // An answer may come as several turns, such as its reasoning and then its calls.
+            while turns.pop_if(|last| last["role"] == "assistant").is_some() {}
             return Ok((turns, true));
         }
         let asked = asked.ok_or_else(|| {

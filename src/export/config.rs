@@ -18,9 +18,11 @@ pub fn merged_config(bundle: &Bundle, dtype: DType, unties: bool) -> Value {
     config["torch_dtype"] = name.into();
     config["dtype"] = name.into();
     config["vocab_size"] = shape.vocabulary.into();
-    config.as_object_mut().map(|config| config.shift_remove(QUANTIZATION_KEY));
+    remove(&mut config, &[QUANTIZATION_KEY]);
     // transformers records where the base lay, which is private.
-    config.as_object_mut().map(|config| config.shift_remove("_name_or_path"));
+    remove(&mut config, &["_name_or_path"]);
+    // These name Python files, which are not copied. transformers has classes of its own for every family here.
+    remove(&mut config, &["auto_map", "custom_pipelines"]);
     if unties {
         config["tie_word_embeddings"] = false.into();
     }
@@ -37,7 +39,11 @@ fn describe_classifier(config: &mut Value, family: &Family, classes: &[String]) 
     config["id2label"] =
         labels().map(|(id, name)| (id.to_string(), name.into())).collect::<Map<_, _>>().into();
     config["label2id"] = labels().map(|(id, name)| (name, id.into())).collect::<Map<_, _>>().into();
-    for stale in ["num_labels", "_num_labels"] {
-        config.as_object_mut().map(|config| config.shift_remove(stale));
+    remove(config, &["num_labels", "_num_labels"]);
+}
+
+fn remove(config: &mut Value, keys: &[&str]) {
+    if let Value::Object(entries) = config {
+        entries.retain(|key, _| !keys.contains(&key.as_str()));
     }
 }

@@ -12,11 +12,10 @@ use crate::error::{Error, Result};
 use crate::files::{self, tensors};
 use crate::hub;
 use crate::model::{INDEX_FILE, WEIGHTS_FILE};
-use crate::run::PROMPTING_FILE;
 use crate::run::bundle::Bundle;
+use crate::run::{PROMPTING_FILE, served};
 
 const MAX_SHARD_BYTES: usize = 5_000_000_000;
-const GENERATION_FILE: &str = "generation_config.json";
 
 /// Writes a whole model to the folder `output`, in `dtype` or else in the base's own type.
 pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBase) -> Result<()> {
@@ -30,21 +29,13 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
     files::write_folder(output, |folder| {
         write_shards(folder, &merged.shapes, dtype, MAX_SHARD_BYTES, |name| merged.tensor(name, dtype))?;
         bundle.tokenizer.save(folder, bundle.prompting.chat)?;
-        files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
-        if bundle.classes.is_empty() {
-            write_stop_tokens(bundle, &folder.join(GENERATION_FILE))?;
+        let generates = bundle.classes.is_empty();
+        for (name, contents) in served::changed_files(&bundle.tokenizer, &bundle.prompting, generates)? {
+            files::write(&folder.join(name), contents)?;
         }
+        files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
         files::write_json(&folder.join(hub::CONFIG), &merged_config(bundle, dtype, merged.unties))
     })
-}
-
-/// Other programs stop only at these, and a base model's do not include the chat template's.
-fn write_stop_tokens(bundle: &Bundle, path: &Path) -> Result<()> {
-    let mut settings: Map<_, _> = if path.is_file() { files::read_json(path)? } else { Map::new() };
-    settings.insert("eos_token_id".to_owned(), json!(bundle.tokenizer.stop_tokens()));
-    // With this, transformers would take the settings from config.json again.
-    settings.shift_remove("_from_model_config");
-    files::write_json(path, &settings)
 }
 
 fn check_output(output: &Path) -> Result<()> {

@@ -17,6 +17,7 @@ mod provenance;
 pub mod recipe;
 pub mod report_inputs;
 pub mod save;
+pub mod served;
 pub mod space;
 pub mod unrecorded;
 pub mod verdict;

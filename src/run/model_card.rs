@@ -5,12 +5,18 @@ use serde_json::json;
 use super::names::{BASE_FILE, HTML_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE};
 use super::origin::public_name;
 use super::provenance::Provenance;
+use super::served::TEMPLATE_FILE;
 use crate::adapter::{self, Adapter, Kind};
 use crate::config::Quant;
+use crate::data::Prompting;
 use crate::files::shell_word;
 
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
+/// vLLM serves these model types, but takes no adapters for them.
+const VLLM_WITHOUT_LORA: [&str; 1] = ["gpt2"];
+/// Besides EOS, llama.cpp stops at the tokens of these keys.
+const LLAMA_CPP_STOP_KEYS: [&str; 5] = ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 
 /// `text_files` are the names of the files that say how the adapter reads and writes text.
 pub fn model_card(run: Provenance, adapter: &Adapter, text_files: &[&str]) -> String {
@@ -26,7 +32,8 @@ pub fn model_card(run: Provenance, adapter: &Adapter, text_files: &[&str]) -> St
     } else {
         r#"generate --from . --prompt "Hello""#
     };
-    let servers = if is_classifier { String::new() } else { servers(run, adapter) };
+    let has_template_file = text_files.contains(&TEMPLATE_FILE);
+    let servers = if is_classifier { String::new() } else { servers(run, adapter, has_template_file) };
     format!(
         "---
 {base_model}library_name: peft
@@ -43,7 +50,7 @@ Rank {rank}, alpha {alpha}, {weights} weights. It was trained on {rows} rows, wi
 ```sh
 peft {command}
 ```
-
+{prompts}
 ## transformers
 
 {transformers}{servers}
@@ -56,6 +63,7 @@ peft {command}
         rows = run.train.examples.len(),
         held = run.recipe.model.quant.as_held(),
         local_base = local_base(run),
+        prompts = prompts(&run.train.prompting),
         transformers = transformers(run, adapter),
         publishing = publishing(adapter, text_files),
     )
@@ -70,6 +78,35 @@ fn local_base(run: Provenance) -> String {
          `{RECIPE_FILE}`, or else takes `--set model.name_or_path=PATH`.\n",
         json!(public_name(run.base))
     )
+}
+
+/// What the saved chat template adds to a client's messages.
+fn prompts(prompting: &Prompting) -> String {
+    let mut parts = String::new();
+    if let Some(system) = prompting.system.as_deref().filter(|system| !system.is_empty()) {
+        parts += &format!("\nThe system message, unless a chat has its own:\n\n{}", fenced("text", system));
+    }
+    if !prompting.chat_template_kwargs.is_empty() {
+        let arguments = fenced("json", &json!(prompting.chat_template_kwargs).to_string());
+        parts += &format!("\nThe template's arguments, unless a request has its own:\n\n{arguments}");
+    }
+    if prompting.tools_as_text {
+        parts += "\n`tools`, calls and their results are written as text, and the model calls a tool with\n\
+            `<tool_call>{\"name\": ..., \"arguments\": ...}</tool_call>`.\n";
+    }
+    if parts.is_empty() {
+        return parts;
+    }
+    format!(
+        "\n## Prompts\n\nThe chat template in this folder, and that of a merge, prompt as training did.\n{parts}"
+    )
+}
+
+/// A block of code whose fence is longer than any run of backticks in `text`.
+fn fenced(language: &str, text: &str) -> String {
+    let longest = text.split(|one| one != '`').map(str::len).max().unwrap_or(0);
+    let fence = "`".repeat((longest + 1).max(3));
+    format!("{fence}{language}\n{text}\n{fence}\n")
 }
 
 /// Whether training saw other weights than the base's files hold.
@@ -120,6 +157,7 @@ fn with_peft(run: Provenance, class: &str, four_bits: Option<Quant>) -> String {
         arguments.extend(run.base.classes().map(|_| "ignore_mismatched_sizes=True".to_owned()));
     }
     let mut imports = format!("AutoModelFor{class}, AutoTokenizer");
+    let generates = run.train.classes.is_empty();
     let mut lines = Vec::new();
     if let Some(quant) = four_bits {
         let double = if run.recipe.model.double_quant { "True" } else { "False" };
@@ -133,6 +171,11 @@ fn with_peft(run: Provenance, class: &str, four_bits: Option<Quant>) -> String {
     lines.push(format!("base = AutoModelFor{class}.from_pretrained({})", arguments.join(", ")));
     if let Some(table) = run.base.grown_tables().first() {
         lines.push(format!("base.resize_token_embeddings({})", table.shape[0]));
+    }
+    // PEFT would keep the base's settings, which may lack the token that ends an answer.
+    if generates {
+        imports += ", GenerationConfig";
+        lines.push(r#"base.generation_config = GenerationConfig.from_pretrained(".")"#.to_owned());
     }
     format!(
         r#"```python
@@ -156,6 +199,10 @@ fn obstacle(run: Provenance, adapter: &Adapter) -> Option<&'static str> {
         Some("is DoRA")
     } else if modules.iter().any(|module| is_table(module.kind) && adapter.trains(&module.path)) {
         Some("changes the embedding or the head")
+    } else if modules.iter().any(|module| adapter.saved(&module.path).is_some()) {
+        Some("has modules that were trained whole")
+    } else if !run.tokenizer.recipes_tokens().is_empty() || !run.base.grown_tables().is_empty() {
+        Some("has added tokens")
     } else if run.recipe.model.quant != Quant::None {
         Some("was trained on quantized weights")
     } else {
@@ -167,6 +214,9 @@ fn obstacle(run: Provenance, adapter: &Adapter) -> Option<&'static str> {
 fn vllm_rank(run: Provenance, adapter: &Adapter) -> Result<usize, &'static str> {
     if let Some(obstacle) = obstacle(run, adapter) {
         return Err(obstacle);
+    }
+    if VLLM_WITHOUT_LORA.contains(&run.base.architecture.family.model_type) {
+        return Err("is of a model for which vLLM takes no adapters");
     }
     let lora = &run.recipe.lora;
     if !lora.rank_pattern.0.is_empty() || !lora.alpha_pattern.0.is_empty() {
@@ -181,25 +231,62 @@ fn vllm_rank(run: Provenance, adapter: &Adapter) -> Result<usize, &'static str> 
     VLLM_RANKS.into_iter().find(|allowed| *allowed >= rank).ok_or("has a higher rank than vLLM takes")
 }
 
-fn servers(run: Provenance, adapter: &Adapter) -> String {
-    let merge_first = |obstacle| format!("This adapter {obstacle}, so it must be merged first.\n\n");
-    let template = if run.train.prompting.chat { " --chat-template chat_template.jinja" } else { "" };
-    let revision = run.base.files.commit().map_or(String::new(), |commit| format!(" --revision {commit}"));
-    let vllm = match vllm_rank(run, adapter) {
-        Ok(rank) => format!(
-            "```sh\nvllm serve {}{revision} --enable-lora --max-lora-rank {rank} --lora-modules adapter=.{template}\n```",
-            shell_word(public_name(run.base))
-        ),
+fn merge_first(obstacle: &str) -> String {
+    format!("This adapter {obstacle}, so it must be merged first.\n\n")
+}
+
+fn vllm(run: Provenance, adapter: &Adapter, has_template_file: bool) -> String {
+    let prompting = &run.train.prompting;
+    let parser =
+        if prompting.tools_as_text { " --enable-auto-tool-choice --tool-call-parser hermes" } else { "" };
+    let rank = match vllm_rank(run, adapter) {
+        Ok(rank) => rank,
         Err(obstacle) => {
-            merge_first(obstacle) + "```sh\npeft merge --from . --output served\nvllm serve served\n```"
+            let advice = merge_first(obstacle);
+            return format!(
+                "{advice}```sh\npeft merge --from . --output served\nvllm serve served{parser}\n```"
+            );
         }
     };
+    let mut line = format!("vllm serve {}", shell_word(public_name(run.base)));
+    if let Some(commit) = run.base.files.commit() {
+        line += &format!(" --revision {commit}");
+    }
+    line += &format!(" --enable-lora --max-lora-rank {rank} --lora-modules adapter=.");
+    if prompting.chat && has_template_file {
+        line += &format!(" --chat-template {TEMPLATE_FILE}");
+    }
+    format!("```sh\n{line} \\\n  --tokenizer . --generation-config .{parser}\n```")
+}
+
+/// The options that give the base's GGUF file the run's prompts and stop tokens.
+fn llama_cpp_options(Provenance { tokenizer, train, .. }: Provenance) -> String {
+    if !train.prompting.chat {
+        return String::new();
+    }
+    let mut options = format!(" --jinja --chat-template-file {TEMPLATE_FILE}");
+    if let Some(thinks) = tokenizer.trained_thinking(&train.prompting) {
+        options += &format!(" \\\n  --chat-template-kwargs '{}'", json!({ "enable_thinking": thinks }));
+    }
+    let stops = tokenizer.stop_tokens().into_iter().filter(|id| Some(*id) != tokenizer.special("eos_token"));
+    let assign = |(key, id)| format!("tokenizer.ggml.{key}_token_id=int:{id}");
+    let assignments: Vec<_> = LLAMA_CPP_STOP_KEYS.into_iter().zip(stops).map(assign).collect();
+    if !assignments.is_empty() {
+        options += &format!(" \\\n  --override-kv {}", assignments.join(","));
+    }
+    options
+}
+
+fn servers(run: Provenance, adapter: &Adapter, has_template_file: bool) -> String {
+    let vllm = vllm(run, adapter, has_template_file);
     let alone = match obstacle(run, adapter) {
         Some(obstacle) => merge_first(obstacle),
+        // llama-server can be given only one.
+        None if run.train.prompting.chat && !has_template_file => merge_first("has several chat templates"),
         None => format!(
             "The adapter alone, on a GGUF file of the base model:\n\n```sh\npeft export --from . --output adapter.gguf --format gguf\n\
              llama-server -m base.gguf --lora adapter.gguf{}\n```\n\nOr merged:\n\n",
-            template.replace("--chat-template", "--jinja --chat-template-file")
+            llama_cpp_options(run)
         ),
     };
     format!(
@@ -228,7 +315,8 @@ fn publishing(adapter: &Adapter, text_files: &[&str]) -> String {
     let included: Vec<String> = names.iter().map(|name| format!("  --include {name}")).collect();
     format!(
         "Publish these files, and no others. `{SAMPLE_ANSWERS_FILE}` and `{HTML_FILE}` quote a held-out row, and
-`{RECIPE_FILE}`, also in each checkpoint, has every setting and path. `{PROMPTING_FILE}` has the rows' system message.
+`{RECIPE_FILE}`, also in each checkpoint, has every setting and path. The rows' system message is in this card,
+in `{PROMPTING_FILE}` and in the chat template.
 
 ```sh
 hf upload OWNER/NAME . . \\

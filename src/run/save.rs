@@ -6,7 +6,7 @@ use super::model_card::model_card;
 use super::names::{BASE_FILE, LABELS_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE};
 use super::origin::{self, Origin};
 use super::provenance::Provenance;
-use super::recipe;
+use super::{recipe, served};
 use crate::adapter::Adapter;
 use crate::data::tokenizer::TextFile;
 use crate::error::Result;
@@ -16,6 +16,11 @@ use crate::files::{self, json_text};
 pub(super) fn text_files(provenance: Provenance<'_>) -> Result<Vec<TextFile<'_>>> {
     let Provenance { tokenizer, train, .. } = provenance;
     let mut texts = tokenizer.files(train.prompting.chat)?;
+    for (name, contents) in served::changed_files(tokenizer, &train.prompting, train.classes.is_empty())? {
+        texts.retain(|(other, _)| *other != name);
+        texts.push((name, contents.into_bytes().into()));
+    }
+    texts.sort_by_key(|(name, _)| *name);
     texts.push((PROMPTING_FILE, json_text(&train.prompting)?.into_bytes().into()));
     if !train.classes.is_empty() {
         texts.push((LABELS_FILE, json_text(&train.classes)?.into_bytes().into()));

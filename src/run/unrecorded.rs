@@ -96,9 +96,10 @@ ollama create my-model -f gguf/Modelfile
 /// Names with the checksums of contents that `peft` is known to write.
 pub type KnownFiles = BTreeSet<(String, String)>;
 
-/// The tokenizer's files and their like, as a run on these inputs writes them.
+/// The tokenizer's files and their like, as a run on these inputs writes them, and as release 0.1.0 did.
 pub fn written_by(provenance: Provenance) -> Result<KnownFiles> {
-    let texts = save::text_files(provenance)?;
+    let mut texts = save::text_files(provenance)?;
+    texts.extend(provenance.tokenizer.files(provenance.train.prompting.chat)?);
     Ok(texts.iter().map(|(name, contents)| ((*name).to_owned(), hex(xxh3_64(contents)))).collect())
 }
 

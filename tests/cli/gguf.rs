@@ -71,16 +71,16 @@ fn types_tokens_and_the_template_are_in_the_files() {
     assert_eq!(key("token_type").to_vec().unwrap()[320].to_i32().unwrap(), 4);
     assert_eq!(["eos_token_id", "eot_token_id"].map(|name| key(name).to_u32().unwrap()), [1, 3]);
     assert!(key("add_bos_token").to_bool().unwrap());
-    assert_eq!(
-        metadata["tokenizer.chat_template"].to_string().unwrap().as_bytes(),
-        workspace.read("llama/chat_template.jinja")
-    );
+    let template = metadata["tokenizer.chat_template"].to_string().unwrap();
+    assert!(template.ends_with(&workspace.text("llama/chat_template.jinja")));
 
     let modelfile = String::from_utf8(workspace.read("out/Modelfile")).unwrap();
     assert!(
         modelfile.starts_with("FROM \"./a.gguf\"\n") && modelfile.contains("PARAMETER stop \"<|im_end|>\"\n")
     );
     assert!(modelfile.contains(r#""Say \u0022\u0022\u0022\n{{ x }}""#) && !modelfile.contains("<s>"));
+    // These quotes would end the value.
+    assert!(!modelfile.contains("SYSTEM"));
 
     assert!(workspace.refuses("merge --from run --output out/a.gguf").contains("exists already"));
     assert!(workspace.run("merge --from run --output out/b.gguf --no-verify").ends_with("b.Modelfile\n"));

@@ -37,6 +37,7 @@ mod rows;
 mod same_base;
 mod saved_files;
 mod server;
+mod serving;
 mod stored;
 mod sweep;
 mod tasks;

@@ -1,8 +1,14 @@
 //! What another program needs to know of a tokenizer, to split text and to prompt as training did.
 
+use serde_json::{Map, Value};
+
 use super::load::Tokenizer;
 use crate::data::layout::{Chat, turn};
+use crate::data::prompting::Prompting;
 use crate::error::Result;
+
+/// The template argument that llama.cpp and Ollama always pass, and as true unless they are told otherwise.
+const THINKING: &str = "enable_thinking";
 
 impl Tokenizer {
     /// This includes the tokens that the recipe adds.
@@ -30,8 +36,29 @@ impl Tokenizer {
     }
 
     /// The text that asks for the answer to `turns`, each a role and a content.
-    pub fn render_prompt(&self, turns: &[(&str, &str)]) -> Result<String> {
-        let chat = Chat::new(turns.iter().map(|(role, content)| turn(role, content)).collect());
+    pub fn render_prompt(&self, turns: &[(&str, &str)], arguments: &Map<String, Value>) -> Result<String> {
+        let mut chat = Chat::new(turns.iter().map(|(role, content)| turn(role, content)).collect());
+        chat.variables.extend(arguments.clone());
         self.chat_template()?.render(&chat, &chat.messages, true)
+    }
+
+    /// The plain text that ends an answer, where the run's chat template writes such text.
+    pub fn closer(&self, prompting: &Prompting) -> Option<String> {
+        if !prompting.chat {
+            return None;
+        }
+        self.ordinary_closing().filter(|closer| !closer.trim().is_empty())
+    }
+
+    /// The `enable_thinking` that gives training's prompt, where a server's own default might give another.
+    pub fn trained_thinking(&self, prompting: &Prompting) -> Option<bool> {
+        let trained = &prompting.chat_template_kwargs;
+        if let Some(given) = trained.get(THINKING) {
+            return given.as_bool();
+        }
+        let mut served = trained.clone();
+        served.insert(THINKING.to_owned(), true.into());
+        let render = |arguments| self.render_prompt(&[("user", "a")], arguments).ok();
+        (render(trained) != render(&served)).then_some(false)
     }
 }

@@ -2,12 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use fancy_regex::Regex;
+
 use super::dialect::Dialect;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::run::bundle::Bundle;
 
 const NAME: &str = "Modelfile";
+const LONG_QUOTE: &str = "\"\"\"";
 /// Ollama sets aside memory for the whole context, and a model's own limit may be 128k tokens.
 const MODEST_CONTEXT: usize = 4096;
 
@@ -27,6 +30,35 @@ fn can_quote(text: &str) -> bool {
     text.chars().all(|one| one == ' ' || !(one == '"' || one.is_control() || one.is_whitespace()))
 }
 
+/// `text` as a command's value, unless the parser would end it early or drop some of it.
+fn long_value(text: &str) -> Option<String> {
+    let kept = Regex::new(r"\A[\p{L}\p{M}\p{N}\p{P}\p{S} \t\r\n]+\z").ok()?;
+    let is_safe = kept.is_match(text).ok()? && !text.contains(LONG_QUOTE);
+    is_safe.then(|| format!("{LONG_QUOTE}{text}{LONG_QUOTE}"))
+}
+
+/// Newer versions of Ollama may pass over the Modelfile's template, but not over this line. Where it cannot be
+/// written, the message is still the default of both templates.
+fn system_line(bundle: &Bundle) -> String {
+    let system = bundle.prompting.system.as_deref().and_then(long_value);
+    system.map_or(String::new(), |system| format!("SYSTEM {system}\n\n"))
+}
+
+fn stop_lines(Bundle { tokenizer, prompting, .. }: &Bundle) -> String {
+    let mut values = Vec::new();
+    for id in tokenizer.stop_tokens() {
+        let stop = tokenizer.decode(&[id]).unwrap_or_default();
+        if !stop.is_empty() && can_quote(&stop) {
+            values.push(format!("\"{stop}\""));
+        } else {
+            // A merged GGUF file has the ids of those that cannot be written this way either.
+            values.extend(long_value(&stop));
+        }
+    }
+    values.extend(tokenizer.closer(prompting).as_deref().and_then(long_value));
+    values.iter().map(|value| format!("PARAMETER stop {value}\n")).collect()
+}
+
 /// Enough for the longest row that the run trained on.
 fn context(bundle: &Bundle, dialect: &Dialect) -> usize {
     let trained = bundle.longest_trained_row().unwrap_or(0);
@@ -42,7 +74,7 @@ impl Modelfile {
         subject: Subject,
         template: &str,
     ) -> Result<Self> {
-        let (tokenizer, context) = (&bundle.tokenizer, context(bundle, dialect));
+        let context = context(bundle, dialect);
         let name = gguf.file_name().and_then(|name| name.to_str()).filter(|name| can_quote(name));
         let name = name.ok_or_else(|| {
             let cause = format!("a Modelfile cannot name the file {gguf:?}");
@@ -56,12 +88,10 @@ impl Modelfile {
                 (format!("{advice}\nFROM ./base.gguf\nADAPTER \"./{name}\""), vec![own.clone()])
             }
         };
-        // The GGUF file has the ids of those that cannot be written here.
-        let stops = tokenizer.stop_tokens().into_iter().filter_map(|id| tokenizer.decode(&[id]).ok());
-        let stops = stops.filter(|stop| !stop.is_empty() && can_quote(stop));
-        let stops: String = stops.map(|stop| format!("PARAMETER stop \"{stop}\"\n")).collect();
+        let system = system_line(bundle);
+        let stops = stop_lines(bundle);
         let text = format!(
-            "{source}\n\nTEMPLATE \"\"\"{template}\"\"\"\n\n{stops}PARAMETER num_ctx {context}\n\
+            "{source}\n\nTEMPLATE \"\"\"{template}\"\"\"\n\n{system}{stops}PARAMETER num_ctx {context}\n\
              # Ollama's default of 1.1 steers a model away from the formats that it was taught.\n\
              PARAMETER repeat_penalty 1\n"
         );
