@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::environment;
 use super::repo_id::{RepoId, is_hub_id, stays_inside};
 use super::repository::{Presence, Repository};
 use crate::error::{Error, Result};
@@ -16,6 +17,14 @@ pub struct ModelFiles {
     folder: PathBuf,
     /// The repository and the commit of a model on the Hub.
     hub: Option<(Repository, String)>,
+}
+
+impl Clone for ModelFiles {
+    fn clone(&self) -> Self {
+        let hub =
+            self.commit().map(|commit| (Repository::new(RepoId::model(&self.name())), commit.to_owned()));
+        Self { folder: self.folder.clone(), hub }
+    }
 }
 
 impl ModelFiles {
@@ -100,6 +109,19 @@ impl ModelFiles {
         self.local(name).map(within_limit).transpose()
     }
 
+    /// Downloads `rare`, if the model has it, before `usual` is first asked for. So a cache that knows of `usual`
+    /// needs no mark for `rare`, and serves offline whichever program filled it.
+    pub fn fetch_before(&self, rare: &str, usual: &str) -> Result<()> {
+        if let Some((repository, commit)) = &self.hub
+            && environment::offline_switch().is_none()
+            && self.local(usual).is_none()
+            && !repository.cache.is_known_absent(commit, usual)
+        {
+            self.fetch(rare)?;
+        }
+        Ok(())
+    }
+
     fn fetch(&self, name: &str) -> Result<Presence> {
         if !stays_inside(name) {
             let cause = format!("{} names the file `{name}`, which is outside its folder", self.name());
@@ -117,7 +139,6 @@ impl ModelFiles {
         let keys: &[&str] = match name {
             "chat_template.jinja" => &["chat_template"],
             "special_tokens_map.json" => &["eos_token", "sep_token"],
-            "added_tokens.json" => &["added_tokens_decoder"],
             _ => return Ok(false),
         };
         let Some(path) = self.local(TOKENIZER_CONFIG) else { return Ok(false) };

@@ -84,12 +84,13 @@ pub fn require_same(folder: &Path, recipe: &Recipe, base: &mut Base, tokenizer: 
     }
     let witness = witness_of(folder);
     let is_same = match Origin::read(&witness)? {
-        Some(origin) => hex(tokenizer.fingerprint(origin.tokens)?) == origin.tokenizer,
+        Some(origin) => tokenizer.has_fingerprint(origin.tokens, |found| hex(found) == origin.tokenizer)?,
         None if witness != folder && witness.join(TOKENIZER_FILE).is_file() => {
             let files = ModelFiles::locate(&witness.to_string_lossy(), "main")?;
             let trained_with = Tokenizer::load_for(&base.files, &files, &recipe.data)?;
             let tokens = trained_with.token_count();
-            tokenizer.fingerprint(tokens)? == trained_with.fingerprint(tokens)?
+            let wanted = trained_with.fingerprint(tokens)?;
+            tokenizer.has_fingerprint(tokens, |found| found == wanted)?
         }
         None => true,
     };

@@ -41,5 +41,6 @@ mod serving;
 mod stored;
 mod sweep;
 mod tasks;
+mod tokenizers;
 mod trackers;
 mod workspace;

@@ -24,6 +24,7 @@ impl Tokenizer {
         self.inner
             .add_special_tokens(special)
             .map_err(|cause| Error::failure(format!("cannot add tokens: {cause}")))?;
+        self.is_changed |= !tokens.is_empty();
         for token in tokens {
             self.added.push(self.inner.token_to_id(token).ok_or_else(|| refuse(token, "cannot be added"))?);
         }

@@ -1,90 +1,147 @@
-//! A classifier's input to tokens, with the special tokens that transformers adds.
+//! The tokenizer classes of transformers 5, and which of them `AutoTokenizer` picks for a model.
 
-use tokenizers::{Encoding, PostProcessor, Token, TruncationParams, truncate_encodings};
+use serde_json::{Value, json};
+use tokenizers::ModelWrapper;
 
-use super::load::Tokenizer;
-use super::split::untokenizable;
-use crate::data::example::Page;
-use crate::data::layout::{ClassifierInput, Tokens};
-use crate::error::{Error, Result};
+use super::sources::Sources;
+use crate::model::Family;
 
-impl Tokenizer {
-    /// Cuts the input to `limit`. The special tokens stay, and of two texts the longer is cut first.
-    pub fn encode_classifier_input(&self, input: &ClassifierInput, limit: usize) -> Result<Tokens> {
-        let (encoding, whole_len) = match input {
-            ClassifierInput::Tokens(given) => return Ok(self.cut(given, limit)),
-            ClassifierInput::Texts(first, second) => self.encode_texts(first, second.as_deref(), limit)?,
-            ClassifierInput::Page(page) => {
-                self.enclose(self.inner.encode(&page.words[..], false).map_err(untokenizable)?, None, limit)?
+/// All but `Generic` take the vocabulary and the merges from `tokenizer.json`, and replace its other steps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    Generic,
+    Llama,
+    CodeLlama,
+    Gemma,
+    Qwen2,
+    Gpt2,
+    GptNeoX,
+    Roberta,
+    XlmRoberta,
+    Bert,
+}
+
+/// Each name may also end in `Fast`.
+const NAMES: [(&str, Class); 16] = [
+    ("PreTrainedTokenizer", Class::Generic),
+    ("TokenizersBackend", Class::Generic),
+    ("LlamaTokenizer", Class::Llama),
+    ("CodeLlamaTokenizer", Class::CodeLlama),
+    ("GemmaTokenizer", Class::Gemma),
+    ("Qwen2Tokenizer", Class::Qwen2),
+    ("GPT2Tokenizer", Class::Gpt2),
+    ("GPTNeoXTokenizer", Class::GptNeoX),
+    ("RobertaTokenizer", Class::Roberta),
+    ("XLMRobertaTokenizer", Class::XlmRoberta),
+    ("BertTokenizer", Class::Bert),
+    ("DistilBertTokenizer", Class::Bert),
+    ("ElectraTokenizer", Class::Bert),
+    ("MobileBertTokenizer", Class::Bert),
+    ("LayoutLMTokenizer", Class::Bert),
+    ("LayoutLMv2Tokenizer", Class::Bert),
+];
+
+/// The name of `Class::Generic` that transformers 4 knows too.
+pub const GENERIC_NAME: &str = "PreTrainedTokenizerFast";
+
+/// The class that transformers uses for this `model_type`, whichever the model's files name.
+pub fn imposed_name(model_config: &Value) -> Option<&'static str> {
+    match model_config["model_type"].as_str()? {
+        "mistral" | "phi3" => Some(GENERIC_NAME),
+        "qwen2" => Some("Qwen2Tokenizer"),
+        _ => None,
+    }
+}
+
+/// The name of the class that `AutoTokenizer` picks, when it may run none of the model's own code.
+pub fn picked_name(sources: &Sources) -> &str {
+    let Sources { config, model_config, .. } = sources;
+    let named = config["tokenizer_class"].as_str().or(model_config["tokenizer_class"].as_str());
+    let has_own_code = config["auto_map"].is_array() || !config["auto_map"]["AutoTokenizer"].is_null();
+    let imposed = imposed_name(model_config);
+    let picked = if has_own_code { named.or(imposed) } else { imposed.or(named) };
+    let fallback = if sources.definition().is_some() { GENERIC_NAME } else { "BertTokenizer" };
+    picked.or_else(|| assumed_name(model_config)).unwrap_or(fallback)
+}
+
+/// The class that transformers assumes when the model's files name none.
+fn assumed_name(model_config: &Value) -> Option<&'static str> {
+    let family = Family::of(model_config)?;
+    match family.model_type {
+        "qwen3" => Some("Qwen2Tokenizer"),
+        "gemma2" | "gemma3_text" => Some("GemmaTokenizer"),
+        _ => family.tokenizer_class,
+    }
+}
+
+impl Class {
+    pub fn named(name: &str) -> Option<Self> {
+        let name = name.trim_end_matches("Fast");
+        NAMES.iter().find(|(known, _)| *known == name).map(|(_, class)| *class)
+    }
+
+    /// Whether the class's steps produce the symbols that this vocabulary is made of. Otherwise they lose text.
+    pub fn suits(self, tokenizer: &tokenizers::Tokenizer) -> bool {
+        let steps = json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]);
+        let is_byte_level = steps.to_string().contains("\"ByteLevel\"");
+        let model = tokenizer.get_model();
+        match self {
+            Self::Generic => true,
+            Self::Llama | Self::CodeLlama | Self::Gemma => {
+                matches!(model, ModelWrapper::BPE(_)) && !is_byte_level
             }
-        };
-        let page = if let ClassifierInput::Page(page) = input {
-            Some(page.spread(encoding.get_word_ids()))
-        } else {
-            None
-        };
-        Ok(Tokens {
-            ids: encoding.get_ids().to_vec(),
-            types: encoding.get_type_ids().to_vec(),
-            page,
-            whole_len,
-        })
-    }
-
-    fn encode_texts(&self, first: &str, second: Option<&str>, limit: usize) -> Result<(Encoding, usize)> {
-        let first = self.split(first)?.tokens;
-        let second = second.map(|text| self.split(text)).transpose()?.map(|split| split.tokens);
-        let second_len = second.as_ref().map_or(0, Vec::len);
-        // An `Encoding` is large, so it gets only what the cut needs: `limit` tokens, and which text is longer.
-        let start_of = |ids: &[u32], other_len: usize| {
-            let count = limit.saturating_add(usize::from(ids.len() > other_len));
-            let tokens = ids.iter().take(count).map(|id| Token::new(*id, String::new(), (0, 0)));
-            Encoding::from_tokens(tokens.collect(), 0)
-        };
-        let second_start = second.as_ref().map(|ids| start_of(ids, first.len()));
-        let (encoding, _) = self.enclose(start_of(&first, second_len), second_start, limit)?;
-        Ok((encoding, self.special_count(second.is_some()) + first.len() + second_len))
-    }
-
-    fn special_count(&self, of_pair: bool) -> usize {
-        self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(of_pair))
-    }
-
-    /// The texts with their special tokens, and their length before the cut.
-    fn enclose(&self, first: Encoding, second: Option<Encoding>, limit: usize) -> Result<(Encoding, usize)> {
-        let specials = self.special_count(second.is_some());
-        let whole_len = specials + first.len() + second.as_ref().map_or(0, Encoding::len);
-        if limit <= specials + usize::from(second.is_some()) {
-            let cause =
-                format!("a limit of {limit} tokens leaves no room beside the {specials} special ones");
-            return Err(Error::input(cause, "raise `data.max_length`"));
-        }
-        let room = TruncationParams { max_length: limit - specials, ..TruncationParams::default() };
-        let (mut first, mut second) = truncate_encodings(first, second, &room).map_err(untokenizable)?;
-        // The pieces that were cut off would be paired, each with each.
-        for text in second.iter_mut().chain([&mut first]) {
-            text.set_overflowing(Vec::new());
-        }
-        Ok((self.inner.post_process(first, second, true).map_err(untokenizable)?, whole_len))
-    }
-
-    /// Tokenized rows keep their first tokens and, if the tokenizer closes a text with a token, their last.
-    fn cut(&self, given: &Tokens, limit: usize) -> Tokens {
-        fn kept<T: Copy>(items: &[T], limit: usize, closing: usize) -> Vec<T> {
-            let len = items.len();
-            if len <= limit {
-                items.to_vec()
-            } else {
-                [&items[..limit - closing], &items[len - closing..]].concat()
+            Self::Qwen2 | Self::Gpt2 | Self::GptNeoX | Self::Roberta => {
+                matches!(model, ModelWrapper::BPE(_)) && is_byte_level
             }
+            Self::XlmRoberta => matches!(model, ModelWrapper::Unigram(_)),
+            Self::Bert => matches!(model, ModelWrapper::WordPiece(_)),
         }
-        let closing = usize::from(self.special_count(false) > self.leading.len());
-        let page = |page: &Page| Page { image: page.image.clone(), boxes: kept(&page.boxes, limit, closing) };
-        Tokens {
-            ids: kept(&given.ids, limit, closing),
-            types: kept(&given.types, limit, closing),
-            page: given.page.as_ref().map(page),
-            whole_len: given.whole_len,
+    }
+
+    /// The special tokens that the class has unless the model's files say otherwise.
+    pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
+        const END: &str = "<|endoftext|>";
+        match self {
+            Self::Generic => &[],
+            Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+            Self::CodeLlama => &[
+                ("bos_token", "<s>"),
+                ("eos_token", "</s>"),
+                ("unk_token", "<unk>"),
+                ("prefix_token", "\u{2581}<PRE>"),
+                ("middle_token", "\u{2581}<MID>"),
+                ("suffix_token", "\u{2581}<SUF>"),
+                ("eot_token", "\u{2581}<EOT>"),
+                ("fill_token", "<FILL_ME>"),
+            ],
+            Self::Gemma => &[
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("unk_token", "<unk>"),
+                ("pad_token", "<pad>"),
+                ("mask_token", "<mask>"),
+            ],
+            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
+            Self::GptNeoX => {
+                &[("bos_token", END), ("eos_token", END), ("unk_token", END), ("pad_token", "<|padding|>")]
+            }
+            Self::Roberta | Self::XlmRoberta => &[
+                ("bos_token", "<s>"),
+                ("eos_token", "</s>"),
+                ("unk_token", "<unk>"),
+                ("sep_token", "</s>"),
+                ("pad_token", "<pad>"),
+                ("cls_token", "<s>"),
+                ("mask_token", "<mask>"),
+            ],
+            Self::Bert => &[
+                ("unk_token", "[UNK]"),
+                ("sep_token", "[SEP]"),
+                ("pad_token", "[PAD]"),
+                ("cls_token", "[CLS]"),
+                ("mask_token", "[MASK]"),
+            ],
         }
     }
 }

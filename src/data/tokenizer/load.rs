@@ -1,7 +1,6 @@
 //! A model's tokenizer with its special tokens and its chat template, and the files that they came from.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::OnceLock;
 
 use fancy_regex::Regex;
@@ -9,22 +8,17 @@ use jiff::civil::Date;
 use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::template_files::{self, DEFAULT, Sources, TEMPLATE_FILE, TOOL_USE};
-use super::wordpiece;
+use super::auto::{self, Built};
+use super::sources::Sources;
+use super::template_files::{self, DEFAULT, NamedSources, TOOL_USE};
 use crate::config::Data;
 use crate::data::chat::{ChatTemplate, DEFAULT_TEMPLATE};
 use crate::error::{Error, Result, quoted};
-use crate::files::{damaged, read_json};
-use crate::hub::{CONFIG, ModelFiles};
-use crate::model::{Architecture, Family};
+use crate::files::damaged;
+use crate::hub::ModelFiles;
 
-pub const TOKENIZER_FILE: &str = "tokenizer.json";
-const VOCABULARY_FILE: &str = "vocab.txt";
-pub const SETTINGS_FILES: [&str; 3] =
-    ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"];
-/// All that [`Tokenizer::save`] may write.
-pub const FILES: [&str; 6] =
-    [TOKENIZER_FILE, VOCABULARY_FILE, SETTINGS_FILES[0], SETTINGS_FILES[1], SETTINGS_FILES[2], TEMPLATE_FILE];
+/// Only the folders that `peft` writes have this file.
+const OWN_FILE: &str = "prompting.json";
 
 pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
@@ -36,17 +30,20 @@ pub struct Tokenizer {
     pub(super) end_tokens: BTreeSet<u32>,
     /// The chat templates that a chat can select. A broken one matters only once it is selected.
     templates: BTreeMap<&'static str, Result<ChatTemplate>>,
-    pub(super) template_sources: Sources,
+    pub(super) template_sources: NamedSources,
     /// This is false where the default template stands in.
     pub has_chat_template: bool,
     /// The ids of the recipe's own tokens.
     pub(super) added: Vec<u32>,
-    /// The files as they were loaded. They may since have been moved or changed.
-    pub(super) sources: Vec<(&'static str, Vec<u8>)>,
-    /// `tokenizer_config.json`, or null.
-    pub(super) config: Value,
-    /// `tokenizer_config.json` with the class added, where the model leaves that to its `config.json`.
-    pub(super) completed_config: Option<Value>,
+    /// `bos_token`, `eos_token` and their like, each with its text.
+    pub(super) named_tokens: Map<String, Value>,
+    pub(super) sources: Sources,
+    /// The class that a saved `tokenizer_config.json` must name.
+    pub(super) class_name: String,
+    /// Whether the loaded `tokenizer.json` describes another tokenizer than `inner`.
+    pub(super) is_changed: bool,
+    /// A merged model gets more of the base's files than training reads.
+    pub(super) base: ModelFiles,
     today: Date,
     /// It matches any special token.
     specials: OnceLock<Option<Regex>>,
@@ -62,43 +59,14 @@ impl Tokenizer {
     pub fn load_for(base: &ModelFiles, model: &ModelFiles, data: &Data) -> Result<Self> {
         let template_file = data.chat_template.as_deref();
         let today = data.template_date();
-        let (name, path) = model.first_of(&[TOKENIZER_FILE, VOCABULARY_FILE])?;
-        let mut sources = vec![(name, contents_of(&path)?)];
-        let model_config = base.local(CONFIG).map_or(Ok(Value::Null), |path| read_json(&path))?;
-        let is_encoder = Architecture::parse(&model_config, Path::new(CONFIG)).is_ok_and(|base| !base.causal);
-        let mut settings = [Value::Null, Value::Null, Value::Null];
-        for (name, contents) in SETTINGS_FILES.into_iter().zip(&mut settings) {
-            let found = if name != SETTINGS_FILES[2] {
-                model.optional(name)?
-            } else if is_encoder {
-                // An encoder does not generate, so Python's cache does not say whether it has this file.
-                model.local(name)
-            } else {
-                match model.optional(name)? {
-                    None if !std::ptr::eq(base, model) => base.optional(name)?,
-                    found => found,
-                }
-            };
-            if let Some(path) = found {
-                *contents = read_json(&path)?;
-                sources.push((name, contents_of(&path)?));
-            }
-        }
-        let [config, special_map, generation] = settings;
-        let listed_ends = [&generation, &model_config].map(|file| ids(&file["eos_token_id"])).concat();
+        let sources = Sources::read(base, model)?;
+        let is_own_adapter = !std::ptr::eq(base, model) && model.local(OWN_FILE).is_some();
+        let built = if is_own_adapter { auto::build_as_trained(&sources)? } else { auto::build(&sources)? };
+        let Built { tokenizer: inner, specials, class_name, is_changed } = built;
+        let mut specials = specials.variables();
+        let listed_ends = sources.listed_end_tokens();
 
-        let completed_config = with_class(&config, &model_config);
-        let mut specials = special_tokens([&config, &special_map]);
-        let mut inner = if name == TOKENIZER_FILE {
-            tokenizers::Tokenizer::from_bytes(&sources[0].1).map_err(|cause| damaged(&path, cause))?
-        } else {
-            let added =
-                model.optional("added_tokens.json")?.map_or(Ok(Value::Null), |path| read_json(&path))?;
-            wordpiece::build(&path, completed_config.as_ref().unwrap_or(&config), &specials, &added)?
-        };
-        // Some files switch these on, which would cut and pad rows unseen.
-        inner.with_padding(None).with_truncation(None).map_err(|cause| damaged(&path, cause))?;
-        let probe = inner.encode("a", true).map_err(|cause| damaged(&path, cause))?;
+        let probe = inner.encode("a", true).map_err(|cause| damaged(&sources.path, cause))?;
         let added = probe.get_ids().iter().zip(probe.get_special_tokens_mask());
         let leading: Vec<u32> = added.take_while(|(_, special)| **special == 1).map(|(id, _)| *id).collect();
 
@@ -114,7 +82,7 @@ impl Tokenizer {
 
         let mut template_sources = match template_file {
             Some(path) => template_files::read(path)?,
-            None => template_files::of_model(model, &config, is_encoder)?,
+            None => template_files::of_model(model, &sources.config, sources.is_encoder)?,
         };
         let has_chat_template = !template_sources.is_empty();
         if !has_chat_template {
@@ -141,9 +109,11 @@ impl Tokenizer {
             template_sources,
             has_chat_template,
             added: Vec::new(),
+            named_tokens: specials,
             sources,
-            config,
-            completed_config,
+            class_name,
+            is_changed,
+            base: base.clone(),
             today,
             specials: OnceLock::new(),
         })
@@ -182,10 +152,10 @@ impl Tokenizer {
 
     /// All that a row's tokens depend on here.
     pub fn identity(&self) -> Result<Value> {
-        let sources: Vec<u64> = self.sources.iter().map(|(_, contents)| xxh3_64(contents)).collect();
+        let files: Vec<u64> = self.sources.files.iter().map(|(_, contents)| xxh3_64(contents)).collect();
         let added = BTreeMap::from_iter(self.inner.get_added_tokens_decoder());
-        let specials = self.templates.values().flatten().next().map(|template| &template.specials);
-        Ok(json!([sources, added, self.end_tokens, self.template_sources, specials, self.template_date()]))
+        let tokenizer = json!([files, self.class_name, self.is_changed, added, self.end_tokens]);
+        Ok(json!([tokenizer, self.template_sources, self.named_tokens, self.template_date()]))
     }
 
     pub fn special_token_in<'t>(&self, text: &'t str) -> Option<&'t str> {
@@ -206,36 +176,4 @@ impl Tokenizer {
             .decode(tokens, false)
             .map_err(|cause| Error::failure(format!("cannot decode tokens: {cause}")))
     }
-}
-
-fn contents_of(path: &Path) -> Result<Vec<u8>> {
-    std::fs::read(path).map_err(|cause| Error::unreadable(path, cause))
-}
-
-/// An adapter's folder has no `config.json`, by which transformers would know the tokenizer's class.
-fn with_class(config: &Value, model_config: &Value) -> Option<Value> {
-    let class = match model_config["tokenizer_class"].as_str() {
-        Some(class) => class,
-        None => Family::of(model_config)?.tokenizer_class?,
-    };
-    let mut entries = config.as_object().cloned().unwrap_or_default();
-    entries.insert("tokenizer_class".to_owned(), class.into());
-    config["tokenizer_class"].is_null().then(|| entries.into())
-}
-
-/// One id, or a list of them.
-fn ids(value: &Value) -> Vec<u32> {
-    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    items.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
-}
-
-/// The `*_token` entries, each stored as text or as `{"content": text}`. The first file wins.
-fn special_tokens(files: [&Value; 2]) -> Map<String, Value> {
-    let entries = files.into_iter().rev().filter_map(Value::as_object).flatten();
-    let tokens = entries.filter(|(name, _)| name.ends_with("_token"));
-    tokens
-        .filter_map(|(name, token)| {
-            Some((name.clone(), token.as_str().or(token["content"].as_str())?.into()))
-        })
-        .collect()
 }

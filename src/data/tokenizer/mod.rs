@@ -2,20 +2,30 @@
 
 mod accessors;
 mod added;
+mod auto;
 mod chats;
 mod class;
+mod classifier;
+mod declared;
 mod encode;
+mod fingerprint;
 mod limits;
 mod load;
 mod prelude;
+mod rebuild;
 mod save;
+mod sources;
 mod split;
 mod stops;
 mod template_files;
+#[cfg(test)]
+mod tests;
 mod wordpiece;
 
 pub use self::encode::Encoded;
 pub use self::limits::Limits;
-pub use self::load::{FILES, TOKENIZER_FILE, Tokenizer};
+pub use self::load::Tokenizer;
 pub use self::prelude::with_prelude;
+pub use self::rebuild::{QWEN2_PATTERN, SPACE, TEKKEN_PATTERN};
 pub use self::save::TextFile;
+pub use self::sources::{FILES, TOKENIZER_FILE};

@@ -17,11 +17,15 @@ pub const DEFAULT: &str = "default";
 pub const TOOL_USE: &str = "tool_use";
 
 /// The text of each template, by its name.
-pub type Sources = BTreeMap<String, String>;
+pub type NamedSources = BTreeMap<String, String>;
 
 /// Any template in a file of its own hides all those of `config`, which is `tokenizer_config.json`.
-pub fn of_model(model: &ModelFiles, config: &Value, is_encoder: bool) -> Result<Sources> {
-    let mut sources = Sources::new();
+pub fn of_model(model: &ModelFiles, config: &Value, is_encoder: bool) -> Result<NamedSources> {
+    let mut sources = NamedSources::new();
+    // transformers moves all templates out of `config` when it saves them as files.
+    if !is_encoder && config["chat_template"].is_null() {
+        model.fetch_before(&format!("{TEMPLATE_FOLDER}/{TOOL_USE}.jinja"), TEMPLATE_FILE)?;
+    }
     // An encoder has no chats, so a mirror that cannot say whether it has a template must not stop it.
     let default = if is_encoder { model.local(TEMPLATE_FILE) } else { model.optional(TEMPLATE_FILE)? };
     if let Some(path) = default {
@@ -40,7 +44,7 @@ pub fn of_model(model: &ModelFiles, config: &Value, is_encoder: bool) -> Result<
 }
 
 /// Reads a Jinja file, or a JSON file such as `tokenizer_config.json`.
-pub fn read(path: &Path) -> Result<Sources> {
+pub fn read(path: &Path) -> Result<NamedSources> {
     let text = read_text(path)?;
     let settings = match serde_json::from_str::<Value>(&text) {
         Ok(settings) => settings,
@@ -58,7 +62,7 @@ pub fn read(path: &Path) -> Result<Sources> {
 }
 
 /// The `chat_template` of a `tokenizer_config.json`: one template, or several with their names.
-pub fn stored(config: &Value) -> Sources {
+pub fn stored(config: &Value) -> NamedSources {
     let entry = |name: Option<&str>, text: &Value| Some((name?.to_owned(), text.as_str()?.to_owned()));
     match &config["chat_template"] {
         Value::Array(list) => {

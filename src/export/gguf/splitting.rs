@@ -4,21 +4,17 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::data::Tokenizer;
+use crate::data::tokenizer::{QWEN2_PATTERN, SPACE, TEKKEN_PATTERN};
 use crate::error::{Error, Result};
 
-/// SentencePiece's stand-in for a space.
-pub const SPACE: &str = "\u{2581}";
-
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// A pattern, whether a word that is a token skips the merges, and llama.cpp's name for the two.
 const PATTERNS: [(&str, bool, &str); 4] = [
     (LLAMA3, true, "llama-bpe"),
     (LLAMA3, false, "smaug-bpe"),
-    (QWEN2, false, "qwen2"),
-    (TEKKEN, true, "tekken"),
+    (QWEN2_PATTERN, false, "qwen2"),
+    (TEKKEN_PATTERN, true, "tekken"),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -69,6 +65,11 @@ fn steps<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
 
 impl Definition {
     pub fn of(tokenizer: &Tokenizer) -> Result<Self> {
+        if tokenizer.definition().get_encode_special_tokens() {
+            let cause =
+                "the tokenizer has `split_special_tokens`, and llama.cpp keeps such tokens whole in a prompt";
+            return Err(Error::input(cause, "use `peft merge --format safetensors`"));
+        }
         let failed = |cause| Error::failure(format!("cannot describe the tokenizer: {cause}"));
         serde_json::from_slice(&serde_json::to_vec(tokenizer.definition()).map_err(failed)?).map_err(failed)
     }

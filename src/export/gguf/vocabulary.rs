@@ -3,13 +3,16 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use serde_json::Map;
+
 use super::container::Metadata;
-use super::splitting::{Bpe, SPACE, Splitting};
+use super::splitting::{Bpe, Splitting};
 use crate::data::Tokenizer;
+use crate::data::tokenizer::SPACE;
 use crate::error::{Error, Result, quoted};
 
-/// llama.cpp has three keys for the tokens that end an answer.
-const END_KEYS: [&str; 3] = ["eos", "eot", "eom"];
+/// llama.cpp ends an answer at the token of each of these keys. The last three are meant for filling in code.
+const END_KEYS: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 /// Where a model's name says Phi-3, llama.cpp drops the white space after each added token but these. It
 /// fails unless they and `</s>` are there. There is no key for that.
 const PHI3_UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
@@ -38,17 +41,60 @@ fn is_byte(text: &str) -> bool {
     digits.is_some_and(|digits| digits.len() == 2 && u8::from_str_radix(digits, 16).is_ok())
 }
 
+fn strips_as_phi3(tokenizer: &Tokenizer) -> bool {
+    let inner = tokenizer.definition();
+    PHI3_UNSTRIPPED.iter().chain(&["</s>"]).all(|text| inner.token_to_id(text).is_some())
+        && inner.get_added_tokens_decoder().values().any(|token| token.rstrip)
+}
+
+/// Refuses added tokens that treat the chat template's white space otherwise than llama.cpp will.
+fn check_stripping(tokenizer: &Tokenizer) -> Result<()> {
+    let is_phi3 = strips_as_phi3(tokenizer);
+    let turns = [("user", "a"), ("assistant", "b"), ("user", "c")];
+    let prompt = tokenizer.render_prompt(&turns, &Map::new()).unwrap_or_default();
+    let mut in_prompts = BTreeSet::new();
+    let mut in_rare_texts = BTreeSet::new();
+    for token in tokenizer.definition().get_added_tokens_decoder().into_values() {
+        let differs_after = token.rstrip != (is_phi3 && !PHI3_UNSTRIPPED.contains(&token.content.as_str()));
+        let meets_space = prompt.match_indices(&token.content).any(|(at, text)| {
+            (token.lstrip && prompt[..at].ends_with(char::is_whitespace))
+                || (differs_after && prompt[at + text.len()..].starts_with(char::is_whitespace))
+        });
+        if meets_space && tokenizer.has_chat_template {
+            in_prompts.insert(token.content);
+        } else if token.lstrip || differs_after {
+            in_rare_texts.insert(token.content);
+        }
+    }
+    if !in_prompts.is_empty() {
+        let cause = format!(
+            "llama.cpp would treat the white space next to {} otherwise than training did, in every chat",
+            quoted(in_prompts)
+        );
+        return Err(Error::input(cause, "use `peft merge --format safetensors`"));
+    }
+    if !in_rare_texts.is_empty() {
+        tracing::warn!(
+            "if a text has white space next to {}, llama.cpp splits it otherwise than training did",
+            quoted(in_rare_texts)
+        );
+    }
+    Ok(())
+}
+
 impl<'a> Vocabulary<'a> {
     /// `rows` are those of the embedding, which may have more than there are tokens.
     pub fn new(tokenizer: &'a Tokenizer, bpe: &'a Bpe, splitting: Splitting, rows: usize) -> Result<Self> {
         let (inner, stops) = (tokenizer.definition(), tokenizer.stop_tokens());
         let (added, has_pieces) =
             (inner.get_added_tokens_decoder(), matches!(splitting, Splitting::Pieces(_)));
+        let unknown = bpe.unk_token.as_ref().and_then(|text| inner.token_to_id(text));
+        let unknown = unknown.or(tokenizer.special("unk_token").filter(|id| !stops.contains(id)));
         let token = |id: u32| {
             let given = added.get(&id).map(|token| token.content.clone()).or_else(|| inner.id_to_token(id));
             let Some(text) = given else { return (format!("[PAD{id}]"), Kind::Unused) };
             let kind = match added.get(&id) {
-                _ if has_pieces && bpe.unk_token.as_ref() == Some(&text) => Kind::Unknown,
+                _ if has_pieces && unknown == Some(id) => Kind::Unknown,
                 _ if has_pieces && is_byte(&text) => Kind::Byte,
                 Some(_) if stops.contains(&id) => Kind::Control,
                 // The recipe added it for the model to write.
@@ -72,6 +118,7 @@ impl<'a> Vocabulary<'a> {
         if !beyond.is_empty() {
             tracing::warn!("the model has no rows for {}, so the file leaves them out", quoted(beyond));
         }
+        check_stripping(tokenizer)?;
         Ok(Self { tokenizer, bpe, splitting, tokens })
     }
 
@@ -146,27 +193,14 @@ impl<'a> Vocabulary<'a> {
         metadata.set("tokenizer.ggml.eos_token_ids", Vec::from_iter(ends.iter().map(|id| *id as i32)));
         if let Some(rest) = ends.get(END_KEYS.len()..).filter(|rest| !rest.is_empty()) {
             let texts = quoted(rest.iter().map(|id| &self.tokens[*id as usize].0));
-            tracing::warn!("the file has room for three stop tokens, so llama.cpp may not stop at {texts}");
+            tracing::warn!("the file has room for six stop tokens, so llama.cpp may not stop at {texts}");
         }
     }
 
     /// `general.name`, by which llama.cpp decides whether added tokens swallow the white space after them.
     pub fn model_name(&self, stem: &str) -> Option<String> {
-        let inner = self.tokenizer.definition();
-        let added = inner.get_added_tokens_decoder();
-        let is_phi3 = PHI3_UNSTRIPPED.iter().chain(&["</s>"]).all(|text| inner.token_to_id(text).is_some())
-            && added.values().any(|token| token.rstrip);
-        let strips = |text: &str| is_phi3 && !PHI3_UNSTRIPPED.contains(&text);
-        let differing = added.values().filter(|token| token.lstrip || token.rstrip != strips(&token.content));
-        let differing: BTreeSet<_> = differing.map(|token| &token.content).collect();
-        if !differing.is_empty() {
-            tracing::warn!(
-                "llama.cpp splits the white space next to {} otherwise than training did",
-                quoted(differing)
-            );
-        }
         let says_phi3 = ["phi3", "phi-3"].iter().any(|name| stem.to_lowercase().contains(name));
-        match (is_phi3, says_phi3) {
+        match (strips_as_phi3(self.tokenizer), says_phi3) {
             (true, false) => Some(format!("{stem} (Phi-3)")),
             (false, true) => None,
             _ => Some(stem.to_owned()),
