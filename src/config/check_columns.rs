@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::choices::Task;
-use super::data::TrainOn;
+use super::data::{TEMPLATE_ARGUMENTS_KEY, TrainOn};
 use super::recipe::Recipe;
 use crate::error::Result;
 
@@ -52,6 +52,9 @@ impl Recipe {
             ("data.user", data.user.is_some(), answers),
             ("data.prompt", data.prompt.is_some(), answers),
             ("data.chat_template", data.chat_template.is_some(), answers),
+            (TEMPLATE_ARGUMENTS_KEY, !data.chat_template_kwargs.is_empty(), answers),
+            ("data.as_chat", data.as_chat == Some(true), answers),
+            ("data.ignored_keys", !data.ignored_keys.is_empty(), answers),
             ("data.max_prompt_length", data.max_prompt_length.is_some(), answers),
             ("data.max_completion_length", data.max_completion_length.is_some(), answers),
             ("data.train_on", data.train_on == TrainOn::Last, answers),
@@ -104,6 +107,16 @@ impl Recipe {
             let hint =
                 "keep one kind: system / user / assistant, or messages, or prompt / completion, or text";
             return Err(self.error(key, "is set beside another kind of template", hint));
+        }
+        let asks_for_chats = [
+            ("data.as_chat", data.as_chat == Some(true)),
+            (TEMPLATE_ARGUMENTS_KEY, !data.chat_template_kwargs.is_empty()),
+        ];
+        if data.prompt.is_some()
+            && let Some((key, _)) = asks_for_chats.iter().find(|(_, asks)| *asks)
+        {
+            let hint = "remove it, or read the rows as chats with `data.user`";
+            return Err(self.error(key, "is for chats, but `data.prompt` makes every row plain text", hint));
         }
         Ok(())
     }

@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::choices::choices;
 use super::values::Files;
 
+pub const TEMPLATE_ARGUMENTS_KEY: &str = "data.chat_template_kwargs";
+/// The chat template gets these from the chat itself.
+pub const RESERVED_TEMPLATE_ARGUMENTS: [&str; 2] = ["messages", "add_generation_prompt"];
+
 choices! {
     pub enum BoxUnits { Pixels, Normalized }
     pub enum SampleBy { Line, Paragraph, Document }
@@ -49,6 +53,8 @@ pub struct Data {
     /// What a row of a plain text file is.
     pub sample_by: Option<SampleBy>,
     pub train_on: TrainOn,
+    /// Whether a plain `prompt` is the user's turn of a chat. A run that starts from a chat's adapter sets it.
+    pub as_chat: Option<bool>,
     pub chat_template: Option<PathBuf>,
     /// Read it through [`Self::template_date`].
     pub template_date: Option<String>,

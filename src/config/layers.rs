@@ -9,9 +9,10 @@ use figment::Figment;
 use toml::de::DeTable;
 use toml::{Table, Value};
 
+use super::data::TEMPLATE_ARGUMENTS_KEY;
 use super::recipe::Recipe;
 use super::setting::{QUANT_KEY, Setting};
-use super::{paths, spelling, unknown};
+use super::{paths, spelling, template_arguments, unknown};
 use crate::error::{Error, Result};
 use crate::files::{line_at, read_text};
 
@@ -56,7 +57,7 @@ impl Layers {
         for (name, text) in variables {
             let name = name.to_string_lossy();
             if let Some((section, key)) = name.strip_prefix("PEFT_").and_then(|rest| rest.split_once("__")) {
-                let key = format!("{section}.{key}").to_lowercase();
+                let key = format!("{section}.{}", key.replace("__", ".")).to_lowercase();
                 self.push_text(key, name.to_string(), &text.to_string_lossy());
             } else if let Some(meant) = variable_meant(&name) {
                 tracing::warn!("{name} is ignored; did you mean {meant}, with two underscores?");
@@ -138,6 +139,8 @@ impl Layers {
             self.retain(|key| key != QUANT_KEY);
         }
         self.0.retain(|setting| !is_auto(setting));
+        let arguments: Vec<_> =
+            self.0.extract_if(.., |setting| setting.key == TEMPLATE_ARGUMENTS_KEY).collect();
         let mut figment = Figment::new();
         for setting in &self.0 {
             figment = setting.merge_into(figment)?;
@@ -147,6 +150,10 @@ impl Layers {
             if let Some(metadata) = figment.find_metadata(key) {
                 recipe.origins.insert(key.to_owned(), metadata.name.to_string());
             }
+        }
+        recipe.data.chat_template_kwargs = template_arguments::merge(&arguments)?;
+        if let Some(last) = arguments.last() {
+            recipe.origins.insert(TEMPLATE_ARGUMENTS_KEY.to_owned(), last.origin.clone());
         }
         // figment sorts a table's keys, but the first pattern that matches a module must win.
         recipe.lora.rank_pattern.sort_as(&self.table_keys("lora.rank_pattern"));
@@ -180,8 +187,9 @@ impl Layers {
 /// One file may set a key under two names, but not to two values: neither line comes "later" to its reader.
 fn check_agreement(settings: &[Setting]) -> Result<()> {
     for (at, one) in settings.iter().enumerate() {
-        let differs =
-            |other: &&Setting| other.key == one.key && !spelling::are_equal(&other.value, &one.value);
+        let differs = |other: &&Setting| {
+            other.key == one.key && other.entry == one.entry && !spelling::are_equal(&other.value, &one.value)
+        };
         if let Some(other) = settings[..at].iter().find(differs) {
             let cause =
                 format!("`{}` is {} here, and {} at {}", one.key, one.value, other.value, other.origin);

@@ -13,6 +13,7 @@ mod paths;
 mod recipe;
 mod setting;
 mod spelling;
+mod template_arguments;
 #[cfg(test)]
 mod tests;
 mod trackers;
@@ -22,7 +23,7 @@ mod variants;
 
 pub use self::check::MAX_RANK;
 pub use self::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy, Task};
-pub use self::data::{BoxUnits, Data, HoldOutBy, Overlong, SampleBy, TrainOn};
+pub use self::data::{BoxUnits, Data, HoldOutBy, Overlong, RESERVED_TEMPLATE_ARGUMENTS, SampleBy, TrainOn};
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::grid::{Grid, Variant};
 pub use self::layers::Layers;

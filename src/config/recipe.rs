@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy, Task};
-use super::data::Data;
+use super::data::{Data, TEMPLATE_ARGUMENTS_KEY};
 use super::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 use super::trackers::ReportTo;
 use super::values::{ClassWeights, Steps, Targets};
@@ -70,7 +70,13 @@ impl Recipe {
     }
 
     pub fn to_toml(&self) -> Result<String> {
-        toml::to_string(self).map_err(|cause| Error::failure(format!("cannot write the recipe: {cause}")))
+        let mut text = toml::to_string(self)
+            .map_err(|cause| Error::failure(format!("cannot write the recipe: {cause}")))?;
+        // An empty table says that the arguments of `lora.init_from` are not wanted.
+        if self.is_set(TEMPLATE_ARGUMENTS_KEY) && self.data.chat_template_kwargs.is_empty() {
+            text += &format!("\n[{TEMPLATE_ARGUMENTS_KEY}]\n");
+        }
+        Ok(text)
     }
 
     /// Every key with its value, which is null where it is unset.
@@ -80,7 +86,12 @@ impl Recipe {
         let keys = |(section, keys): (String, BTreeMap<_, _>)| {
             keys.into_iter().map(move |(key, value)| (format!("{section}.{key}"), value))
         };
-        sections.into_iter().flat_map(keys).collect()
+        let mut entries: BTreeMap<_, _> = sections.into_iter().flat_map(keys).collect();
+        // These are not written while they are empty.
+        for key in [TEMPLATE_ARGUMENTS_KEY, "data.ignored_keys"] {
+            entries.entry(key.to_owned()).or_default();
+        }
+        entries
     }
 }
 

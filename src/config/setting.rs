@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use toml::Value;
 
 use super::aliases;
+use super::data::TEMPLATE_ARGUMENTS_KEY;
 use super::recipe::Recipe;
 use super::spelling::{normalize_paths, other_readings};
 use crate::error::{Error, Result};
@@ -27,6 +28,8 @@ const PATH_KEYS: &[&str] = &[
 #[derive(Clone)]
 pub struct Setting {
     pub key: String,
+    /// The one template argument that it sets, in the letter case in which it was written.
+    pub entry: Option<String>,
     /// A file and its line, a variable, or a flag.
     pub origin: String,
     pub value: Value,
@@ -36,8 +39,14 @@ pub struct Setting {
 
 impl Setting {
     pub fn new(key: &str, origin: String, value: Value) -> Self {
-        let key = key.to_lowercase().replace(['-', ' '], "_");
-        Self { key, origin, other_readings: other_readings(&value), value }
+        let normalized = |key: &str| key.to_lowercase().replace(['-', ' '], "_");
+        let (key, entry) = match key.split_at_checked(TEMPLATE_ARGUMENTS_KEY.len() + 1) {
+            Some((table, name)) if normalized(table).strip_suffix('.') == Some(TEMPLATE_ARGUMENTS_KEY) => {
+                (TEMPLATE_ARGUMENTS_KEY.to_owned(), Some(name.to_owned()))
+            }
+            _ => (normalized(key), None),
+        };
+        Self { key, entry, origin, other_readings: other_readings(&value), value }
     }
 
     /// A setting whose value is spelt as on a command line: as TOML, or else as bare text.
@@ -59,6 +68,7 @@ impl Setting {
         let Some(ours) = aliases::translate(&self.key, &self.value) else { return vec![self] };
         let renamed = |(key, value): (&str, Value)| Self {
             key: key.to_owned(),
+            entry: None,
             origin: format!("{} (as `{}`)", self.origin, self.key),
             value,
             other_readings: self.other_readings.clone(),

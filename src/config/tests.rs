@@ -174,3 +174,49 @@ fn trackers_are_named_as_people_paste_them() {
         assert!(message.contains(":23: `train.report_to` cannot be"), "{message}");
     }
 }
+
+#[test]
+fn template_arguments_keep_their_case_and_order_from_any_source() {
+    let table = "[data.chat_template_kwargs]\nTone = 'dry'\nlimits = { z = 1, a = [0.5] }\n";
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("{CLEAN}{table}")).unwrap();
+    let with = |settings: &[&str]| {
+        let mut layers = Layers::default();
+        layers.file(file.path(), "")?;
+        settings.iter().try_for_each(|setting| layers.set(setting))?;
+        let recipe = layers.resolve()?;
+        recipe.check().map(|()| recipe)
+    };
+    let arguments = |recipe: &Recipe| json!(recipe.data.chat_template_kwargs).to_string();
+    for (settings, want) in [
+        (&[][..], r#"{"Tone":"dry","limits":{"z":1,"a":[0.5]}}"#),
+        (
+            &["data.chat_template_kwargs.Tone=warm", "data.chat_template_kwargs.enableThinking=False"],
+            r#"{"Tone":"warm","limits":{"z":1,"a":[0.5]},"enableThinking":false}"#,
+        ),
+        (&["data.chat_template_kwargs={ enable_thinking = false }"], r#"{"enable_thinking":false}"#),
+        (&[r#"data.chat_template_kwargs={"enable_thinking": false}"#], r#"{"enable_thinking":false}"#),
+        (&["data.chat_template_kwargs={}"], "{}"),
+    ] {
+        let recipe = with(settings).unwrap();
+        assert_eq!(arguments(&recipe), want);
+        let stored = read(recipe.to_toml().unwrap()).unwrap();
+        assert_eq!(stored.data.chat_template_kwargs, recipe.data.chat_template_kwargs);
+        assert!(stored.is_set("data.chat_template_kwargs"));
+    }
+    for (settings, cause) in [
+        (&["data.chat_template_kwargs.messages=[]"][..], "is given to the chat template already"),
+        (
+            &["data.chat_template_kwargs={ add_generation_prompt = true }"],
+            "is given to the chat template already",
+        ),
+        (&["data.chat_template_kwargs=false"], "cannot be false"),
+        (&["data.chat_template_kwargs.x=nan"], "cannot be nan"),
+    ] {
+        let error = with(settings).unwrap_err();
+        assert!(error.is_bad_input() && error.cause().contains(cause), "{error}");
+    }
+    let no_system = edited("system = \"\"\"Café\norders\"\"\"", "");
+    let classifier = format!("{no_system}task = 'classify'\n{table}");
+    assert!(read(classifier).unwrap_err().cause().contains("`data.chat_template_kwargs` has no meaning"));
+}

@@ -216,7 +216,8 @@ impl Bundle {
         let asking = ["data.user", "data.prompt"];
         let is_replaced = overrides.keys().any(|key| asking.contains(&key));
         let is_kept = |key: &str| {
-            ["data.system", "data.messages"].contains(&key) || (asking.contains(&key) && !is_replaced)
+            ["data.system", "data.messages", "data.ignored_keys"].contains(&key)
+                || (asking.contains(&key) && !is_replaced)
         };
         let bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
         tracing::info!("answering with {}", bundle.subject());

@@ -185,7 +185,7 @@ fn what_is_ignored_or_stands_in_is_named() {
     workspace.write("other.jinja", "{% for message in messages %}{{ message.content }}[end]{% endfor %}");
     let alpaca =
         json!([{ "instruction": "a", "output": "b" }, { "instruction": "a", "inputs": "c", "output": "b" }]);
-    let pair = json!({ "system": "a", "prompt": "b", "completion": "c" });
+    let pair = json!({ "source": "a", "prompt": "b", "completion": "c" });
     let logs = [
         (&alpaca, "data.eval=rows.jsonl"),
         (&alpaca, "data.eval=rows.jsonl data.chat_template=other.jinja"),

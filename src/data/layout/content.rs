@@ -4,9 +4,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::chat::Chat;
-use super::fields::{present, text, unwrapped, wrong_value};
-use super::messages;
-use super::names::SYSTEM;
+use super::fields::{present, unwrapped, wrong_value};
 use crate::config::TrainOn;
 use crate::data::example::{Example, PromptHashes};
 use crate::data::source::Columns;
@@ -66,28 +64,6 @@ impl Content {
         };
         PromptHashes::both(hash)
     }
-}
-
-/// Only the turns of `trained` may be trained.
-pub fn chat(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Content> {
-    chat_of(columns, context, trained).map(Content::Chat)
-}
-
-pub fn chat_of(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Chat> {
-    let context_turns = context.len();
-    let mut chat = Chat { context_turns, ..Chat::new([context, trained].concat()) };
-    chat.variables
-        .insert("tools".to_owned(), messages::tools(columns, columns.contains_key("conversations"))?);
-    if let Some(given) = present(columns, "chat_template_kwargs") {
-        let Value::Object(variables) = unwrapped(given).into_owned() else {
-            return Err(wrong_value("chat_template_kwargs", Some(given), "an object"));
-        };
-        chat.variables.extend(variables);
-    }
-    if let Some(name) = SYSTEM.into_iter().find(|name| present(columns, name).is_some()) {
-        chat.default_system(&text(columns, name)?);
-    }
-    Ok(chat)
 }
 
 /// The columns of a tokenized row, each of which has an entry for every token.

@@ -26,6 +26,24 @@ pub fn as_text(name: &str, value: Option<&Value>) -> Result<String> {
     }
 }
 
+/// A number, also where a table has it as text.
+pub fn as_number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|number| !number.is_nan())
+}
+
+/// A truth value, also as 0 or 1, and as a table's text.
+pub fn as_flag(value: &Value) -> Option<bool> {
+    let word = value.as_str().unwrap_or_default().trim();
+    let is = |wanted: &str| word.eq_ignore_ascii_case(wanted);
+    if value == true || as_number(value) == Some(1.0) || is("true") || is("yes") {
+        Some(true)
+    } else if value == false || as_number(value) == Some(0.0) || is("false") || is("no") {
+        Some(false)
+    } else {
+        None
+    }
+}
+
 pub fn text(columns: &Columns, name: &str) -> Result<String> {
     as_text(name, columns.get(name))
 }

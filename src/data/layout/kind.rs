@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::chat::turn;
 use super::columns::recipe_line;
 use super::fields::{present, text, unwrapped, wrong_value};
-use super::messages::{holds_messages, messages};
+use super::messages::{MessageReader, holds_messages};
 use super::names;
 use crate::data::source::Columns;
 use crate::error::Result;
@@ -42,6 +42,7 @@ impl Layout {
             Self::PromptCompletion => "as `prompt` and `completion`",
             Self::Round { asked: "instruction", answered: "output" } => "as Alpaca rows",
             Self::Round { asked: "instruction", .. } => "as Dolly rows",
+            Self::Round { answered: names::CALLS, .. } => "as xLAM rows",
             Self::Round { asked, answered } => return format!("as `{asked}` and `{answered}`"),
             Self::Text => "as `text`",
             Self::Pair(None) => "as pairs",
@@ -79,29 +80,36 @@ impl Layout {
     }
 }
 
-/// The turns up to the answer: the rounds in `history`, and then the question in the column `asked`.
-///
-/// The question's context, if it has one, follows it after a blank line.
+/// The turns up to the answer, with nothing ignored.
 pub fn question_turns(columns: &Columns, asked: &str) -> Result<Vec<Value>> {
-    let mut turns = Vec::new();
-    if let Some(history) = present(columns, "history") {
-        let rounds: Vec<[String; 2]> = serde_json::from_value(unwrapped(history).into_owned())
-            .map_err(|_| wrong_value("history", Some(history), "a list of [question, answer] pairs"))?;
-        for [question, answer] in rounds {
-            turns.push(turn("user", &question));
-            turns.push(turn("assistant", &answer));
+    MessageReader::default().question(columns, asked)
+}
+
+impl MessageReader {
+    /// The turns up to the answer: the rounds in `history`, and then the question in the column `asked`.
+    ///
+    /// The question's context, if it has one, follows it after a blank line.
+    pub fn question(&self, columns: &Columns, asked: &str) -> Result<Vec<Value>> {
+        let mut turns = Vec::new();
+        if let Some(history) = present(columns, "history") {
+            let rounds: Vec<[String; 2]> = serde_json::from_value(unwrapped(history).into_owned())
+                .map_err(|_| wrong_value("history", Some(history), "a list of [question, answer] pairs"))?;
+            for [question, answer] in rounds {
+                turns.push(turn("user", &question));
+                turns.push(turn("assistant", &answer));
+            }
         }
-    }
-    if holds_messages(columns, asked) {
-        turns.extend(messages(columns, asked)?);
-        return Ok(turns);
-    }
-    let mut parts = vec![text(columns, asked)?];
-    for context in names::contexts(asked) {
-        if present(columns, context).is_some() {
-            parts.push(text(columns, context)?);
+        if holds_messages(columns, asked) {
+            turns.extend(self.read(columns, asked)?);
+            return Ok(turns);
         }
+        let mut parts = vec![text(columns, asked)?];
+        for context in names::contexts(asked) {
+            if present(columns, context).is_some() {
+                parts.push(text(columns, context)?);
+            }
+        }
+        turns.push(turn("user", &parts.join("\n\n")));
+        Ok(turns)
     }
-    turns.push(turn("user", &parts.join("\n\n")));
-    Ok(turns)
 }

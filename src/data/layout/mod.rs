@@ -1,25 +1,33 @@
 //! What a row's columns mean: by the recipe's templates, or else by the columns' names.
 
+mod api_rows;
 mod chat;
 mod class;
 mod classes;
 pub mod columns;
 mod content;
+mod extras;
 mod fields;
+mod keys;
 mod kind;
 pub mod labels;
 mod messages;
 pub mod names;
+mod padding;
 mod page;
 mod pair;
 mod python;
 mod reader;
 mod recognize;
+mod row_marks;
+mod supervised;
+mod tools;
 
 pub use self::chat::{Chat, calls_tools, common_len, common_prefix, is_muted, turn};
 pub use self::class::{ClassifierInput, Tokens};
 pub use self::classes::{Classes, discover_classes};
-pub use self::content::{Content, chat_of};
+pub use self::content::Content;
+pub use self::extras::chat_of;
 pub use self::fields::present;
 pub use self::kind::{Layout, question_turns};
 pub use self::labels::Label;

@@ -5,9 +5,65 @@ pub const CHATS: [&str; 3] = ["messages", "conversations", "conversation"];
 /// This column holds a question, the plain text before a completion, or a list of messages.
 pub const PROMPT: &str = "prompt";
 pub const SIDES: [&str; 2] = ["chosen", "rejected"];
-pub const SYSTEM: [&str; 2] = ["system", "system_prompt"];
-/// Any chat may have these columns besides its turns.
-pub const CHAT_EXTRAS: [&str; 5] = [SYSTEM[0], SYSTEM[1], "tools", "functions", "chat_template_kwargs"];
+/// xLAM's column for an answer that is a list of calls.
+pub const CALLS: &str = "answers";
+pub const SYSTEM: [&str; 5] =
+    ["system", "system_prompt", "system_message", "system_instruction", "systemInstruction"];
+/// The Responses API's system message, beside an `input` of messages.
+pub const INSTRUCTIONS: &str = "instructions";
+pub const TOOLS: [&str; 3] = ["tools", "functions", "toolConfig"];
+/// These columns are given to the chat template under their own names.
+pub const TEMPLATE_ARGUMENTS: [&str; 2] = ["enable_thinking", "reasoning_effort"];
+/// These columns hold the reasoning of a row's answer.
+pub const REASONING: [&str; 10] = [
+    "reasoning_content",
+    "reasoning",
+    "reasoning_trace",
+    "thinking",
+    "think",
+    "thought",
+    "thoughts",
+    "chain_of_thought",
+    "cot",
+    "complex_cot",
+];
+/// These hold the reasoning of each of the [`SIDES`].
+pub const SIDE_REASONING: [[&str; 2]; 2] =
+    [["chosen_reasoning", "chosen_thinking"], ["rejected_reasoning", "rejected_thinking"]];
+pub const MEDIA: [&str; 6] = ["image", "images", "audio", "audios", "video", "videos"];
+
+/// These marks of a row or a message say how much it counts.
+pub const WEIGHT_MARKS: [&str; 4] = ["weight", "sample_weight", "loss_weight", "loss_scale"];
+/// These marks are false for what is not to be trained.
+pub const TRAIN_MARKS: [&str; 8] = [
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "compute_loss",
+    "train",
+    "training",
+    "trainable",
+    "train_on_turn",
+];
+/// These marks are true for what is not to be trained.
+pub const MASK_MARKS: [&str; 2] = ["masked", "is_masked"];
+/// These columns say whether a row's answer is a good one.
+pub const VERDICTS: [&str; 13] = [
+    "label",
+    "labels",
+    "kto_tag",
+    "is_correct",
+    "correct",
+    "correctness",
+    "is_good",
+    "desirable",
+    "accepted",
+    "passed",
+    "success",
+    "resolved",
+    "reward",
+];
+
 pub const TOKENS: [&str; 5] = ["input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"];
 
 /// A column that holds what the user asks.
@@ -43,6 +99,12 @@ pub const CLASSIFIED_TEXTS: [(&str, Option<&str>); 7] = [
 pub const PAGE: [&str; 3] = ["image", "words", "boxes"];
 pub const TOKENIZED_PAGE: [&str; 3] = ["input_ids", "bbox", "image"];
 
+/// Any chat may have these columns besides its turns.
+pub fn chat_extras() -> Vec<&'static str> {
+    let reasoning = [&REASONING[..], SIDE_REASONING.as_flattened()].concat();
+    [&SYSTEM[..], &TOOLS, &["chat_template_kwargs"], &TEMPLATE_ARGUMENTS, &reasoning].concat()
+}
+
 pub fn questions() -> impl Iterator<Item = &'static str> {
     QUESTIONS.iter().map(|question| question.column)
 }
@@ -64,7 +126,10 @@ pub fn contexts(column: &str) -> &'static [&'static str] {
 /// Every name by which some layout reads a column.
 pub fn all() -> Vec<&'static str> {
     let mut names = vec!["completion", "label", "context", "history", "token_type_ids"];
-    names.extend([&CHATS[..], &SIDES, &CHAT_EXTRAS, &TOKENS, &PAGE, &TOKENIZED_PAGE].concat());
+    names.extend([&CHATS[..], &SIDES, &chat_extras(), &TOKENS, &PAGE, &TOKENIZED_PAGE].concat());
+    names.extend(
+        [&MEDIA[..], &WEIGHT_MARKS, &TRAIN_MARKS, &MASK_MARKS, &VERDICTS, &[CALLS, INSTRUCTIONS]].concat(),
+    );
     for question in QUESTIONS {
         names.push(question.column);
         names.extend(question.answers);

@@ -4,14 +4,15 @@ use serde_json::Value;
 
 use super::chat::{common_len, turn};
 use super::columns::ColumnTemplate;
-use super::content::{Content, chat, tokenized};
+use super::content::{Content, tokenized};
 use super::fields::{present, text, wrong_value};
-use super::kind::{Layout, question_turns};
-use super::messages::{holds_messages, messages};
+use super::keys::ignoring;
+use super::kind::Layout;
+use super::messages::holds_messages;
 use super::names::{self, PROMPT, SIDES};
 use super::reader::RowReader;
+use super::row_marks::check_row_marks;
 use crate::data::source::Columns;
-
 use crate::error::{Error, Result};
 
 /// A prompt or a side.
@@ -20,20 +21,11 @@ enum Part {
     Turns(Vec<Value>),
 }
 
-impl Part {
-    /// Reads it by its template, or else from its column.
-    fn read(template: Option<&ColumnTemplate>, columns: &Columns, name: &str) -> Result<Self> {
-        match template {
-            Some(template) => template.render(columns).map(Self::Text),
-            None if holds_messages(columns, name) => messages(columns, name).map(Self::Turns),
-            None => text(columns, name).map(Self::Text),
-        }
-    }
-}
-
 impl RowReader {
     /// Reads the chosen side and the rejected one.
     pub fn read_pair(&self, layout: Layout, columns: &Columns) -> Result<[Content; 2]> {
+        let extras = self.extras(columns);
+        check_row_marks(&extras, true)?;
         if layout == Layout::TokenizedPair {
             return both(SIDES.map(|name| match columns.get(name) {
                 Some(Value::Object(side)) => tokenized(side).map_err(|error| error.at(format!("`{name}`"))),
@@ -42,14 +34,28 @@ impl RowReader {
         }
         let column = if let Layout::Pair(column) = layout { column } else { None };
         let prompt = self.read_prompt(column, columns)?;
-        let chosen = Part::read(self.answered.as_ref(), columns, SIDES[0])?;
-        let rejected = Part::read(self.second.as_ref(), columns, SIDES[1])?;
+        let chosen = self.read_part(self.answered.as_ref(), columns, SIDES[0])?;
+        let rejected = self.read_part(self.second.as_ref(), columns, SIDES[1])?;
         let sides = match (prompt, chosen, rejected) {
-            (Some(Part::Turns(prompt)), Part::Text(chosen), Part::Text(rejected)) => {
-                chats(columns, prompt, [chosen, rejected].map(|answer| vec![turn("assistant", &answer)]))?
+            (Some(Part::Turns(prompt)), Part::Text(chosen), Part::Text(rejected)) => self.chats(
+                columns,
+                prompt,
+                [chosen, rejected].map(|answer| vec![turn("assistant", &answer)]),
+            )?,
+            (Some(Part::Text(prompt)), Part::Text(chosen), Part::Text(rejected))
+                if self.prompts_are_chats =>
+            {
+                let answers = [chosen, rejected].map(|answer| vec![turn("assistant", &answer)]);
+                self.chats(columns, vec![turn("user", &prompt)], answers)?
             }
             (Some(Part::Text(prompt)), Part::Text(chosen), Part::Text(rejected)) => {
                 [chosen, rejected].map(|completion| Content::Plain { prompt: prompt.clone(), completion })
+            }
+            (None, Part::Text(_), Part::Text(_)) if self.prompts_are_chats => {
+                let cause = "`data.as_chat` is true, but this pair has no `prompt` to be the user's turn";
+                let hint =
+                    "give its prompt, or train on the two texts as they are with `data.as_chat = false`";
+                return Err(Error::input(cause, hint));
             }
             (None, Part::Text(chosen), Part::Text(rejected)) => split_texts([&chosen, &rejected]),
             (Some(Part::Text(_)), Part::Turns(_), Part::Turns(_)) if self.asked.is_some() => {
@@ -58,14 +64,51 @@ impl RowReader {
             }
             (prompt, Part::Turns(chosen), Part::Turns(rejected)) => {
                 let sides = [chosen, rejected];
-                chats(columns, context_of(prompt, &sides), sides)?
+                self.chats(columns, context_of(prompt, &sides), sides)?
             }
             _ => {
                 let cause = "one of `chosen` and `rejected` is text, and the other a list of messages";
                 return Err(Error::input(cause, "give both in the same form"));
             }
         };
+        if self.asked.is_none() && matches!(sides[0], Content::Plain { .. }) {
+            extras.check_plain()?;
+        }
         both(sides.map(|side| self.with_system(side, columns)))
+    }
+
+    /// Reads a prompt or a side by its template, or else from its column.
+    fn read_part(&self, template: Option<&ColumnTemplate>, columns: &Columns, name: &str) -> Result<Part> {
+        match template {
+            Some(template) => template.render(columns).map(Part::Text),
+            None if holds_messages(columns, name) => self.message_reader.read(columns, name).map(Part::Turns),
+            None => text(columns, name).map(Part::Text),
+        }
+    }
+
+    /// A side may repeat `context`, or go on from it.
+    fn chats(&self, columns: &Columns, context: Vec<Value>, sides: [Vec<Value>; 2]) -> Result<[Content; 2]> {
+        let extras = self.extras(columns);
+        if let Some((name, _)) = extras.reasoning(&names::REASONING)?.first() {
+            let cause = format!("`{name}` does not say which side's reasoning it is");
+            let hint = format!("name it `chosen_reasoning` or `rejected_reasoning`, or {}", ignoring(name));
+            return Err(Error::input(cause, hint));
+        }
+        both([0, 1].map(|index| {
+            let side = &sides[index];
+            let own = side.strip_prefix(&context[..]).unwrap_or(side);
+            if own.first().is_some_and(|first| first["role"] != "assistant") {
+                let cause = "`chosen` and `rejected` must go on from one prompt with an assistant's turn";
+                return Err(Error::input(
+                    cause,
+                    "give both the same turns before the answer, or remove the row",
+                ));
+            }
+            let mut chat = self.chat_of(columns, context.clone(), own.to_vec())?;
+            let start = chat.context_turns;
+            extras.add_reasoning(&mut chat, &names::SIDE_REASONING[index], start)?;
+            Ok(Content::Chat(chat))
+        }))
     }
 
     fn read_prompt(&self, column: Option<&'static str>, columns: &Columns) -> Result<Option<Part>> {
@@ -80,14 +123,14 @@ impl RowReader {
         let name = column.unwrap_or(PROMPT);
         let is_question = names::pair_questions().any(|question| question == name);
         if is_question && !holds_messages(columns, name) {
-            return Ok(Some(Part::Turns(question_turns(columns, name)?)));
+            return Ok(Some(Part::Turns(self.message_reader.question(columns, name)?)));
         }
         // Some data sets repeat the whole chosen side as `messages`.
         let repeats_chosen = name != PROMPT && columns.get(name) == columns.get(SIDES[0]);
         if present(columns, name).is_none() || repeats_chosen {
             return Ok(None);
         }
-        Part::read(None, columns, name).map(Some)
+        self.read_part(None, columns, name).map(Some)
     }
 }
 
@@ -112,16 +155,4 @@ fn context_of(prompt: Option<Part>, [chosen, rejected]: &[Vec<Value>; 2]) -> Vec
         Some(Part::Text(question)) if common.is_empty() => vec![turn("user", &question)],
         _ => common.to_vec(),
     }
-}
-
-/// A side may repeat `context`, or go on from it.
-fn chats(columns: &Columns, context: Vec<Value>, sides: [Vec<Value>; 2]) -> Result<[Content; 2]> {
-    both(sides.map(|side| {
-        let own = side.strip_prefix(&context[..]).unwrap_or(&side);
-        if own.first().is_some_and(|first| first["role"] != "assistant") {
-            let cause = "`chosen` and `rejected` must go on from one prompt with an assistant's turn";
-            return Err(Error::input(cause, "give both the same turns before the answer, or remove the row"));
-        }
-        chat(columns, context.clone(), own.to_vec())
-    }))
 }

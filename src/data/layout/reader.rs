@@ -1,17 +1,18 @@
 //! Reads rows by the recipe's settings.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::chat::{Chat, turn};
+use super::api_rows::rename_api_columns;
+use super::chat::Chat;
 use super::columns::ColumnTemplate;
-use super::content::{Content, chat, tokenized};
-use super::fields::text;
-use super::kind::{Layout, question_turns};
-use super::messages::{answer_turns, holds_answer, holds_messages, messages};
+use super::content::Content;
+use super::extras::Extras;
+use super::keys::Ignored;
+use super::messages::MessageReader;
 use super::names;
-use crate::config::{BoxUnits, Recipe, Task};
+use crate::config::{BoxUnits, Recipe, Task, TrainOn};
 use crate::data::source::Columns;
 use crate::error::{Error, Result};
 
@@ -24,7 +25,13 @@ pub struct RowReader {
     pub answered: Option<ColumnTemplate>,
     /// The template of the rejected answer, or of a classifier's second text.
     pub second: Option<ColumnTemplate>,
+    /// Whether the template of what is asked is the user's turn of a chat.
     pub as_chat: bool,
+    /// Whether a `prompt` column of plain text is the user's turn of a chat.
+    pub prompts_are_chats: bool,
+    pub message_reader: MessageReader,
+    /// The recipe's arguments for the chat template.
+    template_arguments: Map<String, Value>,
     pub label: Option<String>,
     pub messages: Option<String>,
     /// The names that are looked for, by their normalized spelling.
@@ -72,6 +79,12 @@ impl RowReader {
                 &[("data.rejected", &data.rejected), ("data.text_pair", &data.text_pair)],
             )?,
             as_chat: data.user.is_some(),
+            prompts_are_chats: data.as_chat == Some(true),
+            message_reader: MessageReader {
+                ignored: Ignored(data.ignored_keys.clone()),
+                trains_only_answers: data.train_on != TrainOn::All,
+            },
+            template_arguments: data.chat_template_kwargs.clone(),
             label: data.label.clone(),
             of_pages,
             box_units: data.box_units,
@@ -99,8 +112,13 @@ impl RowReader {
         spellings
     }
 
-    /// Gives `Question ` the name `question`, and does the same for every column that is looked for.
-    pub fn normalize_names(&self, columns: Columns) -> Result<Columns> {
+    /// Gives `Question ` the name `question`, and does the same for every column that is looked for. The columns of
+    /// `data.ignored_keys` are left out, unless the recipe reads them.
+    pub fn normalize_names(&self, mut columns: Columns) -> Result<Columns> {
+        columns.retain(|name, _| !self.message_reader.ignored.has(name) || self.is_named(name));
+        if self.answered.is_none() && self.asked.is_none() && self.messages.is_none() {
+            rename_api_columns(&mut columns);
+        }
         let new_name = |name: &String| {
             let wanted = self.spellings.get(&names::normalized(name))?.first()?;
             if columns.contains_key(wanted) { None } else { Some(wanted.clone()) }
@@ -116,6 +134,12 @@ impl RowReader {
         Ok(renamed)
     }
 
+    /// Whether the recipe names this column.
+    fn is_named(&self, column: &str) -> bool {
+        let mut named = self.templates().flat_map(ColumnTemplate::names).chain(self.messages.as_deref());
+        named.any(|name| names::normalized(name) == names::normalized(column))
+    }
+
     /// A row without values, from the cells of what may be a table's header.
     pub fn header_columns(&self, cells: &[String]) -> Result<Columns> {
         self.normalize_names(cells.iter().map(|name| (name.trim().to_owned(), Value::Null)).collect())
@@ -127,52 +151,37 @@ impl RowReader {
         spellings.iter().any(|name| self.templates().any(|template| template.computes_with(name)))
     }
 
-    /// Reads a row for supervised fine-tuning.
-    pub fn read(&self, layout: Layout, columns: &Columns) -> Result<Content> {
-        let content = match layout {
-            Layout::Templates => {
-                let prompt = render(&self.asked, columns)?.unwrap_or_default();
-                let completion = render(&self.answered, columns)?.unwrap_or_default();
-                if self.as_chat {
-                    Content::Chat(Chat::new(vec![turn("user", &prompt), turn("assistant", &completion)]))
-                } else {
-                    Content::Plain { prompt, completion }
-                }
-            }
-            Layout::Tokenized => tokenized(columns)?,
-            Layout::Messages(usual) => {
-                chat(columns, Vec::new(), messages(columns, self.messages.as_deref().unwrap_or(usual))?)?
-            }
-            Layout::PromptCompletion if holds_messages(columns, "prompt") => {
-                let completion = if holds_messages(columns, "completion") { messages } else { answer_turns };
-                chat(columns, messages(columns, "prompt")?, completion(columns, "completion")?)?
-            }
-            Layout::PromptCompletion if holds_answer(columns, "completion") => chat(
-                columns,
-                vec![turn("user", &text(columns, "prompt")?)],
-                messages(columns, "completion")?,
-            )?,
-            Layout::PromptCompletion => {
-                Content::Plain { prompt: text(columns, "prompt")?, completion: text(columns, "completion")? }
-            }
-            Layout::Round { asked, answered } => {
-                let answer = answer_turns(columns, answered)?;
-                let mut turns = question_turns(columns, asked)?;
-                turns.extend(answer);
-                chat(columns, Vec::new(), turns)?
-            }
-            _ if holds_messages(columns, "text") => chat(columns, Vec::new(), messages(columns, "text")?)?,
-            _ => Content::Plain { prompt: String::new(), completion: text(columns, "text")? },
-        };
-        self.with_system(content, columns)
+    pub(super) fn extras<'a>(&'a self, columns: &'a Columns) -> Extras<'a> {
+        let given: BTreeSet<&str> = columns.keys().map(String::as_str).collect();
+        let mut templated: BTreeSet<&str> =
+            self.templates().flat_map(|template| template.reads(&given)).collect();
+        templated.extend(self.messages.as_deref());
+        Extras { columns, reader: &self.message_reader, templated }
     }
 
-    pub fn with_system(&self, mut content: Content, columns: &Columns) -> Result<Content> {
-        let Some(system) = render(&self.system, columns)? else { return Ok(content) };
-        let Content::Chat(chat) = &mut content else {
-            return Err(Error::input("`data.system` is set, but this row is not a chat", "remove the key"));
-        };
-        chat.default_system(&system);
+    /// The chat of a row, with the recipe's template arguments under its own. Only the turns of `trained` may be
+    /// trained.
+    pub fn chat_of(&self, columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Chat> {
+        let mut chat = self.extras(columns).chat(context, trained)?;
+        for (name, value) in &self.template_arguments {
+            if chat.variables.get(name).is_none_or(Value::is_null) {
+                chat.variables.insert(name.clone(), value.clone());
+            }
+        }
+        Ok(chat)
+    }
+
+    pub(super) fn with_system(&self, mut content: Content, columns: &Columns) -> Result<Content> {
+        match &mut content {
+            Content::Chat(chat) => chat.default_system(&render(&self.system, columns)?.unwrap_or_default()),
+            // Such a run is prompted as a chat, and so keeps its system message whatever these rows are.
+            _ if self.prompts_are_chats => {}
+            _ if render(&self.system, columns)?.is_some_and(|system| !system.is_empty()) => {
+                let hint = "remove the key, or read plain prompts as chats with `data.as_chat = true`";
+                return Err(Error::input("`data.system` is set, but this row is not a chat", hint));
+            }
+            _ => {}
+        }
         Ok(content)
     }
 }

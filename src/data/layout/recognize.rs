@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::columns::propose;
 use super::kind::Layout;
 use super::messages::holds_messages;
-use super::names::{self, CHAT_EXTRAS, SIDES};
+use super::names::{self, SIDES};
 use super::reader::RowReader;
 use crate::config::Task;
 use crate::data::source::{Columns, Format, Note, Row};
@@ -26,6 +26,10 @@ fn sft_layouts() -> KnownLayouts {
             known.push((vec![asked, answered], Layout::Round { asked, answered }));
         }
     }
+    known.push((
+        vec!["query", names::CALLS, "tools"],
+        Layout::Round { asked: "query", answered: names::CALLS },
+    ));
     known.push((vec!["text"], Layout::Text));
     known
 }
@@ -74,7 +78,9 @@ impl RowReader {
         let reads_more = |layout: &&Layout| {
             let own = self.columns(**layout, &first.columns);
             own.iter().any(|name| {
-                first.columns.contains_key(*name) && !read.contains(name) && !CHAT_EXTRAS.contains(name)
+                first.columns.contains_key(*name)
+                    && !read.contains(name)
+                    && !names::chat_extras().contains(name)
             })
         };
         let choices = [best].into_iter().chain(fitting.iter().filter(reads_more));
@@ -185,14 +191,17 @@ impl RowReader {
 
     /// The columns that are read by their names, in a file whose first row is `first`.
     fn columns<'a>(&'a self, layout: Layout, first: &Columns) -> Vec<&'a str> {
-        let of_chat = |own: &[&'a str]| [own, &CHAT_EXTRAS].concat();
+        let of_chat = |own: &[&'a str]| [own, &names::chat_extras()].concat();
         let of_question = |asked: &'static str| [&[asked, "history"], names::contexts(asked)].concat();
         let is_list = |name: &str| holds_messages(first, name);
         let mut read = match layout {
+            Layout::Templates if self.as_chat => of_chat(&[]),
             Layout::Templates => Vec::new(),
             Layout::Tokenized => names::TOKENS.to_vec(),
             Layout::Messages(usual) => of_chat(&[self.messages.as_deref().unwrap_or(usual)]),
-            Layout::PromptCompletion if is_list("prompt") || is_list("completion") => {
+            Layout::PromptCompletion
+                if self.prompts_are_chats || is_list("prompt") || is_list("completion") =>
+            {
                 of_chat(&["prompt", "completion"])
             }
             Layout::PromptCompletion => vec!["prompt", "completion"],
@@ -212,7 +221,11 @@ impl RowReader {
                     own.extend(of_question(asked));
                     own.push(SIDES[0]);
                 }
-                if self.as_chat || question.is_some() || own.iter().any(|name| is_list(name)) {
+                if self.as_chat
+                    || self.prompts_are_chats
+                    || question.is_some()
+                    || own.iter().any(|name| is_list(name))
+                {
                     of_chat(&own)
                 } else {
                     own
@@ -225,6 +238,9 @@ impl RowReader {
             Layout::Texts(first, second) => [first].into_iter().chain(second).collect(),
             Layout::Page => names::PAGE.to_vec(),
         };
+        if is_list("input") {
+            read.push(names::INSTRUCTIONS);
+        }
         if self.task == Task::Classify {
             read.push(self.label_column(layout, first));
         }

@@ -4,8 +4,10 @@ mod folders;
 mod fuzzed;
 mod hold_out;
 mod layouts;
+mod marks;
 mod misbehaving;
 mod properties;
+mod spellings;
 mod tables;
 mod tasks;
 
