@@ -55,10 +55,11 @@ impl Checker<'_> {
                 json!([recipe.model.name_or_path, recipe.model.revision, recipe.lora.init_from]).to_string();
             let folder = &recipe.train.output_dir;
             let has_trained = folder::is_finished(folder) || !checkpoint::list(folder).is_empty();
+            let must_be_same = self.is_resuming && has_trained && !recipe.model.allow_other_base;
             let mut weights = WeightCheck::Headers;
             if self.is_replacing && read_bases.insert(base.clone()) {
                 weights = WeightCheck::Whole;
-            } else if self.is_resuming && has_trained && read_bases.insert(base) {
+            } else if must_be_same && read_bases.insert(base) {
                 weights = WeightCheck::AsTrained;
             }
             trials.push(resume::read_inputs(recipe.clone(), self.may_have_guessed, |recipe| {

@@ -198,14 +198,21 @@ pub(super) fn accept(
 /// Refuses a checkpoint of other base weights, whose fingerprints are known once they are loaded.
 pub(super) fn check_same_base(job: &Job, checkpoint: &Checkpoint, model: &Model) -> Result<()> {
     let Checkpoint { folder, state } = checkpoint;
-    let is_same = match Origin::read(folder)? {
-        Some(origin) => origin.has_base(&job.base)?,
-        None => {
-            state.base_fingerprint == hex(model.fingerprint)
-                && state.table_fingerprint == hex(model.table_fingerprint)
-        }
-    };
-    if is_same { Ok(()) } else { Err(other_base(job, folder)?) }
+    // Only the loaded model can be checked against a checkpoint of format 1.
+    let has_fingerprints = state.base_fingerprint == hex(model.fingerprint)
+        && state.table_fingerprint == hex(model.table_fingerprint);
+    if !check_recorded_base(job, folder)? && !has_fingerprints {
+        return Err(other_base(job, folder)?);
+    }
+    Ok(())
+}
+
+/// Refuses a base other than the one that `folder` has recorded. Returns whether it has recorded one.
+fn check_recorded_base(job: &Job, folder: &Path) -> Result<bool> {
+    match Origin::read(folder)? {
+        Some(origin) if !origin.has_base(&job.base)? => Err(other_base(job, folder)?),
+        origin => Ok(origin.is_some()),
+    }
 }
 
 fn other_base(job: &Job, folder: &Path) -> Result<Error> {
@@ -234,12 +241,7 @@ pub(super) fn has_nothing_left(job: &Job, checkpoint: &Checkpoint) -> Result<boo
     if is_changed || owes_evaluation || !is_at_end || summary["steps"] != progress.step {
         return Ok(false);
     }
-    match Origin::read(&checkpoint.folder)? {
-        Some(origin) if origin.has_base(&job.base)? => Ok(true),
-        Some(_) => Err(other_base(job, &checkpoint.folder)?),
-        // Only the loaded model can be checked against a checkpoint of format 1.
-        None => Ok(false),
-    }
+    check_recorded_base(job, &checkpoint.folder)
 }
 
 /// A finished run with no checkpoint cannot go on, but a requeued job may ask for the very same run again.
@@ -250,13 +252,8 @@ pub(super) fn check_same_as_finished(job: &Job) -> Result<()> {
     if summary["data_fingerprint"] != hex(job.train.fingerprint) {
         differences.push("the training rows' tokens".to_owned());
     }
-    if let Some(origin) = Origin::read(run)?
-        && !origin.has_base(&job.base)?
-    {
-        differences.push("the base model's weights or config.json".to_owned());
-    }
     if differences.is_empty() {
-        return Ok(());
+        return check_recorded_base(job, run).map(drop);
     }
     let hint = "it is finished and has no checkpoint: replace it with --overwrite, or start from it with \
                 `lora.init_from` and another `train.output_dir`";
