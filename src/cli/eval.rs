@@ -2,17 +2,18 @@
 
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::args::RecipeArgs;
 use super::console::print;
 use crate::adapter::Adapter;
-use crate::config::{ClassWeights, QUANT_KEY, Quant, Recipe, Task};
+use crate::config::{ChatSettings, ClassWeights, QUANT_KEY, Quant, Recipe, Task};
 use crate::data::Loader;
 use crate::error::Result;
 use crate::files::shell_word;
 use crate::model::{Base, Model};
-use crate::run::bundle::{Bundle, FILE_KEYS};
+use crate::run::bundle::{Bundle, FILE_KEYS, own_settings};
+use crate::run::inherit::inherit;
 use crate::run::metrics::{Evaluation, joined};
 use crate::train::distributed::Rendezvous;
 use crate::train::task::{self, Scorer, objective_of};
@@ -22,30 +23,82 @@ fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
     if arguments.run_folder().is_some() && later.has("data.eval") {
         file.retain(|key| !FILE_KEYS.contains(&key));
     }
+    // A run's own recipe has all that the run has inherited.
+    let may_inherit = arguments.run_folder().is_none();
     let Some(folder) = from else {
         if let Some(run) = arguments.run_folder() {
             tracing::warn!("this evaluates the base model; for the adapter, add --from {}", shell_word(run));
         }
-        let recipe = file.then(later).resolve()?;
-        return recipe.check().and_then(|()| Bundle::of_base(recipe));
+        let mut recipe = file.then(later).resolve()?;
+        recipe.check()?;
+        if may_inherit {
+            inherit_chat_settings(&mut recipe)?;
+        }
+        return Bundle::of_base(recipe);
     };
-    let bundle = Bundle::open(folder, file, later)?;
+    let date = own_settings(folder, |key| key == "data.template_date")?;
+    let mut bundle = Bundle::open(folder, date.then(file), later)?;
     bundle.recipe.check()?;
-    check_held_out(&bundle)?;
+    let run = bundle.run_recipe();
+    if may_inherit && run.as_ref().is_none_or(|run| run.lora.init_from.is_none()) {
+        inherit_chat_settings(&mut bundle.recipe)?;
+    }
+    let trained_with = match &run {
+        Some(run) => ChatSettings {
+            arguments: run.data.chat_template_kwargs.clone(),
+            ..ChatSettings::inherited_by(&run.data)
+        },
+        None => ChatSettings {
+            arguments: bundle.prompting.chat_template_kwargs.clone(),
+            ..ChatSettings::default()
+        },
+    };
+    bundle.recipe.inherit(trained_with, &folder.display().to_string());
+    if let Some(run) = &run {
+        check_held_out(&bundle.recipe, run)?;
+    }
     Ok(bundle)
 }
 
-/// Refuses to call rows held out that the run has trained on.
-fn check_held_out(bundle: &Bundle) -> Result<()> {
-    let Some(run) = bundle.run_recipe() else { return Ok(()) };
-    let asked = &bundle.recipe;
-    let files = |recipe: &Recipe| json!(recipe.with_absolute_paths().data.train);
+/// Has the rows read as a run of this recipe would read them. The model stays the one that is evaluated.
+fn inherit_chat_settings(recipe: &mut Recipe) -> Result<()> {
+    let model = recipe.model.clone();
+    inherit(recipe)?;
+    recipe.model = model;
+    Ok(())
+}
+
+/// Refuses to call rows held out that the `run` has trained on.
+fn check_held_out(asked: &Recipe, run: &Recipe) -> Result<()> {
+    if asked.data.eval_fraction.is_none() {
+        return Ok(());
+    }
+    // A run's recipe has its data sets pinned.
+    let mut pinned = asked.clone();
+    pinned.pin_data_sets()?;
+    let sources = training_sources(&pinned);
+    let trained = training_sources(run);
     let split = |recipe: &Recipe| (recipe.data.eval_fraction, recipe.data.hold_out_by, recipe.train.seed);
-    if asked.data.eval_fraction.is_none() || files(asked) != files(&run) || split(asked) == split(&run) {
+    let is_own_hold_out = sources == trained && split(asked) == split(run);
+    let is_trained = |source: &Value| trained.iter().any(|other| unpinned(other) == unpinned(source));
+    if is_own_hold_out || !sources.iter().any(is_trained) {
         return Ok(());
     }
     let hint = "give `data.eval` rows that it has not seen, or hold out as its recipe.toml does";
     Err(asked.error("data.eval_fraction", "would hold out rows that the run has trained on", hint))
+}
+
+fn training_sources(recipe: &Recipe) -> Vec<Value> {
+    recipe.with_absolute_paths().data.train.0.iter().map(|source| json!(source)).collect()
+}
+
+/// Another commit of a data set has mostly the same rows.
+fn unpinned(source: &Value) -> Value {
+    let mut source = source.clone();
+    if let Value::Object(split) = &mut source {
+        split.shift_remove("revision");
+    }
+    source
 }
 
 /// The policy that DPO started from, where that is not the model without its adapter.

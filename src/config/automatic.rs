@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::choices::{Quant, Task};
+use super::data::Data;
+use super::inherited::ChatSettings;
 use super::recipe::Recipe;
 use super::setting::QUANT_KEY;
 use crate::error::{Error, Result};
@@ -90,15 +92,34 @@ impl Recipe {
                 self.origins.insert(key.to_owned(), origin.to_owned());
             }
         }
-        let kept: Self = serde_json::from_value(sections).map_err(|cause| {
-            Error::input(cause, "resume it with the `peft` that wrote it, or a newer one").at(origin)
-        })?;
+        let kept: Self = serde_json::from_value(sections).map_err(|cause| unreadable(&cause, origin))?;
         self.model.quant = kept.model.quant;
         self.data = kept.data;
         self.train.learning_rate = kept.train.learning_rate;
         self.train.num_train_epochs = kept.train.num_train_epochs;
+        if begun.get("lora.init_from").is_some_and(|start| !start.is_null()) {
+            self.keep_inheritance_of(begun, origin)?;
+        }
         Ok(())
     }
+
+    /// A run that has `begun` keeps what it has inherited, and inherits no more. Earlier releases inherited less.
+    fn keep_inheritance_of(&mut self, begun: &BTreeMap<String, Value>, origin: &str) -> Result<()> {
+        let given = begun.iter().filter(|(_, value)| !value.is_null());
+        let of_data = given.filter_map(|(key, value)| Some((key.strip_prefix("data.")?, value.clone())));
+        let data: Data =
+            serde_json::from_value(of_data.collect()).map_err(|cause| unreadable(&cause, origin))?;
+        self.inherit(ChatSettings::inherited_by(&data), origin);
+        let double_quant = begun.get("model.double_quant").and_then(Value::as_bool);
+        if let Some(double_quant) = double_quant.filter(|_| !self.is_set("model.double_quant")) {
+            self.model.double_quant = double_quant;
+        }
+        Ok(())
+    }
+}
+
+fn unreadable(cause: &serde_json::Error, origin: &str) -> Error {
+    Error::input(cause, "resume it with the `peft` that wrote it, or a newer one").at(origin)
 }
 
 #[cfg(test)]

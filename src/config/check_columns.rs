@@ -97,8 +97,11 @@ impl Recipe {
                 ));
             }
         }
+        // A system message suits any layout whose rows are chats, or whose run is prompted as one.
+        let lone_system =
+            data.system.as_ref().filter(|_| data.messages.is_none() && data.as_chat != Some(true));
         let layouts = [
-            ("data.user", data.user.as_ref().or(data.system.as_ref().filter(|_| data.messages.is_none()))),
+            ("data.user", data.user.as_ref().or(lone_system)),
             ("data.messages", data.messages.as_ref()),
             ("data.prompt", data.prompt.as_ref()),
             ("data.text", data.text.as_ref()),

@@ -8,6 +8,7 @@ mod choices;
 mod data;
 mod devices;
 mod grid;
+mod inherited;
 mod layers;
 mod paths;
 mod recipe;
@@ -26,6 +27,7 @@ pub use self::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy
 pub use self::data::{BoxUnits, Data, HoldOutBy, Overlong, RESERVED_TEMPLATE_ARGUMENTS, SampleBy, TrainOn};
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::grid::{Grid, Variant};
+pub use self::inherited::ChatSettings;
 pub use self::layers::Layers;
 pub use self::recipe::{Lora, Model, Recipe, Train};
 pub use self::setting::QUANT_KEY;

@@ -25,6 +25,9 @@ pub struct Recipe {
     /// Where each key that the user set came from.
     #[serde(skip)]
     pub(super) origins: BTreeMap<String, String>,
+    /// Whether it has all that it is to take from the run of `lora.init_from`.
+    #[serde(skip)]
+    pub(super) has_inherited: bool,
 }
 
 impl Recipe {

@@ -51,7 +51,7 @@ pub fn loader<'a>(recipe: &'a Recipe, base: &'a Base, tokenizer: &'a Tokenizer) 
 }
 
 /// Some of the settings of the run in `folder`. There are none if `peft` did not write it.
-fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers> {
+pub fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers> {
     let mut layers = Layers::default();
     if folder.join(RECIPE_FILE).is_file() {
         layers = stored_layers(folder)?;

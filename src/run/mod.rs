@@ -5,6 +5,7 @@ pub mod bundle;
 pub mod checkpoint;
 pub mod folder;
 pub mod guard;
+pub mod inherit;
 pub mod load;
 pub mod loss_scale;
 pub mod metrics;

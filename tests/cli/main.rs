@@ -3,6 +3,7 @@
 mod accounting;
 mod bad_input;
 mod commands;
+mod continuing;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod cuda;
 mod data;

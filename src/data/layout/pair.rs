@@ -43,7 +43,7 @@ impl RowReader {
                 [chosen, rejected].map(|answer| vec![turn("assistant", &answer)]),
             )?,
             (Some(Part::Text(prompt)), Part::Text(chosen), Part::Text(rejected))
-                if self.prompts_are_chats =>
+                if self.is_users_turn(&prompt) =>
             {
                 let answers = [chosen, rejected].map(|answer| vec![turn("assistant", &answer)]);
                 self.chats(columns, vec![turn("user", &prompt)], answers)?
@@ -51,7 +51,7 @@ impl RowReader {
             (Some(Part::Text(prompt)), Part::Text(chosen), Part::Text(rejected)) => {
                 [chosen, rejected].map(|completion| Content::Plain { prompt: prompt.clone(), completion })
             }
-            (None, Part::Text(_), Part::Text(_)) if self.prompts_are_chats => {
+            (None, Part::Text(chosen), Part::Text(_)) if self.is_users_turn(&chosen) => {
                 let cause = "`data.as_chat` is true, but this pair has no `prompt` to be the user's turn";
                 let hint =
                     "give its prompt, or train on the two texts as they are with `data.as_chat = false`";

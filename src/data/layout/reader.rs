@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use serde_json::{Map, Value};
 
 use super::api_rows::rename_api_columns;
-use super::chat::Chat;
+use super::chat::{Chat, turn};
 use super::columns::ColumnTemplate;
 use super::content::Content;
 use super::extras::Extras;
@@ -29,6 +29,8 @@ pub struct RowReader {
     pub as_chat: bool,
     /// Whether a `prompt` column of plain text is the user's turn of a chat.
     pub prompts_are_chats: bool,
+    /// What the chat template writes after a question, where prompts are chats.
+    prompt_end: Option<String>,
     pub message_reader: MessageReader,
     /// The recipe's arguments for the chat template.
     template_arguments: Map<String, Value>,
@@ -80,6 +82,7 @@ impl RowReader {
             )?,
             as_chat: data.user.is_some(),
             prompts_are_chats: data.as_chat == Some(true),
+            prompt_end: None,
             message_reader: MessageReader {
                 ignored: Ignored(data.ignored_keys.clone()),
                 trains_only_answers: data.train_on != TrainOn::All,
@@ -93,6 +96,31 @@ impl RowReader {
         };
         reader.spellings = reader.wanted_spellings();
         Ok(reader)
+    }
+
+    /// Learns how the chat template ends a prompt. `prompt_of` gives the text with which a chat is answered.
+    pub fn with_template(mut self, prompt_of: impl Fn(&Chat) -> Result<String>) -> Self {
+        const QUESTION: &str = "zqzq";
+        if self.prompts_are_chats {
+            // A template that fails is reported with the first row that needs it.
+            let prompt = prompt_of(&Chat::new(vec![turn("user", QUESTION)])).unwrap_or_default();
+            let end = prompt.rsplit_once(QUESTION).map(|(_, end)| end.trim().to_owned());
+            self.prompt_end = end.filter(|end| !end.is_empty());
+        }
+        self
+    }
+
+    /// Whether a `prompt` of plain text is the user's turn. One that has been through the template already is not.
+    pub(super) fn is_users_turn(&self, prompt: &str) -> bool {
+        self.prompts_are_chats && !self.prompt_end.as_ref().is_some_and(|end| prompt.contains(end))
+    }
+
+    /// The recipe's system message, if that is the same for every row.
+    pub fn constant_system(&self) -> Result<Option<String>> {
+        let Some(template) = self.system.as_ref().filter(|template| template.is_constant()) else {
+            return Ok(None);
+        };
+        Ok(Some(template.render(&Columns::new())?).filter(|system| !system.is_empty()))
     }
 
     pub(super) fn templates(&self) -> impl Iterator<Item = &ColumnTemplate> {

@@ -66,7 +66,7 @@ impl RowReader {
         let has_messages = holds_messages(columns, PROMPT);
         let prompt = if has_messages {
             messages.read(columns, PROMPT)?
-        } else if self.prompts_are_chats || holds_answer(columns, COMPLETION) {
+        } else if self.is_users_turn(&text(columns, PROMPT)?) || holds_answer(columns, COMPLETION) {
             vec![turn("user", &text(columns, PROMPT)?)]
         } else {
             self.extras(columns).check_plain()?;

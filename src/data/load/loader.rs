@@ -37,7 +37,8 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     pub fn new(recipe: &'a Recipe, tokenizer: &'a Tokenizer, model: &'a Architecture) -> Result<Self> {
         let data = lengths::resolve(recipe, model)?;
-        let reader = RowReader::new(recipe, model.pages.is_some())?;
+        let reader = RowReader::new(recipe, model.pages.is_some())?
+            .with_template(|chat| tokenizer.decode(&tokenizer.chat_prompt(chat)?));
         Ok(Self {
             recipe,
             preparer: Preparer { data, tokenizer, model, reader },
