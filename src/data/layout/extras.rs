@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use super::chat::Chat;
+use super::chat::{Chat, calls_tools};
 use super::fields::{as_flag, present, unwrapped, wrong_value};
 use super::keys::{disagreement, ignoring, is_among, is_empty};
 use super::messages::{MessageReader, REASONING, holds_messages};
@@ -52,12 +52,31 @@ impl<'a> Extras<'a> {
         let context_turns = context.len();
         let mut chat = Chat::new([context, trained].concat());
         chat.context_turns = context_turns;
+        self.check_calls(&chat)?;
         let mut arguments = self.template_arguments()?;
         let tools = self.tools(&mut chat.messages, arguments.shift_remove("tools"))?;
         chat.variables.insert("tools".to_owned(), tools.unwrap_or_default());
         chat.variables.extend(arguments);
         self.add_system(&mut chat)?;
         Ok(chat)
+    }
+
+    /// Refuses a column of calls, unless it can be a copy of those in the chat.
+    fn check_calls(&self, chat: &Chat) -> Result<()> {
+        let holds_calls = |value: &Value| matches!(*unwrapped(value), Value::Array(_) | Value::Object(_));
+        let found =
+            self.given(&["tool_calls", "function_call"]).into_iter().find(|(_, value)| holds_calls(value));
+        let has_answer = chat.messages.len() > chat.context_turns;
+        match found {
+            Some((name, _)) if has_answer && !chat.messages.iter().any(calls_tools) => {
+                let cause = format!("the row has `{name}` as a column, but calls belong to a message");
+                Err(Error::input(
+                    cause,
+                    format!("put them into the answer's `tool_calls`, or {}", ignoring(name)),
+                ))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn template_arguments(&self) -> Result<Map<String, Value>> {

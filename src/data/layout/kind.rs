@@ -5,10 +5,11 @@ use serde_json::Value;
 use super::chat::turn;
 use super::columns::recipe_line;
 use super::fields::{present, text, unwrapped, wrong_value};
+use super::keys::ignoring;
 use super::messages::{MessageReader, holds_messages};
 use super::names;
 use crate::data::source::Columns;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
@@ -100,6 +101,11 @@ impl MessageReader {
             }
         }
         if holds_messages(columns, asked) {
+            if let Some(context) = names::contexts(asked).iter().find(|name| present(columns, name).is_some())
+            {
+                let cause = format!("`{asked}` is a list of messages, which has no place for `{context}`");
+                return Err(Error::input(cause, format!("put it into a message, or {}", ignoring(context))));
+            }
             turns.extend(self.read(columns, asked)?);
             return Ok(turns);
         }

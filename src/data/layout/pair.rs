@@ -64,7 +64,7 @@ impl RowReader {
             }
             (prompt, Part::Turns(chosen), Part::Turns(rejected)) => {
                 let sides = [chosen, rejected];
-                self.chats(columns, context_of(prompt, &sides), sides)?
+                self.chats(columns, context_of(prompt, &sides, column.unwrap_or(PROMPT))?, sides)?
             }
             _ => {
                 let cause = "one of `chosen` and `rejected` is text, and the other a list of messages";
@@ -147,12 +147,27 @@ fn split_texts(sides: [&str; 2]) -> [Content; 2] {
 }
 
 /// The turns before the answers. Data sets often repeat the question as text beside whole conversations.
-fn context_of(prompt: Option<Part>, [chosen, rejected]: &[Vec<Value>; 2]) -> Vec<Value> {
+fn context_of(
+    prompt: Option<Part>,
+    [chosen, rejected]: &[Vec<Value>; 2],
+    column: &str,
+) -> Result<Vec<Value>> {
     let equal = chosen.iter().zip(rejected).take_while(|(a, b)| a == b).count();
     let common = &chosen[..equal.min(chosen.len().min(rejected.len()).saturating_sub(1))];
     match prompt {
-        Some(Part::Turns(prompt)) => prompt,
-        Some(Part::Text(question)) if common.is_empty() => vec![turn("user", &question)],
-        _ => common.to_vec(),
+        Some(Part::Turns(prompt)) => Ok(prompt),
+        Some(Part::Text(question)) if common.is_empty() => Ok(vec![turn("user", &question)]),
+        Some(Part::Text(question)) if !common.iter().any(|message| repeats(&question, message)) => {
+            let cause =
+                format!("`{column}` is none of the questions that `chosen` and `rejected` start with");
+            Err(Error::input(cause, format!("put it among their messages, or {}", ignoring(column))))
+        }
+        _ => Ok(common.to_vec()),
     }
+}
+
+/// Whether `message` is the user's `question`. Either may have more text around that.
+fn repeats(question: &str, message: &Value) -> bool {
+    let own = message["content"].as_str().unwrap_or_default().trim();
+    message["role"] == "user" && (own.contains(question.trim()) || question.contains(own))
 }

@@ -435,3 +435,32 @@ fn a_rows_template_arguments_come_before_the_recipes() {
     let both = json!({ "chat_template_kwargs": { "enable_thinking": true }, "enable_thinking": false });
     assert_refused(&row(both), &[], "differ");
 }
+
+#[test]
+fn llama_factorys_call_may_start_with_its_reasoning() {
+    let read = messages(&asked(turn("function_call", "<think>\nR\n</think>\n\n{\"name\": \"f\"}")), &[]);
+    let call = json!({ "type": "function", "function": { "name": "f", "arguments": {} } });
+    assert_eq!(
+        read[1],
+        json!({ "role": "assistant", "content": "", "reasoning_content": "R", "tool_calls": [call] })
+    );
+}
+
+#[test]
+fn a_column_that_has_no_place_beside_the_messages_is_refused() {
+    let side = |answer: &str| json!([turn("user", "Q"), turn("assistant", answer)]);
+    let pair = |prompt: &str| json!({ "prompt": prompt, "chosen": side("A"), "rejected": side("B") });
+    assert_eq!(messages(&pair("Human: Q"), &["train.task=dpo"]), side("A"));
+    assert_refused(&pair("other"), &["train.task=dpo"], "`prompt` is none of the questions");
+    assert_eq!(messages(&pair("other"), &["train.task=dpo", "data.ignored_keys=['prompt']"]), side("A"));
+    assert_refused(
+        &json!({ "question": [turn("user", "Q")], "context": "C", "answer": "A" }),
+        &[],
+        "`context`",
+    );
+    assert_refused(
+        &json!({ "question": "Q", "answer": "A", "tool_calls": [call("a", "Brest")] }),
+        &[],
+        "`tool_calls`",
+    );
+}

@@ -145,12 +145,19 @@ fn take_reasoning(keys: &mut Keys, reading: Reading) -> Result<Option<(String, S
 }
 
 /// Adds `content` to the message's `own` turn, as its role has it read.
-fn read_content(mut own: Turn, role_name: &str, content: Entry, reading: Reading) -> Result<Vec<Turn>> {
+fn read_content(mut own: Turn, role_name: &str, mut content: Entry, reading: Reading) -> Result<Vec<Turn>> {
     let is_call = is_among(role_name, &roles::CALL);
     if is_call {
         own.extent = Extent::Calls;
     }
     if (is_call || is_same_name(role_name, roles::CALLING_TURN)) && own.calls.is_empty() {
+        // LLaMA-Factory lets the reasoning stand before the calls.
+        if let Some(text) = content.value.as_str().and_then(|text| text.trim_start().strip_prefix("<think>"))
+            && let Some((reasoning, calls)) = text.split_once("</think>")
+        {
+            own.reasoning = reasoning.trim().to_owned();
+            content.value = calls.into();
+        }
         own.calls = read_calls(content, reading)?;
     } else if is_among(role_name, &roles::REASONING) {
         own.extent = Extent::Reasoning;
