@@ -178,15 +178,25 @@ fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         value.sort_all_objects();
     }
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(invalid("`tojson` does not support `ensure_ascii`"));
-    }
+    let only_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     let indent: Option<u8> = options.get("indent")?;
+    let separators: Option<Vec<String>> = options.get("separators")?;
     options.assert_all_used()?;
-    match indent {
-        Some(width) => dump(&value, PrettyFormatter::with_indent(&vec![b' '; width.into()])),
-        None => dump(&value, Spaced),
-    }
+    let text = match (indent, separators.as_deref()) {
+        (None, None) => dump(&value, SPACED),
+        (None, Some([item, key])) => dump(&value, Separators { item, key }),
+        (Some(width), None) => dump(&value, PrettyFormatter::with_indent(&vec![b' '; width.into()])),
+        _ => Err(invalid("`tojson` takes two `separators`, and none with `indent`")),
+    }?;
+    Ok(if only_ascii { in_ascii(&text) } else { text })
+}
+
+fn in_ascii(json: &str) -> String {
+    let escaped = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte < 0x7f => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    json.encode_utf16().map(escaped).collect()
 }
 
 fn dump(value: &Json, formatter: impl Formatter) -> Result<String, minijinja::Error> {
@@ -197,14 +207,20 @@ fn dump(value: &Json, formatter: impl Formatter) -> Result<String, minijinja::Er
 
 /// Writes JSON as a template's `tojson` does.
 pub fn python_json(value: &Json) -> String {
-    dump(value, Spaced).unwrap_or_default()
+    dump(value, SPACED).unwrap_or_default()
 }
 
-struct Spaced;
+/// What follows an item that is not the last, and what follows a key.
+struct Separators<'a> {
+    item: &'a str,
+    key: &'a str,
+}
 
-impl Formatter for Spaced {
+const SPACED: Separators = Separators { item: ", ", key: ": " };
+
+impl Formatter for Separators<'_> {
     fn begin_array_value<W: io::Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        out.write_all(if first { b"" } else { b", " })
+        out.write_all(if first { b"" } else { self.item.as_bytes() })
     }
 
     fn begin_object_key<W: io::Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
@@ -212,6 +228,15 @@ impl Formatter for Spaced {
     }
 
     fn begin_object_value<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        out.write_all(b": ")
+        out.write_all(self.key.as_bytes())
+    }
+
+    fn write_f64<W: io::Write + ?Sized>(&mut self, out: &mut W, value: f64) -> io::Result<()> {
+        // Python uses an exponent in the same ranges as this, but gives it a sign and two digits.
+        let text = format!("{value:?}");
+        match text.split_once('e').and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?))) {
+            Some((digits, power)) => write!(out, "{digits}e{power:+03}"),
+            None => out.write_all(text.as_bytes()),
+        }
     }
 }

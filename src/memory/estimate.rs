@@ -305,7 +305,10 @@ impl<'a> Budget<'a> {
                 Change::Quant(quant) => demand.work.quant = quant,
                 Change::Length(length) => {
                     let sides = train.examples.get(0).sides().count();
-                    demand.longest_row = demand.longest_row.min(sides * length);
+                    // The limit holds for each of a chat's sequences, which together may be several times as long.
+                    let sequences =
+                        train.examples.longest().div_ceil(train.examples.summary().longest.max(1));
+                    demand.longest_row = demand.longest_row.min(sides.max(sequences) * length);
                     // A pack holds rows up to `data.max_length`.
                     pack_capacity = pack_capacity.map(|_| length);
                 }

@@ -2,6 +2,7 @@
 
 mod accounting;
 mod bad_input;
+mod chats;
 mod commands;
 mod continuing;
 #[cfg(all(feature = "cuda", target_os = "linux"))]

@@ -53,6 +53,8 @@ pub struct Abilities {
     pub after_reasoning: String,
     /// Whether it removes a `<think>` block even from a chat's last answer.
     pub strips_tags: bool,
+    /// Whether it has a place for reasoning, and does not know `<think>` tags.
+    pub has_own_markers: bool,
     /// Whether a developer's message is to be given as a system message.
     pub developer_is_system: bool,
     /// What `add_generation_prompt` adds.
@@ -86,6 +88,7 @@ impl Abilities {
             before_reasoning: THINK.to_owned(),
             after_reasoning: format!("\n{END_THINK}\n\n"),
             strips_tags: prober.render(&[question(), tagged], false).is_some_and(|text| !text.contains(MARK)),
+            has_own_markers: false,
             developer_is_system: developer.is_none() || developer == opening_with("system"),
             generation_prompt: prompt[common_len(prompt.chars(), history.chars())..].to_owned(),
         };
@@ -105,6 +108,7 @@ impl Abilities {
             if place == ReasoningPlace::Part && between.contains("type") {
                 continue;
             }
+            self.has_own_markers = self.reasoning == ReasoningPlace::Nowhere;
             self.reasoning = place;
             before.clone_into(&mut self.before_reasoning);
             between.clone_into(&mut self.after_reasoning);

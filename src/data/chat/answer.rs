@@ -89,23 +89,36 @@ impl Conversation<'_> {
             marked["content"] = format!("{}{MARK}", marked["content"].as_str().unwrap_or_default()).into();
             marked
         });
-        let after_mark = |last: Option<&Value>| -> Result<String> {
+        let after_mark = |last: Option<&Value>, prompting: bool| -> Result<String> {
             let more: Vec<&Value> = marked.iter().chain(last).collect();
-            let text = self.render(&before[..before.len().saturating_sub(1)], &more, last.is_none())?;
+            let text = self.render(&before[..before.len().saturating_sub(1)], &more, prompting)?;
             Ok(text.rsplit(MARK).next().unwrap_or_default().to_owned())
         };
-        let prompt = after_mark(None)?;
-        let finished = after_mark(Some(message))?;
+        let prompt = after_mark(None, true)?;
+        let finished = after_mark(Some(message), false)?;
         if let Some(text) = finished.strip_prefix(&prompt) {
             return Ok(Turn { forced: String::new(), text: text.to_owned() });
         }
         // The user's own text may start as the generation prompt ends. A mark in its place does not.
-        let plain = after_mark(Some(&turn("assistant", OTHER_MARK)))?;
-        let common =
-            common_len(prompt.chars(), finished.chars()).min(common_len(prompt.chars(), plain.chars()));
-        let header = before_unclosed_tag(&prompt[..common]).len();
-        Ok(Turn { forced: prompt[header..].to_owned(), text: finished[header..].to_owned() })
+        let plain = after_mark(Some(&turn("assistant", OTHER_MARK)), false)?;
+        let lead = plain.split(OTHER_MARK).next().unwrap_or_default();
+        let lead = &lead[..common_len(lead.chars(), finished.chars())];
+        let header = &prompt[common_start(&prompt, &after_mark(None, false)?).len()..];
+        let agreed = common_start(&prompt, lead).len();
+        if agreed + header.len() >= prompt.len() {
+            return Ok(Turn { forced: prompt[agreed..].to_owned(), text: finished[agreed..].to_owned() });
+        }
+        // Even the end of the last message differs, so the turn is found by as much of its header as it has.
+        let mut starts =
+            header.char_indices().map(|(at, c)| before_unclosed_tag(&header[..at + c.len_utf8()])).rev();
+        let found = starts.find_map(|start| Some((start.len(), lead.rfind(start)? + start.len())));
+        let (written, end) = found.unwrap_or((0, lead.len()));
+        Ok(Turn { forced: header[written..].to_owned(), text: finished[end..].to_owned() })
     }
+}
+
+fn common_start<'a>(text: &'a str, other: &str) -> &'a str {
+    before_unclosed_tag(&text[..common_len(text.chars(), other.chars())])
 }
 
 /// Two different tags have their first characters in common.

@@ -53,6 +53,9 @@ impl ChatTemplate {
                 && let Value::String(content) = &mut message["content"]
             {
                 content.truncate(ending.without_typed_end(content).len());
+                if self.abilities.has_own_markers {
+                    take_reasoning_from_tags(message);
+                }
             }
         }
         if !self.has_tools && chat.uses_tools() {
@@ -89,6 +92,18 @@ impl ChatTemplate {
             self.abilities.reasoning.put(&mut message, reasoning);
         }
         message
+    }
+}
+
+/// Otherwise it would be trained as a part of the answer, which servers show to their users.
+fn take_reasoning_from_tags(message: &mut Value) {
+    let content = message["content"].as_str().unwrap_or_default();
+    let parts = content.trim_start().strip_prefix(THINK).and_then(|rest| rest.split_once(END_THINK));
+    let Some((reasoning, answer)) = parts.filter(|_| message[REASONING].is_null()) else { return };
+    let reasoning = reasoning.trim().to_owned();
+    message["content"] = answer.trim_start().into();
+    if !reasoning.is_empty() {
+        message[REASONING] = reasoning.into();
     }
 }
 

@@ -203,7 +203,7 @@ fn check_keys(conversation: &Conversation, last: usize, lost: &[&Piece]) -> Resu
     }
     for (key, value) in conversation.chat.messages[..=last].iter().filter_map(Value::as_object).flatten() {
         let is_known = key == "tool_calls" || STRUCTURE.contains(&key.as_str());
-        if !value.is_string() && !is_known && !conversation.template.mentions(key) {
+        if !value.is_string() && !is_known && !conversation.template.mentions_key(key) {
             keys.insert(key);
         }
     }

@@ -58,9 +58,22 @@ impl ChatTemplate {
         ChatRenderer::new(&self.template, &self.specials, &chat.variables)
     }
 
-    /// Whether its source has `name` as a word, as it must to read an argument or a key of that name.
+    /// The pieces of its source that are not comments.
+    fn code(&self) -> impl Iterator<Item = &str> {
+        self.source.split("{#").map(|piece| piece.split_once("#}").map_or(piece, |(_, code)| code))
+    }
+
+    /// Whether its code has `name` as a word, as it must to read an argument of that name.
     pub fn mentions(&self, name: &str) -> bool {
-        self.source.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
+        self.code().flat_map(|code| code.split(|c: char| !is_of_name(c))).any(|word| word == name)
+    }
+
+    /// Whether its code has `name` as an attribute or in quotes, as it must to read a message's key.
+    pub(super) fn mentions_key(&self, name: &str) -> bool {
+        let is_key = |code: &str, at: usize| {
+            code[..at].ends_with(['.', '"', '\'']) && !code[at + name.len()..].starts_with(is_of_name)
+        };
+        self.code().any(|code| code.match_indices(name).any(|(at, _)| is_key(code, at)))
     }
 
     /// How it ends an answer. A template belongs to one tokenizer, so `vocabulary` is asked for only once.
@@ -68,6 +81,10 @@ impl ChatTemplate {
         let prober = Prober { template: &self.template, specials: &self.specials };
         self.ending.get_or_init(|| Ending::of(prober, self.has_tools, &vocabulary()))
     }
+}
+
+fn is_of_name(c: char) -> bool {
+    c.is_alphanumeric() || c == '_'
 }
 
 pub(super) fn refusal(cause: String) -> Error {

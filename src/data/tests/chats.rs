@@ -92,7 +92,9 @@ fn reasoning_goes_where_the_template_reads_it_or_is_refused() {
         "{{ m.content if m.content is string else '(' + m.content[0].thinking + ')' + m.content[1].text }}",
     );
     for template in [by_key, by_part] {
-        assert_eq!(sequences(&template, &row, &[]), ["<user>Q</s><assistant>⟦(why)A</s>⟧"]);
+        for row in [&row, &chat(&["Q", "<think>\nwhy\n</think>\n\nA"])] {
+            assert_eq!(sequences(&template, row, &[]), ["<user>Q</s><assistant>⟦(why)A</s>⟧"]);
+        }
     }
     assert!(refusal(PLAIN, &row).contains("leaves out the reasoning of message 2"));
     let typed = chat(&["Q", "<think>why</think>A"]);
@@ -112,6 +114,10 @@ fn template_arguments_shape_the_prompt_and_are_recorded() {
     assert!(refusal(HIDES_REASONING, &row).contains("its prompt turns reasoning off"));
     row["chat_template_kwargs"] = json!({ "enable_thinkin": true });
     assert!(refusal(HIDES_REASONING, &row).contains("does not read the argument `enable_thinkin`"));
+    let misspelt = ["data.chat_template_kwargs={ enable_thinkin = false }"];
+    let refused = load_file(chat(&["Q", "A"]).to_string().as_bytes(), Some(HIDES_REASONING), &misspelt);
+    let cause = refused.err().unwrap().to_string();
+    assert!(cause.contains("`enable_thinkin`, which the chat template does not read"), "{cause}");
 }
 
 #[test]
@@ -138,6 +144,15 @@ fn calls_get_the_ids_that_a_template_asks_for_and_results_follow_them() {
 }
 
 #[test]
+fn an_answer_is_found_where_the_message_before_it_ends_otherwise_in_a_prompt() {
+    let template = PLAIN.replace("</s>", "{{ '.' if not loop.last }}</s>");
+    assert_eq!(sequences(&template, &chat(&["Q", "A"]), &[]), ["<user>Q</s><assistant>⟦A</s>⟧"]);
+    let opening = template.replace("<assistant>", "<assistant><think>");
+    let want = ["<user>Q</s><assistant><think>⟦why\n</think>\n\nA</s>⟧"];
+    assert_eq!(sequences(&opening, &reasoned(&["Q", "A"]), &[]), want);
+}
+
+#[test]
 fn whatever_a_template_leaves_out_is_named() {
     let with_system = json!({ "messages": [turn("system", "S"), turn("user", "Q"), turn("assistant", "A")] });
     let mut named = chat(&["Q", "A"]);
@@ -160,7 +175,11 @@ fn whatever_a_template_leaves_out_is_named() {
             chat(&["Q", "A|B"]),
             "of message 2",
         ),
-        (PLAIN.to_owned(), named, r#"ignored_keys = ["name","rating"]"#),
+        (
+            "{# m.rating #}{% set rating = 0 %}".to_owned() + PLAIN,
+            named,
+            r#"ignored_keys = ["name","rating"]"#,
+        ),
     ] {
         let refusal = refusal(&template, &row);
         assert!(refusal.contains(want), "{refusal}");
@@ -247,4 +266,20 @@ fn the_length_limit_holds_for_each_sequence() {
     assert_eq!(limited(example.longest()), want);
     assert_eq!(limited(example.longest() - 1), want[..2]);
     assert_eq!(limited(example.branches[0].end() - 1), [want[0].replace("A</s>", "A")]);
+}
+
+#[test]
+fn json_is_written_as_python_writes_it() {
+    let mut row = chat(&["Q", "A"]);
+    row["chat_template_kwargs"] = json!({ "x": { "b": ["é🍵", 1e-5, 1e16, 0.0001, 2.0], "a": null } });
+    for (options, want) in [
+        ("", r#"{"b": ["é🍵", 1e-05, 1e+16, 0.0001, 2.0], "a": null}"#),
+        (
+            "separators=(',', ':'), sort_keys=true, ensure_ascii=true",
+            r#"{"a":null,"b":["\u00e9\ud83c\udf75",1e-05,1e+16,0.0001,2.0]}"#,
+        ),
+    ] {
+        let text = load_as(&format!("{{{{ x | tojson({options}) if x }}}}{PLAIN}"), &row, &[]).text(0);
+        assert!(text.starts_with(want), "{text}");
+    }
 }

@@ -27,6 +27,7 @@ const TEMPLATE: &str = "\
 {%- if habits.needs_ids and (call.id or '') | length != 9 %}{{ raise_exception('ids have 9 letters') }}{% endif %}
 {{- '\n[call]' ~ call.function | tojson }}
 {%- endfor %}
+{{- '\n' if habits.pads and m.role == 'tool' and not loop.last }}
 {{- habits.closer }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}OPENING
@@ -93,6 +94,7 @@ impl Case {
             "closer": dice.pick(&["<|im_end|>\n", "<|im_end|>", " </s>", "[end]\n", "[end]</s>", "\n\n"]),
             "final_eos": dice.one_in(4),
             "trims": dice.one_in(3),
+            "pads": dice.one_in(3),
             "numbers": dice.one_in(5),
             "needs_ids": dice.one_in(5),
         });

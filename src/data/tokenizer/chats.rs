@@ -1,4 +1,4 @@
-//! A chat to sequences of tokens, in which each answer follows exactly the tokens that serving sends for it.
+//! A chat to tokens and labels: which of its turns are trained, and what the check of the data is to say of it.
 
 use std::ops::Range;
 
@@ -6,27 +6,12 @@ use serde_json::Value;
 
 use super::encode::Encoded;
 use super::load::Tokenizer;
-use super::split::Split;
+use super::sequences::{Tokens, Trunk, join, main_tokens};
 use crate::config::TrainOn;
 use crate::data::chat::{Conversation, Ending, Exchange, check_nothing_is_lost, exchanges, has_reasoning};
 use crate::data::check::Finding;
-use crate::data::example::{Branch, Example, common_tokens};
 use crate::data::layout::{Chat, calls_tools, is_muted};
 use crate::error::{Error, Result};
-
-/// A prompt's tokens, and then its answer's.
-struct Sequence {
-    tokens: Vec<u32>,
-    prompt_len: usize,
-}
-
-/// The text of the chat's last sequence, with which the others have their starts in common.
-struct Trunk {
-    text: String,
-    split: Split,
-    /// The text has this many messages, and then a generation prompt and its answer unless that is all of them.
-    messages: usize,
-}
 
 impl Tokenizer {
     fn conversation(&self, chat: &Chat) -> Result<Conversation<'_>> {
@@ -53,17 +38,24 @@ impl Tokenizer {
         }
         let drops_reasoning = check_nothing_is_lost(&conversation, &answers)?;
         let trained = exchanges(&conversation, &answers)?;
-        let trunk = self.trunk(&conversation, &trained)?;
-        let mut encoded = self.join_sequences(&trunk, &trained)?;
+        let (trunk, shown) = self.trunk(&conversation, &trained)?;
+        let sequences = self.sequences(&trunk, &trained)?;
+        let main = main_tokens(&trunk, &sequences);
+        let mut encoded = join(&main, &sequences);
         if train_on == TrainOn::All {
-            self.train_prompts(&conversation, &trunk, &answers, &mut encoded)?;
+            let copied = if encoded.branches.is_empty() { &[][..] } else { &answers };
+            let left_out = self.left_out(&conversation, &trunk, shown, copied, &main)?;
+            let answered = std::mem::replace(&mut encoded.labels, encoded.tokens.clone());
+            for span in left_out {
+                encoded.labels[span.clone()].copy_from_slice(&answered[span]);
+            }
         }
 
         let is_untrained = |index: usize| {
             chat.messages[index]["role"] == "assistant" && answers.binary_search(&index).is_err()
         };
         let has_trailing_turns = answers.last().is_some_and(|last| last + 1 < chat.messages.len());
-        let trains_trailing_turns = train_on == TrainOn::All && trunk.messages == chat.messages.len();
+        let trains_trailing_turns = train_on == TrainOn::All && shown == chat.messages.len();
         let findings = [
             (Finding::Reasoning, chat.messages.iter().any(has_reasoning)),
             (Finding::Tools, given.uses_tools()),
@@ -78,8 +70,10 @@ impl Tokenizer {
         Ok(encoded)
     }
 
-    /// The whole chat, as transformers renders it, where that starts with the last exchange. Else that exchange.
-    fn trunk(&self, conversation: &Conversation, trained: &[Exchange]) -> Result<Trunk> {
+    /// The whole chat, as transformers renders it, where that starts with the last exchange; or else that exchange.
+    ///
+    /// Also returns how many messages the template was given for it.
+    fn trunk(&self, conversation: &Conversation, trained: &[Exchange]) -> Result<(Trunk, usize)> {
         let count = conversation.chat.messages.len();
         let whole = conversation.text(count, false)?;
         let mut text = String::new();
@@ -90,116 +84,46 @@ impl Tokenizer {
             text.push_str(&last.answer.text);
             text.push_str(&self.end_of(last)?.1);
             if !whole.starts_with(&text) {
-                return Ok(Trunk { split: self.split(&text)?, text, messages: last.index });
+                return Ok((Trunk { split: self.split(&text)?, text }, last.index));
             }
         }
-        Ok(Trunk { split: self.split(&whole)?, text: whole, messages: count })
+        Ok((Trunk { split: self.split(&whole)?, text: whole }, count))
     }
 
-    /// The id and the text of the token that ends an answer.
-    fn end_of(&self, exchange: &Exchange) -> Result<(u32, String)> {
-        let written = exchange.answer.end.as_ref().and_then(|end| self.inner.token_to_id(end));
-        let id = written.map_or(self.eos.clone(), Ok)?;
-        Ok((id, self.inner.id_to_token(id).unwrap_or_default()))
-    }
-
-    fn sequence(&self, trunk: &Trunk, prompt: &str, exchange: &Exchange) -> Result<Sequence> {
-        let (end, end_text) = self.end_of(exchange)?;
-        let answer = &exchange.answer.text;
-        let mut tokens = self.split_like(prompt, &trunk.text, &trunk.split)?;
-        let prompt_len = tokens.len();
-        let joined = self.split_like(&[prompt, answer, &end_text].concat(), &trunk.text, &trunk.split)?;
-        if joined.len() > prompt_len && joined.starts_with(&tokens) && joined.last() == Some(&end) {
-            return Ok(Sequence { tokens: joined, prompt_len });
-        }
-        // A token would straddle the prompt's end, but the model can only go on from the prompt's own tokens.
-        tokens.extend(self.continuation(answer)?);
-        tokens.push(end);
-        Ok(Sequence { tokens, prompt_len })
-    }
-
-    /// Calls `visit` with the sequence of each exchange.
-    fn for_each_sequence(
-        &self,
-        trunk: &Trunk,
-        exchanges: &[Exchange],
-        mut visit: impl FnMut(&Exchange, Sequence),
-    ) -> Result<()> {
-        let mut prompt = String::new();
-        for exchange in exchanges {
-            exchange.update(&mut prompt);
-            visit(exchange, self.sequence(trunk, &prompt, exchange)?);
-        }
-        Ok(())
-    }
-
-    /// Trains each answer in the last sequence, if that starts with the answer's own, and else in a branch.
-    fn join_sequences(&self, trunk: &Trunk, trained: &[Exchange]) -> Result<Encoded> {
-        let Some((last, earlier)) = trained.split_last() else {
-            return Ok(Encoded::untrained(trunk.split.tokens.clone()));
-        };
-        let mut prompt = String::new();
-        for exchange in trained {
-            exchange.update(&mut prompt);
-        }
-        let last = self.sequence(trunk, &prompt, last)?;
-        let is_whole = trunk.split.tokens.starts_with(&last.tokens);
-        let mut encoded =
-            Encoded::untrained(if is_whole { &trunk.split.tokens } else { &last.tokens }.clone());
-        let mut prompt_len = last.prompt_len;
-        self.for_each_sequence(trunk, earlier, |_, sequence| {
-            prompt_len = prompt_len.min(sequence.prompt_len);
-            add_sequence(&mut encoded, &sequence);
-        })?;
-        add_sequence(&mut encoded, &last);
-        encoded.prompt_len = prompt_len;
-        Ok(encoded)
-    }
-
-    /// Trains all else too, but for turns that are marked, and for history's copies of the answers in branches.
-    fn train_prompts(
+    /// What `train_on = "all"` does not train of `main`: the turns that are marked, and history's own copies of
+    /// the answers `copied`. The trunk has `shown` messages.
+    fn left_out(
         &self,
         conversation: &Conversation,
         trunk: &Trunk,
-        answers: &[usize],
-        encoded: &mut Encoded,
-    ) -> Result<()> {
-        let chat = &conversation.chat;
+        shown: usize,
+        copied: &[usize],
+        main: &Tokens,
+    ) -> Result<Vec<Range<usize>>> {
+        let messages = &conversation.chat.messages;
+        let tokens = main.starting_at(0);
         let stops = self.stop_tokens();
-        let tokens = &encoded.tokens;
-        let through_stop = |start: usize| {
-            tokens[start..].iter().position(|token| stops.contains(token)).map(|at| start + at + 1)
-        };
-        let muted = (0..trunk.messages).filter(|index| is_muted(&chat.messages[*index]));
-        let (mut turns, others): (Vec<usize>, Vec<usize>) = muted.partition(|index| {
-            chat.messages[*index]["role"] == "assistant" && has_prompt(conversation, *index)
-        });
-        if !encoded.branches.is_empty() {
-            turns.extend(answers);
-            turns.sort_unstable();
-        }
-        let mut left_out: Vec<Range<usize>> = Vec::new();
-        self.for_each_sequence(trunk, &exchanges(conversation, &turns)?, |exchange, sequence| {
-            let common = common_tokens(tokens, &sequence.tokens);
-            if common == sequence.tokens.len() && !is_muted(&chat.messages[exchange.index]) {
-                return;
+        let mut answers = copied.to_vec();
+        let mut spans = Vec::new();
+        for index in (0..shown).filter(|index| is_muted(&messages[*index])) {
+            if messages[index]["role"] == "assistant" && has_prompt(conversation, index) {
+                answers.push(index);
+            } else if let Some(bytes) = conversation.content_in(shown, shown < messages.len(), index)? {
+                let mut end = trunk.split.tokens_before(bytes.end).min(tokens.len());
+                end += usize::from(tokens.get(end).is_some_and(|token| stops.contains(token)));
+                spans.push(trunk.split.token_at(bytes.start).min(end)..end);
             }
+        }
+        answers.sort_unstable();
+        for sequence in self.sequences(trunk, &exchanges(conversation, &answers)?)? {
+            let common = sequence.tokens.common(main);
             let start = common.min(sequence.prompt_len);
-            let end = through_stop(start).filter(|_| conversation.ending.is_written);
-            left_out.push(start..end.unwrap_or(common));
-        })?;
-        for index in others {
-            let prompting = trunk.messages < chat.messages.len();
-            let Some(bytes) = conversation.content_in(trunk.messages, prompting, index)? else { continue };
-            let mut end = trunk.split.tokens_before(bytes.end).min(tokens.len());
-            end += usize::from(tokens.get(end).is_some_and(|token| stops.contains(token)));
-            left_out.push(trunk.split.token_at(bytes.start).min(end)..end);
+            let stop = tokens[start..].iter().position(|token| stops.contains(token));
+            spans.push(
+                start..stop.filter(|_| conversation.ending.is_written).map_or(common, |at| start + at + 1),
+            );
         }
-        let answered = std::mem::replace(&mut encoded.labels, encoded.tokens.clone());
-        for span in left_out {
-            encoded.labels[span.clone()].copy_from_slice(&answered[span]);
-        }
-        Ok(())
+        Ok(spans)
     }
 }
 
@@ -233,25 +157,4 @@ fn check_typed_end(message: &Value, index: usize, ending: &Ending) -> Result<()>
         ),
         "take it out of the text, or remove the row",
     ))
-}
-
-fn add_sequence(encoded: &mut Encoded, Sequence { tokens, prompt_len }: &Sequence) {
-    if encoded.tokens.starts_with(tokens) {
-        encoded.train(*prompt_len..tokens.len());
-        encoded.turn_ends.push(tokens.len());
-        return;
-    }
-    let shared = common_tokens(&encoded.tokens, &tokens[..*prompt_len]);
-    // An answer that follows the latest branch, as after a tool's result, goes on with it.
-    let goes_on = |branch: &&mut Branch| {
-        branch.shared <= shared && tokens[branch.shared..*prompt_len].starts_with(&branch.tokens)
-    };
-    if encoded.branches.last_mut().filter(goes_on).is_none() {
-        encoded.branches.push(Branch { shared, ..Branch::default() });
-    }
-    if let Some(branch) = encoded.branches.last_mut() {
-        branch.tokens = tokens[branch.shared..].to_vec();
-        branch.labels.resize(prompt_len - branch.shared, Example::UNTRAINED);
-        branch.labels.extend(&tokens[*prompt_len..]);
-    }
 }

@@ -44,21 +44,26 @@ impl Encoded {
         if self.branches.is_empty() {
             return self.truncate_sequence(limits, leading);
         }
-        let branches = std::mem::take(&mut self.branches);
-        let mut sequences: Vec<Self> = branches.iter().map(|branch| self.sequence_of(branch)).collect();
-        sequences.push(std::mem::take(self));
-        for sequence in &mut sequences {
+        let uncut = std::mem::take(self);
+        let cut = |mut sequence: Self| {
             sequence.truncate_sequence(limits, leading);
-        }
-        let is_whole =
-            |sequence: &Self| sequence.turn_ends.first().is_some_and(|end| *end <= sequence.tokens.len());
-        if sequences.iter().any(is_whole) {
-            sequences.retain(is_whole);
-        } else {
-            sequences.truncate(1);
-        }
-        *self = sequences.pop().unwrap_or_default();
-        for Self { tokens, labels, .. } in sequences {
+            sequence
+        };
+        let last = Self {
+            tokens: uncut.tokens.clone(),
+            labels: uncut.labels.clone(),
+            turn_ends: uncut.turn_ends.clone(),
+            prompt_len: uncut.prompt_len,
+            ..Self::default()
+        };
+        // A branch that starts beyond this has no answer within the limits.
+        let reach = limits.row.saturating_add(uncut.prompt_len.saturating_sub(limits.prompt));
+        let branches = uncut.branches.iter().rev().filter(|branch| branch.shared < reach);
+        let sequences = [last].into_iter().chain(branches.map(|branch| uncut.sequence_of(branch))).map(cut);
+        let mut whole =
+            sequences.filter(|one| one.turn_ends.first().is_some_and(|end| *end <= one.tokens.len()));
+        *self = whole.next().unwrap_or_else(|| cut(uncut.sequence_of(&uncut.branches[0])));
+        for Self { tokens, labels, .. } in whole {
             let untrained = labels.iter().take_while(|label| **label == Example::UNTRAINED).count();
             let shared = common_tokens(&self.tokens, &tokens[..untrained]);
             self.branches.push(Branch {
@@ -67,6 +72,7 @@ impl Encoded {
                 labels: labels[shared..].to_vec(),
             });
         }
+        self.branches.reverse();
     }
 
     fn sequence_of(&self, branch: &Branch) -> Self {

@@ -14,6 +14,7 @@ mod load;
 mod prelude;
 mod rebuild;
 mod save;
+mod sequences;
 mod sources;
 mod split;
 mod stops;

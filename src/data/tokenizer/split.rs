@@ -82,11 +82,11 @@ impl Tokenizer {
         }
     }
 
-    /// The tokens of `text`, of which only what follows its common start with `known` is tokenized again.
-    pub(super) fn split_like(&self, text: &str, known: &str, split: &Split) -> Result<Vec<u32>> {
+    /// The tokens of `text`, as a number of those of the `known` text's `split`, and then its own.
+    pub(super) fn split_like(&self, text: &str, known: &str, split: &Split) -> Result<(usize, Vec<u32>)> {
         let common = common_prefix(text, known);
         if common == text.len() && common == known.len() {
-            return Ok(split.tokens.clone());
+            return Ok((split.tokens.len(), Vec::new()));
         }
         let mut margin = SHORT_MARGIN_BYTES;
         while 3 * margin < common {
@@ -96,11 +96,11 @@ impl Tokenizer {
                 *offsets = (offsets.0 + start as u32, offsets.1 + start as u32);
             }
             if let Some([own, theirs]) = split.agreement(&next, common - 2 * margin..common - margin) {
-                return Ok([&split.tokens[..own], &next.tokens[theirs..]].concat());
+                return Ok((own, next.tokens.split_off(theirs)));
             }
             margin *= 8;
         }
-        Ok(self.split(text)?.tokens)
+        Ok((0, self.split(text)?.tokens))
     }
 
     /// The tokens of a text that goes on from another, and so gets no space put before it.
@@ -176,7 +176,8 @@ mod tests {
             for (count, more) in (0..120).flat_map(|count| [(count, ""), (count, "e a")]) {
                 let text = (0..count).map(piece).collect::<String>() + more;
                 let whole = tokenizer.inner.encode(text.as_str(), false).unwrap();
-                assert_eq!(tokenizer.split_like(&text, &known, &split).unwrap(), whole.get_ids(), "{text:?}");
+                let (shared, own) = tokenizer.split_like(&text, &known, &split).unwrap();
+                assert_eq!([&split.tokens[..shared], &own].concat(), whole.get_ids(), "{text:?}");
             }
         }
     }
