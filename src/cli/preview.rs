@@ -9,10 +9,16 @@ use crate::data::{Classes, Example, Extra, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
 use crate::run::bundle;
+use crate::run::inherit::inherit;
 use crate::run::load::load_tokenizer;
 
 pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     recipe.check()?;
+    let mut recipe = recipe.clone();
+    if let Some(sentence) = inherit(&mut recipe)? {
+        tracing::info!("{sentence}");
+    }
+    let recipe = &recipe;
     let mut base = Base::open(recipe)?;
     base.check_task(recipe)?;
     let tokenizer = load_tokenizer(recipe, &mut base, recipe.lora.init_from.as_deref())?;

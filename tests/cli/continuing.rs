@@ -125,9 +125,9 @@ fn text_and_prompts_that_have_the_template_already_stay_as_they_are_and_the_run_
         ["data.train=text.jsonl", "data.train=text.jsonl data.text={{text}}", "data.train=framed.jsonl"]
     {
         workspace.train(&format!("--overwrite {rows} train.output_dir=plain train.max_steps=1"));
-        workspace.train(&format!("--overwrite {rows} {NEXT} data.chat_template_kwargs={{}}"));
+        workspace.train(&format!("--overwrite {rows} {NEXT}"));
         assert_eq!(fingerprint(&workspace, "next"), fingerprint(&workspace, "plain"), "{rows}");
-        let prompting = json!({ "chat": true, "system": SYSTEM });
+        let prompting = json!({ "chat": true, "system": SYSTEM, "chat_template_kwargs": { "tone": "dry" } });
         assert_eq!(workspace.json("next/prompting.json"), prompting);
         workspace.run("plan --adapter next/recipe.toml");
     }

@@ -45,6 +45,8 @@ pub enum CallIds {
 
 pub struct Abilities {
     pub has_tools: bool,
+    /// Whether it also takes a tool that is not wrapped as a `function`.
+    pub takes_bare_tools: bool,
     pub call_ids: CallIds,
     pub reasoning: ReasoningPlace,
     /// The text of a small chat up to its answer's reasoning.
@@ -71,6 +73,9 @@ impl Abilities {
         };
         let has_tools =
             calling(Some(SHORT_ID)).is_some_and(|text| text.contains(CALLED) && text.contains(LISTED));
+        let bare = json!({ "tools": [tools()["tools"][0]["function"]] });
+        let takes_bare_tools =
+            prober.render_with(&bare, &[question()], true).is_some_and(|text| text.contains(LISTED));
 
         let opening_with = |role| prober.render(&[turn(role, MARK), question()], true);
         let developer = opening_with("developer").filter(|text| text.contains(MARK));
@@ -79,6 +84,7 @@ impl Abilities {
             [true, false].map(|prompting| prober.render(&[question()], prompting).unwrap_or_default());
         let mut abilities = Self {
             has_tools,
+            takes_bare_tools,
             call_ids,
             reasoning: if source.contains(END_THINK) || source.contains(THINK) {
                 ReasoningPlace::Tags

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::abilities::{CallIds, END_THINK, REASONING, ReasoningPlace, THINK};
 use super::ending::Ending;
@@ -60,8 +60,16 @@ impl ChatTemplate {
         }
         if !self.has_tools && chat.uses_tools() {
             chat.write_tools_as_text();
-        } else if self.abilities.call_ids != CallIds::Optional {
+        }
+        if self.abilities.call_ids != CallIds::Optional {
             number_calls(&mut chat.messages, self.abilities.call_ids);
+        }
+        if let Some(Value::Array(tools)) = chat.variables.get_mut("tools")
+            && !self.abilities.takes_bare_tools
+        {
+            for tool in tools.iter_mut().filter(|tool| tool["name"].is_string()) {
+                *tool = json!({ "type": "function", "function": tool });
+            }
         }
         Ok(chat)
     }

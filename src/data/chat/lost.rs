@@ -232,7 +232,7 @@ fn explain(piece: &Piece, chat: &Chat) -> Error {
         }
         Kind::Reasoning if message[REASONING].is_string() => (
             format!("the reasoning of {of_message}"),
-            "write it into `content` between <think> tags, or leave it out by naming its key in `data.ignored_keys`",
+            "write it into `content` between <think> tags, or leave it out with `data.ignored_keys = [\"reasoning_content\"]`",
         ),
         Kind::Reasoning => {
             (format!("text before the </think> of {of_message}"), "keep one <think> block, at its start")

@@ -46,9 +46,10 @@ impl Chat {
         Self::new(vec![turn("user", "a"), turn("assistant", answer)])
     }
 
-    /// Adds a system turn, unless there is one.
+    /// Adds a system turn, unless there is one, or a developer's in its place.
     pub fn default_system(&mut self, content: &str) {
-        if self.system().is_none() && !content.is_empty() {
+        let has_developer = self.messages.first().is_some_and(|first| first["role"] == "developer");
+        if self.system().is_none() && !has_developer && !content.is_empty() {
             self.messages.insert(0, turn("system", content));
             self.context_turns += 1;
         }

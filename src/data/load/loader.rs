@@ -203,7 +203,8 @@ impl<'a> Loader<'a> {
         let files = paths.iter().map(DataPath::open).collect::<Result<Vec<_>>>()?;
         let examples = tokenize(&self.preparer, &files, Purpose::Training)?;
         if key == "data.train" {
-            self.check_template_arguments(examples.summary().prompting.chat)?;
+            let is_chat = examples.summary().prompting.chat || self.recipe.data.as_chat == Some(true);
+            self.check_template_arguments(is_chat)?;
         }
         if examples.summary().prompting.chat {
             self.template_warning.call_once(|| self.warn_of_template());

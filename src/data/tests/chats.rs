@@ -129,7 +129,7 @@ fn calls_get_the_ids_that_a_template_asks_for_and_results_follow_them() {
         let [first, second] = ids;
         let calling = json!({ "role": "assistant", "tool_calls": [call("f", first), call("g", second)] });
         let messages = [&[turn("user", "Q"), calling], &results[..], &[turn("assistant", "A")]].concat();
-        json!({ "messages": messages, "tools": [{ "type": "function", "function": { "name": "T" } }] })
+        json!({ "messages": messages, "tools": [{ "name": "T" }] })
     };
     let want = |[first, second]: [&str; 2], results: String| {
         [format!("T[Q]⟦{first}:f{{\"x\": 1}}{second}:g{{\"x\": 1}}</s>⟧{results}⟦A</s>⟧")]
