@@ -74,6 +74,7 @@ pub enum Command {
         json: bool,
     },
     /// Talk to an adapter or a merged model
+    #[command(after_help = "To change a template argument: --set data.chat_template_kwargs.NAME=VALUE")]
     Generate(GenerateArgs),
     /// Print a classifier's label and probabilities, one JSON line a row
     Predict {

@@ -84,10 +84,7 @@ fn open(GenerateArgs { source, input, .. }: &GenerateArgs) -> Result<Bundle> {
     if input.is_some() {
         keys.extend(ROW_KEYS);
     }
-    let is_idle = |key: &&str| {
-        let name = key.strip_prefix("data.").and_then(|name| name.split('.').next());
-        name.is_some_and(|name| !keys.contains(&name))
-    };
+    let is_idle = |key: &&str| key.strip_prefix("data.").is_some_and(|name| !keys.contains(&name));
     if let Some(key) = overrides.keys().find(is_idle) {
         let hint = match input {
             Some(_) => format!("of [data], only {} have", quoted(&keys)),

@@ -28,11 +28,7 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
     let dtype = dtype.map_or_else(|| merged.stored_dtype(), Ok)?;
     files::write_folder(output, |folder| {
         write_shards(folder, &merged.shapes, dtype, MAX_SHARD_BYTES, |name| merged.tensor(name, dtype))?;
-        bundle.tokenizer.save(folder, bundle.prompting.chat)?;
-        let generates = bundle.classes.is_empty();
-        for (name, contents) in served::changed_files(&bundle.tokenizer, &bundle.prompting, generates)? {
-            files::write(&folder.join(name), contents)?;
-        }
+        served::save_for_merge(folder, &bundle.tokenizer, &bundle.prompting, bundle.classes.is_empty())?;
         files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
         files::write_json(&folder.join(hub::CONFIG), &merged_config(bundle, dtype, merged.unties))
     })

@@ -15,12 +15,7 @@ use crate::files::{self, json_text};
 /// The files that say how the run reads and writes text.
 pub(super) fn text_files(provenance: Provenance<'_>) -> Result<Vec<TextFile<'_>>> {
     let Provenance { tokenizer, train, .. } = provenance;
-    let mut texts = tokenizer.files(train.prompting.chat)?;
-    for (name, contents) in served::changed_files(tokenizer, &train.prompting, train.classes.is_empty())? {
-        texts.retain(|(other, _)| *other != name);
-        texts.push((name, contents.into_bytes().into()));
-    }
-    texts.sort_by_key(|(name, _)| *name);
+    let mut texts = served::adapter_files(tokenizer, &train.prompting, train.classes.is_empty())?;
     texts.push((PROMPTING_FILE, json_text(&train.prompting)?.into_bytes().into()));
     if !train.classes.is_empty() {
         texts.push((LABELS_FILE, json_text(&train.classes)?.into_bytes().into()));

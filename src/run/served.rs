@@ -1,44 +1,77 @@
 //! The tokenizer's files as other programs must read them, to prompt as training did and to stop where it did.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use crate::data::tokenizer::with_prelude;
+use crate::data::tokenizer::{TextFile, with_prelude};
 use crate::data::{Prompting, Tokenizer};
 use crate::error::{Error, Result};
-use crate::files::json_text;
+use crate::files::{self, json_text};
 
 pub(super) const TEMPLATE_FILE: &str = "chat_template.jinja";
 const CONFIG_FILE: &str = "tokenizer_config.json";
 const GENERATION_FILE: &str = "generation_config.json";
+const CHANGED_FILES: [&str; 3] = [TEMPLATE_FILE, CONFIG_FILE, GENERATION_FILE];
 
 type Settings = Map<String, Value>;
 
-/// The files that take the place of the tokenizer's own, or join them. `generates` is false for a classifier.
-pub fn changed_files(
+/// A tokenizer's files for an adapter's folder. `generates` is false for a classifier.
+pub(super) fn adapter_files<'a>(
+    tokenizer: &'a Tokenizer,
+    prompting: &Prompting,
+    generates: bool,
+) -> Result<Vec<TextFile<'a>>> {
+    let mut files = BTreeMap::from_iter(tokenizer.files(prompting.chat)?);
+    for name in CHANGED_FILES {
+        let own = files.get(name).map(|contents| encoding_rs::UTF_8.decode(contents).0);
+        if let Some(text) = served_text(name, own.as_deref(), tokenizer, prompting, generates)? {
+            files.insert(name, text.into_bytes().into());
+        }
+    }
+    Ok(files.into_iter().collect())
+}
+
+/// Writes a tokenizer's files into a merged model's `folder`.
+pub fn save_for_merge(
+    folder: &Path,
     tokenizer: &Tokenizer,
     prompting: &Prompting,
     generates: bool,
-) -> Result<Vec<(&'static str, String)>> {
-    let own = BTreeMap::from_iter(tokenizer.files(prompting.chat)?);
-    let mut changed = Vec::new();
-    if let Some(contents) = own.get(TEMPLATE_FILE) {
-        changed.push((TEMPLATE_FILE, with_prelude(&String::from_utf8_lossy(contents), prompting)));
-    }
-    if let Some(contents) = own.get(CONFIG_FILE) {
-        let original = parse(contents)?;
-        let config = served_config(original.clone(), prompting);
-        if config != original {
-            changed.push((CONFIG_FILE, json_text(&config)?));
+) -> Result<()> {
+    tokenizer.save(folder, prompting.chat)?;
+    for name in CHANGED_FILES {
+        let path = folder.join(name);
+        let own = path.is_file().then(|| files::read_text(&path)).transpose()?;
+        if let Some(text) = served_text(name, own.as_deref(), tokenizer, prompting, generates)? {
+            files::write(&path, text)?;
         }
     }
-    if generates {
-        let original = own.get(GENERATION_FILE).map(|contents| parse(contents)).transpose()?;
-        let settings = with_stop_tokens(original.unwrap_or_default(), tokenizer);
-        changed.push((GENERATION_FILE, json_text(&settings)?));
+    Ok(())
+}
+
+/// The text that the file `name` must have, unless the tokenizer's `own` serves as it is.
+fn served_text(
+    name: &str,
+    own: Option<&str>,
+    tokenizer: &Tokenizer,
+    prompting: &Prompting,
+    generates: bool,
+) -> Result<Option<String>> {
+    match (name, own) {
+        (TEMPLATE_FILE, Some(source)) => Ok(Some(with_prelude(source, prompting))),
+        (CONFIG_FILE, Some(text)) => {
+            let original = parse(text)?;
+            let config = with_preludes(original.clone(), prompting);
+            (config != original).then(|| json_text(&config)).transpose()
+        }
+        (GENERATION_FILE, _) if generates => {
+            let original = parse(own.unwrap_or("{}"))?;
+            json_text(&with_stop_tokens(original, tokenizer)).map(Some)
+        }
+        _ => Ok(None),
     }
-    Ok(changed)
 }
 
 /// One of several templates, with the run's defaults. Only the default one may have had tools written as text.
@@ -48,15 +81,13 @@ pub fn named_template(name: &str, source: &str, prompting: &Prompting) -> String
 }
 
 /// The tokenizer has read these files already, so they are valid.
-fn parse(contents: &[u8]) -> Result<Settings> {
-    let (text, ..) = encoding_rs::UTF_8.decode(contents);
-    let settings: Value = serde_json::from_str(&text).map_err(Error::failure)?;
+fn parse(text: &str) -> Result<Settings> {
+    let settings: Value = serde_json::from_str(text).map_err(Error::failure)?;
     Ok(settings.as_object().cloned().unwrap_or_default())
 }
 
-fn served_config(mut config: Settings, prompting: &Prompting) -> Settings {
-    // It names Python files, which are not copied.
-    config.shift_remove("auto_map");
+/// llama.cpp's converter prefers the config's templates to those in files.
+fn with_preludes(mut config: Settings, prompting: &Prompting) -> Settings {
     match config.get_mut("chat_template") {
         Some(Value::String(source)) => *source = with_prelude(source, prompting),
         Some(Value::Array(named)) => {

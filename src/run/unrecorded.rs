@@ -100,6 +100,7 @@ pub type KnownFiles = BTreeSet<(String, String)>;
 pub fn written_by(provenance: Provenance) -> Result<KnownFiles> {
     let mut texts = save::text_files(provenance)?;
     texts.extend(provenance.tokenizer.files(provenance.train.prompting.chat)?);
+    texts.extend(provenance.tokenizer.source_files());
     Ok(texts.iter().map(|(name, contents)| ((*name).to_owned(), hex(xxh3_64(contents)))).collect())
 }
 

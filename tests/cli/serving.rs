@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 use crate::workspace::Workspace;
 
 const TURNS: &str = "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}";
+/// It thinks unless it is told not to.
+const SWITCH: &str = "{% if add_generation_prompt %}<|im_start|>assistant:\
+    {{ '[think]' if enable_thinking is not defined or enable_thinking }}{% endif %}";
 const PROMPT: &str = "{{ '<|im_start|>assistant:' if add_generation_prompt }}";
 
 fn turn(role: &str, content: &str) -> Value {
@@ -106,6 +109,37 @@ fn a_closer_of_plain_text_ends_an_answer_and_is_not_shown() {
 }
 
 #[test]
+fn generate_prompts_with_the_runs_arguments_unless_the_user_or_the_row_has_others() {
+    let mut row = tea();
+    row["chat_template_kwargs"] = json!({ "enable_thinking": false });
+    let workspace = workspace_with(&format!("{TURNS}{SWITCH}"), &row);
+    workspace.train("lora.r=16 train.max_steps=40");
+    let quiet = token_count(&workspace, "<|im_start|>user:Tea?<|im_end|><|im_start|>assistant:");
+    let thinking = token_count(&workspace, "<|im_start|>user:Tea?<|im_end|><|im_start|>assistant:[think]");
+    let switch_on = "data.chat_template_kwargs.enable_thinking=true";
+    for (row, more, want) in [(&tea(), "", quiet), (&tea(), switch_on, thinking), (&row, switch_on, quiet)] {
+        let answer = answer_to(&workspace, row, &format!("--from run {more}"));
+        assert_eq!(answer["prompt_tokens"], want, "{row} {more}");
+    }
+
+    // A sampled answer shows any change of the prompt.
+    let sampled = "--from run --temperature 2 --seed 1";
+    let typed = |more| workspace.run(&format!("generate {sampled} --max-new-tokens 24 --prompt Tea? {more}"));
+    for more in ["", switch_on] {
+        let answer = answer_to(&workspace, &tea(), &format!("{sampled} {more}"));
+        assert_eq!(typed(more), format!("{}\n", answer["answer"].as_str().unwrap()));
+    }
+    assert_ne!(typed(""), typed(switch_on));
+
+    let message =
+        workspace.refuses("generate --from run --prompt a data.chat_template_kwargs.enable_thinkng=false");
+    assert!(message.contains("does not read the argument `enable_thinkng`"), "{message}");
+    workspace.write("run/prompting.json", r#"{"chat": false}"#);
+    let message = workspace.refuses(&format!("generate --from run --prompt a {switch_on}"));
+    assert!(message.contains("needs a chat"), "{message}");
+}
+
+#[test]
 fn a_row_is_asked_with_its_tools_and_without_the_answers_that_end_it() {
     let workspace = workspace_with(&format!("{TURNS}{PROMPT}"), &tea());
     let call = json!({ "type": "function", "function": { "name": "f", "arguments": {} } });
@@ -132,6 +166,47 @@ fn a_row_is_asked_with_its_tools_and_without_the_answers_that_end_it() {
     workspace.write("llama/prompting.json", r#"{"chat": false}"#);
     workspace.write("asked.jsonl", json!({ "prompt": "Tea?", "tools": tools }).to_string());
     assert!(workspace.refuses("generate --from llama --input asked.jsonl").contains("this row has tools"));
+}
+
+#[test]
+fn every_saved_template_has_the_runs_system_message_and_arguments_as_defaults() {
+    let template = format!("{TURNS}{SWITCH}");
+    let workspace = workspace_with(&template, &tea());
+    workspace.edit_json("llama/tokenizer_config.json", "chat_template", template.into());
+    workspace.write("system.toml", "[data]\nsystem = \"Say \\\"```\\\".\\nBriefly.\"");
+    workspace.train("--config system.toml data.chat_template_kwargs.enable_thinking=false train.max_steps=1 model.quant=none");
+    workspace.run("merge --from run --output merged --no-verify");
+    workspace.run("merge --from run --output a.gguf --no-verify");
+
+    let system = "Say \"```\".\nBriefly.";
+    let prompt = |system| {
+        format!("<|im_start|>system:{system}<|im_end|><|im_start|>user:a<|im_end|><|im_start|>assistant:")
+    };
+    let plain = json!([turn("user", "a")]);
+    let own = json!([turn("system", "Own"), turn("user", "a")]);
+    for folder in ["run", "run/checkpoint-1", "merged"] {
+        let source = workspace.text(&format!("{folder}/chat_template.jinja"));
+        assert_eq!(render(&source, json!({ "messages": plain })), prompt(system));
+        let overridden = render(&source, json!({ "messages": own, "enable_thinking": true }));
+        assert_eq!(overridden, prompt("Own") + "[think]");
+        // llama.cpp's converter prefers the config's template.
+        let config = workspace.json(&format!("{folder}/tokenizer_config.json"));
+        assert!(config.get("chat_template").is_none_or(|other| *other == source), "{folder}");
+    }
+
+    // llama.cpp and Ollama pass `enable_thinking` unasked.
+    let source = metadata_text(&workspace, "a.gguf", "tokenizer.chat_template");
+    assert_eq!(render(&source, json!({ "messages": plain, "enable_thinking": true })), prompt(system));
+    let overridden = json!({ "messages": own, "enable_thinking": true, "override_thinking": true });
+    assert_eq!(render(&source, overridden), prompt("Own") + "[think]");
+
+    let modelfile = workspace.text("Modelfile");
+    assert!(
+        modelfile.contains(&format!("\nSYSTEM \"\"\"{system}\"\"\"\n")) && !modelfile.contains("[think]")
+    );
+    let card = workspace.text("run/README.md");
+    assert!(card.contains(&format!("\n````text\n{system}\n````\n")), "{card}");
+    assert!(card.contains(r#"--chat-template-kwargs '{"enable_thinking":false}'"#), "{card}");
 }
 
 #[test]

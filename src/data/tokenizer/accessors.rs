@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::load::Tokenizer;
+use super::save::TextFile;
 use crate::data::layout::{Chat, turn};
 use crate::data::prompting::Prompting;
 use crate::error::Result;
@@ -14,6 +15,11 @@ impl Tokenizer {
     /// This includes the tokens that the recipe adds.
     pub fn definition(&self) -> &tokenizers::Tokenizer {
         &self.inner
+    }
+
+    /// The files that it was loaded from, unchanged.
+    pub fn source_files(&self) -> impl Iterator<Item = TextFile<'_>> {
+        self.sources.files.iter().map(|(name, contents)| (*name, contents.into()))
     }
 
     /// What it puts before a text that is no chat.
