@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ci import served_chats
 from ci.gguf_models import MIXED_TEXT, Json, write_model
 from ci.gguf_programs import LlamaCpp, Ollama, llama_cpp, ollama
+from ci.served_chats import ODD_SYSTEM
 from lib.toolbox import program
 
 DATA = Path(__file__).resolve().parent.parent / "data"
 ORDER = "Hello, three large mochas to go."
-# Nothing in it may be taken for a part of the Modelfile or of its template.
-ODD_SYSTEM = 'Say """\nFROM x\n{{ .Prompt }} \\n `é` \u200b🙂"""'
 
 
 def chat(*contents: str, system: str | None = None) -> list[dict[str, str]]:
@@ -47,11 +47,12 @@ class Case:
     exports: bool = True
     in_ollama: bool = True
     system: str | None = None
+    has_tools: bool = False
     dtypes: tuple[str, ...] = ("f32",)
 
     @property
     def name(self) -> str:
-        return "-".join(filter(None, [self.family.split("/")[-1], self.tokenizer]))
+        return "-".join(filter(None, [self.family.split("/")[-1], self.tokenizer, "tools" * self.has_tools]))
 
 
 TABLES = 'lora.target_modules=["embed_tokens","lm_head","q_proj","k_proj","down_proj"]'
@@ -67,12 +68,13 @@ TINY = [
     Case("llama", "llama3", "trimming", {"rope_scaling": LLAMA3_ROPE} | BIASES,
          ["lora.use_rslora=true", "lora.rank_pattern={q_proj=2}", "lora.alpha_pattern={v_proj=5}"]),
     Case("llama", "metaspace", "plain", {"rope_scaling": LINEAR_ROPE}, [TABLES]),
-    Case("llama", "smollm", "default-system", {"tie_word_embeddings": True},
+    Case("llama", "smollm", "default-system", {"tie_word_embeddings": True, "rope_theta": 500.0},
          [TABLES, 'model.additional_tokens=["Hello,"]', "model.quant=nf4"], exports=False, system=ODD_SYSTEM),
     Case("llama", "llama3-early", None, {"head_dim": 32}, ["lora.use_dora=true"], exports=False),
     Case("mistral", "legacy", "trimming", {"sliding_window": None}, ["lora.init_lora_weights=pissa"]),
     Case("mistral", "tekken", None, {"head_dim": 32}, is_chat=False),
-    Case("qwen2", "qwen", "default-system"),
+    Case("qwen2", "qwen", "default-system", system='Be "brief".\n\tIn a café. '),
+    Case("llama", "smollm", settings=served_chats.SETTINGS, exports=False, system=ODD_SYSTEM, has_tools=True),
     Case("qwen3", "qwen", "default-system", {"head_dim": 32, "tie_word_embeddings": True}),
     Case("phi3", "phi3", "default-system",
          {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 1024,
@@ -128,6 +130,10 @@ class Checker:
             row = (
                 {"messages": chat(ORDER, "the end", system=case.system)} if case.is_chat else {"text": ORDER}
             )
+            if case.has_tools:
+                template = served_chats.template("<|open|>", "<|close|>")
+                (self.work / model / "chat_template.jinja").write_text(template)
+                row = served_chats.answered(served_chats.REQUESTS[2])
             rows = self.rows("rows.jsonl", [row])
         (self.work / "lora.toml").write_text(
             f'[model]\nname_or_path = "{model}"\nquant = "none"\ncompute_dtype = "f32"\ndevice_map = "cpu"\n'
@@ -170,14 +176,24 @@ class Checker:
 
     def check_tokens(self, server: LlamaCpp, questions: list[Json]) -> None:
         for question in questions:
-            self.expect("a prompt's ids", server.tokenize(server.render(question["whole"])), question["ids"])
+            self.expect("a prompt's ids", server.tokenize(server.render(question["asked"])), question["ids"])
         # Inside a message, since a chat's file leaves BOS and the first space to its template.
         if self.case.is_chat:
             got = server.tokenize(server.render(chat(MIXED_TEXT)))
-            want = self.training_ids({"messages": chat(MIXED_TEXT, "Z")})[: len(got)]
+            want = self.training_ids({"messages": chat(MIXED_TEXT, "Z", system=self.case.system)})[: len(got)]
         else:
             got, want = server.tokenize(MIXED_TEXT), self.training_ids({"text": MIXED_TEXT})[:-1]
         self.expect("the ids of a mixed-script text", got, want)
+
+    def check_requests(self, server: LlamaCpp) -> None:
+        for request in served_chats.REQUESTS:
+            rows = self.rows("shown.jsonl", [served_chats.answered(request)])
+            settings = [*self.case.settings, f"data.train={rows}", "data.train_on=last"]
+            want = served_chats.prompt_of(self.with_recipe("preview", settings, "--json"))
+            if arguments := request.get("chat_template_kwargs"):
+                request = request | {"chat_template_kwargs": arguments | {"override_thinking": True}}
+            prompt = server.ask("/apply-template", **request)["prompt"]
+            self.expect(f"the ids of {prompt!r}", server.tokenize(prompt), want)
 
     def check_llama_cpp(self, questions: list[Json]) -> None:
         case, want = self.case, [(question["tokens"], question["stopped"]) for question in questions]
@@ -185,6 +201,8 @@ class Checker:
             self.expect("peft generate stops", [stopped for _, stopped in want], [True] * len(want))
         with llama_cpp(self.merge("run", "merged", case.dtypes[0])) as server:
             self.check_tokens(server, questions)
+            if case.has_tools:
+                self.check_requests(server)
             self.expect("the merged model's answers", self.answers(server, questions), want)
         for dtype in case.dtypes[1:]:
             with llama_cpp(self.merge("run", dtype, dtype)) as server:
