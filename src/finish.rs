@@ -62,7 +62,11 @@ fn sample_answers(
 
     let stops = job.tokenizer.stop_tokens();
     let expected = sample.answer.split(|token| stops.contains(token)).next().unwrap_or_default();
-    Ok(SampleAnswers { prompt: prompt.to_owned(), expected: job.tokenizer.decode(expected)?, before, after })
+    let mut expected = job.tokenizer.decode(expected)?;
+    if let Some(at) = job.tokenizer.closer(&job.train.prompting).and_then(|closer| expected.find(&closer)) {
+        expected.truncate(at);
+    }
+    Ok(SampleAnswers { prompt: prompt.to_owned(), expected, before, after })
 }
 
 fn reply(
@@ -73,7 +77,8 @@ fn reply(
 ) -> Result<Reply> {
     let limit = (2 * sample.answer.len()).clamp(MIN_ANSWER_TOKENS, MAX_ANSWER_TOKENS);
     let generator = Generator { model: replica.model, adapter, tokenizer: &replica.job.tokenizer, limit };
-    let answer = generator.answer(&sample.prompt, Sampling::Greedy, |piece| {
+    let closer = generator.tokenizer.closer(&replica.job.train.prompting);
+    let answer = generator.answer(closer.as_deref(), &sample.prompt, Sampling::Greedy, |piece| {
         on_event(SampleEvent::Text(piece));
         Ok(())
     })?;

@@ -22,7 +22,8 @@ const MOST_TOKENS: usize = 1 << 20;
 const MAX_PROMPT_BYTES: usize = 4 << 20;
 const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 /// The keys of `[data]` that say how to read the rows of `--input`.
-const ROW_KEYS: [&str; 7] = ["user", "prompt", "system", "messages", "columns", "encoding", "sample_by"];
+const ROW_KEYS: [&str; 8] =
+    ["user", "prompt", "system", "messages", "columns", "encoding", "sample_by", "ignored_keys"];
 
 enum Questions {
     One(Vec<u32>),
@@ -208,7 +209,7 @@ impl Voice<'_> {
     /// Prints an answer as it comes.
     fn say(&self, prompt: &[u32], sampling: Sampling) -> Result<Answer> {
         print(self.heading)?;
-        let answer = self.generator.answer_until(self.closer, prompt, sampling, print_answer)?;
+        let answer = self.generator.answer(self.closer, prompt, sampling, print_answer)?;
         print("\n")?;
         match answer.tokens.len() {
             _ if answer.stopped => {}
@@ -272,9 +273,8 @@ fn answer_rows(voices: &[Voice], rows: &[(InputRow, Option<Prompt>)], sampling: 
         line["prompt"] = json!(prompt.map(|prompt| &prompt.asked));
         line["prompt_tokens"] = json!(prompt.map(|prompt| prompt.tokens.len()));
         for Voice { generator, closer, prefix, .. } in voices.iter().rev() {
-            let answer = prompt.map(|prompt| {
-                generator.answer_until(*closer, &prompt.tokens, sampling.with(answered), |_| Ok(()))
-            });
+            let answer = prompt
+                .map(|prompt| generator.answer(*closer, &prompt.tokens, sampling.with(answered), |_| Ok(())));
             let answer = answer.transpose().map_err(|error| error.at(&row.location))?;
             let answer = answer.as_ref();
             line[format!("{prefix}answer")] = json!(answer.map(|answer| &answer.text));

@@ -8,7 +8,7 @@ use super::history::turn_of_answer;
 use super::input::{InputRow, input_rows};
 use super::layout::columns::ColumnTemplate;
 use super::layout::names::{self, CHATS};
-use super::layout::{Chat, RowReader, chat_of, holds_messages, messages, present, question_turns, turn};
+use super::layout::{Chat, RowReader, holds_messages, present, turn};
 use super::prompting::Prompting;
 use super::source::{self, Columns, DataFile};
 use super::tokenizer::Tokenizer;
@@ -142,7 +142,7 @@ impl Prompter<'_> {
             [only] if only["role"] == "user" => only["content"].clone(),
             all => all.into(),
         };
-        let chat = chat_of(columns, turns, Vec::new())?;
+        let chat = reader.chat_of(columns, turns, Vec::new())?;
         let tokens = match asked.as_str() {
             Some(_) if !is_chat && chat.variables.values().any(|value| !value.is_null()) => {
                 let cause =
@@ -164,7 +164,7 @@ impl Prompter<'_> {
         let mut chat_columns = reader.messages.as_deref().into_iter().chain(CHATS);
         let chat_column = chat_columns.find(|name| present(columns, name).is_some());
         if let Some(name) = chat_column.or(asked.filter(|name| holds_messages(columns, name))) {
-            let mut turns = messages(columns, name)?;
+            let mut turns = reader.message_reader.read(columns, name)?;
             // An answer may come as several turns, such as its reasoning and then its calls.
             while turns.pop_if(|last| last["role"] == "assistant").is_some() {}
             return Ok((turns, true));
@@ -173,7 +173,7 @@ impl Prompter<'_> {
             let cause = format!("this row has no prompt in its columns {}", quoted(columns.keys()));
             Error::input(cause, format!("put it in `messages`, or in one of {}", quoted(question_columns())))
         })?;
-        Ok((question_turns(columns, asked)?, self.prompting.chat))
+        Ok((reader.message_reader.question(columns, asked)?, self.prompting.chat))
     }
 }
 

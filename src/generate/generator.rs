@@ -26,18 +26,8 @@ pub struct Generator<'a> {
 }
 
 impl Generator<'_> {
-    /// `on_text` is given each piece of the text as it comes.
+    /// `on_text` is given each piece of the text as it comes. The answer also stops at `closer`, which is left out.
     pub fn answer(
-        &self,
-        prompt: &[u32],
-        sampling: Sampling,
-        on_text: impl FnMut(&str) -> Result<()>,
-    ) -> Result<Answer> {
-        self.answer_until(None, prompt, sampling, on_text)
-    }
-
-    /// The answer also stops at the text `closer`, which is left out.
-    pub fn answer_until(
         &self,
         closer: Option<&str>,
         prompt: &[u32],

@@ -93,7 +93,9 @@ fn a_closer_of_plain_text_ends_an_answer_and_is_not_shown() {
     // The answer has the closer's start in it.
     let row = json!({ "messages": [turn("user", "Tea?"), turn("assistant", "Yes\n## so")] });
     let workspace = workspace_with(&template, &row);
-    workspace.train("lora.r=16 train.max_steps=150");
+    workspace.train("lora.r=16 train.max_steps=150 data.eval=rows.jsonl");
+    let sample = workspace.json("run/sample_answers.json");
+    assert_eq!([&sample["expected"], &sample["after"]["text"]], ["Yes\n## so"; 2]);
     assert_eq!(workspace.run("generate --from run --prompt Tea?"), "Yes\n## so\n");
     let answer = answer_to(&workspace, &row, "--from run");
     assert_eq!((&answer["answer"], &answer["stopped"]), (&json!("Yes\n## so"), &json!(true)));
@@ -162,6 +164,9 @@ fn a_row_is_asked_with_its_tools_and_without_the_answers_that_end_it() {
         let answer = answer_to(&workspace, &json!({ "messages": messages, "tools": tools }), "--from llama");
         assert_eq!(answer["prompt_tokens"], token_count(&workspace, want), "{messages}");
     }
+    let illustrated = json!({ "messages": [question], "tools": tools, "images": ["a.png"] });
+    let answer = answer_to(&workspace, &illustrated, "--from llama data.ignored_keys=['images']");
+    assert_eq!(answer["prompt_tokens"], token_count(&workspace, asking));
 
     workspace.write("llama/prompting.json", r#"{"chat": false}"#);
     workspace.write("asked.jsonl", json!({ "prompt": "Tea?", "tools": tools }).to_string());
@@ -207,6 +212,29 @@ fn every_saved_template_has_the_runs_system_message_and_arguments_as_defaults() 
     let card = workspace.text("run/README.md");
     assert!(card.contains(&format!("\n````text\n{system}\n````\n")), "{card}");
     assert!(card.contains(r#"--chat-template-kwargs '{"enable_thinking":false}'"#), "{card}");
+}
+
+#[test]
+fn the_defaults_of_a_saved_template_neither_stack_nor_change_the_tokens_of_a_later_run() {
+    let template = format!("{TURNS}{PROMPT}");
+    let workspace = workspace_with(&template, &tea());
+    workspace.train("data.system=Obey train.max_steps=1");
+    workspace.run("merge --from run --output merged --no-verify");
+    let preview = |more: &str| workspace.run(&format!("preview --adapter lora.toml --json {more}"));
+    for source in [
+        "lora.init_from=run data.system=",
+        "model.name_or_path=merged",
+        "data.chat_template=run/chat_template.jinja",
+    ] {
+        assert_eq!(preview(source), preview(""), "{source}");
+        workspace.train(&format!("--overwrite train.output_dir=later train.max_steps=1 {source}"));
+        assert_eq!(workspace.text("later/chat_template.jinja"), template, "{source}");
+    }
+    workspace.train("--overwrite train.output_dir=later train.max_steps=1 lora.init_from=run");
+    assert_eq!(workspace.text("later/chat_template.jinja"), workspace.text("run/chat_template.jinja"));
+
+    let bare = token_count(&workspace, "<|im_start|>user:Tea?<|im_end|><|im_start|>assistant:");
+    assert_eq!(answer_to(&workspace, &tea(), "--from run --system=")["prompt_tokens"], bare);
 }
 
 #[test]

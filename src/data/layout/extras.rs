@@ -19,12 +19,6 @@ const ARGUMENTS: &str = "chat_template_kwargs";
 const REASONING_MODES: [&str; 10] =
     ["on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high"];
 
-/// The chat of a row, with nothing ignored. Only the turns of `trained` may be trained.
-pub fn chat_of(columns: &Columns, context: Vec<Value>, trained: Vec<Value>) -> Result<Chat> {
-    let extras = Extras { columns, reader: &MessageReader::default(), templated: BTreeSet::new() };
-    extras.chat(context, trained)
-}
-
 pub struct Extras<'a> {
     pub columns: &'a Columns,
     pub reader: &'a MessageReader,

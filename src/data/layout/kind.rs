@@ -81,11 +81,6 @@ impl Layout {
     }
 }
 
-/// The turns up to the answer, with nothing ignored.
-pub fn question_turns(columns: &Columns, asked: &str) -> Result<Vec<Value>> {
-    MessageReader::default().question(columns, asked)
-}
-
 impl MessageReader {
     /// The turns up to the answer: the rounds in `history`, and then the question in the column `asked`.
     ///

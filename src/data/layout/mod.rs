@@ -27,9 +27,8 @@ pub use self::chat::{Chat, calls_tools, common_len, common_prefix, is_muted, tur
 pub use self::class::{ClassifierInput, Tokens};
 pub use self::classes::{Classes, discover_classes};
 pub use self::content::Content;
-pub use self::extras::chat_of;
 pub use self::fields::present;
-pub use self::kind::{Layout, question_turns};
+pub use self::kind::Layout;
 pub use self::labels::Label;
-pub use self::messages::{holds_messages, messages};
+pub use self::messages::holds_messages;
 pub use self::reader::RowReader;

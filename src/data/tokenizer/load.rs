@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::auto::{self, Built};
+use super::prelude::without_prelude;
 use super::sources::Sources;
 use super::template_files::{self, DEFAULT, NamedSources, TOOL_USE};
 use crate::config::Data;
@@ -84,6 +85,10 @@ impl Tokenizer {
             Some(path) => template_files::read(path)?,
             None => template_files::of_model(model, &sources.config, sources.is_encoder)?,
         };
+        // A run's defaults are in its `prompting.json` too, and must not act a second time.
+        for source in template_sources.values_mut() {
+            *source = without_prelude(source).to_owned();
+        }
         let has_chat_template = !template_sources.is_empty();
         if !has_chat_template {
             // The saved template must work in other programs, which would not set the variable.

@@ -56,11 +56,6 @@ pub fn holds_answer(columns: &Columns, name: &str) -> bool {
     holds_messages(columns, name) && !is_dialogue()
 }
 
-/// Reads the column `name` as a prompt, with nothing ignored.
-pub fn messages(columns: &Columns, name: &str) -> Result<Vec<Value>> {
-    MessageReader::default().read(columns, name)
-}
-
 /// Reads messages by the recipe's settings.
 #[derive(Default)]
 pub struct MessageReader {

@@ -9,5 +9,5 @@ mod reading;
 mod roles;
 mod turn;
 
-pub use self::list::{MessageReader, holds_answer, holds_messages, messages};
+pub use self::list::{MessageReader, holds_answer, holds_messages};
 pub use self::message::REASONING;
