@@ -13,7 +13,7 @@ use super::setting::QUANT_KEY;
 use crate::error::{Error, Result};
 
 /// A resumed run takes these from its own recipe, unless the command sets them.
-const KEPT_KEYS: [&str; 10] = [
+const KEPT_KEYS: [&str; 11] = [
     "model.quant",
     "data.encoding",
     "data.hold_out_by",
@@ -21,6 +21,7 @@ const KEPT_KEYS: [&str; 10] = [
     "data.max_length",
     "data.overlong",
     "data.pack_length",
+    "data.raw_tokenizer",
     "data.template_date",
     "train.learning_rate",
     "train.num_train_epochs",

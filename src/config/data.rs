@@ -55,6 +55,8 @@ pub struct Data {
     pub train_on: TrainOn,
     /// Whether a plain `prompt` is the user's turn of a chat. A run that starts from a chat's adapter sets it.
     pub as_chat: Option<bool>,
+    /// Whether `tokenizer.json` is used as it is, without what transformers changes on loading it.
+    pub raw_tokenizer: Option<bool>,
     pub chat_template: Option<PathBuf>,
     /// Read it through [`Self::template_date`].
     pub template_date: Option<String>,

@@ -126,6 +126,7 @@ pub(super) fn run_of(folder: &Path) -> PathBuf {
 fn migrate(layers: &mut Layers, folder: &Path, run: &Path, named: Option<&Path>) {
     let path = folder.join(RECIPE_FILE);
     layers.imply(HOLD_OUT_KEY, &path, "row");
+    layers.push_text("data.raw_tokenizer".to_owned(), path.display().to_string(), "true");
     // Its classes were all numbers up to the highest label, also those that no row had.
     if !layers.has("data.labels")
         && let Ok(classes) = read_json::<Vec<String>>(&folder.join(LABELS_FILE))

@@ -95,6 +95,7 @@ impl Manifest {
         if manifest.is_of_first_release() {
             for trial in &mut manifest.trials {
                 trial.settings.insert("data.hold_out_by".to_owned(), "row".into());
+                trial.settings.insert("data.raw_tokenizer".to_owned(), true.into());
             }
         }
         // Overwriting removes the folders of these names.

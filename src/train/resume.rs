@@ -184,7 +184,8 @@ pub(super) fn accept(
         return Err(Error::input(cause, "save all its data files as UTF-8"));
     }
     if has_other_rows && is_of_first_release(&checkpoint.folder) {
-        let hint = "undo any change; release 0.1.0 also trained on a folder's test files, so list them in `data.train`";
+        let hint = "undo any change. Release 0.1.0 also trained on a folder's test files: list them in `data.train`. \
+                    If it lost parts of your chats, start from this checkpoint with `lora.init_from`";
         return Err(refusal(&checkpoint.folder, &differences).with_hint(hint));
     }
     if !differences.is_empty() {

@@ -6,8 +6,9 @@ use std::fs::{self, File};
 use candle_core::quantized::gguf_file::Content;
 use serde_json::{Value, json};
 
+use crate::formats::rewrite;
 use crate::server::{Hub, bare, refusal};
-use crate::workspace::{Workspace, fixture, succeeds};
+use crate::workspace::{ADAPTER, Workspace, fixture, succeeds};
 
 /// A workspace whose model `base` has the tokenizer of one of the fixture's cases, and whose one row is its chat.
 fn with_case(name: &str) -> (Workspace, Value) {
@@ -165,4 +166,23 @@ fn a_gguf_whose_prompts_would_have_other_tokens_is_refused() {
     workspace.train("train.max_steps=1");
     let message = workspace.refuses("merge --from run --output a.gguf");
     assert!(message.contains("white space") && message.contains("`</s>`"), "{message}");
+}
+
+#[test]
+fn a_run_that_the_release_began_resumes_with_the_ids_that_it_had() {
+    let (workspace, as_it_is) = with_case("llama-without-class");
+    workspace.train("train.save_steps=2 train.output_dir=unbroken");
+    // Release 0.1.0 did not apply the class, and its recipes have no `hold_out_by`.
+    workspace.edit_json("base/tokenizer_config.json", "tokenizer_class", "LlamaTokenizer".into());
+    assert_ne!(trained_ids(&workspace, ""), wanted_ids(&as_it_is));
+    assert_eq!(trained_ids(&workspace, "data.raw_tokenizer=true"), wanted_ids(&as_it_is));
+    workspace.copy_folder("unbroken/checkpoint-2", "run/checkpoint-2");
+    rewrite(&workspace, "run/checkpoint-2", "recipe.toml", |text| {
+        text.replace("hold_out_by = \"prompt\"\n", "")
+    });
+    fs::remove_file(workspace.path("run/checkpoint-2/peft-files.json")).unwrap();
+
+    workspace.train("--resume train.save_steps=2");
+    assert!(workspace.read(&format!("run/{ADAPTER}")) == workspace.read(&format!("unbroken/{ADAPTER}")));
+    workspace.train("--resume train.save_steps=2 train.max_steps=6");
 }

@@ -47,8 +47,7 @@ pub fn build(sources: &Sources) -> Result<Built> {
     Ok(Built { tokenizer, specials, class_name: class_name.to_owned(), is_changed })
 }
 
-/// For the folder of one of our adapters, whose `tokenizer.json` is what it was trained with. Release 0.1.0 trained
-/// with the model's file as it is, even where its class would change it.
+/// `tokenizer.json` as it is, even where its class would change it. That of one of our adapters is what it was trained with.
 pub fn build_as_trained(sources: &Sources) -> Result<Built> {
     let built = build(sources)?;
     if !built.is_changed {

@@ -62,7 +62,8 @@ impl Tokenizer {
         let today = data.template_date();
         let sources = Sources::read(base, model)?;
         let is_own_adapter = !std::ptr::eq(base, model) && model.local(OWN_FILE).is_some();
-        let built = if is_own_adapter { auto::build_as_trained(&sources)? } else { auto::build(&sources)? };
+        let is_raw = is_own_adapter || data.raw_tokenizer == Some(true);
+        let built = if is_raw { auto::build_as_trained(&sources)? } else { auto::build(&sources)? };
         let Built { tokenizer: inner, specials, class_name, is_changed } = built;
         let mut specials = specials.variables();
         let listed_ends = sources.listed_end_tokens();
