@@ -28,6 +28,7 @@ from ci.chat_rows import Chat, Json, file_rows, random_rows, read_row
 MARKER = re.compile(
     r"<\|[^\s<>|'{]+\|?>|<\w+\|>|<\uff5c[^\s<>\uff5c']+\uff5c>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]"
 )
+HEADING = re.compile(r"^── rows\.jsonl:(\d+)", re.MULTILINE)
 # Each text of a random chat has such a word of its own.
 WORD = re.compile(r"zq\d+x")
 # Rows that differ only in these columns can share a file.
@@ -73,25 +74,29 @@ class Checker:
         self.counts: Counter[str] = Counter()
         self.faults: list[tuple[str, Json]] = []
 
-    def run_peft(self, rows: list[Json], skips_bad_rows: bool) -> subprocess.CompletedProcess[str]:
+    def run_peft(
+        self, rows: list[Json], *options: str, skips_bad_rows: bool = True
+    ) -> subprocess.CompletedProcess[str]:
         (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         (self.folder / "lora.toml").write_text(
             f'model.name_or_path = "."\ntrain.task = "{"dpo" if "chosen" in rows[0] else "sft"}"\n'
             f'data = {{ train = "rows.jsonl", skip_bad_rows = {json.dumps(skips_bad_rows)} }}\n'
         )
-        command = [str(self.peft), "preview", "--adapter", "lora.toml", "--json", "--rows", str(len(rows))]
+        command = [str(self.peft), "preview", "--adapter", "lora.toml", "--rows", str(len(rows)), *options]
         return subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
 
     def check(self, rows: list[Json]) -> None:
-        done = self.run_peft(rows, skips_bad_rows=True)
+        done = self.run_peft(rows, "--json")
         if done.returncode not in (0, 2):
             self.faults.append((f"peft fails: {done.stderr[-500:]}", rows[0]))
             return
         sequences: dict[tuple[int, str], list[Json]] = defaultdict(list)
+        # The plain preview has the same sequences in the same order, each under its row's number.
+        numbers = map(int, HEADING.findall(self.run_peft(rows).stdout))
         for line in map(json.loads, done.stdout.splitlines()):
             sides = {side: line[side] for side in ("chosen", "rejected") if side in line}
             for side, sequence in (sides or {"": line}).items():
-                sequences[line["row"], side].append(sequence)
+                sequences[next(numbers), side].append(sequence)
         ends = {run.tokens[-1] for own in sequences.values() for one in own for run in runs_of(one)}
         ends.add(self.tokenizer.eos_token_id)
 

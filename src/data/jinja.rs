@@ -121,6 +121,21 @@ impl<'a> ChatRenderer<'a> {
 
     /// `prompting` is `add_generation_prompt`.
     pub fn render(&self, messages: Vec<Message>, prompting: bool) -> Result<String, String> {
+        self.try_render(messages, prompting).map_err(describe)
+    }
+
+    /// Whether rendering needs a filter, a function or an argument that we lack, so that the template is not to blame.
+    pub fn lacks_feature(&self, messages: &[Json]) -> bool {
+        use ErrorKind::{TooManyArguments, UnknownFilter, UnknownFunction, UnknownMethod, UnknownTest};
+        self.try_render(messages.iter().map(Message::new).collect(), false).is_err_and(|error| {
+            matches!(
+                error.kind(),
+                TooManyArguments | UnknownFilter | UnknownFunction | UnknownMethod | UnknownTest
+            )
+        })
+    }
+
+    fn try_render(&self, messages: Vec<Message>, prompting: bool) -> Result<String, minijinja::Error> {
         let mut environment = Cow::Borrowed(&self.template.0);
         if messages.len() > LONG_CHAT {
             let pairs = (messages.len() as u64).pow(2);
@@ -129,7 +144,7 @@ impl<'a> ChatRenderer<'a> {
         let messages: Vec<Value> = messages.into_iter().map(|message| message.0).collect();
         let own = [("messages".into(), messages.into()), ("add_generation_prompt".into(), prompting.into())];
         let variables = Value::from_pairs(self.variables.iter().cloned().chain(own));
-        environment.get_template(NAME).and_then(|template| template.render(variables)).map_err(describe)
+        environment.get_template(NAME)?.render(variables)
     }
 
     pub fn render_json(&self, messages: &[Json], prompting: bool) -> Result<String, String> {
@@ -155,6 +170,7 @@ fn python_like() -> Environment<'static> {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.set_fuel(Some(FUEL));
     environment.add_filter("tojson", to_json);
+    environment.add_filter("indent", indent);
     // Python cannot iterate over None, and templates test for that.
     environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
     environment
@@ -170,6 +186,24 @@ fn describe(error: minijinja::Error) -> String {
         kind => error.detail().map_or_else(|| kind.to_string(), str::to_owned),
     };
     error.line().map_or(cause.clone(), |line| format!("{cause} (its line {line})"))
+}
+
+/// Jinja2's filter, which keeps a final newline.
+fn indent(
+    text: String,
+    width: Option<u8>,
+    first: Option<bool>,
+    options: Kwargs,
+) -> Result<String, minijinja::Error> {
+    let width = width.or(options.get("width")?).unwrap_or(4);
+    let first = first.or(options.get("first")?).unwrap_or(false);
+    let blank = options.get::<Option<bool>>("blank")?.unwrap_or(false);
+    options.assert_all_used()?;
+    let indented = |(number, line): (usize, &str)| {
+        let is_indented = if number == 0 { first } else { blank || !line.is_empty() };
+        format!("{}{line}", " ".repeat(if is_indented { width.into() } else { 0 }))
+    };
+    Ok(text.split('\n').enumerate().map(indented).collect::<Vec<_>>().join("\n"))
 }
 
 /// Python's `json.dumps`: spaces after separators, and nothing escaped for HTML.

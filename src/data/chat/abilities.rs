@@ -71,8 +71,11 @@ impl Abilities {
             (None, Some(_)) => CallIds::Needed,
             (None, None) => CallIds::Short,
         };
-        let has_tools =
-            calling(Some(SHORT_ID)).is_some_and(|text| text.contains(CALLED) && text.contains(LISTED));
+        // A template that we cannot run with tools must fail on such rows, and not get them as text.
+        let has_tools = match calling(Some(SHORT_ID)) {
+            Some(text) => text.contains(CALLED) && text.contains(LISTED),
+            None => prober.lacks_feature(&tools(), &[question(), calls(1, Some(SHORT_ID))]),
+        };
         let bare = json!({ "tools": [tools()["tools"][0]["function"]] });
         let takes_bare_tools =
             prober.render_with(&bare, &[question()], true).is_some_and(|text| text.contains(LISTED));

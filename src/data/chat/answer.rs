@@ -49,7 +49,7 @@ impl Conversation<'_> {
                 text = rest.trim_start().to_owned();
             } else if !text.contains(closing) {
                 // An answer that has no reasoning must still close what the prompt has opened.
-                text.insert_str(0, &abilities.after_reasoning);
+                text.insert_str(0, without_overlap(&abilities.after_reasoning, &text));
             }
         }
         let (text, end) = self.ending.split(&text, calls_tools(&message));
@@ -132,4 +132,11 @@ fn before_unclosed_tag(text: &str) -> &str {
 fn without_empty_block(text: &str) -> &str {
     let inside = text.trim_start().trim_start_matches(THINK).trim_start();
     inside.strip_prefix(END_THINK).map_or(text, str::trim_start)
+}
+
+/// `closing` may end with the marker that opens an answer's content, which `text` then starts with.
+fn without_overlap<'a>(closing: &'a str, text: &str) -> &'a str {
+    let is_repeated =
+        |at: &usize| closing[*at..].starts_with(['<', '[']) && text.starts_with(&closing[*at..]);
+    &closing[..closing.char_indices().map(|(at, _)| at).find(is_repeated).unwrap_or(closing.len())]
 }

@@ -27,6 +27,11 @@ impl Prober<'_> {
         renderer.render_json(messages, prompting).ok()
     }
 
+    pub fn lacks_feature(&self, variables: &Value, messages: &[Value]) -> bool {
+        let renderer = variables.as_object().map(|own| ChatRenderer::new(self.template, self.specials, own));
+        renderer.is_some_and(|renderer| renderer.lacks_feature(messages))
+    }
+
     /// A template that is only for tools gets some.
     pub fn render(&self, messages: &[Value], prompting: bool) -> Option<String> {
         self.render_with(&json!({}), messages, prompting)

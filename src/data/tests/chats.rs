@@ -283,3 +283,36 @@ fn json_is_written_as_python_writes_it() {
         assert!(text.starts_with(want), "{text}");
     }
 }
+
+#[test]
+fn text_is_indented_as_jinja2_does() {
+    let filters = r"{{ 'a\n\nb\n' | indent(2) }}|{{ 'a\n' | indent(first=true) }}|{{ 'a\n\nb' | indent(1, blank=true) }}";
+    let text = load_as(&format!("{filters}{PLAIN}"), &chat(&["Q", "A"]), &[]).text(0);
+    assert!(text.starts_with("a\n\n  b\n|    a\n|a\n \n b<user>"), "{text}");
+}
+
+#[test]
+fn a_template_whose_tools_we_cannot_run_does_not_get_them_as_text() {
+    let mut row = chat(&["Q", "A"]);
+    row["tools"] = json!([{ "name": "T" }]);
+    let template = format!("{{{{ tools | unheard_of if tools }}}}{PLAIN}");
+    assert!(refusal(&template, &row).contains("unheard_of"));
+}
+
+#[test]
+fn closing_an_opened_block_does_not_repeat_the_marker_of_the_content() {
+    let answer = "{{ '[why]' + m.thinking + '[so]' if m.thinking }}{{ '[say]' if m.role == 'assistant' }}{{ m.content }}";
+    let template = PLAIN.replace("{{ m.content }}", answer).replace("<assistant>", "<assistant>[why]");
+    assert_eq!(
+        sequences(&template, &chat(&["Q", "A"]), &[]),
+        ["<user>Q</s><assistant>[why]⟦[so][say]A</s>⟧"]
+    );
+}
+
+#[test]
+fn a_call_may_be_a_typed_part_with_json_as_its_value() {
+    let mut row = chat(&["Q", ""]);
+    row["messages"][1]["content"] =
+        json!([{ "type": "tool_call", "value": r#"{"name": "f", "arguments": {"x": 1}}"# }]);
+    assert_eq!(sequences(MOVES_SYSTEM, &row, &[]), [r#"[Q]⟦call00001:f{"x": 1}</s>⟧"#]);
+}

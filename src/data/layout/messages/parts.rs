@@ -6,7 +6,7 @@ use super::calls::{self, ID_KEYS, NAME_KEYS};
 use super::reading::Reading;
 use super::turn::Turn;
 use crate::data::jinja::python_json;
-use crate::data::layout::fields::{as_text, wrong_value};
+use crate::data::layout::fields::{as_text, unwrapped, wrong_value};
 use crate::data::layout::keys::{Entry, Keys, ignoring, is_among, is_empty};
 use crate::data::layout::padding::remove_nulls;
 use crate::error::{Error, Result};
@@ -127,6 +127,13 @@ pub fn read_part(mut keys: Keys, reading: Reading) -> Result<Option<Part>> {
             Part::Text(python_json(&data.unwrap_or_default()))
         }
         Some(Kind::Reasoning) => return read_reasoning(payload(keys, &name, reading)?, reading).map(Some),
+        Some(Kind::Call) if keys.get(&["value"]).is_some() => {
+            let Some(Entry { place, value }) = keys.take(&["value"])? else { return Ok(None) };
+            let Value::Object(call) = unwrapped(&value).into_owned() else {
+                return Err(wrong_value(&place, Some(&value), "a call in JSON"));
+            };
+            Part::Call(calls::read_call(Keys::new(place, call), reading)?)
+        }
         Some(Kind::Call) => {
             return calls::read_call(payload(keys, &name, reading)?, reading)
                 .map(|call| Some(Part::Call(call)));
