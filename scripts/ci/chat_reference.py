@@ -11,6 +11,7 @@ from ci.chat_rows import REASONING, Chat, Json, Writer
 THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 # "part" stands for a list of content whose first part has the type `thinking`.
 REASONING_PLACES = [REASONING, "reasoning", "thinking", "thought", "part"]
+THINKING = {"enable_thinking": True, "thinking": True}
 QUESTION = {"role": "user", "content": "a"}
 
 
@@ -94,6 +95,7 @@ class Reference:
         closing = self.find_reasoning_place()
         self.has_reasoning_place = closing is not None
         self.after_reasoning = closing or "</think>"
+        self.moves_tags = self.has_reasoning_place and not self.parses_tags()
 
         writer = Writer(0)
         tool = writer.tool()
@@ -103,13 +105,15 @@ class Reference:
         self.has_tools = (
             tool["function"]["description"] in text and call["function"]["arguments"]["port"] in text
         )
-        del call["id"]
-        self.needs_ids = self.render(calling, 2, prompting=False) is None
+        calling.messages.append({"role": "tool", "content": "r", "tool_call_id": call["id"]})
+        with_ids = self.render(calling, 3, prompting=True)
+        del call["id"], calling.messages[2]["tool_call_id"]
+        self.needs_ids = self.render(calling, 3, prompting=True) in (None, with_ids)
 
     def find_reasoning_place(self) -> str | None:
         """Sets where reasoning is put, and returns what the template writes between it and the content."""
         answer = {"role": "assistant", "content": "zq2", REASONING: "zq1"}
-        chat = Chat([QUESTION, answer], [], None, {"enable_thinking": True, "thinking": True})
+        chat = Chat([QUESTION, answer], [], None, THINKING)
         for place in REASONING_PLACES:
             self.reasoning_place = place
             found = re.search("zq1(.*)zq2", self.render(chat, 2, prompting=False) or "", re.DOTALL)
@@ -118,6 +122,13 @@ class Reference:
                 return found[1].strip()
         self.reasoning_place = REASONING
         return None
+
+    def parses_tags(self) -> bool:
+        """Whether reasoning in tags is written as that in the template's own place is, but for white space."""
+        in_key = {"role": "assistant", "content": "zq2", REASONING: "zq1"}
+        in_tags = {"role": "assistant", "content": "<think>zq1</think>zq2"}
+        chats = [Chat([QUESTION, answer], [], None, THINKING) for answer in (in_key, in_tags)]
+        return len({"".join((self.render(chat, 2, prompting=False) or "").split()) for chat in chats}) == 1
 
     def spelt(self, message: Json) -> Json:
         message = dict(message)
@@ -147,7 +158,7 @@ class Reference:
         chat = replace(given, messages=deepcopy(given.messages))
         for message in chat.messages:
             has_block = message["role"] == "assistant" and THINK_BLOCK.match(message["content"])
-            if has_block and self.has_reasoning_place and not self.knows_tags:
+            if has_block and self.moves_tags:
                 message[REASONING], message["content"] = split_reasoning(message)
         if not self.has_tools:
             return with_tools_as_text(chat)

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::files::shell_word;
 use crate::model::{Base, Model};
 use crate::run::bundle::{Bundle, FILE_KEYS, own_settings};
-use crate::run::inherit::inherit;
+use crate::run::inherit::{as_template, inherit};
 use crate::run::metrics::{Evaluation, joined};
 use crate::train::distributed::Rendezvous;
 use crate::train::task::{self, Scorer, objective_of};
@@ -43,15 +43,18 @@ fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
     if may_inherit && run.as_ref().is_none_or(|run| run.lora.init_from.is_none()) {
         inherit_chat_settings(&mut bundle.recipe)?;
     }
+    // A template over the training rows' columns may not suit these rows, so only its common result is taken.
+    let has_own_system = run.as_ref().is_none_or(|run| run.data.system.is_some());
+    let system = bundle.prompting.system.as_deref().filter(|_| has_own_system).map(as_template);
     let trained_with = match &run {
-        Some(run) => ChatSettings {
-            arguments: run.data.chat_template_kwargs.clone(),
-            ..ChatSettings::inherited_by(&run.data)
-        },
-        None => ChatSettings {
-            arguments: bundle.prompting.chat_template_kwargs.clone(),
-            ..ChatSettings::default()
-        },
+        Some(run) => {
+            let inherited = ChatSettings::inherited_by(&run.data);
+            let arguments = run.data.chat_template_kwargs.clone();
+            ChatSettings { as_chat: inherited.as_chat, system: inherited.system.or(system), arguments }
+        }
+        None => {
+            ChatSettings { as_chat: false, system, arguments: bundle.prompting.chat_template_kwargs.clone() }
+        }
     };
     bundle.recipe.inherit(trained_with, &folder.display().to_string());
     if let Some(run) = &run {

@@ -50,6 +50,7 @@ impl Recipe {
         }
         if earlier.system.is_some() && data.system.is_none() {
             data.system = earlier.system;
+            self.system_is_inherited = true;
             taken.push("data.system");
         }
         // A template that cannot be read is reported when it is loaded.

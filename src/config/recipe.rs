@@ -28,6 +28,9 @@ pub struct Recipe {
     /// Whether it has all that it is to take from the run of `lora.init_from`.
     #[serde(skip)]
     pub(super) has_inherited: bool,
+    /// Whether `data.system` is an earlier run's, and so is only for the rows that are chats.
+    #[serde(skip)]
+    pub system_is_inherited: bool,
 }
 
 impl Recipe {

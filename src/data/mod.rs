@@ -22,7 +22,7 @@ pub use self::batch::{Batch, Cursor, Dataset, JOIN_TOKENS, Order, Sample, micro_
 pub use self::check::Check;
 pub use self::example::{Example, Extra};
 pub use self::input::InputRow;
-pub use self::layout::{Classes, RowReader};
+pub use self::layout::{Classes, RowReader, labels};
 pub use self::load::Loader;
 pub use self::prompting::Prompting;
 pub use self::prompts::{Prompt, Prompter};

@@ -89,10 +89,8 @@ impl Prompter<'_> {
 
     /// `rendered` is what the run's template makes of a row for a system message.
     fn chat(&self, mut chat: Chat, rendered: Option<&str>) -> Result<Vec<u32>> {
-        if chat.messages.first().is_none_or(|first| first["role"] != "developer") {
-            let system = self.system.or(rendered).or(self.prompting.system.as_deref());
-            chat.default_system(system.unwrap_or_default());
-        }
+        let system = self.system.or(rendered).or(self.prompting.system.as_deref());
+        chat.default_system(system.unwrap_or_default());
         for (name, value) in &self.prompting.chat_template_kwargs {
             if chat.variables.get(name).is_none_or(Value::is_null) {
                 chat.variables.insert(name.clone(), value.clone());

@@ -75,7 +75,7 @@ fn published_settings(folder: &Path) -> Result<Option<Recipe>> {
 }
 
 /// The Jinja template that gives `text` for every row.
-fn as_template(text: &str) -> String {
+pub fn as_template(text: &str) -> String {
     let is_literal = !text.contains('\r') && ["{{", "{%", "{#"].iter().all(|tag| !text.contains(tag));
     if is_literal { text.to_owned() } else { format!("{{{{ {} }}}}", serde_json::Value::from(text)) }
 }

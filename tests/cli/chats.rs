@@ -59,3 +59,17 @@ fn sequences_that_share_their_start_train_as_they_do_apart() {
         assert_close(shared, apart, 1e-4);
     }
 }
+
+#[test]
+fn a_run_is_evaluated_with_its_system_message() {
+    let workspace = workspace();
+    workspace.train(&format!("{OF_CHATS} data.system=Brief. train.max_steps=1"));
+    workspace.run("merge --from run --output merged --dtype f32 --no-verify");
+    for from in ["run", "merged"] {
+        let loss = |more: &str| workspace.eval_loss(&format!("--from {from} data.eval=chats.jsonl {more}"));
+        assert_eq!(loss(""), loss("data.system=Brief."));
+        assert_ne!(loss(""), loss("data.system=Long."));
+    }
+    workspace.write("text.jsonl", r#"{"text": "The tea is hot."}"#);
+    assert!(workspace.eval_loss("--from run data.eval=text.jsonl").is_finite());
+}

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::probe::{CALLED, LISTED, MARK, OTHER_MARK, Prober, SHORT_ID, calls, question, tools};
+use super::probe::{CALLED, LISTED, MARK, OTHER_MARK, Prober, SHORT_ID, calls, question, result, tools};
 use crate::data::layout::{common_len, turn};
 
 pub const REASONING: &str = "reasoning_content";
@@ -37,8 +37,10 @@ impl ReasoningPlace {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CallIds {
+    /// They are written where there are any.
     Optional,
-    Needed,
+    /// They are needed, or they are never written and may only tell which call a result answers.
+    Any,
     /// They are needed, and must be nine letters and digits.
     Short,
 }
@@ -53,10 +55,10 @@ pub struct Abilities {
     pub before_reasoning: String,
     /// What stands between an answer's reasoning and its content.
     pub after_reasoning: String,
-    /// Whether it removes a `<think>` block even from a chat's last answer.
+    /// Whether it removes a `<think>` block even from a chat's last answer, or puts an empty one before it.
     pub strips_tags: bool,
-    /// Whether it has a place for reasoning, and does not know `<think>` tags.
-    pub has_own_markers: bool,
+    /// Whether it has a place for reasoning, and would not take it there from `<think>` tags in the content.
+    pub moves_tags: bool,
     /// Whether a developer's message is to be given as a system message.
     pub developer_is_system: bool,
     /// What `add_generation_prompt` adds.
@@ -66,10 +68,11 @@ pub struct Abilities {
 impl Abilities {
     pub fn of(source: &str, prober: Prober) -> Self {
         let calling = |id| prober.render_with(&tools(), &[question(), calls(1, id)], false);
-        let call_ids = match (calling(None), calling(Some("call_0"))) {
-            (Some(_), _) => CallIds::Optional,
-            (None, Some(_)) => CallIds::Needed,
+        let round = |id| prober.render_with(&tools(), &[question(), calls(1, id), result(id)], true);
+        let call_ids = match (round(None), round(Some("call_0"))) {
+            (Some(without), Some(with)) if without != with => CallIds::Optional,
             (None, None) => CallIds::Short,
+            _ => CallIds::Any,
         };
         // A template that we cannot run with tools must fail on such rows, and not get them as text.
         let has_tools = match calling(Some(SHORT_ID)) {
@@ -82,7 +85,8 @@ impl Abilities {
 
         let opening_with = |role| prober.render(&[turn(role, MARK), question()], true);
         let developer = opening_with("developer").filter(|text| text.contains(MARK));
-        let tagged = turn("assistant", &format!("{THINK}{MARK}{END_THINK}b"));
+        let tagged = turn("assistant", &format!("{THINK}{MARK}{END_THINK}{OTHER_MARK}"));
+        let tagged = prober.render_with(&thinking(), &[question(), tagged], false).unwrap_or_default();
         let [prompt, history] =
             [true, false].map(|prompting| prober.render(&[question()], prompting).unwrap_or_default());
         let mut abilities = Self {
@@ -96,32 +100,46 @@ impl Abilities {
             },
             before_reasoning: THINK.to_owned(),
             after_reasoning: format!("\n{END_THINK}\n\n"),
-            strips_tags: prober.render(&[question(), tagged], false).is_some_and(|text| !text.contains(MARK)),
-            has_own_markers: false,
+            strips_tags: !tagged.is_empty() && (!tagged.contains(MARK) || has_empty_block(&tagged)),
+            moves_tags: false,
             developer_is_system: developer.is_none() || developer == opening_with("system"),
             generation_prompt: prompt[common_len(prompt.chars(), history.chars())..].to_owned(),
         };
-        abilities.find_reasoning(prober);
+        abilities.find_reasoning(prober, &tagged);
         abilities
     }
 
-    fn find_reasoning(&mut self, prober: Prober) {
-        let thinking = json!({ "enable_thinking": true, "thinking": true });
+    /// `tagged` is the text of a small chat whose reasoning is typed in tags.
+    fn find_reasoning(&mut self, prober: Prober, tagged: &str) {
         for place in REASONING_KEYS.map(ReasoningPlace::Key).into_iter().chain([ReasoningPlace::Part]) {
             let mut answer = turn("assistant", OTHER_MARK);
             place.put(&mut answer, MARK.into());
-            let text = prober.render_with(&thinking, &[question(), answer], false).unwrap_or_default();
+            let text = prober.render_with(&thinking(), &[question(), answer], false).unwrap_or_default();
             let Some((before, rest)) = text.split_once(MARK) else { continue };
             let Some((between, _)) = rest.split_once(OTHER_MARK) else { continue };
             // A template that takes only text prints a list of parts with its keys.
             if place == ReasoningPlace::Part && between.contains("type") {
                 continue;
             }
-            self.has_own_markers = self.reasoning == ReasoningPlace::Nowhere;
+            self.moves_tags = !text
+                .split_whitespace()
+                .flat_map(str::chars)
+                .eq(tagged.split_whitespace().flat_map(str::chars));
             self.reasoning = place;
             before.clone_into(&mut self.before_reasoning);
             between.clone_into(&mut self.after_reasoning);
             return;
         }
     }
+}
+
+/// The arguments by which templates turn reasoning on.
+fn thinking() -> Value {
+    json!({ "enable_thinking": true, "thinking": true })
+}
+
+/// Whether the block around [`MARK`] comes right after another.
+fn has_empty_block(text: &str) -> bool {
+    let before = text.split(MARK).next().unwrap_or_default();
+    before.trim_end().trim_end_matches(THINK).trim_end().ends_with(END_THINK)
 }

@@ -29,12 +29,7 @@ impl Conversation<'_> {
         let abilities = &self.template.abilities;
         let closing = abilities.after_reasoning.trim();
         let message = &self.chat.messages[index];
-        if has_reasoning(message) && !closing.is_empty() && prompt.trim_end().ends_with(closing) {
-            return Err(Error::input(
-                format!("message {} has reasoning, but its prompt turns reasoning off", index + 1),
-                "turn it on in `chat_template_kwargs`, as with `enable_thinking = true`, or remove the reasoning",
-            ));
-        }
+        self.check_reasoning(prompt, index)?;
         let (block, message) = self.take_think_block(message);
         let Turn { forced, mut text } = self.turn_after(before, prompt, &message)?;
         if !block.is_empty() {
@@ -54,6 +49,30 @@ impl Conversation<'_> {
         }
         let (text, end) = self.ending.split(&text, calls_tools(&message));
         Ok(Answer { text: text.to_owned(), end: end.cloned() })
+    }
+
+    fn check_reasoning(&self, prompt: &str, index: usize) -> Result<()> {
+        let abilities = &self.template.abilities;
+        let closing = abilities.after_reasoning.trim();
+        let message = &self.chat.messages[index];
+        let name = self.chat.name_of(index);
+        if has_reasoning(message) && !closing.is_empty() && prompt.trim_end().ends_with(closing) {
+            return Err(Error::input(
+                format!("{name} has reasoning, but its prompt turns reasoning off"),
+                "turn it on in `chat_template_kwargs`, as with `enable_thinking = true`, or remove the reasoning",
+            ));
+        }
+        let content = message["content"].as_str().unwrap_or_default();
+        let is_unclosed = content.trim_start().starts_with(THINK) && !content.contains(END_THINK);
+        if is_unclosed && abilities.reasoning != ReasoningPlace::Nowhere {
+            return Err(Error::input(
+                format!(
+                    "{name} opens {THINK} and never closes it, so the model would learn to stop while it reasons"
+                ),
+                "complete the answer, or remove the row",
+            ));
+        }
+        Ok(())
     }
 
     /// Separates the `<think>` block that the model writes and the template would not. It may be empty.

@@ -1,8 +1,8 @@
 //! The one token that ends an answer under a template.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::probe::{MARK, Prober, SHORT_ID, calls, question, tools};
+use super::probe::{MARK, Prober, SHORT_ID, calls, question, result, tools};
 use crate::data::layout::{common_len, turn};
 
 /// The texts of a tokenizer's tokens that can end an answer.
@@ -82,8 +82,8 @@ impl Ending {
         if first_of(&self.stops, &call).is_some() {
             return None;
         }
-        let result = json!({ "role": "tool", "content": "r", "tool_call_id": SHORT_ID });
-        let answered = render(&[question(), calls(1, Some(SHORT_ID)), result], true).unwrap_or_default();
+        let answered =
+            render(&[question(), calls(1, Some(SHORT_ID)), result(Some(SHORT_ID))], true).unwrap_or_default();
         let next = answered.split_once(call.trim()).map_or("", |(_, next)| next);
         self.header_after_call = starting(&vocabulary.end_tokens, next).cloned();
 

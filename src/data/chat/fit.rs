@@ -8,7 +8,7 @@ use super::abilities::{CallIds, END_THINK, REASONING, ReasoningPlace, THINK};
 use super::ending::Ending;
 use super::probe::SHORT_ID;
 use super::template::ChatTemplate;
-use crate::data::layout::Chat;
+use crate::data::layout::{Chat, calls_tools};
 use crate::error::{Error, Result};
 
 /// Splits an answer's text after its `<think>` block, which may lack the opening tag.
@@ -39,10 +39,10 @@ fn is_off(value: &Value) -> bool {
 
 impl ChatTemplate {
     /// The reasoning stays in `reasoning_content` until a message is rendered.
-    pub fn fit(&self, chat: &Chat, ending: &Ending) -> Result<Chat> {
-        self.check_arguments(chat)?;
-        let mut chat = chat.clone();
-        for message in &mut chat.messages {
+    pub fn fit(&self, given: &Chat, ending: &Ending) -> Result<Chat> {
+        self.check_arguments(given)?;
+        let mut chat = given.clone();
+        for (index, message) in chat.messages.iter_mut().enumerate() {
             if message["role"] == "developer" && self.abilities.developer_is_system {
                 message["role"] = "system".into();
             }
@@ -53,9 +53,7 @@ impl ChatTemplate {
                 && let Value::String(content) = &mut message["content"]
             {
                 content.truncate(ending.without_typed_end(content).len());
-                if self.abilities.has_own_markers {
-                    take_reasoning_from_tags(message);
-                }
+                self.place_reasoning(message).map_err(|error| error.at(given.name_of(index)))?;
             }
         }
         if !self.has_tools && chat.uses_tools() {
@@ -74,6 +72,27 @@ impl ChatTemplate {
         Ok(chat)
     }
 
+    /// Leaves an answer's reasoning in one place, from which the template will write it as reasoning.
+    fn place_reasoning(&self, answer: &mut Value) -> Result<()> {
+        if let Some((inside, "")) = answer[REASONING].as_str().and_then(leading_block) {
+            answer[REASONING] = inside.into();
+        }
+        let Some((typed, rest)) = answer["content"].as_str().and_then(leading_block) else { return Ok(()) };
+        let reasoning = match answer[REASONING].as_str().map(str::trim) {
+            None if !self.abilities.moves_tags => return Ok(()),
+            Some(own) if !typed.is_empty() && typed != own => {
+                let cause = "it has reasoning in a key, and other reasoning between <think> tags";
+                return Err(Error::input(cause, "keep one of them"));
+            }
+            own => own.unwrap_or(typed).to_owned(),
+        };
+        answer["content"] = rest.into();
+        if !reasoning.is_empty() {
+            answer[REASONING] = reasoning.into();
+        }
+        Ok(())
+    }
+
     /// The message that opens the chat, if the template writes it as a system message.
     pub fn system_of<'c>(&self, chat: &'c Chat) -> Option<&'c str> {
         let is_system = |first: &&Value| first["role"] == "developer" && self.abilities.developer_is_system;
@@ -87,7 +106,9 @@ impl ChatTemplate {
         };
         Err(Error::input(
             format!("the chat template does not read the argument `{name}`"),
-            "remove it from `chat_template_kwargs`, or give a template that reads it in `data.chat_template`",
+            format!(
+                "give a template that reads it in `data.chat_template`; or remove it, or add \"{name}\" to `data.ignored_keys`"
+            ),
         ))
     }
 
@@ -103,43 +124,46 @@ impl ChatTemplate {
     }
 }
 
-/// Otherwise it would be trained as a part of the answer, which servers show to their users.
-fn take_reasoning_from_tags(message: &mut Value) {
-    let content = message["content"].as_str().unwrap_or_default();
-    let parts = content.trim_start().strip_prefix(THINK).and_then(|rest| rest.split_once(END_THINK));
-    let Some((reasoning, answer)) = parts.filter(|_| message[REASONING].is_null()) else { return };
-    let reasoning = reasoning.trim().to_owned();
-    message["content"] = answer.trim_start().into();
-    if !reasoning.is_empty() {
-        message[REASONING] = reasoning.into();
-    }
+/// The text within the `<think>` block that `text` starts with, and the text after it.
+fn leading_block(text: &str) -> Option<(&str, &str)> {
+    let (inside, after) = text.trim_start().strip_prefix(THINK)?.split_once(END_THINK)?;
+    Some((inside.trim(), after.trim_start()))
 }
 
 /// Gives each call an id that the template takes, and each result the id of its call.
 fn number_calls(messages: &mut [Value], wanted: CallIds) {
     let is_taken = |id: &str| {
-        wanted == CallIds::Needed
+        wanted == CallIds::Any
             || (id.len() == SHORT_ID.len() && id.bytes().all(|c| c.is_ascii_alphanumeric()))
     };
     let mut count = 0;
-    // Each call that has no result yet, with its id as given and as it is now.
+    let mut follows_call = false;
+    // Each call that has no result yet, as it was given, with the id that it has now.
     let mut open: VecDeque<(Value, Value)> = VecDeque::new();
     for message in messages {
         if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
-            open.clear();
+            // Calls may come in turns of their own, before any result.
+            if !follows_call {
+                open.clear();
+            }
             for call in calls {
                 count += 1;
-                let given = call["id"].clone();
-                if !given.as_str().is_some_and(is_taken) {
+                let given = call.clone();
+                if !given["id"].as_str().is_some_and(is_taken) {
                     call["id"] = format!("call{count:05}").into();
                 }
                 open.push_back((given, call["id"].clone()));
             }
         } else if message["role"] == "tool" {
-            let named = open.iter().position(|(given, _)| *given == message["tool_call_id"]);
-            if let Some((_, id)) = open.remove(named.unwrap_or(0)) {
+            let find = |pointer: &str, wanted: &Value| {
+                open.iter().position(|(given, _)| !wanted.is_null() && given.pointer(pointer) == Some(wanted))
+            };
+            let answered =
+                find("/id", &message["tool_call_id"]).or_else(|| find("/function/name", &message["name"]));
+            if let Some((_, id)) = open.remove(answered.unwrap_or(0)) {
                 message["tool_call_id"] = id;
             }
         }
+        follows_call = calls_tools(message);
     }
 }

@@ -221,15 +221,16 @@ fn check_keys(conversation: &Conversation, last: usize, lost: &[&Piece]) -> Resu
 fn explain(piece: &Piece, chat: &Chat) -> Error {
     let message = piece.message.map_or(&Value::Null, |index| &chat.messages[index]);
     let role = message["role"].as_str().unwrap_or_default();
-    let of_message = format!("message {} ({role})", piece.message.unwrap_or(0) + 1);
+    let of_message = format!("{} ({role})", chat.name_of(piece.message.unwrap_or(0)));
     let (what, remedy) = match &piece.kind {
         Kind::Tool(number) => {
             (format!("some of tool {} in this row's `tools`", number + 1), "take it out of the data")
         }
         Kind::Call(0) => (format!("the `tool_calls` of {of_message}"), "take them out of the data"),
-        Kind::Call(number) => {
-            (format!("call {} of {of_message}", number + 1), "give each call a turn of its own")
-        }
+        Kind::Call(number) => (
+            format!("call {} of {of_message}", number + 1),
+            "give each call a turn of its own, followed by its result",
+        ),
         Kind::Reasoning if message[REASONING].is_string() => (
             format!("the reasoning of {of_message}"),
             "write it into `content` between <think> tags, or leave it out with `data.ignored_keys = [\"reasoning_content\"]`",

@@ -58,3 +58,11 @@ pub fn calls(count: usize, id: Option<&str>) -> Value {
     }
     json!({ "role": "assistant", "content": "", "tool_calls": vec![call; count] })
 }
+
+pub fn result(id: Option<&str>) -> Value {
+    let mut result = turn("tool", "r");
+    if let Some(id) = id {
+        result["tool_call_id"] = id.into();
+    }
+    result
+}

@@ -88,6 +88,7 @@ fn is_of_name(c: char) -> bool {
 }
 
 pub(super) fn refusal(cause: String) -> Error {
-    let hint = "change the conversation, or give another template in `data.chat_template`";
+    let hint =
+        "change the conversation or any `data.system`, or give another template in `data.chat_template`";
     Error::input(format!("the chat template refuses this conversation: {cause}"), hint)
 }

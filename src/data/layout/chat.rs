@@ -28,13 +28,15 @@ pub struct Chat {
     pub messages: Vec<Value>,
     /// The turns before this one are a prompt, and never trained as answers.
     pub context_turns: usize,
+    /// Whether the first message is a system message from outside the row's own list.
+    has_added_system: bool,
     /// The template is also given these: `tools`, and the entries of `chat_template_kwargs`.
     pub variables: Map<String, Value>,
 }
 
 impl Chat {
     pub fn new(messages: Vec<Value>) -> Self {
-        Self { messages, context_turns: 0, variables: Map::new() }
+        Self { messages, context_turns: 0, has_added_system: false, variables: Map::new() }
     }
 
     pub fn system(&self) -> Option<&str> {
@@ -46,12 +48,27 @@ impl Chat {
         Self::new(vec![turn("user", "a"), turn("assistant", answer)])
     }
 
-    /// Adds a system turn, unless there is one, or a developer's in its place.
-    pub fn default_system(&mut self, content: &str) {
-        let has_developer = self.messages.first().is_some_and(|first| first["role"] == "developer");
-        if self.system().is_none() && !has_developer && !content.is_empty() {
+    /// Adds a system turn, unless there is one.
+    pub fn add_system(&mut self, content: &str) {
+        if self.system().is_none() && !content.is_empty() {
             self.messages.insert(0, turn("system", content));
             self.context_turns += 1;
+            self.has_added_system = true;
+        }
+    }
+
+    /// What an error calls the message at `index`, counting as the row does.
+    pub fn name_of(&self, index: usize) -> String {
+        match index + 1 - usize::from(self.has_added_system) {
+            0 => "the system message of `data.system` or of a column".to_owned(),
+            number => format!("message {number}"),
+        }
+    }
+
+    /// Adds the run's system turn, unless the chat has its own, or a developer's in its place.
+    pub fn default_system(&mut self, content: &str) {
+        if self.messages.first().is_none_or(|first| first["role"] != "developer") {
+            self.add_system(content);
         }
     }
 

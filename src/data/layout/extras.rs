@@ -86,14 +86,13 @@ impl<'a> Extras<'a> {
             let cause = format!("`{ARGUMENTS}` sets `{name}`, which the chat template is given already");
             return Err(Error::input(cause, "remove that entry"));
         }
-        for name in names::TEMPLATE_ARGUMENTS {
-            let Some(given) = present(self.columns, name) else { continue };
+        for (name, given) in self.given(&names::TEMPLATE_ARGUMENTS) {
             // A table has the switch as text, and a template takes any text for true.
             let value = match name {
                 "enable_thinking" => {
                     as_flag(given).ok_or_else(|| wrong_value(name, Some(given), "true or false"))?.into()
                 }
-                _ => given.clone(),
+                _ => unwrapped(given).into_owned(),
             };
             if arguments.get(name).is_some_and(|other| *other != value) {
                 return Err(disagreement(&format!("{ARGUMENTS}.{name}"), name).with_hint("keep one of them"));
@@ -142,7 +141,7 @@ impl<'a> Extras<'a> {
                 let cause = format!("`{name}` differs from the system message that the chat has already");
                 return Err(Error::input(cause, format!("keep one of them, or {}", ignoring(name))));
             }
-            chat.default_system(&text);
+            chat.add_system(&text);
         }
         Ok(())
     }

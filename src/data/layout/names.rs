@@ -13,7 +13,7 @@ pub const SYSTEM: [&str; 5] =
 pub const INSTRUCTIONS: &str = "instructions";
 pub const TOOLS: [&str; 3] = ["tools", "functions", "toolConfig"];
 /// These columns are given to the chat template under their own names.
-pub const TEMPLATE_ARGUMENTS: [&str; 2] = ["enable_thinking", "reasoning_effort"];
+pub const TEMPLATE_ARGUMENTS: [&str; 3] = ["enable_thinking", "reasoning_effort", "documents"];
 /// These columns hold the reasoning of a row's answer.
 pub const REASONING: [&str; 10] = [
     "reasoning_content",
@@ -97,6 +97,8 @@ pub const CLASSIFIED_TEXTS: [(&str, Option<&str>); 7] = [
     ("sentence", None),
 ];
 pub const PAGE: [&str; 3] = ["image", "words", "boxes"];
+/// A list in one of these columns says which turns or tokens to train, whatever its entries are.
+pub const TURN_MARKS: [&str; 4] = ["mask", "train_on_turns", "train_turns", "roles_to_train"];
 pub const TOKENIZED_PAGE: [&str; 3] = ["input_ids", "bbox", "image"];
 
 /// Any chat may have these columns besides its turns.
@@ -128,7 +130,16 @@ pub fn all() -> Vec<&'static str> {
     let mut names = vec!["completion", "label", "context", "history", "token_type_ids"];
     names.extend([&CHATS[..], &SIDES, &chat_extras(), &TOKENS, &PAGE, &TOKENIZED_PAGE].concat());
     names.extend(
-        [&MEDIA[..], &WEIGHT_MARKS, &TRAIN_MARKS, &MASK_MARKS, &VERDICTS, &[CALLS, INSTRUCTIONS]].concat(),
+        [
+            &MEDIA[..],
+            &WEIGHT_MARKS,
+            &TRAIN_MARKS,
+            &MASK_MARKS,
+            &TURN_MARKS,
+            &VERDICTS,
+            &[CALLS, INSTRUCTIONS],
+        ]
+        .concat(),
     );
     for question in QUESTIONS {
         names.push(question.column);

@@ -38,6 +38,7 @@ pub struct RowReader {
     pub messages: Option<String>,
     /// The names that are looked for, by their normalized spelling.
     spellings: HashMap<String, Vec<String>>,
+    system_is_inherited: bool,
     pub of_pages: bool,
     pub box_units: Option<BoxUnits>,
 }
@@ -89,6 +90,7 @@ impl RowReader {
             },
             template_arguments: data.chat_template_kwargs.clone(),
             label: data.label.clone(),
+            system_is_inherited: recipe.system_is_inherited,
             of_pages,
             box_units: data.box_units,
             messages: data.messages.clone(),
@@ -203,7 +205,7 @@ impl RowReader {
         match &mut content {
             Content::Chat(chat) => chat.default_system(&render(&self.system, columns)?.unwrap_or_default()),
             // Such a run is prompted as a chat, and so keeps its system message whatever these rows are.
-            _ if self.prompts_are_chats => {}
+            _ if self.prompts_are_chats || self.system_is_inherited => {}
             _ if render(&self.system, columns)?.is_some_and(|system| !system.is_empty()) => {
                 let hint = "remove the key, or read plain prompts as chats with `data.as_chat = true`";
                 return Err(Error::input("`data.system` is set, but this row is not a chat", hint));

@@ -154,6 +154,12 @@ impl RowReader {
         let or_say = "or say under [data] what yours mean";
         let hint = match self.task {
             Task::Sft if self.messages.is_some() => "name one of them in `data.messages`".to_owned(),
+            Task::Sft if SIDES.iter().all(|side| first.columns.contains_key(*side)) => {
+                format!(
+                    "for pairs, set `train.task` to \"dpo\" or \"orpo\"; {or_say}:\n{}",
+                    propose(&first.columns)
+                )
+            }
             Task::Sft => format!(
                 "use the columns `messages`, `prompt` and `completion`, `question` and `answer`, `instruction` \
                  and `output`, or `text`; {or_say}:\n{}",

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::extras::Extras;
 use super::fields::{as_flag, as_number, unwrapped};
 use super::keys::{ignoring, is_among};
-use super::names::{MASK_MARKS, TRAIN_MARKS, VERDICTS, WEIGHT_MARKS};
+use super::names::{MASK_MARKS, TRAIN_MARKS, TURN_MARKS, VERDICTS, WEIGHT_MARKS};
 use crate::error::{Error, Result};
 
 const BAD_WORDS: [&str; 7] = ["bad", "wrong", "incorrect", "undesirable", "rejected", "fail", "failed"];
@@ -31,6 +31,8 @@ pub fn check_row_marks(extras: &Extras, has_answer: bool) -> Result<()> {
     let found = find(&WEIGHT_MARKS, &weighs)
         .or_else(|| find(&TRAIN_MARKS, &|mark| as_flag(mark) == Some(false)))
         .or_else(|| find(&MASK_MARKS, &|mark| as_flag(mark) == Some(true)));
+    let is_list = |(_, value): &(_, &Value)| has_answer && unwrapped(value).is_array();
+    let found = found.or_else(|| extras.given(&TURN_MARKS).into_iter().find(is_list));
     match found {
         Some((name, value)) => {
             Err(refusal(name, value, "says how much to train, but every row is trained alike"))

@@ -295,7 +295,7 @@ impl<'a> Loader<'a> {
             } else if self.recipe.train.task == Task::Classify {
                 "a row needs some text".to_owned()
             } else {
-                "a row needs an answer: an assistant's turn, a completion, or labels other than -100"
+                "a row needs an answer: an assistant's turn that no mark leaves out, a completion, or labels other than -100"
                     .to_owned()
             };
             return Err(self.recipe.error(key, "has no row left to use", hint));

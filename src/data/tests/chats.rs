@@ -316,3 +316,61 @@ fn a_call_may_be_a_typed_part_with_json_as_its_value() {
         json!([{ "type": "tool_call", "value": r#"{"name": "f", "arguments": {"x": 1}}"# }]);
     assert_eq!(sequences(MOVES_SYSTEM, &row, &[]), [r#"[Q]⟦call00001:f{"x": 1}</s>⟧"#]);
 }
+
+#[test]
+fn a_developers_message_replaces_the_recipes_system_message_but_not_a_rows() {
+    let mut row = json!({ "messages": [turn("developer", "D"), turn("user", "Q"), turn("assistant", "A")] });
+    assert!(sequences(PLAIN, &row, &["data.system=S"])[0].starts_with("<developer>D"));
+    row["system"] = "R".into();
+    assert!(sequences(PLAIN, &row, &[])[0].starts_with("<system>R</s><developer>D"));
+}
+
+#[test]
+fn an_answer_has_one_block_of_reasoning_however_that_is_given() {
+    let typed = chat(&["Q", "<think>why</think>A"]);
+    let mut wrapped = chat(&["Q", "A"]);
+    wrapped["messages"][1]["reasoning_content"] = "<think>why</think>".into();
+    let want = ["<user>Q</s><assistant>⟦<think>why</think>A</s>⟧"];
+    for row in
+        [&typed, &wrapped, &reasoned(&["Q", "<think>why</think>A"]), &reasoned(&["Q", "<think></think>A"])]
+    {
+        assert_eq!(sequences(HIDES_REASONING, row, &[]), want, "{row}");
+    }
+    let always_empty = HIDES_REASONING.replace("{{ m.reasoning_content }}", "");
+    assert_eq!(sequences(&always_empty, &typed, &[]), want);
+    assert!(refusal(HIDES_REASONING, &reasoned(&["Q", "<think>other</think>A"])).contains("other reasoning"));
+    assert!(refusal(HIDES_REASONING, &chat(&["Q", "<think>cut sho"])).contains("never closes it"));
+}
+
+#[test]
+fn a_result_without_an_id_goes_to_the_call_of_its_name() {
+    let by_id = "{{ tools[0].function.name }}{% for m in messages %}{% for call in m.tool_calls or [] %}\
+        {{ call.function.name }}{% endfor %}{% if m.role == 'tool' %}\
+        {% for call in messages[1].tool_calls if call.id == m.tool_call_id %}{{ call.function.name }}={% endfor %}\
+        {% endif %}{{ m.content }}</s>{% endfor %}";
+    let calling = json!({ "role": "assistant", "tool_calls": [{ "name": "f" }, { "name": "g" }] });
+    let results =
+        [json!({ "role": "tool", "name": "g", "content": "2" }), json!({ "role": "tool", "content": null })];
+    let messages = [&[turn("user", "Q"), calling], &results[..], &[turn("assistant", "A")]].concat();
+    let row = json!({ "messages": messages, "tools": [{ "name": "T" }] });
+    assert_eq!(sequences(by_id, &row, &[]), ["TQ</s>⟦fg</s>⟧g=2</s>f=</s>⟦A</s>⟧"]);
+}
+
+#[test]
+fn documents_reach_the_template_and_lists_of_turns_to_train_are_refused() {
+    let mut row = chat(&["Q", "A"]);
+    row["documents"] = json!([{ "text": "D" }]);
+    let template = format!("{{{{ documents[0].text if documents }}}}{PLAIN}");
+    assert_eq!(sequences(&template, &row, &[]), ["D<user>Q</s><assistant>⟦A</s>⟧"]);
+    assert!(refusal(PLAIN, &row).contains("does not read the argument `documents`"));
+    assert_eq!(sequences(PLAIN, &row, &["data.ignored_keys=['documents']"]).len(), 1);
+    row["train_on_turns"] = json!([3]);
+    assert!(refusal(&template, &row).contains("`train_on_turns`"));
+}
+
+#[test]
+fn errors_count_messages_as_the_row_does() {
+    let row = reasoned(&["Q", "A"]).to_string();
+    let error = load_file(row.as_bytes(), Some(PLAIN), &["data.system=S"]).err().unwrap();
+    assert!(error.cause().contains("the reasoning of message 2"), "{error}");
+}

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use serde_json::Value;
-
 use super::encode::Encoded;
 use super::load::Tokenizer;
 use super::sequences::{Tokens, Trunk, join, main_tokens};
@@ -34,7 +32,7 @@ impl Tokenizer {
         let chat = &conversation.chat;
         let answers = trained_answers(&conversation, train_on);
         for index in &answers {
-            check_typed_end(&chat.messages[*index], *index, conversation.ending)?;
+            check_typed_end(chat, *index, conversation.ending)?;
         }
         let drops_reasoning = check_nothing_is_lost(&conversation, &answers)?;
         let trained = exchanges(&conversation, &answers)?;
@@ -144,7 +142,8 @@ fn trained_answers(conversation: &Conversation, train_on: TrainOn) -> Vec<usize>
     answers
 }
 
-fn check_typed_end(message: &Value, index: usize, ending: &Ending) -> Result<()> {
+fn check_typed_end(chat: &Chat, index: usize, ending: &Ending) -> Result<()> {
+    let message = &chat.messages[index];
     let calls = if calls_tools(message) { message["tool_calls"].to_string() } else { String::new() };
     let texts = [message["content"].as_str(), message["reasoning_content"].as_str(), Some(&calls)];
     let Some(token) = texts.into_iter().flatten().find_map(|text| ending.stop_in(text)) else {
@@ -152,8 +151,8 @@ fn check_typed_end(message: &Value, index: usize, ending: &Ending) -> Result<()>
     };
     Err(Error::input(
         format!(
-            "message {} has the end token {token} typed inside it, where the model would learn to stop",
-            index + 1
+            "{} has the end token {token} typed inside it, where the model would learn to stop",
+            chat.name_of(index)
         ),
         "take it out of the text, or remove the row",
     ))

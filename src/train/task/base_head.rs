@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use crate::adapter::{Adapter, new_classifier_weights};
+use crate::data::labels::number;
 use crate::error::{Result, quoted};
 use crate::model::Base;
 use peft_kernels::random::Key;
@@ -17,10 +18,6 @@ enum Reuse {
     Score(usize),
     /// Each class gets this row, or a new one.
     Rows(Vec<Option<usize>>),
-}
-
-fn number(name: &str) -> Option<f64> {
-    name.parse().ok().filter(|number: &f64| number.is_finite())
 }
 
 /// Each class's place among the classes in rising order, if all are numbers.

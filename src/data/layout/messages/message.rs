@@ -48,7 +48,8 @@ pub fn read_message(place: &str, entries: Map<String, Value>, reading: Reading) 
     }
     let reasoning = take_reasoning(&mut keys, reading)?;
     let mut turns = match take_content(&mut keys)? {
-        None if own.calls.is_empty() && reasoning.is_none() => {
+        // A tool may return nothing.
+        None if own.calls.is_empty() && reasoning.is_none() && role != "tool" => {
             return Err(wrong_value(&format!("{place}.content"), None, "text"));
         }
         None => vec![own],
