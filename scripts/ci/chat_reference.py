@@ -116,9 +116,10 @@ class Reference:
         chat = Chat([QUESTION, answer], [], None, THINKING)
         for place in REASONING_PLACES:
             self.reasoning_place = place
-            found = re.search("zq1(.*)zq2", self.render(chat, 2, prompting=False) or "", re.DOTALL)
-            # A template that takes only text prints a list of parts with its keys.
-            if found and "type" not in found[1]:
+            text = self.render(chat, 2, prompting=False) or ""
+            found = re.search("zq1(.*)zq2", text, re.DOTALL)
+            # A template that does not know such a part may print it with its keys.
+            if found and not re.search(r"type\W+thinking", text):
                 return found[1].strip()
         self.reasoning_place = REASONING
         return None

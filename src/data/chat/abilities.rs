@@ -117,8 +117,9 @@ impl Abilities {
             let text = prober.render_with(&thinking(), &[question(), answer], false).unwrap_or_default();
             let Some((before, rest)) = text.split_once(MARK) else { continue };
             let Some((between, _)) = rest.split_once(OTHER_MARK) else { continue };
-            // A template that takes only text prints a list of parts with its keys.
-            if place == ReasoningPlace::Part && between.contains("type") {
+            // A template that does not know such a part may print it with its keys.
+            if place == ReasoningPlace::Part && text.matches("type").count() > tagged.matches("type").count()
+            {
                 continue;
             }
             self.moves_tags = !text

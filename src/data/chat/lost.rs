@@ -188,7 +188,7 @@ pub fn check_nothing_is_lost(conversation: &Conversation, answers: &[usize]) -> 
         piece.kind == Kind::Reasoning && is_context
     };
     match lost.iter().find(|piece| !is_excused(piece)) {
-        Some(piece) => Err(explain(piece, chat)),
+        Some(piece) => Err(explain(piece, conversation)),
         None => Ok(!lost.is_empty()),
     }
 }
@@ -218,7 +218,9 @@ fn check_keys(conversation: &Conversation, last: usize, lost: &[&Piece]) -> Resu
     Err(Error::input(cause, hint))
 }
 
-fn explain(piece: &Piece, chat: &Chat) -> Error {
+fn explain(piece: &Piece, Conversation { template, chat, .. }: &Conversation) -> Error {
+    let has_switch =
+        template.mentions("enable_thinking") && chat.variables.get("enable_thinking") != Some(&json!(true));
     let message = piece.message.map_or(&Value::Null, |index| &chat.messages[index]);
     let role = message["role"].as_str().unwrap_or_default();
     let of_message = format!("{} ({role})", chat.name_of(piece.message.unwrap_or(0)));
@@ -230,6 +232,10 @@ fn explain(piece: &Piece, chat: &Chat) -> Error {
         Kind::Call(number) => (
             format!("call {} of {of_message}", number + 1),
             "give each call a turn of its own, followed by its result",
+        ),
+        Kind::Reasoning if has_switch => (
+            format!("the reasoning of {of_message}"),
+            "set `enable_thinking = true` in `data.chat_template_kwargs`",
         ),
         Kind::Reasoning if message[REASONING].is_string() => (
             format!("the reasoning of {of_message}"),

@@ -96,7 +96,15 @@ fn reasoning_goes_where_the_template_reads_it_or_is_refused() {
             assert_eq!(sequences(&template, row, &[]), ["<user>Q</s><assistant>⟦(why)A</s>⟧"]);
         }
     }
-    assert!(refusal(PLAIN, &row).contains("leaves out the reasoning of message 2"));
+    let prints_parts = PLAIN.replace(
+        "{{ m.content }}",
+        "{{ m.content if m.content is string else m.content[0] | tojson ~ m.content[1].text }}",
+    );
+    for template in [PLAIN, &prints_parts] {
+        assert!(refusal(template, &row).contains("leaves out the reasoning of message 2"));
+    }
+    let needs_switch = PLAIN.replace("{{ m.content }}", "{{ m.thinking if enable_thinking }}{{ m.content }}");
+    assert!(refusal(&needs_switch, &row).contains("set `enable_thinking = true`"));
     let typed = chat(&["Q", "<think>why</think>A"]);
     assert_eq!(sequences(PLAIN, &typed, &[]), ["<user>Q</s><assistant>⟦<think>why</think>A</s>⟧"]);
 }
