@@ -125,7 +125,7 @@ class Reference:
         return None
 
     def parses_tags(self) -> bool:
-        """Whether reasoning in tags is written as that in the template's own place is, but for white space."""
+        """Whether reasoning reads the same from tags as from its own place, but for white space."""
         in_key = {"role": "assistant", "content": "zq2", REASONING: "zq1"}
         in_tags = {"role": "assistant", "content": "<think>zq1</think>zq2"}
         chats = [Chat([QUESTION, answer], [], None, THINKING) for answer in (in_key, in_tags)]
