@@ -50,6 +50,8 @@ pub struct Abilities {
     /// Whether it also takes a tool that is not wrapped as a `function`.
     pub takes_bare_tools: bool,
     pub call_ids: CallIds,
+    /// Whether it writes which call a result answers.
+    pub labels_results: bool,
     pub reasoning: ReasoningPlace,
     /// The text of a small chat up to its answer's reasoning.
     pub before_reasoning: String,
@@ -93,6 +95,7 @@ impl Abilities {
             has_tools,
             takes_bare_tools,
             call_ids,
+            labels_results: labels_results(prober),
             reasoning: if source.contains(END_THINK) || source.contains(THINK) {
                 ReasoningPlace::Tags
             } else {
@@ -143,4 +146,17 @@ fn thinking() -> Value {
 fn has_empty_block(text: &str) -> bool {
     let before = text.split(MARK).next().unwrap_or_default();
     before.trim_end().trim_end_matches(THINK).trim_end().ends_with(END_THINK)
+}
+
+fn labels_results(prober: Prober) -> bool {
+    let other_id = "987654321";
+    let mut calling = calls(2, Some(SHORT_ID));
+    calling["tool_calls"][1]["id"] = other_id.into();
+    calling["tool_calls"][1]["function"]["name"] = LISTED.into();
+    let answering = |id, name: &str| {
+        let mut result = result(Some(id));
+        result["name"] = name.into();
+        prober.render_with(&tools(), &[question(), calling.clone(), result], true)
+    };
+    answering(SHORT_ID, CALLED) != answering(other_id, LISTED)
 }

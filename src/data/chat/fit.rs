@@ -1,14 +1,12 @@
 //! Gives a chat the form in which a template wants it, or says what the template has no place for.
 
-use std::collections::VecDeque;
-
 use serde_json::{Value, json};
 
 use super::abilities::{CallIds, END_THINK, REASONING, ReasoningPlace, THINK};
+use super::calls::{number_calls, sort_results};
 use super::ending::Ending;
-use super::probe::SHORT_ID;
 use super::template::ChatTemplate;
-use crate::data::layout::{Chat, calls_tools};
+use crate::data::layout::{Chat, check_numbers};
 use crate::error::{Error, Result};
 
 /// Splits an answer's text after its `<think>` block, which may lack the opening tag.
@@ -43,6 +41,7 @@ impl ChatTemplate {
         self.check_arguments(given)?;
         let mut chat = given.clone();
         for (index, message) in chat.messages.iter_mut().enumerate() {
+            check_numbers(&message["tool_calls"]).map_err(|error| error.at(given.name_of(index)))?;
             if message["role"] == "developer" && self.abilities.developer_is_system {
                 message["role"] = "system".into();
             }
@@ -55,6 +54,9 @@ impl ChatTemplate {
                 content.truncate(ending.without_typed_end(content).len());
                 self.place_reasoning(message).map_err(|error| error.at(given.name_of(index)))?;
             }
+        }
+        if !self.has_tools || !self.abilities.labels_results {
+            sort_results(&mut chat.messages);
         }
         if !self.has_tools && chat.uses_tools() {
             chat.write_tools_as_text();
@@ -128,42 +130,4 @@ impl ChatTemplate {
 fn leading_block(text: &str) -> Option<(&str, &str)> {
     let (inside, after) = text.trim_start().strip_prefix(THINK)?.split_once(END_THINK)?;
     Some((inside.trim(), after.trim_start()))
-}
-
-/// Gives each call an id that the template takes, and each result the id of its call.
-fn number_calls(messages: &mut [Value], wanted: CallIds) {
-    let is_taken = |id: &str| {
-        wanted == CallIds::Any
-            || (id.len() == SHORT_ID.len() && id.bytes().all(|c| c.is_ascii_alphanumeric()))
-    };
-    let mut count = 0;
-    let mut follows_call = false;
-    // Each call that has no result yet, as it was given, with the id that it has now.
-    let mut open: VecDeque<(Value, Value)> = VecDeque::new();
-    for message in messages {
-        if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
-            // Calls may come in turns of their own, before any result.
-            if !follows_call {
-                open.clear();
-            }
-            for call in calls {
-                count += 1;
-                let given = call.clone();
-                if !given["id"].as_str().is_some_and(is_taken) {
-                    call["id"] = format!("call{count:05}").into();
-                }
-                open.push_back((given, call["id"].clone()));
-            }
-        } else if message["role"] == "tool" {
-            let find = |pointer: &str, wanted: &Value| {
-                open.iter().position(|(given, _)| !wanted.is_null() && given.pointer(pointer) == Some(wanted))
-            };
-            let answered =
-                find("/id", &message["tool_call_id"]).or_else(|| find("/function/name", &message["name"]));
-            if let Some((_, id)) = open.remove(answered.unwrap_or(0)) {
-                message["tool_call_id"] = id;
-            }
-        }
-        follows_call = calls_tools(message);
-    }
 }

@@ -5,6 +5,7 @@
 
 mod abilities;
 mod answer;
+mod calls;
 mod conversation;
 mod ending;
 mod exchanges;

@@ -8,6 +8,9 @@ use super::python::parse_literal;
 use crate::data::source::Columns;
 use crate::error::{Error, Result};
 
+/// A float holds this many digits exactly. One that shows more was a longer number in the file.
+const EXACT_DIGITS: usize = 15;
+
 pub fn wrong_value(name: &str, value: Option<&Value>, wanted: &str) -> Error {
     let found = match value {
         None => "is missing".to_owned(),
@@ -58,4 +61,24 @@ pub fn unwrapped(value: &Value) -> Cow<'_, Value> {
     let text = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
     let parsed = text.and_then(|text| serde_json::from_str(text).ok().or_else(|| parse_literal(text)));
     parsed.map_or(Cow::Borrowed(value), Cow::Owned)
+}
+
+/// Refuses a whole number that was too large to be read with all of its digits.
+pub fn check_numbers(value: &Value) -> Result<()> {
+    let has_lost_digits = |number: f64| {
+        let digits =
+            format!("{number:e}").chars().take_while(|c| *c != 'e').filter(char::is_ascii_digit).count();
+        number.abs() >= i64::MAX as f64 && digits > EXACT_DIGITS
+    };
+    match value {
+        Value::Array(items) => items.iter().try_for_each(check_numbers),
+        Value::Object(entries) => entries.values().try_for_each(check_numbers),
+        Value::Number(number) if number.is_f64() && number.as_f64().is_some_and(has_lost_digits) => {
+            Err(Error::input(
+                format!("a number of about {number} has too many digits to keep"),
+                "give it as text",
+            ))
+        }
+        _ => Ok(()),
+    }
 }

@@ -27,7 +27,7 @@ pub use self::chat::{Chat, calls_tools, common_len, common_prefix, is_muted, tur
 pub use self::class::{ClassifierInput, Tokens};
 pub use self::classes::{Classes, discover_classes};
 pub use self::content::Content;
-pub use self::fields::present;
+pub use self::fields::{check_numbers, present};
 pub use self::kind::Layout;
 pub use self::labels::Label;
 pub use self::messages::holds_messages;

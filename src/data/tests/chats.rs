@@ -382,3 +382,37 @@ fn errors_count_messages_as_the_row_does() {
     let error = load_file(row.as_bytes(), Some(PLAIN), &["data.system=S"]).err().unwrap();
     assert!(error.cause().contains("the reasoning of message 2"), "{error}");
 }
+
+#[test]
+fn results_follow_the_order_of_their_calls_where_nothing_else_tells_them_apart() {
+    let calls = json!([{ "id": "a", "name": "f" }, { "id": "b", "name": "f" }]);
+    let result = |id: &str| json!({ "role": "tool", "tool_call_id": id, "content": format!("of {id}") });
+    let row = |ids: [&str; 2]| {
+        let asked = [turn("user", "Q"), json!({ "role": "assistant", "tool_calls": calls })];
+        json!({ "messages": ([&asked[..], &ids.map(result), &[turn("assistant", "A")]].concat()) })
+    };
+    let with_tools = "{{ tools | tojson }}".to_owned()
+        + &PLAIN.replace(
+            "{{ m.content }}",
+            "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}",
+        );
+    for template in [PLAIN, &with_tools] {
+        assert_eq!(sequences(template, &row(["b", "a"]), &[]), sequences(template, &row(["a", "b"]), &[]));
+    }
+}
+
+#[test]
+fn a_number_in_a_call_that_would_lose_digits_is_refused() {
+    let row = |number: &str| {
+        let call = json!({ "name": "f", "arguments": format!(r#"{{"x": [{number}]}}"#) });
+        json!({ "messages": [turn("user", "Q"), { "role": "assistant", "tool_calls": [call] }] })
+    };
+    assert!(refusal(PLAIN, &row("18446744073709551616")).contains("too many digits"));
+    let result = r#"{"messages": [{"role": "tool", "content": {"x": 18446744073709551616}}]}"#;
+    assert!(
+        load_file(result.as_bytes(), None, &[]).is_err_and(|error| error.cause().contains("too many digits"))
+    );
+    for kept in ["18446744073709551615", "6.022e+23", "0.30000000000000004"] {
+        assert!(sequences(PLAIN, &row(kept), &[])[0].contains(kept), "{kept}");
+    }
+}

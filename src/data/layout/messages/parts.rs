@@ -6,7 +6,7 @@ use super::calls::{self, ID_KEYS, NAME_KEYS};
 use super::reading::Reading;
 use super::turn::Turn;
 use crate::data::jinja::python_json;
-use crate::data::layout::fields::{as_text, unwrapped, wrong_value};
+use crate::data::layout::fields::{as_text, check_numbers, unwrapped, wrong_value};
 use crate::data::layout::keys::{Entry, Keys, ignoring, is_among, is_empty};
 use crate::data::layout::padding::remove_nulls;
 use crate::error::{Error, Result};
@@ -123,8 +123,9 @@ pub fn read_part(mut keys: Keys, reading: Reading) -> Result<Option<Part>> {
             Part::Text(as_text(&format!("{}.text", keys.place), text.as_ref())?)
         }
         Some(Kind::Json) => {
-            let data = keys.take(&["json", "value"])?.map(|data| data.value);
-            Part::Text(python_json(&data.unwrap_or_default()))
+            let data = keys.take(&["json", "value"])?.map(|data| data.value).unwrap_or_default();
+            check_numbers(&data).map_err(|error| error.at(&keys.place))?;
+            Part::Text(python_json(&data))
         }
         Some(Kind::Reasoning) => return read_reasoning(payload(keys, &name, reading)?, reading).map(Some),
         Some(Kind::Call) if keys.get(&["value"]).is_some() => {
@@ -208,6 +209,7 @@ pub fn result_text(content: Entry, reading: Reading) -> Result<String> {
             text_of(content, reading)
         }
         data @ (Value::Array(_) | Value::Object(_)) => {
+            check_numbers(data).map_err(|error| error.at(&content.place))?;
             let mut data = data.clone();
             if reading.is_padded {
                 remove_nulls(&mut data);
