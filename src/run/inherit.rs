@@ -15,7 +15,7 @@ use crate::files::read_json;
 /// How the run in `folder` prompts. Adapters of other trainers do not say.
 pub fn prompting_of(folder: &Path) -> Result<Option<Prompting>> {
     let path = folder.join(PROMPTING_FILE);
-    path.is_file().then(|| read_json(&path)).transpose()
+    if path.is_file() { read_json(&path).map(Some) } else { Ok(None) }
 }
 
 /// Gives `recipe` the settings that it leaves open, from the run of its `lora.init_from`. Returns a sentence for the
@@ -49,7 +49,7 @@ fn take_settings(recipe: &mut Recipe, folder: &Path) -> Result<Vec<&'static str>
         return Err(Error::input(cause, "set them in `data.chat_template_kwargs`"));
     }
 
-    let earlier = has_stored_recipe(folder).then(|| stored_recipe(folder)).transpose()?;
+    let earlier = if has_stored_recipe(folder) { Some(stored_recipe(folder)?) } else { None };
     let date = earlier.as_ref().and_then(|earlier| earlier.data.template_date.clone());
     if date.is_some() && recipe.data.template_date.is_none() {
         recipe.data.template_date = date;

@@ -5,10 +5,10 @@ use serde_json::json;
 use super::names::{BASE_FILE, HTML_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE};
 use super::origin::public_name;
 use super::provenance::Provenance;
-use super::served::TEMPLATE_FILE;
 use crate::adapter::{self, Adapter, Kind};
 use crate::config::Quant;
 use crate::data::Prompting;
+use crate::data::tokenizer::TEMPLATE_FILE;
 use crate::files::shell_word;
 
 /// The values that vLLM takes for `--max-lora-rank`.

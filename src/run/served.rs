@@ -5,14 +5,11 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use crate::data::tokenizer::{TextFile, with_prelude};
+use crate::data::tokenizer::{CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, TextFile, with_prelude};
 use crate::data::{Prompting, Tokenizer};
 use crate::error::{Error, Result};
 use crate::files::{self, json_text};
 
-pub(super) const TEMPLATE_FILE: &str = "chat_template.jinja";
-const CONFIG_FILE: &str = "tokenizer_config.json";
-const GENERATION_FILE: &str = "generation_config.json";
 const CHANGED_FILES: [&str; 3] = [TEMPLATE_FILE, CONFIG_FILE, GENERATION_FILE];
 
 type Settings = Map<String, Value>;
@@ -43,7 +40,7 @@ pub fn save_for_merge(
     tokenizer.save(folder, prompting.chat)?;
     for name in CHANGED_FILES {
         let path = folder.join(name);
-        let own = path.is_file().then(|| files::read_text(&path)).transpose()?;
+        let own = if path.is_file() { Some(files::read_text(&path)?) } else { None };
         if let Some(text) = served_text(name, own.as_deref(), tokenizer, prompting, generates)? {
             files::write(&path, text)?;
         }
@@ -64,7 +61,7 @@ fn served_text(
         (CONFIG_FILE, Some(text)) => {
             let original = parse(text)?;
             let config = with_preludes(original.clone(), prompting);
-            (config != original).then(|| json_text(&config)).transpose()
+            if config == original { Ok(None) } else { json_text(&config).map(Some) }
         }
         (GENERATION_FILE, _) if generates => {
             let original = parse(own.unwrap_or("{}"))?;

@@ -3,9 +3,8 @@
 use serde_json::{Value, json};
 
 use super::probe::{CALLED, LISTED, MARK, OTHER_MARK, Prober, SHORT_ID, calls, question, result, tools};
-use crate::data::layout::{common_len, turn};
+use crate::data::layout::{REASONING, common_len, turn};
 
-pub const REASONING: &str = "reasoning_content";
 pub const THINK: &str = "<think>";
 pub const END_THINK: &str = "</think>";
 /// Templates read an answer's reasoning from one of these keys.

@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use super::abilities::{END_THINK, REASONING, ReasoningPlace, THINK};
+use super::abilities::{END_THINK, ReasoningPlace, THINK};
 use super::conversation::Conversation;
 use super::fit::{has_reasoning, split_at_reasoning};
 use super::probe::{MARK, OTHER_MARK};
-use crate::data::layout::{calls_tools, common_len, turn};
+use crate::data::layout::{REASONING, calls_tools, common_len, turn};
 use crate::error::{Error, Result};
 
 #[derive(Debug, PartialEq, Eq)]

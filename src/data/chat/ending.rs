@@ -37,6 +37,17 @@ fn starting<'a>(tokens: &'a [String], text: &str) -> Option<&'a String> {
     tokens.iter().find(|token| text.trim_start().starts_with(token.as_str()))
 }
 
+/// Splits a text before the `ends` that are typed at its end, and returns the first of them. It may be empty.
+pub fn split_off_end<'t>(text: &'t str, ends: &[String]) -> (&'t str, &'t str) {
+    let mut rest = text;
+    let mut first = "";
+    while let Some(before) = ends.iter().find_map(|end| rest.trim_end().strip_suffix(end.as_str())) {
+        first = &rest.trim_end()[before.len()..];
+        rest = before;
+    }
+    (rest, first)
+}
+
 impl Ending {
     pub(super) fn of(prober: Prober, has_tools: bool, vocabulary: &Vocabulary) -> Self {
         let Vocabulary { end_tokens, added_tokens } = vocabulary;
@@ -99,15 +110,6 @@ impl Ending {
     /// The first end token in `text`.
     pub fn stop_in(&self, text: &str) -> Option<&str> {
         first_of(&self.stops, text).map(|(_, token)| token.as_str())
-    }
-
-    /// `text` without the end tokens that were typed at its end.
-    pub fn without_typed_end<'t>(&self, mut text: &'t str) -> &'t str {
-        while let Some(rest) = self.stops.iter().find_map(|stop| text.trim_end().strip_suffix(stop.as_str()))
-        {
-            text = rest;
-        }
-        text
     }
 
     /// Splits what the template wrote for an answer into the answer and its end token. `None` stands for EOS.

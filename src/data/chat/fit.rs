@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::abilities::{CallIds, END_THINK, REASONING, ReasoningPlace, THINK};
+use super::abilities::{CallIds, END_THINK, ReasoningPlace, THINK};
 use super::calls::{number_calls, sort_results};
-use super::ending::Ending;
+use super::ending::{Ending, split_off_end};
 use super::template::ChatTemplate;
-use crate::data::layout::{Chat, check_numbers};
+use crate::data::layout::{Chat, REASONING, check_numbers, is_empty};
 use crate::error::{Error, Result};
 
 /// Splits an answer's text after its `<think>` block, which may lack the opening tag.
@@ -25,14 +25,7 @@ pub fn has_reasoning(message: &Value) -> bool {
 
 /// A value that asks nothing of a template which does not know its name.
 fn is_off(value: &Value) -> bool {
-    match value {
-        Value::Null => true,
-        Value::Bool(is_on) => !is_on,
-        Value::Number(_) => false,
-        Value::String(text) => text.is_empty(),
-        Value::Array(items) => items.is_empty(),
-        Value::Object(entries) => entries.is_empty(),
-    }
+    is_empty(value) || *value == false
 }
 
 impl ChatTemplate {
@@ -51,7 +44,8 @@ impl ChatTemplate {
             if message["role"] == "assistant"
                 && let Value::String(content) = &mut message["content"]
             {
-                content.truncate(ending.without_typed_end(content).len());
+                let (text, _) = split_off_end(content, &ending.stops);
+                content.truncate(text.len());
                 self.place_reasoning(message).map_err(|error| error.at(given.name_of(index)))?;
             }
         }

@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::abilities::{END_THINK, REASONING, THINK};
+use super::abilities::{END_THINK, THINK};
 use super::conversation::Conversation;
 use super::fit::split_at_reasoning;
-use crate::data::layout::Chat;
+use crate::data::layout::{Chat, REASONING};
 use crate::error::{Error, Result, quoted};
 
 /// Tags are digits, which neither escaping nor a change of case alters.

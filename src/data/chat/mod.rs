@@ -15,7 +15,7 @@ mod probe;
 mod template;
 
 pub use self::conversation::Conversation;
-pub use self::ending::{Ending, Vocabulary};
+pub use self::ending::{Ending, Vocabulary, split_off_end};
 pub use self::exchanges::{Exchange, exchanges};
 pub use self::fit::has_reasoning;
 pub use self::lost::check_nothing_is_lost;

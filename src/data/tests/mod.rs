@@ -228,7 +228,8 @@ fn content_in_parts_is_joined() {
 
 #[test]
 fn a_template_is_read_from_a_tokenizers_json() {
-    let (stored, row) = (json!({ "chat_template": chat::DEFAULT_TEMPLATE }), chat(&["a", "b"]));
+    let stored = json!({ "chat_template": chat::DEFAULT_TEMPLATE });
+    let row = chat(&["a", "b"]);
     let loaded = load_with(&stored.to_string(), &row).unwrap();
     assert_eq!(loaded.text(0), "### Instruction:\na\n\n### Response:\nb</s>");
     assert!(load_with("{}", &row).is_err_and(|error| error.cause().contains("has no `chat_template`")));

@@ -8,7 +8,7 @@ use super::sequences::{Tokens, Trunk, join, main_tokens};
 use crate::config::TrainOn;
 use crate::data::chat::{Conversation, Ending, Exchange, check_nothing_is_lost, exchanges, has_reasoning};
 use crate::data::check::Finding;
-use crate::data::layout::{Chat, calls_tools, is_muted};
+use crate::data::layout::{Chat, REASONING, calls_tools, is_muted};
 use crate::error::{Error, Result};
 
 impl Tokenizer {
@@ -117,9 +117,11 @@ impl Tokenizer {
             let common = sequence.tokens.common(main);
             let start = common.min(sequence.prompt_len);
             let stop = tokens[start..].iter().position(|token| stops.contains(token));
-            spans.push(
-                start..stop.filter(|_| conversation.ending.is_written).map_or(common, |at| start + at + 1),
-            );
+            let end = match stop {
+                Some(at) if conversation.ending.is_written => start + at + 1,
+                _ => common,
+            };
+            spans.push(start..end);
         }
         Ok(spans)
     }
@@ -145,7 +147,7 @@ fn trained_answers(conversation: &Conversation, train_on: TrainOn) -> Vec<usize>
 fn check_typed_end(chat: &Chat, index: usize, ending: &Ending) -> Result<()> {
     let message = &chat.messages[index];
     let calls = if calls_tools(message) { message["tool_calls"].to_string() } else { String::new() };
-    let texts = [message["content"].as_str(), message["reasoning_content"].as_str(), Some(&calls)];
+    let texts = [message["content"].as_str(), message[REASONING].as_str(), Some(&calls)];
     let Some(token) = texts.into_iter().flatten().find_map(|text| ending.stop_in(text)) else {
         return Ok(());
     };

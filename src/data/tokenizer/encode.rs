@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::load::Tokenizer;
 use crate::config::TrainOn;
+use crate::data::chat::split_off_end;
 use crate::data::check::Finding;
 use crate::data::example::{Branch, Example, common_tokens};
 use crate::data::layout::Content;
@@ -88,7 +89,7 @@ impl Tokenizer {
     }
 
     fn encode_plain(&self, prompt: &str, completion: &str, train_on: TrainOn) -> Result<Encoded> {
-        let (completion, typed_end) = self.split_off_end(completion);
+        let (completion, typed_end) = split_off_end(completion, &self.end_texts());
         let split = self.split(&[prompt, completion, typed_end].concat())?;
         if split.tokens.is_empty() {
             return Ok(Encoded::default());
@@ -104,18 +105,6 @@ impl Tokenizer {
         let first = if train_on == TrainOn::All { 0 } else { encoded.prompt_len };
         encoded.train(first..encoded.tokens.len());
         Ok(encoded)
-    }
-
-    /// Splits a text before the end tokens that are typed at its end, and returns the first of them. It may be empty.
-    fn split_off_end<'t>(&self, text: &'t str) -> (&'t str, &'t str) {
-        let ends: Vec<String> = self.end_tokens.iter().filter_map(|id| self.inner.id_to_token(*id)).collect();
-        let mut rest = text;
-        let mut first = "";
-        while let Some(before) = ends.iter().find_map(|end| rest.trim_end().strip_suffix(end.as_str())) {
-            first = &rest.trim_end()[before.len()..];
-            rest = before;
-        }
-        (rest, first)
     }
 
     pub fn plain_prompt(&self, text: &str) -> Result<Vec<u32>> {

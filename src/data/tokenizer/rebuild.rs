@@ -230,12 +230,14 @@ fn post_processor_of(
         }
         Class::Bert => {
             let tokens = vec![special("cls_token")?, special("sep_token")?];
-            let (cls, sep) = (&tokens[0].0, &tokens[1].0);
+            let cls = &tokens[0].0;
+            let sep = &tokens[1].0;
             (format!("{cls} $A {sep}"), format!("{cls} $A {sep} $B:1 {sep}:1"), tokens)
         }
         Class::XlmRoberta => {
             let tokens = vec![special("bos_token")?, special("eos_token")?];
-            let (bos, eos) = (&tokens[0].0, &tokens[1].0);
+            let bos = &tokens[0].0;
+            let eos = &tokens[1].0;
             (format!("{bos} $A {eos}"), format!("{bos} $A {eos} {eos} $B {eos}"), tokens)
         }
         Class::CodeLlama => {

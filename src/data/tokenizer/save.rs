@@ -71,8 +71,7 @@ impl Tokenizer {
     }
 
     fn files_with(&self, config: Value, chats: bool) -> Result<Vec<TextFile<'_>>> {
-        let mut files: BTreeMap<_, Cow<[u8]>> =
-            self.sources.files.iter().map(|(name, contents)| (*name, contents.into())).collect();
+        let mut files = BTreeMap::from_iter(self.source_files());
         if self.is_changed {
             files.insert(TOKENIZER_FILE, json_text(&self.inner)?.into_bytes().into());
         }

@@ -15,7 +15,7 @@ pub const VOCABULARY_FILE: &str = "vocab.txt";
 pub const CONFIG_FILE: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 const ADDED_TOKENS_FILE: &str = "added_tokens.json";
-const GENERATION_FILE: &str = "generation_config.json";
+pub const GENERATION_FILE: &str = "generation_config.json";
 /// The tokenizer's files that an adapter's folder may hold.
 pub const FILES: [&str; 6] =
     [TOKENIZER_FILE, VOCABULARY_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, GENERATION_FILE, TEMPLATE_FILE];

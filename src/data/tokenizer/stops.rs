@@ -7,14 +7,18 @@ use crate::data::chat::{ChatTemplate, Ending, Vocabulary};
 use crate::data::layout::Chat;
 
 impl Tokenizer {
+    /// The text of each token that the model's files call an end of text.
+    pub(super) fn end_texts(&self) -> Vec<String> {
+        self.end_tokens.iter().filter_map(|id| self.inner.id_to_token(*id)).collect()
+    }
+
     pub(super) fn ending_of<'t>(&self, template: &'t ChatTemplate) -> &'t Ending {
         template.ending(|| {
             let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
             // Some tokenizers add runs of white space as tokens.
             let added = added.map(|token| token.content.clone()).filter(|text| !text.trim().is_empty());
-            let end_tokens = self.end_tokens.iter().filter_map(|id| self.inner.id_to_token(*id));
             Vocabulary {
-                end_tokens: end_tokens.collect(),
+                end_tokens: self.end_texts(),
                 added_tokens: BTreeSet::from_iter(added).into_iter().collect(),
             }
         })
