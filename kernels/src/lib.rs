@@ -6,8 +6,10 @@
 pub mod cpu;
 pub mod quant;
 pub mod random;
+mod recurrence;
 mod spec;
 #[cfg(test)]
 mod testing;
 
-pub use spec::{Activation, AdamStep, Attention, Dropout, Norm, Segment};
+pub use recurrence::{DeltaRule, Run, Runs, Tree};
+pub use spec::{Activation, AdamStep, Attention, Dropout, Norm, Router, Segment, SparseRows};

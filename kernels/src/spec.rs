@@ -68,6 +68,53 @@ pub enum Activation {
     Gelu,
     /// GELU's approximation by tanh.
     GeluTanh,
+    Sigmoid,
+    /// With an `up`, it gives the plain product.
+    Identity,
+    /// gpt-oss's: `gate × sigmoid(SLOPE × gate) × (up + 1)`. The gate is at most `LIMIT`, and `up` within `±LIMIT`.
+    ClampedSwiglu,
+}
+
+impl Activation {
+    pub const SLOPE: f32 = 1.702;
+    pub const LIMIT: f32 = 7.0;
+}
+
+/// A sparse matrix, row by row: row `r` has the entries `starts[r]..starts[r + 1]`.
+#[derive(Debug)]
+pub struct SparseRows {
+    pub starts: Vec<u32>,
+    /// Each entry's column.
+    pub sources: Vec<u32>,
+    /// Each entry's value. Without these, all entries are 1.
+    pub weights: Option<Vec<f32>>,
+}
+
+impl SparseRows {
+    /// A matrix of ones that has `per_row` of the `sources` in each row.
+    pub fn even(sources: Vec<u32>, per_row: usize) -> Self {
+        Self { starts: (0..=sources.len() as u32).step_by(per_row).collect(), sources, weights: None }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub fn entries_of(&self, row: usize) -> Range<usize> {
+        self.starts[row] as usize..self.starts[row + 1] as usize
+    }
+}
+
+/// How a token's logits choose its experts, and weigh them. Of equal logits, the first is chosen.
+#[derive(Debug, Clone, Copy)]
+pub struct Router<'a> {
+    pub experts: usize,
+    /// The number of experts that a token goes to.
+    pub chosen: usize,
+    /// Whether the weights are the softmax of the chosen logits. Otherwise they are those of all logits' softmax.
+    pub renormalizes: bool,
+    /// What each expert's weight is then multiplied by.
+    pub scales: Option<&'a [f32]>,
 }
 
 /// A run of tokens that attend to each other. Segments lie end to end and cover the queries.
@@ -107,6 +154,8 @@ pub struct Attention<'a> {
     pub score_cap: Option<f32>,
     /// For each segment, [heads, queries, context], added to the scores. It has no gradient.
     pub bias: Option<&'a [Vec<f32>]>,
+    /// For each head, the score of a key that every query sees, and whose value is zero.
+    pub sinks: Option<&'a [f32]>,
     pub dropout: Option<Dropout<'a>>,
 }
 

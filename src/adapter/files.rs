@@ -14,7 +14,7 @@ use super::module::{BaseTensors, Kind, Module};
 use super::part::Part;
 use super::settings::{CONFIG_FILE, Settings};
 use super::targets;
-use super::weights::Adapter;
+use super::weights::{Adapter, stacks_of};
 use crate::error::{Error, Result};
 use crate::files::tensors::{self, TensorFiles, Tensors};
 use crate::ops::Parameter;
@@ -35,6 +35,10 @@ const TABLE_TOLERANCE: f32 = 1.0 / 256.0;
 /// PEFT's name for its copy of an embedding or a head that has an adapter.
 fn table_name(path: &str) -> String {
     Part::Weight.name(&format!("{path}.base_layer"))
+}
+
+fn may_have_copy(module: &Module) -> bool {
+    module.is_table() || module.kind == Kind::Classifier
 }
 
 fn weights_in(folder: &Path) -> PathBuf {
@@ -93,19 +97,32 @@ impl Adapter {
     pub fn load(folder: &Path, modules: &[Module]) -> Result<Self> {
         let mut settings = Settings::read(folder)?;
         settings.targets = targets::without_absent(settings.targets, modules);
-        settings.adapted(modules).map_err(|error| error.at(folder.join(CONFIG_FILE).display()))?;
+        let adapted =
+            settings.adapted(modules).map_err(|error| error.at(folder.join(CONFIG_FILE).display()))?;
+        let stacks = stacks_of(&adapted);
         let weights = weights_in(folder);
         let has_init = settings.init.decomposes();
         let file = open(folder)?;
-        let mut adapter = Self::build(settings, modules, &|path, part, shape| match part.rank_axis() {
-            _ if !file.contains(&part.name(path)) => Err(missing_tensor(&file, &weights, &part.name(path))),
-            Some(_) if has_init => Ok(read_half(&file, path, part, shape, true)?.flatten_all()?.to_vec1()?),
-            _ => file.read_floats(&part.name(path), part.stored_shape(&shape)),
+        let mut adapter = Self::build(settings, modules, &|path, part, shape| {
+            let stack = stacks.get(path);
+            let name = part.name(stack.map_or(path, |stack| &stack.path));
+            if !file.contains(&name) {
+                return Err(missing_tensor(&file, &weights, &name));
+            }
+            let matrix = match stack {
+                Some(stack) if part == Part::B => {
+                    file.expect(&name, &stack.stored_shape(shape))?;
+                    stack.restore_b(&file.read(&name)?.to_dtype(DType::F32)?)?
+                }
+                _ if has_init && part.rank_axis().is_some() => read_half(&file, path, part, shape, true)?,
+                _ => return file.read_floats(&name, part.stored_shape(&shape)),
+            };
+            Ok(matrix.flatten_all()?.to_vec1()?)
         })?;
         if has_init {
             adapter.init_deltas = adapter.read_init_deltas(&file)?;
         }
-        let tables = modules.iter().filter(|module| !module.is_linear());
+        let tables = modules.iter().filter(|module| may_have_copy(module));
         let copies = tables.map(|module| adapter.copy_name(module));
         let used: BTreeSet<String> =
             adapter.parameters().into_iter().map(|(name, _)| name).chain(copies).collect();
@@ -155,14 +172,13 @@ impl Adapter {
             ];
             axes.into_iter().find_map(|(name, axis)| file.shape(&name)?.get(axis).copied())
         };
-        let mut tables =
-            modules.iter().filter(|module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead));
+        let mut tables = modules.iter().filter(|module| module.is_table());
         Ok(tables.find_map(rows).filter(|rows| *rows > 0))
     }
 
     /// PEFT would use the copies of frozen tables that it finds in `folder`, so they must be the base's.
     pub fn check_tables(&self, folder: &Path, modules: &[Module], base: BaseTensors) -> Result<()> {
-        for module in modules.iter().filter(|module| !module.is_linear()) {
+        for module in modules.iter().filter(|module| may_have_copy(module)) {
             let Some(copy) = self.table_copy(folder, module)? else { continue };
             let copy: Vec<f32> = copy.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
             let own = module.weight_in(base)?;
@@ -186,14 +202,20 @@ impl Adapter {
         Ok(name.and_then(|name| file.shape(name)?.first().copied()))
     }
 
-    fn stored_shape(&self, part: Part, parameter: &Parameter) -> Vec<usize> {
+    fn stored_shape(&self, path: &str, part: Part, parameter: &Parameter) -> Vec<usize> {
         let shape = parameter.value.shape();
+        if let Some(stack) = self.stacks.get(path).filter(|_| part == Part::B) {
+            return stack.stored_shape(shape).to_vec();
+        }
         let shape = if self.settings.init.decomposes() { part.shape_with_init(shape) } else { shape };
         part.stored_shape(&shape).to_vec()
     }
 
     fn stored(&self, (path, part, parameter): (&str, Part, &Parameter)) -> Result<Tensor> {
         let own = Tensor::from_vec(parameter.value.to_vec()?, &parameter.value.shape(), &Cpu)?;
+        if let Some(stack) = self.stacks.get(path).filter(|_| part == Part::B) {
+            return stack.store_b(&own);
+        }
         Ok(match (part.rank_axis(), self.init_deltas.of(path)) {
             (Some(0), Some(delta)) => Tensor::cat(&[&own, &delta.a], 0)?,
             (Some(_), Some(delta)) => Tensor::cat(&[&own, &delta.b.neg()?], 1)?.contiguous()?,
@@ -212,7 +234,9 @@ impl Adapter {
         let parts: Vec<_> = self.parts().collect();
         let frozen = grown.iter().filter(|module| self.saved(&module.path).is_none());
         let copies: Vec<_> = frozen.map(|module| (self.copy_name(module), module)).collect();
-        let own = parts.iter().map(|(path, part, one)| (part.name(path), self.stored_shape(*part, one)));
+        let own = parts
+            .iter()
+            .map(|(path, part, one)| (self.name_of(path, *part), self.stored_shape(path, *part, one)));
         let copied = copies.iter().map(|(name, module)| (name.clone(), module.shape.to_vec()));
         let shapes: Vec<_> = own.chain(copied).collect();
         tensors::write(&folder.join(WEIGHTS_FILE), DType::F32, &shapes, |index| match parts.get(index) {

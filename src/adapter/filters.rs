@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::module::Module;
-use super::targets::{ends_with, whole_matches};
+use super::targets::{ends_with, paths_of, whole_matches};
 use crate::config::Targets;
 use crate::error::Result;
 
@@ -36,7 +36,8 @@ impl TargetFilters {
                 selected.retain(|module| !names.iter().any(|name| ends_with(&module.path, name)));
             }
             Some(Targets::Pattern(pattern)) => {
-                let mut is_excluded = whole_matches(pattern, "fix `exclude_modules`", selected)?.into_iter();
+                let mut is_excluded =
+                    whole_matches(pattern, "fix `exclude_modules`", paths_of(selected))?.into_iter();
                 selected.retain(|_| is_excluded.next() == Some(false));
             }
             None => {}

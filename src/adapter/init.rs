@@ -60,7 +60,10 @@ impl Adapter {
             let table =
                 || modules.iter().find(|module| module.path == path && module.kind != Kind::Classifier);
             Ok(match part {
-                Part::A if init == Init::Gaussian => normal(key, count, (rows as f32).recip()),
+                Part::A if init == Init::Gaussian => {
+                    let rank = rows / table().map_or(1, Module::count);
+                    normal(key, count, (rank as f32).recip())
+                }
                 Part::A => key.uniform(count, (cols as f32).sqrt().recip()),
                 Part::EmbeddingB => normal(key, count, 1.0),
                 Part::B | Part::EmbeddingA | Part::Magnitude => vec![0.0; count],
@@ -149,6 +152,7 @@ impl Adapter {
         Ok(Some(Self {
             settings: self.settings.clone(),
             layers: self.init_deltas.iter().map(layer).collect::<Result<_>>()?,
+            stacks: BTreeMap::new(),
             saved: BTreeMap::new(),
             embedding: self.embedding.clone(),
             init_deltas: self.init_deltas.clone(),

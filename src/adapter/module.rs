@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 pub struct Module {
     /// The name that transformers gives it, such as `model.layers.0.mlp.up_proj`.
     pub path: String,
-    /// [outputs, inputs]; of an embedding, [vocabulary, channels].
+    /// [outputs, inputs], of one expert where there are many; of an embedding, [vocabulary, channels].
     pub shape: [usize; 2],
     pub kind: Kind,
     pub has_bias: bool,
@@ -19,7 +19,7 @@ pub struct Module {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// A block's linear layer; only these are quantized.
+    /// A block's linear layer. Only these and experts are quantized.
     Quantized,
     /// Another linear layer, such as BERT's pooler.
     Plain,
@@ -27,12 +27,86 @@ pub enum Kind {
     LanguageHead,
     /// A layer of a classifier's head, which is always trained whole.
     Classifier,
+    /// The router of a mixture. To PEFT it is a bare parameter, which `target_modules` reach only if it `is_target`.
+    Router {
+        is_target: bool,
+    },
+    /// One layer of all experts of a mixture. It is a bare parameter too, and its path is that parameter's name.
+    Experts(Experts),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Experts {
+    pub count: usize,
+    /// What an expert's matrix is made of, one below the other, where files have each part as a tensor of its own.
+    pub parts: &'static [&'static str],
+    /// Whether `target_modules` reach it, by the names of its `parts`.
+    pub is_target: bool,
+    /// Whether the tensor of all experts holds each matrix as [inputs, outputs].
+    pub is_transposed: bool,
+    /// Whether the parts' outputs take turns in files, the adapter's too.
+    pub is_interleaved: bool,
 }
 
 impl Module {
-    /// Whether `all-linear` means it.
+    /// Whether PEFT takes it for a linear layer.
     pub fn is_linear(&self) -> bool {
         matches!(self.kind, Kind::Quantized | Kind::Plain)
+    }
+
+    /// Whether PEFT adapts it through `target_parameters`.
+    pub fn is_parameter(&self) -> bool {
+        matches!(self.kind, Kind::Router { .. } | Kind::Experts(_))
+    }
+
+    pub fn is_table(&self) -> bool {
+        matches!(self.kind, Kind::Embedding | Kind::LanguageHead)
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        matches!(self.kind, Kind::Quantized | Kind::Experts(_))
+    }
+
+    pub fn experts(&self) -> Option<Experts> {
+        if let Kind::Experts(experts) = self.kind { Some(experts) } else { None }
+    }
+
+    /// The weights of one of its matrices.
+    pub fn len(&self) -> usize {
+        self.shape[0] * self.shape[1]
+    }
+
+    /// How many matrices of its shape it has.
+    pub fn count(&self) -> usize {
+        self.experts().map_or(1, |experts| experts.count)
+    }
+
+    pub fn weight_name(&self) -> String {
+        if self.experts().is_some() { self.path.clone() } else { format!("{}.weight", self.path) }
+    }
+
+    pub fn bias_name(&self) -> String {
+        format!("{}{}bias", self.path, if self.experts().is_some() { '_' } else { '.' })
+    }
+
+    /// The path of the module around it.
+    pub fn parent(&self) -> &str {
+        self.path.rsplit_once('.').map_or("", |(parent, _)| parent)
+    }
+
+    /// The name and the stored shape of its weight, and of its bias if it has one.
+    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        let [outputs, inputs] = self.shape;
+        let is_transposed = self.experts().map_or(self.transposed, |experts| experts.is_transposed);
+        let matrix = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
+        let stacked = |shape: &[usize]| {
+            Vec::from_iter(self.experts().map(|experts| experts.count).iter().chain(shape).copied())
+        };
+        let mut tensors = vec![(self.weight_name(), stacked(&matrix))];
+        if self.has_bias {
+            tensors.push((self.bias_name(), stacked(&[outputs])));
+        }
+        tensors
     }
 
     /// [outputs, inputs] as its adapter sees them: an embedding's inputs are the tokens.

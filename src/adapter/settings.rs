@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::experts::{self, FUSED_PATTERN};
 use super::filters::TargetFilters;
 use super::module::{Kind, Module};
 use super::targets::{self, CLASSIFIERS};
@@ -44,6 +45,8 @@ pub struct Settings {
     pub sizes: Sizes,
     pub dropout: f64,
     pub targets: Targets,
+    /// `target_parameters`: routers and experts.
+    pub parameters: Vec<String>,
     pub(super) filters: TargetFilters,
     pub rslora: bool,
     pub dora: bool,
@@ -101,6 +104,7 @@ struct Stored {
     lora_alpha: Option<f64>,
     lora_dropout: Option<f64>,
     target_modules: Option<Targets>,
+    target_parameters: Option<Vec<String>>,
     use_rslora: Option<bool>,
     use_dora: Option<bool>,
     rank_pattern: Option<Patterns<usize>>,
@@ -174,6 +178,7 @@ impl Settings {
             sizes: Sizes { r, lora_alpha, rank_pattern, alpha_pattern },
             dropout: lora.lora_dropout,
             targets: lora.target_modules.clone(),
+            parameters: lora.target_parameters.clone(),
             filters: TargetFilters::default(),
             rslora: lora.use_rslora,
             dora: lora.use_dora,
@@ -196,6 +201,7 @@ impl Settings {
             alpha_pattern,
             lora_dropout: self.dropout,
             target_modules: self.targets.clone(),
+            target_parameters: self.parameters.clone(),
             use_rslora: self.rslora,
             use_dora: self.dora,
             modules_to_save: self.saved.clone(),
@@ -206,9 +212,11 @@ impl Settings {
 
     /// The modules that get an adapter. As in PEFT, one that is trained whole gets none.
     pub(super) fn adapted<'a>(&self, modules: &'a [Module]) -> Result<Vec<&'a Module>> {
-        let mut selected = targets::select(&self.targets, modules)?;
+        let parameters = self.adapted_parameters(modules)?;
+        let mut selected = targets::select(&self.targets, modules, !parameters.is_empty())?;
         let whole = targets::trained_whole(&self.saved, modules)?;
         self.filters.apply(&self.targets, &mut selected)?;
+        selected.extend(parameters);
         if selected.is_empty() {
             let cause = "`exclude_modules` or `layers_to_transform` leaves no target";
             return Err(Error::input(cause, "check that the adapter was made for this base model"));
@@ -224,6 +232,52 @@ impl Settings {
             )),
             None => Ok(selected),
         }
+    }
+
+    /// The routers and experts that get an adapter, in the model's order.
+    fn adapted_parameters<'a>(&self, modules: &'a [Module]) -> Result<Vec<&'a Module>> {
+        let chosen =
+            [experts::reached_by(&self.targets, modules)?, experts::named(&self.parameters, modules)?]
+                .concat();
+        let Some(first) = chosen.first() else { return Ok(chosen) };
+        // PEFT could not load such an adapter.
+        let obstacles = [
+            (self.dropout > 0.0, "set `lora_dropout` to 0"),
+            (self.dora, "turn `use_dora` off"),
+            (self.init.decomposes(), "use another `init_lora_weights`"),
+        ];
+        if let Some((_, remedy)) = obstacles.iter().find(|(applies, _)| *applies) {
+            return Err(Error::input(
+                format!(
+                    "`{}` is a target, and routers and experts take only plain LoRA, without dropout",
+                    first.path
+                ),
+                format!("{remedy}, or target only attention's layers"),
+            ));
+        }
+        Ok(modules.iter().filter(|module| chosen.iter().any(|one| std::ptr::eq(*one, *module))).collect())
+    }
+
+    /// As in PEFT, the experts' gate and `up` that are targeted by their own names get the rank that they would have
+    /// apart.
+    pub fn add_fused_patterns(&mut self, modules: &[Module]) -> Result<()> {
+        if experts::reached_by(&self.targets, modules)?.iter().any(|module| module.aliases().len() > 1) {
+            let Sizes { r, lora_alpha, rank_pattern, alpha_pattern } = &mut self.sizes;
+            rank_pattern.add_if_absent(FUSED_PATTERN, 2 * *r);
+            alpha_pattern.add_if_absent(FUSED_PATTERN, 2.0 * *lora_alpha);
+        }
+        Ok(())
+    }
+
+    /// The same settings as they are saved: with targets that select exactly what they do now, and with no filters.
+    pub fn resolved(mut self, modules: &[Module]) -> Result<Self> {
+        let (parameters, others): (Vec<_>, Vec<_>) =
+            self.adapted(modules)?.into_iter().partition(|module| module.is_parameter());
+        self.add_fused_patterns(modules)?;
+        self.targets = targets::spell(&others, modules);
+        self.parameters = experts::spell(&parameters, modules)?;
+        self.filters = TargetFilters::default();
+        Ok(self)
     }
 
     /// The rank and the scale of the adapter on each of `modules`.
@@ -245,7 +299,10 @@ impl Settings {
         let classifies = modules.iter().any(|module| module.kind == Kind::Classifier);
         let names = if classifies { &settings.saved } else { &lora.modules_to_save };
         let whole = targets::trained_whole(names, modules).map_err(at("lora.modules_to_save"))?;
-        let targeted = targets::select(&settings.targets, modules).map_err(at("lora.target_modules"))?;
+        experts::named(&settings.parameters, modules).map_err(at("lora.target_parameters"))?;
+        let parameters = settings.adapted_parameters(modules).map_err(at("lora.target_modules"))?;
+        let targeted = targets::select(&settings.targets, modules, !parameters.is_empty())
+            .map_err(at("lora.target_modules"))?;
         let is_both = |one: &&&Module| !one.is_linear() && whole.iter().any(|other| other.path == one.path);
         if let Some(module) = targeted.iter().find(is_both) {
             let cause = format!("has `{}`, which is a target too", module.path);
@@ -281,6 +338,7 @@ impl Settings {
             target_modules: stored
                 .target_modules
                 .unwrap_or_else(|| Targets::Names(USUAL_TARGETS.map(String::from).into())),
+            target_parameters: stored.target_parameters.unwrap_or_default(),
             use_rslora: stored.use_rslora.unwrap_or(false),
             use_dora: stored.use_dora.unwrap_or(false),
             rank_pattern: stored.rank_pattern.unwrap_or_default(),
@@ -346,6 +404,7 @@ impl Settings {
             "inference_mode": true,
         });
         for (key, is_needed, value) in [
+            ("target_parameters", !self.parameters.is_empty(), json!(self.parameters)),
             ("use_rslora", self.rslora, json!(true)),
             ("use_dora", self.dora, json!(true)),
             ("rank_pattern", !rank_pattern.0.is_empty(), json!(rank_pattern)),

@@ -28,6 +28,9 @@ pub fn spectra(folder: &Path) -> Result<Vec<Spectrum>> {
         let mut sides = [false, true].map(Part::sides).into_iter();
         sides.find_map(|[a, b]| Some((name.strip_suffix(a.suffix())?, [a, b])))
     });
+    // Such a pair of tensors holds an adapter for each expert.
+    let layers =
+        layers.filter(|(stem, _)| !stem.ends_with(".experts.") && !stem.ends_with(".experts.base_layer."));
     let spectrum = |(stem, sides): (&str, [Part; 2])| {
         let names = sides.map(|side| format!("{stem}{}", side.suffix()));
         let [a, b] = [file.read(&names[0])?, file.read(&names[1])?];

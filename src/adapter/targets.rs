@@ -7,6 +7,9 @@ use crate::error::{Error, Result, closest, quoted};
 /// What PEFT adds to `modules_to_save` for a classifier.
 pub const CLASSIFIERS: [&str; 3] = ["classifier", "pre_classifier", "score"];
 
+/// Where the text model lies in a model of several towers.
+pub const TEXT_TOWER: &str = "model.language_model.";
+
 pub(super) fn ends_with(path: &str, name: &str) -> bool {
     path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
@@ -24,15 +27,37 @@ fn matcher(pattern: &str, expression: &str, hint: &str) -> Result<impl Fn(&str) 
     })
 }
 
-/// For each of `modules`, whether a regular expression matches all of its path.
-pub(super) fn whole_matches(pattern: &str, hint: &str, modules: &[&Module]) -> Result<Vec<bool>> {
-    let is_match = matcher(pattern, &format!("^(?:{pattern})$"), hint)?;
-    modules.iter().map(|module| is_match(&module.path)).collect()
+/// For each of `paths`, whether a regular expression matches all of it.
+pub(super) fn whole_matches<'a>(
+    pattern: &str,
+    hint: &str,
+    paths: impl Iterator<Item = &'a str>,
+) -> Result<Vec<bool>> {
+    paths.map(matcher(pattern, &format!("^(?:{pattern})$"), hint)?).collect()
+}
+
+pub(super) fn paths_of<'a>(modules: &'a [&Module]) -> impl Iterator<Item = &'a str> {
+    modules.iter().map(|module| module.path.as_str())
+}
+
+pub(super) fn is_all_linear(targets: &Targets) -> bool {
+    *targets == Targets::all_linear() || matches!(targets, Targets::Names(given) if given == &["all-linear"])
+}
+
+/// Whether `name` means a module in `target_modules`.
+fn exists(name: &str, modules: &[Module]) -> bool {
+    let is_meant = |module: &Module| {
+        if module.is_parameter() {
+            return module.aliases().iter().any(|alias| ends_with(alias, name));
+        }
+        ends_with(&module.path, name)
+    };
+    modules.iter().any(is_meant)
 }
 
 /// Drops the names that the model lacks, as long as one remains: people give PEFT one list for all models.
 pub(super) fn without_absent(targets: Targets, modules: &[Module]) -> Targets {
-    let exists = |name: &String| modules.iter().any(|module| ends_with(&module.path, name));
+    let exists = |name: &String| exists(name, modules);
     match targets {
         Targets::Names(names) if names.iter().any(exists) => {
             Targets::Names(names.into_iter().filter(exists).collect())
@@ -42,7 +67,12 @@ pub(super) fn without_absent(targets: Targets, modules: &[Module]) -> Targets {
 }
 
 fn is_named(module: &Module, name: &str) -> bool {
-    ends_with(&module.path, name) && module.kind != Kind::Classifier
+    ends_with(&module.path, name) && is_adaptable(module)
+}
+
+/// Routers and experts are targeted in a way of their own.
+fn is_adaptable(module: &Module) -> bool {
+    module.kind != Kind::Classifier && !module.is_parameter()
 }
 
 /// The distinct last parts of the modules' paths.
@@ -53,19 +83,21 @@ fn short_names<'a>(modules: impl IntoIterator<Item = &'a Module>) -> Vec<&'a str
     names
 }
 
-/// Every target must match something: PEFT trains on without a misspelt one.
-pub fn select<'a>(targets: &Targets, modules: &'a [Module]) -> Result<Vec<&'a Module>> {
+/// Every target must match something: PEFT trains on without a misspelt one. If the adapter `has_parameters` to
+/// target, it needs no module.
+pub fn select<'a>(targets: &Targets, modules: &'a [Module], has_parameters: bool) -> Result<Vec<&'a Module>> {
     let adaptable: Vec<_> = modules.iter().filter(|module| module.is_linear()).collect();
     let names = short_names(adaptable.iter().copied());
     let example = adaptable.first().map_or("", |module| &module.path);
-    let choices = format!("the model's modules are {}, with paths such as `{example}`", quoted(&names));
+    let mut choices = format!("the model's modules are {}, with paths such as `{example}`", quoted(&names));
+    if modules.iter().any(Module::is_parameter) {
+        choices += "; `target_parameters` takes its routers and experts";
+    }
     let selected: Vec<_> = match targets {
-        Targets::Pattern(_) if *targets == Targets::all_linear() => return Ok(adaptable),
-        Targets::Names(given) if given == &["all-linear"] => return Ok(adaptable),
+        _ if is_all_linear(targets) => return Ok(adaptable),
         Targets::Names(given) => {
             // PEFT's `all-linear` lists a classifier's inner layer, and then trains that whole.
-            let exists = |name: &str| modules.iter().any(|module| ends_with(&module.path, name));
-            if let Some(name) = given.iter().find(|name| !exists(name)) {
+            if let Some(name) = given.iter().find(|name| !exists(name, modules)) {
                 let guess =
                     closest(name, names).map_or(String::new(), |meant| format!("did you mean `{meant}`? "));
                 return Err(Error::input(format!("the target `{name}` matches no module"), guess + &choices));
@@ -75,17 +107,16 @@ pub fn select<'a>(targets: &Targets, modules: &'a [Module]) -> Result<Vec<&'a Mo
         Targets::Pattern(pattern) => {
             let hint =
                 format!("text is a regular expression for a whole path, and names go in a list; {choices}");
-            let mut matched: Vec<_> =
-                modules.iter().filter(|module| module.kind != Kind::Classifier).collect();
-            let mut is_match = whole_matches(pattern, &hint, &matched)?.into_iter();
+            let mut matched: Vec<_> = modules.iter().filter(|module| is_adaptable(module)).collect();
+            let mut is_match = whole_matches(pattern, &hint, paths_of(&matched))?.into_iter();
             matched.retain(|_| is_match.next() == Some(true));
-            if matched.is_empty() {
+            if matched.is_empty() && !has_parameters {
                 return Err(Error::input(format!("the target `{pattern}` matches no module"), hint));
             }
             matched
         }
     };
-    if selected.is_empty() {
+    if selected.is_empty() && !has_parameters {
         return Err(Error::input("the list of targets is empty", choices));
     }
     Ok(selected)
@@ -100,9 +131,7 @@ fn whole_path(module: &Module) -> &str {
 pub fn trained_whole<'a>(names: &[String], modules: &'a [Module]) -> Result<Vec<&'a Module>> {
     let means =
         |name: &str, module: &Module| ends_with(&module.path, name) || ends_with(whole_path(module), name);
-    let can_be_saved = |module: &Module| {
-        matches!(module.kind, Kind::Embedding | Kind::LanguageHead) || whole_path(module) != module.path
-    };
+    let can_be_saved = |module: &Module| module.is_table() || whole_path(module) != module.path;
     for name in names {
         let meant: Vec<_> = modules.iter().filter(|module| means(name, module)).collect();
         if meant.is_empty() || !meant.into_iter().all(can_be_saved) {
@@ -127,7 +156,8 @@ pub fn first_matches<T>(patterns: &Patterns<T>, modules: &[&Module]) -> Result<V
     for (index, (pattern, _)) in patterns.0.iter().enumerate() {
         let is_match = matcher(pattern, &format!(r"^(?:.*\.)?(?:{pattern})$"), hint)?;
         for (first, module) in firsts.iter_mut().zip(modules) {
-            if first.is_none() && is_match(&module.path)? {
+            let name = if module.is_parameter() { module.weight_name() } else { module.path.clone() };
+            if first.is_none() && is_match(&name)? {
                 *first = Some(index);
             }
         }
@@ -146,14 +176,23 @@ pub fn check_patterns<T>(patterns: &Patterns<T>, modules: &[&Module]) -> Result<
     ))
 }
 
-/// The shortest list by which PEFT finds exactly `selected`.
+/// The shortest targets by which PEFT finds exactly `selected`, which are no routers or experts.
 pub fn spell(selected: &[&Module], modules: &[Module]) -> Targets {
     let names = short_names(selected.iter().copied());
     let named = modules.iter().filter(|module| names.iter().any(|name| is_named(module, name)));
-    Targets::Names(match named.count() == selected.len() {
-        true => names.into_iter().map(str::to_owned).collect(),
-        false => selected.iter().map(|module| module.path.clone()).collect(),
-    })
+    let reaches_experts = modules
+        .iter()
+        .flat_map(Module::aliases)
+        .any(|alias| names.iter().any(|name| ends_with(&alias, name)));
+    if named.count() != selected.len() || reaches_experts {
+        return Targets::Names(paths_of(selected).map(str::to_owned).collect());
+    }
+    // A wrapper's other towers have modules of the same short names.
+    if !names.is_empty() && modules.iter().any(|module| module.path.starts_with(TEXT_TOWER)) {
+        let tower = TEXT_TOWER.replace('.', r"\.");
+        return Targets::Pattern(format!(r"({tower}(.*\.)?)?({})", names.join("|")));
+    }
+    Targets::Names(names.into_iter().map(str::to_owned).collect())
 }
 
 #[cfg(test)]
@@ -172,7 +211,8 @@ mod tests {
             transposed: false,
         });
         let names = |names: &[&str]| Targets::Names(names.iter().map(|name| name.to_string()).collect());
-        let spelt = |targets| select(&targets, &modules).map(|selected| spell(&selected, &modules)).ok();
+        let spelt =
+            |targets| select(&targets, &modules, false).map(|selected| spell(&selected, &modules)).ok();
 
         assert_eq!(spelt(Targets::all_linear()), Some(names(&["q_proj", "up_proj"])));
         assert_eq!(spelt(names(&["1.q_proj"])), Some(names(&["layers.1.q_proj"])));

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::delta::InitDeltas;
+use super::experts::StoredStack;
 use super::module::{BaseTensors, Kind, Module};
 use super::part::Part;
 use super::settings::Settings;
@@ -14,6 +15,8 @@ pub struct Adapter {
     /// Its targets are spelt as they are saved: a list that selects exactly `layers`.
     pub settings: Settings,
     pub(super) layers: BTreeMap<String, Lora>,
+    /// How those of the `layers` that are experts lie in its file.
+    pub(super) stacks: BTreeMap<String, StoredStack>,
     /// Modules that are trained whole.
     pub(super) saved: BTreeMap<String, Dense>,
     /// The path of the model's embedding.
@@ -24,6 +27,13 @@ pub struct Adapter {
 
 /// Gives the values of a part of the module at a path, in a shape.
 type Values<'a> = &'a dyn Fn(&str, Part, [usize; 2]) -> Result<Vec<f32>>;
+
+pub(super) fn stacks_of(adapted: &[&Module]) -> BTreeMap<String, StoredStack> {
+    adapted
+        .iter()
+        .filter_map(|module| Some((module.path.clone(), StoredStack::of(module, adapted)?)))
+        .collect()
+}
 
 impl Adapter {
     /// An adapter that holds only the head of a base model that is a classifier already.
@@ -48,16 +58,16 @@ impl Adapter {
         Ok(Self {
             settings,
             layers: BTreeMap::new(),
+            stacks: BTreeMap::new(),
             saved,
             embedding: None,
             init_deltas: InitDeltas::default(),
         })
     }
 
-    pub(super) fn build(mut settings: Settings, modules: &[Module], values: Values) -> Result<Self> {
+    pub(super) fn build(settings: Settings, modules: &[Module], values: Values) -> Result<Self> {
+        let mut settings = settings.resolved(modules)?;
         let selected = settings.adapted(modules)?;
-        settings.targets = targets::spell(&selected, modules);
-        settings.filters = Default::default();
         settings.classifies = modules.iter().any(|module| module.kind == Kind::Classifier);
         settings.transposed = selected.iter().any(|module| module.transposed);
         let device = &Device::host()?;
@@ -66,8 +76,8 @@ impl Adapter {
             let parameter = |part, shape| Parameter::new(device, values(&module.path, part, shape)?, shape);
             let [outputs, inputs] = module.mapping();
             let [a_part, b_part] = Part::sides(module.kind == Kind::Embedding);
-            let a = parameter(a_part, [rank, inputs])?;
-            let b = parameter(b_part, [outputs, rank])?;
+            let a = parameter(a_part, [module.count() * rank, inputs])?;
+            let b = parameter(b_part, [module.count() * outputs, rank])?;
             let magnitude = if settings.dora {
                 Some(Magnitude::new(parameter(Part::Magnitude, [1, outputs])?))
             } else {
@@ -78,7 +88,8 @@ impl Adapter {
         let saved = Self::build_saved(&settings.saved, modules, values)?;
         let embedding = modules.iter().find(|module| module.kind == Kind::Embedding);
         let embedding = embedding.map(|module| module.path.clone());
-        Ok(Self { settings, layers, saved, embedding, init_deltas: InitDeltas::default() })
+        let stacks = stacks_of(&selected);
+        Ok(Self { settings, layers, stacks, saved, embedding, init_deltas: InitDeltas::default() })
     }
 
     fn build_saved(names: &[String], modules: &[Module], values: Values) -> Result<BTreeMap<String, Dense>> {
@@ -124,6 +135,7 @@ impl Adapter {
                 .filter(|(path, _)| path.starts_with(prefix))
                 .map(dense)
                 .collect::<Result<_>>()?,
+            stacks: self.stacks.clone(),
             embedding: self.embedding.clone(),
             init_deltas: self.init_deltas.clone(),
         })
@@ -149,8 +161,9 @@ impl Adapter {
 
     /// Whether `settings` choose the modules that this adapter is on.
     pub fn has_targets_of(&self, settings: &Settings, modules: &[Module]) -> Result<bool> {
-        let asked = Settings { targets: settings.targets.clone(), ..self.settings.clone() };
-        Ok(targets::spell(&asked.adapted(modules)?, modules) == self.settings.targets)
+        let Settings { targets, parameters, .. } = settings.clone();
+        let asked = Settings { targets, parameters, ..self.settings.clone() }.resolved(modules)?;
+        Ok(asked.targets == self.settings.targets && asked.parameters == self.settings.parameters)
     }
 
     /// Whether the model that it is trained on gives exactly the same without it. DoRA's lengths undo the
@@ -202,7 +215,12 @@ impl Adapter {
 
     /// The trained tensors in a fixed order, under their names in PEFT's file.
     pub fn parameters(&self) -> Vec<(String, &Parameter)> {
-        self.parts().map(|(path, part, parameter)| (part.name(path), parameter)).collect()
+        self.parts().map(|(path, part, parameter)| (self.name_of(path, part), parameter)).collect()
+    }
+
+    /// The name in PEFT's file of a part of the module at `path`.
+    pub(super) fn name_of(&self, path: &str, part: Part) -> String {
+        part.name(self.stacks.get(path).map_or(path, |stack| &stack.path))
     }
 
     /// The parameters of each device. The devices come in the order of [`Self::parameters`].

@@ -84,6 +84,7 @@ pub struct Counts {
 pub struct Needs<'a> {
     pub dtype: DType,
     pub head_dims: &'a [usize],
+    pub operations: &'a [Operation],
 }
 
 /// A copy that runs beside the GPU's queue. Work that is queued after this is dropped waits for the copy, and until
@@ -204,10 +205,12 @@ pub trait Accelerator: Any + Send + Sync {
     }
 
     optional_kernels! {
-        // `Operation::Rows` needs these five.
+        // `Operation::Rows` needs these seven.
         fn add(call: Add) -> Result<()>;
         fn drop_out(call: DropOut) -> Result<()>;
         fn scale_rows(call: ScaleRows) -> Result<()>;
+        fn weigh_rows(call: WeighRows) -> Result<()>;
+        fn dot_rows(call: DotRows) -> Result<()>;
         fn mix_rows(call: MixRows) -> Result<()>;
         fn copy_columns(call: CopyColumns) -> Result<()>;
 
@@ -223,6 +226,7 @@ pub trait Accelerator: Any + Send + Sync {
 
         fn expand_int8(call: ExpandInt8) -> Result<()>;
         fn expand_four_bit(call: ExpandFourBit) -> Result<()>;
+        fn expand_ggml(call: ExpandGgml) -> Result<()>;
 
         fn quantize(call: Quantize) -> Result<()>;
 
@@ -230,6 +234,18 @@ pub trait Accelerator: Any + Send + Sync {
 
         fn attend(call: Attend) -> Result<()>;
         fn attend_backward(call: AttendBackward) -> Result<()>;
+
+        fn convolve(call: Convolve) -> Result<()>;
+
+        fn recur(call: Recur) -> Result<()>;
+        fn recur_backward(call: RecurBackward) -> Result<()>;
+
+        // `Operation::Experts` needs these five.
+        fn route(call: Route) -> Result<()>;
+        fn route_backward(call: RouteBackward) -> Result<()>;
+        fn sum_rows(call: SumRows) -> Result<()>;
+        fn grouped_matmul(call: GroupedMatmul) -> Result<()>;
+        fn grouped_gradient(call: GroupedGradient) -> Result<()>;
 
         // `Operation::Head` needs this one and `matmul`.
         fn target_log_probs(call: TargetLogProbs) -> Result<()>;

@@ -4,10 +4,14 @@
 //! unless its comment says otherwise. Arithmetic is in f32.
 
 use peft_kernels::quant::four_bit::Levels;
-use peft_kernels::{Activation, Attention, Dropout, Norm};
+use peft_kernels::quant::ggml;
+use peft_kernels::{Activation, Attention, Dropout, Norm, SparseRows};
 
 use super::buffer::Buffer;
+pub use super::expert_calls::*;
+pub use super::recurrent_calls::*;
 use super::region::{Region, Submatrix};
+pub use super::source::Source;
 
 /// `to = from`, for buffers of one type and length.
 pub struct CopyBuffer<'a> {
@@ -39,13 +43,20 @@ pub struct ScaleRows<'a> {
     pub factors: &'a [f32],
 }
 
-/// A sparse matrix, row by row: row `r` has the entries `starts[r]..starts[r + 1]`.
-pub struct SparseRows {
-    pub starts: Vec<u32>,
-    /// Each entry's column.
-    pub sources: Vec<u32>,
-    /// Each entry's value. Without these, all entries are 1.
-    pub weights: Option<Vec<f32>>,
+/// [`ScaleRows`], with factors that are on the GPU.
+pub struct WeighRows<'a> {
+    pub out: &'a Buffer,
+    pub x: &'a Buffer,
+    /// [rows, 1]
+    pub factors: &'a Buffer,
+}
+
+/// The dot product of each row of `a` with that of `b`.
+pub struct DotRows<'a> {
+    /// [rows, 1]
+    pub out: &'a Buffer,
+    pub a: &'a Buffer,
+    pub b: &'a Buffer,
 }
 
 /// `out = mixing · x`, summed in the order of the entries.
@@ -89,9 +100,10 @@ pub struct NormalizeBackward<'a> {
 pub struct Rotate<'a> {
     pub out: &'a Buffer,
     pub x: &'a Buffer,
-    /// Both tables are [tokens, head_dim / 2], in f32.
+    /// Both tables are [tokens, pairs], in f32. A head's channels past the pairs stay as they are.
     pub cos: &'a Buffer,
     pub sin: &'a Buffer,
+    pub head_dim: usize,
     pub direction: f32,
 }
 
@@ -155,6 +167,13 @@ pub struct ExpandFourBit<'a> {
     pub peak_codes: Option<&'a Buffer>,
     /// What double quantization has subtracted from every peak.
     pub peak_offset: f32,
+}
+
+pub struct ExpandGgml<'a> {
+    pub out: &'a Buffer,
+    /// Bytes.
+    pub blocks: &'a Buffer,
+    pub kind: ggml::Type,
 }
 
 #[derive(Clone, Copy)]
@@ -306,31 +325,6 @@ pub struct Trained {
     /// The moments, as `ops::moments` lays them out. Only an update needs them.
     pub state: Option<Buffer>,
     pub has_8bit_state: bool,
-}
-
-/// What fills a region of an assembled buffer. A frozen matrix has the region's shape.
-#[derive(Clone, Copy)]
-pub enum Source<'a> {
-    Zeros,
-    /// `scale × values`, which are f32, from the column `first_col` on. The other columns are zeros.
-    Floats {
-        values: &'a Buffer,
-        first_col: usize,
-        scale: f32,
-    },
-    Dense(&'a Buffer),
-    Int8 {
-        codes: &'a Buffer,
-        peaks: &'a Buffer,
-    },
-    /// The fields are those of [`ExpandFourBit`].
-    FourBit {
-        codes: &'a Buffer,
-        levels: &'a Levels,
-        peaks: &'a Buffer,
-        peak_codes: Option<&'a Buffer>,
-        peak_offset: f32,
-    },
 }
 
 /// Fills regions of `out` that do not overlap. Their starts, widths and strides are multiples of 8.

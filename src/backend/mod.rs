@@ -12,10 +12,13 @@ pub mod calls;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod expert_calls;
 mod operation;
 mod platform;
 pub mod portable;
+mod recurrent_calls;
 mod region;
+mod source;
 
 #[cfg(test)]
 pub use accelerator::Counts;

@@ -15,6 +15,12 @@ pub enum Operation {
     Quantize,
     Matmul,
     Attention,
+    /// The causal convolution of each channel by itself.
+    Convolution,
+    /// The gated delta rule.
+    Recurrence,
+    /// Routing, and the matmuls of a mixture of experts.
+    Experts,
     Head,
     Dora,
     /// An embedding or a language head that is trained.
@@ -25,7 +31,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 16] = [
         Self::Rows,
         Self::Norm,
         Self::Rope,
@@ -34,12 +40,18 @@ impl Operation {
         Self::Quantize,
         Self::Matmul,
         Self::Attention,
+        Self::Convolution,
+        Self::Recurrence,
+        Self::Experts,
         Self::Head,
         Self::Dora,
         Self::Tables,
         Self::Optimizer,
         Self::Joined,
     ];
+
+    /// Only some families use these.
+    pub const OF_SOME_MODELS: [Self; 3] = [Self::Convolution, Self::Recurrence, Self::Experts];
 }
 
 impl fmt::Display for Operation {

@@ -21,7 +21,11 @@ pub fn run(recipe: Recipe, gpus: Option<&str>, as_json: bool) -> Result<()> {
     let [weights, rows, steps, tokens] =
         [plan.trained_weights as u64, plan.rows as u64, plan.steps as u64, plan.tokens].map(HumanCount);
     let mut lines = vec![
-        format!("{}, with {weights} trained weights", plan.model),
+        format!(
+            "{}, with {} frozen and {weights} trained weights",
+            plan.model,
+            HumanCount(plan.parameters as u64)
+        ),
         format!(
             "{steps} steps over {rows} rows: {tokens} tokens, up to {} in a micro-batch",
             plan.largest_batch_tokens

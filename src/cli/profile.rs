@@ -16,6 +16,7 @@ fn title(work: Work) -> &'static str {
         Work::Frozen => "matmuls with the base's weights",
         Work::Adapters => "the adapters' own matmuls",
         Work::Attention => "attention",
+        Work::Recurrence => "delta rule",
         Work::Head => "the head and its softmax",
         Work::Rows => "norms, rotations and activations",
         Work::Optimizer => "the optimizer",
@@ -73,7 +74,8 @@ impl<'a> Profiler<'a> {
         let timed: f64 = parts.iter().map(|part| part.seconds).sum();
         let operations: f64 = parts.iter().map(|part| part.operations).sum();
         let mut rows = vec![[device.name(), "seconds", "share", "GFLOP/s"].map(String::from)];
-        rows.extend(Work::ALL.map(|work| row(title(work), profile.of(work))));
+        let is_shown = |work: &Work| *work != Work::Recurrence || profile.of(*work).seconds > 0.0;
+        rows.extend(Work::ALL.into_iter().filter(is_shown).map(|work| row(title(work), profile.of(work))));
         rows.push(row("the rest, and waiting", Spent { seconds: self.seconds - timed, operations: 0.0 }));
         rows.push(row("whole steps", Spent { seconds: self.seconds, operations }));
 

@@ -51,6 +51,7 @@ impl Recipe {
             ("train.learning_rate", train.learning_rate),
             ("train.weight_decay", train.weight_decay),
             ("train.l1_coef", train.l1_coef),
+            ("train.router_aux_loss_coef", train.router_aux_loss_coef.unwrap_or(0.0)),
             ("train.early_stopping_threshold", train.early_stopping_threshold),
             ("train.max_grad_norm", train.max_grad_norm),
         ] {

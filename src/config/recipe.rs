@@ -145,6 +145,7 @@ pub struct Lora {
     pub lora_alpha: f64,
     pub lora_dropout: f64,
     pub target_modules: Targets,
+    pub target_parameters: Vec<String>,
     pub use_rslora: bool,
     pub use_dora: bool,
     pub rank_pattern: Patterns<usize>,
@@ -162,6 +163,7 @@ impl Default for Lora {
             lora_alpha: 32.0,
             lora_dropout: 0.0,
             target_modules: Targets::all_linear(),
+            target_parameters: Vec::new(),
             use_rslora: false,
             use_dora: false,
             rank_pattern: Patterns::default(),
@@ -224,6 +226,8 @@ pub struct Train {
     pub beta: f64,
     pub class_weights: Option<ClassWeights>,
     pub l1_coef: f64,
+    /// Where it is unset, the task and the model's config decide.
+    pub router_aux_loss_coef: Option<f64>,
 }
 
 impl Default for Train {
@@ -272,6 +276,7 @@ impl Default for Train {
             beta: 0.1,
             class_weights: None,
             l1_coef: 0.0,
+            router_aux_loss_coef: None,
         }
     }
 }

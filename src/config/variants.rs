@@ -54,6 +54,12 @@ impl<T: Copy> Patterns<T> {
         self.0.iter().map(|(_, value)| *value)
     }
 
+    pub fn add_if_absent(&mut self, pattern: &str, value: T) {
+        if self.0.iter().all(|(known, _)| known != pattern) {
+            self.0.push((pattern.to_owned(), value));
+        }
+    }
+
     /// Puts the entries into the order of `patterns`.
     pub(super) fn sort_as(&mut self, patterns: &[&str]) {
         self.0.sort_by_key(|(pattern, _)| patterns.iter().position(|other| other == pattern));

@@ -9,10 +9,10 @@ impl Architecture {
     /// The most tokens of a sequence that the model was made for, whether its positions are learned or rotary.
     pub fn context_length(&self) -> usize {
         let stated = self.max_positions.unwrap_or(UNSTATED_POSITIONS);
-        // Linear scaling stretches the stated positions, as in vLLM. Gemma 3 scales only one of its two ropes,
+        // Linear scaling and YaRN stretch the stated positions, as in vLLM. Gemma 3 scales only one of its two ropes,
         // and states the stretched number.
-        let stretch = self.ropes.iter().map(|rope| rope.linear_factor()).reduce(f32::min).unwrap_or(1.0);
-        let stretched = stated as f64 * f64::from(stretch.max(1.0));
+        let stretched = self.ropes.iter().map(|rope| rope.stretched(stated as f64));
+        let stretched = stretched.reduce(f64::min).unwrap_or(stated as f64);
         // A position is a `u32`.
         stretched.min(f64::from(u32::MAX)) as usize
     }

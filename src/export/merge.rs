@@ -27,11 +27,28 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
     let merged = Merged::new(bundle, onto)?;
     let dtype = dtype.map_or_else(|| merged.stored_dtype(), Ok)?;
     files::write_folder(output, |folder| {
-        write_shards(folder, &merged.shapes, dtype, MAX_SHARD_BYTES, |name| merged.tensor(name, dtype))?;
+        let all = [&merged.shapes[..], &merged.carried].concat();
+        let stored = Vec::from_iter(
+            all.iter().map(|(name, shape)| (merged.stored_name(name).to_owned(), shape.clone())),
+        );
+        write_shards(folder, &stored, dtype, MAX_SHARD_BYTES, |index| merged.tensor(&all[index].0, dtype))?;
+        if bundle.base.architecture.wrapper.is_some() {
+            copy_processor_files(&bundle.base.files, folder)?;
+        }
         served::save_for_merge(folder, &bundle.tokenizer, &bundle.prompting, bundle.classes.is_empty())?;
         files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
         files::write_json(&folder.join(hub::CONFIG), &merged_config(bundle, dtype, merged.unties))
     })
+}
+
+/// The other towers need these to read images and sound.
+fn copy_processor_files(base: &hub::ModelFiles, folder: &Path) -> Result<()> {
+    for name in ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"] {
+        if let Some(path) = base.optional(name)? {
+            files::write_json(&folder.join(name), &files::read_json::<serde_json::Value>(&path)?)?;
+        }
+    }
+    Ok(())
 }
 
 fn check_output(output: &Path) -> Result<()> {
@@ -54,12 +71,13 @@ fn check_output(output: &Path) -> Result<()> {
     }
 }
 
+/// `produce` gives a tensor by its number in `all`.
 fn write_shards(
     folder: &Path,
     all: &Shapes,
     dtype: DType,
     limit: usize,
-    produce: impl Fn(&str) -> Result<Tensor>,
+    produce: impl Fn(usize) -> Result<Tensor>,
 ) -> Result<()> {
     let bytes = |shapes: &Shapes| {
         shapes.iter().map(|(_, shape)| shape.iter().product::<usize>() * dtype.size_in_bytes()).sum::<usize>()
@@ -73,7 +91,7 @@ fn write_shards(
     for (index, shard) in shards.iter().enumerate() {
         let numbered = format!("model-{:05}-of-{:05}.safetensors", index + 1, shards.len());
         let file = if shards.len() == 1 { WEIGHTS_FILE } else { &numbered };
-        tensors::write(&folder.join(file), dtype, shard, |at| produce(&shard[at].0))?;
+        tensors::write(&folder.join(file), dtype, shard, |at| produce(weight_map.len() + at))?;
         weight_map.extend(shard.iter().map(|(name, _)| (name.clone(), file.into())));
     }
     if shards.len() == 1 {
@@ -96,20 +114,17 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let shapes =
             [("a", 4), ("b", 6), ("c", 30), ("d", 1)].map(|(name, len)| (name.to_owned(), vec![len]));
-        let ramp = |name: &str| {
-            let len = shapes.iter().find(|(known, _)| known == name).unwrap().1[0];
-            Ok(Tensor::arange(0.0, len as f32, &Cpu)?)
-        };
+        let ramp = |index: usize| Ok(Tensor::arange(0.0, shapes[index].1[0] as f32, &Cpu)?);
         write_shards(folder.path(), &shapes, DType::F16, 20, ramp).unwrap();
         let index: serde_json::Value = files::read_json(&folder.path().join(INDEX_FILE)).unwrap();
         assert_eq!(index["metadata"]["total_size"], 82);
-        for ((name, _), shard) in shapes.iter().zip([1, 1, 2, 3]) {
+        for (number, ((name, _), shard)) in shapes.iter().zip([1, 1, 2, 3]).enumerate() {
             let file = format!("model-0000{shard}-of-00003.safetensors");
             assert_eq!(index["weight_map"][name], file);
             let stored = &candle_core::safetensors::load(folder.path().join(file), &Cpu).unwrap()[name];
             assert_eq!(
                 stored.to_dtype(DType::F32).unwrap().to_vec1::<f32>().unwrap(),
-                ramp(name).unwrap().to_vec1::<f32>().unwrap()
+                ramp(number).unwrap().to_vec1::<f32>().unwrap()
             );
         }
     }

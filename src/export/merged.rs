@@ -1,12 +1,14 @@
 //! A model with its adapter folded in, whose tensors are made one at a time.
 
+use std::collections::HashMap;
+
 use candle_core::{DType, Device::Cpu, Tensor};
 
 use crate::adapter::{Adapter, Kind, Module, as_quantized};
 use crate::config::Quant;
 use crate::error::{Error, Result};
-use crate::model::{Base, Model, StoredTensors};
-use crate::ops::Dense;
+use crate::model::{Base, Model, StoredExperts, StoredTensors};
+use crate::ops::{Dense, Format};
 use crate::run::bundle::Bundle;
 
 /// Which weights the adapter is added to.
@@ -28,8 +30,20 @@ pub struct Merged<'a> {
     onto: MergeBase,
     /// Its tensors, with the names and the layouts of transformers.
     pub shapes: Vec<(String, Vec<usize>)>,
+    /// The base's other towers, which stay as they are.
+    pub carried: Vec<(String, Vec<usize>)>,
+    /// Each tensor that is a part of one expert's matrix.
+    expert_parts: HashMap<String, ExpertPart>,
     /// Whether the embedding and the head no longer hold the same table.
     pub unties: bool,
+}
+
+#[derive(Clone, Copy)]
+struct ExpertPart {
+    /// Its number among the modules.
+    module: usize,
+    expert: usize,
+    part: usize,
 }
 
 impl<'a> Merged<'a> {
@@ -47,9 +61,8 @@ impl<'a> Merged<'a> {
         }
         Model::check_base(base)?;
         let (weights, modules) = (base.weights()?, base.architecture.modules());
-        let is_table = |module: &&Module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead);
         let unties = bundle.classes.is_empty()
-            && modules.iter().filter(is_table).any(|table| adapter.trains(&table.path));
+            && modules.iter().filter(|module| module.is_table()).any(|table| adapter.trains(&table.path));
         let mut shapes = with_new_tensors(&weights.used, &modules, unties);
         if base.architecture.pages.is_some() {
             // LayoutLMv2's classifier never reads its pooler, but transformers reports a model that lacks it.
@@ -58,7 +71,34 @@ impl<'a> Merged<'a> {
                 names.iter().filter_map(|name| Some((name.clone(), weights.files.shape(name)?.into()))),
             );
         }
-        Ok(Self { base, adapter, files: weights.files, modules, onto, shapes, unties })
+        let mut expert_parts = HashMap::new();
+        for (index, module) in modules.iter().enumerate() {
+            let Some(experts) = module.experts() else { continue };
+            let parts = StoredExperts::new(module, &weights.files)?.parts().unwrap_or_default();
+            for (number, (name, _)) in parts.into_iter().enumerate() {
+                let per_expert = experts.parts.len();
+                expert_parts.insert(
+                    name,
+                    ExpertPart { module: index, expert: number / per_expert, part: number % per_expert },
+                );
+            }
+        }
+        Ok(Self {
+            base,
+            adapter,
+            files: weights.files,
+            modules,
+            onto,
+            shapes,
+            carried: weights.carried,
+            expert_parts,
+            unties,
+        })
+    }
+
+    /// The name that a tensor has in the base's files.
+    pub fn stored_name<'s>(&'s self, name: &'s str) -> &'s str {
+        self.files.original_name(name)
     }
 
     /// That of the base's own tensors.
@@ -67,11 +107,14 @@ impl<'a> Merged<'a> {
         self.files.expect(first, self.files.shape(first).unwrap_or_default())
     }
 
-    /// One of [`Self::shapes`], which must be finite in `dtype`.
+    /// One of [`Self::carried`], or one of [`Self::shapes`], which must be finite in `dtype`.
     pub fn tensor(&self, name: &str, dtype: DType) -> Result<Tensor> {
+        if self.carried.iter().any(|(known, _)| known == name) {
+            return Ok(self.files.read_spare(name)?.to_dtype(dtype)?);
+        }
         let shape = self.shapes.iter().find(|(known, _)| known == name);
         let (_, shape) = shape.ok_or_else(|| Error::failure(format!("the model has no `{name}`")))?;
-        let tensor = self.values(name)?.to_dtype(dtype)?.reshape(&shape[..])?;
+        let tensor = self.values(name, dtype)?.to_dtype(dtype)?.reshape(&shape[..])?;
         if !is_finite(&tensor)? {
             let cause = format!("the merged `{name}` is not finite in {}", dtype.as_str());
             return Err(Error::input(
@@ -82,8 +125,41 @@ impl<'a> Merged<'a> {
         Ok(tensor)
     }
 
-    /// It may be flat.
-    fn values(&self, name: &str) -> Result<Tensor> {
+    /// One expert's matrix, as [outputs, inputs] with each part whole.
+    fn expert(&self, module: &Module, stored: &mut StoredExperts, expert: usize) -> Result<Tensor> {
+        let mut weight = stored.matrix(expert, |name| self.files.read(name))?;
+        let format = self.base.format_of(module, self.base.quant);
+        if self.onto == MergeBase::Dequantized && matches!(format, Format::Int8 | Format::FourBit { .. }) {
+            weight = as_quantized(&weight, format)?;
+        }
+        match self.adapter.layer(&module.path) {
+            Some(lora) => lora.added_to_expert(&weight, expert, module.count()),
+            None => Ok(weight),
+        }
+    }
+
+    /// It may be flat, and in another type than `dtype`.
+    fn values(&self, name: &str, dtype: DType) -> Result<Tensor> {
+        if let Some(&ExpertPart { module, expert, part }) = self.expert_parts.get(name) {
+            let module = &self.modules[module];
+            let mut stored = StoredExperts::new(module, &self.files)?;
+            let rows = module.shape[0] / stored.experts.parts.len();
+            return Ok(self
+                .expert(module, &mut stored, expert)?
+                .narrow(0, part * rows, rows)?
+                .force_contiguous()?);
+        }
+        if let Some(module) =
+            self.modules.iter().find(|module| module.experts().is_some() && module.path == name)
+        {
+            let mut stored = StoredExperts::new(module, &self.files)?;
+            let mut experts = Vec::new();
+            for expert in 0..module.count() {
+                let matrix = self.expert(module, &mut stored, expert)?.to_dtype(dtype)?;
+                experts.push(stored.as_stacked(&matrix)?);
+            }
+            return Ok(Tensor::stack(&experts, 0)?);
+        }
         let (path, part) = name.rsplit_once('.').unwrap_or_default();
         if let Some(Dense { weight, bias }) = self.adapter.saved(path) {
             let trained = bias.as_ref().filter(|_| part == "bias").unwrap_or(weight);

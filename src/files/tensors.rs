@@ -146,8 +146,8 @@ impl TensorFiles {
         self.locate(name).map_or_else(|missing| missing, of_shard)
     }
 
-    pub fn holds_int8(&self, name: &str) -> bool {
-        self.locate(name).is_ok_and(|(_, stored)| stored.info.dtype == Dtype::I8)
+    pub fn holds(&self, name: &str, dtype: Dtype) -> bool {
+        self.locate(name).is_ok_and(|(_, stored)| stored.info.dtype == dtype)
     }
 
     /// A tensor of any type, row by row.

@@ -64,7 +64,7 @@ impl<'a> Generation<'a> {
         let changes_rope =
             self.model.architecture.ropes.iter().any(|rope| rope.long_from() == Some(self.tokens.len()));
         if self.cached == 0 || changes_rope {
-            self.cache = KvCache::new(self.model.architecture.blocks);
+            self.cache = KvCache::new(self.model.architecture.blocks());
             self.cached = 0;
         }
         let cached = self.cached;

@@ -1,31 +1,28 @@
-//! The keys and values of a text so far.
+//! What the blocks have kept of a text so far: keys and values, or a recurrent state.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::error::Result;
-use crate::model::KeyValueStore;
+use crate::model::Cache;
 use crate::ops::Value;
 
-/// One block's keys and values.
-#[derive(Default)]
-struct LayerKvCache(Mutex<Option<[Value; 2]>>);
-
-pub struct KvCache(Vec<LayerKvCache>);
+pub struct KvCache(Vec<Mutex<Vec<Value>>>);
 
 impl KvCache {
     pub fn new(blocks: usize) -> Self {
-        Self((0..blocks).map(|_| LayerKvCache::default()).collect())
+        Self((0..blocks).map(|_| Mutex::default()).collect())
+    }
+
+    fn of(&self, block: usize) -> MutexGuard<'_, Vec<Value>> {
+        self.0[block].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl KeyValueStore for KvCache {
-    fn append(&self, block: usize, [keys, values]: [Value; 2]) -> Result<[Value; 2]> {
-        let mut cached = self.0[block].0.lock().unwrap_or_else(PoisonError::into_inner);
-        let all = match cached.take() {
-            Some([old_keys, old_values]) => [old_keys.extended(&keys)?, old_values.extended(&values)?],
-            None => [keys, values],
-        };
-        *cached = Some(all.clone());
-        Ok(all)
+impl Cache for KvCache {
+    fn take(&self, block: usize) -> Vec<Value> {
+        std::mem::take(&mut self.of(block))
+    }
+
+    fn put(&self, block: usize, values: Vec<Value>) {
+        *self.of(block) = values;
     }
 }

@@ -53,7 +53,7 @@ impl<'a> Needs<'a> {
 
     /// Lays the model out as a run does. Where it does not fit, the devices are all equally overfull.
     fn layout(&self, hardware: &Hardware, work: Workload) -> Result<Layout> {
-        let blocks = self.base.architecture.blocks;
+        let blocks = self.base.architecture.blocks();
         if let DeviceMap::Table(table) = &self.recipe.model.device_map {
             let layout = Layout::from_table(table, blocks, &Family::containers());
             return layout.map_err(|error| error.at(self.recipe.place_of("model.device_map")));
@@ -376,7 +376,7 @@ impl<'a> Budget<'a> {
         Some(Load {
             device: device.name.clone(),
             is_gpu,
-            holds: describe_all(&parts, base.architecture.blocks),
+            holds: describe_all(&parts, base.architecture.blocks()),
             scratch: if is_gpu { 0 } else { self.scratch(&footprint, demand) },
             parts,
             footprint,

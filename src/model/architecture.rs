@@ -1,9 +1,13 @@
 //! The description of a model, and the tensors that follow from it.
 
-use super::family::{Family, Names, Step};
+use std::collections::BTreeSet;
+
+use super::family::{Family, Names, Step, Wrapper};
 use super::layoutlmv2::{PageShape, fused_biases};
+use super::parts::{Inventory, Layer, Mixer, PerLayerInputs, SelfAttention};
 use super::rope::Rope;
-use crate::adapter::{Kind, Module};
+use crate::adapter::{Adapter, Kind, Module};
+use crate::ops::Operation;
 use peft_kernels::{Activation, Norm};
 
 pub const HEAD: &str = "lm_head";
@@ -11,48 +15,39 @@ pub const HEAD: &str = "lm_head";
 #[derive(Debug, Clone)]
 pub struct Architecture {
     pub family: &'static Family,
-    /// These are the family's, unless a setting of the config changes them.
+    /// These are the family's.
     pub names: &'static Names,
+    /// The model of several towers that this text model is a part of.
+    pub wrapper: Option<&'static Wrapper>,
     pub vocabulary: usize,
     pub hidden: usize,
-    pub intermediate: usize,
-    pub blocks: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
+    pub layers: Vec<Layer>,
     pub causal: bool,
     pub max_positions: Option<usize>,
     /// The row of the table of positions that the first token has.
     pub first_position: usize,
     pub token_types: usize,
-    /// A LayerNorm has a bias.
     pub norm: Norm,
+    pub norm_has_bias: bool,
     /// This is added to each stored weight of a norm.
     pub norm_offset: f64,
     /// Whether the tokens' vectors are multiplied by the root of `hidden`.
     pub scales_embeddings: bool,
+    pub per_layer_inputs: Option<PerLayerInputs>,
     pub activation: Activation,
     /// If there are two, the first is for the blocks that see everything, and the second for those with a window.
     pub ropes: Vec<Rope>,
-    /// Each block's sliding window, if it has one.
-    pub windows: Vec<Option<usize>>,
-    pub attention_scale: f32,
-    pub score_cap: Option<f32>,
     pub logit_cap: Option<f32>,
-    pub biases: Biases,
     pub dropout: Dropouts,
     pub tied: bool,
+    /// The coefficient of the routers' loss, in a family that has one.
+    pub router_loss: Option<f32>,
     /// A classifier's number of labels; `None` for a language model.
     pub labels: Option<usize>,
+    /// Whether a classifier reads the mean of a row's tokens, and not just one of them.
+    pub pools_by_mean: bool,
     /// Only LayoutLMv2 has this.
     pub pages: Option<PageShape>,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Biases {
-    pub attention_in: bool,
-    pub attention_out: bool,
-    pub mlp: bool,
 }
 
 /// A rate is `None` where the family has no dropout.
@@ -62,15 +57,24 @@ pub struct Dropouts {
     pub attention: Option<f32>,
     /// The rates on the outputs of the attention and of the MLP.
     pub outputs: [Option<f32>; 2],
+    /// The rate on the input of an MLP's last layer.
+    pub inside_mlp: Option<f32>,
     pub classifier: Option<f32>,
 }
 
 impl Dropouts {
     pub fn rates(&mut self) -> impl Iterator<Item = &mut f32> {
         let [after_attention, after_mlp] = &mut self.outputs;
-        [&mut self.embedding, &mut self.attention, after_attention, after_mlp, &mut self.classifier]
-            .into_iter()
-            .flatten()
+        [
+            &mut self.embedding,
+            &mut self.attention,
+            after_attention,
+            after_mlp,
+            &mut self.inside_mlp,
+            &mut self.classifier,
+        ]
+        .into_iter()
+        .flatten()
     }
 
     pub fn is_any_on(mut self) -> bool {
@@ -79,8 +83,16 @@ impl Dropouts {
 }
 
 impl Architecture {
+    pub fn blocks(&self) -> usize {
+        self.layers.len()
+    }
+
+    pub fn root(&self) -> &'static str {
+        if self.wrapper.is_some() { Wrapper::ROOT } else { self.names.root }
+    }
+
     pub fn path(&self, name: &str) -> String {
-        format!("{}{name}", self.names.root)
+        format!("{}{name}", self.root())
     }
 
     /// The path ends in a dot, so that block 1's is no prefix of block 10's.
@@ -98,53 +110,93 @@ impl Architecture {
         !self.causal
     }
 
+    /// Whether a classifier's head needs all of the last block's tokens.
+    pub(super) fn summarizes_rows(&self) -> bool {
+        self.pools_by_mean || self.pages.is_some()
+    }
+
     /// Whether a prefix of a row gives the same activations whatever follows it.
     pub fn can_share_prefixes(&self) -> bool {
         self.causal && self.ropes.iter().all(|rope| rope.long_from().is_none())
     }
 
-    /// The channels of the queries, the keys and the values.
-    pub(super) fn attention_widths(&self) -> [usize; 3] {
-        [self.heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_dim)
+    pub fn attentions(&self) -> impl Iterator<Item = &SelfAttention> {
+        self.layers.iter().filter_map(Layer::attention)
     }
 
-    pub(super) fn mlp_widths(&self) -> Vec<usize> {
-        vec![self.intermediate; if self.names.is_gated { 2 } else { 1 }]
+    pub(super) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut SelfAttention> {
+        self.layers.iter_mut().filter_map(Layer::attention_mut)
     }
 
-    /// A block's linear layers, in the order of use.
+    /// Whether a later block attends to this one's keys and values.
+    pub(super) fn lends_keys(&self, block: usize) -> bool {
+        self.attentions().any(|attention| attention.lender() == Some(block))
+    }
+
+    /// The distinct sizes of its attention's heads.
+    pub(super) fn head_dims(&self) -> Vec<usize> {
+        Vec::from_iter(BTreeSet::from_iter(self.attentions().map(|attention| attention.head_dim)))
+    }
+
+    /// Those of [`Operation::OF_SOME_MODELS`] that it uses.
+    pub(super) fn special_operations(&self) -> Vec<Operation> {
+        let mut operations = Vec::new();
+        for layer in &self.layers {
+            operations.extend(match layer.mixer {
+                Mixer::Attention(_) => &[][..],
+                Mixer::Convolution(_) => &[Operation::Convolution],
+                Mixer::DeltaNet(_) => &[Operation::Convolution, Operation::Recurrence],
+            });
+            operations.extend(layer.mixture().map(|_| Operation::Experts));
+        }
+        operations
+    }
+
+    fn inventory(&self, block: usize) -> Inventory {
+        let mut inventory = self.layers[block].inventory(self.hidden);
+        if let Some(inputs) = &self.per_layer_inputs {
+            inputs.list(self.hidden, &mut inventory);
+        }
+        inventory
+    }
+
+    /// The modules that a block computes, in the order of use. The per-layer inputs' projection is the first block's
+    /// last.
     pub(super) fn linears(&self, block: usize) -> Vec<Module> {
-        let Self { names, biases, hidden, .. } = *self;
-        let module = |name: &str, shape, has_bias| Module {
-            path: self.block_path(block) + name,
-            shape,
-            kind: Kind::Quantized,
-            has_bias,
-            transposed: names.is_transposed,
-        };
-        let from_hidden = |names: &[&str], widths: &[usize], has_bias| -> Vec<Module> {
-            let widths = widths.chunks(widths.len() / names.len()).map(|fused| fused.iter().sum());
-            names.iter().zip(widths).map(|(name, width)| module(name, [width, hidden], has_bias)).collect()
-        };
-        let mut modules = from_hidden(names.attention_in, &self.attention_widths(), biases.attention_in);
-        modules.push(module(names.attention_out, [hidden, self.attention_widths()[0]], biases.attention_out));
-        modules.extend(from_hidden(names.mlp_in, &self.mlp_widths(), biases.mlp));
-        modules.push(module(names.mlp_out, [hidden, self.intermediate], biases.mlp));
+        let mut modules = self.inventory(block).modules;
+        for module in &mut modules {
+            module.path.insert_str(0, &self.block_path(block));
+            module.transposed = self.names.is_transposed;
+        }
+        modules.extend(self.per_layer_projection().filter(|_| block == 0));
         modules
     }
 
-    /// The paths and widths of a block's norms.
-    fn norms(&self, block: usize) -> impl Iterator<Item = (String, usize)> {
-        let Names { input_norms, output_norms, sum_norms, head_norms, .. } = self.names;
-        let pairs = [
-            (input_norms, self.hidden),
-            (output_norms, self.hidden),
-            (sum_norms, self.hidden),
-            (head_norms, self.head_dim),
-        ];
-        pairs.into_iter().flat_map(move |(pair, width)| {
-            pair.iter().flatten().map(move |name| (self.block_path(block) + name, width))
+    pub(super) fn per_layer_projection(&self) -> Option<Module> {
+        Some(Module {
+            path: self.path(PerLayerInputs::PROJECTION),
+            shape: [self.blocks() * self.per_layer_inputs?.width, self.hidden],
+            kind: Kind::Quantized,
+            has_bias: false,
+            transposed: false,
         })
+    }
+
+    /// The paths of a block's modules start with one of these.
+    pub(super) fn prefixes_of(&self, block: usize) -> Vec<String> {
+        let projection = self.per_layer_projection().filter(|_| block == 0);
+        [self.block_path(block)].into_iter().chain(projection.map(|module| module.path)).collect()
+    }
+
+    /// The number of weights that `adapter` trains in a block.
+    pub fn trained_in(&self, block: usize, adapter: &Adapter) -> usize {
+        self.prefixes_of(block).iter().map(|prefix| adapter.weights_under(prefix)).sum()
+    }
+
+    /// The names of the tables that stay on disk, unless one is also the head.
+    pub(super) fn tables_on_disk(&self) -> Vec<String> {
+        let per_layer = self.per_layer_inputs.map(|_| PerLayerInputs::TABLE);
+        [self.names.tokens].into_iter().chain(per_layer).map(|name| self.path(name) + ".weight").collect()
     }
 
     /// The path of a classifier's last layer.
@@ -168,6 +220,9 @@ impl Architecture {
         };
         let layer = |step: &Step| match *step {
             Step::Frozen(path) => Some(module(path, self.hidden, Kind::Plain)),
+            Step::Unbiased(path) => {
+                Some(Module { has_bias: false, ..module(path, self.hidden, Kind::Plain) })
+            }
             Step::Trained(path) if path == self.label_layer() => Some(module(path, labels, Kind::Classifier)),
             Step::Trained(path) => Some(module(path, self.hidden, Kind::Classifier)),
             _ => None,
@@ -176,7 +231,7 @@ impl Architecture {
     }
 
     pub fn modules(&self) -> Vec<Module> {
-        let mut modules: Vec<Module> = (0..self.blocks).flat_map(|block| self.linears(block)).collect();
+        let mut modules: Vec<Module> = (0..self.blocks()).flat_map(|block| self.linears(block)).collect();
         modules.push(Module {
             path: self.path(self.names.tokens),
             shape: [self.vocabulary, self.hidden],
@@ -188,38 +243,39 @@ impl Architecture {
         modules
     }
 
-    /// The name and stored shape of every tensor of the base. A classifier's trained layers are not among them.
+    /// The name and stored shape of every tensor of the base. A classifier's trained layers are not among them, and
+    /// each layer of experts is one tensor.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
         let names = self.names;
         let mut tensors = Vec::new();
-        let mut add = |path: &str, shape: Vec<usize>, bias: Option<usize>| {
-            tensors.push((format!("{path}.weight"), shape));
-            if let Some(len) = bias {
-                tensors.push((format!("{path}.bias"), vec![len]));
-            }
-        };
+        let per_layer = self.per_layer_inputs;
         let tables = [
-            (Some(names.tokens), self.vocabulary),
-            (names.positions, self.first_position + self.max_positions.unwrap_or(0)),
-            (names.token_types, self.token_types),
+            Some((names.tokens, [self.vocabulary, self.hidden])),
+            names
+                .positions
+                .map(|name| (name, [self.first_position + self.max_positions.unwrap_or(0), self.hidden])),
+            names.token_types.map(|name| (name, [self.token_types, self.hidden])),
+            per_layer
+                .map(|inputs| (PerLayerInputs::TABLE, [inputs.vocabulary, self.blocks() * inputs.width])),
         ];
-        for (name, rows) in tables {
-            if let Some(name) = name {
-                add(&self.path(name), vec![rows, self.hidden], None);
-            }
+        for (name, shape) in tables.into_iter().flatten() {
+            tensors.push((self.path(name) + ".weight", shape.to_vec()));
         }
-        let outer_norms = [names.embedding_norm, names.final_norm].into_iter().flatten();
-        let norms = (0..self.blocks).flat_map(|block| self.norms(block));
-        for (path, width) in norms.chain(outer_norms.map(|name| (self.path(name), self.hidden))) {
-            add(&path, vec![width], self.norm.centred.then_some(width));
+        for (path, width) in self.norms() {
+            tensors.push((format!("{path}.weight"), vec![width]));
+            if self.norm_has_bias {
+                tensors.push((format!("{path}.bias"), vec![width]));
+            }
         }
         let modules = self.modules();
-        for module in
-            modules.iter().filter(|module| !matches!(module.kind, Kind::Embedding | Kind::Classifier))
-        {
-            let [outputs, inputs] = module.shape;
-            let shape = if module.transposed { vec![inputs, outputs] } else { vec![outputs, inputs] };
-            add(&module.path, shape, module.has_bias.then_some(outputs));
+        for module in &modules {
+            if !matches!(module.kind, Kind::Embedding | Kind::Classifier) {
+                tensors.extend(module.tensors());
+            }
+        }
+        for block in 0..self.blocks() {
+            let others = self.inventory(block).others.into_iter();
+            tensors.extend(others.map(|(name, shape)| (self.block_path(block) + &name, shape)));
         }
         if let Some(pages) = &self.pages {
             tensors.extend(pages.tensors());
@@ -228,5 +284,36 @@ impl Architecture {
             tensors.push((name, vec![1, 1, self.hidden]));
         }
         tensors
+    }
+
+    /// The path and the width of every norm.
+    fn norms(&self) -> Vec<(String, usize)> {
+        let mut norms = Vec::new();
+        for block in 0..self.blocks() {
+            let own = self.inventory(block).norms.into_iter();
+            norms.extend(own.map(|(name, width)| (self.block_path(block) + name, width)));
+        }
+        let outer = [self.names.embedding_norm, self.names.final_norm].into_iter().flatten();
+        norms.extend(outer.map(|name| (self.path(name), self.hidden)));
+        norms.extend(
+            self.per_layer_inputs.map(|inputs| (self.path(PerLayerInputs::PROJECTION_NORM), inputs.width)),
+        );
+        norms.extend(self.head_norm().map(|path| (path.to_owned(), self.hidden)));
+        norms
+    }
+
+    /// The path of the norm in a classifier's head.
+    pub(super) fn head_norm(&self) -> Option<&'static str> {
+        let path = |step: &Step| if let Step::Norm(path) = step { Some(*path) } else { None };
+        self.labels.and(self.names.classifier.iter().find_map(path))
+    }
+
+    /// The number of the base's parameters, as transformers counts those of a text model.
+    pub fn parameters(&self) -> usize {
+        let head = format!("{HEAD}.weight");
+        let counted = self.tensors().into_iter().filter(|(name, _)| !(self.tied && *name == head));
+        let all: usize = counted.map(|(_, shape)| shape.iter().product::<usize>()).sum();
+        // A layer's scalar is a buffer there.
+        all - self.layers.iter().filter(|layer| layer.scalar.is_some()).count()
     }
 }

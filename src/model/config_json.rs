@@ -5,10 +5,16 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 
+/// The two kinds of attention in `layer_types`.
+pub const FULL: &str = "full_attention";
+pub const SLIDING: &str = "sliding_attention";
+
 /// These are far beyond any model, and low enough that a damaged file cannot exhaust the memory.
 const MAX_BLOCKS: usize = 4096;
 const MAX_WIDTH: usize = 1 << 16;
-const MAX_MLP_WIDTH: usize = 1 << 20;
+pub const MAX_MLP_WIDTH: usize = 1 << 20;
+/// The most experts, heads of a delta net, or taps of a convolution.
+const MAX_SMALL_COUNT: usize = 1024;
 /// The most rows of a table: of tokens, of their types, or of a classifier's labels.
 const MAX_TABLE_ROWS: usize = 1 << 22;
 const MAX_POSITIONS: usize = 1 << 27;
@@ -17,10 +23,16 @@ const MAX_POSITIONS: usize = 1 << 27;
 fn limit_of(key: &str) -> usize {
     match key {
         "num_hidden_layers" | "n_layer" | "n_layers" => MAX_BLOCKS,
-        "hidden_size" | "n_embd" | "dim" | "head_dim" => MAX_WIDTH,
+        "hidden_size" | "n_embd" | "dim" | "head_dim" | "global_head_dim" => MAX_WIDTH,
+        "hidden_size_per_layer_input" | "num_global_key_value_heads" => MAX_WIDTH,
+        "linear_num_key_heads" | "linear_num_value_heads" => MAX_SMALL_COUNT,
+        "num_experts" | "num_local_experts" | "conv_L_cache" | "linear_conv_kernel_dim" => MAX_SMALL_COUNT,
         "num_attention_heads" | "num_key_value_heads" | "n_head" | "n_heads" => MAX_WIDTH,
-        "intermediate_size" | "n_inner" | "hidden_dim" => MAX_MLP_WIDTH,
-        "vocab_size" | "type_vocab_size" => MAX_TABLE_ROWS,
+        "intermediate_size" | "n_inner" | "hidden_dim" | "block_ff_dim" | "block_multiple_of" => {
+            MAX_MLP_WIDTH
+        }
+        "moe_intermediate_size" | "shared_expert_intermediate_size" => MAX_MLP_WIDTH,
+        "vocab_size" | "type_vocab_size" | "vocab_size_per_layer_input" => MAX_TABLE_ROWS,
         "max_position_embeddings" | "n_positions" => MAX_POSITIONS,
         _ => u32::MAX as usize,
     }
@@ -91,6 +103,17 @@ impl Config {
         self.get(key, "a rate below 1", |value| as_f32(value).filter(|rate| (0.0..1.0).contains(rate)))
     }
 
+    /// A number that may be 0.
+    pub fn coefficient(&self, key: &str) -> Result<Option<f32>> {
+        self.get(key, "a number from 0 on", |value| {
+            as_f32(value).filter(|number| number.is_finite() && *number >= 0.0)
+        })
+    }
+
+    pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.get(key, "a list of whole numbers", |value| serde_json::from_value(value.clone()).ok())
+    }
+
     pub fn flag(&self, key: &str) -> Result<bool> {
         Ok(self.get(key, "true or false", Value::as_bool)?.unwrap_or(false))
     }
@@ -114,20 +137,35 @@ impl Config {
         self.size("num_hidden_layers")
     }
 
+    /// Each block's entry of `layer_types`, which must be one of `known`. Without that list, `usual` gives them.
+    pub fn layer_types(
+        &self,
+        known: &[&'static str],
+        usual: impl Fn(usize) -> &'static str,
+    ) -> Result<Vec<&'static str>> {
+        let types = &self.0["layer_types"];
+        let type_of = |block: usize| {
+            if types.is_null() {
+                return Ok(usual(block));
+            }
+            known
+                .iter()
+                .copied()
+                .find(|name| types[block] == *name)
+                .ok_or_else(|| unsupported("layer_types", &types[block]))
+        };
+        (0..self.blocks()?).map(type_of).collect()
+    }
+
     /// Each block's window. `layer_types` says which blocks have one, or else `slides` does.
     pub fn windows(
         &self,
         window: Option<usize>,
         slides: impl Fn(usize) -> bool,
     ) -> Result<Vec<Option<usize>>> {
-        let types = &self.0["layer_types"];
-        let window_of = |block: usize| match types[block].as_str() {
-            _ if types.is_null() => Ok(window.filter(|_| slides(block))),
-            Some("full_attention") => Ok(None),
-            Some("sliding_attention") if window.is_some() => Ok(window),
-            _ => Err(unsupported("layer_types", &types[block])),
-        };
-        (0..self.blocks()?).map(window_of).collect()
+        let known: &[_] = if window.is_some() { &[FULL, SLIDING] } else { &[FULL] };
+        let types = self.layer_types(known, |block| if slides(block) { SLIDING } else { FULL })?;
+        Ok(types.into_iter().map(|name| window.filter(|_| name == SLIDING)).collect())
     }
 }
 

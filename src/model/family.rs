@@ -10,11 +10,36 @@ pub struct Family {
     pub class_prefix: &'static str,
     /// The tokenizer class that transformers assumes when the model's files name none.
     pub tokenizer_class: Option<&'static str>,
+    /// The class that transformers uses, whichever the model's files name.
+    pub imposed_tokenizer_class: Option<&'static str>,
     /// Whether transformers tells the model which text of a pair each token belongs to.
     pub uses_token_types: bool,
     pub names: &'static Names,
     /// It is `None` for a family that cannot be exported to GGUF.
     pub gguf: Option<GgufArchitecture>,
+}
+
+/// A model of several towers, of which only the text model is trained.
+#[derive(Debug)]
+pub struct Wrapper {
+    pub model_type: &'static str,
+    pub class_prefix: &'static str,
+    /// The family of its `text_config`, where that names none.
+    pub text_type: &'static str,
+}
+
+impl Wrapper {
+    pub const CONFIG_KEY: &str = "text_config";
+    /// Where the text model lies in every wrapper.
+    pub const ROOT: &str = crate::adapter::TEXT_TOWER;
+
+    /// The name that a stored tensor has in the living model.
+    pub fn rename(stored: &str) -> String {
+        if let Some(rest) = stored.strip_prefix("language_model.model.") {
+            return format!("{}{rest}", Self::ROOT);
+        }
+        stored.strip_prefix("language_model.").unwrap_or(stored).to_owned()
+    }
 }
 
 /// The names that transformers gives a family's modules.
@@ -48,19 +73,29 @@ pub struct Names {
     pub final_norm: Option<&'static str>,
     /// The paths in a classifier's head do not start at `root`.
     pub classifier: &'static [Step],
+    /// Parts of the names in files, and what transformers replaces them with.
+    pub renames: &'static [(&'static str, &'static str)],
 }
 
 /// A part of a classifier's head. The last layer has an output for each label.
 #[derive(Debug, Clone, Copy)]
 pub enum Step {
     Frozen(&'static str),
+    /// A frozen layer with no bias.
+    Unbiased(&'static str),
     Trained(&'static str),
+    Norm(&'static str),
     Tanh,
+    Gelu,
     Relu,
     Dropout,
 }
 
 impl Names {
+    pub fn rename(&self, stored: &str) -> String {
+        self.renames.iter().fold(stored.to_owned(), |name, (old, new)| name.replace(old, new))
+    }
+
     /// The name that a stored tensor has today. Old files lack the root, or call a norm's parts `gamma` and `beta`.
     pub fn modernize(&self, stored: &str) -> String {
         let under_root =

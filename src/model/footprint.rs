@@ -7,10 +7,10 @@ use super::activations::{Activations, Retention};
 use super::family::Family;
 use super::input::Checkpointing;
 use super::load::Base;
-use crate::adapter::{Adapter, Kind};
+use super::parts::{Layer, Widths};
+use crate::adapter::{Adapter, Kind, Module};
 use crate::config::{Quant, Recipe};
 use crate::error::Result;
-use crate::ops::Format;
 use crate::placement::{self, Candidate, Layout, LocalRank, MemoryEstimate, Placement};
 
 /// What a model will be used for.
@@ -50,7 +50,7 @@ struct Estimate<'a> {
 
 impl MemoryEstimate for Estimate<'_> {
     fn blocks(&self) -> usize {
-        self.base.architecture.blocks
+        self.base.architecture.blocks()
     }
 
     fn containers(&self) -> Vec<&'static str> {
@@ -63,38 +63,52 @@ impl MemoryEstimate for Estimate<'_> {
 }
 
 impl Base {
-    /// The type of its files' weights, as far as its config tells.
-    pub(super) fn stored_type(&self) -> DType {
-        let is_16_bit = |key: &&str| self.config[key].as_str().is_some_and(|name| name.ends_with("16"));
-        if ["dtype", "torch_dtype"].iter().any(is_16_bit) { DType::BF16 } else { DType::F32 }
+    /// The most values of one tensor that is read whole. Files may hold all experts of a layer in one.
+    fn largest_tensor(&self) -> usize {
+        let modules = self.architecture.modules();
+        let sizes =
+            modules.iter().filter(|module| module.is_quantized()).map(|module| module.count() * module.len());
+        sizes.max().unwrap_or(0)
     }
 
-    fn widest_matrix(&self) -> usize {
-        self.architecture.linears(0).iter().map(|module| module.shape[0] * module.shape[1]).max().unwrap_or(0)
-    }
-
-    /// What the host needs to quantize a matrix: that as it is stored, and in f32.
+    /// What the host needs to quantize a matrix: its tensor as it is stored, and itself in f32.
     pub fn loading_bytes(&self, quant: Quant) -> usize {
-        let copies = if self.stored_type() == DType::F32 { 4 } else { 2 + 4 };
-        if quant == Quant::None || self.is_prequantized { 0 } else { copies * self.widest_matrix() }
+        if quant == Quant::None || self.is_prequantized {
+            return 0;
+        }
+        let modules = self.architecture.modules();
+        let widest =
+            modules.iter().filter(|module| module.is_quantized()).map(Module::len).max().unwrap_or(0);
+        let stored = self.stored_type();
+        let widened = if stored == DType::F32 { 0 } else { 4 * widest };
+        stored.size_in_bytes() * self.largest_tensor() + widened
+    }
+
+    /// The most of `of` over the layers, given the widths of the mixer and of the feed-forward part.
+    fn most_over_layers(&self, of: impl Fn(&Layer, [Widths; 2]) -> usize) -> usize {
+        let hidden = self.architecture.hidden;
+        let widths = |layer: &Layer| [layer.mixer.widths(hidden), layer.feed_forward.widths(hidden, false)];
+        self.architecture.layers.iter().map(|layer| of(layer, widths(layer))).max().unwrap_or(0)
     }
 
     /// What a CPU holds to take `tokens` through a block, when it keeps nothing.
     pub fn inference_bytes(&self, tokens: usize) -> usize {
         let shape = &self.architecture;
-        let widths = shape.attention_widths().into_iter().chain(shape.mlp_widths());
-        4 * tokens * (4 * shape.hidden + widths.sum::<usize>() + shape.intermediate)
+        let parts =
+            self.most_over_layers(|_, [mixer, others]| mixer.projected + others.projected + others.inner);
+        4 * tokens * (4 * shape.hidden + parts + 2 * shape.shared_width())
     }
 
     /// The most that one of a CPU's kernels needs beside its values.
     pub fn kernel_scratch_bytes(&self, tokens: usize) -> usize {
-        let shape = &self.architecture;
-        let [queries, keys, values] = shape.attention_widths();
-        // A sum of matmuls rounds all its left factors to 16-bit integers.
-        let rounded = 2 * (queries + keys + values).max(shape.mlp_widths().iter().sum());
-        // Attention's backward pass may hold the keys' and the values' gradients for each head of queries.
-        let partial_sums = 2 * 4 * queries;
-        tokens * rounded.max(partial_sums)
+        tokens
+            * self.most_over_layers(|layer, [mixer, others]| {
+                // A sum of matmuls rounds all its left factors to 16-bit integers. Experts round a few rows at a time.
+                let rounded =
+                    2 * mixer.projected.max(if layer.mlp().is_some() { others.projected } else { 0 });
+                // Attention's backward pass may hold the keys' and the values' gradients for each head of queries.
+                rounded.max(2 * 4 * mixer.inner)
+            })
     }
 
     /// What the frozen matrices of `parts`, numbered as in a [`Layout`], take under `quant`.
@@ -106,15 +120,15 @@ impl Base {
     ) -> usize {
         let shape = &self.architecture;
         let stored = self.stored_type();
-        let format = self.format_under(quant);
-        let block: usize =
-            shape.linears(0).iter().map(|module| format.bytes(module.shape, stored, on_gpu_as)).sum();
-        let frozen = shape.head_modules().into_iter().filter(|module| module.kind != Kind::Classifier);
-        let head: usize = frozen.map(|module| Format::Dense.bytes(module.shape, stored, on_gpu_as)).sum();
+        let bytes = |module: &Module| {
+            module.count() * self.format_of(module, quant).bytes(module.shape, stored, on_gpu_as)
+        };
+        let head: usize =
+            shape.head_modules().iter().filter(|module| module.kind != Kind::Classifier).map(bytes).sum();
         let bytes_of = |part: usize| {
-            if (1..=shape.blocks).contains(&part) {
-                block
-            } else if part == shape.blocks + 2 {
+            if (1..=shape.blocks()).contains(&part) {
+                shape.linears(part - 1).iter().map(bytes).sum()
+            } else if part == shape.blocks() + 2 {
                 head
             } else {
                 // The embedding is the head, or stays on disk.
@@ -139,8 +153,8 @@ impl Base {
     ) -> Footprint {
         let shape = &self.architecture;
         let element = on_gpu_as.map_or(4, |dtype| dtype.size_in_bytes());
-        let blocks: Vec<usize> = (0..shape.blocks).filter(|block| parts.contains(&(block + 1))).collect();
-        let has_head = parts.contains(&(shape.blocks + 2));
+        let blocks: Vec<usize> = (0..shape.blocks()).filter(|block| parts.contains(&(block + 1))).collect();
+        let has_head = parts.contains(&(shape.blocks() + 2));
         let passes = self.activations(parts, on_gpu_as, work);
         let (activations, state) = match work.training {
             Some((checkpointing, state)) => {
@@ -159,7 +173,7 @@ impl Base {
         };
         let embedding = parts.contains(&0).then(|| shape.path(shape.names.tokens));
         let head = shape.head_modules().into_iter().filter(|_| has_head).map(|module| module.path);
-        let paths = blocks.iter().map(|block| shape.block_path(*block)).chain(embedding).chain(head);
+        let paths = blocks.iter().flat_map(|block| shape.prefixes_of(*block)).chain(embedding).chain(head);
         let trained: usize =
             paths.map(|path| work.adapter.map_or(0, |adapter| adapter.weights_under(&path))).sum();
         Footprint {

@@ -21,7 +21,9 @@ fn architecture(config: &[u8]) -> Option<Architecture> {
 
 #[test]
 fn configs_of_models() {
-    let families = "bert distilbert gemma2 gemma3_text gpt2 phi3 qwen2 qwen3 roberta".split(' ');
+    let families = "bert distilbert gemma2 gemma3_text gpt2 phi3 qwen2 qwen3 roberta smollm3 lfm2 lfm3 qwen3_moe mixtral \
+                    gpt_oss gemma4_text gemma3 gemma4 mistral3 qwen3_5_moe modernbert"
+        .split(' ');
     let models = families
         .map(|name| format!("families/{name}"))
         .chain(["llama", "mistral", "layoutlmv2"].map(String::from));
@@ -30,7 +32,7 @@ fn configs_of_models() {
     fuzz(&configs.iter().map(Vec::as_slice).collect::<Vec<_>>(), |config| {
         let Some(mut architecture) = architecture(config) else { return };
         architecture.labels = architecture.is_encoder().then_some(2);
-        assert!(architecture.tensors().len() > architecture.blocks);
+        assert!(architecture.tensors().len() > architecture.blocks());
     });
 }
 

@@ -24,7 +24,7 @@ pub fn logits(
     input: &Input,
 ) -> Result<Vec<f32>> {
     let device = Device::cpu(0, None, Backend::fused(true), DType::F32)?;
-    let blocks = base.architecture.blocks;
+    let blocks = base.architecture.blocks();
     let model = Model::load_first(0, base, files.clone(), &Placement::all_on(device.clone(), blocks))?;
     let adapter = adapter.map(|adapter| model.adopt(adapter)).transpose()?;
     let pass = Pass::new(&model, adapter.as_ref(), input)?;

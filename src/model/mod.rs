@@ -13,6 +13,7 @@ pub mod layered;
 mod layers;
 mod layoutlmv2;
 mod load;
+mod parts;
 mod pass;
 pub mod probe;
 mod rope;
@@ -20,14 +21,15 @@ mod transformer;
 
 pub use self::activations::{Activations, Retention};
 pub use self::architecture::{Architecture, HEAD};
-pub use self::family::{Family, GgufArchitecture};
+pub use self::family::{Family, GgufArchitecture, Wrapper};
 pub use self::footprint::{Footprint, Workload};
 pub use self::input::{Checkpointing, Input};
-pub use self::layers::KeyValueStore;
+pub use self::layers::Cache;
 pub use self::load::{
-    Base, BaseIdentity, CONFIG_KEY as QUANTIZATION_KEY, Expected, INDEX_FILE, OTHER_BASE_KEY, StoredTensors,
-    WEIGHTS_FILE,
+    Base, BaseIdentity, CONFIG_KEY as QUANTIZATION_KEY, Expected, INDEX_FILE, OTHER_BASE_KEY, StoredExperts,
+    StoredTensors, WEIGHTS_FILE,
 };
+pub use self::parts::SelfAttention;
 pub use self::pass::Pass;
 pub use self::rope::Scaling;
 pub use self::transformer::Model;

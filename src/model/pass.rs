@@ -3,15 +3,16 @@
 //! The stages are the blocks, the final norm, and a classifier's head. The last block keeps only the wanted tokens.
 //! A language head is no stage: the task runs it.
 
+use std::ops::Range;
+use std::sync::OnceLock;
+
 use super::input::{Checkpointing, Input};
-use super::layers::{
-    Block, Context, Head, KeyValueStore, LanguageHead, Scores, Tokens, classify, trained_table,
-};
+use super::layers::{Balance, Cache, Context, Head, LanguageHead, Scores, Tokens, trained_table};
 use super::layoutlmv2::PagePass;
 use super::transformer::Model;
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
-use crate::ops::{self, Deferred, Device, Recording, Tape, Transfer, Value, Var};
+use crate::ops::{self, Deferred, Device, Recording, Shared, Tape, Transfer, Value, Var};
 use crate::placement::{Direction, PipelineSlot};
 
 pub struct Pass<'a> {
@@ -24,9 +25,11 @@ impl<'a> Pass<'a> {
         let shape = &model.architecture;
         let mut pass = Self::for_head(model, adapter, input);
         for device in &model.placement.devices {
-            let tables = shape.ropes.iter().map(|rope| rope.tables(device, shape.head_dim, input));
+            let tables = shape.ropes.iter().map(|rope| rope.tables(device, input));
             pass.context.rope_tables.push(tables.collect::<Result<_>>()?);
         }
+        pass.context.lent_keys.resize_with(shape.blocks(), Default::default);
+        pass.context.per_layer_inputs.resize_with(shape.blocks(), Shared::default);
         if let Some(pages) = model.pages.as_deref() {
             pass.context.pages = Some(model.placement.embedding().run(|| PagePass::new(pages, input))?);
         }
@@ -41,7 +44,12 @@ impl<'a> Pass<'a> {
             placement: &model.placement,
             adapter,
             input,
-            kv_cache: None,
+            cache: None,
+            files: &*model.embedding.files,
+            lent_keys: Vec::new(),
+            per_layer_inputs: Vec::new(),
+            balance: None,
+            runs: OnceLock::new(),
             pages: None,
             rope_tables: Vec::new(),
             output_keys: output_keys.copied().collect(),
@@ -49,10 +57,23 @@ impl<'a> Pass<'a> {
         Self { model, context }
     }
 
-    /// The input continues the text in `kv_cache`, and is added to it.
-    pub fn continuing(mut self, kv_cache: &'a dyn KeyValueStore) -> Self {
-        self.context.kv_cache = Some(kv_cache);
+    /// The input continues the text in `cache`, and is added to it.
+    pub fn continuing(mut self, cache: &'a dyn Cache) -> Self {
+        self.context.cache = Some(cache);
         self
+    }
+
+    /// Has the pass find the routers' loss. `rows` has the tokens of each row, and each `group_size` of those are
+    /// balanced together.
+    pub fn balancing(mut self, rows: &[Vec<Range<usize>>], group_size: usize) -> Self {
+        self.context.balance = Some(Balance::new(rows, group_size, self.model.architecture.blocks()));
+        self
+    }
+
+    /// Between [`Self::trace`] and the backward pass, returns the routers' loss summed over the rows, and gives the
+    /// backward pass `scale` times its gradient. It waits for the devices.
+    pub fn router_loss(&self, scale: f64) -> Result<f64> {
+        self.context.balance.as_ref().map_or(Ok(0.0), |balance| balance.finish(scale))
     }
 
     fn language_head(&self) -> Result<&LanguageHead> {
@@ -89,8 +110,8 @@ impl<'a> Pass<'a> {
             return self.block_stage(stage, tape, x);
         }
         let output = match &self.model.head {
-            Head::Classifier(frozen) if stage > self.model.blocks.len() => {
-                classify(frozen, tape, &self.context, x)?
+            Head::Classifier(head) if stage > self.model.blocks.len() => {
+                head.forward(tape, &self.context, x)?
             }
             _ => self.final_hidden_states(tape, x)?,
         };
@@ -118,17 +139,25 @@ impl<'a> Pass<'a> {
         (1..self.model.blocks.len()).contains(&stage) && devices[stage - 1] == devices[stage]
     }
 
-    fn final_hidden_states<'p>(&'p self, tape: &mut Tape<'p>, x: Var) -> Result<Var> {
+    fn final_hidden_states<'p>(&'p self, tape: &mut Tape<'p>, mut x: Var) -> Result<Var> {
         let context = &self.context;
         if let Some(pages) = &context.pages {
             let rate = context.architecture.dropout.embedding;
             let dropout = context.dropout(rate, "embedding", "summary", Tokens::All);
             return pages.summarize(tape, &x, dropout);
         }
-        match &self.model.final_norm {
-            Some(norm) => ops::normalize(tape, &x, norm),
-            None => Ok(x),
+        let pools = context.architecture.pools_by_mean;
+        if context.balance.is_some() && !pools {
+            x = ops::select_rows(tape, &x, &context.input.outputs)?;
         }
+        if let Some(norm) = &self.model.final_norm {
+            x = ops::normalize(tape, &x, norm)?;
+        }
+        if pools {
+            let rows = context.input.segments.iter().map(|segment| segment.queries.clone());
+            x = ops::mean_rows(tape, &x, &Vec::from_iter(rows))?;
+        }
+        Ok(x)
     }
 
     fn device(&self, stage: usize) -> &Device {
@@ -179,13 +208,9 @@ impl<'a> Pass<'a> {
 
     /// No gradient is needed before this stage, because nothing is trained there.
     fn first_trained_stage(&self) -> usize {
-        if trained_table(&self.context).is_some() {
-            return 0;
-        }
-        let adapter = self.context.adapter;
-        let is_adapted =
-            |block: &Block| adapter.is_some_and(|adapter| adapter.weights_under(&block.path) > 0);
-        self.model.blocks.iter().position(is_adapted).unwrap_or(self.model.blocks.len() + 1)
+        let first =
+            self.context.adapter.and_then(|adapter| self.model.architecture.first_trained_block(adapter));
+        first.unwrap_or(self.model.blocks.len() + 1)
     }
 
     /// Gives what [`Self::infer`] gives, and keeps what the backward pass needs. `checkpointing_of` is asked

@@ -1,4 +1,4 @@
-//! How long a device takes for each part of a step, measured on one block with random weights.
+//! How long a device takes for each part of a step, measured on one block of each kind, with random weights.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 
 use candle_core::{DType, Device::Cpu, Tensor};
 
+use super::architecture::Architecture;
 use super::input::Input;
-use super::layers::{Block, Context, Embedding, Head, Tokens};
+use super::layers::{Block, Classifier, Context, Embedding, Head, Tokens};
 use super::load::{Base, Loader};
+use super::parts::{Layer, Mixer};
 use super::pass::Pass;
 use super::transformer::Model;
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, Module};
 use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::ops::{self, AdamW, Deferred, Device, Format, Tape, Value, Var, Weight, Work};
@@ -65,10 +67,17 @@ impl Cost {
     pub fn of(&self, tokens: usize, pairs: usize) -> f64 {
         self.fixed + self.a_token * tokens as f64 + self.a_pair * pairs as f64
     }
+
+    fn add(&mut self, other: Self, share: f64) {
+        self.fixed += share * other.fixed;
+        self.a_token += share * other.a_token;
+        self.a_pair += share * other.a_pair;
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Costs {
+    /// Where blocks differ, these three are their mean.
     pub block_forward: Cost,
     /// All of a block's passes in training, when it keeps its activations.
     pub block_kept: Cost,
@@ -187,48 +196,127 @@ pub fn measure(
     adapter: &Adapter,
     device: &Device,
     typical: Size,
-    Training { mostly_recomputes, has_8bit_state }: Training,
+    training: Training,
 ) -> Result<Costs> {
+    let shape = &base.architecture;
     // An account of its own has no limit.
-    let (shape, device) = (&base.architecture, &device.variant(device.backend().clone(), device.dtype()));
+    let device = &device.variant(device.backend().clone(), device.dtype());
     let files = Arc::new(Noise { shapes: shape.tensors().into_iter().collect(), dtype: base.stored_type() });
-    let index =
-        (0..shape.blocks).max_by_key(|block| adapter.weights_under(&shape.block_path(*block))).unwrap_or(0);
-    let mut loader = Loader { base, device: device.clone(), files: &*files, fingerprint: Key::new(0) };
-    let block = device.run(|| Block::load(&mut loader, index))?;
-    let adapter = adapter.placed_under(&block.path, |_| device)?;
     let model = Model {
         architecture: shape.clone(),
-        placement: Placement::all_on(device.clone(), shape.blocks),
+        placement: Placement::all_on(device.clone(), shape.blocks()),
         fingerprint: 0,
         table_fingerprint: 0,
         embedding: Embedding { files, device: device.clone(), new_rows: None, is_head: false, norm: None },
         pages: None,
         blocks: Vec::new(),
         final_norm: None,
-        head: Head::Classifier(Vec::new()),
+        head: Head::Classifier(Classifier::default()),
     };
-    let weights: usize = shape.linears(index).iter().map(|module| module.shape[0] * module.shape[1]).sum();
-    let most = if device.is_gpu() {
-        MAX_TOKENS
-    } else {
-        (MAX_MULTIPLICATIONS / weights.max(1)).clamp(64, MAX_TOKENS)
+    let mut costs = Costs::default();
+    let mut most_tokens = MAX_TOKENS;
+    for blocks in kinds_of(shape) {
+        // The first block may compute the per-layer inputs too, and so stands for its kind only if it is alone.
+        let index = blocks
+            .iter()
+            .copied()
+            .max_by_key(|block| adapter.weights_under(&shape.block_path(*block)))
+            .unwrap_or(0);
+        let probe = BlockProbe::new(base, &model, adapter, index)?;
+        let share = blocks.len() as f64 / shape.blocks() as f64;
+        let [for_kept, for_recomputed] =
+            if training.mostly_recomputes { [SHORT, LONG] } else { [LONG, SHORT] };
+        costs.block_forward.add(probe.cost(typical, Passes::Forward, SHORT)?, share);
+        costs.block_kept.add(probe.cost(typical, Passes::Kept, for_kept)?, share);
+        costs.block_recomputed.add(probe.cost(typical, Passes::Recomputed, for_recomputed)?, share);
+        costs.optimizer_a_weight =
+            costs.optimizer_a_weight.max(of_optimizer(&probe.adapter, device, training.has_8bit_state)?);
+        most_tokens = most_tokens.min(probe.most_tokens());
+    }
+    if shape.labels.is_none() {
+        let states = |tokens| states(device, tokens, shape.hidden);
+        costs.head = of_head(base, device, typical.outputs.clamp(1, most_tokens), &states)?;
+    }
+    if !shape.summarizes_rows() && shape.router_loss.is_none() {
+        let last = shape.blocks() - 1;
+        let mixer_inputs = &shape.linears(last)[..shape.layers[last].mixer.input_count()];
+        let before_mixing: usize = mixer_inputs.iter().map(Module::len).sum();
+        costs.outputs_only_share = 1.0 - before_mixing as f64 / used_weights(shape, last) as f64;
+    }
+    Ok(costs)
+}
+
+/// The blocks, in groups that cost about the same.
+fn kinds_of(shape: &Architecture) -> Vec<Vec<usize>> {
+    let outline = |block: usize| {
+        let mut layer: Layer = shape.layers[block].clone();
+        if let Mixer::Attention(attention) = &mut layer.mixer {
+            attention.window = None;
+            attention.rope = None;
+        }
+        (layer.mixer, layer.feed_forward)
     };
-    let tokens = typical.tokens.clamp(1, most);
-    let length = (2 * typical.pairs / typical.tokens.max(1)).max(1);
-    let states = |tokens| Value::activations(device, &noise(&[tokens, shape.hidden], DType::F32)?);
-    let of_block = |passes: Passes, patience: Duration| {
-        fit(tokens, patience, |tokens, patience| {
+    let mut kinds: Vec<Vec<usize>> = Vec::new();
+    for block in 0..shape.blocks() {
+        match kinds.iter_mut().find(|kind| outline(kind[0]) == outline(block)) {
+            Some(kind) => kind.push(block),
+            None => kinds.push(vec![block]),
+        }
+    }
+    kinds
+}
+
+/// The weights of a block that each token meets.
+fn used_weights(shape: &Architecture, block: usize) -> usize {
+    let chosen = shape.layers[block].mixture().map_or(1, |mixture| mixture.chosen);
+    shape.linears(block).iter().map(|module| module.len() * module.count().min(chosen)).sum()
+}
+
+fn states(device: &Device, tokens: usize, width: usize) -> Result<Value> {
+    Value::activations(device, &noise(&[tokens, width], DType::F32)?)
+}
+
+/// One block with random weights, and its share of the adapter.
+struct BlockProbe<'a> {
+    model: &'a Model,
+    index: usize,
+    block: Block,
+    adapter: Adapter,
+}
+
+impl<'a> BlockProbe<'a> {
+    fn new(base: &Base, model: &'a Model, adapter: &Adapter, index: usize) -> Result<Self> {
+        let device = model.placement.head();
+        let mut loader =
+            Loader { base, device: device.clone(), files: &*model.embedding.files, fingerprint: Key::new(0) };
+        let block = device.run(|| Block::load(&mut loader, index))?;
+        let adapter = adapter.placed_under(&model.architecture.block_path(index), |_| device)?;
+        Ok(Self { model, index, block, adapter })
+    }
+
+    fn most_tokens(&self) -> usize {
+        if self.model.placement.head().is_gpu() {
+            return MAX_TOKENS;
+        }
+        (MAX_MULTIPLICATIONS / used_weights(&self.model.architecture, self.index).max(1))
+            .clamp(64, MAX_TOKENS)
+    }
+
+    fn cost(&self, typical: Size, passes: Passes, patience: Duration) -> Result<Cost> {
+        let device = self.model.placement.head();
+        let length = (2 * typical.pairs / typical.tokens.max(1)).max(1);
+        fit(typical.tokens.clamp(1, self.most_tokens()), patience, |tokens, patience| {
             let input = input_of(tokens, length);
-            let x = states(tokens)?;
-            let pass = Pass::new(&model, Some(&adapter), &input)?;
+            let x = states(device, tokens, self.model.architecture.hidden)?;
+            let pass = Pass::new(self.model, Some(&self.adapter), &input)?;
+            self.stand_in_for_earlier_blocks(&pass.context)?;
             let seconds = time(device, patience, || {
                 if passes != Passes::Kept {
-                    Tape::run(x.clone(), |tape, x| stage(&block, tape, &pass.context, x))?;
+                    Tape::run(x.clone(), |tape, x| stage(&self.block, tape, &pass.context, x))?;
                 }
                 if passes != Passes::Forward {
                     let (output, recording) =
-                        Tape::record(x.clone(), true, |tape, x| stage(&block, tape, &pass.context, x))?;
+                        Tape::record(x.clone(), true, |tape, x| stage(&self.block, tape, &pass.context, x))?;
                     if passes == Passes::Kept {
                         output.get()?;
                     }
@@ -238,28 +326,24 @@ pub fn measure(
             })?;
             Ok((seconds, Size::of(&input, 1).pairs))
         })
-    };
-    let block_forward = of_block(Passes::Forward, SHORT)?;
-    let block_kept = of_block(Passes::Kept, if mostly_recomputes { SHORT } else { LONG })?;
-    let block_recomputed = of_block(Passes::Recomputed, if mostly_recomputes { LONG } else { SHORT })?;
-    let attention_inputs = shape.hidden * shape.attention_widths().iter().sum::<usize>();
-    let head = match shape.labels {
-        Some(_) => Cost::default(),
-        None => of_head(base, device, typical.outputs.clamp(1, most), &states)?,
-    };
-    Ok(Costs {
-        block_forward,
-        block_kept,
-        block_recomputed,
-        // A page's summary needs all of the last block's tokens.
-        outputs_only_share: if shape.pages.is_some() {
-            0.0
-        } else {
-            1.0 - attention_inputs as f64 / weights as f64
-        },
-        head,
-        optimizer_a_weight: of_optimizer(&adapter, device, has_8bit_state)?,
-    })
+    }
+
+    /// Gives the block what it would take from them.
+    fn stand_in_for_earlier_blocks(&self, context: &Context) -> Result<()> {
+        let shape = &self.model.architecture;
+        let noise = |width| states(self.model.placement.head(), context.input.tokens.len(), width);
+        if let Some(inputs) = shape.per_layer_inputs {
+            context.per_layer_inputs[self.index].set(noise(inputs.width)?);
+        }
+        if let Some(attention) = shape.layers[self.index].attention()
+            && let Some(lender) = attention.lender()
+        {
+            for slot in &context.lent_keys[lender] {
+                slot.set(noise(attention.key_width())?);
+            }
+        }
+        Ok(())
+    }
 }
 
 fn of_head(

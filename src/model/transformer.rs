@@ -50,14 +50,18 @@ impl Model {
     /// Checks the devices' kernels first; one that fails is replaced by its portable form.
     pub fn load_checked(base: &Base, placement: &Placement) -> Result<Self> {
         for device in &placement.devices {
-            check::before_use(device, base.architecture.head_dim)?;
+            check::before_use(
+                device,
+                &base.architecture.head_dims(),
+                &base.architecture.special_operations(),
+            )?;
         }
         Self::load(base, placement)
     }
 
     pub fn load(base: &Base, placement: &Placement) -> Result<Self> {
         let files = Arc::new(base.weights()?.files);
-        let model = Self::load_first(base.architecture.blocks, base, files, placement)?;
+        let model = Self::load_first(base.architecture.blocks(), base, files, placement)?;
         base.check_expected(|| Ok([model.fingerprint, model.table_fingerprint]))?;
         Ok(model)
     }
@@ -65,7 +69,7 @@ impl Model {
     /// Refuses a base that its adapter was not trained on, as loading does, with one block in memory at a time.
     pub fn check_base(base: &Base) -> Result<()> {
         base.check_expected(|| {
-            let blocks = base.architecture.blocks;
+            let blocks = base.architecture.blocks();
             let files = Arc::new(base.weights()?.files);
             let model = Self::read(base, files, &Placement::all_on(Device::host()?, blocks), blocks, 0)?;
             Ok([model.fingerprint, model.table_fingerprint])
@@ -114,7 +118,7 @@ impl Model {
             }
             None => Ok(None),
         };
-        let final_norm = load_norm(shape.names.final_norm, placement.stage(shape.blocks))?;
+        let final_norm = load_norm(shape.names.final_norm, placement.stage(shape.blocks()))?;
         let embedding_norm = load_norm(shape.names.embedding_norm, placement.embedding())?;
         let head = load_on(loader, placement, placement.head(), |loader| Head::load(loader, is_tied))?;
         let fingerprint = loader.fingerprint.bits();
@@ -161,7 +165,9 @@ impl Model {
 
     fn device_of(&self, module_path: &str) -> &Device {
         let shape = &self.architecture;
-        match (0..shape.blocks).find(|block| module_path.starts_with(&shape.block_path(*block))) {
+        let holds =
+            |block: &usize| shape.prefixes_of(*block).iter().any(|prefix| module_path.starts_with(prefix));
+        match (0..shape.blocks()).find(holds) {
             Some(block) => self.placement.stage(block),
             None if module_path == shape.path(shape.names.tokens) => self.placement.embedding(),
             None => self.placement.head(),

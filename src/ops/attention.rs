@@ -136,6 +136,8 @@ fn check_shapes(spec: &Attention, [q, k, v]: [&Value; 3]) -> Result<()> {
     q.expect_beside("attention", k, [keys, spec.kv_heads * spec.head_dim])?;
     q.expect_beside("attention", v, k.shape())?;
 
+    expect_shape("attention's sinks", [1, spec.sinks.map_or(spec.heads, <[_]>::len)], [1, spec.heads])?;
+
     let mut covered = 0;
     for (index, segment) in spec.segments.iter().enumerate() {
         let bias_len = spec.heads * segment.queries.len() * segment.context_len();

@@ -43,7 +43,16 @@ pub fn compute<const N: usize>(
     inputs: [&Value; N],
     kernel: impl FnOnce(&mut [f32], [Mat; N]),
 ) -> Result<Value> {
-    let out = Value::scratch(inputs[0].device(), inputs[0].shape())?;
+    compute_as(inputs[0].shape(), inputs, kernel)
+}
+
+/// Runs a CPU's kernel whose one output has `shape`.
+pub fn compute_as<const N: usize>(
+    shape: [usize; 2],
+    inputs: [&Value; N],
+    kernel: impl FnOnce(&mut [f32], [Mat; N]),
+) -> Result<Value> {
+    let out = Value::scratch(inputs[0].device(), shape)?;
     with_mats(inputs, |mats| out.write(|out| kernel(out, mats)))?;
     Ok(out)
 }

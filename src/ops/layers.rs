@@ -1,7 +1,7 @@
 //! Norms, RoPE and activations: the layers that treat each token's row by itself.
 
 use candle_core::Tensor;
-use peft_kernels::cpu::rowwise as cpu;
+use peft_kernels::cpu::{activation as cpu_activation, rowwise as cpu};
 use peft_kernels::{Activation, Norm};
 
 use super::device::Backend;
@@ -84,30 +84,45 @@ pub fn normalize<'a>(tape: &mut Tape<'a>, x: &Var, layer: &'a Normalizer) -> Res
     Ok(tape.output([x], value, move |dy| Ok([layer.backward(&input, &dy)?])))
 }
 
-/// RoPE's angles for the tokens of a batch. Both tables are [tokens, head_dim / 2].
+/// RoPE's angles for the tokens of a batch. Both tables are [tokens, pairs], and turn a head's first channels.
 pub struct RopeTables {
     pub cos: Value,
     pub sin: Value,
+    pub head_dim: usize,
 }
 
 impl RopeTables {
+    pub fn turns_whole_heads(&self) -> bool {
+        self.head_dim == 2 * self.cos.shape()[1]
+    }
+
     fn apply(&self, x: &Value, direction: f32) -> Result<Value> {
-        let Self { cos, sin } = self;
+        let Self { cos, sin, .. } = self;
+        let head_dim = self.head_dim;
         let [tokens, channels] = x.shape();
         let [_, half] = cos.shape();
         x.expect_beside("RoPE", cos, [tokens, half])?;
         x.expect_beside("RoPE", sin, [tokens, half])?;
-        if !channels.is_multiple_of(2 * half) {
-            return Err(Error::failure(format!("RoPE got {channels} channels for heads of {}", 2 * half)));
+        if !channels.is_multiple_of(head_dim) || 2 * half > head_dim {
+            return Err(Error::failure(format!("RoPE got {channels} channels for heads of {head_dim}")));
         }
         let _timer = x.device().time(Work::Rows, 0);
         match x.device().backend_for(Operation::Rope) {
-            Backend::Portable => host::forward([x, cos, sin], |inputs| portable::rotate(inputs, direction)),
+            Backend::Portable => {
+                host::forward([x, cos, sin], |inputs| portable::rotate(inputs, head_dim, direction))
+            }
             Backend::Cpu { isa, .. } => host::compute([x, cos, sin], |out, [x, cos, sin]| {
-                cpu::rotate(*isa, out, x, [cos, sin], direction)
+                cpu::rotate(*isa, out, x, [cos, sin], head_dim, direction)
             }),
             Backend::Gpu(gpu) => Value::launched(x.device(), x.shape(), |out| {
-                gpu.rotate(Rotate { out, x: x.buffer()?, cos: cos.buffer()?, sin: sin.buffer()?, direction })
+                gpu.rotate(Rotate {
+                    out,
+                    x: x.buffer()?,
+                    cos: cos.buffer()?,
+                    sin: sin.buffer()?,
+                    head_dim,
+                    direction,
+                })
             }),
         }
     }
@@ -144,7 +159,7 @@ impl Gate {
     }
 
     fn portable_gated(&self, [gate, up]: [&Tensor; 2]) -> candle_core::Result<Tensor> {
-        portable::activation(gate, self.activation)? * up
+        portable::gated(gate, up, self.activation)
     }
 
     fn forward(&self) -> Result<Value> {
@@ -156,7 +171,7 @@ impl Gate {
             Backend::Portable if is_gated => host::forward([gate, up], |inputs| self.portable_gated(inputs)),
             Backend::Portable => host::forward([gate], |inputs| self.portable_alone(inputs)),
             Backend::Cpu { isa, .. } => host::compute([gate, up], |out, [gate, up]| {
-                cpu::activate(*isa, out, gate, is_gated.then_some(up), self.activation);
+                cpu_activation::activate(*isa, out, gate, is_gated.then_some(up), self.activation);
             }),
             Backend::Gpu(gpu) => Value::launched(gate.device(), gate.shape(), |out| {
                 let up = optional_buffer(self.up.as_ref())?;
@@ -185,7 +200,13 @@ impl Gate {
                 host::with_mats([dy, gate, up], |[dy, gate, up]| {
                     let up = is_gated.then_some(up);
                     let kernel = |d_gate: &mut [f32], d_up: &mut [f32]| {
-                        cpu::activate_backward(*isa, [d_gate, d_up], [dy, gate], up, self.activation);
+                        cpu_activation::activate_backward(
+                            *isa,
+                            [d_gate, d_up],
+                            [dy, gate],
+                            up,
+                            self.activation,
+                        );
                     };
                     d_gate.write(|d_gate| d_up.write(|d_up| kernel(d_gate, d_up)))?
                 })?;

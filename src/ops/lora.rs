@@ -31,6 +31,16 @@ impl Lora {
         Ok((weight.to_dtype(DType::F32)? + delta.widened()?)?)
     }
 
+    /// [`Self::added_to`] for one of `count` experts, whose matrices lie one below the other.
+    pub fn added_to_expert(&self, weight: &Tensor, expert: usize, count: usize) -> Result<Tensor> {
+        let own = |side: &Parameter| {
+            let rows = side.value.shape()[0] / count;
+            side.operand().rows_in(expert * rows..(expert + 1) * rows)
+        };
+        let delta = sum(&[Left::new(&own(&self.b)?).times(&own(&self.a)?).scaled(self.scale)])?;
+        Ok((weight.to_dtype(DType::F32)? + delta.widened()?)?)
+    }
+
     /// The one matrix that does what `weight` and the adapter do together.
     pub fn merged_into(&self, weight: &Tensor) -> Result<Tensor> {
         let total = self.added_to(weight)?;

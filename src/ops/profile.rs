@@ -7,15 +7,24 @@ pub enum Work {
     Frozen,
     Adapters,
     Attention,
+    /// The gated delta rule.
+    Recurrence,
     Head,
-    /// Norms, rotations, activations, sums and dropout.
+    /// Norms, rotations, activations, convolutions, routing, sums and dropout.
     Rows,
     Optimizer,
 }
 
 impl Work {
-    pub const ALL: [Self; 6] =
-        [Self::Frozen, Self::Adapters, Self::Attention, Self::Head, Self::Rows, Self::Optimizer];
+    pub const ALL: [Self; 7] = [
+        Self::Frozen,
+        Self::Adapters,
+        Self::Attention,
+        Self::Recurrence,
+        Self::Head,
+        Self::Rows,
+        Self::Optimizer,
+    ];
 }
 
 #[derive(Debug, Clone, Copy, Default)]

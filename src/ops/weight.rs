@@ -6,14 +6,14 @@ use candle_core::{DType, Device::Cpu, Tensor};
 use peft_kernels::cpu::matmul::Rows;
 use peft_kernels::cpu::{Isa, MatMut};
 use peft_kernels::quant::four_bit::{self, Levels, Nested, Scales};
-use peft_kernels::quant::{Matrix, Values, dynamic, int8};
+use peft_kernels::quant::{Matrix, Values, dynamic, ggml, int8};
 
 use super::device::{Backend, Device};
 use super::memory::Lease;
 use super::rows::gather;
 use super::storage::{Storage, bytes_of};
 use super::value::{Value, expect_below};
-use crate::backend::calls::{ExpandFourBit, ExpandInt8, Quantize, Source};
+use crate::backend::calls::{ExpandFourBit, ExpandGgml, ExpandInt8, Quantize, Source};
 use crate::backend::cpu::Locked;
 use crate::backend::{Operation, portable};
 use crate::error::{Error, Result};
@@ -30,6 +30,8 @@ pub enum Format {
         double: bool,
     },
     Int8,
+    /// A matrix comes in this format from its file, and is never quantized to it.
+    Ggml(ggml::Type),
 }
 
 impl Format {
@@ -40,6 +42,7 @@ impl Format {
         match self {
             Self::Dense => len * on_gpu_as.unwrap_or(stored).size_in_bytes(),
             Self::Int8 => len + 4 * rows,
+            Self::Ggml(kind) => kind.bytes(len),
             Self::FourBit { double: false, .. } => len.div_ceil(2) + 4 * blocks,
             Self::FourBit { double: true, .. } => {
                 len.div_ceil(2) + blocks + 4 * blocks.div_ceil(dynamic::BLOCK)
@@ -69,7 +72,7 @@ pub struct Weight {
     shape: [usize; 2],
     format: Format,
     /// Dense: the values. Int8: codes, row peaks. Four bits: codes, then block peaks or, doubly
-    /// quantized, their codes and their groups' peaks.
+    /// quantized, their codes and their groups' peaks. GGML: the blocks' bytes.
     parts: Vec<Storage>,
     nested_offset: f32,
     _lease: Lease,
@@ -129,6 +132,7 @@ impl Weight {
         let parts = match format {
             Format::Dense => vec![dense(device, source)?],
             Format::Int8 => quantize(device, &source, None)?.into(),
+            Format::Ggml(kind) => return Err(Error::failure(format!("nothing is quantized to {kind:?}"))),
             Format::FourBit { levels, double: false } => quantize(device, &source, Some(levels))?.into(),
             Format::FourBit { levels, double: true } => {
                 let [codes, peaks] = quantize(device, &source, Some(levels))?;
@@ -147,7 +151,9 @@ impl Weight {
         let lease = device.charge(parts.iter().map(bytes_of).sum())?;
         let place = |part| match format {
             Format::Dense => dense(device, part),
-            Format::Int8 | Format::FourBit { .. } => Storage::of(device.accelerator(), part),
+            Format::Int8 | Format::FourBit { .. } | Format::Ggml(_) => {
+                Storage::of(device.accelerator(), part)
+            }
         };
         let parts = parts.into_iter().map(place).collect::<Result<_>>()?;
         Ok(Self { device: device.clone(), shape, format, parts, nested_offset, _lease: lease })
@@ -210,6 +216,7 @@ impl Weight {
                 Source::FourBit { codes, levels, peaks, peak_codes, peak_offset } => {
                     gpu.expand_four_bit(ExpandFourBit { out, codes, levels, peaks, peak_codes, peak_offset })
                 }
+                Source::Ggml { blocks, kind } => gpu.expand_ggml(ExpandGgml { out, blocks, kind }),
                 _ => Err(Error::failure("a matrix that is not quantized was expanded")),
             }
         })
@@ -225,6 +232,7 @@ impl Weight {
         Ok(match self.format {
             Format::Dense => Source::Dense(part(0)?),
             Format::Int8 => Source::Int8 { codes: part(0)?, peaks: part(1)? },
+            Format::Ggml(kind) => Source::Ggml { blocks: part(0)?, kind },
             Format::FourBit { levels, double } => {
                 let (peaks, peak_codes) = if double { (part(2)?, Some(part(1)?)) } else { (part(1)?, None) };
                 Source::FourBit {
@@ -245,6 +253,7 @@ impl Weight {
         let values = match self.format {
             Format::Dense => part(0)?.narrow(0, 0, len)?.to_dtype(DType::F32)?,
             Format::Int8 => portable::expand_int8(&part(0)?, &part(1)?, self.shape)?,
+            Format::Ggml(kind) => portable::expand_ggml(&part(0)?, kind, self.shape)?,
             Format::FourBit { levels, double: false } => {
                 portable::expand_four_bit(&part(0)?, &part(1)?, levels, len)?
             }
@@ -277,6 +286,7 @@ impl LockedWeight<'_> {
                 _ => Values::F32(parts[0].slice()?),
             },
             Format::Int8 => Values::Int8 { codes: parts[0].slice()?, row_peaks: parts[1].slice()? },
+            Format::Ggml(kind) => Values::Ggml(ggml::View { kind, blocks: parts[0].slice()? }),
             Format::FourBit { levels, double } => {
                 let offset = self.weight.nested_offset;
                 let scales = if double {

@@ -86,7 +86,7 @@ pub(super) fn elsewhere(checked: &CheckedJob, Gpus(memories): &Gpus) -> Result<H
         DeviceMap::One(name) => repeat_map(recipe, &[*name], memories)?,
         DeviceMap::Table(table) => {
             let layout =
-                Layout::from_table(table, checked.job.base.architecture.blocks, &Family::containers());
+                Layout::from_table(table, checked.job.base.architecture.blocks(), &Family::containers());
             let layout = layout.map_err(|error| error.at(recipe.place_of("model.device_map")))?;
             repeat_map(recipe, &layout.devices(), memories)?
         }

@@ -18,6 +18,8 @@ use crate::train::{CheckedJob, Corpora, batch_sizes, fit};
 pub struct Plan {
     pub model: String,
     pub quant: Quant,
+    /// Those of the base, or of its text model.
+    pub parameters: usize,
     pub trained_weights: usize,
     pub rows: usize,
     pub steps: usize,
@@ -71,17 +73,18 @@ impl Plan {
             && (fits || !changes.0.is_empty())
         {
             // The weights that are timed are random, and are quantized here.
-            job.base.is_prequantized = false;
+            job.base.assume_floats();
             train_seconds = Some(time::of_run(&job, &outline, placement, &estimate, &sample)?);
         }
         let mut recomputation = None;
         if fits && job.recipe.train.gradient_checkpointing == GradientCheckpointing::Auto {
             let recomputed = estimate.loads.iter().map(|load| load.recomputed_blocks).sum();
-            recomputation = Some(describe_recomputation(recomputed, job.base.architecture.blocks));
+            recomputation = Some(describe_recomputation(recomputed, job.base.architecture.blocks()));
         }
         Ok(Self {
             model: job.recipe.model.name_or_path.clone(),
             quant: job.base.quant,
+            parameters: job.base.architecture.parameters(),
             trained_weights: outline.trained_weights(),
             rows: job.train.examples.len(),
             steps: job.schedule().steps,

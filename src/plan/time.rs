@@ -31,7 +31,7 @@ impl<'a> Stage<'a> {
     fn new(job: &Job, outline: &Adapter, load: &'a Load, costs: Costs) -> Self {
         let shape = &job.base.architecture;
         let has_reference = job.objective.has_reference_model();
-        let first = shape.first_trained_block(outline).unwrap_or(shape.blocks);
+        let first = shape.first_trained_block(outline).unwrap_or(shape.blocks());
         let held =
             |blocks: std::ops::Range<usize>| blocks.filter(|block| load.parts.contains(&(block + 1))).count();
         // A trained head makes its logits twice, and the whole of one has a gradient of its own.
@@ -43,15 +43,15 @@ impl<'a> Stage<'a> {
             1.0
         };
         let heads = of_training + if has_reference { 0.5 } else { 0.0 };
-        let last = shape.blocks.saturating_sub(1);
+        let last = shape.blocks().saturating_sub(1);
         let references = usize::from(has_reference);
         Self {
             costs,
             budget: &load.activation_budget,
             forward_passes: held(0..first.min(last)) + references * held(0..last),
-            last_forward_passes: held(last..first) + references * held(last..shape.blocks),
-            last_trainings: held(first.max(last)..shape.blocks),
-            heads: if load.parts.contains(&(shape.blocks + 2)) { heads } else { 0.0 },
+            last_forward_passes: held(last..first) + references * held(last..shape.blocks()),
+            last_trainings: held(first.max(last)..shape.blocks()),
+            heads: if load.parts.contains(&(shape.blocks() + 2)) { heads } else { 0.0 },
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::schedule::Schedule;
 use super::task::Objective;
 use crate::adapter::Adapter;
-use crate::config::Recipe;
+use crate::config::{Recipe, Task};
 use crate::data::{Dataset, Tokenizer, micro_batches};
 use crate::memory::{Needs, StepPlan};
 use crate::model::Base;
@@ -32,6 +32,18 @@ pub struct Job {
 }
 
 impl Job {
+    /// What the routers' loss is multiplied by. As in TRL, only SFT and DPO take the config's coefficient unasked.
+    pub fn router_loss_coefficient(&self) -> f64 {
+        let train = &self.recipe.train;
+        let is_usual = match train.task {
+            Task::Sft | Task::Dpo => true,
+            Task::Orpo => self.base.config["output_router_logits"] == true,
+            Task::Classify => false,
+        };
+        let of_config = self.base.architecture.router_loss.filter(|_| is_usual);
+        train.router_aux_loss_coef.or(of_config.map(f64::from)).unwrap_or(0.0)
+    }
+
     pub fn schedule(&self) -> Schedule<'_> {
         Schedule::new(&self.recipe.train, self.train.units())
     }

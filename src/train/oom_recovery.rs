@@ -94,7 +94,7 @@ impl Recovery<'_, '_> {
 
     /// Runs the passes of `batches`, and discards their gradients.
     fn dry_run(&self, examples: &Examples, batches: &[&[usize]], plan: StepPlan) -> Result<()> {
-        let shard = Shard { step: 0, examples, batches, scales: [1.0; 2] };
+        let shard = Shard { step: 0, examples, batches, scales: [1.0; 2], row_scale: 1.0 };
         let outcome = self.replica.accumulate_gradients(&shard, plan, self.recomputation);
         self.optimizer.clear_gradients()?;
         outcome.map(drop)

@@ -28,6 +28,8 @@ pub struct Shard<'a> {
     pub batches: &'a [&'a [usize]],
     /// What the loss's sums are multiplied by for its gradient.
     pub scales: Weights,
+    /// What each row's share of the routers' loss is multiplied by, besides its coefficient.
+    pub row_scale: f64,
 }
 
 impl<'a> Replica<'a> {
@@ -58,14 +60,23 @@ impl<'a> Replica<'a> {
         model.placement.overlap(shard.batches.len(), plan.depth, |index, lane| {
             let batch =
                 job.objective.batch(&model.architecture, shard.examples, shard.batches[index], dropout);
-            let pass = Pass::new(model, Some(adapter), &batch.input)?;
+            let mut pass = Pass::new(model, Some(adapter), &batch.input)?;
+            if job.router_loss_coefficient() > 0.0 {
+                pass = pass.balancing(&batch.rows, job.recipe.train.per_device_train_batch_size);
+            }
             let size = largest.unwrap_or_else(|| Size::of(&batch.input, shard.batches[index].len()));
             let (hidden, trace) = pass.trace(recomputation.choose(size, plan), lane)?;
             let (sums, gradient) = job.objective.score(&self.scorer(), &batch, hidden, Some(shard.scales))?;
             let gradient = gradient.ok_or_else(|| Error::failure("the objective gave no gradient"))?;
+            let router_loss = pass.router_loss(job.router_loss_coefficient() * shard.row_scale)?;
             trace.backward(gradient, lane)?;
             model.placement.trim();
-            Ok(sums)
+            let read = move || {
+                let mut sums = sums()?;
+                sums.2 = router_loss;
+                Ok(sums)
+            };
+            Ok(Box::new(read) as Pending)
         })
     }
 
@@ -105,7 +116,7 @@ impl<'a> Replica<'a> {
 pub(super) fn read_all(pending: Vec<Pending>) -> Result<MetricSums> {
     let mut total = MetricSums::default();
     for read in pending {
-        total.add(read()?.0);
+        total.merge(read()?);
     }
     Ok(total)
 }

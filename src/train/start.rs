@@ -9,6 +9,7 @@ use crate::model::Base;
 use crate::run::load::{fit_base, needs_original};
 use peft_kernels::random::Key;
 
+const TARGET_KEYS: [&str; 2] = ["lora.target_modules", "lora.target_parameters"];
 /// The keys that an adapter to start from decides, besides its targets.
 const SHAPE_KEYS: [&str; 8] = [
     "lora.r",
@@ -86,14 +87,23 @@ fn blank_adapter(recipe: &Recipe, base: &Base) -> Result<Adapter> {
 fn continued_adapter(recipe: &mut Recipe, folder: &Path, base: &Base) -> Result<Adapter> {
     let loaded = Adapter::load(folder, &base.architecture.modules());
     let mut adapter = loaded.map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
-    let asked = Settings::from_recipe(&recipe.lora);
+    let mut asked = Settings::from_recipe(&recipe.lora);
     if recipe.is_set("lora.lora_dropout") {
         adapter.settings.dropout = asked.dropout;
     }
-    let mut has_other_targets = false;
-    if recipe.is_set("lora.target_modules") {
-        let is_same = adapter.has_targets_of(&asked, &base.architecture.modules());
-        has_other_targets = !is_same.map_err(|error| error.at(recipe.place_of("lora.target_modules")))?;
+    let mut other_targets = None;
+    if let Some(key) = TARGET_KEYS.into_iter().find(|key| recipe.is_set(key)) {
+        let modules = base.architecture.modules();
+        if !recipe.is_set("lora.target_modules") {
+            asked.targets = adapter.settings.targets.clone();
+        }
+        let is_same =
+            adapter.has_targets_of(&asked, &modules).map_err(|error| error.at(recipe.place_of(key)))?;
+        if is_same {
+            asked.add_fused_patterns(&modules)?;
+        } else {
+            other_targets = Some(key);
+        }
     }
     // Both go through the recipe, so that equal settings are spelled alike. The recipe keeps the adapter's.
     recipe.lora = asked.to_recipe(&recipe.lora);
@@ -102,7 +112,7 @@ fn continued_adapter(recipe: &mut Recipe, folder: &Path, base: &Base) -> Result<
     let found = recipe.entries();
 
     let differing = SHAPE_KEYS.into_iter().find(|key| recipe.is_set(key) && asked[*key] != found[*key]);
-    if let Some(key) = differing.or(has_other_targets.then_some("lora.target_modules")) {
+    if let Some(key) = differing.or(other_targets) {
         let cause = format!("differs from the adapter in {}, which has {}", folder.display(), found[key]);
         return Err(recipe.error(key, cause, "remove the key, or set it to that value"));
     }

@@ -160,7 +160,7 @@ impl<'a> Trainer<'a> {
         self.recomputation.forget_counts();
         if self.settings().gradient_checkpointing == GradientCheckpointing::Auto {
             let recomputed = self.recovery().most_recomputed_blocks(rows_a_replica);
-            self.emit(Event::Recomputing { recomputed, blocks: self.replica.model.architecture.blocks })?;
+            self.emit(Event::Recomputing { recomputed, blocks: self.replica.model.architecture.blocks() })?;
         }
         self.emit(Event::Started { done: self.progress.step, steps: self.replica.job.schedule().steps })?;
         // A resumed run whose evaluation set has changed may owe an evaluation.
@@ -253,6 +253,7 @@ impl<'a> Trainer<'a> {
                 examples: &job.train.examples,
                 batches: &job.split(own_rows, self.plan),
                 scales: replica.scales(all_rows, loss_scale),
+                row_scale: loss_scale / all_rows.len() as f64,
             };
             let pending = match replica.accumulate_gradients(&shard, self.plan, &self.recomputation) {
                 Err(error) if error.is_out_of_memory() => {
@@ -264,7 +265,13 @@ impl<'a> Trainer<'a> {
             // This comes first: a replica that has failed is noticed here, where NCCL would wait for it.
             let totals = read_all(pending)?.over_replicas(self.group)?;
             self.sums.sum()?;
-            let loss = job.objective.loss(&totals) + replica.penalize(loss_scale)?;
+            let mut loss = job.objective.loss(&totals) + replica.penalize(loss_scale)?;
+            let mut metrics = job.objective.training_metrics(&totals);
+            if job.router_loss_coefficient() > 0.0 {
+                let router_loss = totals.2 / all_rows.len() as f64;
+                loss += job.router_loss_coefficient() * router_loss;
+                metrics.insert("aux_loss".to_owned(), router_loss.into());
+            }
             // The leader's norm serves all replicas, whose devices may round it differently.
             let norms = self.group.gather_floats(&[self.optimizer.gradient_norm()?])?;
             let grad_norm = norms[0][0] / loss_scale;
@@ -277,7 +284,7 @@ impl<'a> Trainer<'a> {
                 self.optimizer.clear_gradients()?;
                 continue;
             }
-            return Ok(StepResult { loss, grad_norm, metrics: job.objective.training_metrics(&totals) });
+            return Ok(StepResult { loss, grad_norm, metrics });
         }
     }
 

@@ -1,5 +1,6 @@
 //! CPU kernels. They run on the calling rayon pool, and no result depends on its number of threads.
 
+pub mod activation;
 pub mod adamw;
 pub mod attention;
 #[cfg(target_arch = "x86_64")]
@@ -10,12 +11,15 @@ mod avx2;
 mod avx512;
 #[allow(unsafe_code)]
 mod cache;
+pub mod delta_rule;
 #[allow(unsafe_code)]
 mod heap;
 mod lanes;
 pub mod matmul;
 #[allow(unsafe_code)]
 mod matrix;
+pub mod mixing;
+pub mod routing;
 pub mod rowwise;
 mod simd;
 mod threads;
@@ -25,7 +29,9 @@ pub use heap::release_free_memory;
 pub(crate) use lanes::LANES;
 pub use lanes::abs_max;
 pub use matrix::{Mat, MatMut};
+pub(crate) use simd::Baseline;
 pub use simd::Simd;
+pub use threads::share_jobs;
 
 /// The instruction set that kernels use, chosen at run time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,19 +1,19 @@
 //! Kernels that treat each token's row by itself.
 
-use super::lanes::{exp, exp_in_place, max, sum_by, sum_pairs, tanh};
+use super::lanes::{dot, exp, exp_in_place, max, sum_by, sum_pairs, tanh};
 use super::threads::share;
 use super::{Isa, Mat, MatMut, Simd, with_simd};
-use crate::{Activation, Dropout, Norm};
+use crate::{Dropout, Norm};
 
 /// Less work than this is not worth handing to another thread.
 const MIN_TASK_VALUES: usize = 8192;
 
-fn rows_a_task(cols: usize) -> usize {
+pub(super) fn rows_a_task(cols: usize) -> usize {
     MIN_TASK_VALUES.div_ceil(cols.max(1))
 }
 
 /// Runs `fill(row number, row)` for each row of `out`, vectorized.
-fn fill_rows(isa: Isa, out: &mut [f32], cols: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
+pub(super) fn fill_rows(isa: Isa, out: &mut [f32], cols: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
     let (cols, rows) = (cols.max(1), rows_a_task(cols));
     share(out.chunks_mut(rows * cols).enumerate(), |(task, out)| {
         for (out, row) in out.chunks_mut(cols).zip(task * rows..) {
@@ -37,6 +37,45 @@ pub fn add(isa: Isa, out: &mut [f32], a: Mat, b: Mat) {
             }
         },
     );
+}
+
+/// Multiplies each row by its factor.
+pub fn scale_rows(isa: Isa, out: &mut [f32], x: Mat, factors: &[f32]) {
+    fill_rows(
+        isa,
+        out,
+        x.cols(),
+        #[inline(always)]
+        |row, out| {
+            for (out, x) in out.iter_mut().zip(x.row(row)) {
+                *out = x * factors[row];
+            }
+        },
+    );
+}
+
+/// The dot product of each row of `a` with that of `b`.
+pub fn dot_rows(isa: Isa, out: &mut [f32], a: Mat, b: Mat) {
+    let rows = rows_a_task(a.cols());
+    share(out.chunks_mut(rows).enumerate(), |(task, out)| {
+        for (out, row) in out.iter_mut().zip(task * rows..) {
+            *out = isa.vectorize(
+                #[inline(always)]
+                || dot(a.row(row), b.row(row)),
+            );
+        }
+    });
+}
+
+/// Lays the rows of the `parts` side by side.
+pub fn join_columns(isa: Isa, out: &mut [f32], parts: &[Mat]) {
+    fill_rows(isa, out, parts.iter().map(Mat::cols).sum(), |row, out| {
+        let mut first = 0;
+        for part in parts {
+            out[first..][..part.cols()].copy_from_slice(part.row(row));
+            first += part.cols();
+        }
+    });
 }
 
 pub fn dropout(isa: Isa, out: &mut [f32], x: Mat, dropout: Dropout) {
@@ -98,9 +137,9 @@ pub fn normalize_backward(isa: Isa, dx: &mut [f32], dy: Mat, x: Mat, weight: &[f
     );
 }
 
-/// Turns channels `i` and `i + half` of each head by a token's angles; `cos` and `sin` are
-/// [tokens, half]. A `direction` of -1 turns them back, which is the backward pass.
-pub fn rotate(isa: Isa, out: &mut [f32], x: Mat, [cos, sin]: [Mat; 2], direction: f32) {
+/// Turns channels `i` and `i + half` of each head by a token's angles; `cos` and `sin` are [tokens, half].
+/// A head's further channels stay as they are. A `direction` of -1 turns them back, which is the backward pass.
+pub fn rotate(isa: Isa, out: &mut [f32], x: Mat, [cos, sin]: [Mat; 2], head_dim: usize, direction: f32) {
     let half = cos.cols();
     fill_rows(
         isa,
@@ -109,113 +148,17 @@ pub fn rotate(isa: Isa, out: &mut [f32], x: Mat, [cos, sin]: [Mat; 2], direction
         #[inline(always)]
         |row, out| {
             let (cos, sin) = (&cos.row(row)[..half], &sin.row(row)[..half]);
-            for (out, x) in out.chunks_exact_mut(2 * half).zip(x.row(row).chunks_exact(2 * half)) {
+            for (out, x) in out.chunks_exact_mut(head_dim).zip(x.row(row).chunks_exact(head_dim)) {
+                let (out, out_rest) = out.split_at_mut(2 * half);
+                let (x, rest) = x.split_at(2 * half);
+                if !rest.is_empty() {
+                    out_rest.copy_from_slice(rest);
+                }
                 let ((out_low, out_high), (low, high)) = (out.split_at_mut(half), x.split_at(half));
                 for i in 0..half {
                     out_low[i] = low[i] * cos[i] - high[i] * sin[i] * direction;
                     out_high[i] = high[i] * cos[i] + low[i] * sin[i] * direction;
                 }
-            }
-        },
-    );
-}
-
-/// Each activation is `x × open(x)`. Returns `open(x)` and its derivative.
-#[inline(always)]
-fn opening(simd: impl Simd, activation: Activation, x: f32) -> (f32, f32) {
-    let sigmoid = |linear: f32, cubic: f32| {
-        let open = 1.0 / (1.0 + exp(simd, -x * (linear + cubic * x * x)));
-        (open, open * (1.0 - open) * (linear + 3.0 * cubic * x * x))
-    };
-    match activation {
-        Activation::Silu => sigmoid(1.0, 0.0),
-        // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-        Activation::GeluTanh => sigmoid(1.595_769, 0.071_354_814),
-        Activation::Gelu => {
-            // The normal distribution's tail by Abramowitz and Stegun's 26.2.17, to 7.5e-8.
-            let (density, t) = (0.398_942_3 * exp(simd, -0.5 * x * x), 1.0 / (1.0 + 0.231_641_9 * x.abs()));
-            let mut series = 1.330_274_5;
-            for coefficient in [-1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_54] {
-                series = simd.mul_add(series, t, coefficient);
-            }
-            let tail = density * series * t;
-            (if x < 0.0 { tail } else { 1.0 - tail }, density)
-        }
-    }
-}
-
-/// Runs `work` with a constant activation, so that its loops have no branch and vectorize.
-#[inline(always)]
-fn specialized(activation: Activation, mut work: impl FnMut(Activation)) {
-    match activation {
-        Activation::Silu => work(Activation::Silu),
-        Activation::Gelu => work(Activation::Gelu),
-        Activation::GeluTanh => work(Activation::GeluTanh),
-    }
-}
-
-/// `out = activation(gate) × up`
-pub fn activate(isa: Isa, out: &mut [f32], gate: Mat, up: Option<Mat>, activation: Activation) {
-    let ones = vec![1.0; if up.is_none() { gate.cols() } else { 0 }];
-    let cols = gate.cols().max(1);
-    let rows = rows_a_task(cols);
-    share(out.chunks_mut(rows * cols).enumerate(), |(task, out)| {
-        for (out, row) in out.chunks_mut(cols).zip(task * rows..) {
-            let inputs = [gate.row(row), up.map_or(&ones[..], |up| up.row(row))];
-            with_simd!(isa, |simd| activate_row(simd, out, inputs, activation));
-        }
-    });
-}
-
-#[inline(always)]
-fn activate_row(simd: impl Simd, out: &mut [f32], [gate, up]: [&[f32]; 2], activation: Activation) {
-    specialized(
-        activation,
-        #[inline(always)]
-        |activation| {
-            for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
-                *out = gate * opening(simd, activation, *gate).0 * up;
-            }
-        },
-    );
-}
-
-/// `d_up` is written even where there is no `up`.
-pub fn activate_backward(
-    isa: Isa,
-    [d_gate, d_up]: [&mut [f32]; 2],
-    [dy, gate]: [Mat; 2],
-    up: Option<Mat>,
-    activation: Activation,
-) {
-    let (cols, ones) = (dy.cols().max(1), vec![1.0; if up.is_none() { dy.cols() } else { 0 }]);
-    let rows = rows_a_task(cols);
-    let [d_gate, d_up] = [d_gate, d_up].map(|out| out.chunks_mut(rows * cols));
-    share(d_gate.zip(d_up).enumerate(), |(task, (d_gate, d_up))| {
-        for ((d_gate, d_up), row) in d_gate.chunks_mut(cols).zip(d_up.chunks_mut(cols)).zip(task * rows..) {
-            let inputs = [dy.row(row), gate.row(row), up.map_or(&ones[..], |up| up.row(row))];
-            with_simd!(isa, |simd| activate_row_backward(simd, d_gate, d_up, inputs, activation));
-        }
-    });
-}
-
-#[inline(always)]
-fn activate_row_backward(
-    simd: impl Simd,
-    d_gate: &mut [f32],
-    d_up: &mut [f32],
-    [dy, gate, up]: [&[f32]; 3],
-    activation: Activation,
-) {
-    specialized(
-        activation,
-        #[inline(always)]
-        |activation| {
-            let inputs = dy.iter().zip(gate).zip(up);
-            for ((d_gate, d_up), ((dy, gate), up)) in d_gate.iter_mut().zip(&mut *d_up).zip(inputs) {
-                let (open, slope) = opening(simd, activation, *gate);
-                *d_up = dy * gate * open;
-                *d_gate = dy * up * (open + gate * slope);
             }
         },
     );

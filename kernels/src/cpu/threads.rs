@@ -1,5 +1,6 @@
 //! Shares a kernel's tasks among the threads of the calling rayon pool.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -7,6 +8,37 @@ use std::time::{Duration, Instant};
 
 /// About the length of a task. After that, a wake-up is cheap beside the wait.
 const STAY_AWAKE: Duration = Duration::from_millis(1);
+
+/// With this many jobs for each thread, the threads end at about the same time.
+const JOBS_A_THREAD: usize = 4;
+
+thread_local! {
+    /// Whether this thread is in a job that shares none of its work.
+    static IS_ALONE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The threads among which a kernel that starts here shares its tasks.
+pub fn count() -> usize {
+    if IS_ALONE.get() { 1 } else { rayon::current_num_threads() }
+}
+
+/// Runs `work` on each job, and a job may call kernels. Of many jobs, each gets one thread. Few run in turn,
+/// on all threads.
+pub fn share_jobs<T: Send>(jobs: impl ExactSizeIterator<Item = T>, work: impl Fn(T) + Sync) {
+    if jobs.len() < JOBS_A_THREAD * count() {
+        return jobs.for_each(work);
+    }
+    share_alone(jobs, work);
+}
+
+/// Runs `work` on each job, with one thread for all the kernels that it calls.
+pub fn share_alone<T: Send>(jobs: impl ExactSizeIterator<Item = T>, work: impl Fn(T) + Sync) {
+    share(jobs, |job| {
+        let was_alone = IS_ALONE.replace(true);
+        work(job);
+        IS_ALONE.set(was_alone);
+    });
+}
 
 /// Runs `work` on each task.
 ///
@@ -17,7 +49,7 @@ const STAY_AWAKE: Duration = Duration::from_millis(1);
 /// takes as long as a small kernel. Here all threads leave together, and are still awake for the next.
 pub fn share<T: Send>(mut tasks: impl ExactSizeIterator<Item = T>, work: impl Fn(T) + Sync) {
     let count = tasks.len();
-    let threads = rayon::current_num_threads().min(count);
+    let threads = self::count().min(count);
     if threads <= 1 {
         return tasks.for_each(work);
     }

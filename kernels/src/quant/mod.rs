@@ -1,7 +1,8 @@
-//! Number formats, with the values that bitsandbytes gives: NF4, FP4, int8 and 8-bit optimizer state.
+//! Number formats: NF4, FP4, int8 and 8-bit optimizer state, with the values that bitsandbytes gives, and GGML's blocks.
 
 pub mod dynamic;
 pub mod four_bit;
+pub mod ggml;
 pub mod int8;
 
 use std::ops::Range;
@@ -23,6 +24,7 @@ pub enum Values<'a> {
     Bf16(&'a [bf16]),
     FourBit(four_bit::View<'a>),
     Int8 { codes: &'a [u8], row_peaks: &'a [f32] },
+    Ggml(ggml::View<'a>),
 }
 
 impl Values<'_> {
@@ -34,6 +36,7 @@ impl Values<'_> {
             Self::Bf16(values) => prefetch(&values[range]),
             Self::FourBit(view) => view.prefetch(range),
             Self::Int8 { codes, .. } => prefetch(&codes[range]),
+            Self::Ggml(view) => view.prefetch(range),
         }
     }
 }
@@ -91,6 +94,7 @@ impl Rows for Matrix<'_> {
                     }
                     Values::FourBit(view) => view.expand(simd, range.start, out),
                     Values::Int8 { codes, row_peaks } => int8::expand(&codes[range], row_peaks[row], out),
+                    Values::Ggml(view) => view.expand(simd, range.start, out),
                 }
             }
         });

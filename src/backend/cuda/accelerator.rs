@@ -5,7 +5,7 @@ use peft_kernels::{AdamStep, Attention};
 
 use super::driver::MAX_ROW_THREADS;
 use super::gpu::Gpu;
-use super::launch::{adamw, attention, elements, heads, matmul, rows, weights};
+use super::launch::{adamw, attention, elements, experts, heads, matmul, recurrence, rows, weights};
 use super::peers;
 use super::program::Program;
 use super::tiling::MAX_ROWS;
@@ -80,7 +80,7 @@ impl Accelerator for Gpu {
     }
 
     fn prepare(&self, needs: Needs) -> Result<()> {
-        self.compile(&Program::needed(needs.dtype, needs.head_dims, self.driver.shared_memory()))
+        self.compile(&Program::needed(needs, self.driver.shared_memory()))
     }
 
     fn collectives(&self) -> Result<&dyn Collectives> {
@@ -91,7 +91,11 @@ impl Accelerator for Gpu {
         rows::add(Add);
         rows::drop_out(DropOut);
         rows::scale_rows(ScaleRows);
+        rows::weigh_rows(WeighRows);
+        rows::dot_rows(DotRows);
         rows::mix_rows(MixRows);
+        rows::sum_rows(SumRows);
+        rows::convolve(Convolve);
         rows::normalize(Normalize);
         rows::normalize_backward(NormalizeBackward);
         rows::rotate(Rotate);
@@ -106,12 +110,19 @@ impl Accelerator for Gpu {
         weights::assemble(Assemble);
         weights::expand_int8(ExpandInt8);
         weights::expand_four_bit(ExpandFourBit);
+        weights::expand_ggml(ExpandGgml);
         weights::quantize(Quantize);
         matmul::matmul(Matmul);
         matmul::matmul_regions(MatmulRegions);
         matmul::dora_gains(DoraGains);
         attention::attend(Attend);
         attention::attend_backward(AttendBackward);
+        recurrence::recur(Recur);
+        recurrence::recur_backward(RecurBackward);
+        experts::route(Route);
+        experts::route_backward(RouteBackward);
+        experts::grouped_matmul(GroupedMatmul);
+        experts::grouped_gradient(GroupedGradient);
         elements::copy_columns(CopyColumns);
         elements::add_regions(AddRegions);
         elements::squash(SquashRows);

@@ -3,6 +3,8 @@
 use candle_core::DType;
 
 use super::tiling::{SharedMemory, Tiling};
+use crate::backend::accelerator::Needs;
+use crate::backend::operation::Operation;
 
 /// The columns that a thread takes at once, where the rows' length allows 16-byte loads.
 const WIDE: usize = 8;
@@ -18,6 +20,8 @@ pub enum File {
     Elements,
     Softmax,
     AdamW,
+    Recurrence,
+    Experts,
     Attention(Tiling),
 }
 
@@ -35,12 +39,19 @@ macro_rules! sources {
 }
 
 impl Program {
-    /// The programs that a model with such heads runs in `dtype`. Those that compile longest come first.
-    pub fn needed(dtype: DType, head_dims: &[usize], shared: SharedMemory) -> Vec<Self> {
+    /// The programs that a model runs. Those that compile longest come first.
+    pub fn needed(Needs { dtype, head_dims, operations }: Needs, shared: SharedMemory) -> Vec<Self> {
         let mut files = Vec::new();
         for head_dim in head_dims {
             for extras in [true, false] {
                 files.extend(Tiling::choose(*head_dim, extras, dtype, shared).map(File::Attention));
+            }
+        }
+        for (operation, file) in
+            [(Operation::Experts, File::Experts), (Operation::Recurrence, File::Recurrence)]
+        {
+            if operations.contains(&operation) {
+                files.push(file);
             }
         }
         for width in [WIDE, 1] {
@@ -72,10 +83,16 @@ impl Program {
         };
         let (files, constants) = match self.file {
             File::Rowwise { width } => (sources!("rowwise.cu", "heads.cu"), vec![("WIDTH", width)]),
-            File::Weights { width } => (sources!("weights.cu"), vec![("WIDTH", width)]),
+            File::Weights { width } => {
+                (sources!("ggml.cuh", "pieces.cuh", "weights.cu"), vec![("WIDTH", width)])
+            }
             File::Elements => (sources!("elements.cu"), Vec::new()),
             File::Softmax => (sources!("softmax.cu"), Vec::new()),
             File::AdamW => (sources!("adamw.cu"), Vec::new()),
+            File::Recurrence => (sources!("recurrence.cu"), Vec::new()),
+            File::Experts => {
+                (sources!("ggml.cuh", "pieces.cuh", "tiles.cuh", "routing.cu", "experts.cu"), Vec::new())
+            }
             File::Attention(tiling) => {
                 (sources!("tiles.cuh", "sweep.cuh", "attention.cu"), tiling.constants())
             }

@@ -2,9 +2,9 @@
 
 use candle_core::DType;
 
-/// A wider head's sums do not fit in a thread's registers.
-const MAX_HEAD_DIM: usize = 256;
-/// The keys' and the values' gradients are summed together, so half as many channels of them fit.
+/// The rows of a wider head do not fit in shared memory.
+const MAX_HEAD_DIM: usize = 512;
+/// The keys' and the values' gradients are summed together, and so many channels of each fit in a thread's registers.
 const MAX_SLICE: usize = 128;
 /// The side of a tensor core's tile, and so the rows that a warp owns.
 const TILE: usize = 16;
@@ -63,7 +63,12 @@ impl Tiling {
     }
 
     pub fn slices(self) -> usize {
-        self.head_dim.div_ceil(MAX_SLICE)
+        self.head_dim.div_ceil(MAX_SLICE).next_power_of_two()
+    }
+
+    /// The kernels that own queries have one sum, and so take slices of twice the width.
+    pub fn query_slices(self) -> usize {
+        self.slices().div_ceil(2)
     }
 
     fn padded_dim(self) -> usize {
@@ -90,6 +95,7 @@ impl Tiling {
             ("HEAD_DIM", self.head_dim),
             ("DIM", self.padded_dim()),
             ("SLICES", self.slices()),
+            ("QUERY_SLICES", self.query_slices()),
             ("WARPS", self.warps),
             ("SWEEP", self.sweep),
             ("STAGES", self.stages),

@@ -26,8 +26,15 @@ pub fn attention(spec: &Attention, [q, k, v]: [&Tensor; 3]) -> Result<Tensor> {
         }
         let scores = scores.broadcast_add(&mask(spec, segment)?)?;
 
+        let scores = match spec.sinks {
+            Some(sinks) => {
+                let sinks = Tensor::from_slice(sinks, (spec.heads, 1, 1), &Cpu)?.repeat((1, rows, 1))?;
+                Tensor::cat(&[scores, sinks], 2)?
+            }
+            None => scores,
+        };
         let weights = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?.detach())?.exp()?;
-        let mut weights = weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?;
+        let mut weights = weights.narrow(2, 0, len)?.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?;
         if let Some(dropout) = spec.dropout {
             let factors = (0..spec.heads).flat_map(|head| {
                 let tokens = segment.queries.clone();

@@ -4,9 +4,13 @@
 //! missing or faulty. They avoid candle's fused operations, which drop gradients without an error.
 
 mod attention;
+mod recurrence;
+mod routing;
 mod rows;
 mod weights;
 
 pub use attention::attention;
-pub use rows::{activation, drop_out, normalize, rotate, squash, target_log_probs};
-pub use weights::{expand_four_bit, expand_int8, expand_peaks};
+pub use recurrence::{convolve, delta_rule, delta_rule_backward};
+pub use routing::weigh;
+pub use rows::{activation, drop_out, gated, mix_rows, normalize, rotate, squash, target_log_probs};
+pub use weights::{expand_four_bit, expand_ggml, expand_int8, expand_peaks};

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use candle_core::{D, Device::Cpu, Result, Tensor};
-use peft_kernels::{Activation, Dropout, Norm};
+use peft_kernels::{Activation, Dropout, Norm, SparseRows};
 
 use crate::backend::calls::Squash;
 
@@ -24,16 +24,20 @@ pub fn normalize(x: &Tensor, norm: Norm, weight: &Tensor, bias: Option<&Tensor>)
 }
 
 /// The inputs are the rows, the cosines and the sines.
-pub fn rotate([x, cos, sin]: [&Tensor; 3], direction: f32) -> Result<Tensor> {
+pub fn rotate([x, cos, sin]: [&Tensor; 3], head_dim: usize, direction: f32) -> Result<Tensor> {
     let (tokens, half) = cos.dims2()?;
     let cos = cos.unsqueeze(1)?;
     let sin = (sin * f64::from(direction))?.unsqueeze(1)?;
-    let heads = x.reshape((tokens, (), 2 * half))?;
+    let heads = x.reshape((tokens, (), head_dim))?;
     let low = heads.narrow(2, 0, half)?;
     let high = heads.narrow(2, half, half)?;
     let turned_low = (low.broadcast_mul(&cos)? - high.broadcast_mul(&sin)?)?;
     let turned_high = (high.broadcast_mul(&cos)? + low.broadcast_mul(&sin)?)?;
-    Tensor::cat(&[turned_low, turned_high], 2)?.reshape(x.shape())
+    let mut parts = vec![turned_low, turned_high];
+    if head_dim > 2 * half {
+        parts.push(heads.narrow(2, 2 * half, head_dim - 2 * half)?);
+    }
+    Tensor::cat(&parts, 2)?.reshape(x.shape())
 }
 
 /// The GELUs are spelt out, because candle's own gradients of them have constants of only six digits.
@@ -45,7 +49,52 @@ pub fn activation(x: &Tensor, activation: Activation) -> Result<Tensor> {
             let inner = ((x + ((x.sqr()? * x)? * 0.044_715)?)? * FRAC_2_PI.sqrt())?;
             ((inner.tanh()? + 1.0)? * x)? * 0.5
         }
+        Activation::Sigmoid => sigmoid(x),
+        // A copy would not pass a gradient back.
+        Activation::Identity => x * 1.0,
+        Activation::ClampedSwiglu => {
+            let gate = clamped(x, f32::NEG_INFINITY, Activation::LIMIT)?;
+            sigmoid(&(&gate * f64::from(Activation::SLOPE))?)? * gate
+        }
     }
+}
+
+pub fn gated(gate: &Tensor, up: &Tensor, kind: Activation) -> Result<Tensor> {
+    let factor = match kind {
+        Activation::ClampedSwiglu => (clamped(up, -Activation::LIMIT, Activation::LIMIT)? + 1.0)?,
+        _ => up.clone(),
+    };
+    activation(gate, kind)? * factor
+}
+
+/// By way of tanh, whose gradient stays finite.
+pub(super) fn sigmoid(x: &Tensor) -> Result<Tensor> {
+    (x * 0.5)?.tanh()?.affine(0.5, 0.5)
+}
+
+/// A value at a bound passes its whole gradient, as in PyTorch. candle's `clamp` would halve it.
+fn clamped(x: &Tensor, least: f32, most: f32) -> Result<Tensor> {
+    let bounded = x.detach().clamp(least, most)?;
+    bounded.eq(x)?.where_cond(x, &bounded)
+}
+
+/// Each entry's row of the sparse matrix.
+pub(super) fn rows_of_entries(mixing: &SparseRows) -> Result<Tensor> {
+    let rows = (0..mixing.rows()).flat_map(|row| mixing.entries_of(row).map(move |_| row as u32));
+    Tensor::from_iter(rows, &Cpu)
+}
+
+/// `mixing · x`
+pub fn mix_rows(x: &Tensor, mixing: &SparseRows) -> Result<Tensor> {
+    let zeros = Tensor::zeros((mixing.rows(), x.dim(1)?), x.dtype(), &Cpu)?;
+    if mixing.sources.is_empty() {
+        return Ok(zeros);
+    }
+    let mut terms = x.index_select(&Tensor::new(&mixing.sources[..], &Cpu)?, 0)?;
+    if let Some(weights) = &mixing.weights {
+        terms = terms.broadcast_mul(&Tensor::new(&weights[..], &Cpu)?.unsqueeze(1)?)?;
+    }
+    zeros.index_add(&rows_of_entries(mixing)?, &terms, 0)
 }
 
 pub fn squash(x: &Tensor, kind: Squash) -> Result<Tensor> {

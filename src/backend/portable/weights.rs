@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Device::Cpu, Result, Tensor};
 use peft_kernels::quant::four_bit::{self, Levels};
+use peft_kernels::quant::ggml;
 use peft_kernels::quant::{dynamic, int8};
 
 pub fn expand_int8(codes: &Tensor, row_peaks: &Tensor, [rows, cols]: [usize; 2]) -> Result<Tensor> {
@@ -33,4 +34,10 @@ fn look_up(table: &Tensor, codes: &Tensor) -> Result<Tensor> {
 fn scale_blocks(values: &Tensor, scales: &Tensor, block: usize) -> Result<Tensor> {
     let padded = values.pad_with_zeros(0, 0, scales.elem_count() * block - values.elem_count())?;
     padded.reshape(((), block))?.broadcast_mul(&scales.unsqueeze(1)?)?.flatten_all()
+}
+
+/// candle lacks some of GGML's types, so this is the CPU's kernel in plain Rust. The tests hold it to llama.cpp.
+pub fn expand_ggml(blocks: &Tensor, kind: ggml::Type, shape: [usize; 2]) -> Result<Tensor> {
+    let blocks: Vec<u8> = blocks.to_vec1()?;
+    Tensor::from_vec(ggml::View { kind, blocks: &blocks }.to_floats(), &shape, &candle_core::Device::Cpu)
 }

@@ -19,6 +19,8 @@ pub struct Batch {
     /// Each of `input.outputs` has a target: the token that follows it, or its row's label.
     pub targets: Vec<u32>,
     pub pairs: Vec<Pair>,
+    /// The tokens of each row. A prefix is there for each row, and each side of a pair, that shares it.
+    pub rows: Vec<Vec<Range<usize>>>,
 }
 
 /// Where a pair's targets lie among the batch's.
@@ -88,7 +90,8 @@ impl Batch {
             let key = dropout.map(|key| key.with(*row as u64));
             let span = batch.push_segment(example, parent.clone(), needed_len(example), key);
             batch.push_targets(&span, example.targets());
-            batch.push_branches(example, span.own, key);
+            batch.push_branches(example, span.own.clone(), key);
+            batch.rows.push(vec![span.parent, span.own.start..batch.input.tokens.len()]);
         }
         batch
     }
@@ -119,6 +122,7 @@ impl Batch {
             let rejected = others_end..batch.push_branches(rejected, parent.clone(), None);
             // The sides share their prefix, and so their length as LongRoPE sees it.
             batch.input.row_lengths[parent.start..].fill(chosen.longest() as u32);
+            batch.rows.push(vec![parent.start..batch.input.tokens.len(), parent]);
             batch.pairs.push(Pair { chosen: answer, others_end, rejected });
         }
         batch
@@ -143,6 +147,7 @@ impl Batch {
                 batch.input.token_types.extend(token_types);
             }
             batch.input.token_types.resize(span.own.end, 0);
+            batch.rows.push(vec![span.own]);
             if let (Some(shape), Extra::Class { page: Some(page), .. }) = (&model.pages, &example.extra) {
                 shape.complete(&mut batch.input, &page.image, &page.boxes, key);
             }

@@ -14,6 +14,7 @@ pub enum Class {
     CodeLlama,
     Gemma,
     Qwen2,
+    Qwen3_5,
     Gpt2,
     GptNeoX,
     Roberta,
@@ -22,13 +23,14 @@ pub enum Class {
 }
 
 /// Each name may also end in `Fast`.
-const NAMES: [(&str, Class); 16] = [
+const NAMES: [(&str, Class); 17] = [
     ("PreTrainedTokenizer", Class::Generic),
     ("TokenizersBackend", Class::Generic),
     ("LlamaTokenizer", Class::Llama),
     ("CodeLlamaTokenizer", Class::CodeLlama),
     ("GemmaTokenizer", Class::Gemma),
     ("Qwen2Tokenizer", Class::Qwen2),
+    ("Qwen3_5Tokenizer", Class::Qwen3_5),
     ("GPT2Tokenizer", Class::Gpt2),
     ("GPTNeoXTokenizer", Class::GptNeoX),
     ("RobertaTokenizer", Class::Roberta),
@@ -46,11 +48,7 @@ pub const GENERIC_NAME: &str = "PreTrainedTokenizerFast";
 
 /// The class that transformers uses for this `model_type`, whichever the model's files name.
 pub fn imposed_name(model_config: &Value) -> Option<&'static str> {
-    match model_config["model_type"].as_str()? {
-        "mistral" | "phi3" => Some(GENERIC_NAME),
-        "qwen2" => Some("Qwen2Tokenizer"),
-        _ => None,
-    }
+    Family::of(model_config)?.imposed_tokenizer_class
 }
 
 /// The name of the class that `AutoTokenizer` picks, when it may run none of the model's own code.
@@ -66,12 +64,7 @@ pub fn picked_name(sources: &Sources) -> &str {
 
 /// The class that transformers assumes when the model's files name none.
 fn assumed_name(model_config: &Value) -> Option<&'static str> {
-    let family = Family::of(model_config)?;
-    match family.model_type {
-        "qwen3" => Some("Qwen2Tokenizer"),
-        "gemma2" | "gemma3_text" => Some("GemmaTokenizer"),
-        _ => family.tokenizer_class,
-    }
+    Family::of(model_config)?.tokenizer_class
 }
 
 impl Class {
@@ -90,7 +83,7 @@ impl Class {
             Self::Llama | Self::CodeLlama | Self::Gemma => {
                 matches!(model, ModelWrapper::BPE(_)) && !is_byte_level
             }
-            Self::Qwen2 | Self::Gpt2 | Self::GptNeoX | Self::Roberta => {
+            Self::Qwen2 | Self::Qwen3_5 | Self::Gpt2 | Self::GptNeoX | Self::Roberta => {
                 matches!(model, ModelWrapper::BPE(_)) && is_byte_level
             }
             Self::XlmRoberta => matches!(model, ModelWrapper::Unigram(_)),
@@ -121,7 +114,7 @@ impl Class {
                 ("pad_token", "<pad>"),
                 ("mask_token", "<mask>"),
             ],
-            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Qwen2 | Self::Qwen3_5 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
             Self::GptNeoX => {
                 &[("bos_token", END), ("eos_token", END), ("unk_token", END), ("pad_token", "<|padding|>")]

@@ -20,6 +20,8 @@ use super::sources::Sources;
 /// SentencePiece's stand-in for a space.
 pub const SPACE: &str = "\u{2581}";
 pub const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Unlike Qwen 2's, it keeps combining marks with their letters.
+pub const QWEN3_5_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 pub const TEKKEN_PATTERN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// transformers heeds `fix_mistral_regex` only for a vocabulary larger than this.
 const TEKKEN_MIN_TOKENS: usize = 100_000;
@@ -55,7 +57,8 @@ pub fn rebuild(
     if let Some(processor) = post_processor_of(class, specials, tokenizer)? {
         tokenizer.with_post_processor(Some(processor));
     }
-    if config["fix_mistral_regex"] == true && sources.model_config["model_type"] == "mistral" {
+    let is_mistral = matches!(sources.model_config["model_type"].as_str(), Some("mistral" | "mistral3"));
+    if config["fix_mistral_regex"] == true && is_mistral {
         fix_mistral_regex(tokenizer)?;
     }
     tokenizer.set_encode_special_tokens(config["split_special_tokens"] == true);
@@ -103,8 +106,9 @@ fn steps_of(class: Class, config: &Value, stored: &Tokenizer) -> Option<Steps> {
             pre_tokenizer: split(json!({ "String": " " }), "MergedWithPrevious"),
             decoder: piece_decoder(false),
         },
-        Class::Qwen2 => {
-            let words = split(json!({ "Regex": QWEN2_PATTERN }), "Isolated");
+        Class::Qwen2 | Class::Qwen3_5 => {
+            let pattern = if class == Class::Qwen2 { QWEN2_PATTERN } else { QWEN3_5_PATTERN };
+            let words = split(json!({ "Regex": pattern }), "Isolated");
             let bytes = byte_level(flag("add_prefix_space", false), false);
             Steps {
                 normalizer: json!({ "type": "NFC" }),

@@ -8,7 +8,7 @@ use super::template_files::TEMPLATE_FILE;
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::hub::{CONFIG, ModelFiles};
-use crate::model::Architecture;
+use crate::model::{Architecture, Wrapper};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 pub const VOCABULARY_FILE: &str = "vocab.txt";
@@ -88,7 +88,7 @@ impl Sources {
     /// The ids that `generation_config.json` and `config.json` give as `eos_token_id`, each as one or as a list.
     pub fn listed_end_tokens(&self) -> Vec<u32> {
         let mut ids = Vec::new();
-        for file in [&self.generation, &self.model_config] {
+        for file in [&self.generation, &self.model_config, &self.model_config[Wrapper::CONFIG_KEY]] {
             let listed = &file["eos_token_id"];
             let items = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
             ids.extend(items.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));

@@ -61,7 +61,7 @@ fn obstacle(bundle: &Bundle, adapter: &Adapter, modules: &[Module]) -> Option<St
         if adapter.saved(path).is_some() {
             return Some(format!("`{path}`, which was trained whole"));
         }
-        let is_shared = bundle.base.architecture.tied && !module.is_linear() && adapter.trains(path);
+        let is_shared = bundle.base.architecture.tied && module.is_table() && adapter.trains(path);
         is_shared.then(|| {
             format!("the adapter on `{path}`: the model has one table for its embedding and its head")
         })

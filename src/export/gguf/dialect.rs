@@ -4,7 +4,7 @@ use candle_core::{Device::Cpu, Tensor};
 
 use super::container::Metadata;
 use crate::error::{Error, Result};
-use crate::model::{Architecture, GgufArchitecture, Scaling};
+use crate::model::{Architecture, GgufArchitecture, Scaling, SelfAttention};
 
 /// `gemma2` always has caps. This one changes no value that f32 can tell.
 const NO_CAP: f32 = 1e6;
@@ -14,6 +14,8 @@ const USUAL_CONTEXT: usize = 2048;
 pub struct Dialect<'a> {
     pub model: &'a Architecture,
     pub target: GgufArchitecture,
+    /// That of the first block with attention.
+    pub attention: &'a SelfAttention,
 }
 
 impl<'a> Dialect<'a> {
@@ -25,14 +27,14 @@ impl<'a> Dialect<'a> {
                 hint,
             ));
         }
-        let Some(target) = model.family.gguf else {
+        let Some((target, attention)) = model.family.gguf.zip(model.attentions().next()) else {
             return Err(Error::input(
                 format!("GGUF is not written for `{}` models", model.family.model_type),
                 hint,
             ));
         };
         let name = target.name;
-        let dialect = Self { model, target };
+        let dialect = Self { model, target, attention };
         match dialect.obstacle() {
             Some(what) => {
                 Err(Error::input(format!("llama.cpp cannot run a `{name}` model with {what}"), hint))
@@ -43,26 +45,26 @@ impl<'a> Dialect<'a> {
 
     /// A setting that llama.cpp has no key for, and would silently get wrong.
     fn obstacle(&self) -> Option<&'static str> {
-        let Self { model, target } = *self;
+        let Self { model, target, attention } = *self;
         let can_scale = |scaling: &Scaling| match scaling {
             Scaling::Linear { .. } => true,
             Scaling::Llama3 { .. } => target.supports_llama3_rope,
             Scaling::Long { .. } => target.supports_long_rope,
+            Scaling::Proportional { .. } | Scaling::Yarn { .. } => false,
         };
         let is_plain = |scaling: &Scaling| matches!(scaling, Scaling::Linear { factor: 1.0 });
         let has_usual_windows = target.window_period.is_none_or(|period| {
-            (1..).zip(&model.windows).all(|(block, window)| window.is_some() == (block % period != 0))
+            (1..)
+                .zip(model.attentions())
+                .all(|(block, attention)| attention.window.is_some() == (block % period != 0))
         });
         let obstacles = [
             (model.activation != target.activation, "this activation function"),
             (!model.ropes.iter().all(|rope| can_scale(&rope.scaling)), "this `rope_type`"),
             (model.ropes.get(1).is_some_and(|local| !is_plain(&local.scaling)), "scaled RoPE in its windows"),
             (!has_usual_windows, "these `layer_types`"),
-            (model.biases.attention_out && !target.supports_output_bias, "`attention_bias`"),
-            (
-                !target.supports_head_dim && model.heads * model.head_dim != model.hidden,
-                "a `head_dim` of its own",
-            ),
+            (attention.has_output_bias && !target.supports_output_bias, "`attention_bias`"),
+            (!target.supports_head_dim && attention.query_width() != model.hidden, "a `head_dim` of its own"),
         ];
         obstacles.into_iter().find(|(applies, _)| *applies).map(|(_, what)| what)
     }
@@ -70,9 +72,10 @@ impl<'a> Dialect<'a> {
     /// llama.cpp takes Gemma's attention scale from its shape, so the queries must make up the difference.
     pub fn query_factor(&self) -> f64 {
         let model = self.model;
-        let scales_by_hidden = self.target.blocks_scaled_by_hidden == Some(model.blocks);
-        let width = if scales_by_hidden { model.hidden / model.heads } else { model.head_dim };
-        f64::from(model.attention_scale / (width as f32).sqrt().recip())
+        let scales_by_hidden = self.target.blocks_scaled_by_hidden == Some(model.blocks());
+        let width =
+            if scales_by_hidden { model.hidden / self.attention.heads } else { self.attention.head_dim };
+        f64::from(self.attention.scale / (width as f32).sqrt().recip())
     }
 
     /// Whether the head can be another table than the embedding.
@@ -85,7 +88,7 @@ impl<'a> Dialect<'a> {
     }
 
     fn window(&self) -> Option<usize> {
-        self.model.windows.iter().flatten().next().copied()
+        self.model.attentions().find_map(|attention| attention.window)
     }
 
     /// llama.cpp has windows only for Gemma.
@@ -120,12 +123,12 @@ impl<'a> Dialect<'a> {
             ("vocab_size", model.vocabulary),
             ("context_length", self.context()),
             ("embedding_length", model.hidden),
-            ("block_count", model.blocks),
-            ("feed_forward_length", model.intermediate),
-            ("attention.head_count", model.heads),
-            ("attention.head_count_kv", model.kv_heads),
-            ("attention.key_length", model.head_dim),
-            ("attention.value_length", model.head_dim),
+            ("block_count", model.blocks()),
+            ("feed_forward_length", model.layers[0].mlp().map_or(0, |mlp| mlp.width)),
+            ("attention.head_count", self.attention.heads),
+            ("attention.head_count_kv", self.attention.kv_heads),
+            ("attention.key_length", self.attention.head_dim),
+            ("attention.value_length", self.attention.head_dim),
         ];
         let window = self.window().filter(|_| self.target.window_period.is_some());
         for (key, size) in sizes.into_iter().chain(window.map(|window| ("attention.sliding_window", window)))
@@ -134,9 +137,10 @@ impl<'a> Dialect<'a> {
         }
         let epsilon = if model.norm.centred { "layer_norm_epsilon" } else { "layer_norm_rms_epsilon" };
         metadata.set(self.key(&format!("attention.{epsilon}")), model.norm.epsilon);
-        for (key, cap) in
-            [("attn_logit_softcapping", model.score_cap), ("final_logit_softcapping", model.logit_cap)]
-        {
+        for (key, cap) in [
+            ("attn_logit_softcapping", self.attention.score_cap),
+            ("final_logit_softcapping", model.logit_cap),
+        ] {
             if let Some(cap) = cap.or(self.target.always_caps.then_some(NO_CAP)) {
                 metadata.set(self.key(key), cap);
             }
@@ -150,7 +154,7 @@ impl<'a> Dialect<'a> {
 
     fn describe_ropes(&self, metadata: &mut Metadata) {
         let Some(rope) = self.model.ropes.first() else { return };
-        metadata.set(self.key("rope.dimension_count"), self.model.head_dim as u32);
+        metadata.set(self.key("rope.dimension_count"), rope.paired as u32);
         metadata.set(self.key("rope.freq_base"), rope.theta);
         if let Some(local) = self.model.ropes.get(1) {
             // llama.cpp reads the first, and Ollama the second.
@@ -158,7 +162,10 @@ impl<'a> Dialect<'a> {
             metadata.set(self.key("rope.local.freq_base"), local.theta);
         }
         match rope.scaling {
-            Scaling::Linear { factor: 1.0 } | Scaling::Llama3 { .. } => {}
+            Scaling::Linear { factor: 1.0 }
+            | Scaling::Llama3 { .. }
+            | Scaling::Proportional { .. }
+            | Scaling::Yarn { .. } => {}
             Scaling::Linear { factor } => {
                 metadata.set(self.key("rope.scaling.type"), "linear");
                 metadata.set(self.key("rope.scaling.factor"), factor);
@@ -174,12 +181,12 @@ impl<'a> Dialect<'a> {
     pub fn rope_tables(&self) -> Result<Vec<(String, Tensor)>> {
         let Some(rope) = self.model.ropes.first() else { return Ok(Vec::new()) };
         let tables: &[_] = match rope.scaling {
-            Scaling::Linear { .. } => &[],
+            Scaling::Linear { .. } | Scaling::Proportional { .. } | Scaling::Yarn { .. } => &[],
             Scaling::Llama3 { .. } => &[("rope_freqs", false)],
             Scaling::Long { .. } => &[("rope_factors_short", false), ("rope_factors_long", true)],
         };
         let table = |(name, is_long): &(&str, bool)| {
-            let divisors = rope.divisors(self.model.head_dim, *is_long);
+            let divisors = rope.divisors(*is_long);
             Ok((format!("{name}.weight"), Tensor::new(divisors, &Cpu)?))
         };
         tables.iter().map(table).collect()

@@ -73,8 +73,8 @@ impl Slot {
         })?;
         let is_transposed = model.names.is_transposed && block.is_some() && shape.len() == 2;
         let heads = match part {
-            "attn_q" => Some(model.heads),
-            "attn_k" => Some(model.kv_heads),
+            "attn_q" => Some(dialect.attention.heads),
+            "attn_k" => Some(dialect.attention.kv_heads),
             _ => None,
         };
         let last_on_queries = if model.names.head_norms.is_some() { "attn_q_norm" } else { "attn_q" };

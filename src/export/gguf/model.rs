@@ -37,7 +37,7 @@ pub fn merge(bundle: &Bundle, output: &Path, precision: Precision, onto: MergeBa
     let entry = |slot: &Slot| Entry {
         name: slot.name.clone(),
         shape: slot.shape.clone(),
-        dtype: precision.of(slot, slot.part == head, dialect.model.blocks),
+        dtype: precision.of(slot, slot.part == head, dialect.model.blocks()),
     };
     let tables = ropes.iter().map(|(name, table)| Entry::exact(name.clone(), table));
     let entries: Vec<_> = slots.iter().map(entry).chain(tables).collect();

@@ -11,6 +11,7 @@ pub const FAMILY: Family = Family {
     model_type: "bert",
     class_prefix: "Bert",
     tokenizer_class: Some("BertTokenizer"),
+    imposed_tokenizer_class: None,
     uses_token_types: true,
     names: &NAMES,
     gguf: None,
@@ -35,6 +36,7 @@ pub const NAMES: Names = Names {
     head_norms: None,
     final_norm: None,
     classifier: &[Step::Frozen("bert.pooler.dense"), Step::Tanh, Step::Dropout, Step::Trained("classifier")],
+    renames: &[],
 };
 
 pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
@@ -57,6 +59,7 @@ pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
         embedding: hidden_dropout,
         attention: config.rate("attention_probs_dropout_prob")?,
         outputs: [hidden_dropout; 2],
+        inside_mlp: None,
         classifier: config.rate("classifier_dropout")?.or(hidden_dropout),
     };
     Ok(model)

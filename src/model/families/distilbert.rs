@@ -14,6 +14,7 @@ pub const FAMILY: Family = Family {
     model_type: "distilbert",
     class_prefix: "DistilBert",
     tokenizer_class: Some("DistilBertTokenizer"),
+    imposed_tokenizer_class: None,
     uses_token_types: false,
     names: &NAMES,
     gguf: None,
@@ -53,6 +54,7 @@ pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
         embedding: hidden_dropout,
         attention: config.rate("attention_dropout")?,
         outputs: [None, hidden_dropout],
+        inside_mlp: None,
         classifier: config.rate("seq_classif_dropout")?,
     };
     Ok(model)

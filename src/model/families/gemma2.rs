@@ -14,7 +14,8 @@ const WINDOW_PERIOD: usize = 2;
 pub const FAMILY: Family = Family {
     model_type: "gemma2",
     class_prefix: "Gemma2",
-    tokenizer_class: None,
+    tokenizer_class: Some("GemmaTokenizer"),
+    imposed_tokenizer_class: None,
     uses_token_types: false,
     names: &NAMES,
     gguf: Some(GgufArchitecture {
@@ -37,10 +38,12 @@ pub const NAMES: Names = Names {
 pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     let config =
         &config.with_defaults(json!({ "attn_logit_softcapping": 50, "final_logit_softcapping": 30 }));
-    read_shared(config, family, WINDOW_PERIOD)
+    let mut model = read_shared(config, family, WINDOW_PERIOD)?;
+    common::set_rope(&mut model, config)?;
+    Ok(model)
 }
 
-/// Reads the settings that Gemma 3 has too. Every `window_period`-th block sees everything.
+/// Reads the settings that Gemma 3 has too, which leave RoPE out. Every `window_period`-th block sees everything.
 pub fn read_shared(config: &Config, family: &'static Family, window_period: usize) -> Result<Architecture> {
     let config = &config.with_defaults(json!({
         "head_dim": 256,
@@ -51,13 +54,15 @@ pub fn read_shared(config: &Config, family: &'static Family, window_period: usiz
     }));
     config.require("use_bidirectional_attention", false)?;
     let window = config.optional_size("sliding_window")?;
-    let mut model = common::with_rope(config, family, "hidden_activation")?;
+    let mut model = common::decoder(config, family, "hidden_activation")?;
     model.norm_offset = 1.0;
     model.scales_embeddings = true;
-    model.windows = config.windows(window, |block| (block + 1) % window_period != 0)?;
-    model.attention_scale = config.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt().recip();
-    model.score_cap = config.positive("attn_logit_softcapping")?;
     model.logit_cap = config.positive("final_logit_softcapping")?;
-    model.biases = common::attention_biases(config)?;
+    for attention in model.attentions_mut() {
+        attention.scale = config.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt().recip();
+        attention.score_cap = config.positive("attn_logit_softcapping")?;
+    }
+    common::set_windows(&mut model, config.windows(window, |block| (block + 1) % window_period != 0)?);
+    common::set_attention_biases(&mut model, config)?;
     Ok(model)
 }

@@ -12,6 +12,7 @@ pub const FAMILY: Family = Family {
     model_type: "gpt2",
     class_prefix: "GPT2",
     tokenizer_class: Some("GPT2Tokenizer"),
+    imposed_tokenizer_class: None,
     uses_token_types: false,
     names: &NAMES,
     gguf: Some(GgufArchitecture {
@@ -62,6 +63,7 @@ pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
         embedding: config.rate("embd_pdrop")?,
         attention: config.rate("attn_pdrop")?,
         outputs: [config.rate("resid_pdrop")?; 2],
+        inside_mlp: None,
         classifier: None,
     };
     Ok(model)

@@ -12,6 +12,7 @@ pub const FAMILY: Family = Family {
     model_type: "layoutlmv2",
     class_prefix: "LayoutLMv2",
     tokenizer_class: Some("LayoutLMv2Tokenizer"),
+    imposed_tokenizer_class: None,
     uses_token_types: true,
     names: &NAMES,
     gguf: None,
@@ -21,14 +22,16 @@ const NAMES: Names =
     Names { root: "layoutlmv2.", classifier: &[Step::Dropout, Step::Trained("classifier")], ..bert::NAMES };
 
 /// With `fast_qkv`, one layer gives the queries, keys and values.
-const FUSED_NAMES: Names = Names { attention_in: &["attention.self.qkv_linear"], ..NAMES };
+const FUSED_INPUTS: &[&str] = &["attention.self.qkv_linear"];
 
 pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     let config = &config.with_defaults(json!({ "fast_qkv": true }));
     let mut model = bert::read(config, family)?;
     if config.flag("fast_qkv")? {
-        model.names = &FUSED_NAMES;
-        model.biases.attention_in = false;
+        for attention in model.attentions_mut() {
+            attention.inputs = FUSED_INPUTS;
+            attention.has_input_bias = false;
+        }
     }
     model.dropout.classifier = model.dropout.embedding;
     model.pages = Some(PageShape::parse(&config.0)?);

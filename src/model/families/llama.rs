@@ -11,6 +11,7 @@ pub const FAMILY: Family = Family {
     model_type: "llama",
     class_prefix: "Llama",
     tokenizer_class: None,
+    imposed_tokenizer_class: None,
     uses_token_types: false,
     names: &NAMES,
     gguf: Some(GgufArchitecture {
@@ -40,12 +41,19 @@ pub const NAMES: Names = Names {
     head_norms: None,
     final_norm: Some("norm"),
     classifier: &[Step::Trained("score")],
+    renames: &[],
 };
 
 pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     config.require("layer_types", Value::Null)?;
-    let mut model = common::with_rope(config, family, "hidden_act")?;
-    model.biases = common::attention_biases(config)?;
-    model.biases.mlp = config.flag("mlp_bias")?;
+    read_shared(config, family)
+}
+
+/// Reads the settings that SmolLM3 has too.
+pub fn read_shared(config: &Config, family: &'static Family) -> Result<Architecture> {
+    let mut model = common::with_rope(config, family)?;
+    common::set_attention_biases(&mut model, config)?;
+    let has_bias = config.flag("mlp_bias")?;
+    common::mlps_of(&mut model).for_each(|mlp| mlp.has_bias = has_bias);
     Ok(model)
 }

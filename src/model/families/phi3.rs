@@ -1,4 +1,4 @@
-//! Phi-3 is Llama with fused layers and LongRoPE.
+//! Phi-3 is Llama with fused layers and LongRoPE. Phi-4-mini's RoPE turns only a part of each head.
 
 use super::{common, llama};
 use crate::error::Result;
@@ -11,6 +11,7 @@ pub const FAMILY: Family = Family {
     model_type: "phi3",
     class_prefix: "Phi3",
     tokenizer_class: None,
+    imposed_tokenizer_class: Some(common::PLAIN_TOKENIZER),
     uses_token_types: false,
     names: &Names { attention_in: &["self_attn.qkv_proj"], mlp_in: &["mlp.gate_up_proj"], ..llama::NAMES },
     gguf: Some(GgufArchitecture {
@@ -29,9 +30,10 @@ pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     {
         *kind = "longrope".into();
     }
-    let mut model = common::with_rope(&config, family, "hidden_act")?;
+    let mut model = common::decoder(&config, family, "hidden_act")?;
+    common::set_partial_rope(&mut model, &config)?;
     let output_dropout = config.rate("resid_pdrop")?.unwrap_or(0.0);
     model.dropout.outputs = [Some(output_dropout); 2];
-    model.windows = config.windows(config.optional_size("sliding_window")?, |_| true)?;
+    common::set_windows(&mut model, config.windows(config.optional_size("sliding_window")?, |_| true)?);
     Ok(model)
 }

@@ -2,7 +2,7 @@
 
 use super::{common, llama};
 use crate::error::Result;
-use crate::model::architecture::{Architecture, Biases};
+use crate::model::architecture::Architecture;
 use crate::model::config_json::Config;
 use crate::model::family::{Family, GgufArchitecture};
 use serde_json::json;
@@ -11,6 +11,7 @@ pub const FAMILY: Family = Family {
     model_type: "qwen2",
     class_prefix: "Qwen2",
     tokenizer_class: None,
+    imposed_tokenizer_class: Some("Qwen2Tokenizer"),
     uses_token_types: false,
     names: &llama::NAMES,
     gguf: Some(GgufArchitecture { supports_head_dim: false, ..GgufArchitecture::named("qwen2") }),
@@ -19,7 +20,7 @@ pub const FAMILY: Family = Family {
 pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     config.require("use_mrope", false)?;
     let mut model = read_shared(config, family)?;
-    model.biases = Biases { attention_in: true, attention_out: false, mlp: false };
+    model.attentions_mut().for_each(|attention| attention.has_input_bias = true);
     Ok(model)
 }
 
@@ -29,7 +30,7 @@ pub fn read_shared(config: &Config, family: &'static Family) -> Result<Architect
     let window =
         if config.flag("use_sliding_window")? { config.optional_size("sliding_window")? } else { None };
     let first_with_window = config.count("max_window_layers")?.unwrap_or(28);
-    let mut model = common::with_rope(config, family, "hidden_act")?;
-    model.windows = config.windows(window, |block| block >= first_with_window)?;
+    let mut model = common::with_rope(config, family)?;
+    common::set_windows(&mut model, config.windows(window, |block| block >= first_with_window)?);
     Ok(model)
 }

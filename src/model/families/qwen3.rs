@@ -10,15 +10,18 @@ use serde_json::json;
 pub const FAMILY: Family = Family {
     model_type: "qwen3",
     class_prefix: "Qwen3",
-    tokenizer_class: None,
+    tokenizer_class: Some("Qwen2Tokenizer"),
+    imposed_tokenizer_class: None,
     uses_token_types: false,
-    names: &Names { head_norms: Some(["self_attn.q_norm", "self_attn.k_norm"]), ..llama::NAMES },
+    names: &NAMES,
     gguf: Some(GgufArchitecture::named("qwen3")),
 };
+
+pub const NAMES: Names = Names { head_norms: Some(["self_attn.q_norm", "self_attn.k_norm"]), ..llama::NAMES };
 
 pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     let config = &config.with_defaults(json!({ "head_dim": 128 }));
     let mut model = qwen2::read_shared(config, family)?;
-    model.biases = common::attention_biases(config)?;
+    common::set_attention_biases(&mut model, config)?;
     Ok(model)
 }

@@ -10,6 +10,7 @@ pub const FAMILY: Family = Family {
     model_type: "roberta",
     class_prefix: "Roberta",
     tokenizer_class: Some("RobertaTokenizer"),
+    imposed_tokenizer_class: None,
     uses_token_types: false,
     names: &NAMES,
     gguf: None,

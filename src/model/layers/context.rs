@@ -1,20 +1,25 @@
 //! What a layer needs to know of the batch that passes through it.
 
-use peft_kernels::Dropout;
-use peft_kernels::random::Key;
+use std::sync::OnceLock;
 
+use peft_kernels::random::Key;
+use peft_kernels::{Dropout, Runs};
+
+use super::balance::Balance;
 use crate::adapter::Adapter;
-use crate::error::Result;
+use crate::files::tensors::Tensors;
 use crate::model::architecture::Architecture;
 use crate::model::input::Input;
 use crate::model::layoutlmv2::PagePass;
-use crate::ops::{RopeTables, Value};
+use crate::ops::{RopeTables, Shared, Value};
 use crate::placement::Placement;
 
-/// Holds the keys and values of earlier tokens while text is generated.
-pub trait KeyValueStore: Sync {
-    /// Adds the new tokens' keys and values to those of `block`, and returns all of them.
-    fn append(&self, block: usize, keys_and_values: [Value; 2]) -> Result<[Value; 2]>;
+/// Holds what each block's mixer has kept of the earlier tokens, while text is generated.
+pub trait Cache: Sync {
+    /// It is empty before the first token.
+    fn take(&self, block: usize) -> Vec<Value>;
+
+    fn put(&self, block: usize, values: Vec<Value>);
 }
 
 /// The tokens that a matrix has rows for.
@@ -30,24 +35,43 @@ pub struct Context<'a> {
     pub placement: &'a Placement,
     pub adapter: Option<&'a Adapter>,
     pub input: &'a Input,
-    pub kv_cache: Option<&'a dyn KeyValueStore>,
+    pub cache: Option<&'a dyn Cache>,
+    /// The model's files, for the tables that stay on disk.
+    pub files: &'a dyn Tensors,
+    /// The keys and values of each block that lends them to later ones.
+    pub lent_keys: Vec<[Shared; 2]>,
+    /// Each block's per-layer input.
+    pub per_layer_inputs: Vec<Shared>,
+    /// It is there if the routers' loss is wanted.
+    pub balance: Option<Balance>,
     pub pages: Option<PagePass<'a>>,
     /// Each device has tables for each of the model's RoPEs.
     pub rope_tables: Vec<Vec<RopeTables>>,
     /// The dropout keys of the input's `outputs`.
     pub output_keys: Vec<u32>,
+    /// The first recurrent layer fills this.
+    pub runs: OnceLock<Runs>,
 }
 
 impl Context<'_> {
     pub fn rope_tables_of(&self, block: usize) -> Option<&RopeTables> {
-        let on_device = &self.rope_tables[self.placement.stages()[block]];
-        if self.architecture.windows[block].is_some() { on_device.last() } else { on_device.first() }
+        let index = self.architecture.layers[block].attention()?.rope?;
+        Some(&self.rope_tables[self.placement.stages()[block]][index])
     }
 
-    /// The tokens whose states are needed after `block`. A page's summary needs all of the last block's.
+    /// How a recurrent layer's state passes through the input.
+    pub fn runs(&self) -> &Runs {
+        self.runs.get_or_init(|| match self.cache {
+            Some(_) => Runs::continuing(self.input.tokens.len()),
+            None => Runs::of(&self.input.segments),
+        })
+    }
+
+    /// The tokens whose states are needed after `block`.
     pub fn tokens_after(&self, block: usize) -> Tokens {
-        let is_last = block + 1 == self.architecture.blocks;
-        if is_last && self.pages.is_none() { Tokens::Outputs } else { Tokens::All }
+        let is_last = block + 1 == self.architecture.blocks();
+        let needs_all = self.architecture.summarizes_rows() || self.balance.is_some();
+        if is_last && !needs_all { Tokens::Outputs } else { Tokens::All }
     }
 
     /// The module's path and the `role` of the dropout there decide its mask.

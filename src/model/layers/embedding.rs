@@ -57,7 +57,7 @@ impl Embedding {
     pub fn forward(&self, context: &Context, head: &Head) -> Result<Value> {
         self.device.run(|| {
             let tokens = self.token_vectors(context, head)?;
-            Tape::run(tokens, |tape, tokens| self.add_positions(tape, context, tokens))
+            Tape::run(tokens, |tape, tokens| self.finish(tape, context, tokens))
         })
     }
 
@@ -73,7 +73,7 @@ impl Embedding {
         let d_output = d_output.depart(device)?.arrive(device)?;
         device.run(|| {
             let tokens = self.token_vectors(context, head)?;
-            let (_, recording) = Tape::record(tokens, true, |tape, x| self.add_positions(tape, context, x))?;
+            let (_, recording) = Tape::record(tokens, true, |tape, x| self.finish(tape, context, x))?;
             let d_tokens = recording.backward(d_output)?;
             let d_tokens = d_tokens.ok_or_else(|| Error::failure("the embedding passed no gradient back"))?;
             table.backward(&context.input.tokens, &scaled(context, d_tokens)?)
@@ -122,16 +122,24 @@ impl Embedding {
         Value::activations(&self.device, &rows)
     }
 
+    /// All that lies between the tokens' vectors and the first block.
+    fn finish<'a>(&'a self, tape: &mut Tape<'a>, context: &'a Context, tokens: Var) -> Result<Deferred<'a>> {
+        let mut x = self.add_positions(tape, context, tokens)?;
+        if let Some(norm) = &self.norm {
+            x = ops::normalize(tape, &x, norm)?;
+        }
+        if let Some(pages) = &context.pages {
+            x = pages.insert_visual_tokens(tape, &x)?;
+        }
+        let dropout = context.dropout(context.architecture.dropout.embedding, "embedding", "", Tokens::All);
+        Ok(ops::dropout(tape, x, dropout)?.into())
+    }
+
     /// Adds the positions and the token types, if the model has tables of them.
-    fn add_positions<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        context: &'a Context,
-        tokens: Var,
-    ) -> Result<Deferred<'a>> {
+    fn add_positions(&self, tape: &mut Tape, context: &Context, tokens: Var) -> Result<Var> {
         let shape = context.architecture;
         let input = context.input;
-        let Some(table) = shape.names.positions else { return Ok(tokens.into()) };
+        let Some(table) = shape.names.positions else { return Ok(tokens) };
 
         let limit = shape.position_limit().unwrap_or(usize::MAX);
         if input.positions.iter().any(|position| *position as usize >= limit) {
@@ -151,14 +159,6 @@ impl Embedding {
             others = (others + pages.box_embeddings()?)?;
         }
         let others = Var::constant(Value::activations(&self.device, &others)?);
-        let mut x = ops::add(tape, &tokens, &others)?;
-        if let Some(norm) = &self.norm {
-            x = ops::normalize(tape, &x, norm)?;
-        }
-        if let Some(pages) = &context.pages {
-            x = pages.insert_visual_tokens(tape, &x)?;
-        }
-        let dropout = context.dropout(shape.dropout.embedding, "embedding", "", Tokens::All);
-        Ok(ops::dropout(tape, x, dropout)?.into())
+        ops::add(tape, &tokens, &others)
     }
 }

@@ -1,5 +1,7 @@
 //! What follows the final hidden states: a language model's head, or a classifier's.
 
+use peft_kernels::Activation;
+
 use super::context::{Context, Tokens};
 use super::linear::Linear;
 use crate::adapter::Kind;
@@ -7,12 +9,18 @@ use crate::error::{Error, Result};
 use crate::model::architecture::HEAD;
 use crate::model::family::Step;
 use crate::model::load::Loader;
-use crate::ops::{self, Format, Projection, Squash, Tape, TrainedHead, Value, Var, Weight};
+use crate::ops::{self, Format, Normalizer, Projection, Squash, Tape, TrainedHead, Value, Var, Weight};
 
 pub enum Head {
     Language(LanguageHead),
-    /// These are its frozen layers. The adapter has the trained ones.
-    Classifier(Vec<Linear>),
+    Classifier(Classifier),
+}
+
+/// The frozen parts of a classifier's head. The adapter has the trained ones.
+#[derive(Default)]
+pub struct Classifier {
+    layers: Vec<Linear>,
+    norm: Option<Normalizer>,
 }
 
 impl Head {
@@ -22,7 +30,8 @@ impl Head {
         if shape.labels.is_some() {
             let frozen = shape.head_modules().into_iter().filter(|module| module.kind == Kind::Plain);
             let layers = frozen.map(|module| Linear::load(loader, &module)).collect::<Result<_>>()?;
-            return Ok(Self::Classifier(layers));
+            let norm = shape.head_norm().map(|path| loader.norm(path)).transpose()?;
+            return Ok(Self::Classifier(Classifier { layers, norm }));
         }
         let path = if is_tied { shape.path(shape.names.tokens) } else { HEAD.to_owned() };
         let weight = loader.matrix(&path, Format::Dense)?;
@@ -96,35 +105,34 @@ impl LanguageHead {
     }
 }
 
-/// Turns a hidden state for each row into that row's logits.
-pub fn classify<'a>(
-    frozen: &'a [Linear],
-    tape: &mut Tape<'a>,
-    context: &'a Context,
-    mut x: Var,
-) -> Result<Var> {
-    let shape = context.architecture;
-    let trained_whole = |path: &str| context.adapter.and_then(|adapter| adapter.saved(path));
-    let missing = || Error::failure("the classifier lacks a layer");
-    for (index, step) in shape.names.classifier.iter().enumerate() {
-        x = match *step {
-            Step::Frozen(path) | Step::Trained(path) if let Some(layer) = trained_whole(path) => {
-                ops::dense(tape, &x, layer)?
-            }
-            Step::Frozen(path) => {
-                let layer = frozen.iter().find(|layer| layer.path == path).ok_or_else(missing)?;
-                let [output] = ops::project(tape, &x, [layer.projection(context, Tokens::Outputs)])?;
-                output
-            }
-            Step::Trained(_) => return Err(missing()),
-            Step::Tanh => ops::squash(tape, x, Squash::Tanh)?,
-            Step::Relu => ops::squash(tape, x, Squash::Relu)?,
-            Step::Dropout => {
-                let rate = shape.dropout.classifier;
-                let dropout = context.dropout(rate, "classifier", &index.to_string(), Tokens::Outputs);
-                ops::dropout(tape, x, dropout)?
-            }
-        };
+impl Classifier {
+    /// Turns a hidden state for each row into that row's logits.
+    pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, context: &'a Context, mut x: Var) -> Result<Var> {
+        let shape = context.architecture;
+        let trained_whole = |path: &str| context.adapter.and_then(|adapter| adapter.saved(path));
+        let missing = || Error::failure("the classifier lacks a layer");
+        for (index, step) in shape.names.classifier.iter().enumerate() {
+            x = match *step {
+                Step::Frozen(path) | Step::Trained(path) if let Some(layer) = trained_whole(path) => {
+                    ops::dense(tape, &x, layer)?
+                }
+                Step::Frozen(path) | Step::Unbiased(path) => {
+                    let layer = self.layers.iter().find(|layer| layer.path == path).ok_or_else(missing)?;
+                    let [output] = ops::project(tape, &x, [layer.projection(context, Tokens::Outputs)])?;
+                    output
+                }
+                Step::Trained(_) => return Err(missing()),
+                Step::Norm(_) => ops::normalize(tape, &x, self.norm.as_ref().ok_or_else(missing)?)?,
+                Step::Gelu => ops::activate(tape, Activation::Gelu, x, None)?,
+                Step::Tanh => ops::squash(tape, x, Squash::Tanh)?,
+                Step::Relu => ops::squash(tape, x, Squash::Relu)?,
+                Step::Dropout => {
+                    let rate = shape.dropout.classifier;
+                    let dropout = context.dropout(rate, "classifier", &index.to_string(), Tokens::Outputs);
+                    ops::dropout(tape, x, dropout)?
+                }
+            };
+        }
+        Ok(x)
     }
-    Ok(x)
 }

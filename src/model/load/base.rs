@@ -4,22 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once, OnceLock};
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
-use super::bitsandbytes::Scheme;
+use super::encoding::Encoding;
 use super::expected::Expectation;
 use super::stored::StoredTensors;
-use crate::adapter::InitDeltas;
+use crate::adapter::{InitDeltas, Module};
 use crate::config::{self, Quant, Recipe, Task};
 use crate::error::{Error, Result};
 use crate::files::tensors::TensorFiles;
 use crate::files::{damaged, read_json};
 use crate::hub::{CONFIG, ModelFiles};
 use crate::model::architecture::Architecture;
+use crate::model::family::Wrapper;
 use crate::model::layoutlmv2::{self, PageEncoder};
 use crate::ops::{Format, Packed};
 use peft_kernels::quant::four_bit::{FP4, NF4};
+use peft_kernels::quant::ggml;
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -36,6 +38,7 @@ pub struct Base {
     double_quant: bool,
     /// Whether its files hold the layers quantized; those are used as they are.
     pub is_prequantized: bool,
+    pub(super) encoding: Encoding,
     tensors: OnceLock<Result<StoredTensors>>,
     pub(super) unused_warning: Once,
     pages: OnceLock<Result<Arc<PageEncoder>>>,
@@ -71,12 +74,13 @@ impl Base {
                 *rate = given as f32;
             }
         }
-        let scheme = Scheme::parse(&config).map_err(|error| error.at(path.display()))?;
+        let encoding = Encoding::parse(&config).map_err(|error| error.at(path.display()))?;
+        let scheme = if let Encoding::Bitsandbytes(scheme) = encoding { Some(scheme) } else { None };
         if let Some(scheme) = scheme {
             scheme.check(recipe)?;
         }
         if architecture.pages.is_some() {
-            if scheme.is_some() {
+            if !matches!(encoding, Encoding::Floats) {
                 let cause =
                     format!("{}: a LayoutLMv2 that is quantized already is not supported", path.display());
                 return Err(Error::input(cause, "use the original model"));
@@ -96,6 +100,7 @@ impl Base {
             given_rows: GivenRows::default(),
             expectation: None,
             is_prequantized: scheme.is_some(),
+            encoding,
             tensors: OnceLock::new(),
             unused_warning: Once::new(),
             pages: OnceLock::new(),
@@ -121,13 +126,36 @@ impl Base {
     }
 
     /// Describes the tensors after a merge, which gave them the `shape` of the model as trained.
-    pub fn once_merged(self, shape: &Architecture) -> Self {
-        Self {
-            architecture: shape.clone(),
-            quant: Quant::None,
-            is_prequantized: false,
-            stored_vocabulary: shape.vocabulary,
-            ..self
+    pub fn once_merged(mut self, shape: &Architecture) -> Self {
+        self.assume_floats();
+        Self { architecture: shape.clone(), quant: Quant::None, stored_vocabulary: shape.vocabulary, ..self }
+    }
+
+    /// From now on its weights come as floats from other tensors than those of its files.
+    pub fn assume_floats(&mut self) {
+        self.is_prequantized = false;
+        self.encoding = Encoding::Floats;
+    }
+
+    /// The type of its files' weights, as far as its config tells.
+    pub(in crate::model) fn stored_type(&self) -> DType {
+        let configs = [&self.config, &self.config[Wrapper::CONFIG_KEY]];
+        let mut names = configs
+            .into_iter()
+            .flat_map(|config| ["dtype", "torch_dtype"].map(|key| config[key].as_str()))
+            .flatten();
+        // The published gpt-oss names no type.
+        let is_16_bit =
+            names.next().map_or(matches!(self.encoding, Encoding::Mxfp4), |name| name.ends_with("16"));
+        if is_16_bit { DType::BF16 } else { DType::F32 }
+    }
+
+    /// The format in which a module's weights are held under `quant`.
+    pub fn format_of(&self, module: &Module, quant: Quant) -> Format {
+        match self.encoding {
+            Encoding::Mxfp4 if module.experts().is_some() => Format::Ggml(ggml::Type::MXFP4),
+            _ if module.is_quantized() => self.format_under(quant),
+            _ => Format::Dense,
         }
     }
 
@@ -159,13 +187,12 @@ impl Base {
     /// The files are downloaded and opened once.
     pub(super) fn tensor_files(&self) -> Result<StoredTensors> {
         let open = || {
-            let files =
-                TensorFiles::open(&self.shards()?)?.renamed(|name| self.architecture.names.modernize(name));
-            if self.is_prequantized {
-                StoredTensors::quantized(files, &self.architecture)
-            } else {
-                Ok(StoredTensors::plain(files))
-            }
+            StoredTensors::new(
+                TensorFiles::open(&self.shards()?)?,
+                &self.architecture,
+                self.encoding,
+                self.stored_type(),
+            )
         };
         self.tensors.get_or_init(open).clone()
     }
@@ -186,8 +213,16 @@ impl Base {
         Some((0..count).map(name_of).collect())
     }
 
-    /// Refuses an encoder for any task but classifying.
+    /// Refuses an encoder for any task but classifying, and a routers' loss where there is none.
     pub fn check_task(&self, recipe: &Recipe) -> Result<()> {
+        let is_weighed = recipe.train.router_aux_loss_coef.is_some_and(|coefficient| coefficient > 0.0);
+        if is_weighed && self.architecture.router_loss.is_none() {
+            let cause = format!(
+                "is set, but this `{}` model has no routers' loss",
+                self.architecture.family.model_type
+            );
+            return Err(recipe.error("train.router_aux_loss_coef", cause, "remove the key"));
+        }
         if self.architecture.is_encoder() && recipe.train.task != Task::Classify {
             let cause = format!(
                 "must be \"classify\": a `{}` model is an encoder, and writes no text",

@@ -35,7 +35,10 @@ impl Scheme {
         let unsupported = |key: &str| {
             let cause =
                 format!("the model is quantized with `{key}` = {}, which is not supported", settings[key]);
-            Err(Error::input(cause, format!("{USE_ORIGINAL}; one that bitsandbytes quantized works too")))
+            Err(Error::input(
+                cause,
+                format!("{USE_ORIGINAL}; one in FP8 or MXFP4, or that bitsandbytes quantized, works too"),
+            ))
         };
         let is_on = |key: &str| settings[key] == true || settings[format!("_{key}")] == true;
         let four_bit =
@@ -99,7 +102,7 @@ impl Layer {
     pub fn find(files: &TensorFiles, name: &str) -> Result<Option<Self>> {
         match STATES.into_iter().find(|(suffix, _)| files.contains(&format!("{name}{suffix}"))) {
             Some((suffix, levels)) => Self::in_four_bits(files, name, suffix, levels).map(Some),
-            None if files.holds_int8(name) => Self::in_eight_bits(files, name).map(Some),
+            None if files.holds(name, safetensors::Dtype::I8) => Self::in_eight_bits(files, name).map(Some),
             None => Ok(None),
         }
     }

@@ -77,7 +77,7 @@ impl Base {
             return Vec::new();
         }
         let mut modules = self.architecture.modules();
-        modules.retain(|module| matches!(module.kind, Kind::Embedding | Kind::LanguageHead));
+        modules.retain(|module| module.is_table());
         modules
     }
 

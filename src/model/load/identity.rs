@@ -17,14 +17,16 @@ pub const OTHER_BASE_KEY: &str = "model.allow_other_base";
 /// All of a config that changes what a trained model computes.
 fn architecture_of(config: &Value) -> Option<String> {
     let architecture = Architecture::parse(config, Path::new(CONFIG)).ok()?;
-    Some(format!("{:?}", Architecture { dropout: Dropouts::default(), ..architecture }))
+    Some(format!("{:?}", Architecture { dropout: Dropouts::default(), router_loss: None, ..architecture }))
 }
 
 impl Base {
     /// This reads the tensors that have not been read yet.
     pub fn identity(&self) -> Result<BaseIdentity> {
         let weights = self.weights()?;
-        weights.files.hash_table(&self.embedding_name())?;
+        for table in self.architecture.tables_on_disk() {
+            weights.files.hash_table(&table)?;
+        }
         let mut tensors = BTreeMap::new();
         for (name, _) in weights.used {
             let hash = weights.files.hash_of(&name)?;
@@ -73,7 +75,9 @@ impl Base {
             return Ok(Some(format!("its {CONFIG} describes another architecture")));
         }
         let files = self.tensor_files()?;
-        files.hash_table(&self.embedding_name())?;
+        for table in self.architecture.tables_on_disk() {
+            files.hash_table(&table)?;
+        }
         let mut differing = Vec::new();
         for (name, hash) in &expected.tensors {
             // A tied head may be stored or left out.

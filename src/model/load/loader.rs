@@ -3,6 +3,8 @@
 use candle_core::{DType, Tensor};
 
 use super::base::Base;
+use super::encoding::Encoding;
+use super::experts::StoredExperts;
 use crate::adapter::{Kind, Module};
 use crate::error::Result;
 use crate::files::tensors::Tensors;
@@ -20,7 +22,7 @@ pub struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    fn read(&mut self, name: &str) -> Result<Tensor> {
+    pub fn read(&mut self, name: &str) -> Result<Tensor> {
         let (tensor, hash) = self.files.read_hashed(name)?;
         self.fingerprint = self.fingerprint.with(hash);
         self.base.resized(name, tensor)
@@ -45,6 +47,34 @@ impl Loader<'_> {
         Weight::new(&self.device, self.base.init_deltas.apply(path, source)?, format)
     }
 
+    /// Experts are quantized like any weight, also where bitsandbytes has left them out. Those in MXFP4 stay so.
+    pub fn expert_weights(&mut self, module: &Module) -> Result<Vec<Weight>> {
+        let mut stored = StoredExperts::new(module, self.files)?;
+        let experts = stored.experts;
+        if let Encoding::Mxfp4 = self.base.encoding
+            && let Some((packed, hash)) =
+                self.base.tensor_files()?.packed_experts(&module.path, |rows| experts.deinterleave(rows))?
+        {
+            self.fingerprint = self.fingerprint.with(hash);
+            return packed.into_iter().map(|expert| Weight::from_packed(&self.device, expert)).collect();
+        }
+        let format = self.base.format_under(self.base.quant);
+        let mut weights = Vec::new();
+        for expert in 0..experts.count {
+            let matrix = stored.matrix(expert, |name| self.read(name))?;
+            weights.push(Weight::new(&self.device, matrix, format)?);
+        }
+        Ok(weights)
+    }
+
+    /// [experts, outputs], if they have biases.
+    pub fn expert_biases(&mut self, module: &Module) -> Result<Option<Value>> {
+        let Some(experts) = module.experts().filter(|_| module.has_bias) else { return Ok(None) };
+        let by_output = self.read(&module.bias_name())?.to_dtype(DType::F32)?.t()?.contiguous()?;
+        let biases = experts.deinterleave(&by_output)?.t()?.flatten_all()?.to_vec1()?;
+        Value::from_vec(&self.device, biases, [experts.count, module.shape[0]]).map(Some)
+    }
+
     pub fn linear_bias(&mut self, module: &Module) -> Result<Option<Value>> {
         if let Some(names) = fused_biases(&module.path) {
             self.fused_bias(&names).map(Some)
@@ -66,7 +96,8 @@ impl Loader<'_> {
     pub fn norm(&mut self, path: &str) -> Result<Normalizer> {
         let norm = self.base.architecture.norm;
         let weight = self.vector(&format!("{path}.weight"), self.base.architecture.norm_offset)?;
-        let bias = if norm.centred { Some(self.vector(&format!("{path}.bias"), 0.0)?) } else { None };
+        let has_bias = self.base.architecture.norm_has_bias;
+        let bias = if has_bias { Some(self.vector(&format!("{path}.bias"), 0.0)?) } else { None };
         Ok(Normalizer { norm, weight, bias })
     }
 

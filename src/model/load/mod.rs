@@ -2,16 +2,21 @@
 
 mod base;
 mod bitsandbytes;
+mod encoding;
 mod expected;
+mod experts;
+mod fp8;
 mod growth;
 mod identity;
 mod loader;
+mod mxfp4;
 mod stored;
 mod weights;
 
 pub use self::base::{Base, INDEX_FILE, WEIGHTS_FILE};
 pub use self::bitsandbytes::CONFIG_KEY;
 pub use self::expected::{BaseIdentity, Expected};
+pub use self::experts::StoredExperts;
 pub use self::growth::NewRows;
 pub use self::identity::OTHER_BASE_KEY;
 pub use self::loader::Loader;

@@ -1,71 +1,121 @@
 //! A base model's tensors as its files hold them. One that is quantized can be read like any other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{CpuStorage, DType, Storage, Tensor};
+use peft_kernels::quant::ggml;
+use safetensors::Dtype;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::bitsandbytes::{self, CONFIG_KEY, Layer};
+use super::encoding::Encoding;
+use super::{fp8, mxfp4};
 use crate::error::{Error, Result};
 use crate::files::tensors::{TensorFiles, Tensors};
 use crate::model::architecture::Architecture;
-use crate::ops::Packed;
+use crate::model::family::Wrapper;
+use crate::ops::{Format, Packed};
 
 const HASHED_ROWS: usize = 1024;
 
-struct Quantized {
-    layer: Layer,
-    /// Whether the original is [inputs, outputs]; bitsandbytes turns it.
-    transposed: bool,
+/// A tensor that the files hold in another form than as floats.
+struct Encoded {
+    form: Form,
     /// The shape of the original.
-    shape: [usize; 2],
+    shape: Vec<usize>,
+}
+
+enum Form {
+    /// bitsandbytes turns an original that is `transposed`, which is [inputs, outputs].
+    Bitsandbytes {
+        layer: Layer,
+        transposed: bool,
+    },
+    Fp8 {
+        block: Option<[usize; 2]>,
+    },
+    Mxfp4,
 }
 
 #[derive(Clone)]
 pub struct StoredTensors {
     pub(super) files: Arc<TensorFiles>,
-    quantized: Arc<BTreeMap<String, Quantized>>,
+    encoded: Arc<BTreeMap<String, Encoded>>,
+    /// The names of the tensors that only describe an encoded one.
+    parts: Arc<BTreeSet<String>>,
+    /// What the files call each tensor that transformers renames as it loads, and names so again as it saves.
+    originals: Arc<BTreeMap<String, String>>,
+    /// The type to which FP8 and MXFP4 are expanded.
+    dtype: DType,
     /// The hashes of the tensors that have been read.
     hashes: Arc<Mutex<BTreeMap<String, u64>>>,
 }
 
 impl StoredTensors {
-    pub(super) fn plain(files: TensorFiles) -> Self {
-        Self { files: Arc::new(files), quantized: Arc::default(), hashes: Arc::default() }
-    }
-
-    /// The files tell which layers are quantized; the config's list of skipped ones does not.
-    pub(super) fn quantized(files: TensorFiles, architecture: &Architecture) -> Result<Self> {
-        let modules = architecture.modules();
-        let mut quantized = BTreeMap::new();
-        for (name, path) in files.names().filter_map(|name| Some((name, name.strip_suffix(".weight")?))) {
-            let Some(layer) = Layer::find(&files, name)? else { continue };
-            let transposed = modules.iter().any(|module| module.path == path && module.transposed);
-            let shape = if transposed { [layer.shape[1], layer.shape[0]] } else { layer.shape };
-            quantized.insert(name.to_owned(), Quantized { layer, transposed, shape });
+    /// `dtype` is that of the model's other weights.
+    pub(super) fn new(
+        files: TensorFiles,
+        architecture: &Architecture,
+        encoding: Encoding,
+        dtype: DType,
+    ) -> Result<Self> {
+        let names = architecture.names;
+        let rename = |stored: &str| match architecture.wrapper {
+            Some(_) => Wrapper::rename(&names.rename(stored)),
+            // A text model may have been cut out of a wrapper.
+            None => names.rename(stored).replacen(Wrapper::ROOT, names.root, 1),
+        };
+        let originals = files.names().map(|stored| (rename(stored), stored.to_owned()));
+        let originals = originals.filter(|(name, stored)| name != stored).collect();
+        let mut files = files.renamed(rename);
+        if architecture.wrapper.is_none() {
+            files = files.renamed(|name| names.modernize(name));
         }
-        if quantized.is_empty() {
-            let cause =
-                format!("the model's config.json has `{CONFIG_KEY}`, but none of its tensors is quantized");
-            return Err(Error::input(cause, "remove that entry"));
-        }
-        Ok(Self { files: Arc::new(files), quantized: Arc::new(quantized), hashes: Arc::default() })
+        let encoded = find_encoded(&files, architecture, encoding)?;
+        let is_part = |name: &&str| match encoding {
+            Encoding::Floats => false,
+            Encoding::Bitsandbytes(_) => bitsandbytes::is_part(name),
+            Encoding::Fp8 { .. } => fp8::is_part(name),
+            Encoding::Mxfp4 => name.ends_with(mxfp4::BLOCKS) || name.ends_with(mxfp4::SCALES),
+        };
+        Ok(Self {
+            parts: Arc::new(files.names().filter(is_part).map(str::to_owned).collect()),
+            files: Arc::new(files),
+            encoded: Arc::new(encoded),
+            originals: Arc::new(originals),
+            dtype,
+            hashes: Arc::default(),
+        })
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
-        self.files.names().filter(|name| self.quantized.is_empty() || !bitsandbytes::is_part(name))
+        let plain = self
+            .files
+            .names()
+            .filter(|name| !self.parts.contains(*name) && !self.encoded.contains_key(*name));
+        plain.chain(self.encoded.keys().map(String::as_str))
+    }
+
+    /// The name that a tensor has in the files, and so in a merge.
+    pub fn original_name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.originals.get(name).map_or(name, String::as_str)
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.quantized.get(name).map(|one| &one.shape[..]).or_else(|| self.files.shape(name))
+        self.encoded.get(name).map(|one| &one.shape[..]).or_else(|| self.files.shape(name))
     }
 
     /// Checks that a tensor is there with the right shape, and returns the type in which it is read.
     pub fn expect(&self, name: &str, shape: &[usize]) -> Result<DType> {
-        match self.quantized.get(name) {
-            Some(one) => self.files.check_shape(name, &one.shape, shape).map(|()| DType::F32),
-            None => self.files.expect(name, shape),
+        let Some(one) = self.encoded.get(name) else { return self.files.expect(name, shape) };
+        match one.form {
+            Form::Bitsandbytes { .. } => self.files.check_shape(name, &one.shape, shape).map(|()| DType::F32),
+            Form::Fp8 { .. } => self.files.check_shape(name, &one.shape, shape).map(|()| self.dtype),
+            Form::Mxfp4 => self
+                .files
+                .check_shape(&format!("{name}{}", mxfp4::BLOCKS), &one.shape, shape)
+                .map(|()| self.dtype),
         }
     }
 
@@ -73,12 +123,54 @@ impl StoredTensors {
         self.read_hashed(name).map(|(tensor, _)| tensor)
     }
 
-    /// The codes and the scales of a quantized matrix, and their hash.
+    /// A tensor that the model does not use. It may be infinite, as the bounds of a tower's clipping are.
+    pub fn read_spare(&self, name: &str) -> Result<Tensor> {
+        if self.encoded.contains_key(name) { self.read(name) } else { self.files.read(name) }
+    }
+
+    /// The codes and the scales of a matrix that bitsandbytes quantized, and their hash.
     pub(super) fn packed(&self, name: &str) -> Result<Option<(Packed, u64)>> {
-        let Some(one) = self.quantized.get(name) else { return Ok(None) };
-        let (packed, hash) = one.layer.read(&self.files, name)?;
+        let Some(Encoded { form: Form::Bitsandbytes { layer, .. }, .. }) = self.encoded.get(name) else {
+            return Ok(None);
+        };
+        let (packed, hash) = layer.read(&self.files, name)?;
         self.note_hash(name, hash)?;
         Ok(Some((packed, hash)))
+    }
+
+    /// Each expert's matrix of a layer in MXFP4, and their hash. `arrange` orders a matrix's rows.
+    pub(super) fn packed_experts(
+        &self,
+        name: &str,
+        arrange: impl Fn(&Tensor) -> Result<Tensor>,
+    ) -> Result<Option<(Vec<Packed>, u64)>> {
+        let Some(Encoded { form: Form::Mxfp4, shape }) = self.encoded.get(name) else { return Ok(None) };
+        let (blocks, hash) = mxfp4::read(&self.files, name)?;
+        self.note_hash(name, hash)?;
+        let pack = |expert: usize| {
+            let parts = vec![arrange(&blocks.get(expert)?)?.force_contiguous()?.flatten_all()?];
+            Ok(Packed {
+                shape: [shape[2], shape[1]],
+                format: Format::Ggml(ggml::Type::MXFP4),
+                parts,
+                nested_offset: 0.0,
+            })
+        };
+        Ok(Some(((0..shape[0]).map(pack).collect::<Result<_>>()?, hash)))
+    }
+
+    /// A tensor that is stored as floats, or in FP8.
+    fn read_floats(&self, name: &str) -> Result<(Tensor, u64)> {
+        let (tensor, hash) = match self.encoded.get(name) {
+            Some(Encoded { form: Form::Fp8 { block }, .. }) => {
+                let (wide, hash) = fp8::read(&self.files, name, *block)?;
+                (wide.to_dtype(self.dtype)?, hash)
+            }
+            _ => self.files.read_hashed(name)?,
+        };
+        self.check_finite(name, &tensor)?;
+        self.note_hash(name, hash)?;
+        Ok((tensor, hash))
     }
 
     /// The hash that a tensor had when it was first read. One that has not been read is read now.
@@ -129,6 +221,53 @@ impl StoredTensors {
     }
 }
 
+/// The files tell which tensors are encoded; the config's list of skipped ones does not.
+fn find_encoded(
+    files: &TensorFiles,
+    architecture: &Architecture,
+    encoding: Encoding,
+) -> Result<BTreeMap<String, Encoded>> {
+    let mut encoded = BTreeMap::new();
+    for name in files.names() {
+        match encoding {
+            Encoding::Floats => return Ok(encoded),
+            Encoding::Bitsandbytes(_) => {
+                let Some(layer) =
+                    name.strip_suffix(".weight").map_or(Ok(None), |_| Layer::find(files, name))?
+                else {
+                    continue;
+                };
+                let transposed = architecture.names.is_transposed
+                    && name.starts_with(&architecture.path(architecture.names.blocks));
+                let [outputs, inputs] = layer.shape;
+                let shape = if transposed { vec![inputs, outputs] } else { vec![outputs, inputs] };
+                encoded.insert(
+                    name.to_owned(),
+                    Encoded { form: Form::Bitsandbytes { layer, transposed }, shape },
+                );
+            }
+            Encoding::Fp8 { block } if files.holds(name, Dtype::F8_E4M3) => {
+                let shape = files.shape(name).unwrap_or_default().to_vec();
+                encoded.insert(name.to_owned(), Encoded { form: Form::Fp8 { block }, shape });
+            }
+            Encoding::Mxfp4 if let Some(layer) = name.strip_suffix(mxfp4::BLOCKS) => {
+                let [experts, outputs, inputs] = mxfp4::shape_of(files, layer)?;
+                encoded.insert(
+                    layer.to_owned(),
+                    Encoded { form: Form::Mxfp4, shape: vec![experts, inputs, outputs] },
+                );
+            }
+            _ => {}
+        }
+    }
+    if encoded.is_empty() && !matches!(encoding, Encoding::Floats) {
+        let cause =
+            format!("the model's config.json has `{CONFIG_KEY}`, but none of its tensors is quantized");
+        return Err(Error::input(cause, "remove that entry"));
+    }
+    Ok(encoded)
+}
+
 /// Runs `read` on the bytes of a whole tensor of floats.
 fn with_bytes<T>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> T) -> T {
     let (storage, _) = tensor.storage_and_layout();
@@ -165,18 +304,21 @@ fn is_finite(tensor: &Tensor) -> bool {
 
 impl Tensors for StoredTensors {
     fn contains(&self, name: &str) -> bool {
-        self.files.contains(name)
+        self.files.contains(name) || self.encoded.contains_key(name)
     }
 
     fn read_hashed(&self, name: &str) -> Result<(Tensor, u64)> {
-        let Some((packed, hash)) = self.packed(name)? else {
-            let (tensor, hash) = self.files.read_hashed(name)?;
-            self.check_finite(name, &tensor)?;
-            self.note_hash(name, hash)?;
-            return Ok((tensor, hash));
-        };
+        if let Some((experts, hash)) = self.packed_experts(name, |rows| Ok(rows.clone()))? {
+            let expand = |expert: Packed| Ok(expert.expand()?.to_dtype(self.dtype)?.t()?.contiguous()?);
+            return Ok((
+                Tensor::stack(&experts.into_iter().map(expand).collect::<Result<Vec<_>>>()?, 0)?,
+                hash,
+            ));
+        }
+        let Some((packed, hash)) = self.packed(name)? else { return self.read_floats(name) };
         let matrix = packed.expand()?;
-        Ok((if self.quantized[name].transposed { matrix.t()?.contiguous()? } else { matrix }, hash))
+        let is_transposed = matches!(self.encoded[name].form, Form::Bitsandbytes { transposed: true, .. });
+        Ok((if is_transposed { matrix.t()?.contiguous()? } else { matrix }, hash))
     }
 
     /// Embeddings are never quantized.

@@ -2,15 +2,17 @@
 
 use candle_core::DType;
 use peft_kernels::cpu::attention::QUERY_BLOCK;
+use peft_kernels::quant::ggml;
 use peft_kernels::{Activation, Attention, Dropout, Norm, Segment};
 
 use super::inputs::{
-    QUANTIZED, Results, Scope, Sizes, both_ways, noise, on_host, random, random_f32, token_keys, weight,
+    QUANTIZED, Results, Scope, Sizes, both_ways, ggml_weight, noise, on_host, random, random_f32, token_keys,
+    weight,
 };
 use crate::backend::Operation;
 use crate::backend::calls::Squash;
 use crate::error::Result;
-use crate::ops::arrange::{add, mean_rows, select_rows, split_columns};
+use crate::ops::arrange::{add, mean_rows, scale, select_rows, split_columns, weigh_rows};
 use crate::ops::attention::attend;
 use crate::ops::device::Device;
 use crate::ops::host::try_map;
@@ -34,6 +36,10 @@ pub fn rows(device: &Device, sizes: Sizes) -> Results {
         results.push(x.extended(&dropped)?.to_vec()?);
         results.extend(both_ways(device, shape, |tape, x| select_rows(tape, &x, &[4, 0, 4, 2]))?);
         results.extend(both_ways(device, shape, |tape, x| mean_rows(tape, &x, &[1..4, 0..0, 3..5]))?);
+        results.extend(both_ways(device, [5, cols + 1], |tape, x| {
+            let [rows, factors] = split_columns(tape, &x, [cols, 1])?;
+            weigh_rows(tape, &rows, &factors)
+        })?);
         results.extend(both_ways(device, [5, 2 * cols], |tape, x| {
             let [left, right] = split_columns(tape, &x, [cols, cols])?;
             // The halves are weighted differently, so that a swap of their gradients shows.
@@ -60,9 +66,14 @@ pub fn norms(device: &Device, sizes: Sizes) -> Results {
 pub fn rope(device: &Device, sizes: Sizes) -> Results {
     let mut results = Vec::new();
     for half in sizes.pick(sizes.head_dims()[0] / 2, [1, 7, 8, 9, 100]) {
-        let tables =
-            RopeTables { cos: random_f32(device, 4, [5, half])?, sin: random_f32(device, 5, [5, half])? };
-        results.extend(both_ways(device, [5, 6 * half], |tape, x| rotate(tape, x, &tables))?);
+        for head_dim in [2 * half, 2 * half + 3, 8 * half] {
+            let tables = RopeTables {
+                cos: random_f32(device, 4, [5, half])?,
+                sin: random_f32(device, 5, [5, half])?,
+                head_dim,
+            };
+            results.extend(both_ways(device, [5, 3 * head_dim], |tape, x| rotate(tape, x, &tables))?);
+        }
     }
     Ok(results)
 }
@@ -77,6 +88,13 @@ pub fn activations(device: &Device, sizes: Sizes) -> Results {
             results.extend(both_ways(device, shape, |tape, x| activate(tape, kind, x, None))?);
             results.extend(both_ways(device, shape, |tape, x| activate(tape, kind, x, Some(wide.clone())))?);
             results.extend(both_ways(device, shape, |tape, x| activate(tape, kind, wide.clone(), Some(x)))?);
+        }
+        for kind in [Activation::Sigmoid, Activation::Identity, Activation::ClampedSwiglu] {
+            results.extend(both_ways(device, [3, 2 * cols], |tape, x| {
+                let [gate, up] = split_columns(tape, &x, [cols, cols])?;
+                let [gate, up] = try_map([gate, up], |side| scale(tape, &side, vec![1.0, 8.0, 16.0]))?;
+                activate(tape, kind, gate, Some(up))
+            })?);
         }
         for kind in [Squash::Tanh, Squash::Relu] {
             results.extend(both_ways(device, shape, |tape, x| squash(tape, x, kind))?);
@@ -100,7 +118,11 @@ pub fn expansion(device: &Device, sizes: Sizes) -> Results {
         let backwards: Vec<u32> = (0..shape[0] as u32).rev().collect();
         weight(&device, shape, format)?.rows(&backwards)?.to_vec()
     };
-    quantized_shapes(sizes).map(expand).collect()
+    let mut results = quantized_shapes(sizes).map(expand).collect::<Results>()?;
+    for kind in ggml::Type::ALL {
+        results.push(ggml_weight(&device, [2, 2 * kind.block_len()], kind)?.rows(&[1, 0])?.to_vec()?);
+    }
+    Ok(results)
 }
 
 pub fn quantization(device: &Device, sizes: Sizes) -> Results {
@@ -143,13 +165,16 @@ pub fn attention(device: &Device, sizes: Sizes) -> Results {
             window: None,
             score_cap: None,
             bias: None,
+            sinks: None,
             dropout: None,
         };
         let dropout = Some(Dropout { rate: 0.25, token_keys: &keys, module_key: 1 });
         let biased = Attention { causal: false, bias: Some(&bias), ..plain };
-        let mut specs = vec![plain, Attention { window: Some(20), score_cap: Some(1.5), dropout, ..biased }];
+        let sinks = Some(&[2.5, -1.0, 0.5, 4.0][..heads]);
+        let mut specs =
+            vec![plain, Attention { window: Some(20), score_cap: Some(1.5), sinks, dropout, ..biased }];
         if is_narrow {
-            specs.extend([Attention { window: Some(7), ..plain }, biased]);
+            specs.extend([Attention { window: Some(7), sinks, ..plain }, biased]);
         }
         for spec in specs {
             results.extend(attend_both_ways(device, spec, keys.len())?);

@@ -2,6 +2,7 @@
 
 use candle_core::{Device::Cpu, Tensor};
 use peft_kernels::quant::four_bit::{FP4, NF4};
+use peft_kernels::quant::ggml;
 use peft_kernels::random::Key;
 
 use crate::backend::Tiles;
@@ -11,7 +12,7 @@ use crate::ops::lora::Lora;
 use crate::ops::parameter::Parameter;
 use crate::ops::tape::{Tape, Var};
 use crate::ops::value::Value;
-use crate::ops::weight::{Format, Weight};
+use crate::ops::weight::{Format, Packed, Weight};
 
 /// Each list is compared with the reference's by itself.
 pub type Results = Result<Vec<Vec<f32>>>;
@@ -82,6 +83,25 @@ pub fn parameter(device: &Device, seed: u64, shape: [usize; 2]) -> Result<Parame
 
 pub fn weight(device: &Device, shape: [usize; 2], format: Format) -> Result<Weight> {
     Weight::new(device, on_host(9, shape)?.to_dtype(device.dtype())?, format)
+}
+
+/// Random blocks, with scales that keep their values near 1.
+pub fn ggml_weight(device: &Device, shape: [usize; 2], kind: ggml::Type) -> Result<Weight> {
+    let block_of = |number: u64| {
+        let key = Key::new(kind as u64).with(number);
+        let mut block = Vec::from_iter((0..kind.block_bytes()).map(|at| key.with(at as u64).bits() as u8));
+        if kind == ggml::Type::MXFP4 {
+            block[0] = 122 + block[0] % 4;
+        }
+        for at in kind.scale_places() {
+            // These are the high bits of a scale of about 2^-8, of either sign.
+            block[at + 1] = block[at + 1] & 0x83 | 0x1c;
+        }
+        block
+    };
+    let blocks = (0..(shape[0] * shape[1] / kind.block_len()) as u64).flat_map(block_of);
+    let parts = vec![Tensor::from_iter(blocks, &Cpu)?];
+    Weight::from_packed(device, Packed { shape, format: Format::Ggml(kind), parts, nested_offset: 0.0 })
 }
 
 /// An adapter for a weight of [outputs, inputs].

@@ -141,7 +141,8 @@ impl Case {
         let mlp_norm = norm(device, 4, hidden)?;
         let head_norms = [norm(device, 5, head_dim)?, norm(device, 6, head_dim)?];
         let angles = [tokens, head_dim / 2];
-        let rope = RopeTables { cos: random_f32(device, 7, angles)?, sin: random_f32(device, 8, angles)? };
+        let rope =
+            RopeTables { cos: random_f32(device, 7, angles)?, sin: random_f32(device, 8, angles)?, head_dim };
         let layers = BlockLayers {
             attention_norm: &attention_norm,
             attention_inputs: attention_inputs.iter().map(Linear::projection).collect(),

@@ -5,6 +5,7 @@
 mod cases;
 pub(super) mod inputs;
 mod joined;
+mod mixers;
 pub(super) mod trained;
 
 use std::fmt;
@@ -40,10 +41,20 @@ impl fmt::Display for Finding {
     }
 }
 
-/// The quick check before a model with such heads is loaded. It warns of each kernel that it replaces.
-pub fn before_use(device: &Device, head_dim: usize) -> Result<()> {
+/// The quick check before a model is loaded that has such heads, and uses these of [`Operation::OF_SOME_MODELS`]. It
+/// warns of each kernel that it replaces.
+pub fn before_use(device: &Device, head_dims: &[usize], special: &[Operation]) -> Result<()> {
     let name = device.name();
-    for finding in run(device, Scope::Quick { head_dim })? {
+    let is_used =
+        |operation: &Operation| special.contains(operation) || !Operation::OF_SOME_MODELS.contains(operation);
+    let operations = Vec::from_iter(Operation::ALL.into_iter().filter(is_used));
+    // A model without attention needs only some size for the other checks.
+    let mut findings =
+        run_some(device, Scope::Quick { head_dim: *head_dims.first().unwrap_or(&16) }, &operations)?;
+    for &head_dim in head_dims.iter().skip(1) {
+        findings.extend(run_some(device, Scope::Quick { head_dim }, &[Operation::Attention])?);
+    }
+    for finding in findings {
         let operation = finding.operation;
         if finding.passed {
             if finding.through_host {
@@ -77,16 +88,20 @@ pub fn before_use(device: &Device, head_dim: usize) -> Result<()> {
 /// Checks each operation in turn. One that fails falls back to its portable form on `device`, and so in the
 /// later checks too. It is an error if a GPU's kernels cannot be compiled at all.
 pub fn run(device: &Device, scope: Scope) -> Result<Vec<Finding>> {
+    run_some(device, scope, &Operation::ALL)
+}
+
+pub fn run_some(device: &Device, scope: Scope, operations: &[Operation]) -> Result<Vec<Finding>> {
     let sizes = Sizes { scope, tiles: device.accelerator().map(|gpu| gpu.tiles()).unwrap_or_default() };
     if let Backend::Gpu(gpu) = device.backend() {
-        gpu.prepare(Needs { dtype: device.dtype(), head_dims: &sizes.head_dims() })?;
+        gpu.prepare(Needs { dtype: device.dtype(), head_dims: &sizes.head_dims(), operations })?;
     }
     // The cases run on a twin of the device, so that its own account and profile stay untouched.
     let twin = device.variant(device.backend().clone(), device.dtype());
     let reference = device.reference();
 
     let mut findings = Vec::new();
-    for operation in Operation::ALL {
+    for &operation in operations {
         if operation == Operation::Joined && twin.gpu_for_joining().is_none() {
             continue;
         }
@@ -121,6 +136,9 @@ fn case_of(operation: Operation) -> fn(&Device, Sizes) -> Results {
         Operation::Quantize => cases::quantization,
         Operation::Attention => cases::attention,
         Operation::Head => cases::head,
+        Operation::Convolution => mixers::convolution,
+        Operation::Recurrence => mixers::recurrence,
+        Operation::Experts => mixers::experts,
         Operation::Matmul => trained::matmuls,
         Operation::Dora => trained::dora,
         Operation::Tables => trained::tables,
@@ -131,7 +149,8 @@ fn case_of(operation: Operation) -> fn(&Device, Sizes) -> Results {
 
 fn tolerance(device: &Device, operation: Operation) -> f32 {
     let has_integer_matmuls =
-        [Operation::Matmul, Operation::Attention, Operation::Head, Operation::Dora].contains(&operation);
+        [Operation::Matmul, Operation::Attention, Operation::Experts, Operation::Head, Operation::Dora]
+            .contains(&operation);
     match (operation, device.dtype(), device.backend()) {
         (Operation::Quantize, ..) => 3e-7,
         (Operation::Optimizer, ..) => 1e-5,

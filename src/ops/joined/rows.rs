@@ -27,6 +27,9 @@ pub struct Heads<'a> {
 impl<'a> Heads<'a> {
     /// The kernels take RMSNorms that have one epsilon.
     pub(super) fn can_join(&self) -> bool {
+        if !self.rope.turns_whole_heads() {
+            return false;
+        }
         let is_rms = |layer: &Normalizer| !layer.norm.centred && layer.bias.is_none();
         self.norms.is_none_or(|[of_queries, of_keys]| {
             is_rms(of_queries) && is_rms(of_keys) && of_queries.norm.epsilon == of_keys.norm.epsilon

@@ -22,7 +22,7 @@ fn the_quick_check_passes_on_a_gpu() {
 #[test]
 #[ignore = "needs the emulator"]
 fn heads_that_are_too_wide_for_the_kernels_are_reported() -> Result<()> {
-    let findings = check::run(&gpu(0, DType::BF16).unwrap(), Scope::Quick { head_dim: 272 })?;
+    let findings = check::run(&gpu(0, DType::BF16).unwrap(), Scope::Quick { head_dim: 520 })?;
     let through_host: Vec<_> = findings.iter().filter(|finding| finding.through_host).collect();
     assert!(matches!(through_host[..], [only] if only.operation.to_string() == "attention" && only.passed));
     Ok(())
@@ -53,7 +53,7 @@ fn a_small_adapter_survives_a_large_residual_or_bias() -> Result<()> {
     let residual = Var::constant(Value::activations(device, &Tensor::full(LARGE, (TOKENS, WIDTH), &Cpu)?)?);
     let bias = Value::from_vec(device, filled(LARGE, [1, WIDTH]), [1, WIDTH])?;
     let norm = Normalizer { norm: Norm { centred: false, epsilon: 0.0 }, weight: bias.clone(), bias: None };
-    let rope = RopeTables { cos: bias.clone(), sin: bias.clone() };
+    let rope = RopeTables { cos: bias.clone(), sin: bias.clone(), head_dim: 2 * bias.shape()[1] };
     let plain = Projection { weight: &base, bias: None, lora: None, dropout: None };
 
     for way in ["residual", "bias", "joined"] {

@@ -160,7 +160,7 @@ fn shapes_that_do_not_fit_are_an_error_before_any_kernel_runs() {
     let matrix = weight(device, [3, 5], Format::Dense).unwrap();
     let layer = Projection { weight: &matrix, bias: None, lora: None, dropout: None };
     let norm = Normalizer { norm: Norm { centred: false, epsilon: 0.0 }, weight: value([1, 5]), bias: None };
-    let rope = RopeTables { cos: value([3, 2]), sin: value([3, 2]) };
+    let rope = RopeTables { cos: value([3, 2]), sin: value([3, 2]), head_dim: 4 };
     let errors = [
         rows::add(&x, &value([2, 5])).err(),
         rows::gather(&x, &[0, 2]).err(),

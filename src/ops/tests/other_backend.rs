@@ -70,7 +70,7 @@ impl Accelerator for Minimal {
     fn rotate(&self, call: Rotate) -> Result<()> {
         let gpu: &dyn Accelerator = self;
         let [x, cos, sin] = [call.x, call.cos, call.sin].map(|buffer| gpu.download(buffer).unwrap());
-        gpu.upload(&portable::rotate([&x, &cos, &sin], call.direction)?, call.out)
+        gpu.upload(&portable::rotate([&x, &cos, &sin], call.head_dim, call.direction)?, call.out)
     }
 }
 
@@ -95,7 +95,7 @@ fn what_a_back_end_lacks_goes_through_the_host_and_is_reported() -> Result<()> {
         assert!(finding.passed, "{}: {finding}", finding.operation);
         assert_eq!(finding.through_host, finding.operation != Operation::Rope);
     }
-    let tables = RopeTables { cos: random(device, 1, [2, 2])?, sin: random(device, 2, [2, 2])? };
+    let tables = RopeTables { cos: random(device, 1, [2, 2])?, sin: random(device, 2, [2, 2])?, head_dim: 4 };
     let x = Tape::run(random(device, 3, [2, 4])?, |tape, x| Ok(rotate(tape, x, &tables)?.into()))?;
     assert_eq!(device.ran_through_host(), []);
     rows::add(&x, &x)?;

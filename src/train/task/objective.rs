@@ -18,12 +18,13 @@ pub type Weights = [f64; 2];
 pub(super) type Confusion = BTreeMap<(usize, usize), u64>;
 
 /// Sums over rows, from which the loss and the metrics follow. Those of batches and of replicas add up. Only a
-/// classifier has a confusion.
+/// classifier has a confusion. The last is the routers' loss, times the rows.
 #[derive(Debug, Default)]
-pub struct MetricSums(pub Vec<f64>, pub(super) Confusion);
+pub struct MetricSums(pub Vec<f64>, pub(super) Confusion, pub f64);
 
 impl MetricSums {
-    pub(super) fn merge(&mut self, Self(sums, confusion): Self) {
+    pub fn merge(&mut self, Self(sums, confusion, router_loss): Self) {
+        self.2 += router_loss;
         self.add(sums);
         self.add_confusion(confusion);
     }
@@ -46,7 +47,8 @@ impl MetricSums {
     /// Adds up the sums of all replicas, in the order of their ranks.
     pub fn over_replicas(&self, group: &dyn ProcessGroup) -> Result<Self> {
         let mut total = Self::default();
-        for sums in group.gather_floats(&self.0)? {
+        for mut sums in group.gather_floats(&[&self.0[..], &[self.2]].concat())? {
+            total.2 += sums.pop().unwrap_or(0.0);
             total.add(sums);
         }
         for confusion in group.gather(&Vec::from_iter(self.1.clone()))? {

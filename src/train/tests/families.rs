@@ -4,8 +4,8 @@ use super::maps::{STEPS, assert_same, outcome, random_map};
 use super::*;
 
 const DECODERS: [&str; 6] = ["phi3", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2"];
-const CLASSIFIERS: [&str; 5] = ["bert", "roberta", "xlm-roberta", "distilbert", "llama"];
-const ROWS: [usize; 6] = [0, 1, 2, 3, 4, 5];
+const CLASSIFIERS: [&str; 6] = ["bert", "roberta", "xlm-roberta", "distilbert", "llama", "modernbert"];
+pub const ROWS: [usize; 6] = [0, 1, 2, 3, 4, 5];
 
 fn decoder(family: &str, more: &[&str]) -> Recipe {
     let quant = if family == "gpt2" { "model.quant=nf4" } else { "model.quant=none" };
@@ -33,7 +33,7 @@ fn preference(task: Task, more: &[&str]) -> Recipe {
 
 /// In f32, each tensor is held to its own size. Rounded activations leave an error that follows the size of
 /// the terms, which cancel in some tensors, so there all are held to the largest gradient.
-fn assert_gradients(replica: &Replica, expected: &Expected, slack: f32) {
+pub fn assert_gradients(replica: &Replica, expected: &Expected, slack: f32) {
     let pair = |(name, got)| (got, expected.floats(&format!("grad.{name}")));
     let (got, want): (Vec<_>, Vec<_>) = gradients(replica).into_iter().map(pair).unzip();
     assert_eq!(got.len(), expected.names().filter(|name| name.starts_with("grad.")).count());
@@ -97,7 +97,9 @@ fn running_an_encoders_block_again_skips_its_last_matmul_and_changes_no_bit() {
 
                 // The first of the two blocks runs its four layers of attention again, and one of the MLP.
                 let shape = &replica.model.architecture;
-                let widths = 4 * shape.hidden + shape.intermediate + replica.adapter.settings.sizes.r;
+                let widths = 4 * shape.hidden
+                    + shape.layers[0].mlp().unwrap().width
+                    + replica.adapter.settings.sizes.r;
                 let again = 2 * replica.job.train.examples.token_count(&ROWS) * shape.hidden * widths;
                 (operations - if checkpointing { again } else { 0 }, gradients(replica))
             })
@@ -149,7 +151,8 @@ fn every_family_and_task_gives_its_results_under_any_map_and_with_replicas() {
         .extend([Task::Orpo, Task::Dpo].map(|task| -> Case { Box::new(move |more| preference(task, more)) }));
     for (index, case) in cases.iter().enumerate() {
         let settings = [STEPS, "model.quant=nf4 model.dropout=0.1 train.learning_rate=1e-3"].join(" ");
-        let (want, map) = (outcome(case(&[&settings])), random_map(Key::new(100 + index as u64)));
+        let want = outcome(case(&[&settings]));
+        let map = random_map(Key::new(100 + index as u64));
         eprintln!("case {index}, {map}");
         assert_same(&outcome(case(&[&settings, &map, "train.gradient_checkpointing=false"])), &want);
         assert_same(

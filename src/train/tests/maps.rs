@@ -79,8 +79,13 @@ fn a_pipeline_gives_the_bits_of_its_micro_batches_in_turn_even_with_no_adapter_o
             with_replica(recipe, |replica| {
                 let rows: Vec<usize> = (0..9).collect();
                 let batches = &rows.chunks(1).collect::<Vec<_>>();
-                let shard =
-                    Shard { step: 1, examples: &replica.job.train.examples, batches, scales: [1.0; 2] };
+                let shard = Shard {
+                    step: 1,
+                    examples: &replica.job.train.examples,
+                    batches,
+                    scales: [1.0; 2],
+                    row_scale: 1.0,
+                };
                 let scores = replica
                     .accumulate_gradients(
                         &shard,
@@ -152,9 +157,16 @@ fn auto_balances_by_memory_and_uses_one_device_where_that_is_enough() {
     let mut recipe = recipe("llama", &["model.device_map=auto"]);
     let mut base = Base::open(&recipe).unwrap();
     // The shape of Llama-3.1-8B; no weight is read.
-    let shape = &mut base.architecture;
-    (shape.blocks, shape.hidden, shape.intermediate, shape.vocabulary) = (32, 4096, 14_336, 128_256);
-    (shape.heads, shape.kv_heads, shape.head_dim) = (32, 8, 128);
+    let sizes = json!({
+        "model_type": "llama",
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "vocab_size": 128_256,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    });
+    base.architecture = crate::model::Architecture::parse(&sizes, "config.json".as_ref()).unwrap();
     base.config["dtype"] = "bfloat16".into();
     let work = Workload {
         adapter: None,
@@ -193,6 +205,7 @@ fn the_estimate_of_memory_is_near_the_account() {
                 examples: &crate::data::Examples::of(&[row]).unwrap(),
                 batches: &[&[0]],
                 scales: [1.0; 2],
+                row_scale: 1.0,
             };
             replica.accumulate_gradients(&shard, replica.step_plan(), &Recomputation::default()).unwrap();
             let work = Workload {

@@ -3,6 +3,7 @@
 mod deep;
 mod families;
 mod launches;
+mod layers;
 mod maps;
 mod memory;
 mod offloading;
@@ -132,16 +133,19 @@ fn for_each_of(cases: &[(&str, &str)], check: impl Fn(&RunningJob, &Expected, f3
 
 /// Returns the loss.
 fn accumulate(replica: &Replica, rows: &[usize]) -> f64 {
+    replica.job.objective.loss(&accumulated(replica, rows))
+}
+
+fn accumulated(replica: &Replica, rows: &[usize]) -> task::MetricSums {
     let (examples, plan) = (&replica.job.train.examples, replica.step_plan());
     let shard = Shard {
         step: 1,
         examples,
         batches: &replica.job.split(rows, plan),
         scales: replica.scales(rows, 1.0),
+        row_scale: 1.0 / rows.len() as f64,
     };
-    replica.job.objective.loss(
-        &read_all(replica.accumulate_gradients(&shard, plan, &Recomputation::default()).unwrap()).unwrap(),
-    )
+    read_all(replica.accumulate_gradients(&shard, plan, &Recomputation::default()).unwrap()).unwrap()
 }
 
 fn gradients(replica: &Replica) -> Vec<(String, Vec<f32>)> {

@@ -223,8 +223,13 @@ fn a_gpu_keeps_activations_unless_it_is_to_offload_them() {
                 let Replica { job, model, adapter, .. } = *replica;
                 // A GPU does not depend on the host's memory.
                 let recomputation = Recomputation::on_host(job, adapter, &model.placement, || 0);
-                let shard =
-                    Shard { step: 1, examples: &job.train.examples, batches: &[&[0]], scales: [0.1; 2] };
+                let shard = Shard {
+                    step: 1,
+                    examples: &job.train.examples,
+                    batches: &[&[0]],
+                    scales: [0.1; 2],
+                    row_scale: 1.0,
+                };
                 replica.accumulate_gradients(&shard, replica.step_plan(), &recomputation).unwrap();
                 (recomputation.most_recomputed(), gradients(replica))
             },

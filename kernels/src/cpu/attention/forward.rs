@@ -50,7 +50,10 @@ impl<'a, T: Word> Queries<'a, T> {
     fn new(group: &Group<'a>, block: &Block, scratch: &mut Scratch<T>) -> Self {
         Self {
             scorer: Scorer::new(group, block, scratch),
-            softmax: RunningSoftmax::new(),
+            softmax: match group.spec.sinks {
+                Some(sinks) => RunningSoftmax::after_sink(sinks[block.head]),
+                None => RunningSoftmax::new(),
+            },
             sums: PanelMatrix::zeros(group.spec.head_dim, block.queries.len()),
         }
     }

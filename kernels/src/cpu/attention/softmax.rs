@@ -158,6 +158,11 @@ impl RunningSoftmax {
         Self { peaks: repeated(f32::MIN), sums: repeated(0.0) }
     }
 
+    /// A softmax that has seen one key, whose score is `sink` for every query.
+    pub fn after_sink(sink: f32) -> Self {
+        Self { peaks: repeated(sink), sums: repeated(1.0) }
+    }
+
     /// Turns `scores` into weights, and returns the factors by which the earlier weights have shrunk.
     pub fn absorb(&mut self, isa: Isa, scores: &mut PanelMatrix) -> ByQuery<f32> {
         let mut shrinks = repeated(1.0);

@@ -103,6 +103,7 @@ fn causal(segments: &[Segment], head_dim: usize) -> Attention<'_> {
         causal: true,
         window: None,
         score_cap: None,
+        sinks: None,
         bias: None,
         dropout: None,
     }

@@ -23,7 +23,7 @@ pub use self::integer::IntegerRows;
 pub use self::peak::measure_peak;
 use super::lanes::LANES;
 use super::matrix::Line;
-use super::threads::{share, share_map};
+use super::threads::{self, share, share_map};
 use super::{Isa, Mat, MatMut};
 
 /// The largest tile whose sums fit AVX2's registers beside its operands.
@@ -144,7 +144,8 @@ impl Start<'_> {
 
 /// Multiplies on all threads of the pool.
 pub fn multiply(isa: Isa, mut out: MatMut, start: Start, terms: &[Term]) {
-    let (shape, threads) = ([out.rows(), out.cols()], rayon::current_num_threads());
+    let shape = [out.rows(), out.cols()];
+    let threads = threads::count();
     let panels = shape[1].div_ceil(TILE_COLS);
     // Each band of rows packs `right` again, so rows are split only when the columns run out.
     let bands = threads.div_ceil(panels.max(1));

@@ -22,7 +22,10 @@ pub fn attend(gpu: &Gpu, Attend { spec, out, log_sums, q, k, v }: Attend) -> Res
     let launcher = Launcher::new(gpu, spec, q.dtype())?;
     let shared_bytes = launcher.tiling.forward_shared_bytes(q.dtype());
     let tiles = &table(gpu, &query_tiles(spec, launcher.tiling.own_rows()))?;
-    launcher.launch("attend", [tiles.rows(), spec.heads, 1], shared_bytes, &[out, log_sums, q, k, v, tiles])
+    let sinks = spec.sinks.map(|sinks| gpu.table(sinks)).transpose()?;
+    let buffers = [out, log_sums, q, k, v, tiles].map(Argument::from);
+    let grid = [tiles.rows(), spec.heads, launcher.tiling.query_slices()];
+    launcher.launch("attend", grid, shared_bytes, &[&buffers[..], &[sinks.as_ref().into()]].concat())
 }
 
 pub fn attend_backward(gpu: &Gpu, call: AttendBackward) -> Result<()> {
@@ -33,13 +36,18 @@ pub fn attend_backward(gpu: &Gpu, call: AttendBackward) -> Result<()> {
     let shared_bytes = tiling.backward_shared_bytes(q.dtype());
 
     let tiles = &table(gpu, &query_tiles(spec, tiling.own_rows()))?;
-    let buffers = [dq, means, d_out, out, log_sums, q, k, v, tiles];
-    launcher.launch("query_gradients", [tiles.rows(), spec.heads, 1], shared_bytes, &buffers)?;
+    let buffers = [dq, means, d_out, out, log_sums, q, k, v, tiles].map(Argument::from);
+    launcher.launch(
+        "query_gradients",
+        [tiles.rows(), spec.heads, tiling.query_slices()],
+        shared_bytes,
+        &buffers,
+    )?;
 
     let KeyTiles { tiles, viewers } = key_tiles(spec, k.rows(), tiling.own_rows());
     let tiles = &table(gpu, &tiles)?;
     let viewers = &table(gpu, &viewers)?;
-    let buffers = [dk, dv, d_out, means, log_sums, q, k, v, tiles, viewers];
+    let buffers = [dk, dv, d_out, means, log_sums, q, k, v, tiles, viewers].map(Argument::from);
     launcher.launch(
         "context_gradients",
         [tiles.rows(), spec.kv_heads, tiling.slices()],
@@ -161,7 +169,7 @@ impl<'a> Launcher<'a> {
         })
     }
 
-    fn launch(&self, kernel: &str, grid: [usize; 3], shared_bytes: usize, buffers: &[&Buffer]) -> Result<()> {
+    fn launch(&self, kernel: &str, grid: [usize; 3], shared_bytes: usize, own: &[Argument]) -> Result<()> {
         let geometry = Geometry {
             grid: grid.map(|size| size as u32),
             threads: (WARP * self.tiling.warps) as u32,
@@ -169,7 +177,7 @@ impl<'a> Launcher<'a> {
         };
         let shared =
             [Some(&self.options), Some(&self.segments), self.bias.as_ref(), self.token_keys.as_ref()];
-        let mut arguments: Vec<_> = buffers.iter().copied().map(Argument::Memory).collect();
+        let mut arguments = own.to_vec();
         arguments.extend(shared.map(Argument::from));
         let program = Program { file: File::Attention(self.tiling), dtype: self.dtype };
         self.gpu.launch(program, kernel, geometry, &arguments)

@@ -4,8 +4,11 @@
 pub mod adamw;
 pub mod attention;
 pub mod elements;
+pub mod experts;
 pub mod heads;
 pub mod matmul;
+mod piece;
 mod record;
+pub mod recurrence;
 pub mod rows;
 pub mod weights;

@@ -49,6 +49,14 @@ pub fn scale_rows(gpu: &Gpu, ScaleRows { out, x, factors }: ScaleRows) -> Result
     launch(gpu, "scale_rows", out, &[x.into(), factors.into()])
 }
 
+pub fn weigh_rows(gpu: &Gpu, WeighRows { out, x, factors }: WeighRows) -> Result<()> {
+    launch(gpu, "weigh_rows", out, &[x.into(), factors.into()])
+}
+
+pub fn dot_rows(gpu: &Gpu, DotRows { out, a, b }: DotRows) -> Result<()> {
+    launch_with_width(gpu, "dot_rows", out, a.cols(), width_for(a.cols()), &[a.into(), b.into()])
+}
+
 pub fn scale_columns(gpu: &Gpu, ScaleColumns { out, x, gains, bias, residual }: ScaleColumns) -> Result<()> {
     launch(gpu, "scale_columns", out, &[x.into(), gains.into(), residual.into(), bias.into()])
 }
@@ -58,6 +66,20 @@ pub fn mix_rows(gpu: &Gpu, MixRows { out, x, mixing }: MixRows) -> Result<()> {
     let sources = &gpu.table(&mixing.sources)?;
     let weights = mixing.weights.as_ref().map(|weights| gpu.table(weights)).transpose()?;
     launch(gpu, "mix_rows", out, &[x.into(), starts.into(), sources.into(), weights.as_ref().into()])
+}
+
+pub fn sum_rows(gpu: &Gpu, SumRows { out, x, sources }: SumRows) -> Result<()> {
+    let per_row = sources.len() / out.rows().max(1);
+    let starts = &gpu.table(&Vec::from_iter((0..=out.rows()).map(|row| (row * per_row) as u32)))?;
+    launch(gpu, "mix_rows", out, &[x.into(), starts.into(), sources.into(), Argument::Null])
+}
+
+pub fn convolve(gpu: &Gpu, Convolve { out, x, mixing, taps, filter, bias }: Convolve) -> Result<()> {
+    let starts = &gpu.table(&mixing.starts)?;
+    let sources = &gpu.table(&mixing.sources)?;
+    let taps = &gpu.table(taps)?;
+    let arguments = [x.into(), starts.into(), sources.into(), taps.into(), filter.into(), bias.into()];
+    launch(gpu, "convolve", out, &arguments)
 }
 
 pub fn normalize(gpu: &Gpu, Normalize { out, x, weight, bias, norm }: Normalize) -> Result<()> {
@@ -72,10 +94,11 @@ pub fn normalize_backward(gpu: &Gpu, call: NormalizeBackward) -> Result<()> {
     launch(gpu, "normalize_backward", dx, &arguments)
 }
 
-pub fn rotate(gpu: &Gpu, Rotate { out, x, cos, sin, direction }: Rotate) -> Result<()> {
+pub fn rotate(gpu: &Gpu, Rotate { out, x, cos, sin, head_dim, direction }: Rotate) -> Result<()> {
     let half = cos.cols();
-    let arguments = [x.into(), cos.into(), sin.into(), Real(direction), Argument::size(half)?];
-    launch_with_width(gpu, "rotate", out, out.cols(), width_for(half), &arguments)
+    let arguments =
+        [x.into(), cos.into(), sin.into(), Real(direction), Argument::size(half)?, Argument::size(head_dim)?];
+    launch_with_width(gpu, "rotate", out, out.cols(), width_for(half).min(width_for(head_dim)), &arguments)
 }
 
 pub fn activate(gpu: &Gpu, Activate { out, gate, up, activation }: Activate) -> Result<()> {

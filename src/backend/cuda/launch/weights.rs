@@ -2,14 +2,14 @@
 
 use peft_kernels::quant::{dynamic, four_bit};
 
+use super::piece::Piece;
 use super::record::Records;
 use crate::backend::buffer::Buffer;
-use crate::backend::calls::{Assemble, ExpandFourBit, ExpandInt8, Quantize, Source};
-use crate::backend::cuda::driver::Argument::{self, Long, Real};
+use crate::backend::calls::{Assemble, ExpandFourBit, ExpandGgml, ExpandInt8, Quantize};
+use crate::backend::cuda::driver::Argument::{self, Int, Long, Real};
 use crate::backend::cuda::driver::{Geometry, WARP};
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::program::{File, Program, width_for};
-use crate::backend::region::Region;
 use crate::error::Result;
 
 const THREADS: usize = 256;
@@ -62,6 +62,19 @@ pub fn expand_int8(gpu: &Gpu, ExpandInt8 { out, codes, peaks }: ExpandInt8) -> R
     gpu.launch(program(out), "expand_int8", Geometry::rows(rows, cols / width_for(cols))?, &arguments)
 }
 
+pub fn expand_ggml(gpu: &Gpu, ExpandGgml { out, blocks, kind }: ExpandGgml) -> Result<()> {
+    let levels = kind.levels().map(|levels| gpu.constant(levels)).transpose()?;
+    let arguments = [
+        out.into(),
+        blocks.into(),
+        levels.as_ref().into(),
+        Int(kind as i32),
+        Argument::size(kind.block_bytes())?,
+        Long(out.len() as i64),
+    ];
+    gpu.launch(program(out), "expand_ggml", Geometry::threads(out.len() / 8)?, &arguments)
+}
+
 /// The table of pieces is the same at every step, because it has offsets into `out` and not its address.
 pub fn assemble(gpu: &Gpu, Assemble { out, pieces }: Assemble) -> Result<()> {
     let mut records = Records::default();
@@ -78,66 +91,4 @@ pub fn assemble(gpu: &Gpu, Assemble { out, pieces }: Assemble) -> Result<()> {
         Geometry::blocks(rows.div_ceil(THREADS / WARP), THREADS)?,
         &arguments,
     )
-}
-
-/// The kernel's `Format`.
-#[derive(Default)]
-enum Format {
-    #[default]
-    Floats,
-    Dense,
-    Int8,
-    FourBit,
-}
-
-/// The kernel's `Piece`, without its region. By default it gives zeros.
-#[derive(Default)]
-struct Piece<'a> {
-    values: Option<&'a Buffer>,
-    peaks: Option<&'a Buffer>,
-    peak_codes: Option<&'a Buffer>,
-    levels: Option<Buffer>,
-    format: Format,
-    first_col: usize,
-    value_cols: usize,
-    scale: f32,
-    peak_offset: f32,
-}
-
-impl<'a> Piece<'a> {
-    fn new(gpu: &Gpu, source: Source<'a>) -> Result<Self> {
-        let zeros = Self::default();
-        Ok(match source {
-            Source::Zeros => zeros,
-            Source::Floats { values, first_col, scale } => {
-                Self { values: Some(values), first_col, value_cols: values.cols(), scale, ..zeros }
-            }
-            Source::Dense(values) => Self { format: Format::Dense, values: Some(values), ..zeros },
-            Source::Int8 { codes, peaks } => {
-                Self { format: Format::Int8, values: Some(codes), peaks: Some(peaks), ..zeros }
-            }
-            Source::FourBit { codes, levels, peaks, peak_codes, peak_offset } => Self {
-                format: Format::FourBit,
-                values: Some(codes),
-                peaks: Some(peaks),
-                peak_codes,
-                levels: Some(gpu.constant(levels)?),
-                peak_offset,
-                ..zeros
-            },
-        })
-    }
-
-    fn write(self, records: &mut Records, region: Region) -> Result<()> {
-        for buffer in [self.values, self.peaks, self.peak_codes, self.levels.as_ref()] {
-            records.pointer(buffer)?;
-        }
-        records.region(region)?;
-        for size in [self.format as usize, self.first_col, self.value_cols] {
-            records.size(size)?;
-        }
-        records.real(self.scale);
-        records.real(self.peak_offset);
-        Ok(())
-    }
 }

@@ -11,6 +11,7 @@ use super::nvrtc::Job;
 use super::toolkit::{Machine, Toolkit};
 use crate::backend::cuda::program::{File, Program};
 use crate::backend::cuda::tiling::{SharedMemory, Tiling};
+use crate::backend::{Needs, Operation};
 
 fn toolkit(driver: (u32, u32), capability: u32) -> Toolkit {
     Toolkit::find(&Machine { driver, capabilities: vec![capability] }, 0).outcome.unwrap()
@@ -59,10 +60,14 @@ fn every_kernel_compiles_for_every_generation_with_no_warning() {
             if is_thorough && dtype == default {
                 heads.extend([(96, true), (256, true)]);
             }
+            if capability == 90 && dtype == default {
+                heads.push((512, false));
+            }
             let tiling = |(dim, extras)| Tiling::choose(dim, extras, dtype, shared).unwrap();
             let attention =
                 heads.into_iter().map(|head| Program { file: File::Attention(tiling(head)), dtype });
-            for program in attention.chain(Program::needed(dtype, &[], shared)) {
+            let needs = Needs { dtype, head_dims: &[], operations: &Operation::ALL };
+            for program in attention.chain(Program::needed(needs, shared)) {
                 if !work.contains(&(program, capability)) {
                     work.push((program, capability));
                 }

@@ -9,6 +9,9 @@ constexpr int OWN = 16 * WARPS;
 constexpr int STAGE = 2 * SWEEP * STRIDE;
 // The keys' and values' gradients of a wide head do not fit in registers; blockIdx.z picks a slice.
 constexpr int SLICE = DIM / SLICES;
+// Past 256 channels, neither do the outputs, or the queries' gradients. Each slice computes the scores again.
+constexpr int QUERY_SLICE = DIM / QUERY_SLICES;
+INLINE int query_slice() { return QUERY_SLICES == 1 ? 0 : blockIdx.z * QUERY_SLICE; }
 
 struct Options {
     int heads, kv_heads, causal, window;
@@ -146,10 +149,11 @@ INLINE void store_rows(Stored* out, int width, int count, int cols, const Sums<C
     });
 }
 
-// The grid is [query tiles, heads]. `log_sums` gets the logarithm of each softmax's denominator.
+// The grid is [query tiles, heads, query slices]. `log_sums` gets the logarithm of each softmax's denominator.
+// `sinks` may be null. A sink's value is zero, so the backward pass needs only that denominator.
 KERNEL __launch_bounds__(THREADS)
 attend(Stored* out, float* log_sums, const Stored* q, const Stored* k, const Stored* v, const QueryTile* tiles,
-       const Options* options, const Segment* segments, const float* bias, const u32* token_keys) {
+       const float* sinks, const Options* options, const Segment* segments, const float* bias, const u32* token_keys) {
     Stored *queries = (Stored*)shared_memory(), *stages = queries + OWN * STRIDE;
     QueryTile tile = tiles[blockIdx.x];
     Head head = {*options, segments[tile.segment], (int)blockIdx.y, bias, token_keys};
@@ -157,9 +161,13 @@ attend(Stored* out, float* log_sums, const Stored* q, const Stored* k, const Sto
     load_queries<OWN>(queries, q, head, tile.first);
 
     Mask mask = {head.visible(tile.first + row_of(0)), head.visible(tile.first + row_of(1))};
-    Sums<DIM> sums;
+    Sums<QUERY_SLICE> sums;
     // A row's four lanes share its peak; each keeps its own part of the total.
     float peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
+    if (sinks) {
+        peaks[0] = peaks[1] = sinks[head.index];
+        totals[0] = totals[1] = 0.25f;
+    }
     Range own = {tile.first, tile.first + count};
     sweep_context(stages, k, v, head, own, [&](int first, const Stored* keys, const Stored* values) {
         Sums<SWEEP> weights = dot_rows<SWEEP, DIM>(queries, keys, STRIDE), kept;
@@ -183,17 +191,17 @@ attend(Stored* out, float* log_sums, const Stored* q, const Stored* k, const Sto
             if (EXTRAS) weights.at[n][i] *= kept.at[n][i];
         });
         sums.each([&](int half, int, int n, int i) { sums.at[n][i] *= shrink[half]; });
-        add_weighted(sums, weights, values, STRIDE);
+        add_weighted(sums, weights, values + query_slice(), STRIDE);
     });
     UNROLL for (int half = 0; half < 2; half++) {
         float total = across_lanes<4>(totals[half], Sum());
-        if (row_of(half) < count && lane() % 4 == 0) {
+        if (row_of(half) < count && lane() % 4 == 0 && query_slice() == 0) {
             log_sums[head.slot(tile.first + row_of(half))] = peaks[half] + logf(total);
         }
         totals[half] = 1.0f / total;
     }
     sums.each([&](int half, int, int n, int i) { sums.at[n][i] *= totals[half]; });
-    store_rows(out + head.slot(tile.first) * HEAD_DIM, head.width(), count, HEAD_DIM, sums);
+    store_rows(out + head.slot(tile.first) * HEAD_DIM + query_slice(), head.width(), count, HEAD_DIM - query_slice(), sums);
 }
 
 // This lane's part of the dot product of two rows, which four lanes share.
@@ -228,10 +236,10 @@ query_gradients(Stored* dq, float* means, const Stored* d_out, const Stored* out
             mean[half] = partial_dot(d_out + slot * HEAD_DIM, out + slot * HEAD_DIM);
         }
         mean[half] = across_lanes<4>(mean[half], Sum());
-        if (row_of(half) < count && lane() % 4 == 0) means[slot] = mean[half];
+        if (row_of(half) < count && lane() % 4 == 0 && query_slice() == 0) means[slot] = mean[half];
     }
     Mask mask = {head.visible(tile.first + row_of(0)), head.visible(tile.first + row_of(1))};
-    Sums<DIM> sums;
+    Sums<QUERY_SLICE> sums;
     Range own = {tile.first, tile.first + count};
     sweep_context(stages, k, v, head, own, [&](int first, const Stored* keys, const Stored* values) {
         Sums<SWEEP> dots = dot_rows<SWEEP, DIM>(queries, keys, STRIDE);
@@ -242,9 +250,9 @@ query_gradients(Stored* dq, float* means, const Stored* d_out, const Stored* out
             d_dots.at[n][i] = weight * (d_dots.at[n][i] * score.kept - mean[half]) * score.slope;
         });
         if (mask.hides_any(first)) mask.hide(d_dots, first, 0.0f);
-        add_weighted(sums, d_dots, keys, STRIDE);
+        add_weighted(sums, d_dots, keys + query_slice(), STRIDE);
     });
-    store_rows(dq + head.slot(tile.first) * HEAD_DIM, head.width(), count, HEAD_DIM, sums);
+    store_rows(dq + head.slot(tile.first) * HEAD_DIM + query_slice(), head.width(), count, HEAD_DIM - query_slice(), sums);
 }
 
 // What the softmax's gradient needs of each query of a turn.

@@ -40,6 +40,28 @@ KERNEL scale_rows(Stored* out, const Stored* x, const float* factors, int cols) 
     }
 }
 
+KERNEL weigh_rows(Stored* out, const Stored* x, const Stored* factors, int cols) {
+    float factor = widen(factors[blockIdx.x]);
+    COLUMNS(col, cols) {
+        float values[WIDTH];
+        load(values, x + row_start(cols) + col);
+        EACH(i) values[i] *= factor;
+        store(out + row_start(cols) + col, values);
+    }
+}
+
+// `out` has one column.
+KERNEL dot_rows(Stored* out, const Stored* a, const Stored* b, int cols) {
+    float sum = 0.0f, left[WIDTH], right[WIDTH];
+    COLUMNS(col, cols) {
+        load(left, a + row_start(cols) + col);
+        load(right, b + row_start(cols) + col);
+        EACH(i) sum += left[i] * right[i];
+    }
+    sum = across_block(sum, Sum());
+    if (threadIdx.x == 0) out[blockIdx.x] = narrow(sum);
+}
+
 // x * gains + residual + bias, where the last two may be null.
 KERNEL scale_columns(Stored* out, const Stored* x, const float* gains, const Stored* residual, const float* bias,
                      int cols) {
@@ -63,6 +85,21 @@ KERNEL mix_rows(Stored* out, const Stored* x, const u32* starts, const u32* sour
             float weight = weights ? weights[at] : 1.0f;
             load(values, x + (i64)sources[at] * cols + col);
             EACH(i) sum[i] += weight * values[i];
+        }
+        store(out + row_start(cols) + col, sum);
+    }
+}
+
+// Like `mix_rows`, but an entry is multiplied by the row of `filter` that its tap names. The bias may be null.
+KERNEL convolve(Stored* out, const Stored* x, const u32* starts, const u32* sources, const u32* taps,
+                const float* filter, const float* bias, int cols) {
+    COLUMNS(col, cols) {
+        float sum[WIDTH] = {}, values[WIDTH], weights[WIDTH];
+        if (bias) load_floats(sum, bias + col);
+        for (u32 at = starts[blockIdx.x]; at < starts[blockIdx.x + 1]; at++) {
+            load(values, x + (i64)sources[at] * cols + col);
+            load_floats(weights, filter + (i64)taps[at] * cols + col);
+            EACH(i) sum[i] += weights[i] * values[i];
         }
         store(out + row_start(cols) + col, sum);
     }
@@ -159,30 +196,58 @@ INLINE Pairs turned(const Pairs& x, const float* cosines, const float* sines, fl
     return out;
 }
 
-// Turns channels i and i + half of each head.
+// Turns channels i and i + half of each head, and copies the head's further channels. WIDTH divides `head_dim`.
 KERNEL rotate(Stored* out, const Stored* x, const float* cosines, const float* sines, float direction, int half,
-              int cols) {
-    COLUMNS(pair, cols / 2) {
-        i64 at = row_start(cols) + pair / half * 2 * half + pair % half;
+              int head_dim, int cols) {
+    int heads = cols / head_dim, kept = head_dim - 2 * half;
+    COLUMNS(pair, heads * half) {
+        i64 at = row_start(cols) + pair / half * head_dim + pair % half;
         i64 angle = row_start(half) + pair % half;
         store_pairs(out + at, half, turned(load_pairs(x + at, half), cosines + angle, sines + angle, direction));
     }
+    COLUMNS(other, heads * kept) {
+        i64 at = row_start(cols) + other / kept * head_dim + 2 * half + other % kept;
+        *(Pack<Stored, WIDTH>*)(out + at) = *(const Pack<Stored, WIDTH>*)(x + at);
+    }
 }
 
-// In the order of `Activation` in `kernels/src/spec.rs`.
-enum Activation { SILU, GELU, GELU_TANH };
+// In the order of `Activation` in `kernels/src/spec.rs`, and with its constants.
+enum Activation { SILU, GELU, GELU_TANH, SIGMOID, IDENTITY, CLAMPED_SWIGLU };
+constexpr float SWIGLU_SLOPE = 1.702f, SWIGLU_LIMIT = 7.0f;
 
-// Each activation is x * open(x).
-struct Opening {
-    float open, slope;
+// A function's value at a point, and its derivative there.
+struct Point {
+    float value, slope;
 };
 
-INLINE Opening opening(int activation, float x) {
-    if (activation == GELU) return {0.5f + 0.5f * erff(x * 0.70710678f), 0.39894228f * __expf(-0.5f * x * x)};
-    // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-    float linear = activation == SILU ? 1.0f : 1.5957691f, cubic = activation == SILU ? 0.0f : 0.071354816f;
+// x * sigmoid(linear * x + cubic * x^3)
+INLINE Point swish(float x, float linear, float cubic) {
     float open = 1.0f / (1.0f + __expf(-x * (linear + cubic * x * x)));
-    return {open, open * (1.0f - open) * (linear + 3.0f * cubic * x * x)};
+    return {x * open, open + x * open * (1.0f - open) * (linear + 3.0f * cubic * x * x)};
+}
+
+INLINE Point activated(int activation, float x) {
+    if (activation == SILU) return swish(x, 1.0f, 0.0f);
+    // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    if (activation == GELU_TANH) return swish(x, 1.5957691f, 0.071354816f);
+    if (activation == GELU) {
+        float open = 0.5f + 0.5f * erff(x * 0.70710678f);
+        return {x * open, open + x * 0.39894228f * __expf(-0.5f * x * x)};
+    }
+    if (activation == SIGMOID) {
+        float open = 1.0f / (1.0f + __expf(-x));
+        return {open, open * (1.0f - open)};
+    }
+    if (activation == IDENTITY) return {x, 1.0f};
+    Point within = swish(x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x, SWIGLU_SLOPE, 0.0f);
+    return {within.value, x > SWIGLU_LIMIT ? 0.0f : within.slope};
+}
+
+// What the activated gate is multiplied by.
+INLINE Point factor_of(int activation, float up) {
+    if (activation != CLAMPED_SWIGLU) return {up, 1.0f};
+    if (fabsf(up) > SWIGLU_LIMIT) return {(up < 0.0f ? -SWIGLU_LIMIT : SWIGLU_LIMIT) + 1.0f, 0.0f};
+    return {up + 1.0f, 1.0f};
 }
 
 // One row of activation(gate) * up; `up` may be null.
@@ -191,7 +256,7 @@ INLINE void activate_row(Stored* out, const Stored* gate, const Stored* up, int 
         float gates[WIDTH], ups[WIDTH];
         load(gates, gate + col);
         if (up) load(ups, up + col);
-        EACH(i) gates[i] *= opening(activation, gates[i]).open * (up ? ups[i] : 1.0f);
+        EACH(i) gates[i] = activated(activation, gates[i]).value * (up ? factor_of(activation, ups[i]).value : 1.0f);
         store(out + col, gates);
     }
 }
@@ -204,9 +269,9 @@ INLINE void activate_row_backward(Stored* d_gate, Stored* d_up, const Stored* dy
         load(dys, dy + col);
         if (up) load(ups, up + col);
         EACH(i) {
-            Opening here = opening(activation, gates[i]);
-            d_ups[i] = dys[i] * gates[i] * here.open;
-            d_gates[i] = dys[i] * (up ? ups[i] : 1.0f) * (here.open + gates[i] * here.slope);
+            Point here = activated(activation, gates[i]), factor = up ? factor_of(activation, ups[i]) : Point{1.0f, 0.0f};
+            d_ups[i] = dys[i] * here.value * factor.slope;
+            d_gates[i] = dys[i] * factor.value * here.slope;
         }
         store(d_gate + col, d_gates);
         if (up) store(d_up + col, d_ups);
