@@ -9,14 +9,15 @@ import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ci import served_chats
-from ci.gguf_models import MIXED_TEXT, Json, write_model
-from ci.gguf_programs import LlamaCpp, Ollama, llama_cpp, ollama
-from ci.served_chats import ODD_SYSTEM
+from ci.gguf_cases import REAL, STACKS, TINY, Case
+from ci.gguf_models import MIXED_TEXT, write_model
+from ci.gguf_programs import LlamaCpp, Ollama, llama_cpp, ollama, quantize
+from ci.gguf_shapes import Json
 from lib.toolbox import program
 
 DATA = Path(__file__).resolve().parent.parent / "data"
@@ -31,64 +32,6 @@ def chat(*contents: str, system: str | None = None) -> list[dict[str, str]]:
 CHATS = [
     chat(ORDER),
     chat("One small tea, here. \n", " Coming up.", ORDER, system="You take orders in a café."),
-]
-
-
-@dataclass
-class Case:
-    """A tiny model, unless `family` is a Hub id."""
-
-    family: str
-    tokenizer: str = ""
-    template: str | None = None
-    config: Json = field(default_factory=dict)
-    settings: list[str] = field(default_factory=list)
-    is_chat: bool = True
-    exports: bool = True
-    in_ollama: bool = True
-    system: str | None = None
-    has_tools: bool = False
-    dtypes: tuple[str, ...] = ("f32",)
-
-    @property
-    def name(self) -> str:
-        return "-".join(filter(None, [self.family.split("/")[-1], self.tokenizer, "tools" * self.has_tools]))
-
-
-TABLES = 'lora.target_modules=["embed_tokens","lm_head","q_proj","k_proj","down_proj"]'
-LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
-LLAMA3_ROPE["original_max_position_embeddings"] = 32
-LONG_ROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 2, 3, 3, 4], "long_factor": [9] * 8}
-LINEAR_ROPE = {"rope_type": "linear", "factor": 4}
-GEMMA = {"tie_word_embeddings": True, "sliding_window": 8, "head_dim": 32, "query_pre_attn_scalar": 12}
-GEMMA3 = GEMMA | {"num_hidden_layers": 6, "rope_scaling": LINEAR_ROPE, "rope_local_base_freq": 50}
-BIASES = {"attention_bias": True, "mlp_bias": True}
-CAPS = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4}
-TINY = [
-    Case("llama", "llama3", "trimming", {"rope_scaling": LLAMA3_ROPE} | BIASES,
-         ["lora.use_rslora=true", "lora.rank_pattern={q_proj=2}", "lora.alpha_pattern={v_proj=5}"]),
-    Case("llama", "metaspace", "plain", {"rope_scaling": LINEAR_ROPE}, [TABLES]),
-    Case("llama", "smollm", "default-system", {"tie_word_embeddings": True, "rope_theta": 500.0},
-         [TABLES, 'model.additional_tokens=["Hello,"]', "model.quant=nf4"], exports=False, system=ODD_SYSTEM),
-    Case("llama", "llama3-early", None, {"head_dim": 32}, ["lora.use_dora=true"], exports=False),
-    Case("mistral", "legacy", "trimming", {"sliding_window": None}, ["lora.init_lora_weights=pissa"]),
-    Case("mistral", "tekken", None, {"head_dim": 32}, is_chat=False),
-    Case("qwen2", "qwen", "default-system", system='Be "brief".\n\tIn a café. '),
-    Case("llama", "smollm", settings=served_chats.SETTINGS, exports=False, system=ODD_SYSTEM, has_tools=True),
-    Case("qwen3", "qwen", "default-system", {"head_dim": 32, "tie_word_embeddings": True}),
-    Case("phi3", "phi3", "default-system",
-         {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 1024,
-          "max_position_embeddings": 65536}),
-    Case("gemma2", "gemma", "trimming", GEMMA | CAPS),
-    Case("gemma2", "legacy", "plain", GEMMA | dict.fromkeys(CAPS)),
-    # Ollama's window for Gemma 3 is one token too wide, so there it must not be reached.
-    Case("gemma3_text", "legacy", "trimming", GEMMA3, in_ollama=False),
-    Case("gemma3_text", "gemma", "trimming", GEMMA3 | {"sliding_window": 1024}),
-    Case("gpt2", "gpt2", is_chat=False),
-]  # fmt: skip
-REAL = [
-    Case("HuggingFaceTB/SmolLM2-135M-Instruct", dtypes=("f16", "f32", "bf16", "q8_0", "q4_0", "q4_k_m")),
-    Case("openai-community/gpt2", is_chat=False, dtypes=("f16", "q4_k_m")),
 ]
 
 
@@ -147,14 +90,14 @@ class Checker:
         settings = [*self.case.settings, f"data.train={self.rows('shown.jsonl', [row])}"]
         return list(json.loads(self.with_recipe("preview", settings, "--json"))["input_ids"])
 
-    def questions(self) -> list[Json]:
+    def questions(self, run: str = "run") -> list[Json]:
         """What `peft generate` says to each, with the `ids` that training would begin it with."""
         case = self.case
         rows: list[Json] = [{"messages": messages} for messages in CHATS]
         if not case.is_chat:
             rows = [{"prompt": f"Guest: {ORDER}\nTicket:"}]
         options = ["--input", self.rows("asked.jsonl", rows), "--max-new-tokens", str(self.limit)]
-        replies = [json.loads(line) for line in self.peft("generate", "--from", "run", *options).splitlines()]
+        replies = [json.loads(line) for line in self.peft("generate", "--from", run, *options).splitlines()]
         for row, reply in zip(rows, replies, strict=True):
             reply["asked"] = reply["whole"] = row.get("messages") or chat(row["prompt"])
             if case.system and reply["asked"][0]["role"] != "system":
@@ -217,6 +160,25 @@ class Checker:
                 without = self.answers(server, questions, lora=[{"id": 0, "scale": 0}])
                 self.expect("the adapter matters", without != want, True)
 
+    def check_training_on_file(self) -> None:
+        """Trains on a file of llama.cpp's quantizer. llama.cpp rounds its activations for such a file, so it
+        answers on the same weights, which it has expanded to f32 again."""
+        stored, expanded = self.work / "stored.gguf", self.work / "expanded.gguf"
+        tables = ["--token-embedding-type", "f32", "--output-tensor-type", "f32"]
+        quantize(self.work / "base" / "model.gguf", stored, "q4_0", *tables)
+        quantize(stored, expanded, "f32", "--allow-requantize")
+        settings = ["model.name_or_path=stored.gguf", *(one for one in self.case.settings if one == STACKS)]
+        on_file = Checker(self.program, self.work, replace(self.case, settings=settings))
+        steps = ["train.max_steps=2", "train.learning_rate=1e-2", "train.output_dir=on-file"]
+        on_file.with_recipe("train", [*settings, *steps])
+        self.peft("export", "--from", "on-file", "--output", "on-file.gguf", "--format", "gguf")
+        questions = on_file.questions("on-file")
+        with llama_cpp(expanded, "--lora", str(self.work / "on-file.gguf")) as server:
+            on_file.check_tokens(server, questions)
+            want = [(question["tokens"], question["stopped"]) for question in questions]
+            on_file.expect("the answers", self.answers(server, questions), want)
+        self.failures += [f"after training on the file, {failure}" for failure in on_file.failures]
+
     def check_ollama(self, server: Ollama, modelfile: Path, questions: list[Json]) -> None:
         """Its keys and values are f16, so a case must have no near tie between two tokens."""
         server.create(modelfile)
@@ -231,6 +193,8 @@ class Checker:
         self.train()
         questions = self.questions()
         self.check_llama_cpp(questions)
+        if self.case.exports and not self.is_real:
+            self.check_training_on_file()
         if server and self.case.in_ollama:
             self.check_ollama(server, self.work / "merged" / "Modelfile", questions)
         if server and self.is_real:

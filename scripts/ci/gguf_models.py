@@ -7,9 +7,8 @@ from array import array
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+from ci.gguf_shapes import Json, shapes_of
 
 # What the tokenizers learn their merges from, and are then tested on.
 MIXED_TEXT = (
@@ -19,7 +18,8 @@ MIXED_TEXT = (
 SPECIALS = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|open|>", "<|close|>"]
 SPACE = "▁"
 SPARE_ROWS = 5
-CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+CONTRACTIONS = ENDING + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -27,6 +27,11 @@ PATTERNS = {
     "llama3": CONTRACTIONS + r"|\p{N}{1,3}" + REST,
     "llama3-early": CONTRACTIONS + r"|\p{N}{1,3}" + REST,
     "qwen": CONTRACTIONS + r"|\p{N}" + REST,
+    "qwen35": CONTRACTIONS.replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+    + r"|\p{N}"
+    + REST.replace(r"\p{L}", r"\p{L}\p{M}"),
+    "gpt4o": rf"{LEAD}{UPPER}*{LOWER}+{ENDING}?|{LEAD}{UPPER}+{LOWER}*{ENDING}?|\p{{N}}{{1,3}}"
+    + REST.replace(r"n]*", r"n/]*"),
     "tekken": rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}" + REST.replace(r"n]*", r"n/]*"),
 }
 TURNS = "{% for m in messages %}"
@@ -80,7 +85,7 @@ def byte_level(kind: str) -> tuple[Json, list[str], set[str]]:
             {"type": "Split", "pattern": {"Regex": PATTERNS[kind]}, "behavior": "Isolated", "invert": False}
         ]
     settings = {
-        "normalizer": {"type": "NFC"} if kind == "qwen" else None,
+        "normalizer": {"type": "NFC"} if kind.startswith("qwen") else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, level]},
         "decoder": level,
         "model": {"merges": merges, "ignore_merges": kind in ("llama3", "tekken")},
@@ -127,7 +132,7 @@ def write_tokenizer(folder: Path, kind: str) -> list[bool]:
     settings["added_tokens"] = [
         {"id": at, "content": token, "rstrip": token in strips, **flags} for at, token in enumerate(SPECIALS)
     ]
-    if kind not in ("gpt2", "smollm", "qwen"):
+    if kind not in ("gpt2", "smollm", "qwen", "qwen35", "gpt4o"):
         row = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
         bos = {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}}
         processor = {"type": "TemplateProcessing", "single": row, "pair": row, "special_tokens": bos}
@@ -138,49 +143,15 @@ def write_tokenizer(folder: Path, kind: str) -> list[bool]:
     return [token in printable for token in tokens]
 
 
-def gpt2_shapes(config: Json) -> dict[str, list[int]]:
-    hidden, inner = config["n_embd"], config["n_inner"]
-    block = {"ln_1": [hidden], "ln_2": [hidden], "attn.c_attn": [hidden, 3 * hidden]}
-    block |= {"attn.c_proj": [hidden, hidden], "mlp.c_fc": [hidden, inner], "mlp.c_proj": [inner, hidden]}
-    modules = {f"h.{at}.{name}": shape for at in range(config["n_layer"]) for name, shape in block.items()}
-    modules["ln_f"] = [hidden]
-    shapes = {"wte.weight": [config["vocab_size"], hidden], "wpe.weight": [config["n_positions"], hidden]}
-    shapes |= {f"{name}.weight": shape for name, shape in modules.items()}
-    return shapes | {f"{name}.bias": shape[-1:] for name, shape in modules.items()}
-
-
-def rotary_shapes(config: Json) -> dict[str, list[int]]:
-    family, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
-    attention, mlp = {"q": queries, "k": keys, "v": keys}, {"gate": inner, "up": inner}
-    if family == "phi3":
-        attention, mlp = {"qkv": queries + 2 * keys}, {"gate_up": 2 * inner}
-    block = {f"self_attn.{name}_proj.weight": [rows, hidden] for name, rows in attention.items()}
-    block |= {f"mlp.{name}_proj.weight": [rows, hidden] for name, rows in mlp.items()}
-    block |= {"self_attn.o_proj.weight": [hidden, queries], "mlp.down_proj.weight": [hidden, inner]}
-    if config.get("attention_bias"):
-        block |= {name.replace("weight", "bias"): shape[:1] for name, shape in block.items()}
-    if family == "qwen2":
-        block |= {f"self_attn.{name}_proj.bias": [rows] for name, rows in attention.items()}
-    norms = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * ("gemma" in family)
-    block |= {f"{name}_layernorm.weight": [hidden] for name in norms}
-    if family in ("qwen3", "gemma3_text"):
-        block |= {f"self_attn.{name}_norm.weight": [config["head_dim"]] for name in "qk"}
-    blocks = range(config["num_hidden_layers"])
-    shapes = {f"model.layers.{at}.{name}": shape for at in blocks for name, shape in block.items()}
-    tables = ["model.embed_tokens"] + ["lm_head"] * (not config["tie_word_embeddings"])
-    shapes |= {f"{name}.weight": [config["vocab_size"], hidden] for name in tables}
-    return shapes | {"model.norm.weight": [hidden]}
-
-
 def write_weights(folder: Path, config: Json, printable: list[bool]) -> None:
     """Large enough that a wrong norm, bias or RoPE changes the answer."""
     family, draw = config["model_type"], random.Random(0).random
     header: Json = {}
     data = array("f")
-    for name, shape in (gpt2_shapes if family == "gpt2" else rotary_shapes)(config).items():
-        is_table = shape[0] == config["vocab_size"]
-        is_norm = len(shape) == 1 and name.endswith("weight") and "gemma" not in family
+    for name, shape in shapes_of(config).items():
+        is_table = shape[0] == config["vocab_size"] and "per_layer" not in name
+        has_offset = family.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
+        is_norm = len(shape) == 1 and name.endswith(("weight", "scale", "scalar")) and not has_offset
         span = 0.8 if len(shape) == 1 else (1 if is_table else 5) / math.sqrt(shape[-1])
         values = [is_norm + span * (draw() - 0.5) for _ in range(math.prod(shape))]
         if is_table:  # Only printable tokens win, so that answers can be compared as text too.
@@ -202,6 +173,8 @@ def write_model(folder: Path, family: str, tokenizer: str, template: str | None,
     if family == "gpt2":
         config = {"n_embd": 64, "n_inner": 96, "n_layer": 2, "n_head": 4, "n_positions": 512}
     config |= {"model_type": family, "vocab_size": len(printable) + SPARE_ROWS, **more}
+    if config.get("hidden_size_per_layer_input"):
+        config["vocab_size_per_layer_input"] = config["vocab_size"]
     (folder / "config.json").write_text(json.dumps(config))
     if template:
         (folder / "chat_template.jinja").write_text(TEMPLATES[template])

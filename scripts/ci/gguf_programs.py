@@ -38,6 +38,13 @@ def llama_cpp(model: Path, *options: str) -> Iterator[LlamaCpp]:
         yield server
 
 
+def quantize(source: Path, output: Path, kind: str, *options: str) -> None:
+    command = [program("llama-quantize", "llama.cpp"), *options, str(source), str(output), kind]
+    done = subprocess.run(command, capture_output=True)
+    if done.returncode:
+        raise OSError(f"llama-quantize: {done.stderr.decode(errors='replace')[-300:]}")
+
+
 class Ollama(Server):
     def create(self, modelfile: Path) -> None:
         command = [program("ollama", "ollama"), "create", "checked", "-f", str(modelfile)]

@@ -9,7 +9,7 @@ use super::args::{MergeArgs, ModelFormat, WeightType};
 use super::console::print;
 use crate::config::Quant;
 use crate::error::{Error, Result};
-use crate::export::gguf::{self, Precision, Written};
+use crate::export::gguf::{self, Precision};
 use crate::export::verify::{self, ReadBack};
 use crate::export::{self, MergeBase};
 use crate::run::bundle::Bundle;
@@ -41,7 +41,7 @@ pub fn run(bundle: &Bundle, arguments: &MergeArgs) -> Result<()> {
     print_written(output, modelfile.as_deref())?;
     match modelfile {
         _ if arguments.no_verify => Ok(()),
-        Some(_) => check(bundle, ReadBack::Tensors(Arc::new(Written::open(bundle, output)?)), *base),
+        Some(_) => check(bundle, ReadBack::Tensors(Arc::new(gguf::read_back(bundle, output)?)), *base),
         None => check(bundle, ReadBack::Folder(output), *base),
     }
 }

@@ -106,6 +106,7 @@ impl Recipe {
 pub struct Model {
     pub name_or_path: String,
     pub revision: String,
+    pub gguf_file: Option<String>,
     /// `"auto"` leaves the key unset, and a job then chooses.
     pub quant: Quant,
     pub double_quant: bool,
@@ -125,6 +126,7 @@ impl Default for Model {
         Self {
             name_or_path: String::new(),
             revision: "main".to_owned(),
+            gguf_file: None,
             quant: Quant::Int8,
             double_quant: true,
             additional_tokens: Vec::new(),

@@ -49,7 +49,7 @@ struct ExpertPart {
 impl<'a> Merged<'a> {
     pub fn new(bundle: &'a Bundle, onto: MergeBase) -> Result<Self> {
         let (base, adapter) = (&bundle.base, bundle.require_adapter()?);
-        if onto == MergeBase::Original && base.is_prequantized {
+        if onto == MergeBase::Original && base.is_prequantized && base.gguf().is_none() {
             return Err(Error::input(
                 format!(
                     "--base original needs the original weights, but {} is quantized already",
@@ -96,6 +96,18 @@ impl<'a> Merged<'a> {
         })
     }
 
+    /// [`Self::shapes`], but with each layer of experts as one tensor.
+    pub fn stacked_shapes(&self) -> Vec<(String, Vec<usize>)> {
+        let stack_of = |(name, shape): &(String, Vec<usize>)| match self.expert_parts.get(name) {
+            Some(ExpertPart { module, expert: 0, part: 0 }) => {
+                self.modules[*module].tensors().into_iter().next()
+            }
+            Some(_) => None,
+            None => Some((name.clone(), shape.clone())),
+        };
+        self.shapes.iter().filter_map(stack_of).collect()
+    }
+
     /// The name that a tensor has in the base's files.
     pub fn stored_name<'s>(&'s self, name: &'s str) -> &'s str {
         self.files.original_name(name)
@@ -107,14 +119,15 @@ impl<'a> Merged<'a> {
         self.files.expect(first, self.files.shape(first).unwrap_or_default())
     }
 
-    /// One of [`Self::carried`], or one of [`Self::shapes`], which must be finite in `dtype`.
+    /// One of [`Self::carried`], or one of [`Self::shapes`] or [`Self::stacked_shapes`], which must be finite in `dtype`.
     pub fn tensor(&self, name: &str, dtype: DType) -> Result<Tensor> {
         if self.carried.iter().any(|(known, _)| known == name) {
             return Ok(self.files.read_spare(name)?.to_dtype(dtype)?);
         }
-        let shape = self.shapes.iter().find(|(known, _)| known == name);
-        let (_, shape) = shape.ok_or_else(|| Error::failure(format!("the model has no `{name}`")))?;
-        let tensor = self.values(name, dtype)?.to_dtype(dtype)?.reshape(&shape[..])?;
+        let mut tensor = self.values(name, dtype)?.to_dtype(dtype)?;
+        if let Some((_, shape)) = self.shapes.iter().find(|(known, _)| known == name) {
+            tensor = tensor.reshape(&shape[..])?;
+        }
         if !is_finite(&tensor)? {
             let cause = format!("the merged `{name}` is not finite in {}", dtype.as_str());
             return Err(Error::input(

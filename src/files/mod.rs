@@ -2,6 +2,7 @@
 
 mod atomic;
 pub mod data_names;
+pub mod gguf;
 pub mod owned;
 mod stored;
 pub mod tensors;
@@ -64,6 +65,11 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
 /// The user's folder for caches.
 pub fn caches() -> PathBuf {
     path_variable("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"))
+}
+
+/// The folder for what is worked out from the user's files, and can be worked out again.
+pub fn data_cache() -> PathBuf {
+    path_variable("PEFT_CACHE").unwrap_or_else(|| caches().join("peft").join("data"))
 }
 
 /// A path as one word of a shell command.

@@ -10,7 +10,7 @@ pub const FULL: &str = "full_attention";
 pub const SLIDING: &str = "sliding_attention";
 
 /// These are far beyond any model, and low enough that a damaged file cannot exhaust the memory.
-const MAX_BLOCKS: usize = 4096;
+pub const MAX_BLOCKS: usize = 4096;
 const MAX_WIDTH: usize = 1 << 16;
 pub const MAX_MLP_WIDTH: usize = 1 << 20;
 /// The most experts, heads of a delta net, or taps of a convolution.

@@ -15,7 +15,7 @@ pub struct Family {
     /// Whether transformers tells the model which text of a pair each token belongs to.
     pub uses_token_types: bool,
     pub names: &'static Names,
-    /// It is `None` for a family that cannot be exported to GGUF.
+    /// It is `None` for a family that llama.cpp lacks, and for an encoder.
     pub gguf: Option<GgufArchitecture>,
 }
 
@@ -128,14 +128,26 @@ pub struct GgufArchitecture {
     pub supports_output_bias: bool,
     /// Whether the heads' channels can add up to another number than the hidden size.
     pub supports_head_dim: bool,
-    /// Whether the head can be another table than the embedding.
+    /// Whether the head can be another table than the embedding, and whether it can be the same.
     pub supports_untied_head: bool,
+    pub supports_tied_head: bool,
     /// Every n-th block sees everything, and the others have a window. Without this, windows are ignored.
     pub window_period: Option<usize>,
     /// Whether attention scores and logits are capped even if the file names no cap.
     pub always_caps: bool,
     /// With this many blocks, attention is scaled by `hidden / heads`, not by the size of a head.
     pub blocks_scaled_by_hidden: Option<usize>,
+    /// Whether attention's scores are scaled at all.
+    pub scales_scores: bool,
+    /// Whether the file lists the blocks that have a window.
+    pub lists_windows: bool,
+    /// Every n-th block has no RoPE.
+    pub ropeless_period: Option<usize>,
+    /// Whether llama.cpp's converter keeps the experts' gates and ups in one tensor.
+    pub fuses_experts: bool,
+    /// The names of the norm before the feed-forward part, and of the last norm.
+    pub feed_forward_norm: &'static str,
+    pub final_norm: &'static str,
 }
 
 impl GgufArchitecture {
@@ -150,9 +162,16 @@ impl GgufArchitecture {
             supports_output_bias: false,
             supports_head_dim: true,
             supports_untied_head: true,
+            supports_tied_head: true,
             window_period: None,
             always_caps: false,
             blocks_scaled_by_hidden: None,
+            scales_scores: true,
+            lists_windows: false,
+            ropeless_period: None,
+            fuses_experts: false,
+            feed_forward_norm: "ffn_norm",
+            final_norm: "output_norm",
         }
     }
 }

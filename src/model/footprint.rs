@@ -140,7 +140,13 @@ impl Base {
 
     /// What the passes through `parts` hold, for micro-batches of any size.
     pub fn activations(&self, parts: &[usize], on_gpu_as: Option<DType>, work: Workload) -> Activations {
-        Activations::new(&self.architecture, work.adapter, parts, on_gpu_as, work.quant != Quant::None)
+        Activations::new(
+            &self.architecture,
+            work.adapter,
+            parts,
+            on_gpu_as,
+            work.quant != Quant::None || self.is_prequantized,
+        )
     }
 
     /// The most that `parts` take on a device, while `in_flight` micro-batches await their backward pass.

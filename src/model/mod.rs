@@ -8,6 +8,7 @@ mod family;
 mod footprint;
 #[cfg(test)]
 mod fuzzed;
+pub mod gguf;
 mod input;
 pub mod layered;
 mod layers;
@@ -17,6 +18,7 @@ mod parts;
 mod pass;
 pub mod probe;
 mod rope;
+mod source;
 mod transformer;
 
 pub use self::activations::{Activations, Retention};
@@ -29,7 +31,7 @@ pub use self::load::{
     Base, BaseIdentity, CONFIG_KEY as QUANTIZATION_KEY, Expected, INDEX_FILE, OTHER_BASE_KEY, StoredExperts,
     StoredTensors, WEIGHTS_FILE,
 };
-pub use self::parts::SelfAttention;
+pub use self::parts::{Companion, Layer, Mixer, PerLayerInputs, SelfAttention};
 pub use self::pass::Pass;
 pub use self::rope::Scaling;
 pub use self::transformer::Model;

@@ -74,15 +74,19 @@ pub struct Subject {
     adapter: Option<String>,
     model: String,
     revision: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gguf_file: Option<String>,
     quant: Quant,
+    #[serde(skip)]
+    held: &'static str,
 }
 
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { model, quant, .. } = self;
+        let Self { model, held, .. } = self;
         match &self.adapter {
-            Some(adapter) => write!(f, "the adapter in {adapter}, on {model} {}", quant.as_held()),
-            None => write!(f, "{model} {}, with no adapter", quant.as_held()),
+            Some(adapter) => write!(f, "the adapter in {adapter}, on {model} {held}"),
+            None => write!(f, "{model} {held}, with no adapter"),
         }
     }
 }
@@ -107,8 +111,9 @@ impl Bundle {
         let is_model = has(hub::CONFIG) && !has(adapter::CONFIG_FILE);
         let mut own = Layers::default();
         if is_model {
-            if let Some(key) =
-                ["model.name_or_path", "model.revision"].into_iter().find(|key| overrides.has(key))
+            if let Some(key) = ["model.name_or_path", "model.revision", "model.gguf_file"]
+                .into_iter()
+                .find(|key| overrides.has(key))
             {
                 let cause = format!("{} is a whole model, which `{key}` would replace", folder.display());
                 return Err(Error::input(cause, format!("remove `{key}`, or give --from an adapter")));
@@ -125,10 +130,11 @@ impl Bundle {
                 }
             } else if let Some((name, revision)) = named.filter(|_| !recipe.has("model.name_or_path")) {
                 // Our own adapter names a local base by its folder's name, which may be another model's on the Hub.
-                let is_elsewhere = has(BASE_FILE) && revision.is_none() && !Path::new(&name).is_dir();
+                let is_elsewhere = has(BASE_FILE) && revision.is_none() && !Path::new(&name).exists();
                 if is_elsewhere && !overrides.has("model.name_or_path") {
+                    let kind = if name.ends_with(".gguf") { "file" } else { "folder" };
                     let cause = format!(
-                        "the base of {} is a folder named `{name}`, which is not here",
+                        "the base of {} is a {kind} named `{name}`, which is not here",
                         folder.display()
                     );
                     return Err(Error::input(cause, "give its path with --set model.name_or_path=..."));
@@ -147,9 +153,9 @@ impl Bundle {
         {
             origin.imply_settings(&mut own, folder);
         }
-        // A revision means nothing for a base in another place.
+        // A revision and a file's name mean nothing for a base in another place.
         if overrides.keys().any(|key| key == "model.name_or_path") {
-            own.retain(|key| key != "model.revision");
+            own.retain(|key| key != "model.revision" && key != "model.gguf_file");
         }
         let mut recipe = recipe.then(own).then(overrides).resolve()?;
         if has_own && !recipe.is_set("model.quant") {
@@ -229,7 +235,9 @@ impl Bundle {
             adapter: self.folder.as_ref().map(|folder| folder.display().to_string()),
             model: self.base.files.name(),
             revision: self.base.files.commit().map(str::to_owned),
+            gguf_file: self.base.files.gguf_file().map(str::to_owned),
             quant: self.base.quant,
+            held: self.base.as_held(),
         }
     }
 

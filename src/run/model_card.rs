@@ -10,6 +10,7 @@ use crate::config::Quant;
 use crate::data::Prompting;
 use crate::data::tokenizer::TEMPLATE_FILE;
 use crate::files::shell_word;
+use crate::model::PerLayerInputs;
 
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
@@ -61,7 +62,7 @@ peft {command}
         alpha = run.recipe.lora.lora_alpha,
         weights = adapter.trained_weights(),
         rows = run.train.examples.len(),
-        held = run.recipe.model.quant.as_held(),
+        held = run.base.as_held(),
         local_base = local_base(run),
         prompts = prompts(&run.train.prompting),
         transformers = transformers(run, adapter),
@@ -73,8 +74,9 @@ fn local_base(run: Provenance) -> String {
     if run.base.files.commit().is_some() {
         return String::new();
     }
+    let kind = if run.base.gguf().is_some() { "file" } else { "folder" };
     format!(
-        "The base model is a folder named {}. Where a line has that name, give its path. `peft` finds it through\n\
+        "The base model is a {kind} named {}. Where a line has that name, give its path. `peft` finds it through\n\
          `{RECIPE_FILE}`, or else takes `--set model.name_or_path=PATH`.\n",
         json!(public_name(run.base))
     )
@@ -109,13 +111,23 @@ fn fenced(language: &str, text: &str) -> String {
     format!("{fence}{language}\n{text}\n{fence}\n")
 }
 
-/// Whether training saw other weights than the base's files hold.
+/// Whether training saw other weights than transformers would load from the base's files.
 fn has_rounded_base(run: Provenance) -> bool {
-    run.recipe.model.quant != Quant::None && !run.base.is_prequantized
+    let is_rounded_here = !run.base.is_prequantized || has_experts(run);
+    run.base.gguf().is_some() || (run.recipe.model.quant != Quant::None && is_rounded_here)
+}
+
+/// bitsandbytes leaves experts unquantized.
+fn has_experts(run: Provenance) -> bool {
+    run.base.architecture.layers.iter().any(|layer| layer.mixture().is_some())
 }
 
 fn transformers(run: Provenance, adapter: &Adapter) -> String {
-    let class = if run.train.classes.is_empty() { "CausalLM" } else { "SequenceClassification" };
+    let class = match run.base.architecture.wrapper {
+        _ if !run.train.classes.is_empty() => "SequenceClassification",
+        Some(_) => "ImageTextToText",
+        None => "CausalLM",
+    };
     if !has_rounded_base(run) {
         return with_peft(run, class, None);
     }
@@ -136,7 +148,7 @@ tokenizer = AutoTokenizer.from_pretrained("merged")
 "#
     );
     // bitsandbytes rounds a language model's own weights to 4 bits as we do. Its int8 also rounds the activations.
-    let is_plain = run.train.classes.is_empty() && !adapter.settings.init.decomposes();
+    let is_plain = run.train.classes.is_empty() && !adapter.settings.init.decomposes() && !has_experts(run);
     match run.recipe.model.quant {
         quant @ (Quant::Nf4 | Quant::Fp4) if is_plain => {
             format!("{merged}\nOr in 4 bits, with bitsandbytes:\n\n{}", with_peft(run, class, Some(quant)))
@@ -201,6 +213,8 @@ fn obstacle(run: Provenance, adapter: &Adapter) -> Option<&'static str> {
         Some("changes the embedding or the head")
     } else if modules.iter().any(|module| adapter.saved(&module.path).is_some()) {
         Some("has modules that were trained whole")
+    } else if adapter.trains(&run.base.architecture.path(PerLayerInputs::PROJECTION)) {
+        Some("changes the projection of the per-layer embeddings")
     } else if !run.tokenizer.recipes_tokens().is_empty() || !run.base.grown_tables().is_empty() {
         Some("has added tokens")
     } else if run.recipe.model.quant != Quant::None {
@@ -214,6 +228,9 @@ fn obstacle(run: Provenance, adapter: &Adapter) -> Option<&'static str> {
 fn vllm_rank(run: Provenance, adapter: &Adapter) -> Result<usize, &'static str> {
     if let Some(obstacle) = obstacle(run, adapter) {
         return Err(obstacle);
+    }
+    if run.base.gguf().is_some() {
+        return Err("was trained on a GGUF file");
     }
     if VLLM_WITHOUT_LORA.contains(&run.base.architecture.family.model_type) {
         return Err("is of a model for which vLLM takes no adapters");
@@ -285,7 +302,8 @@ fn servers(run: Provenance, adapter: &Adapter, has_template_file: bool) -> Strin
         None if run.train.prompting.chat && !has_template_file => merge_first("has several chat templates"),
         None => format!(
             "The adapter alone, on a GGUF file of the base model:\n\n```sh\npeft export --from . --output adapter.gguf --format gguf\n\
-             llama-server -m base.gguf --lora adapter.gguf{}\n```\n\nOr merged:\n\n",
+             llama-server -m {} --lora adapter.gguf{}\n```\n\nOr merged:\n\n",
+            shell_word(run.base.files.gguf_file().unwrap_or("base.gguf")),
             llama_cpp_options(run)
         ),
     };

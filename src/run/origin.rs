@@ -23,6 +23,9 @@ pub struct Origin {
     format_version: u64,
     pub quant: Quant,
     double_quant: bool,
+    /// The base's file on the Hub, which PEFT's config has no key for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    gguf_file: Option<String>,
     /// The hash covers this many tokens, so that a later run may add more.
     tokens: usize,
     tokenizer: String,
@@ -30,7 +33,7 @@ pub struct Origin {
     base: BaseIdentity,
 }
 
-/// The base's Hub id, or else the name of its folder. The rest of the path is private.
+/// The base's Hub id, or else the name of its folder or file. The rest of the path is private.
 pub fn public_name(base: &Base) -> String {
     let name = base.files.name();
     if base.files.commit().is_some() {
@@ -46,6 +49,7 @@ impl Origin {
             format_version: FORMAT_VERSION,
             quant: recipe.model.quant,
             double_quant: recipe.model.double_quant,
+            gguf_file: recipe.model.gguf_file.clone(),
             tokens,
             tokenizer: hex(tokenizer.fingerprint(tokens)?),
             base: base.identity()?,
@@ -72,6 +76,9 @@ impl Origin {
     pub fn imply_settings(&self, layers: &mut Layers, folder: &Path) {
         let place = folder.join(BASE_FILE).display().to_string();
         layers.push_text("model.quant".to_owned(), place.clone(), &json!(self.quant).to_string());
+        if let Some(name) = self.gguf_file.as_ref().filter(|_| layers.has("model.name_or_path")) {
+            layers.push_text("model.gguf_file".to_owned(), place.clone(), &json!(name).to_string());
+        }
         layers.push_text("model.double_quant".to_owned(), place, &self.double_quant.to_string());
     }
 }

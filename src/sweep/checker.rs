@@ -51,8 +51,13 @@ impl Checker<'_> {
         let mut read_bases = BTreeSet::new();
         let mut trials = Vec::new();
         for (name, Variant { recipe, values }) in names.iter().zip(variants) {
-            let base =
-                json!([recipe.model.name_or_path, recipe.model.revision, recipe.lora.init_from]).to_string();
+            let base = json!([
+                recipe.model.name_or_path,
+                recipe.model.revision,
+                recipe.model.gguf_file,
+                recipe.lora.init_from
+            ])
+            .to_string();
             let folder = &recipe.train.output_dir;
             let has_trained = folder::is_finished(folder) || !checkpoint::list(folder).is_empty();
             let must_be_same = self.is_resuming && has_trained && !recipe.model.allow_other_base;

@@ -77,7 +77,8 @@ fn complete_prompting(prompting: &mut Prompting, recipe: &Recipe) -> Result<()> 
 
 /// The settings that the tokenizer and the rows depend on.
 fn identity(Recipe { model, lora, data, train, .. }: &Recipe) -> String {
-    let tokenizer = json!([model.name_or_path, model.revision, model.additional_tokens, lora.init_from]);
+    let tokenizer =
+        json!([model.name_or_path, model.revision, model.gguf_file, model.additional_tokens, lora.init_from]);
     let held_out_by = data.eval_fraction.map(|_| train.seed);
     let packing = train.packing.then_some(train.shuffle);
     json!([tokenizer, data, train.task, held_out_by, packing]).to_string()

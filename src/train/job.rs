@@ -9,6 +9,7 @@ use crate::config::{Recipe, Task};
 use crate::data::{Dataset, Tokenizer, micro_batches};
 use crate::memory::{Needs, StepPlan};
 use crate::model::Base;
+use crate::model::Wrapper;
 use crate::run::Provenance;
 
 /// With this many micro-batches for each device of a pipeline, filling and draining it costs under a fifth.
@@ -37,7 +38,10 @@ impl Job {
         let train = &self.recipe.train;
         let is_usual = match train.task {
             Task::Sft | Task::Dpo => true,
-            Task::Orpo => self.base.config["output_router_logits"] == true,
+            Task::Orpo => {
+                let configs = [&self.base.config, &self.base.config[Wrapper::CONFIG_KEY]];
+                configs.iter().any(|config| config["output_router_logits"] == true)
+            }
             Task::Classify => false,
         };
         let of_config = self.base.architecture.router_loss.filter(|_| is_usual);
@@ -70,7 +74,8 @@ impl Job {
         let examples = &self.train.examples;
         let mut batch_size = self.recipe.train.per_device_train_batch_size;
         let mut max_tokens = plan.max_tokens.unwrap_or(usize::MAX);
-        if plan.depth > 1 {
+        // The routers' loss is over a micro-batch, so smaller ones would change it.
+        if plan.depth > 1 && self.router_loss_coefficient() == 0.0 {
             let even = examples.token_count(rows).div_ceil(BATCHES_A_DEVICE * plan.depth);
             max_tokens = max_tokens.min(even.max(MIN_PIPELINED_TOKENS));
         }

@@ -54,6 +54,7 @@ const FREE_KEYS: &[&str] = &[
     "model.allow_other_base",
     "model.name_or_path",
     "model.revision",
+    "model.gguf_file",
     "lora.init_from",
     "lora.target_modules",
 ];
@@ -222,7 +223,7 @@ fn check_recorded_base(job: &Job, folder: &Path) -> Result<bool> {
 }
 
 fn other_base(job: &Job, folder: &Path) -> Result<Error> {
-    let is_of_base = |key: &str| ["model.name_or_path", "model.revision"].contains(&key);
+    let is_of_base = |key: &str| ["model.name_or_path", "model.revision", "model.gguf_file"].contains(&key);
     let mut differences = changes(&stored_recipe(folder)?, &job.recipe, is_of_base);
     differences.push("the base model's weights or config.json".to_owned());
     Ok(refusal(folder, &differences))

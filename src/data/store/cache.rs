@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use tempfile::NamedTempFile;
@@ -27,13 +27,9 @@ pub fn in_memory(fill: Fill) -> Result<Store> {
     Store::hold(bytes).map_err(Error::failure)
 }
 
-fn folder() -> PathBuf {
-    files::path_variable("PEFT_CACHE").unwrap_or_else(|| files::caches().join("peft").join("data"))
-}
-
 /// The entry for `key`, which is made if it is missing or damaged.
 pub fn entry(key: u128, fill: Fill) -> Result<Store> {
-    let folder = folder();
+    let folder = files::data_cache();
     let path = folder.join(format!("{key:032x}.{EXTENSION}"));
     match File::open(&path).and_then(|file| Ok((Store::map(&file)?, file))) {
         Ok((store, file)) => {

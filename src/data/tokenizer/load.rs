@@ -62,7 +62,8 @@ impl Tokenizer {
         let today = data.template_date();
         let sources = Sources::read(base, model)?;
         let is_own_adapter = !std::ptr::eq(base, model) && model.local(OWN_FILE).is_some();
-        let is_raw = is_own_adapter || data.raw_tokenizer == Some(true);
+        // No class of transformers' has a say in how llama.cpp splits text.
+        let is_raw = is_own_adapter || model.gguf_file().is_some() || data.raw_tokenizer == Some(true);
         let built = if is_raw { auto::build_as_trained(&sources)? } else { auto::build(&sources)? };
         let Built { tokenizer: inner, specials, class_name, is_changed } = built;
         let mut specials = specials.variables();

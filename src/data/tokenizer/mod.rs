@@ -27,7 +27,7 @@ pub use self::encode::Encoded;
 pub use self::limits::Limits;
 pub use self::load::Tokenizer;
 pub use self::prelude::with_prelude;
-pub use self::rebuild::{QWEN2_PATTERN, SPACE, TEKKEN_PATTERN};
+pub use self::rebuild::SPACE;
 pub use self::save::TextFile;
 pub use self::sources::{CONFIG_FILE, FILES, GENERATION_FILE, TOKENIZER_FILE};
 pub use self::template_files::TEMPLATE_FILE;

@@ -16,13 +16,10 @@ use tokenizers::{
 use super::class::Class;
 use super::declared::SpecialTokens;
 use super::sources::Sources;
+use crate::model::gguf::patterns;
 
 /// SentencePiece's stand-in for a space.
 pub const SPACE: &str = "\u{2581}";
-pub const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// Unlike Qwen 2's, it keeps combining marks with their letters.
-pub const QWEN3_5_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-pub const TEKKEN_PATTERN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// transformers heeds `fix_mistral_regex` only for a vocabulary larger than this.
 const TEKKEN_MIN_TOKENS: usize = 100_000;
 
@@ -107,7 +104,7 @@ fn steps_of(class: Class, config: &Value, stored: &Tokenizer) -> Option<Steps> {
             decoder: piece_decoder(false),
         },
         Class::Qwen2 | Class::Qwen3_5 => {
-            let pattern = if class == Class::Qwen2 { QWEN2_PATTERN } else { QWEN3_5_PATTERN };
+            let pattern = if class == Class::Qwen2 { patterns::QWEN2 } else { patterns::QWEN3_5 };
             let words = split(json!({ "Regex": pattern }), "Isolated");
             let bytes = byte_level(flag("add_prefix_space", false), false);
             Steps {
@@ -263,7 +260,7 @@ fn fix_mistral_regex(tokenizer: &mut Tokenizer) -> Result<()> {
     if tokenizer.get_vocab_size(true) > TEKKEN_MIN_TOKENS
         && let Some(first) = pre_tokenizer.pointer_mut("/pretokenizers/0")
     {
-        *first = split(json!({ "Regex": TEKKEN_PATTERN }), "Isolated");
+        *first = split(json!({ "Regex": patterns::TEKKEN }), "Isolated");
         tokenizer.with_pre_tokenizer(Some(parse::<PreTokenizerWrapper>(&pre_tokenizer)?));
     }
     Ok(())

@@ -1,13 +1,9 @@
-//! A model as one of llama.cpp's architectures: its settings, and what that architecture cannot express.
+//! A model as one of llama.cpp's architectures, and what that architecture cannot express.
 
-use candle_core::{Device::Cpu, Tensor};
-
-use super::container::Metadata;
 use crate::error::{Error, Result};
-use crate::model::{Architecture, GgufArchitecture, Scaling, SelfAttention};
+use crate::model::gguf::Layout;
+use crate::model::{Architecture, GgufArchitecture, Layer, Mixer, Scaling, SelfAttention};
 
-/// `gemma2` always has caps. This one changes no value that f32 can tell.
-const NO_CAP: f32 = 1e6;
 /// For a model whose config names no limit.
 const USUAL_CONTEXT: usize = 2048;
 
@@ -47,10 +43,12 @@ impl<'a> Dialect<'a> {
     fn obstacle(&self) -> Option<&'static str> {
         let Self { model, target, attention } = *self;
         let can_scale = |scaling: &Scaling| match scaling {
-            Scaling::Linear { .. } => true,
+            // `gemma4` needs a table of divisors.
+            Scaling::Linear { .. } => !target.lists_windows,
             Scaling::Llama3 { .. } => target.supports_llama3_rope,
             Scaling::Long { .. } => target.supports_long_rope,
-            Scaling::Proportional { .. } | Scaling::Yarn { .. } => false,
+            Scaling::Proportional { .. } => target.lists_windows,
+            Scaling::Yarn { turns, .. } => *turns == [32.0, 1.0],
         };
         let is_plain = |scaling: &Scaling| matches!(scaling, Scaling::Linear { factor: 1.0 });
         let has_usual_windows = target.window_period.is_none_or(|period| {
@@ -58,29 +56,74 @@ impl<'a> Dialect<'a> {
                 .zip(model.attentions())
                 .all(|(block, attention)| attention.window.is_some() == (block % period != 0))
         });
+        let has_usual_ropes = target.ropeless_period.is_none_or(|period| {
+            (1..)
+                .zip(model.attentions())
+                .all(|(block, attention)| attention.rope.is_some() == (block % period != 0))
+        });
+        let mixtures = Vec::from_iter(model.layers.iter().filter_map(Layer::mixture));
+        let has_mlp_bias = model.layers.iter().filter_map(Layer::mlp).any(|mlp| mlp.has_bias);
+        let has_filter_bias = |layer: &Layer| matches!(&layer.mixer, Mixer::Convolution(own) if own.has_bias);
         let obstacles = [
             (model.activation != target.activation, "this activation function"),
-            (!model.ropes.iter().all(|rope| can_scale(&rope.scaling)), "this `rope_type`"),
+            (model.ropes.first().is_some_and(|rope| !can_scale(&rope.scaling)), "this `rope_type`"),
             (model.ropes.get(1).is_some_and(|local| !is_plain(&local.scaling)), "scaled RoPE in its windows"),
-            (!has_usual_windows, "these `layer_types`"),
-            (attention.has_output_bias && !target.supports_output_bias, "`attention_bias`"),
+            (
+                !has_usual_windows || !self.has_usual_mixers() || !self.has_usual_lenders(),
+                "these `layer_types`",
+            ),
+            (!has_usual_ropes, "these `no_rope_layers`"),
+            (
+                attention.has_output_bias != target.supports_output_bias && self.minds_bias(),
+                "this `attention_bias`",
+            ),
+            (has_mlp_bias && !target.supports_output_bias, "`mlp_bias`"),
+            (model.layers.iter().any(has_filter_bias), "`conv_bias`"),
             (!target.supports_head_dim && attention.query_width() != model.hidden, "a `head_dim` of its own"),
+            (!mixtures.is_empty() && mixtures.len() < model.blocks(), "experts in only some blocks"),
+            (mixtures.iter().any(|mixture| !mixture.renormalizes), "`norm_topk_prob = false`"),
+            (!self.has_square_state(), "key heads and value heads of different sizes"),
         ];
         obstacles.into_iter().find(|(applies, _)| *applies).map(|(_, what)| what)
     }
 
-    /// llama.cpp takes Gemma's attention scale from its shape, so the queries must make up the difference.
-    pub fn query_factor(&self) -> f64 {
-        let model = self.model;
-        let scales_by_hidden = self.target.blocks_scaled_by_hidden == Some(model.blocks());
-        let width =
-            if scales_by_hidden { model.hidden / self.attention.heads } else { self.attention.head_dim };
-        f64::from(self.attention.scale / (width as f32).sqrt().recip())
+    /// Whether the attention has a bias that may have no place, or has sinks, with which llama.cpp needs one.
+    fn minds_bias(&self) -> bool {
+        self.attention.has_output_bias || self.attention.sinks.is_some()
     }
 
-    /// Whether the head can be another table than the embedding.
-    pub fn has_own_head(&self) -> bool {
-        self.target.supports_untied_head
+    fn has_square_state(&self) -> bool {
+        let is_oblong =
+            |layer: &Layer| matches!(&layer.mixer, Mixer::DeltaNet(net) if net.key_dim != net.value_dim);
+        !self.model.layers.iter().any(is_oblong)
+    }
+
+    /// The number of the first block with attention, counted from 1.
+    pub fn attention_period(&self) -> usize {
+        1 + self.model.layers.iter().take_while(|layer| layer.attention().is_none()).count()
+    }
+
+    /// Among delta nets, attention must come at even steps.
+    fn has_usual_mixers(&self) -> bool {
+        let layers = &self.model.layers;
+        let is_usual = |(number, layer): (usize, &Layer)| {
+            layer.attention().is_some() == number.is_multiple_of(self.attention_period())
+        };
+        !layers.iter().any(|layer| matches!(layer.mixer, Mixer::DeltaNet(_)))
+            || (1..).zip(layers).all(is_usual)
+    }
+
+    /// llama.cpp borrows from the last block that has keys, or for a window from the one before.
+    fn has_usual_lenders(&self) -> bool {
+        let owners = self.model.attentions().filter(|attention| attention.lender().is_none()).count();
+        self.model.attentions().all(|attention| {
+            let distance = if attention.window.is_some() { 2 } else { 1 };
+            attention.lender().is_none_or(|lender| lender + distance == owners)
+        })
+    }
+
+    pub fn layout(&self) -> Layout<'a> {
+        Layout { model: self.model, target: self.target }
     }
 
     pub fn context(&self) -> usize {
@@ -91,9 +134,13 @@ impl<'a> Dialect<'a> {
         self.model.attentions().find_map(|attention| attention.window)
     }
 
-    /// llama.cpp has windows only for Gemma.
+    /// llama.cpp has windows only for Gemma and gpt-oss.
+    pub fn applied_window(&self) -> Option<usize> {
+        self.window().filter(|_| self.target.window_period.is_some() || self.target.lists_windows)
+    }
+
     fn ignored_window(&self) -> Option<usize> {
-        self.window().filter(|window| self.target.window_period.is_none() && *window < self.context())
+        self.window().filter(|window| self.applied_window().is_none() && *window < self.context())
     }
 
     /// The longest context with which llama.cpp computes what transformers does for a short text. It picks
@@ -110,85 +157,14 @@ impl<'a> Dialect<'a> {
                 "llama.cpp's `{name}` has no sliding window, so answers differ beyond {window} tokens"
             );
         }
+        if self.model.ropes.iter().any(|rope| matches!(rope.scaling, Scaling::Yarn { truncates: false, .. }))
+        {
+            tracing::warn!("llama.cpp has no `truncate = false` for YaRN, so answers differ slightly");
+        }
         if let Some(short) = self.model.ropes.iter().find_map(|rope| Some(rope.long_from()? - 1)) {
             tracing::warn!(
                 "with a context above {short} tokens, llama.cpp gives short texts LongRoPE's long frequencies too; `-c {short}` avoids that"
             );
         }
-    }
-
-    pub fn describe(&self, metadata: &mut Metadata) {
-        let model = self.model;
-        let sizes = [
-            ("vocab_size", model.vocabulary),
-            ("context_length", self.context()),
-            ("embedding_length", model.hidden),
-            ("block_count", model.blocks()),
-            ("feed_forward_length", model.layers[0].mlp().map_or(0, |mlp| mlp.width)),
-            ("attention.head_count", self.attention.heads),
-            ("attention.head_count_kv", self.attention.kv_heads),
-            ("attention.key_length", self.attention.head_dim),
-            ("attention.value_length", self.attention.head_dim),
-        ];
-        let window = self.window().filter(|_| self.target.window_period.is_some());
-        for (key, size) in sizes.into_iter().chain(window.map(|window| ("attention.sliding_window", window)))
-        {
-            metadata.set(self.key(key), size as u32);
-        }
-        let epsilon = if model.norm.centred { "layer_norm_epsilon" } else { "layer_norm_rms_epsilon" };
-        metadata.set(self.key(&format!("attention.{epsilon}")), model.norm.epsilon);
-        for (key, cap) in [
-            ("attn_logit_softcapping", self.attention.score_cap),
-            ("final_logit_softcapping", model.logit_cap),
-        ] {
-            if let Some(cap) = cap.or(self.target.always_caps.then_some(NO_CAP)) {
-                metadata.set(self.key(key), cap);
-            }
-        }
-        self.describe_ropes(metadata);
-    }
-
-    fn key(&self, key: &str) -> String {
-        format!("{}.{key}", self.target.name)
-    }
-
-    fn describe_ropes(&self, metadata: &mut Metadata) {
-        let Some(rope) = self.model.ropes.first() else { return };
-        metadata.set(self.key("rope.dimension_count"), rope.paired as u32);
-        metadata.set(self.key("rope.freq_base"), rope.theta);
-        if let Some(local) = self.model.ropes.get(1) {
-            // llama.cpp reads the first, and Ollama the second.
-            metadata.set(self.key("rope.freq_base_swa"), local.theta);
-            metadata.set(self.key("rope.local.freq_base"), local.theta);
-        }
-        match rope.scaling {
-            Scaling::Linear { factor: 1.0 }
-            | Scaling::Llama3 { .. }
-            | Scaling::Proportional { .. }
-            | Scaling::Yarn { .. } => {}
-            Scaling::Linear { factor } => {
-                metadata.set(self.key("rope.scaling.type"), "linear");
-                metadata.set(self.key("rope.scaling.factor"), factor);
-            }
-            Scaling::Long { original_length, amplitude, .. } => {
-                metadata.set(self.key("rope.scaling.original_context_length"), original_length as u32);
-                metadata.set(self.key("rope.scaling.attn_factor"), amplitude);
-            }
-        }
-    }
-
-    /// The tensors that divide RoPE's frequencies.
-    pub fn rope_tables(&self) -> Result<Vec<(String, Tensor)>> {
-        let Some(rope) = self.model.ropes.first() else { return Ok(Vec::new()) };
-        let tables: &[_] = match rope.scaling {
-            Scaling::Linear { .. } | Scaling::Proportional { .. } | Scaling::Yarn { .. } => &[],
-            Scaling::Llama3 { .. } => &[("rope_freqs", false)],
-            Scaling::Long { .. } => &[("rope_factors_short", false), ("rope_factors_long", true)],
-        };
-        let table = |(name, is_long): &(&str, bool)| {
-            let divisors = rope.divisors(*is_long);
-            Ok((format!("{name}.weight"), Tensor::new(divisors, &Cpu)?))
-        };
-        tables.iter().map(table).collect()
     }
 }

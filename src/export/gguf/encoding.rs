@@ -29,12 +29,7 @@ pub(super) fn bytes_of(dtype: GgmlDType, weights: usize) -> usize {
     weights / dtype.block_size() * dtype.type_size()
 }
 
-/// How many rows of `width` to convert at a time.
-pub(super) fn band_rows(width: usize) -> usize {
-    BAND.div_ceil(width)
-}
-
-/// Gives `put` the bytes of a vector or a matrix, some rows at a time.
+/// Gives `put` the bytes of a tensor, some rows at a time.
 pub(super) fn encode(
     name: &str,
     tensor: &Tensor,
@@ -42,7 +37,7 @@ pub(super) fn encode(
     mut put: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
     let rows = tensor.dim(0)?;
-    let step = band_rows(tensor.elem_count() / rows);
+    let step = BAND.div_ceil(tensor.elem_count() / rows);
     for first in (0..rows).step_by(step) {
         let band = tensor.narrow(0, first, step.min(rows - first))?;
         let values: Vec<f32> = band.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;

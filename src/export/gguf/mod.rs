@@ -4,12 +4,11 @@ mod adapter;
 mod container;
 mod dialect;
 mod encoding;
-mod layout;
+mod keys;
 mod model;
 mod modelfile;
 mod precision;
 mod prompts;
-mod read;
 mod splitting;
 mod template;
 #[cfg(test)]
@@ -17,6 +16,5 @@ mod tests;
 mod vocabulary;
 
 pub use self::adapter::export;
-pub use self::model::merge;
+pub use self::model::{merge, read_back};
 pub use self::precision::Precision;
-pub use self::read::Written;

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use candle_core::DType;
 use candle_core::quantized::GgmlDType;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::container::{self, Entry, Metadata};
 use super::dialect::Dialect;
 use super::encoding;
-use super::layout::{EMBEDDING, OUTPUT, Slot};
 use super::modelfile::{Modelfile, Subject};
 use super::precision::Precision;
 use super::prompts::Prompts;
@@ -16,6 +16,8 @@ use super::splitting::Definition;
 use super::vocabulary::Vocabulary;
 use crate::error::{Error, Result};
 use crate::export::merged::{MergeBase, Merged};
+use crate::files::gguf::GgufFile;
+use crate::model::gguf::{EMBEDDING, GgufTensors, OUTPUT, Slot};
 use crate::run::bundle::Bundle;
 
 /// That of the quantized types' blocks.
@@ -42,11 +44,26 @@ pub fn merge(bundle: &Bundle, output: &Path, precision: Precision, onto: MergeBa
     let tables = ropes.iter().map(|(name, table)| Entry::exact(name.clone(), table));
     let entries: Vec<_> = slots.iter().map(entry).chain(tables).collect();
     container::write(output, &metadata, &entries, |index| match slots.get(index) {
-        Some(slot) => slot.arrange(merged.tensor(&slot.source, slot.held_as(entries[index].dtype))?),
+        Some(slot) => slot.arrange(merged.tensor(&slot.source, held_as(slot, entries[index].dtype))?),
         None => Ok(ropes[index - slots.len()].1.clone()),
     })?;
     dialect.warn_of_differences();
     modelfile.write(output)
+}
+
+/// The file `path`, which has the merged model of `bundle`.
+pub fn read_back(bundle: &Bundle, path: &Path) -> Result<GgufTensors> {
+    GgufTensors::new(GgufFile::open(&[path.to_owned()])?, &bundle.base.architecture)
+}
+
+/// The type in memory of a whole tensor, which the file has in `stored`.
+fn held_as(slot: &Slot, stored: GgmlDType) -> DType {
+    match stored {
+        _ if !slot.is_large() => DType::F32,
+        GgmlDType::F32 => DType::F32,
+        GgmlDType::BF16 => DType::BF16,
+        _ => DType::F16,
+    }
 }
 
 /// All but what depends on the precision.
@@ -69,11 +86,19 @@ fn describe(bundle: &Bundle, dialect: &Dialect, output: &Path) -> Result<(Metada
 
 /// In the order of use, and without a head that is a copy of the embedding, as some tied models store.
 fn slots(dialect: &Dialect, merged: &Merged) -> Result<Vec<Slot>> {
-    let slots = merged.shapes.iter().map(|(name, shape)| Slot::new(dialect, name, shape));
-    let mut slots = slots.collect::<Result<Vec<_>>>()?;
+    let mut slots = Vec::new();
+    for (name, shape) in merged.stacked_shapes() {
+        slots.extend(dialect.layout().slots(&name, &shape)?);
+    }
     slots.sort_by_key(|slot| (slot.part.starts_with(OUTPUT), slot.block));
     let find = |part| slots.iter().position(|slot| slot.part == part);
-    let (Some(embedding), Some(head)) = (find(EMBEDDING), find(OUTPUT)) else { return Ok(slots) };
+    let Some(embedding) = find(EMBEDDING) else { return Ok(slots) };
+    let head = find(OUTPUT);
+    if !dialect.target.supports_tied_head {
+        let copy = head.is_none().then(|| slots[embedding].as_head());
+        return Ok(slots.into_iter().chain(copy).collect());
+    }
+    let Some(head) = head else { return Ok(slots) };
     let hash = |at: usize| -> Result<u64> {
         let table = merged.tensor(&slots[at].source, merged.stored_dtype()?)?;
         let mut hash = Xxh3::new();
@@ -85,7 +110,7 @@ fn slots(dialect: &Dialect, merged: &Merged) -> Result<Vec<Slot>> {
     };
     if dialect.model.tied && !merged.unties && hash(embedding)? == hash(head)? {
         slots.remove(head);
-    } else if !dialect.has_own_head() {
+    } else if !dialect.target.supports_untied_head {
         let cause = format!(
             "llama.cpp's `{}` has one table for its embedding and its head, and here `{}` and `{}` differ",
             dialect.target.name, slots[embedding].source, slots[head].source

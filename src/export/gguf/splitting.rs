@@ -4,18 +4,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::data::Tokenizer;
-use crate::data::tokenizer::{QWEN2_PATTERN, SPACE, TEKKEN_PATTERN};
+use crate::data::tokenizer::SPACE;
 use crate::error::{Error, Result};
-
-const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-/// A pattern, whether a word that is a token skips the merges, and llama.cpp's name for the two.
-const PATTERNS: [(&str, bool, &str); 4] = [
-    (LLAMA3, true, "llama-bpe"),
-    (LLAMA3, false, "smaug-bpe"),
-    (QWEN2_PATTERN, false, "qwen2"),
-    (TEKKEN_PATTERN, true, "tekken"),
-];
+use crate::model::gguf::patterns::PATTERNS;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Splitting {
@@ -106,8 +97,8 @@ impl Definition {
             ([digits], true) if digits["individual_digits"] == true && !skips_merges => Some("smollm"),
             ([split], false) if keeps_matches(split) => PATTERNS
                 .into_iter()
-                .find(|(pattern, skips, _)| split["pattern"]["Regex"] == *pattern && *skips == skips_merges)
-                .map(|(.., name)| name),
+                .find(|known| split["pattern"]["Regex"] == known.regex && known.skips_merges == skips_merges)
+                .map(|known| known.names[0]),
             _ => None,
         }
     }

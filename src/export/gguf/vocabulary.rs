@@ -10,30 +10,16 @@ use super::splitting::{Bpe, Splitting};
 use crate::data::Tokenizer;
 use crate::data::tokenizer::SPACE;
 use crate::error::{Error, Result, quoted};
+use crate::model::gguf::TokenKind;
 
 /// llama.cpp ends an answer at the token of each of these keys. The last three are meant for filling in code.
 const END_KEYS: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
-/// Where a model's name says Phi-3, llama.cpp drops the white space after each added token but these. It
-/// fails unless they and `</s>` are there. There is no key for that.
-const PHI3_UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Normal = 1,
-    Unknown = 2,
-    /// Matched whole, and not shown in answers.
-    Control = 3,
-    /// Matched whole, and shown.
-    UserDefined = 4,
-    Unused = 5,
-    Byte = 6,
-}
 
 pub struct Vocabulary<'a> {
     tokenizer: &'a Tokenizer,
     bpe: &'a Bpe,
     splitting: Splitting,
-    tokens: Vec<(String, Kind)>,
+    tokens: Vec<(String, TokenKind)>,
 }
 
 fn is_byte(text: &str) -> bool {
@@ -43,7 +29,7 @@ fn is_byte(text: &str) -> bool {
 
 fn strips_as_phi3(tokenizer: &Tokenizer) -> bool {
     let inner = tokenizer.definition();
-    PHI3_UNSTRIPPED.iter().chain(&["</s>"]).all(|text| inner.token_to_id(text).is_some())
+    TokenKind::PHI3_UNSTRIPPED.iter().chain(&["</s>"]).all(|text| inner.token_to_id(text).is_some())
         && inner.get_added_tokens_decoder().values().any(|token| token.rstrip)
 }
 
@@ -55,7 +41,8 @@ fn check_stripping(tokenizer: &Tokenizer) -> Result<()> {
     let mut in_prompts = BTreeSet::new();
     let mut in_rare_texts = BTreeSet::new();
     for token in tokenizer.definition().get_added_tokens_decoder().into_values() {
-        let differs_after = token.rstrip != (is_phi3 && !PHI3_UNSTRIPPED.contains(&token.content.as_str()));
+        let differs_after =
+            token.rstrip != (is_phi3 && !TokenKind::PHI3_UNSTRIPPED.contains(&token.content.as_str()));
         let meets_space = prompt.match_indices(&token.content).any(|(at, text)| {
             (token.lstrip && prompt[..at].ends_with(char::is_whitespace))
                 || (differs_after && prompt[at + text.len()..].starts_with(char::is_whitespace))
@@ -92,18 +79,18 @@ impl<'a> Vocabulary<'a> {
         let unknown = unknown.or(tokenizer.special("unk_token").filter(|id| !stops.contains(id)));
         let token = |id: u32| {
             let given = added.get(&id).map(|token| token.content.clone()).or_else(|| inner.id_to_token(id));
-            let Some(text) = given else { return (format!("[PAD{id}]"), Kind::Unused) };
+            let Some(text) = given else { return (format!("[PAD{id}]"), TokenKind::Unused) };
             let kind = match added.get(&id) {
-                _ if has_pieces && unknown == Some(id) => Kind::Unknown,
-                _ if has_pieces && is_byte(&text) => Kind::Byte,
-                Some(_) if stops.contains(&id) => Kind::Control,
+                _ if has_pieces && unknown == Some(id) => TokenKind::Unknown,
+                _ if has_pieces && is_byte(&text) => TokenKind::Byte,
+                Some(_) if stops.contains(&id) => TokenKind::Control,
                 // The recipe added it for the model to write.
-                Some(_) if tokenizer.recipes_tokens().contains(&id) => Kind::UserDefined,
-                Some(token) if token.special => Kind::Control,
+                Some(_) if tokenizer.recipes_tokens().contains(&id) => TokenKind::UserDefined,
+                Some(token) if token.special => TokenKind::Control,
                 // Gemma lists its runs of spaces so, and merges make them.
-                Some(_) if has_pieces && text.contains(SPACE) => Kind::Normal,
-                Some(_) => Kind::UserDefined,
-                None => Kind::Normal,
+                Some(_) if has_pieces && text.contains(SPACE) => TokenKind::Normal,
+                Some(_) => TokenKind::UserDefined,
+                None => TokenKind::Normal,
             };
             (text, kind)
         };
@@ -158,8 +145,9 @@ impl<'a> Vocabulary<'a> {
 
     /// A tokenizer that came from SentencePiece has a merge for every way to make a token of two.
     fn warn_of_missing_merges(&self) {
-        let normal =
-            || self.tokens.iter().filter(|(_, kind)| *kind == Kind::Normal).map(|(text, _)| text.as_str());
+        let normal = || {
+            self.tokens.iter().filter(|(_, kind)| *kind == TokenKind::Normal).map(|(text, _)| text.as_str())
+        };
         let known: HashSet<_> = normal().collect();
         let merges: HashSet<_> = self.bpe.merges.iter().map(|(left, right)| (&**left, &**right)).collect();
         let mut halves =

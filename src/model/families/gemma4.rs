@@ -6,15 +6,23 @@ use super::{gemma3, qwen3_moe};
 use crate::error::Result;
 use crate::model::architecture::Architecture;
 use crate::model::config_json::{Config, FULL, SLIDING, invalid, unsupported};
-use crate::model::family::{Family, Wrapper};
+use crate::model::family::{Family, GgufArchitecture, Wrapper};
 use crate::model::parts::{Companion, ExpertNames, FeedForward, KeySource, Mixture, PerLayerInputs};
+use peft_kernels::Activation;
 use serde_json::{Value, json};
 
 pub const FAMILY: Family = Family {
     model_type: "gemma4_text",
     class_prefix: "Gemma4",
     tokenizer_class: None,
-    gguf: None,
+    gguf: Some(GgufArchitecture {
+        activation: Activation::GeluTanh,
+        always_caps: true,
+        scales_scores: false,
+        lists_windows: true,
+        fuses_experts: true,
+        ..GgufArchitecture::named("gemma4")
+    }),
     ..gemma3::FAMILY
 };
 

@@ -5,13 +5,23 @@ use super::{llama, qwen3_moe};
 use crate::error::Result;
 use crate::model::architecture::Architecture;
 use crate::model::config_json::{Config, unsupported};
-use crate::model::family::Family;
+use crate::model::family::{Family, GgufArchitecture};
 use crate::model::parts::ExpertNames;
 use peft_kernels::Activation;
 use serde_json::json;
 
-pub const FAMILY: Family =
-    Family { model_type: "gpt_oss", class_prefix: "GptOss", gguf: None, ..llama::FAMILY };
+pub const FAMILY: Family = Family {
+    model_type: "gpt_oss",
+    class_prefix: "GptOss",
+    gguf: Some(GgufArchitecture {
+        supports_output_bias: true,
+        supports_tied_head: false,
+        window_period: Some(2),
+        feed_forward_norm: "post_attention_norm",
+        ..GgufArchitecture::named("gpt-oss")
+    }),
+    ..llama::FAMILY
+};
 
 const EXPERTS: ExpertNames =
     ExpertNames { router: "mlp.router", are_targets: false, is_transposed: true, ..qwen3_moe::EXPERTS };

@@ -4,14 +4,23 @@ use super::{common, llama};
 use crate::error::Result;
 use crate::model::architecture::Architecture;
 use crate::model::config_json::{Config, FULL, MAX_MLP_WIDTH, invalid};
-use crate::model::family::{Family, Names};
+use crate::model::family::{Family, GgufArchitecture, Names};
 use crate::model::parts::{Mixer, ShortConvolution};
 use serde_json::json;
 
 pub const CONVOLUTION: &str = "conv";
 
-pub const FAMILY: Family =
-    Family { model_type: "lfm2", class_prefix: "Lfm2", names: &NAMES, gguf: None, ..llama::FAMILY };
+pub const FAMILY: Family = Family {
+    model_type: "lfm2",
+    class_prefix: "Lfm2",
+    names: &NAMES,
+    gguf: Some(GgufArchitecture {
+        supports_head_dim: false,
+        final_norm: "token_embd_norm",
+        ..GgufArchitecture::named("lfm2")
+    }),
+    ..llama::FAMILY
+};
 
 pub const NAMES: Names = Names {
     attention_out: "self_attn.out_proj",

@@ -4,12 +4,16 @@ use super::mistral;
 use crate::error::Result;
 use crate::model::architecture::Architecture;
 use crate::model::config_json::Config;
-use crate::model::family::{Family, Wrapper};
+use crate::model::family::{Family, GgufArchitecture, Wrapper};
 use crate::model::parts::QueryScaling;
 use serde_json::json;
 
-pub const FAMILY: Family =
-    Family { model_type: "ministral3", class_prefix: "Ministral3", gguf: None, ..mistral::FAMILY };
+pub const FAMILY: Family = Family {
+    model_type: "ministral3",
+    class_prefix: "Ministral3",
+    gguf: Some(GgufArchitecture { interleaves_rope: true, ..GgufArchitecture::named("mistral3") }),
+    ..mistral::FAMILY
+};
 
 /// It wraps this family, or Mistral.
 pub const WRAPPER: Wrapper =

@@ -13,7 +13,7 @@ pub const FAMILY: Family = Family {
     model_type: "mixtral",
     class_prefix: "Mixtral",
     names: &Names { renames: &[(".block_sparse_moe.", ".mlp.")], ..llama::NAMES },
-    gguf: None,
+
     ..mistral::FAMILY
 };
 

@@ -102,6 +102,18 @@ impl Family {
         find(&text_config(config).0["model_type"]).map(|(family, _)| family)
     }
 
+    pub(super) fn all() -> impl Iterator<Item = &'static Self> {
+        FAMILIES.iter().map(|(family, _)| *family)
+    }
+
+    /// transformers' class of its language model.
+    pub(super) fn language_class(&self) -> String {
+        match self.class_prefix {
+            "GPT2" => "GPT2LMHeadModel".to_owned(),
+            prefix => format!("{}ForCausalLM", prefix.trim_end_matches("Text")),
+        }
+    }
+
     /// The modules that only hold a model's parts, in any family: first the roots, such as `bert.`, and then those
     /// around the list of blocks, such as `encoder.`.
     pub fn containers() -> Vec<&'static str> {

@@ -4,7 +4,7 @@ use super::{common, qwen3};
 use crate::error::Result;
 use crate::model::architecture::Architecture;
 use crate::model::config_json::{Config, FULL, invalid, unsupported};
-use crate::model::family::{Family, Wrapper};
+use crate::model::family::{Family, GgufArchitecture, Wrapper};
 use crate::model::parts::{DeltaNet, Gate, Mixer};
 use peft_kernels::Activation;
 use serde_json::json;
@@ -17,7 +17,10 @@ pub const FAMILY: Family = Family {
     model_type: "qwen3_5_text",
     class_prefix: "Qwen3_5Text",
     imposed_tokenizer_class: Some("Qwen3_5Tokenizer"),
-    gguf: None,
+    gguf: Some(GgufArchitecture {
+        feed_forward_norm: "post_attention_norm",
+        ..GgufArchitecture::named("qwen35")
+    }),
     ..qwen3::FAMILY
 };
 

@@ -4,12 +4,19 @@ use super::{common, qwen3_5, qwen3_moe};
 use crate::error::Result;
 use crate::model::architecture::Architecture;
 use crate::model::config_json::Config;
-use crate::model::family::{Family, Wrapper};
+use crate::model::family::{Family, GgufArchitecture, Wrapper};
 use crate::model::parts::{Companion, ExpertNames, Mlp};
 use serde_json::json;
 
-pub const FAMILY: Family =
-    Family { model_type: "qwen3_5_moe_text", class_prefix: "Qwen3_5Moe", gguf: None, ..qwen3_5::FAMILY };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_5_moe_text",
+    class_prefix: "Qwen3_5Moe",
+    gguf: Some(GgufArchitecture {
+        feed_forward_norm: "post_attention_norm",
+        ..GgufArchitecture::named("qwen35moe")
+    }),
+    ..qwen3_5::FAMILY
+};
 
 pub const WRAPPER: Wrapper =
     Wrapper { model_type: "qwen3_5_moe", class_prefix: "Qwen3_5Moe", text_type: FAMILY.model_type };

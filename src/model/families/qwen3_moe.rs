@@ -5,12 +5,16 @@ use super::qwen3;
 use crate::error::Result;
 use crate::model::architecture::Architecture;
 use crate::model::config_json::Config;
-use crate::model::family::Family;
+use crate::model::family::{Family, GgufArchitecture};
 use crate::model::parts::ExpertNames;
 use serde_json::json;
 
-pub const FAMILY: Family =
-    Family { model_type: "qwen3_moe", class_prefix: "Qwen3Moe", gguf: None, ..qwen3::FAMILY };
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_moe",
+    class_prefix: "Qwen3Moe",
+    gguf: Some(GgufArchitecture::named("qwen3moe")),
+    ..qwen3::FAMILY
+};
 
 pub const EXPERTS: ExpertNames = ExpertNames {
     router: "mlp.gate",

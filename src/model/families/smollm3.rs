@@ -4,11 +4,19 @@ use super::{common, llama};
 use crate::error::Result;
 use crate::model::architecture::Architecture;
 use crate::model::config_json::{Config, invalid};
-use crate::model::family::Family;
+use crate::model::family::{Family, GgufArchitecture};
 use serde_json::json;
 
-pub const FAMILY: Family =
-    Family { model_type: "smollm3", class_prefix: "SmolLM3", gguf: None, ..llama::FAMILY };
+pub const FAMILY: Family = Family {
+    model_type: "smollm3",
+    class_prefix: "SmolLM3",
+    gguf: Some(GgufArchitecture {
+        interleaves_rope: true,
+        ropeless_period: Some(4),
+        ..GgufArchitecture::named("smollm3")
+    }),
+    ..llama::FAMILY
+};
 
 pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     let config = &config

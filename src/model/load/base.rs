@@ -1,33 +1,29 @@
 //! A base model before its weights are loaded. It knows enough to find bad input.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
 use std::sync::{Arc, Once, OnceLock};
 
 use candle_core::{DType, Tensor};
-use serde::Deserialize;
 
 use super::encoding::Encoding;
 use super::expected::Expectation;
+use super::locate;
+use super::shards::Shards;
 use super::stored::StoredTensors;
-use crate::adapter::{InitDeltas, Module};
-use crate::config::{self, Quant, Recipe, Task};
+use crate::adapter::{InitDeltas, Kind, Module};
+use crate::config::{self, Quant, Recipe, Targets, Task};
 use crate::error::{Error, Result};
+use crate::files::read_json;
 use crate::files::tensors::TensorFiles;
-use crate::files::{damaged, read_json};
 use crate::hub::{CONFIG, ModelFiles};
 use crate::model::architecture::Architecture;
 use crate::model::family::Wrapper;
+use crate::model::gguf::GgufTensors;
 use crate::model::layoutlmv2::{self, PageEncoder};
+use crate::model::parts::PerLayerInputs;
 use crate::ops::{Format, Packed};
 use peft_kernels::quant::four_bit::{FP4, NF4};
 use peft_kernels::quant::ggml;
-
-pub const WEIGHTS_FILE: &str = "model.safetensors";
-pub const INDEX_FILE: &str = "model.safetensors.index.json";
-/// Each of these holds the weights, or the list of their shards.
-const ENTRY_FILES: [&str; 4] =
-    [WEIGHTS_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 pub struct Base {
     pub files: ModelFiles,
@@ -39,6 +35,7 @@ pub struct Base {
     /// Whether its files hold the layers quantized; those are used as they are.
     pub is_prequantized: bool,
     pub(super) encoding: Encoding,
+    gguf: Option<Arc<GgufTensors>>,
     tensors: OnceLock<Result<StoredTensors>>,
     pub(super) unused_warning: Once,
     pages: OnceLock<Result<Arc<PageEncoder>>>,
@@ -60,21 +57,24 @@ pub(super) struct GivenRows {
 impl Base {
     pub fn open(recipe: &Recipe) -> Result<Self> {
         let settings = &recipe.model;
-        let files = ModelFiles::locate(&settings.name_or_path, &settings.revision)
-            .map_err(|error| error.at(recipe.place_of("model.name_or_path")))?;
-        if files.commit().is_none() && settings.revision != config::Model::default().revision {
-            let cause = format!("the folder {} has no revisions", settings.name_or_path);
-            return Err(Error::input(cause, "remove `model.revision`, or set it to \"main\""));
-        }
-        let path = files.required(CONFIG)?;
-        let config = read_json(&path)?;
+        let (files, gguf) = locate::files_of(recipe)?;
+        let config_path = files.required(CONFIG)?;
+        let config = read_json(&config_path)?;
+        let path = gguf.as_ref().map_or(config_path, |gguf| gguf.path().to_owned());
         let mut architecture = Architecture::parse(&config, &path)?;
+        let gguf = match gguf {
+            Some(file) => Some(Arc::new(GgufTensors::new(file, &architecture)?)),
+            None => None,
+        };
         if let Some(given) = settings.dropout {
             for rate in architecture.dropout.rates() {
                 *rate = given as f32;
             }
         }
-        let encoding = Encoding::parse(&config).map_err(|error| error.at(path.display()))?;
+        let encoding = match gguf {
+            Some(_) => Encoding::Gguf,
+            None => Encoding::parse(&config).map_err(|error| error.at(path.display()))?,
+        };
         let scheme = if let Encoding::Bitsandbytes(scheme) = encoding { Some(scheme) } else { None };
         if let Some(scheme) = scheme {
             scheme.check(recipe)?;
@@ -87,7 +87,8 @@ impl Base {
             }
             layoutlmv2::check_preprocessor(&files)?;
         }
-        let quant = scheme.map_or(settings.quant, |scheme| scheme.quant);
+        let asked = if gguf.is_some() { Quant::None } else { settings.quant };
+        let quant = scheme.map_or(asked, |scheme| scheme.quant);
         let double_quant = scheme.and_then(|scheme| scheme.double_quant).unwrap_or(settings.double_quant);
         Ok(Self {
             files,
@@ -99,8 +100,9 @@ impl Base {
             init_deltas: InitDeltas::default(),
             given_rows: GivenRows::default(),
             expectation: None,
-            is_prequantized: scheme.is_some(),
+            is_prequantized: scheme.is_some() || gguf.is_some(),
             encoding,
+            gguf,
             tensors: OnceLock::new(),
             unused_warning: Once::new(),
             pages: OnceLock::new(),
@@ -113,6 +115,19 @@ impl Base {
         settings.double_quant = self.double_quant;
     }
 
+    /// What `all-linear` comes to. An adapter for a GGUF file must work in llama.cpp, which applies none to the
+    /// projection of the per-layer embeddings.
+    pub fn all_linear(&self) -> Targets {
+        if self.gguf.is_none() || self.architecture.per_layer_inputs.is_none() {
+            return Targets::all_linear();
+        }
+        let modules = self.architecture.modules();
+        let linear = modules.iter().filter(|module| module.kind == Kind::Quantized);
+        let mut names = BTreeSet::from_iter(linear.filter_map(|module| module.path.rsplit('.').next()));
+        names.remove(PerLayerInputs::PROJECTION);
+        Targets::Names(names.into_iter().map(str::to_owned).collect())
+    }
+
     /// The quantization in which it could take the least memory.
     pub fn smallest_quant(&self) -> Quant {
         if self.is_prequantized { self.quant } else { Quant::Nf4 }
@@ -121,7 +136,7 @@ impl Base {
     /// It is loaded once, so that replicas share the backbone and what it has computed.
     pub fn page_encoder(&self) -> Result<Option<Arc<PageEncoder>>> {
         let Some(shape) = &self.architecture.pages else { return Ok(None) };
-        let load = || PageEncoder::load(shape, &self.tensor_files()?.files).map(Arc::new);
+        let load = || PageEncoder::load(shape, &self.open_shards()?.files).map(Arc::new);
         self.pages.get_or_init(load).clone().map(Some)
     }
 
@@ -154,6 +169,11 @@ impl Base {
     pub fn format_of(&self, module: &Module, quant: Quant) -> Format {
         match self.encoding {
             Encoding::Mxfp4 if module.experts().is_some() => Format::Ggml(ggml::Type::MXFP4),
+            Encoding::Gguf if module.is_quantized() => self
+                .gguf
+                .as_ref()
+                .and_then(|gguf| gguf.format(&module.weight_name()))
+                .unwrap_or(Format::Dense),
             _ if module.is_quantized() => self.format_under(quant),
             _ => Format::Dense,
         }
@@ -165,9 +185,22 @@ impl Base {
         if self.is_prequantized { Format::Dense } else { self.format_under(self.quant) }
     }
 
-    /// A matrix that its files hold quantized, and its hash.
-    pub(super) fn packed(&self, name: &str) -> Result<Option<(Packed, u64)>> {
-        if self.is_prequantized { self.tensor_files()?.packed(name) } else { Ok(None) }
+    /// A matrix that its files hold quantized, or that of each expert, and their hash.
+    pub(super) fn packed(&self, name: &str) -> Result<Option<(Vec<Packed>, u64)>> {
+        match self.encoding {
+            Encoding::Floats | Encoding::Fp8 { .. } => Ok(None),
+            _ => self.tensor_files()?.packed(name),
+        }
+    }
+
+    /// The tensors of its GGUF file, if it is one.
+    pub fn gguf(&self) -> Option<&GgufTensors> {
+        self.gguf.as_deref()
+    }
+
+    /// How it is held, as in "the base model in NF4".
+    pub fn as_held(&self) -> &'static str {
+        if self.gguf.is_some() { "as its GGUF file has it" } else { self.quant.as_held() }
     }
 
     pub fn format_under(&self, quant: Quant) -> Format {
@@ -187,14 +220,17 @@ impl Base {
     /// The files are downloaded and opened once.
     pub(super) fn tensor_files(&self) -> Result<StoredTensors> {
         let open = || {
-            StoredTensors::new(
-                TensorFiles::open(&self.shards()?)?,
-                &self.architecture,
-                self.encoding,
-                self.stored_type(),
-            )
+            Ok(StoredTensors::new(match &self.gguf {
+                Some(gguf) => gguf.clone(),
+                None => Arc::new(self.open_shards()?),
+            }))
         };
         self.tensors.get_or_init(open).clone()
+    }
+
+    fn open_shards(&self) -> Result<Shards> {
+        let files = TensorFiles::open(&locate::shards(&self.files)?)?;
+        Shards::new(files, &self.architecture, self.encoding, self.stored_type())
     }
 
     /// The names of its labels, if it is a classifier already.
@@ -233,27 +269,8 @@ impl Base {
         Ok(())
     }
 
-    fn shards(&self) -> Result<Vec<PathBuf>> {
-        let (name, path) = self.files.first_of(&ENTRY_FILES)?;
-        shard_names(name, &path)?.iter().map(|name| self.files.required(name)).collect()
-    }
-
     /// Whether loading it would download nothing.
     pub fn has_local_weights(&self) -> bool {
-        let names = ENTRY_FILES.iter().find_map(|name| shard_names(name, &self.files.local(name)?).ok());
-        names.is_some_and(|names| names.iter().all(|name| self.files.local(name).is_some()))
+        self.gguf.is_some() || locate::has_local_shards(&self.files)
     }
-}
-
-/// `name` is one of [`ENTRY_FILES`], and lies at `path`.
-fn shard_names(name: &str, path: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    if !name.ends_with(".index.json") {
-        return Ok([name.to_owned()].into());
-    }
-    let names: BTreeSet<String> = read_json::<Index>(path)?.weight_map.into_values().collect();
-    if names.is_empty() { Err(damaged(path, "it lists no tensors")) } else { Ok(names) }
 }

@@ -16,6 +16,8 @@ pub enum Encoding {
     },
     /// Only the experts are in MXFP4, and they stay so.
     Mxfp4,
+    /// Each matrix has a type of its own, and stays so. No config tells this.
+    Gguf,
 }
 
 impl Encoding {

@@ -3,7 +3,6 @@
 use candle_core::{DType, Tensor};
 
 use super::base::Base;
-use super::encoding::Encoding;
 use super::experts::StoredExperts;
 use crate::adapter::{Kind, Module};
 use crate::error::Result;
@@ -34,12 +33,18 @@ impl Loader<'_> {
         Weight::new(&self.device, source, format)
     }
 
+    /// The matrices of a tensor that stays as its file has quantized it, and none for any other.
+    fn packed(&mut self, name: &str) -> Result<Vec<Weight>> {
+        let Some((packed, hash)) = self.base.packed(name)? else { return Ok(Vec::new()) };
+        self.fingerprint = self.fingerprint.with(hash);
+        packed.into_iter().map(|matrix| Weight::from_packed(&self.device, matrix)).collect()
+    }
+
     pub fn linear_weight(&mut self, Module { path, kind, transposed, .. }: &Module) -> Result<Weight> {
         let name = format!("{path}.weight");
         let is_of_block = *kind == Kind::Quantized;
-        if is_of_block && let Some((packed, hash)) = self.base.packed(&name)? {
-            self.fingerprint = self.fingerprint.with(hash);
-            return Weight::from_packed(&self.device, packed);
+        if is_of_block && let Some(weight) = self.packed(&name)?.pop() {
+            return Ok(weight);
         }
         let source = self.read(&name)?;
         let source = if *transposed { source.t()?.contiguous()? } else { source };
@@ -47,20 +52,15 @@ impl Loader<'_> {
         Weight::new(&self.device, self.base.init_deltas.apply(path, source)?, format)
     }
 
-    /// Experts are quantized like any weight, also where bitsandbytes has left them out. Those in MXFP4 stay so.
+    /// Experts are quantized like any weight, also where bitsandbytes has left them out.
     pub fn expert_weights(&mut self, module: &Module) -> Result<Vec<Weight>> {
-        let mut stored = StoredExperts::new(module, self.files)?;
-        let experts = stored.experts;
-        if let Encoding::Mxfp4 = self.base.encoding
-            && let Some((packed, hash)) =
-                self.base.tensor_files()?.packed_experts(&module.path, |rows| experts.deinterleave(rows))?
-        {
-            self.fingerprint = self.fingerprint.with(hash);
-            return packed.into_iter().map(|expert| Weight::from_packed(&self.device, expert)).collect();
+        let mut weights = self.packed(&module.path)?;
+        if !weights.is_empty() {
+            return Ok(weights);
         }
+        let mut stored = StoredExperts::new(module, self.files)?;
         let format = self.base.format_under(self.base.quant);
-        let mut weights = Vec::new();
-        for expert in 0..experts.count {
+        for expert in 0..module.count() {
             let matrix = stored.matrix(expert, |name| self.read(name))?;
             weights.push(Weight::new(&self.device, matrix, format)?);
         }

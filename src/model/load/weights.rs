@@ -39,7 +39,7 @@ impl Base {
             files.expect(name, &self.stored_shape(name, shape))?;
         }
         let used_names = BTreeSet::from_iter(used.iter().map(|(name, _)| name.as_str()));
-        let others = files.names().filter(|name| !used_names.contains(name));
+        let others = files.names().into_iter().filter(|name| !used_names.contains(name));
         let (carried, unused): (Vec<_>, Vec<_>) = others.partition(|name| self.is_carried(name));
         let unused = Vec::from_iter(unused.into_iter().filter(|name| !self.is_known_spare(name)));
         // Without a block, or a bias or a norm of one, the model would compute something else than it was made to.

@@ -1,7 +1,7 @@
 //! The first stage: a job's inputs are read and checked.
 
 use crate::adapter::Adapter;
-use crate::config::Recipe;
+use crate::config::{Recipe, Targets};
 use crate::data::Loader;
 use crate::error::Result;
 use crate::memory::host;
@@ -35,8 +35,13 @@ impl CheckedJob {
         base.check_task(&recipe)?;
         base.settle(&mut recipe.model);
         recipe.model.name_or_path = base.files.name();
-        if let Some(commit) = base.files.commit() {
-            recipe.model.revision = commit.to_owned();
+        match base.files.commit() {
+            Some(commit) => recipe.model.revision = commit.to_owned(),
+            // The name of a local file is its whole path.
+            None => recipe.model.gguf_file = None,
+        }
+        if recipe.lora.target_modules == Targets::all_linear() {
+            recipe.lora.target_modules = base.all_linear();
         }
         recipe.data.max_length = Loader::length_limit(&recipe, &base.architecture)?.try_into().ok();
 
