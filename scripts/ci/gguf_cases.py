@@ -47,7 +47,12 @@ QWEN3_5: Json = {"layer_types": ["linear_attention", "full_attention"], "head_di
 QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "partial_rotary_factor": 0.5}
 QWEN3_5 |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 GPT_OSS = EXPERTS | {"attention_bias": True, "sliding_window": 8, "rope_parameters": YARN}
-GEMMA4: Json = {"tie_word_embeddings": True, "sliding_window": 8, "global_head_dim": 32, "num_hidden_layers": 4}
+GEMMA4: Json = {
+    "tie_word_embeddings": True,
+    "sliding_window": 8,
+    "global_head_dim": 32,
+    "num_hidden_layers": 4,
+}
 GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 0}
 GEMMA4_SMALL = {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}

@@ -77,7 +77,11 @@ def experts(config: Json) -> Shapes:
     stacks = {"gate_up_proj": [count, 2 * inner, hidden], "down_proj": [count, hidden, inner]}
     if family == "gemma4_text":
         router = {"proj.weight": [count, hidden], "scale": [hidden], "per_expert_scale": [count]}
-        norms = ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
+        norms = [
+            "pre_feedforward_layernorm_2",
+            "post_feedforward_layernorm_1",
+            "post_feedforward_layernorm_2",
+        ]
         return under("experts", stacks) | under("router", router) | {f"{n}.weight": [hidden] for n in norms}
     if family == "gpt_oss":
         biases = {f"{name}_bias": shape[:2] for name, shape in stacks.items()}
@@ -87,7 +91,9 @@ def experts(config: Json) -> Shapes:
     shapes = {"gate.weight": [count, hidden]}
     if family == "qwen3_5_moe_text":
         shapes |= under("experts", stacks) | {"shared_expert_gate.weight": [1, hidden]}
-        return under("mlp", shapes | under("shared_expert", mlp(hidden, config["shared_expert_intermediate_size"])))
+        return under(
+            "mlp", shapes | under("shared_expert", mlp(hidden, config["shared_expert_intermediate_size"]))
+        )
     for expert in range(count):
         own = mlp(hidden, inner, ("w1", "w3", "w2")) if family == "mixtral" else mlp(hidden, inner)
         shapes |= under(f"experts.{expert}", own)

@@ -5,11 +5,8 @@ use candle_core::{Device::Cpu, Tensor};
 use super::container::{Encode, Metadata};
 use super::dialect::Dialect;
 use crate::error::Result;
-use crate::model::gguf::{STILL, TABLES};
+use crate::model::gguf::{NO_CAP, STILL, TABLES};
 use crate::model::{Companion, Layer, Mixer, Scaling, SelfAttention};
-
-/// Some architectures always have caps. This one changes no value that f32 can tell.
-const NO_CAP: f32 = 1e6;
 
 /// Sets keys under the architecture's name.
 struct Keys<'a> {

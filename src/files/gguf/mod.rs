@@ -1,5 +1,6 @@
 //! Reads a GGUF file, or the parts of one that is split.
 
+mod element;
 mod header;
 
 use std::collections::BTreeMap;
@@ -8,12 +9,17 @@ use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use candle_core::DType;
 use serde_json::{Map, Value};
 
-pub use self::header::{Element, TensorInfo};
+pub use self::element::Element;
+pub use self::header::TensorInfo;
 use self::header::{Fault, Header};
 use super::damaged;
 use crate::error::{Error, Result};
+
+/// Only small tensors are read whole here.
+const MAX_FLOATS: usize = 1 << 16;
 
 /// The names of all parts of the file `name`. Those of a split one end as in `-00001-of-00003.gguf`.
 pub fn part_names(name: &str) -> Vec<String> {
@@ -76,6 +82,18 @@ impl GgufFile {
         self.tensors.get(name).map(|(_, tensor)| tensor)
     }
 
+    /// The values of a small tensor, if the file has it.
+    pub fn floats(&self, name: &str) -> Result<Option<Vec<f32>>> {
+        let Some(tensor) = self.tensor(name) else { return Ok(None) };
+        let len = tensor.shape.iter().product();
+        if len > MAX_FLOATS {
+            return Err(damaged(self.path(), format!("`{name}` has the shape {:?}", tensor.shape)));
+        }
+        let mut bytes = vec![0; tensor.bytes()];
+        self.read(name, 0, &mut bytes)?;
+        Ok(Some(tensor.element.decode(&bytes, len, DType::F32)?.flatten_all()?.to_vec1()?))
+    }
+
     /// Fills `bytes` with those of a tensor from `offset` on. The caller knows them to exist.
     pub fn read(&self, name: &str, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let missing = || damaged(self.path(), format!("the tensor `{name}` is missing"));
@@ -116,7 +134,18 @@ fn check_place(path: &Path, keys: &Map<String, Value>, index: usize, count: usiz
 mod tests {
     use super::*;
     use crate::fuzz::fuzz;
-    use crate::testing::fixture;
+    use crate::testing::{Expected, assert_close, fixture};
+
+    #[test]
+    fn every_type_has_the_values_that_llama_cpp_reads() {
+        let file = GgufFile::open(&[fixture("gguf/types.gguf")]).unwrap();
+        let expected = Expected::load("gguf-types");
+        assert_eq!(file.keys["texts"], serde_json::json!(["a", "é"]));
+        assert_eq!(file.names().count(), 16);
+        for name in file.names() {
+            assert_close(&file.floats(name).unwrap().unwrap(), &expected.floats(name), 1e-6);
+        }
+    }
 
     #[test]
     fn any_part_names_them_all() {

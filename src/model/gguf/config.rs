@@ -11,6 +11,9 @@ use crate::files::gguf::{Element, GgufFile};
 use crate::model::config_json::{FULL, MAX_BLOCKS, SLIDING};
 use crate::model::family::{Family, GgufArchitecture};
 
+/// Some architectures always have caps. This one changes no value that f32 can tell.
+pub const NO_CAP: f32 = 1e6;
+
 pub fn of(file: &GgufFile) -> Result<Value> {
     let general = Keys { file, prefix: "general" };
     if let Some(kind) = general.optional::<String>("type")?.filter(|kind| kind != "model") {
@@ -200,9 +203,9 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// A cap of 0 is none.
+    /// A cap of 0 is none too.
     fn cap(&self, key: &str, usual: f32) -> Result<Option<f32>> {
-        Ok(Some(self.keys.optional(key)?.unwrap_or(usual)).filter(|cap| *cap != 0.0))
+        Ok(Some(self.keys.optional(key)?.unwrap_or(usual)).filter(|cap| ![0.0, NO_CAP].contains(cap)))
     }
 
     /// Moves the RoPE that was read to the blocks that see everything, and gives the others their own.

@@ -12,6 +12,7 @@ mod tests;
 mod tokenizer;
 mod unpack;
 
+pub use self::config::NO_CAP;
 pub use self::layout::{Layout, Slot};
 pub use self::names::{EMBEDDING, OUTPUT};
 pub use self::rope::{STILL, TABLES};

@@ -5,7 +5,6 @@ use std::f32::consts::TAU;
 use serde_json::{Value, json};
 
 use super::keys::Keys;
-use super::tensors::GgufTensors;
 use crate::error::Result;
 use crate::model::rope::Rope;
 
@@ -24,7 +23,7 @@ pub fn parameters(keys: Keys, head_dim: u32, context: u32) -> Result<Value> {
     let factor = keys.optional("rope.scaling.factor")?.or(keys.optional("rope.scale_linear")?);
     let factor: f32 = factor.filter(|factor| *factor != 0.0).unwrap_or(1.0);
     let kind: String = keys.optional("rope.scaling.type")?.unwrap_or_else(|| "linear".to_owned());
-    let [any, short, long] = TABLES.map(|name| GgufTensors::floats(keys.file, name));
+    let [any, short, long] = TABLES.map(|name| keys.file.floats(name));
 
     let is_plain = factor == 1.0 || kind == "none";
     let mut parameters = match (any?, short?.zip(long?), kind.as_str()) {

@@ -133,17 +133,6 @@ impl GgufTensors {
         }
         Ok(hash.digest())
     }
-
-    /// A small tensor that the model's config depends on.
-    pub(super) fn floats(file: &GgufFile, name: &str) -> Result<Option<Vec<f32>>> {
-        let Some(tensor) = file.tensor(name) else { return Ok(None) };
-        let &[len @ ..=BAND] = &tensor.shape[..] else {
-            return Err(damaged(file.path(), format!("`{name}` has the shape {:?}", tensor.shape)));
-        };
-        let mut bytes = vec![0; tensor.bytes()];
-        file.read(name, 0, &mut bytes)?;
-        Ok(Some(decode(tensor.element, &bytes, len, DType::F32)?.flatten_all()?.to_vec1()?))
-    }
 }
 
 fn has_fused_experts(file: &GgufFile) -> bool {
@@ -179,18 +168,6 @@ fn is_spare(model: &Architecture, name: &str) -> bool {
     borrows_keys && (part.starts_with("attn_k") || part.starts_with("attn_v"))
 }
 
-/// Whole rows of `width` values.
-pub(super) fn decode(element: Element, bytes: &[u8], width: usize, dtype: DType) -> Result<Tensor> {
-    let shape = [bytes.len() / element.bytes(width), width];
-    let values = match element {
-        Element::Float(stored) => Tensor::from_raw_buffer(bytes, stored, &shape, &Cpu)?,
-        Element::Quantized(kind) => {
-            Tensor::from_vec(ggml::View { kind, blocks: bytes }.to_floats(), &shape, &Cpu)?
-        }
-    };
-    Ok(values.to_dtype(dtype)?)
-}
-
 /// For each row of a slot, its matrix and the output that it is there.
 fn place_of(slot: &Slot, row: usize) -> [usize; 2] {
     match &slot.rows {
@@ -212,7 +189,7 @@ impl Tensors for GgufTensors {
         let parts = parts.collect::<Result<Vec<_>, _>>()?;
         let hash = self.scan(entry, |slot, first, bytes| {
             Ok(parts[slot].slice_set(
-                &decode(entry.elements[slot], bytes, inputs, entry.dtype())?,
+                &entry.elements[slot].decode(bytes, inputs, entry.dtype())?,
                 0,
                 first,
             )?)
@@ -234,7 +211,7 @@ impl Tensors for GgufTensors {
         for (bytes, row) in bytes.chunks_mut(row_bytes).zip(rows) {
             self.file.read(&slot.name, *row as usize * row_bytes, bytes)?;
         }
-        decode(entry.elements[0], &bytes, slot.grid[2], entry.dtype())
+        entry.elements[0].decode(&bytes, slot.grid[2], entry.dtype())
     }
 }
 
@@ -294,7 +271,7 @@ impl Source for GgufTensors {
         self.scan(entry, |slot, _, bytes| {
             self.check_finite(
                 name,
-                &decode(entry.elements[slot], bytes, entry.slots[slot].grid[2], entry.dtype())?,
+                &entry.elements[slot].decode(bytes, entry.slots[slot].grid[2], entry.dtype())?,
             )
         })
     }

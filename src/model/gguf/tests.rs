@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{GgufTensors, config, tensors, tokenizer};
+use super::{GgufTensors, config, tokenizer};
 use crate::error::Result;
 use crate::files::gguf::{GgufFile, part_names};
 use crate::fuzz::fuzz;
 use crate::model::Architecture;
-use crate::testing::{Expected, assert_close, fixture};
+use crate::testing::fixture;
 
 fn llama() -> GgufFile {
     let parts = part_names("gguf/llama-00001-of-00002.gguf");
@@ -18,21 +18,6 @@ fn open(file: GgufFile) -> Result<Architecture> {
     let model = Architecture::parse(&config::of(&file)?, file.path())?;
     tokenizer::of(&file)?;
     GgufTensors::new(file, &model).map(|_| model)
-}
-
-#[test]
-fn every_type_has_the_values_that_llama_cpp_reads() {
-    let file = GgufFile::open(&[fixture("gguf/types.gguf")]).unwrap();
-    let expected = Expected::load("gguf-types");
-    assert_eq!(file.keys["texts"], json!(["a", "é"]));
-    assert_eq!(file.names().count(), 16);
-    for name in file.names() {
-        let tensor = file.tensor(name).unwrap();
-        let mut bytes = vec![0; tensor.bytes()];
-        file.read(name, 0, &mut bytes).unwrap();
-        let values = tensors::decode(tensor.element, &bytes, 256, candle_core::DType::F32).unwrap();
-        assert_close(&values.flatten_all().unwrap().to_vec1().unwrap(), &expected.floats(name), 1e-6);
-    }
 }
 
 #[test]
