@@ -33,6 +33,9 @@ CASES = [
     ("llama", ["model.quant=nf4"], 2),
     ("llama", ["model.quant=fp4", "model.double_quant=false"], 2),
     ("llama", ["model.quant=nf4", "lora.init_lora_weights=pissa"], 1),
+    ("mistral3", ["model.quant=none"], 1),
+    ("qwen3_5_moe", ["model.quant=none"], 1),
+    ("mixtral", ["model.quant=nf4"], 1),
     ("bert", [*CLASSIFY, "model.quant=none"], 1),
     ("bert", [*CLASSIFY, "model.quant=nf4"], 1),
 ]
@@ -178,7 +181,8 @@ def main() -> None:
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as work, torch.no_grad():
-        models = {"llama": make_llama(Path(work, "llama")), "bert": FIXTURES / "families/bert"}
+        models = {name: FIXTURES / "families" / name for name, *_ in CASES}
+        models["llama"] = make_llama(Path(work, "llama"))
         results = [check(peft, models[model], settings, ways) for model, settings, ways in CASES]
         results.append(check_chats(peft))
     sys.exit(0 if all(results) else f"{results.count(False)} of {len(results)} cases failed")

@@ -32,7 +32,11 @@ SAVED = {"lora.modules_to_save": ["embed_tokens", "lm_head"]}
 ADDED = {"model.additional_tokens": ["<tool>", "</tool>"]}
 PATTERNS = {"lora.rank_pattern": {"v_proj": 2}, "lora.alpha_pattern": {"down_proj": 3}}
 DECODERS = ["llama", "mistral", "phi3", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2"]
-ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta"]
+OTHER_LAYERS = ["smollm3", "lfm2", "lfm3", "qwen3_5_text", "gemma4_text", "gemma3", "mistral3"]
+ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert"]
+# `load_base` rounds as bitsandbytes does, which leaves experts out and takes other towers in.
+UNQUANTIZED: dict[str, Any] = {"model.quant": "none"}
+STACKS = {"lora.target_parameters": ["gate_up_proj", "down_proj"]}
 
 
 @dataclass
@@ -52,6 +56,9 @@ class Case:
 
 CASES = [
     *(Case(family) for family in DECODERS),
+    *(Case(family, settings=UNQUANTIZED) for family in [*OTHER_LAYERS, "qwen3_moe", "mixtral"]),
+    *(Case(family, "experts", UNQUANTIZED | STACKS) for family in ("gpt_oss", "qwen3_5_moe", "gemma4")),
+    *(Case(family, "classify", UNQUANTIZED | CLASSIFY) for family in ("gemma3", "qwen3_5_text", "qwen3_moe")),
     *(Case(family, "classify", CLASSIFY) for family in DECODERS + ENCODERS),
     *(Case(family, "pages", PAGES) for family in ("layoutlmv2", "layoutlmv2-plain")),
     *(Case("llama", quant, {"model.quant": quant}) for quant in ("fp4", "int8")),
@@ -98,9 +105,10 @@ def inputs(merged: Path, config: Any) -> dict[str, torch.Tensor]:
     if config.model_type == "layoutlmv2":
         corners = torch.randint(500, (1, 12, 2))
         boxes, image = torch.cat([corners, corners + 90], -1), 255 * torch.rand(1, 3, 224, 224)
-        return {"input_ids": torch.randint(config.vocab_size, (1, 12)), "bbox": boxes, "image": image}
+        ids = torch.randint(config.vocab_size, (1, 12))
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "bbox": boxes, "image": image}
     ids = hf.AutoTokenizer.from_pretrained(merged)(TEXT, return_tensors="pt").input_ids
-    return {"input_ids": ids[ids < config.vocab_size][None]}
+    return {"input_ids": ids[ids < config.get_text_config().vocab_size][None]}
 
 
 def rounded(matrix: torch.Tensor, quant: str, double_quant: bool) -> torch.Tensor:

@@ -73,7 +73,8 @@ def mlp(hidden: int, inner: int, names: tuple[str, ...] = ("gate_proj", "up_proj
 
 def experts(config: Json) -> Shapes:
     family, hidden = config["model_type"], config["hidden_size"]
-    count, inner = config["num_experts"], config.get("moe_intermediate_size", config["intermediate_size"])
+    count = config["num_experts"]
+    inner: int = config.get("moe_intermediate_size") or config["intermediate_size"]
     stacks = {"gate_up_proj": [count, 2 * inner, hidden], "down_proj": [count, hidden, inner]}
     if family == "gemma4_text":
         router = {"proj.weight": [count, hidden], "scale": [hidden], "per_expert_scale": [count]}

@@ -108,7 +108,8 @@ impl Bundle {
     /// The folder's model settings replace those of `recipe`, and `overrides` come after both.
     pub fn open(folder: &Path, mut recipe: Layers, overrides: Layers) -> Result<Self> {
         let has = |name: &str| folder.join(name).is_file();
-        let is_model = has(hub::CONFIG) && !has(adapter::CONFIG_FILE);
+        let is_gguf = folder.is_file() && folder.extension().is_some_and(|extension| extension == "gguf");
+        let is_model = is_gguf || (has(hub::CONFIG) && !has(adapter::CONFIG_FILE));
         let mut own = Layers::default();
         if is_model {
             if let Some(key) = ["model.name_or_path", "model.revision", "model.gguf_file"]

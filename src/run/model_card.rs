@@ -11,6 +11,7 @@ use crate::data::Prompting;
 use crate::data::tokenizer::TEMPLATE_FILE;
 use crate::files::shell_word;
 use crate::model::PerLayerInputs;
+use crate::model::gguf::GgufTensors;
 
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
@@ -303,7 +304,7 @@ fn servers(run: Provenance, adapter: &Adapter, has_template_file: bool) -> Strin
         None => format!(
             "The adapter alone, on a GGUF file of the base model:\n\n```sh\npeft export --from . --output adapter.gguf --format gguf\n\
              llama-server -m {} --lora adapter.gguf{}\n```\n\nOr merged:\n\n",
-            shell_word(run.base.files.gguf_file().unwrap_or("base.gguf")),
+            shell_word(run.base.gguf().map_or("base.gguf".to_owned(), GgufTensors::file_name)),
             llama_cpp_options(run)
         ),
     };

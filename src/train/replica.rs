@@ -73,7 +73,7 @@ impl<'a> Replica<'a> {
             model.placement.trim();
             let read = move || {
                 let mut sums = sums()?;
-                sums.2 = router_loss;
+                sums.router_loss = router_loss;
                 Ok(sums)
             };
             Ok(Box::new(read) as Pending)

@@ -165,7 +165,8 @@ pub(super) fn accept(
     if batch != batch_before {
         differences.push(format!("the rows a step, from {batch_before} to {batch}"));
     }
-    if adapter::Settings::read(&checkpoint.folder)?.targets != start.settings.targets {
+    let adapted = adapter::Settings::read(&checkpoint.folder)?;
+    if adapted.targets != start.settings.targets || adapted.parameters != start.settings.parameters {
         differences.extend(changes_of(&["lora.target_modules"]));
         differences.push("the modules that have an adapter".to_owned());
     }

@@ -268,7 +268,7 @@ impl<'a> Trainer<'a> {
             let mut loss = job.objective.loss(&totals) + replica.penalize(loss_scale)?;
             let mut metrics = job.objective.training_metrics(&totals);
             if job.router_loss_coefficient() > 0.0 {
-                let router_loss = totals.2 / all_rows.len() as f64;
+                let router_loss = totals.router_loss / all_rows.len() as f64;
                 loss += job.router_loss_coefficient() * router_loss;
                 metrics.insert("aux_loss".to_owned(), router_loss.into());
             }

@@ -123,7 +123,7 @@ fn models_and_adapters() {
     let mut messages = [
         (config, "model_type", json!("gpt_neox")),
         (config, "hidden_act", json!("relu2")),
-        (config, "rope_parameters", json!({ "rope_type": "yarn" })),
+        (config, "rope_parameters", json!({ "rope_type": "dynamic" })),
         (config, "num_key_value_heads", json!(3)),
         (config, "hidden_size", json!(0)),
         (config, "intermediate_size", json!(96)),

@@ -115,3 +115,13 @@ fn the_routers_loss_is_logged_and_the_card_loads_the_whole_wrapper() {
     let card = workspace.text("run/README.md");
     assert!(card.contains("AutoModelForImageTextToText") && !card.contains("BitsAndBytesConfig"), "{card}");
 }
+
+#[test]
+fn a_run_does_not_resume_with_adapters_on_other_experts() {
+    let attention = r#"lora.target_modules=["q_proj"]"#;
+    let workspace = trained("mixtral", attention);
+    let line = "train --adapter lora.toml model.name_or_path=base train.max_steps=2 --resume";
+    let said = workspace.refuses(&format!(r#"{line} lora.target_modules=["q_proj","w2"]"#));
+    assert!(said.contains("the modules that have an adapter"), "{said}");
+    workspace.run(&format!("{line} {attention}"));
+}

@@ -86,7 +86,7 @@ fn what_is_not_built_or_does_not_fit_is_refused_by_name() {
         ("init_lora_weights", json!("olora"), "`init_lora_weights`"),
         ("layer_replication", json!([[0, 2], [1, 2]]), "`layer_replication`"),
         ("trainable_token_indices", json!([5]), "`trainable_token_indices`"),
-        ("target_parameters", json!(["mlp.up_proj.weight"]), "`target_parameters`"),
+        ("target_parameters", json!(["mlp.up_proj.weight"]), "is no parameter of a router or of experts"),
         ("ensure_weight_tying", json!(true), "`ensure_weight_tying`"),
         ("an_option_of_a_later_release", json!(1), "`an_option_of_a_later_release`"),
         ("modules_to_save", json!(["input_layernorm"]), "`input_layernorm`"),

@@ -13,7 +13,7 @@ fn content(workspace: &Workspace, name: &str) -> Content {
     Content::read(&mut File::open(workspace.path(name)).unwrap()).unwrap()
 }
 
-fn tensor(workspace: &Workspace, file: &str, name: &str) -> Tensor {
+pub fn tensor(workspace: &Workspace, file: &str, name: &str) -> Tensor {
     let mut reader = File::open(workspace.path(file)).unwrap();
     let stored = content(workspace, file).tensor(&mut reader, name, &Device::Cpu).unwrap();
     stored.dequantize(&Device::Cpu).unwrap()

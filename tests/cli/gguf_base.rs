@@ -2,8 +2,10 @@
 
 use std::fs;
 
+use candle_core::Tensor;
 use serde_json::{Value, json};
 
+use crate::gguf::tensor;
 use crate::server::{COMMIT, Hub, Request, refusal};
 use crate::workspace::{ADAPTER, Workspace, assert_close, fixture, succeeds};
 
@@ -55,11 +57,38 @@ fn a_run_resumes_merges_and_exports_for_its_file() {
             .eval_loss(&format!("model.name_or_path={output} model.quant=none model.compute_dtype=f32"));
         assert_close(merged, workspace.eval_loss("--from run model.compute_dtype=f32"), 1e-5);
     }
+    let answer = |from: &str| workspace.run(&format!("generate --from {from} --prompt a --max-new-tokens 8"));
+    assert_eq!(answer("merged.gguf"), answer("merged"));
     workspace.run("export --from run --output adapter.gguf --format gguf");
-    assert!(workspace.text("adapter.Modelfile").contains(&format!("gguf/{}\"\nADAPTER", PARTS[0])));
+    assert!(workspace.text("adapter.Modelfile").contains(&format!("FROM \"./{}\"\nADAPTER", PARTS[0])));
     assert!(workspace.text("run/README.md").contains(&format!("llama-server -m {} --lora", PARTS[0])));
     let other = workspace.refuses("generate --from run --prompt a model.name_or_path=merged.gguf");
     assert!(other.contains("is not the model that the adapter"), "{other}");
+}
+
+#[test]
+fn the_adapter_of_a_joined_tensor_adds_to_it_what_a_merge_does() {
+    let workspace = with_file();
+    let targets = r#"lora.target_modules=["q_proj","v_proj"] lora.lora_alpha=6 lora.rank_pattern={v_proj=2}"#;
+    workspace.train(&format!("{BASE} {targets}"));
+    workspace.train(&format!("{BASE} train.max_steps=1 train.warmup_steps=1 train.output_dir=untrained"));
+    let [merged, bare] = ["run", "untrained"].map(|run| {
+        let file = format!("{run}.gguf");
+        workspace.run(&format!("merge --from {run} --output {file} --dtype f32"));
+        let parts =
+            ["q", "k", "v"].map(|part| tensor(&workspace, &file, &format!("blk.0.attn_{part}.weight")));
+        Tensor::cat(&parts, 0).unwrap()
+    });
+    workspace.run("export --from run --output adapter.gguf --format gguf");
+    let [a, b] = ["a", "b"]
+        .map(|side| tensor(&workspace, "adapter.gguf", &format!("blk.0.attn_qkv.weight.lora_{side}")));
+    // The rank is 6 as well, so llama.cpp's scale is 1.
+    assert_eq!(a.dims(), [6, 32]);
+    let largest =
+        |values: Tensor| f64::from(values.abs().unwrap().max_all().unwrap().to_scalar::<f32>().unwrap());
+    let added = (merged - bare).unwrap();
+    assert!(largest(added.clone()) > 1e-3);
+    assert_close(largest((b.matmul(&a).unwrap() - added).unwrap()), 0.0, 1e-6);
 }
 
 #[test]

@@ -119,7 +119,7 @@ fn refusals() {
     }
     workspace.write(file, workspace.read("llama/model.safetensors"));
     messages.push(refusal("the original's tensors", train));
-    for method in ["gptq", "fp8"] {
+    for method in ["gptq", "awq"] {
         workspace.edit_json("bnb/config.json", "quantization_config", json!({ "quant_method": method }));
         messages.push(refusal(method, train));
     }

@@ -7,10 +7,10 @@ use fancy_regex::Regex;
 use super::dialect::Dialect;
 use crate::error::{Error, Result};
 use crate::files;
+use crate::model::gguf::GgufTensors;
 use crate::run::bundle::Bundle;
 
 const NAME: &str = "Modelfile";
-const NAME_THE_BASE: &str = "# Name the base model here: its GGUF file, or its name in Ollama.";
 const LONG_QUOTE: &str = "\"\"\"";
 /// Ollama sets aside memory for the whole context, and a model's own limit may be 128k tokens.
 const MODEST_CONTEXT: usize = 4096;
@@ -85,12 +85,13 @@ impl Modelfile {
         let (source, places) = match subject {
             Subject::Model => (format!("FROM \"./{name}\""), vec![gguf.with_file_name(NAME), own.clone()]),
             Subject::Adapter => {
-                let base = bundle.base.gguf().and_then(|base| base.path().to_str());
-                let from = match base.filter(|path| can_quote(path)) {
-                    Some(path) => format!("FROM \"{path}\""),
-                    None => format!("{NAME_THE_BASE}\nFROM ./base.gguf"),
+                let advice = "# Name the base model here: its GGUF file, or its name in Ollama.";
+                let base = match bundle.base.gguf().map(GgufTensors::file_name).filter(|name| can_quote(name))
+                {
+                    Some(base) => format!("\"./{base}\""),
+                    None => "./base.gguf".to_owned(),
                 };
-                (format!("{from}\nADAPTER \"./{name}\""), vec![own.clone()])
+                (format!("{advice}\nFROM {base}\nADAPTER \"./{name}\""), vec![own.clone()])
             }
         };
         let system = system_line(bundle);

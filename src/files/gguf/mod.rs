@@ -39,7 +39,7 @@ pub fn part_names(name: &str) -> Vec<String> {
 }
 
 pub struct GgufFile {
-    /// Those of the first part.
+    /// The first part has the model's keys.
     pub keys: Map<String, Value>,
     parts: Vec<(PathBuf, Mutex<File>)>,
     /// Each with the number of its part.
@@ -69,7 +69,7 @@ impl GgufFile {
         Ok(whole)
     }
 
-    /// That of the first part.
+    /// The path of the first part.
     pub fn path(&self) -> &Path {
         &self.parts[0].0
     }

@@ -24,8 +24,7 @@ pub fn of(file: &GgufFile) -> Result<Value> {
     let name: String = general.required("architecture")?;
     let keys = Keys { file, prefix: &name };
     let (family, target) = family_of(keys)?;
-    let drafts: usize = keys.optional("nextn_predict_layers")?.unwrap_or(0);
-    let blocks = keys.required::<usize>("block_count")?.saturating_sub(drafts);
+    let blocks = keys.required::<usize>("block_count")?.saturating_sub(keys.drafts()?);
     if !(1..=MAX_BLOCKS).contains(&blocks) {
         return Err(keys.damaged("block_count", "is out of range"));
     }
@@ -210,6 +209,8 @@ impl Reader<'_> {
 
     /// Moves the RoPE that was read to the blocks that see everything, and gives the others their own.
     fn read_two_ropes(&mut self) -> Result<()> {
+        // Ollama's own files have this base under another key, and llama.cpp's default would be wrong for them.
+        self.keys.required::<f32>("rope.freq_base")?;
         let theta: f32 = self.keys.optional("rope.freq_base_swa")?.unwrap_or(10_000.0);
         let local = json!({ "rope_type": "default", "rope_theta": theta });
         self.config["rope_parameters"] = json!({ FULL: self.config["rope_parameters"], SLIDING: local });
@@ -231,9 +232,15 @@ impl Reader<'_> {
             return Ok(());
         }
         let window = window.filter(|window| *window > 0);
-        let period = self.keys.optional("attention.sliding_window_pattern")?.or(self.target.window_period);
-        let has_window = |number: usize| window.is_some() && !number.is_multiple_of(period.unwrap_or(1));
-        let types = (1..=self.blocks).map(|number| if has_window(number) { SLIDING } else { FULL });
+        let pattern = "attention.sliding_window_pattern";
+        let has_window = match self.keys.optional::<usize>(pattern) {
+            Ok(period) => {
+                let period = period.or(self.target.window_period).unwrap_or(1);
+                (1..=self.blocks).map(|number| !number.is_multiple_of(period)).collect()
+            }
+            Err(_) => self.keys.required::<Vec<bool>>(pattern)?,
+        };
+        let types = has_window.into_iter().map(|own| if own && window.is_some() { SLIDING } else { FULL });
         self.set(json!({
             "sliding_window": window.unwrap_or(4096),
             "layer_types": Vec::from_iter(types),
@@ -255,6 +262,8 @@ impl Reader<'_> {
         };
         let widths = keys.by_block("feed_forward_length", self.blocks)?.unwrap_or_default();
         let first_global = has_window.iter().position(|has_window| !has_window).unwrap_or(0);
+        let has = |part: &str| keys.file.tensor(&format!("blk.{first_global}.{part}.weight")).is_some();
+        let has_values = has("attn_v") || has("attn_qkv");
         let table = keys.file.tensor(&format!("{PER_LAYER_TABLE}.weight"));
         let own_sizes =
             json!({ "head_dim": self.config["head_dim"], "num_key_value_heads": kv_heads_of(false) });
@@ -265,7 +274,7 @@ impl Reader<'_> {
             "per_layer_config": Value::from_iter(globals.map(|block| (block.to_string(), own_sizes.clone()))),
             "head_dim": self.size("attention.key_length_swa")?,
             "num_key_value_heads": kv_heads_of(true).or(kv_heads_of(false)),
-            "attention_k_eq_v": keys.file.tensor(&format!("blk.{first_global}.attn_v.weight")).is_none(),
+            "attention_k_eq_v": !has_values,
             "num_kv_shared_layers": keys.optional::<u32>("attention.shared_kv_layers")?.unwrap_or(0),
             "use_double_wide_mlp": widths.first() != widths.last(),
             "hidden_size_per_layer_input": self.size("embedding_length_per_layer_input")?,

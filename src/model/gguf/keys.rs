@@ -20,7 +20,13 @@ impl Keys<'_> {
     }
 
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        self.optional(key)?.ok_or_else(|| self.damaged(key, "is missing"))
+        let hint = "get the file again, as llama.cpp's converter writes it; Ollama's own converter writes other keys";
+        self.optional(key)?.ok_or_else(|| self.damaged(key, "is missing").with_hint(hint))
+    }
+
+    /// The number of the last blocks, which belong to a draft head.
+    pub fn drafts(&self) -> Result<usize> {
+        Ok(self.optional("nextn_predict_layers")?.unwrap_or(0))
     }
 
     /// A size that is one for all of `blocks`, or a list with one for each.

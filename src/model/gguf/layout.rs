@@ -23,7 +23,7 @@ pub struct Slot {
     pub block: Option<usize>,
     /// The name without its block and its ending: `attn_q`.
     pub part: &'static str,
-    /// In the file.
+    /// The shape that it has in the file.
     pub shape: Vec<usize>,
     /// The source as [matrices, outputs, inputs]. Only experts have several matrices, and a vector has one input.
     pub grid: [usize; 3],

@@ -5,6 +5,7 @@ mod keys;
 mod layout;
 mod names;
 pub mod patterns;
+mod places;
 mod rope;
 mod tensors;
 #[cfg(test)]

@@ -1,14 +1,15 @@
 //! A GGUF file's tensors, under the names and in the layouts of transformers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use candle_core::{DType, Device::Cpu, Tensor};
 use peft_kernels::quant::ggml;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::keys::Keys;
 use super::layout::{self, Layout, Slot};
 use super::names::{GATES_AND_UPS, OUTPUT};
+use super::places::{self, Place};
 use super::rope;
 use crate::error::{Error, Result};
 use crate::files::damaged;
@@ -20,41 +21,40 @@ use crate::ops::{Format, Packed};
 
 /// About so many weights are held in f32 at a time.
 const BAND: usize = 1 << 22;
-/// Ollama keeps the towers for images and sound in the model's own file.
-const OTHER_TOWERS: [&str; 3] = ["v.", "a.", "mm."];
 
 /// One of transformers' tensors.
 struct Entry {
     shape: Vec<usize>,
     slots: Vec<Slot>,
-    /// That of each slot.
-    elements: Vec<Element>,
+    /// Where the file has each slot.
+    places: Vec<Place>,
 }
 
 impl Entry {
+    fn has_one_type(&self) -> bool {
+        self.places.iter().all(|place| place.element == self.places[0].element)
+    }
+
     /// The type in which its blocks can be used as they are.
     fn packing(&self) -> Option<ggml::Type> {
         let slot = &self.slots[0];
-        let Element::Quantized(kind) = self.elements[0] else { return None };
+        let Element::Quantized(kind) = self.places[0].element else { return None };
         let is_whole_block = |block: &[u32]| {
             (block[0] as usize).is_multiple_of(block.len())
                 && block.windows(2).all(|two| two[0] + 1 == two[1])
         };
         let keeps_blocks =
             slot.columns.iter().all(|order| order.chunks(kind.block_len()).all(is_whole_block));
-        let has_one_type = self.elements.iter().all(|element| *element == self.elements[0]);
-        (keeps_blocks && has_one_type && slot.keeps_values() && !slot.is_table()).then_some(kind)
+        (keeps_blocks && self.has_one_type() && slot.keeps_values() && !slot.is_table()).then_some(kind)
     }
 
     /// The type in which it is read. A large tensor that is quantized is expanded to 16 bits, to spare memory.
     fn dtype(&self) -> DType {
-        match self.elements[0] {
-            Element::Float(dtype) if self.elements.iter().all(|element| *element == self.elements[0]) => {
-                dtype
-            }
-            _ if self.slots[0].is_large() || self.slots[0].columns.is_some() && self.packing().is_none() => {
-                DType::F16
-            }
+        let slot = &self.slots[0];
+        let is_held_expanded = slot.columns.is_some() && self.packing().is_none();
+        match self.places[0].element {
+            Element::Float(dtype) if self.has_one_type() => dtype,
+            _ if slot.is_large() || is_held_expanded => DType::F16,
             _ => DType::F32,
         }
     }
@@ -74,15 +74,19 @@ impl GgufTensors {
         let mut entries = BTreeMap::new();
         for (name, shape) in model.tensors() {
             let slots = layout.slots(&name, &shape)?;
-            if slots[0].part == OUTPUT && file.tensor(&slots[0].name).is_none() {
-                continue;
+            if slots[0].part != OUTPUT || file.tensor(&slots[0].name).is_some() {
+                entries.insert(name, Entry { shape, slots, places: Vec::new() });
             }
-            let elements = slots.iter().map(|slot| element_of(&file, slot)).collect::<Result<_>>()?;
-            entries.insert(name, Entry { shape, slots, elements });
         }
+        let slots = entries.values().flat_map(|entry| &entry.slots);
+        let heights = BTreeMap::from_iter(slots.map(|slot| (slot.name.clone(), slot.shape[0])));
+        for Entry { slots, places, .. } in entries.values_mut() {
+            *places = slots.iter().map(|slot| places::find(&file, slot, &heights)).collect::<Result<_>>()?;
+        }
+        let drafts = Keys { file: &file, prefix: target.name }.drafts()?;
         let used =
-            BTreeSet::from_iter(entries.values().flat_map(|entry| &entry.slots).map(|slot| &*slot.name));
-        if let Some(name) = file.names().find(|name| !used.contains(name) && !is_spare(model, name)) {
+            BTreeSet::from_iter(entries.values().flat_map(|entry| &entry.places).map(|place| &*place.tensor));
+        if let Some(name) = file.names().find(|name| !used.contains(name) && !is_spare(model, drafts, name)) {
             let cause = format!(
                 "{} has the tensor `{name}`, for which a `{}` model has no place here",
                 file.path().display(),
@@ -98,13 +102,20 @@ impl GgufTensors {
         self.entries.get(name)?.packing().map(Format::Ggml)
     }
 
-    /// That of the file, or of its first part.
-    pub fn path(&self) -> &Path {
-        self.file.path()
+    /// The name of the file or of its first part, without the folder, which is private.
+    pub fn file_name(&self) -> String {
+        self.file.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     pub fn fuses_experts(&self) -> bool {
         has_fused_experts(&self.file)
+    }
+
+    /// The name of the tensor that holds `slot`, and how many of its rows lie above and below the slot's.
+    pub fn place(&self, slot: &Slot) -> Option<(&str, [usize; 2])> {
+        let entry = self.entries.get(&slot.source)?;
+        let place = &entry.places[entry.slots.iter().position(|own| own.name == slot.name)?];
+        Some((&place.tensor, place.rows_around))
     }
 
     fn entry(&self, name: &str) -> Result<&Entry> {
@@ -117,13 +128,14 @@ impl GgufTensors {
     /// the hash of all of them.
     fn scan(&self, entry: &Entry, mut take: impl FnMut(usize, usize, &[u8]) -> Result<()>) -> Result<u64> {
         let mut hash = Xxh3::new();
-        for (index, (slot, element)) in entry.slots.iter().zip(&entry.elements).enumerate() {
+        for (index, (slot, place)) in entry.slots.iter().zip(&entry.places).enumerate() {
+            let Place { tensor, element, rows_around: [above, _] } = place;
             let inputs = slot.grid[2];
             let rows = slot.shape.iter().product::<usize>() / inputs;
             let step = BAND.div_ceil(inputs);
             for first in (0..rows).step_by(step) {
                 let mut bytes = vec![0; element.bytes(step.min(rows - first) * inputs)];
-                self.file.read(&slot.name, element.bytes(first * inputs), &mut bytes)?;
+                self.file.read(tensor, element.bytes((above + first) * inputs), &mut bytes)?;
                 if matches!(element, Element::Quantized(kind) if !kind.is_finite(&bytes)) {
                     return Err(not_finite(self, &slot.source));
                 }
@@ -139,30 +151,15 @@ fn has_fused_experts(file: &GgufFile) -> bool {
     file.names().any(|name| name.contains(GATES_AND_UPS))
 }
 
-fn element_of(file: &GgufFile, slot: &Slot) -> Result<Element> {
-    let name = &slot.name;
-    let tensor =
-        file.tensor(name).ok_or_else(|| damaged(file.path(), format!("the tensor `{name}` is missing")))?;
-    // Writers differ in whether they list an axis of one element.
-    let long_axes = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|len| *len > 1));
-    let has_whole_rows = slot.grid[2].is_multiple_of(tensor.element.block_len());
-    if long_axes(&tensor.shape) != long_axes(&slot.shape) || !has_whole_rows {
-        let cause =
-            format!("`{name}` has the shape {:?}, and its keys describe {:?}", tensor.shape, slot.shape);
-        return Err(damaged(file.path(), cause));
-    }
-    Ok(tensor.element)
-}
-
 /// Whether llama.cpp computes a text's next token without this tensor too, or the config has taken it up.
-fn is_spare(model: &Architecture, name: &str) -> bool {
+fn is_spare(model: &Architecture, drafts: usize, name: &str) -> bool {
     let in_block = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
     let Some((Ok(block), part)) = in_block.map(|(block, part)| (block.parse::<usize>(), part)) else {
-        return rope::TABLES.contains(&name) || OTHER_TOWERS.iter().any(|tower| name.starts_with(tower));
+        return rope::TABLES.contains(&name);
     };
     // The blocks after the last are a draft head's.
     let Some(layer) = model.layers.get(block) else {
-        return model.layers.iter().any(|one| one.attention().is_none());
+        return block - model.blocks() < drafts;
     };
     let borrows_keys = layer.attention().is_some_and(|attention| attention.lender().is_some());
     borrows_keys && (part.starts_with("attn_k") || part.starts_with("attn_v"))
@@ -189,7 +186,7 @@ impl Tensors for GgufTensors {
         let parts = parts.collect::<Result<Vec<_>, _>>()?;
         let hash = self.scan(entry, |slot, first, bytes| {
             Ok(parts[slot].slice_set(
-                &entry.elements[slot].decode(bytes, inputs, entry.dtype())?,
+                &entry.places[slot].element.decode(bytes, inputs, entry.dtype())?,
                 0,
                 first,
             )?)
@@ -206,12 +203,12 @@ impl Tensors for GgufTensors {
     fn read_rows(&self, name: &str, rows: &[u32]) -> Result<Tensor> {
         let entry = self.entry(name)?;
         let slot = &entry.slots[0];
-        let row_bytes = entry.elements[0].bytes(slot.grid[2]);
+        let row_bytes = entry.places[0].element.bytes(slot.grid[2]);
         let mut bytes = vec![0; rows.len() * row_bytes];
         for (bytes, row) in bytes.chunks_mut(row_bytes).zip(rows) {
             self.file.read(&slot.name, *row as usize * row_bytes, bytes)?;
         }
-        entry.elements[0].decode(&bytes, slot.grid[2], entry.dtype())
+        entry.places[0].element.decode(&bytes, slot.grid[2], entry.dtype())
     }
 }
 
@@ -271,13 +268,13 @@ impl Source for GgufTensors {
         self.scan(entry, |slot, _, bytes| {
             self.check_finite(
                 name,
-                &entry.elements[slot].decode(bytes, entry.slots[slot].grid[2], entry.dtype())?,
+                &entry.places[slot].element.decode(bytes, entry.slots[slot].grid[2], entry.dtype())?,
             )
         })
     }
 
     fn damaged(&self, name: &str, cause: &str) -> Error {
-        let own = self.entries.get(name).map_or(name, |entry| &entry.slots[0].name);
+        let own = self.entries.get(name).map_or(name, |entry| &entry.places[0].tensor);
         damaged(self.file.path(), format!("`{own}`: {cause}"))
     }
 }

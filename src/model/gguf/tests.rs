@@ -27,11 +27,12 @@ fn a_key_that_cannot_be_followed_is_named() {
         ("general.type", json!("adapter"), "holds no language model"),
         ("llama.block_count", json!(1), "has the tensor `blk.1."),
         ("llama.block_count", json!(3), "the tensor `blk.2.attn_norm.weight` is missing"),
-        ("llama.feed_forward_length", json!(128), "has the shape [256, 32], and its keys describe [128, 32]"),
+        ("llama.feed_forward_length", json!(128), "has the shape [32, 256], and its keys describe [32, 128]"),
         ("llama.attention.causal", json!(false), "`llama.attention.causal` = false is not supported"),
         ("llama.rope.scaling.attn_factor", json!(2.0), "`llama.rope.scaling.attn_factor` = 2.0"),
         ("llama.embedding_length", json!("wide"), "`llama.embedding_length` is wrong"),
         ("tokenizer.ggml.pre", json!("bloom"), "`tokenizer.ggml.pre` = \"bloom\" is not supported"),
+        ("tokenizer.ggml.merges", json!(["a </s>"]), "does not join two tokens into a third"),
         ("tokenizer.ggml.model", json!("t5"), "`tokenizer.ggml.model` = \"t5\" is not supported"),
     ];
     for (key, value, want) in cases {
@@ -69,6 +70,30 @@ fn fuzzed_keys_are_refused_or_describe_the_files_tensors() {
         file.keys["general.architecture"] = name.into();
         match open(file) {
             Ok(model) => assert_eq!([model.blocks(), model.hidden], [2, 32]),
+            Err(error) => assert!(error.is_bad_input(), "{}", error.cause()),
+        }
+    });
+}
+
+#[test]
+fn fuzzed_tokenizers_are_refused_or_encode() {
+    let seeds = ["gpt2", "llama", "gemma4"].map(|model| {
+        json!({
+            "model": model, "pre": "qwen2", "tokens": ["<unk>", "<s>", "</s>", "a", "b", "ab", "▁", "<0x63>", "[PAD8]"],
+            "token_type": [2, 3, 3, 1, 1, 1, 1, 6, 5], "scores": [0, 0, 0, -1, -2, -0.5, -3, 0, 0], "merges": ["a b"],
+            "bos_token_id": 1, "eos_token_id": 2, "eos_token_ids": [2], "add_bos_token": true,
+        })
+        .to_string()
+    });
+    fuzz(&seeds.each_ref().map(|seed| seed.as_bytes()), |text| {
+        let Ok(keys) = serde_json::from_slice::<serde_json::Map<String, Value>>(text) else { return };
+        let mut file = llama();
+        file.keys = keys.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)).collect();
+        match tokenizer::of(&file) {
+            Ok(files) => {
+                let tokenizer = tokenizers::Tokenizer::from_bytes(files.definition.to_string()).unwrap();
+                tokenizer.encode("ab c</s>", true).unwrap();
+            }
             Err(error) => assert!(error.is_bad_input(), "{}", error.cause()),
         }
     });

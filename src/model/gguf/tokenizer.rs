@@ -1,6 +1,6 @@
 //! The `tokenizer.json` that splits text as llama.cpp does with a file's keys, and the files that go with it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::{Value, json};
 
@@ -12,6 +12,21 @@ use crate::files::gguf::GgufFile;
 const SPACE: &str = "▁";
 /// Splitting a token in every way takes the square of its length.
 const MAX_PIECE_BYTES: usize = 1024;
+
+/// llama.cpp knows these ends of a text or a turn by their text.
+const ENDS: [&str; 11] = [
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|return|>",
+    "<|call|>",
+    "<eos>",
+    "<end_of_turn>",
+    "<turn|>",
+    "</s>",
+];
 
 /// The numbers of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,7 +66,10 @@ struct Vocabulary<'a> {
 pub fn of(file: &GgufFile) -> Result<TokenizerFiles> {
     let keys = Keys { file, prefix: "tokenizer.ggml" };
     let vocabulary = Vocabulary::read(keys)?;
-    let kind: String = keys.required("model")?;
+    let mut kind: String = keys.required("model")?;
+    if keys.optional::<String>("pre")?.is_some_and(|name| name == "gemma4") {
+        kind = "gemma4".to_owned();
+    }
     let mut definition = match kind.as_str() {
         "gpt2" => vocabulary.byte_level()?,
         "llama" => {
@@ -69,9 +87,10 @@ pub fn of(file: &GgufFile) -> Result<TokenizerFiles> {
     let usual = |id: u32| (kind == "llama").then_some(id);
     let usually_adds_bos = kind != "gpt2" || definition["model"]["ignore_merges"] == true;
     let bos = vocabulary.special("bos", usual(1))?;
-    if let Some((id, text)) = bos
-        && keys.optional("add_bos_token")?.unwrap_or(usually_adds_bos)
-    {
+    // Early files of Gemma 4 say no, and llama.cpp overrules them.
+    let adds_bos = kind == "gemma4" || keys.optional("add_bos_token")?.unwrap_or(usually_adds_bos);
+    let leading = bos.filter(|_| adds_bos);
+    if let Some((id, text)) = leading {
         definition["post_processor"] = putting_first(id, text);
     }
     let eos = vocabulary.special("eos", usual(2))?;
@@ -85,27 +104,29 @@ pub fn of(file: &GgufFile) -> Result<TokenizerFiles> {
             config[name] = text.into();
         }
     }
-    if let Some(templates) = chat_templates(file)? {
+    if let Some(templates) = chat_templates(file, leading.map(|(_, text)| text))? {
         config["chat_template"] = templates;
     }
-    let ends = [eos, vocabulary.special("eot", None)?, vocabulary.special("eom", None)?];
-    let mut ends = BTreeSet::from_iter(ends.into_iter().flatten().map(|(id, _)| id));
-    let listed: Vec<u32> = keys.optional("eos_token_ids")?.unwrap_or_default();
-    ends.extend(listed.into_iter().filter(|id| (*id as usize) < vocabulary.tokens.len()));
+    let mut ends = vocabulary.other_ends()?;
+    ends.extend(eos.map(|(id, _)| id));
     Ok(TokenizerFiles { definition, config, generation: json!({ "eos_token_id": ends }) })
 }
 
-/// The one template, or the list of the named ones.
-fn chat_templates(file: &GgufFile) -> Result<Option<Value>> {
+/// The one template, or the list of the named ones. llama.cpp puts the `leading` BOS before a chat too.
+fn chat_templates(file: &GgufFile, leading: Option<&str>) -> Result<Option<Value>> {
     let keys = Keys { file, prefix: "tokenizer" };
-    let default: Option<String> = keys.optional("chat_template")?;
+    let with_bos = |source: String| {
+        let lacks_bos = leading.is_some_and(|text| !source.contains(text) && !source.contains("bos_token"));
+        if lacks_bos { format!("{{{{ bos_token }}}}{source}") } else { source }
+    };
+    let default = keys.optional("chat_template")?.map(with_bos);
     let names: Vec<String> = keys.optional("chat_templates")?.unwrap_or_default();
     if names.is_empty() {
         return Ok(default.map(Value::from));
     }
     let mut all = Vec::from_iter(default.map(|source| json!({ "name": "default", "template": source })));
     for name in names {
-        let source: String = keys.required(&format!("chat_template.{name}"))?;
+        let source = with_bos(keys.required(&format!("chat_template.{name}"))?);
         all.push(json!({ "name": name, "template": source }));
     }
     Ok(Some(all.into()))
@@ -154,6 +175,21 @@ impl<'a> Vocabulary<'a> {
         Ok(id.and_then(|id| Some((id, self.tokens.get(id as usize)?.0.as_str()))))
     }
 
+    /// The ids besides EOS at which llama.cpp ends an answer.
+    fn other_ends(&self) -> Result<BTreeSet<u32>> {
+        let named = [self.special("eot", None)?, self.special("eom", None)?];
+        let mut ends = BTreeSet::from_iter(named.into_iter().flatten().map(|(id, _)| id));
+        // `peft merge` lists all of them.
+        if let Some(listed) = self.keys.optional::<Vec<u32>>("eos_token_ids")? {
+            ends.extend(listed.into_iter().filter(|id| (*id as usize) < self.tokens.len()));
+            return Ok(ends);
+        }
+        let is_end =
+            |(text, kind): &(String, TokenKind)| *kind == TokenKind::Control && ENDS.contains(&&**text);
+        ends.extend((0..).zip(&self.tokens).filter(|(_, token)| is_end(token)).map(|(id, _)| id));
+        Ok(ends)
+    }
+
     fn added_tokens(&self) -> Result<Vec<Value>> {
         let name: Option<String> = Keys { prefix: "general", ..self.keys }.optional("name")?;
         let name = name.unwrap_or_default().to_lowercase();
@@ -178,12 +214,18 @@ impl<'a> Vocabulary<'a> {
     /// As in llama.cpp, a merge's left part has at least one character, which may be a space.
     fn listed_merges(&self) -> Result<Vec<[String; 2]>> {
         let merges: Vec<String> = self.keys.required("merges")?;
+        let known = HashSet::<_>::from_iter(self.tokens.iter().map(|(text, _)| text.as_str()));
         let split = |merge: &String| {
             let (at, _) = merge.match_indices(' ').find(|(at, _)| *at > 0)?;
-            Some([merge[..at].to_owned(), merge[at + 1..].to_owned()])
+            let halves = [merge[..at].to_owned(), merge[at + 1..].to_owned()];
+            let are_tokens =
+                halves.iter().chain([&halves.concat()]).all(|text| known.contains(text.as_str()));
+            are_tokens.then_some(halves)
         };
         let merges: Option<Vec<_>> = merges.iter().map(split).collect();
-        merges.ok_or_else(|| self.keys.damaged("merges", "has an entry that is not two tokens"))
+        merges.ok_or_else(|| {
+            self.keys.damaged("merges", "has an entry that does not join two tokens into a third")
+        })
     }
 
     /// llama.cpp joins any neighbours that make a token, and first those whose token has the highest score.

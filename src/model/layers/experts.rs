@@ -31,7 +31,7 @@ impl Stack {
 }
 
 enum CompanionLayer {
-    Gated { mlp: MlpLayer, gate: Linear },
+    Gated { mlp: Box<MlpLayer>, gate: Box<Linear> },
     Normed(Box<Normed>),
 }
 
@@ -48,7 +48,7 @@ impl CompanionLayer {
     fn load(reader: &mut BlockReader, shape: &Companion) -> Result<Self> {
         let mlp = MlpLayer::load(reader, shape.mlp())?;
         if let Companion::Gated { gate, .. } = shape {
-            return Ok(Self::Gated { mlp, gate: reader.linear(gate)? });
+            return Ok(Self::Gated { mlp: Box::new(mlp), gate: Box::new(reader.linear(gate)?) });
         }
         let scale = reader.floats(Companion::ROUTER_SCALE)?;
         let root = (scale.len() as f32).sqrt();

@@ -28,7 +28,7 @@ pub struct Routing {
 
 pub(super) enum HeldChoices {
     OnHost(Choices),
-    OnGpu(GpuChoices),
+    OnGpu(Box<GpuChoices>),
 }
 
 pub(super) struct GpuChoices {
@@ -164,7 +164,7 @@ fn forward(router: &Router, logits: &Value) -> Result<(HeldChoices, [Value; 2])>
                 shares: shares.buffer()?,
                 logits: logits.buffer()?,
             })?;
-            Ok((HeldChoices::OnGpu(choices), [weights, shares]))
+            Ok((HeldChoices::OnGpu(Box::new(choices)), [weights, shares]))
         }
     }
 }

@@ -20,6 +20,12 @@ fn the_quick_check_passes_on_a_gpu() {
 }
 
 #[test]
+#[ignore = "needs a GPU or the emulator"]
+fn the_widest_heads_stay_on_a_gpu() {
+    assert_all_pass(&gpu(0, DType::BF16).unwrap(), Scope::Quick { head_dim: 512 });
+}
+
+#[test]
 #[ignore = "needs the emulator"]
 fn heads_that_are_too_wide_for_the_kernels_are_reported() -> Result<()> {
     let findings = check::run(&gpu(0, DType::BF16).unwrap(), Scope::Quick { head_dim: 520 })?;

@@ -128,7 +128,7 @@ impl Objective for Classify {
     }
 
     fn evaluation_metrics(&self, sums: &MetricSums) -> Metrics {
-        of_confusion(&sums.1, self.class_weights.len())
+        of_confusion(&sums.confusion, self.class_weights.len())
     }
 }
 

@@ -17,29 +17,34 @@ pub type Weights = [f64; 2];
 /// How many rows have each pair of a true and a predicted label. Pairs that no row has are left out.
 pub(super) type Confusion = BTreeMap<(usize, usize), u64>;
 
-/// Sums over rows, from which the loss and the metrics follow. Those of batches and of replicas add up. Only a
-/// classifier has a confusion. The last is the routers' loss, times the rows.
+/// Sums over rows, from which the loss and the metrics follow. Those of batches and of replicas add up.
 #[derive(Debug, Default)]
-pub struct MetricSums(pub Vec<f64>, pub(super) Confusion, pub f64);
+pub struct MetricSums {
+    pub values: Vec<f64>,
+    /// Only a classifier has one.
+    pub(super) confusion: Confusion,
+    /// The routers' loss, times the rows.
+    pub router_loss: f64,
+}
 
 impl MetricSums {
-    pub fn merge(&mut self, Self(sums, confusion, router_loss): Self) {
-        self.2 += router_loss;
-        self.add(sums);
+    pub fn merge(&mut self, Self { values, confusion, router_loss }: Self) {
+        self.router_loss += router_loss;
+        self.add(values);
         self.add_confusion(confusion);
     }
 
     pub(super) fn add_confusion(&mut self, more: impl IntoIterator<Item = ((usize, usize), u64)>) {
         for (labels, rows) in more {
-            *self.1.entry(labels).or_default() += rows;
+            *self.confusion.entry(labels).or_default() += rows;
         }
     }
 
     pub fn add(&mut self, more: impl IntoIterator<Item = f64>) {
         for (index, value) in more.into_iter().enumerate() {
-            match self.0.get_mut(index) {
+            match self.values.get_mut(index) {
                 Some(sum) => *sum += value,
-                None => self.0.push(value),
+                None => self.values.push(value),
             }
         }
     }
@@ -47,11 +52,11 @@ impl MetricSums {
     /// Adds up the sums of all replicas, in the order of their ranks.
     pub fn over_replicas(&self, group: &dyn ProcessGroup) -> Result<Self> {
         let mut total = Self::default();
-        for mut sums in group.gather_floats(&[&self.0[..], &[self.2]].concat())? {
-            total.2 += sums.pop().unwrap_or(0.0);
+        for mut sums in group.gather_floats(&[&self.values[..], &[self.router_loss]].concat())? {
+            total.router_loss += sums.pop().unwrap_or(0.0);
             total.add(sums);
         }
-        for confusion in group.gather(&Vec::from_iter(self.1.clone()))? {
+        for confusion in group.gather(&Vec::from_iter(self.confusion.clone()))? {
             total.add_confusion(confusion);
         }
         Ok(total)
@@ -59,7 +64,7 @@ impl MetricSums {
 
     /// A sum to which no row has added is 0.
     pub(super) fn at(&self, index: usize) -> f64 {
-        self.0.get(index).copied().unwrap_or(0.0)
+        self.values.get(index).copied().unwrap_or(0.0)
     }
 }
 

@@ -45,7 +45,7 @@ impl Objective for Sft {
         let on_device = log_probs.values;
         let read = move || {
             let values = on_device.to_vec()?;
-            Ok(MetricSums(vec![-sum_of(&values), values.len() as f64], Default::default(), 0.0))
+            Ok(MetricSums { values: vec![-sum_of(&values), values.len() as f64], ..MetricSums::default() })
         };
         Ok((Box::new(read), gradient))
     }

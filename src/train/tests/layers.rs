@@ -25,7 +25,7 @@ fn model(name: &str, more: &[&str]) -> Recipe {
 /// The first rows' loss, and the routers' loss. It leaves the gradients of both.
 fn losses(replica: &Replica) -> [f32; 2] {
     let sums = accumulated(replica, &ROWS);
-    [replica.job.objective.loss(&sums), sums.2 / ROWS.len() as f64].map(|loss| loss as f32)
+    [replica.job.objective.loss(&sums), sums.router_loss / ROWS.len() as f64].map(|loss| loss as f32)
 }
 
 fn assert_matches_transformers(name: &str, form: &str, slack: f32) {

@@ -96,7 +96,7 @@ fn a_pipeline_gives_the_bits_of_its_micro_batches_in_turn_even_with_no_adapter_o
                 let gradients = gradients(replica).into_iter().map(|(_, gradient)| gradient);
                 scores
                     .into_iter()
-                    .map(|read| vec![read().unwrap().0[0] as f32])
+                    .map(|read| vec![read().unwrap().values[0] as f32])
                     .chain(gradients)
                     .flatten()
                     .collect::<Vec<_>>()

@@ -132,6 +132,6 @@ fn the_host_never_waits_for_the_gpu_until_it_reads_the_loss() {
         optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();
         let ops::Transfer::OnHost { staging: witness, .. } = witness else { unreachable!() };
         assert!(witness.is_busy());
-        assert!(read_all(scores).unwrap().0[0] > 0.0 && !witness.is_busy());
+        assert!(read_all(scores).unwrap().values[0] > 0.0 && !witness.is_busy());
     });
 }

@@ -292,7 +292,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     stub_require_stream(stream);
     REQUIRE(grid_x && grid_y && grid_z && block_x % 32 == 0 && block_y == 1 && block_z == 1);
     REQUIRE(shared_bytes <= 96 << 10 && !extra);
-    // Every kernel's first argument is memory of this GPU.
-    stub_pointer(*(CUdeviceptr*)arguments[0]);
+    // Every kernel's first argument is memory of this GPU. The delta rule's backward pass leaves that output out.
+    CUdeviceptr first = *(CUdeviceptr*)arguments[0];
+    stub_pointer(first ? first : *(CUdeviceptr*)arguments[1]);
     return 0;
 }
