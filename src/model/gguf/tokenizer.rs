@@ -55,7 +55,8 @@ impl TokenKind {
 pub struct TokenizerFiles {
     pub definition: Value,
     pub config: Value,
-    pub generation: Value,
+    /// The ids of the special tokens, as `config.json` and `generation_config.json` have them.
+    pub ids: Value,
 }
 
 struct Vocabulary<'a> {
@@ -109,7 +110,9 @@ pub fn of(file: &GgufFile) -> Result<TokenizerFiles> {
     }
     let mut ends = vocabulary.other_ends()?;
     ends.extend(eos.map(|(id, _)| id));
-    Ok(TokenizerFiles { definition, config, generation: json!({ "eos_token_id": ends }) })
+    let [bos, padding] = [bos, padding].map(|token| token.map(|(id, _)| id));
+    let ids = json!({ "bos_token_id": bos, "eos_token_id": ends, "pad_token_id": padding });
+    Ok(TokenizerFiles { definition, config, ids })
 }
 
 /// The one template, or the list of the named ones. llama.cpp puts the `leading` BOS before a chat too.

@@ -13,13 +13,17 @@ use crate::hub::CONFIG;
 /// Writes the config and the tokenizer's files, unless they are there already, and returns their folder. Its name
 /// is a hash of their contents.
 pub fn unpack(file: &GgufFile) -> Result<PathBuf> {
-    let config = config::of(file)?;
+    let mut config = config::of(file)?;
     let tokenizer = tokenizer::of(file)?;
+    // transformers would take the family's usual ids, which may be other tokens.
+    for (key, id) in tokenizer.ids.as_object().into_iter().flatten() {
+        config[key] = id.clone();
+    }
     let all = [
         (CONFIG, config),
         ("tokenizer.json", tokenizer.definition),
         ("tokenizer_config.json", tokenizer.config),
-        ("generation_config.json", tokenizer.generation),
+        ("generation_config.json", tokenizer.ids),
     ];
     let all = all.map(|(name, contents): (_, Value)| (name, contents.to_string()));
     let mut hash = Xxh3::new();
