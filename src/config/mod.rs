@@ -30,7 +30,7 @@ pub use self::grid::{Grid, Variant};
 pub use self::inherited::ChatSettings;
 pub use self::layers::Layers;
 pub use self::recipe::{Lora, Model, Recipe, Train};
-pub use self::setting::QUANT_KEY;
+pub use self::setting::{BASE_KEYS, QUANT_KEY};
 pub use self::trackers::{ReportTo, Tracker};
 pub use self::values::{ClassWeights, Files, GradientCheckpointing, Steps, Targets};
 pub use self::variants::{Init, Patterns};

@@ -14,6 +14,8 @@ use super::spelling::{normalize_paths, other_readings};
 use crate::error::{Error, Result};
 
 pub const QUANT_KEY: &str = "model.quant";
+/// The keys that together say where the base model is.
+pub const BASE_KEYS: [&str; 3] = ["model.name_or_path", "model.revision", "model.gguf_file"];
 
 /// Keys whose values are paths, which no shell has expanded.
 const PATH_KEYS: &[&str] = &[

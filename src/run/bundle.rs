@@ -12,7 +12,7 @@ use super::recipe::{run_of, stored_layers, stored_recipe};
 use super::report_inputs::{self, DataCheck};
 use super::verdict::{Change, Verdict};
 use crate::adapter::{self, Adapter};
-use crate::config::{Layers, Quant, Recipe, Task};
+use crate::config::{BASE_KEYS, Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
 use crate::error::{Error, Result};
 use crate::files::{self, read_json};
@@ -112,10 +112,7 @@ impl Bundle {
         let is_model = is_gguf || (has(hub::CONFIG) && !has(adapter::CONFIG_FILE));
         let mut own = Layers::default();
         if is_model {
-            if let Some(key) = ["model.name_or_path", "model.revision", "model.gguf_file"]
-                .into_iter()
-                .find(|key| overrides.has(key))
-            {
+            if let Some(key) = BASE_KEYS.into_iter().find(|key| overrides.has(key)) {
                 let cause = format!("{} is a whole model, which `{key}` would replace", folder.display());
                 return Err(Error::input(cause, format!("remove `{key}`, or give --from an adapter")));
             }

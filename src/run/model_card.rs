@@ -5,7 +5,7 @@ use serde_json::json;
 use super::names::{BASE_FILE, HTML_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE};
 use super::origin::public_name;
 use super::provenance::Provenance;
-use crate::adapter::{self, Adapter, Kind};
+use crate::adapter::{self, Adapter};
 use crate::config::Quant;
 use crate::data::Prompting;
 use crate::data::tokenizer::TEMPLATE_FILE;
@@ -207,10 +207,9 @@ tokenizer = AutoTokenizer.from_pretrained(".")
 /// What keeps a server from taking the adapter as it is.
 fn obstacle(run: Provenance, adapter: &Adapter) -> Option<&'static str> {
     let modules = run.base.architecture.modules();
-    let is_table = |kind| matches!(kind, Kind::Embedding | Kind::LanguageHead);
     if adapter.settings.dora {
         Some("is DoRA")
-    } else if modules.iter().any(|module| is_table(module.kind) && adapter.trains(&module.path)) {
+    } else if modules.iter().any(|module| module.is_table() && adapter.trains(&module.path)) {
         Some("changes the embedding or the head")
     } else if modules.iter().any(|module| adapter.saved(&module.path).is_some()) {
         Some("has modules that were trained whole")

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::trial::Trial;
-use crate::config::Task;
+use crate::config::{BASE_KEYS, Task};
 
 pub fn warn_of_changes(metric: &str, keys: &[String], trials: &[Trial]) {
     for key in keys {
@@ -18,8 +18,7 @@ pub fn warn_of_changes(metric: &str, keys: &[String], trials: &[Trial]) {
 fn change(metric: &str, key: &str, trials: &[Trial]) -> Option<&'static str> {
     let is_of = |task| trials.iter().any(|trial| trial.recipe.train.task == task);
     let (is_loss, is_reward) = (metric == "eval_loss", metric.starts_with("eval_rewards/"));
-    let is_of_model =
-        ["model.name_or_path", "model.revision", "model.gguf_file", "model.additional_tokens"].contains(&key);
+    let is_of_model = BASE_KEYS.contains(&key) || key == "model.additional_tokens";
     match key {
         _ if trials.iter().all(|trial| trial.values.get(key) == trials[0].values.get(key)) => None,
         "train.task" => Some("each task has its own"),

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::job::Job;
 use crate::adapter::{self, Adapter};
-use crate::config::Recipe;
+use crate::config::{BASE_KEYS, Recipe};
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::model::Model;
@@ -224,7 +224,7 @@ fn check_recorded_base(job: &Job, folder: &Path) -> Result<bool> {
 }
 
 fn other_base(job: &Job, folder: &Path) -> Result<Error> {
-    let is_of_base = |key: &str| ["model.name_or_path", "model.revision", "model.gguf_file"].contains(&key);
+    let is_of_base = |key: &str| BASE_KEYS.contains(&key);
     let mut differences = changes(&stored_recipe(folder)?, &job.recipe, is_of_base);
     differences.push("the base model's weights or config.json".to_owned());
     Ok(refusal(folder, &differences))

@@ -97,7 +97,8 @@ fn every_part_of_a_file_on_the_hub_is_downloaded_and_nothing_else() {
         Ok(file) => request.file(&file),
         Err(_) => refusal(404, "EntryNotFound"),
     };
-    let (workspace, hub) = (Workspace::new(), Hub::start(serve));
+    let workspace = Workspace::new();
+    let hub = Hub::start(serve);
     let base = format!("model.name_or_path=owner/model model.gguf_file=q4/{}", PARTS[0]);
     succeeds(&mut hub.train(&workspace, &base));
     assert!(hub.requests.lock().unwrap().iter().all(|request| request.path.contains("/q4/llama-0000")));

@@ -35,7 +35,8 @@ fn opening(simd: impl Simd, activation: Activation, x: f32) -> Opening {
         }
         Activation::Gelu => {
             // The normal distribution's tail by Abramowitz and Stegun's 26.2.17, to 7.5e-8.
-            let (density, t) = (0.398_942_3 * exp(simd, -0.5 * x * x), 1.0 / (1.0 + 0.231_641_9 * x.abs()));
+            let density = 0.398_942_3 * exp(simd, -0.5 * x * x);
+            let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
             let mut series = 1.330_274_5;
             for coefficient in [-1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_54] {
                 series = simd.mul_add(series, t, coefficient);
@@ -105,7 +106,8 @@ pub fn activate_backward(
     up: Option<Mat>,
     activation: Activation,
 ) {
-    let (cols, ones) = (dy.cols().max(1), vec![1.0; if up.is_none() { dy.cols() } else { 0 }]);
+    let cols = dy.cols().max(1);
+    let ones = if up.is_none() { vec![1.0; dy.cols()] } else { Vec::new() };
     let rows = rows_a_task(cols);
     let [d_gate, d_up] = [d_gate, d_up].map(|out| out.chunks_mut(rows * cols));
     share(d_gate.zip(d_up).enumerate(), |(task, (d_gate, d_up))| {

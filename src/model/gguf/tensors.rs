@@ -182,14 +182,12 @@ impl Tensors for GgufTensors {
         let entry = self.entry(name)?;
         let [count, outputs, inputs] = entry.slots[0].grid;
         let slot_shape = (count * outputs / entry.slots.len(), inputs);
-        let parts = entry.slots.iter().map(|_| Tensor::zeros(slot_shape, entry.dtype(), &Cpu));
+        let dtype = entry.dtype();
+        let parts = entry.slots.iter().map(|_| Tensor::zeros(slot_shape, dtype, &Cpu));
         let parts = parts.collect::<Result<Vec<_>, _>>()?;
         let hash = self.scan(entry, |slot, first, bytes| {
-            Ok(parts[slot].slice_set(
-                &entry.places[slot].element.decode(bytes, inputs, entry.dtype())?,
-                0,
-                first,
-            )?)
+            let rows = entry.places[slot].element.decode(bytes, inputs, dtype)?;
+            Ok(parts[slot].slice_set(&rows, 0, first)?)
         })?;
         let parts = parts.into_iter().map(|part| part.reshape((count, (), inputs)));
         let mut whole = Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 1)?.contiguous()?;
