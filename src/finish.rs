@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::adapter::Adapter;
 use crate::data::Sample;
 use crate::error::Result;
-use crate::generate::{Generator, Sampling};
+use crate::generate::{Generator, Request, Sampling};
 use crate::report;
 use crate::run::report_inputs::{self, Reply, SampleAnswers};
 use crate::train::{Finished, Replica};
@@ -76,9 +76,11 @@ fn reply(
     on_event: &mut impl FnMut(SampleEvent),
 ) -> Result<Reply> {
     let limit = (2 * sample.answer.len()).clamp(MIN_ANSWER_TOKENS, MAX_ANSWER_TOKENS);
-    let generator = Generator { model: replica.model, adapter, tokenizer: &replica.job.tokenizer, limit };
-    let closer = generator.tokenizer.closer(&replica.job.train.prompting);
-    let answer = generator.answer(closer.as_deref(), &sample.prompt, Sampling::Greedy, |piece| {
+    let tokenizer = &replica.job.tokenizer;
+    let stops = Vec::from_iter(tokenizer.closer(&replica.job.train.prompting));
+    let request =
+        Request { adapter, prompt: sample.prompt.clone(), sampling: Sampling::default(), limit, stops };
+    let answer = Generator::new(replica.model, tokenizer, None)?.answer(request, |piece| {
         on_event(SampleEvent::Text(piece));
         Ok(())
     })?;

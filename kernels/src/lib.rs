@@ -4,6 +4,7 @@
 //! while the rest of `peft` compiles quickly.
 
 pub mod cpu;
+mod generation;
 pub mod quant;
 pub mod random;
 mod recurrence;
@@ -11,5 +12,6 @@ mod spec;
 #[cfg(test)]
 mod testing;
 
+pub use generation::{Draw, PAGE_SLOTS, PageLayout};
 pub use recurrence::{DeltaRule, Run, Runs, Tree};
 pub use spec::{Activation, AdamStep, Attention, Dropout, Norm, Router, Segment, SparseRows};

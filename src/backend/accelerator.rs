@@ -260,6 +260,12 @@ pub trait Accelerator: Any + Send + Sync {
         fn gather_columns(call: GatherColumns) -> Result<()>;
         fn add_to_table(call: AddToTable) -> Result<()>;
 
+        // `Operation::Decoding` needs these four.
+        fn decode_matmul(call: DecodeMatmul) -> Result<()>;
+        fn store_keys(call: StoreKeys) -> Result<()>;
+        fn attend_cached(call: AttendCached) -> Result<()>;
+        fn sample(call: Sample) -> Result<()>;
+
         // `Operation::Optimizer` needs these three.
         fn l1_penalty(call: L1Penalty) -> Result<()>;
         /// It waits for the result.

@@ -8,6 +8,7 @@ use peft_kernels::quant::ggml;
 use peft_kernels::{Activation, Attention, Dropout, Norm, SparseRows};
 
 use super::buffer::Buffer;
+pub use super::decoding_calls::*;
 pub use super::expert_calls::*;
 pub use super::recurrent_calls::*;
 use super::region::{Region, Submatrix};

@@ -12,6 +12,7 @@ pub mod calls;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod decoding_calls;
 mod expert_calls;
 mod operation;
 mod platform;

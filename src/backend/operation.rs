@@ -25,13 +25,15 @@ pub enum Operation {
     Dora,
     /// An embedding or a language head that is trained.
     Tables,
+    /// Generation's matmuls, its attention over the KV cache, and sampling.
+    Decoding,
     Optimizer,
     /// A block whose layers share their matmuls. Without these kernels, each layer runs by itself.
     Joined,
 }
 
 impl Operation {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::Rows,
         Self::Norm,
         Self::Rope,
@@ -46,6 +48,7 @@ impl Operation {
         Self::Head,
         Self::Dora,
         Self::Tables,
+        Self::Decoding,
         Self::Optimizer,
         Self::Joined,
     ];

@@ -1,7 +1,9 @@
 //! The command line.
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde_json::json;
 
@@ -169,6 +171,15 @@ pub struct GenerateArgs {
     /// Answer each row of a data file, and print a line of JSON for it
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     pub input: Option<PathBuf>,
+    /// Write those lines to a new file, which keeps the finished rows if the command is interrupted
+    #[arg(long, value_name = "FILE", requires = "input", conflicts_with = "prompt")]
+    pub output: Option<PathBuf>,
+    /// Answer only the file's first rows
+    #[arg(long, value_name = "N", requires = "input", conflicts_with = "prompt")]
+    pub limit: Option<NonZeroUsize>,
+    /// The rows that are answered at once; it changes no answer [default: 16, or 64 on GPUs]
+    #[arg(long, value_name = "N", requires = "input", conflicts_with = "prompt")]
+    pub batch_size: Option<NonZeroUsize>,
     /// The system message [default: the one that all training rows had]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub system: Option<String>,
@@ -178,12 +189,30 @@ pub struct GenerateArgs {
     /// The longest answer, in tokens
     #[arg(long, value_name = "N", default_value_t = 256)]
     pub max_new_tokens: usize,
-    /// Sample at this temperature [default: 0, which is greedy; 1 with --top-p]
+    /// End an answer before this text; it may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    pub stop: Vec<String>,
+    #[command(flatten)]
+    pub sampling: SamplingArgs,
+}
+
+#[derive(Args)]
+pub struct SamplingArgs {
+    /// Sample at this temperature [default: 0, which is greedy; 1 with --top-k, --top-p or --min-p]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     pub temperature: Option<f64>,
+    /// Sample from so many of the likeliest tokens
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<NonZeroUsize>,
     /// Sample from the likeliest tokens that have this share of the probability
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     pub top_p: Option<f64>,
+    /// Sample from the tokens that have this share of the likeliest one's probability
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    pub min_p: Option<f64>,
+    /// Above 1, makes the tokens of the prompt and of the answer so far less likely
+    #[arg(long, value_name = "R", allow_negative_numbers = true, default_value_t = 1.0)]
+    pub repetition_penalty: f64,
     /// Makes sampled answers repeat [default: a new one, which is printed]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,

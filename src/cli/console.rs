@@ -157,6 +157,15 @@ pub fn start_logging() {
         .ok();
 }
 
+/// A bar over `rows`, which shows only on a terminal.
+pub fn rows_bar(rows: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} rows  {eta} left");
+    let bar =
+        ProgressBar::new(rows as u64).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    bar.tick();
+    bar
+}
+
 /// A bar on a terminal; a plain line for each logged step anywhere else.
 pub struct TrainingDisplay<'a> {
     model: &'a Model,

@@ -49,7 +49,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Doctor { json } => return doctor::run(json),
         Command::Preview { recipe, rows, json } => preview::run(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,
-        Command::Generate(arguments) => generate::run(&arguments)?,
+        Command::Generate(arguments) => return generate::run(&arguments),
         Command::Predict { source, input } => {
             let bundle =
                 Bundle::open_with_data(&source.from, &input, source.overrides(&["model.", "data."])?)?;

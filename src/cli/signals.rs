@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 /// Signals this close together are one request: `timeout` and launchers signal a process and then its group.
 const ECHO: Duration = Duration::from_millis(500);
 
+pub const SAVING_A_STEP: &str = "finishing this step to save it; a second signal quits without saving";
+
 /// A signal ends the program at once, with the status of a stopped run, except while a [`Deferral`] lives.
 pub struct Signals {
     stop: Arc<AtomicBool>,
@@ -41,8 +43,8 @@ impl Signals {
         Ok(Self { stop, ends_at_once })
     }
 
-    /// From now on, there is work to save.
-    pub fn defer(self) -> Result<Deferral> {
+    /// From now on, there is work to save. `notice` tells the user what a signal has set off.
+    pub fn defer(self, notice: &'static str) -> Result<Deferral> {
         let Self { stop, ends_at_once } = self;
         ends_at_once.store(false, Ordering::Relaxed);
         #[cfg(unix)]
@@ -56,19 +58,17 @@ impl Signals {
         let deferral = Deferral { stop, ends_at_once, is_over: Arc::default() };
         let [stop, ends_at_once, is_over] =
             [&deferral.stop, &deferral.ends_at_once, &deferral.is_over].map(Arc::clone);
-        std::thread::spawn(move || watch(&stop, &ends_at_once, &is_over));
+        std::thread::spawn(move || watch(&stop, &ends_at_once, &is_over, notice));
         Ok(deferral)
     }
 }
 
 /// Does what a signal handler may not: print, and wait.
-fn watch(stop: &AtomicBool, ends_at_once: &AtomicBool, is_over: &AtomicBool) {
+fn watch(stop: &AtomicBool, ends_at_once: &AtomicBool, is_over: &AtomicBool, notice: &'static str) {
     while !is_over.load(Ordering::Relaxed) {
         if stop.load(Ordering::Relaxed) {
             // Apart, since printing blocks when nothing reads the log.
-            std::thread::spawn(|| {
-                tracing::info!("\nfinishing this step to save it; a second signal quits without saving");
-            });
+            std::thread::spawn(move || tracing::info!("\n{notice}"));
             break;
         }
         std::thread::sleep(Duration::from_millis(100));

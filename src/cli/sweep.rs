@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::args::{SweepArgs, existing};
 use super::console::{self, STOPPED, print};
-use super::signals::Signals;
+use super::signals::{SAVING_A_STEP, Signals};
 use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::report::standings::{Standing, Standings, Status};
@@ -34,7 +34,7 @@ pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
     let sweep = Sweep::prepare(&arguments.grid()?, existing(arguments.resume, arguments.overwrite), launch)?;
     // Each rank tells of its own trials.
     console::log_everything();
-    let signals = signals.defer()?;
+    let signals = signals.defer(SAVING_A_STEP)?;
     sweep::work(&sweep, &|name| Box::new(TrialDisplay::new(name)), &signals.stop)?;
     let is_stopped = signals.stop.load(Ordering::Relaxed);
     drop(signals);

@@ -7,7 +7,7 @@ use indicatif::HumanCount;
 use super::args::RecipeArgs;
 use super::console::{self, DeferringPrinter, STOPPED, TrainingDisplay, report_error, status_of};
 use super::profile::Profiler;
-use super::signals::Signals;
+use super::signals::{SAVING_A_STEP, Signals};
 use super::table::aligned;
 use crate::config::Bytes;
 use crate::error::{Error, Result};
@@ -71,7 +71,7 @@ fn carry_out(claim: Claim, ranks: Option<&dyn ProcessGroup>, signals: Signals, p
     if profiles && is_leader {
         display.profiler = Some(Profiler::new(&models[0].placement.devices));
     }
-    let signals = signals.defer()?;
+    let signals = signals.defer(SAVING_A_STEP)?;
     let outcome = running.train(ranks, &mut display, &signals.stop)?;
     let losses = display.losses;
     let profiler = display.profiler.take();

@@ -99,10 +99,15 @@ impl Prompter<'_> {
         self.tokenizer.chat_prompt(&chat)
     }
 
-    /// Reads every row of a file, in its order. A blank row has no prompt.
+    /// Reads a file's rows, up to `limit` of them, in its order. A blank row has no prompt.
     ///
     /// `recipe` has the run's templates, and says how to read the file.
-    pub fn file(&self, path: &Path, recipe: &Recipe) -> Result<Vec<(InputRow, Option<Prompt>)>> {
+    pub fn file(
+        &self,
+        path: &Path,
+        recipe: &Recipe,
+        limit: usize,
+    ) -> Result<Vec<(InputRow, Option<Prompt>)>> {
         let file = DataFile::open(path)?;
         let reader = RowReader::new(recipe, false)?;
         let is_header = |names: &[String]| is_header(&reader, names);
@@ -112,7 +117,7 @@ impl Prompter<'_> {
             note.log(path);
         }
         let mut columns = Vec::new();
-        for item in items? {
+        for item in items?.take(limit) {
             columns.push(item?.row.parse(|name| !reader.computes_with(name)));
         }
         if columns.is_empty() {
@@ -124,7 +129,7 @@ impl Prompter<'_> {
         };
         let mut prompts = columns.into_iter().map(prompt);
         let mut rows = Vec::new();
-        for row in input_rows(&file, &recipe.data, &is_header)? {
+        for row in input_rows(&file, &recipe.data, &is_header)?.take(limit) {
             let row = row?;
             let prompt = if row.is_blank { None } else { prompts.next() };
             let prompt = prompt.transpose().map_err(|error| error.at(&row.location))?;

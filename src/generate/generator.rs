@@ -1,82 +1,204 @@
-//! A model's answer to a prompt, as text that comes in pieces.
+//! Answers to many prompts at once, as text that comes in pieces.
 
-use super::generation::Generation;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::engine::{Engine, Logits, RowId};
 use super::sampling::Sampling;
+use super::text::AnswerText;
 use crate::adapter::Adapter;
 use crate::data::Tokenizer;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::Model;
+use crate::ops;
 
-#[derive(Debug, Default)]
+#[derive(Clone)]
+pub struct Request<'a> {
+    pub adapter: Option<&'a Adapter>,
+    pub prompt: Vec<u32>,
+    pub sampling: Sampling,
+    /// The most tokens of the answer.
+    pub limit: usize,
+    /// The answer ends before the first of these. None is empty.
+    pub stops: Vec<String>,
+}
+
+#[derive(Debug, Default, Clone, PartialEq)]
 pub struct Answer {
     pub text: String,
-    /// The token that stopped it is not among these, nor are those of a closer.
+    /// The token that stopped it is not among these, nor are those of a stop string.
     pub tokens: Vec<u32>,
+    /// How many tokens the model wrote, those included.
+    pub drawn: usize,
     /// This is false if it was cut, at the limit or at the model's last position.
     pub stopped: bool,
 }
 
-#[derive(Clone, Copy)]
-pub struct Generator<'a> {
-    pub model: &'a Model,
-    pub adapter: Option<&'a Adapter>,
-    pub tokenizer: &'a Tokenizer,
-    /// The most tokens of an answer.
-    pub limit: usize,
+/// What a step has added to one row.
+pub struct Progress {
+    pub row: RowId,
+    pub text: String,
+    /// It is there once the row has ended.
+    pub answer: Option<Result<Answer>>,
 }
 
-impl Generator<'_> {
-    /// `on_text` is given each piece of the text as it comes. The answer also stops at `closer`, which is left out.
-    pub fn answer(
-        &self,
-        closer: Option<&str>,
-        prompt: &[u32],
-        sampling: Sampling,
-        mut on_text: impl FnMut(&str) -> Result<()>,
-    ) -> Result<Answer> {
-        let mut generation = Generation::new(self.model, self.adapter, prompt)?;
-        let stops = self.tokenizer.stop_tokens();
-        let mut answer = Answer::default();
-        // The prompt's last token is decoded along, or the answer could lose its leading space.
-        let lead = &prompt[prompt.len() - 1..];
-        let mut emitted = self.tokenizer.decode(lead)?.len();
-        let mut token_starts = vec![emitted];
-        for count in 1..=self.limit {
-            let token = generation.draw(sampling.with(count))?;
-            answer.stopped = stops.contains(&token);
-            if !answer.stopped {
-                answer.tokens.push(token);
-            }
-            let text = self.tokenizer.decode(&[lead, &answer.tokens].concat())?;
-            token_starts.push(text.len());
-            let mut piece = &text[text.floor_char_boundary(emitted)..];
-            if let Some(at) = closer.and_then(|closer| piece.find(closer)) {
-                piece = &piece[..at];
-                answer.stopped = true;
-                answer
-                    .tokens
-                    .truncate(token_starts.iter().take_while(|start| **start < emitted + at).count());
-            }
-            let is_last = answer.stopped || count == self.limit || !generation.has_room();
-            if !is_last {
-                piece = settled(piece, closer.unwrap_or_default());
-            }
-            on_text(piece)?;
-            answer.text.push_str(piece);
-            emitted += piece.len();
-            if is_last {
-                break;
+struct Row {
+    sampling: Sampling,
+    limit: usize,
+    drawn: usize,
+    /// The tokens that the repetition penalty applies to, in order.
+    seen: Vec<u32>,
+    text: AnswerText,
+}
+
+pub struct Generator<'a> {
+    model: &'a Model,
+    tokenizer: &'a Tokenizer,
+    stop_tokens: BTreeSet<u32>,
+    engine: Engine<'a>,
+    rows: BTreeMap<RowId, Row>,
+}
+
+impl<'a> Generator<'a> {
+    /// Without a `batch_size`, it takes one that suits the devices.
+    pub fn new(model: &'a Model, tokenizer: &'a Tokenizer, batch_size: Option<usize>) -> Result<Self> {
+        let engine = Engine::new(model, batch_size)?;
+        Ok(Self { model, tokenizer, stop_tokens: tokenizer.stop_tokens(), engine, rows: BTreeMap::new() })
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.engine.has_room()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    pub fn start(
+        &mut self,
+        Request { adapter, prompt, sampling, limit, stops }: Request<'a>,
+    ) -> Result<RowId> {
+        self.model.architecture.check_prompt(&prompt)?;
+        // The last token needs no position of its own.
+        let limit = limit.min(self.model.architecture.context_length() - prompt.len() + 1);
+        let mut seen = Vec::new();
+        if sampling.has_penalty() {
+            seen.extend(BTreeSet::from_iter(&prompt));
+        }
+        let row =
+            Row { sampling, limit, drawn: 0, seen, text: AnswerText::new(prompt[prompt.len() - 1], stops) };
+        let id = self.engine.start(adapter, prompt);
+        self.rows.insert(id, row);
+        Ok(id)
+    }
+
+    /// Frees a row's place, with no answer.
+    pub fn cancel(&mut self, id: RowId) {
+        self.engine.end(id);
+        self.rows.remove(&id);
+    }
+
+    /// Adds a token to each row whose prompt has been read. After an error, the generator is of no more use.
+    pub fn step(&mut self) -> Result<Vec<Progress>> {
+        let empty_rows =
+            Vec::from_iter(self.rows.iter().filter(|(_, row)| row.limit == 0).map(|(id, _)| *id));
+        let mut progress = Vec::new();
+        for id in empty_rows {
+            self.cancel(id);
+            progress.push(Progress { row: id, text: String::new(), answer: Some(Ok(Answer::default())) });
+        }
+        for Logits { rows, values } in self.engine.step()? {
+            let draws = Vec::from_iter(
+                rows.iter().map(|id| &self.rows[id]).map(|row| row.sampling.draw(row.drawn, &row.seen)),
+            );
+            let cap = self.model.architecture.logit_cap;
+            let tokens = values.device().run(|| ops::sample(&values, cap, &draws))?;
+            for (id, token) in rows.into_iter().zip(tokens) {
+                let Some(row) = self.rows.remove(&id) else { continue };
+                progress.push(self.advance(id, row, token).unwrap_or_else(|error| {
+                    self.cancel(id);
+                    Progress { row: id, text: String::new(), answer: Some(Err(error)) }
+                }));
             }
         }
-        Ok(answer)
+        Ok(progress)
     }
-}
 
-/// `text` without an end that later tokens may change, or may complete to `closer`.
-fn settled<'t>(text: &'t str, closer: &str) -> &'t str {
-    // A character whose bytes have not all come waits for the rest.
-    let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
-    let mut starts = text.char_indices().map(|(at, _)| at);
-    let held = starts.find(|at| closer.starts_with(&text[*at..]));
-    &text[..held.unwrap_or(text.len())]
+    fn advance(&mut self, id: RowId, mut row: Row, token: Option<u32>) -> Result<Progress> {
+        let token = token.ok_or_else(|| {
+            Error::input("the model's output is not finite", "check the model's and the adapter's weights")
+        })?;
+        row.drawn += 1;
+        let is_stop_token = self.stop_tokens.contains(&token);
+        if !is_stop_token {
+            row.text.push(self.tokenizer, token)?;
+        }
+        if is_stop_token || row.text.has_stop || row.drawn == row.limit {
+            self.engine.end(id);
+            row.text.close(self.tokenizer)?;
+            let piece = row.text.take_piece();
+            let stopped = is_stop_token || row.text.has_stop;
+            let (text, tokens) = row.text.into_text_and_tokens();
+            let answer = Answer { text, tokens, drawn: row.drawn, stopped };
+            return Ok(Progress { row: id, text: piece, answer: Some(Ok(answer)) });
+        }
+        if row.sampling.has_penalty()
+            && let Err(place) = row.seen.binary_search(&token)
+        {
+            row.seen.insert(place, token);
+        }
+        self.engine.push(id, token);
+        let text = row.text.take_piece();
+        self.rows.insert(id, row);
+        Ok(Progress { row: id, text, answer: None })
+    }
+
+    /// Answers one request, while no other is under way. `on_text` is given each piece of the text as it comes.
+    pub fn answer(
+        &mut self,
+        request: Request<'a>,
+        mut on_text: impl FnMut(&str) -> Result<()>,
+    ) -> Result<Answer> {
+        self.start(request)?;
+        loop {
+            for Progress { text, answer, .. } in self.step()? {
+                on_text(&text)?;
+                if let Some(answer) = answer {
+                    return answer;
+                }
+            }
+        }
+    }
+
+    /// Gives `on_answer` each request's index and answer, as they end. Once `stop` is set, it returns early.
+    pub fn answer_all(
+        &mut self,
+        requests: impl IntoIterator<Item = Request<'a>>,
+        stop: &AtomicBool,
+        mut on_answer: impl FnMut(usize, Result<Answer>) -> Result<()>,
+    ) -> Result<()> {
+        let mut requests = requests.into_iter().enumerate().fuse();
+        let mut indices = BTreeMap::new();
+        while !stop.load(Ordering::Relaxed) {
+            while self.has_room()
+                && let Some((index, request)) = requests.next()
+            {
+                match self.start(request) {
+                    Ok(id) => drop(indices.insert(id, index)),
+                    Err(error) => on_answer(index, Err(error))?,
+                }
+            }
+            if self.is_idle() {
+                break;
+            }
+            for Progress { row, answer, .. } in self.step()? {
+                if let Some(answer) = answer
+                    && let Some(index) = indices.remove(&row)
+                {
+                    on_answer(index, answer)?;
+                }
+            }
+        }
+        Ok(())
+    }
 }

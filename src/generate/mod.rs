@@ -1,11 +1,14 @@
-//! Text generation: the KV cache, sampling, and answers to prompts.
+//! Text generation in batches: the KV cache's slots, sampling, and answers to prompts.
 
-mod generation;
+mod engine;
 mod generator;
-mod kv_cache;
+mod pages;
 mod sampling;
+mod sequence;
+mod text;
 
 #[cfg(test)]
-pub use self::generation::Generation;
-pub use self::generator::{Answer, Generator};
+pub use self::engine::Engine;
+pub use self::engine::RowId;
+pub use self::generator::{Answer, Generator, Progress, Request};
 pub use self::sampling::{Sampling, likeliest};

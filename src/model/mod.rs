@@ -26,7 +26,7 @@ pub use self::architecture::{Architecture, HEAD};
 pub use self::family::{Family, GgufArchitecture, Wrapper};
 pub use self::footprint::{Footprint, Workload};
 pub use self::input::{Checkpointing, Input};
-pub use self::layers::Cache;
+pub use self::layers::{Cache, KvCache, States};
 pub use self::load::{
     Base, BaseIdentity, CONFIG_KEY as QUANTIZATION_KEY, Expected, INDEX_FILE, OTHER_BASE_KEY, StoredExperts,
     StoredTensors, WEIGHTS_FILE,

@@ -57,10 +57,15 @@ impl<'a> Pass<'a> {
         Self { model, context }
     }
 
-    /// The input continues the text in `cache`, and is added to it.
-    pub fn continuing(mut self, cache: &'a dyn Cache) -> Self {
+    /// The input continues the texts in `cache`, and is added to them. It returns the logits of the input's
+    /// `outputs`, before any cap, on the head's device.
+    pub fn decode(mut self, cache: &'a Cache) -> Result<Value> {
         self.context.cache = Some(cache);
-        self
+        // Where all stages are on one device, its threads are then woken once.
+        self.device(0).run(|| {
+            let hidden = self.infer()?;
+            self.language_head()?.decoded_logits(&self.context, cache.decoding, &hidden)
+        })
     }
 
     /// Has the pass find the routers' loss. `rows` has the tokens of each row, and each `group_size` of those are
@@ -85,7 +90,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// All logits of the final `hidden` states. This is meant for the few tokens from which text is generated.
+    /// All logits of the final `hidden` states. This is meant for a few tokens.
     pub fn logits(&self, hidden: &Value) -> Result<Vec<f32>> {
         self.language_head()?.logits(&self.context, hidden)
     }
@@ -174,7 +179,8 @@ impl<'a> Pass<'a> {
     }
 
     fn run(&self, stage: usize, x: Value) -> Result<Value> {
-        self.device(stage).run(|| Tape::run(x, |tape, x| self.stage(stage, tape, x)))
+        let decoding = self.context.cache.map(|cache| cache.decoding);
+        self.device(stage).run(|| Tape::run_with(decoding, x, |tape, x| self.stage(stage, tape, x)))
     }
 
     fn record(&self, stage: usize, x: Value, input_gradient: bool) -> Result<(Deferred<'_>, Recording<'_>)> {

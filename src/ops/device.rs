@@ -262,6 +262,11 @@ impl Device {
         self.0.account.limit()
     }
 
+    /// What its limit leaves, if it has one. Idle buffers count as free.
+    pub fn free_bytes(&self) -> Option<usize> {
+        self.0.account.free_bytes()
+    }
+
     /// The most that weights, activations and buffers have taken at once.
     pub fn peak_bytes(&self) -> usize {
         self.0.account.peak_bytes()

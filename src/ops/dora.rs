@@ -28,7 +28,7 @@ pub(super) struct Rescaled<'a> {
 
 /// Both are [1, outputs], in f32.
 #[derive(Clone)]
-struct Gains {
+pub(super) struct Gains {
     norms: Value,
     /// `lengths / norms`
     factors: Value,
@@ -43,7 +43,7 @@ impl<'a> Rescaled<'a> {
             Left::new(dropped).times_transposed(weight),
             Left::new(reduced).times_transposed(lora.b.operand()).scaled(lora.scale),
         ])?;
-        let gains = gains(weight, lora, magnitude)?;
+        let gains = Gains::new(weight, lora, magnitude)?;
         Ok(Some(Self { lengths: &magnitude.lengths, gains, unscaled }))
     }
 
@@ -54,7 +54,7 @@ impl<'a> Rescaled<'a> {
         withheld: Option<&Value>,
         residual: Option<&Value>,
     ) -> Result<Value> {
-        let total = self.scale_columns(&self.unscaled, residual, layer.bias)?;
+        let total = self.gains.scale_columns(&self.unscaled, residual, layer.bias)?;
         let Some(withheld) = withheld else { return Ok(total) };
         sum_from(Start::Large(&total), None, &[Left::new(withheld).times_transposed(layer.weight)])
     }
@@ -74,12 +74,45 @@ impl<'a> Rescaled<'a> {
             let d_gains = (d_out.widened()? * self.unscaled.widened()?)?.sum_keepdim(0)?;
             gradient.assign(&((d_gains / self.gains.norms.widened()?)? + gradient.widened()?)?)?;
         }
-        self.scale_columns(d_out, None, None)
+        self.gains.scale_columns(d_out, None, None)
+    }
+}
+
+impl Gains {
+    /// The norms take thin matmuls alone, because `‖w + b·A‖² = ‖w‖² + b·(2 A·w + A·Aᵀ·b)`.
+    pub fn new(weight: &Weight, lora: &Lora, magnitude: &Magnitude) -> Result<Self> {
+        let device = weight.device();
+        let lengths = &magnitude.lengths.value;
+        let crossed = sum(&[Left::new(lora.a.operand()).times_transposed(weight)])?;
+        let frozen_squares = frozen_squares(weight, magnitude)?;
+        if let Some(gpu) = device.gpu_for(Operation::Dora) {
+            let norms = Value::scratch_as(device, lengths.shape(), DType::F32)?;
+            let factors = Value::scratch_as(device, lengths.shape(), DType::F32)?;
+            gpu.dora_gains(DoraGains {
+                norms: norms.buffer()?,
+                gains: factors.buffer()?,
+                lengths: lengths.buffer()?,
+                frozen_squares: frozen_squares.buffer()?,
+                crossed: crossed.buffer()?,
+                a: lora.a.value.buffer()?,
+                b: lora.b.value.buffer()?,
+                scale: lora.scale,
+                min_square: MIN_SQUARED_NORM,
+            })?;
+            return Ok(Self { norms, factors });
+        }
+        let a = lora.a.value.widened()?;
+        let b = (lora.b.value.widened()?.t()? * f64::from(lora.scale))?;
+        let growth = ((crossed.widened()? * 2.0)? + a.matmul(&a.t()?)?.matmul(&b)?)?.mul(&b)?;
+        let norms =
+            (growth.sum_keepdim(0)? + frozen_squares.widened()?)?.maximum(MIN_SQUARED_NORM)?.sqrt()?;
+        let factors = (lengths.widened()? / &norms)?;
+        Ok(Self { norms: Value::adopt(device, norms)?, factors: Value::adopt(device, factors)? })
     }
 
     /// `x × gains + residual + bias`
-    fn scale_columns(&self, x: &Value, residual: Option<&Value>, bias: Option<&Value>) -> Result<Value> {
-        let gains = &self.gains.factors;
+    pub fn scale_columns(&self, x: &Value, residual: Option<&Value>, bias: Option<&Value>) -> Result<Value> {
+        let gains = &self.factors;
         if let Some(residual) = residual {
             x.expect_beside("DoRA", residual, x.shape())?;
         }
@@ -103,36 +136,6 @@ impl<'a> Rescaled<'a> {
             addends.iter().try_fold(x.broadcast_mul(gains)?, |total, addend| total.broadcast_add(addend))
         })
     }
-}
-
-/// The norms take thin matmuls alone, because `‖w + b·A‖² = ‖w‖² + b·(2 A·w + A·Aᵀ·b)`.
-fn gains(weight: &Weight, lora: &Lora, magnitude: &Magnitude) -> Result<Gains> {
-    let device = weight.device();
-    let lengths = &magnitude.lengths.value;
-    let crossed = sum(&[Left::new(lora.a.operand()).times_transposed(weight)])?;
-    let frozen_squares = frozen_squares(weight, magnitude)?;
-    if let Some(gpu) = device.gpu_for(Operation::Dora) {
-        let norms = Value::scratch_as(device, lengths.shape(), DType::F32)?;
-        let factors = Value::scratch_as(device, lengths.shape(), DType::F32)?;
-        gpu.dora_gains(DoraGains {
-            norms: norms.buffer()?,
-            gains: factors.buffer()?,
-            lengths: lengths.buffer()?,
-            frozen_squares: frozen_squares.buffer()?,
-            crossed: crossed.buffer()?,
-            a: lora.a.value.buffer()?,
-            b: lora.b.value.buffer()?,
-            scale: lora.scale,
-            min_square: MIN_SQUARED_NORM,
-        })?;
-        return Ok(Gains { norms, factors });
-    }
-    let a = lora.a.value.widened()?;
-    let b = (lora.b.value.widened()?.t()? * f64::from(lora.scale))?;
-    let growth = ((crossed.widened()? * 2.0)? + a.matmul(&a.t()?)?.matmul(&b)?)?.mul(&b)?;
-    let norms = (growth.sum_keepdim(0)? + frozen_squares.widened()?)?.maximum(MIN_SQUARED_NORM)?.sqrt()?;
-    let factors = (lengths.widened()? / &norms)?;
-    Ok(Gains { norms: Value::adopt(device, norms)?, factors: Value::adopt(device, factors)? })
 }
 
 fn frozen_squares<'m>(weight: &Weight, magnitude: &'m Magnitude) -> Result<&'m Value> {

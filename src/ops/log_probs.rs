@@ -55,7 +55,7 @@ pub fn head_bytes(tokens: usize, [vocabulary, channels]: [usize; 2], on_gpu_as: 
     logits + 4 * tokens * channels * element
 }
 
-/// All logits, for the few tokens from which text is generated.
+/// All logits, of a few tokens.
 pub fn logits(hidden: &Value, head: &Weight) -> Result<Vec<f32>> {
     sum(&[Left::new(hidden).times_transposed(head)])?.to_vec()
 }

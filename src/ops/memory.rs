@@ -84,10 +84,13 @@ impl State {
         Ok(())
     }
 
+    fn bytes_in_use(&self) -> usize {
+        self.held_bytes - self.idle.iter().map(|idle| idle.storage.bytes()).sum::<usize>()
+    }
+
     fn note_peaks(&mut self) {
-        let idle_bytes: usize = self.idle.iter().map(|idle| idle.storage.bytes()).sum();
         self.peak_bytes = self.peak_bytes.max(self.held_bytes);
-        self.peak_bytes_in_use = self.peak_bytes_in_use.max(self.held_bytes - idle_bytes);
+        self.peak_bytes_in_use = self.peak_bytes_in_use.max(self.bytes_in_use());
     }
 
     /// Takes the smallest idle buffer that has `len` elements, and no more than twice as many.
@@ -115,6 +118,11 @@ impl Account {
 
     pub fn limit(&self) -> Option<usize> {
         self.state().limit
+    }
+
+    pub fn free_bytes(&self) -> Option<usize> {
+        let state = self.state();
+        Some(state.limit?.saturating_sub(state.bytes_in_use()))
     }
 
     pub fn peak_bytes(&self) -> usize {

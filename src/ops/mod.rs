@@ -8,6 +8,7 @@ mod arrange;
 mod attention;
 pub mod check;
 mod convolution;
+mod decoding;
 mod delta_rule;
 mod dense;
 mod device;
@@ -43,6 +44,7 @@ pub use arrange::{
 };
 pub use attention::attend;
 pub use convolution::{Convolution, convolve};
+pub use decoding::{Decoding, KvPages, sample};
 pub use delta_rule::{delta_rule, empty_states};
 pub use dense::{Dense, dense};
 pub use device::{Backend, Device};

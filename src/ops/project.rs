@@ -17,6 +17,9 @@ pub fn project<'a, const N: usize>(
     x: &Var,
     layers: [Projection<'a>; N],
 ) -> Result<[Var; N]> {
+    if let Some(decoding) = tape.decoding {
+        return Ok(to_array(decoding.project(&x.value, &layers, None)?)?.map(Var::constant));
+    }
     let left = Left::new(&x.value);
     // The adapters without dropout have the same input as the frozen weights.
     let undropped = |layer: &Projection<'a>| layer.lora.filter(|_| layer.dropout.is_none());
@@ -42,6 +45,10 @@ pub fn project_onto<'a>(
     dropout: Option<Dropout<'a>>,
     residual: &Var,
 ) -> Result<Deferred<'a>> {
+    if let Some(decoding) = tape.decoding {
+        let [sum] = to_array(decoding.project(&x.value, &[layer], Some(&residual.value))?)?;
+        return Ok(Var::constant(sum).into());
+    }
     let started = Started::new(layer, &x.value, None)?;
     let layers = [started.clone()];
     let input = x.clone();

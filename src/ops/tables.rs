@@ -3,6 +3,7 @@
 use candle_core::{DType, Device::Cpu, Tensor};
 use peft_kernels::Dropout;
 
+use super::decoding::{Decoding, Layer, multiply};
 use super::dense::{Dense, dense};
 use super::host;
 use super::lora::{Lora, Projection};
@@ -38,6 +39,15 @@ impl TrainedEmbedding<'_> {
                 sum_from(Start::Large(&frozen()?), None, &[adapter])
             }
         }
+    }
+
+    /// [`Self::rows`], by generation's matmul.
+    pub fn decoded_rows(self, tokens: &[u32], frozen: impl FnOnce() -> Result<Value>) -> Result<Value> {
+        let Self::Adapted(lora) = self else { return self.rows(tokens, frozen) };
+        let reduced = gather_columns(&lora.a.value, tokens)?;
+        let frozen = frozen()?;
+        let layer = Layer { scale: lora.scale, residual: Some(&frozen), ..Layer::plain(lora.b.operand()) };
+        Ok(multiply(&reduced, &[layer], frozen.dtype())?.remove(0))
     }
 
     /// Adds to its gradients, given that of [`Self::rows`].
@@ -125,6 +135,18 @@ impl<'a> TrainedHead<'a> {
     /// All logits, before any cap.
     pub fn logits(self, hidden: &Value) -> Result<Vec<f32>> {
         Tape::run(hidden.clone(), |tape, x| self.apply(tape, &x, 0))?.to_vec()
+    }
+
+    /// [`Self::logits`] by generation's matmul. They stay on the device.
+    pub fn decoded_logits(self, decoding: &Decoding, hidden: &Value) -> Result<Value> {
+        match self {
+            Self::Adapted(layer) => decoding.logits(hidden, layer),
+            Self::Whole(Dense { weight, bias }) => {
+                let layer =
+                    Layer { bias: bias.as_ref().map(|bias| &bias.value), ..Layer::plain(weight.operand()) };
+                Ok(multiply(hidden, &[layer], DType::F32)?.remove(0))
+            }
+        }
     }
 
     /// The targets' log-probabilities, [tokens, 1] in f32.

@@ -1,5 +1,6 @@
 //! Chains the operations' backward passes.
 
+use super::decoding::Decoding;
 use super::host::try_map;
 use super::rows;
 use super::value::{Value, expect_shape};
@@ -44,6 +45,8 @@ type Step<'a> = Box<dyn FnOnce(&mut [Option<Value>]) -> Result<()> + Send + 'a>;
 
 pub struct Tape<'a> {
     recording: bool,
+    /// With it, linear layers use generation's matmuls.
+    pub(super) decoding: Option<&'a Decoding>,
     slots: usize,
     steps: Vec<Step<'a>>,
 }
@@ -51,7 +54,16 @@ pub struct Tape<'a> {
 impl<'a> Tape<'a> {
     /// Runs `forward` and keeps nothing.
     pub fn run(input: Value, forward: impl FnOnce(&mut Self, Var) -> Result<Deferred<'a>>) -> Result<Value> {
-        let mut tape = Self { recording: false, slots: 0, steps: Vec::new() };
+        Self::run_with(None, input, forward)
+    }
+
+    /// [`Self::run`], for generation if there is a `decoding`.
+    pub fn run_with(
+        decoding: Option<&'a Decoding>,
+        input: Value,
+        forward: impl FnOnce(&mut Self, Var) -> Result<Deferred<'a>>,
+    ) -> Result<Value> {
+        let mut tape = Self { recording: false, decoding, slots: 0, steps: Vec::new() };
         Ok(forward(&mut tape, Var::constant(input))?.get()?.value)
     }
 
@@ -62,7 +74,7 @@ impl<'a> Tape<'a> {
         input_gradient: bool,
         forward: impl FnOnce(&mut Self, Var) -> Result<Deferred<'a>>,
     ) -> Result<(Deferred<'a>, Recording<'a>)> {
-        let mut tape = Self { recording: true, slots: 1, steps: Vec::new() };
+        let mut tape = Self { recording: true, decoding: None, slots: 1, steps: Vec::new() };
         let output = forward(&mut tape, Var { value: input, slot: input_gradient.then_some(0) })?;
         let recording = Recording { tape, output: output.slot };
         Ok((output, recording))
@@ -74,7 +86,7 @@ impl<'a> Tape<'a> {
         d_output: Value,
         forward: impl FnOnce(&mut Self, [Var; N]) -> Result<Var>,
     ) -> Result<(Value, Vec<Value>)> {
-        let mut tape = Self { recording: true, slots: N, steps: Vec::new() };
+        let mut tape = Self { recording: true, decoding: None, slots: N, steps: Vec::new() };
         let mut slots = 0..;
         let output = forward(&mut tape, inputs.map(|value| Var { value, slot: slots.next() }))?;
         let gradients = Recording { tape, output: output.slot }.unwind(d_output)?;

@@ -147,18 +147,29 @@ impl Value {
     }
 
     /// Some neighbouring rows, in the same memory.
-    pub(super) fn rows_in(&self, rows: Range<usize>) -> Result<Self> {
+    pub fn rows_in(&self, rows: Range<usize>) -> Result<Self> {
         let cols = self.shape[1];
         self.view(rows.start * cols, [rows.len(), cols])
     }
 
-    /// Its rows, followed by those of `more`.
-    pub fn extended(&self, more: &Self) -> Result<Self> {
-        Self::concatenated(&[self, more])
+    /// The same values, in memory of their own.
+    pub fn copied(&self) -> Result<Self> {
+        let copy = Self::exact(&self.device, self.shape, self.dtype())?;
+        copy.copy_from(self)?;
+        Ok(copy)
+    }
+
+    /// Overwrites it with another value of its device, shape and type.
+    pub(super) fn copy_from(&self, source: &Self) -> Result<()> {
+        self.expect_beside("a copy", source, self.shape)?;
+        match self.device.accelerator() {
+            Some(gpu) => gpu.copy(CopyBuffer { to: self.buffer()?, from: source.buffer()? }),
+            None => self.assign(source.tensor()?),
+        }
     }
 
     /// The rows of all `parts`, of which there is at least one.
-    pub(super) fn concatenated(parts: &[&Self]) -> Result<Self> {
+    pub fn concatenated(parts: &[&Self]) -> Result<Self> {
         let first = parts[0];
         let [_, cols] = first.shape;
         for part in parts {

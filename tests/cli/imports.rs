@@ -12,11 +12,13 @@ use fancy_regex::Regex;
 /// A module may import those of its own layer and of later layers. `docs/architecture.md` has the same list.
 const LAYERS: &[&[&str]] = &[
     &["cli", "api"],
-    &["sweep", "plan", "report", "export", "finish"],
+    &["sweep", "plan", "report", "export", "serve", "finish"],
     &["train"],
     &["trackers"],
-    &["run", "memory"],
+    &["run"],
+    &["score"],
     &["generate"],
+    &["memory"],
     &["data"],
     &["model", "placement"],
     &["adapter", "config"],

@@ -6,6 +6,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::dots::{DOTS, Dots};
 use super::lanes::LANES;
 use super::simd::{Pair, Simd, Square};
 
@@ -164,6 +165,98 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         // SAFETY: `self` proves the features.
         unsafe { [look_up_nibbles(table, low), look_up_nibbles(table, high)] }
     }
+}
+
+impl<const VNNI: bool> Dots for Avx2<VNNI> {
+    type Chunk = [u32; 8];
+    type Half = [u16; 8];
+    type Sums = __m256;
+
+    #[inline(always)]
+    fn widen_i8(self, values: Self::Half) -> Self::Chunk {
+        // SAFETY: `self` proves the features.
+        cast(unsafe { _mm256_cvtepi8_epi16(cast(values)) })
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, values: Self::Half) -> Self::Chunk {
+        // SAFETY: `self` proves the features.
+        cast(unsafe { _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast(values))) })
+    }
+
+    #[inline(always)]
+    fn zero_sums(self) -> __m256 {
+        cast([0_u32; 8])
+    }
+
+    #[inline(always)]
+    fn add_float_products(self, sums: __m256, a: Self::Chunk, b: Self::Chunk) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_fmadd_ps(cast(a), cast(b), sums) }
+    }
+
+    #[inline(always)]
+    fn add_integer_products(self, sums: __m256, a: Self::Chunk, b: Self::Chunk) -> __m256 {
+        // SAFETY: `self` proves the features.
+        cast(unsafe {
+            if VNNI {
+                add_dots_at_once(cast(sums), cast(a), cast(b))
+            } else {
+                _mm256_add_epi32(cast(sums), _mm256_madd_epi16(cast(a), cast(b)))
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn sums_to_floats(self, sums: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_cvtepi32_ps(cast(sums)) }
+    }
+
+    #[inline(always)]
+    fn totals(self, sums: [__m256; DOTS]) -> [f32; DOTS] {
+        // SAFETY: `self` proves the features.
+        unsafe { totals(sums) }
+    }
+
+    #[inline(always)]
+    fn scaled_levels(self, levels: &[i16; 16], factor: i16, codes: &[u8; 32]) -> [i16; 64] {
+        // SAFETY: `self` proves the features.
+        unsafe { scaled_levels(levels, factor, codes) }
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn totals([a, b, c, d, e, f, g, h]: [__m256; DOTS]) -> [f32; DOTS] {
+    // Each round halves the lanes of two sums, and lays what is left of both in one register.
+    let singles = |a, b| _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+    let pairs = |a, b| _mm256_add_ps(_mm256_shuffle_ps::<0x44>(a, b), _mm256_shuffle_ps::<0xee>(a, b));
+    let first = pairs(singles(a, b), singles(c, d));
+    let second = pairs(singles(e, f), singles(g, h));
+    cast(_mm256_add_ps(_mm256_blend_ps::<0xf0>(first, second), _mm256_permute2f128_ps::<0x21>(first, second)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn scaled_levels(levels: &[i16; 16], factor: i16, codes: &[u8; 32]) -> [i16; 64] {
+    // A shuffle looks up bytes, so the levels' low and high bytes each get a table.
+    let apart = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    let halves = _mm256_shuffle_epi8(cast(*levels), _mm256_broadcastsi128_si256(apart));
+    let low_table = _mm256_permute4x64_epi64::<0x88>(halves);
+    let high_table = _mm256_permute4x64_epi64::<0xdd>(halves);
+
+    // Unpacking stays within each half of a register. This order makes up for two rounds of it.
+    let bytes = _mm256_permutevar8x32_epi32(cast(*codes), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+    let firsts = _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), _mm256_set1_epi8(15));
+    let seconds = _mm256_and_si256(bytes, _mm256_set1_epi8(15));
+    let look_up = |indices| {
+        let low = _mm256_shuffle_epi8(low_table, indices);
+        let high = _mm256_shuffle_epi8(high_table, indices);
+        let scaled = |levels| _mm256_mulhrs_epi16(levels, _mm256_set1_epi16(factor));
+        [scaled(_mm256_unpacklo_epi8(low, high)), scaled(_mm256_unpackhi_epi8(low, high))]
+    };
+    cast([look_up(_mm256_unpacklo_epi8(firsts, seconds)), look_up(_mm256_unpackhi_epi8(firsts, seconds))])
 }
 
 /// The compiler would split the intrinsic into two instructions, to shorten a chain that a tile's other sums hide.

@@ -5,6 +5,8 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::sync::LazyLock;
 
+use super::avx2;
+use super::dots::{DOTS, Dots};
 use super::lanes::LANES;
 use super::simd::{Pair, Simd, Square};
 
@@ -167,6 +169,66 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             // Even lanes are shifted by 4, and the permute reads only the low four bits.
             _mm512_permutexvar_ps(_mm512_srlv_epi32(twice, _mm512_set1_epi64(4)), table)
         }
+    }
+}
+
+impl<const VNNI: bool> Dots for Avx512<VNNI> {
+    type Chunk = [u32; LANES];
+    type Half = [u16; LANES];
+    type Sums = __m512;
+
+    #[inline(always)]
+    fn widen_i8(self, values: Self::Half) -> Self::Chunk {
+        // SAFETY: `self` proves the features, and any 64 bytes are valid for both types.
+        unsafe { transmute(_mm512_cvtepi8_epi16(bytemuck::cast(values))) }
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, values: Self::Half) -> Self::Chunk {
+        // SAFETY: `self` proves the features, and any 64 bytes are valid for both types.
+        unsafe { transmute(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(bytemuck::cast(values)))) }
+    }
+
+    #[inline(always)]
+    fn zero_sums(self) -> __m512 {
+        self.floats([0.0; LANES])
+    }
+
+    #[inline(always)]
+    fn add_float_products(self, sums: __m512, a: Self::Chunk, b: Self::Chunk) -> __m512 {
+        self.add_scaled(sums, self.floats(bytemuck::cast(a)), self.floats(bytemuck::cast(b)))
+    }
+
+    #[inline(always)]
+    fn add_integer_products(self, sums: __m512, a: Self::Chunk, b: Self::Chunk) -> __m512 {
+        let a = self.pairs(bytemuck::cast(a));
+        let b = self.pairs(bytemuck::cast(b));
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_castsi512_ps(self.add_dots(_mm512_castps_si512(sums), a, b)) }
+    }
+
+    #[inline(always)]
+    fn sums_to_floats(self, sums: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtepi32_ps(_mm512_castps_si512(sums)) }
+    }
+
+    #[inline(always)]
+    fn totals(self, sums: [__m512; DOTS]) -> [f32; DOTS] {
+        // SAFETY: `self` proves the features, which include AVX2.
+        unsafe {
+            let mut folded = [_mm256_setzero_ps(); DOTS];
+            for (folded, sums) in folded.iter_mut().zip(sums) {
+                *folded = _mm256_add_ps(_mm512_castps512_ps256(sums), _mm512_extractf32x8_ps::<1>(sums));
+            }
+            avx2::totals(folded)
+        }
+    }
+
+    #[inline(always)]
+    fn scaled_levels(self, levels: &[i16; 16], factor: i16, codes: &[u8; 32]) -> [i16; 64] {
+        // SAFETY: `self` proves the features, which include AVX2.
+        unsafe { avx2::scaled_levels(levels, factor, codes) }
     }
 }
 

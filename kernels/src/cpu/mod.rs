@@ -11,7 +11,9 @@ mod avx2;
 mod avx512;
 #[allow(unsafe_code)]
 mod cache;
+pub mod cached_attention;
 pub mod delta_rule;
+mod dots;
 #[allow(unsafe_code)]
 mod heap;
 mod lanes;
@@ -21,13 +23,14 @@ mod matrix;
 pub mod mixing;
 pub mod routing;
 pub mod rowwise;
+pub mod sampling;
 mod simd;
 mod threads;
 
 pub use cache::prefetch;
 pub use heap::release_free_memory;
-pub(crate) use lanes::LANES;
 pub use lanes::abs_max;
+pub(crate) use lanes::{LANES, ROUNDER};
 pub use matrix::{Mat, MatMut};
 pub(crate) use simd::Baseline;
 pub use simd::Simd;
@@ -82,6 +85,9 @@ macro_rules! with_simd {
 pub(crate) use with_simd;
 
 impl Isa {
+    /// Plain Rust, which every processor runs.
+    pub const PORTABLE: Self = Self::Baseline(simd::Baseline);
+
     /// Those that this processor can run, the fastest last.
     pub fn available() -> Vec<Self> {
         let all = [

@@ -1,5 +1,6 @@
 //! The few operations on 16 lanes that the compiler cannot derive from plain Rust.
 
+use super::dots::Dots;
 use super::lanes::LANES;
 
 /// Two neighbours along the depth of a matmul, as `vpmaddwd` takes them.
@@ -9,7 +10,7 @@ pub type Square = [[u32; LANES]; LANES];
 
 /// A value of this type proves that the processor has the instructions. Call the methods inside
 /// [`Self::vectorize`], or each is a function call.
-pub trait Simd: Copy {
+pub trait Simd: Dots {
     type Floats: Copy;
     /// A [`Pair`] or an i32 in each lane.
     type Words: Copy;

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{dynamic, midpoints};
-use crate::cpu::{Isa, LANES, Simd, abs_max, prefetch};
+use super::{MAX_INTEGER, dynamic, midpoints};
+use crate::cpu::matmul::MAX_DEPTH;
+use crate::cpu::{Isa, LANES, ROUNDER, Simd, abs_max, prefetch};
 
 pub const BLOCK: usize = 64;
 
@@ -111,6 +112,30 @@ impl View<'_> {
             Scales::Plain(peaks) => prefetch(&peaks[blocks]),
             Scales::Nested(nested) => prefetch(&nested.codes[blocks]),
         }
+    }
+
+    /// Fills `out` with whole blocks from the value `first` on, as integers, and returns what a 1 is worth.
+    #[inline(always)]
+    pub(super) fn round(&self, simd: impl Simd, first: usize, out: &mut [i16]) -> f32 {
+        const ONE: f32 = i16::MAX as f32;
+        let blocks = out.as_chunks_mut::<BLOCK>().0;
+        let nested_levels = &dynamic::SIGNED.levels;
+        let mut scales = [0.0; MAX_DEPTH / BLOCK];
+        for (scale, block) in scales[..blocks.len()].iter_mut().zip(first / BLOCK..) {
+            *scale = self.scales.of_block(block, nested_levels);
+        }
+        let peak = abs_max(&scales);
+        let factor = if peak > 1e-30 { MAX_INTEGER / peak } else { 0.0 };
+        let rounded = |value: f32| (value + ROUNDER).to_bits() as i16;
+        let mut levels = [0; 16];
+        for (level, exact) in levels.iter_mut().zip(self.levels) {
+            *level = rounded(exact * ONE);
+        }
+        let codes = self.codes[first / 2..].as_chunks().0;
+        for ((out, codes), scale) in blocks.iter_mut().zip(codes).zip(scales) {
+            *out = simd.scaled_levels(&levels, rounded(scale * factor), codes);
+        }
+        peak * ((ONE + 1.0) / ONE / MAX_INTEGER)
     }
 
     /// Fills `out` with the values from number `first` on.

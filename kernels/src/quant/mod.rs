@@ -11,10 +11,13 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::cpu::matmul::Rows;
-use crate::cpu::{Isa, Mat, MatMut, prefetch, with_simd};
+use crate::cpu::{Isa, Mat, MatMut, Simd, prefetch, with_simd};
 
 /// A matmul reads a short piece of each row, so it asks for the piece this many rows on.
 const ROWS_AHEAD: usize = 16;
+
+/// The largest magnitude of a weight that is read as an integer.
+pub(crate) const MAX_INTEGER: f32 = 4700.0;
 
 /// The stored values of a matrix, row after row.
 #[derive(Clone, Copy)]
@@ -49,6 +52,50 @@ pub struct Matrix<'a> {
 }
 
 impl Matrix<'_> {
+    /// Whether [`Self::read_integers`] can read it.
+    pub(crate) fn has_integers(&self) -> bool {
+        match self.values {
+            Values::Int8 { .. } => true,
+            Values::FourBit(_) => self.shape[1].is_multiple_of(four_bit::BLOCK),
+            _ => false,
+        }
+    }
+
+    /// Fills `out` with a stretch of a row as integers of at most [`MAX_INTEGER`], and returns what a 1 is worth.
+    #[inline(always)]
+    pub(crate) fn read_integers(
+        &self,
+        simd: impl Simd,
+        [row, first_col]: [usize; 2],
+        out: &mut [i16],
+    ) -> f32 {
+        let first = row * self.shape[1] + first_col;
+        match &self.values {
+            Values::Int8 { codes, row_peaks } => {
+                for (out, code) in out.iter_mut().zip(&codes[first..]) {
+                    *out = code.cast_signed().into();
+                }
+                row_peaks[row] / int8::LEVELS
+            }
+            Values::FourBit(view) => view.round(simd, first, out),
+            _ => unreachable!("the matrix has no integers"),
+        }
+    }
+
+    /// The memory of some rows, without the scales that are kept apart from it.
+    #[inline(always)]
+    pub(crate) fn bytes_of(&self, rows: Range<usize>) -> &[u8] {
+        let values = rows.start * self.shape[1]..rows.end * self.shape[1];
+        match &self.values {
+            Values::F32(all) => bytemuck::cast_slice(&all[values]),
+            Values::F16(all) => bytemuck::cast_slice(&all[values]),
+            Values::Bf16(all) => bytemuck::cast_slice(&all[values]),
+            Values::FourBit(view) => &view.codes[values.start / 2..values.end.div_ceil(2)],
+            Values::Int8 { codes, .. } => &codes[values],
+            Values::Ggml(view) => &view.blocks[view.kind.bytes(values.start)..view.kind.bytes(values.end)],
+        }
+    }
+
     /// The numbers of a row's values in `cols`. It asks for the same part of a later row.
     #[inline(always)]
     fn locate_and_prefetch(&self, row: usize, cols: Range<usize>) -> Range<usize> {

@@ -5,7 +5,9 @@ use peft_kernels::{AdamStep, Attention};
 
 use super::driver::MAX_ROW_THREADS;
 use super::gpu::Gpu;
-use super::launch::{adamw, attention, elements, experts, heads, matmul, recurrence, rows, weights};
+use super::launch::{
+    adamw, attention, decoding, elements, experts, heads, matmul, recurrence, rows, weights,
+};
 use super::peers;
 use super::program::Program;
 use super::tiling::MAX_ROWS;
@@ -123,6 +125,10 @@ impl Accelerator for Gpu {
         experts::route_backward(RouteBackward);
         experts::grouped_matmul(GroupedMatmul);
         experts::grouped_gradient(GroupedGradient);
+        decoding::decode_matmul(DecodeMatmul);
+        decoding::store_keys(StoreKeys);
+        decoding::attend_cached(AttendCached);
+        decoding::sample(Sample);
         elements::copy_columns(CopyColumns);
         elements::add_regions(AddRegions);
         elements::squash(SquashRows);

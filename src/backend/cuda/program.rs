@@ -22,6 +22,7 @@ pub enum File {
     AdamW,
     Recurrence,
     Experts,
+    Decoding,
     Attention(Tiling),
 }
 
@@ -47,9 +48,11 @@ impl Program {
                 files.extend(Tiling::choose(*head_dim, extras, dtype, shared).map(File::Attention));
             }
         }
-        for (operation, file) in
-            [(Operation::Experts, File::Experts), (Operation::Recurrence, File::Recurrence)]
-        {
+        for (operation, file) in [
+            (Operation::Experts, File::Experts),
+            (Operation::Recurrence, File::Recurrence),
+            (Operation::Decoding, File::Decoding),
+        ] {
             if operations.contains(&operation) {
                 files.push(file);
             }
@@ -87,12 +90,13 @@ impl Program {
                 (sources!("ggml.cuh", "pieces.cuh", "weights.cu"), vec![("WIDTH", width)])
             }
             File::Elements => (sources!("elements.cu"), Vec::new()),
-            File::Softmax => (sources!("softmax.cu"), Vec::new()),
+            File::Softmax => (sources!("softmax.cu", "sampling.cu"), Vec::new()),
             File::AdamW => (sources!("adamw.cu"), Vec::new()),
             File::Recurrence => (sources!("recurrence.cu"), Vec::new()),
             File::Experts => {
                 (sources!("ggml.cuh", "pieces.cuh", "tiles.cuh", "routing.cu", "experts.cu"), Vec::new())
             }
+            File::Decoding => (sources!("ggml.cuh", "pieces.cuh", "tiles.cuh", "decoding.cu"), Vec::new()),
             File::Attention(tiling) => {
                 (sources!("tiles.cuh", "sweep.cuh", "attention.cu"), tiling.constants())
             }

@@ -4,12 +4,14 @@
 //! missing or faulty. They avoid candle's fused operations, which drop gradients without an error.
 
 mod attention;
+mod pages;
 mod recurrence;
 mod routing;
 mod rows;
 mod weights;
 
 pub use attention::attention;
+pub use pages::{store_keys, stored_keys};
 pub use recurrence::{convolve, delta_rule, delta_rule_backward};
 pub use routing::weigh;
 pub use rows::{activation, drop_out, gated, mix_rows, normalize, rotate, squash, target_log_probs};

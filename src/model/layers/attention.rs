@@ -152,7 +152,6 @@ impl AttentionLayer {
                 queries = ops::scale(tape, &queries, factors)?;
             }
         }
-        let [keys, values] = self.after_cached(context, [keys, values])?;
         if self.lends_keys {
             let slots = &context.lent_keys[self.block];
             Shared::publish(tape, &keys, &slots[..1])?;
@@ -176,18 +175,13 @@ impl AttentionLayer {
                 Tokens::All,
             ),
         };
-        ops::attend(tape, attention, [queries, keys, values])
-    }
-
-    /// Adds the new tokens' keys and values to the cached ones, and returns all. Borrowed ones are whole already.
-    fn after_cached(&self, context: &Context, new: [Var; 2]) -> Result<[Var; 2]> {
-        let Some(cache) = context.cache.filter(|_| self.shape.lender().is_none()) else { return Ok(new) };
-        let [keys, values] = new.map(|new| new.value);
-        let all = match &cache.take(self.block)[..] {
-            [old_keys, old_values] => [old_keys.extended(&keys)?, old_values.extended(&values)?],
-            _ => [keys, values],
-        };
-        cache.put(self.block, all.to_vec());
-        Ok(all.map(Var::constant))
+        let Some(cache) = context.cache else { return ops::attend(tape, attention, [queries, keys, values]) };
+        let own_pages = cache.keys.pages_of(self.block);
+        if let Some(pages) = own_pages {
+            pages.store(attention.segments, cache.slots, [&keys.value, &values.value])?;
+        }
+        let pages = own_pages.or_else(|| cache.keys.pages_of(shape.lender()?));
+        let pages = pages.ok_or_else(|| Error::failure("attention has no KV cache"))?;
+        pages.attend(&attention, cache.slots, &queries.value).map(Var::constant)
     }
 }

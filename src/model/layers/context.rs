@@ -6,21 +6,14 @@ use peft_kernels::random::Key;
 use peft_kernels::{Dropout, Runs};
 
 use super::balance::Balance;
+use super::cache::Cache;
 use crate::adapter::Adapter;
 use crate::files::tensors::Tensors;
 use crate::model::architecture::Architecture;
 use crate::model::input::Input;
 use crate::model::layoutlmv2::PagePass;
-use crate::ops::{RopeTables, Shared, Value};
+use crate::ops::{RopeTables, Shared};
 use crate::placement::Placement;
-
-/// Holds what each block's mixer has kept of the earlier tokens, while text is generated.
-pub trait Cache: Sync {
-    /// It is empty before the first token.
-    fn take(&self, block: usize) -> Vec<Value>;
-
-    fn put(&self, block: usize, values: Vec<Value>);
-}
 
 /// The tokens that a matrix has rows for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,7 +28,7 @@ pub struct Context<'a> {
     pub placement: &'a Placement,
     pub adapter: Option<&'a Adapter>,
     pub input: &'a Input,
-    pub cache: Option<&'a dyn Cache>,
+    pub cache: Option<&'a Cache<'a>>,
     /// The model's files, for the tables that stay on disk.
     pub files: &'a dyn Tensors,
     /// The keys and values of each block that lends them to later ones.
@@ -61,10 +54,7 @@ impl Context<'_> {
 
     /// How a recurrent layer's state passes through the input.
     pub fn runs(&self) -> &Runs {
-        self.runs.get_or_init(|| match self.cache {
-            Some(_) => Runs::continuing(self.input.tokens.len()),
-            None => Runs::of(&self.input.segments),
-        })
+        self.runs.get_or_init(|| Runs::of(&self.input.segments))
     }
 
     /// The tokens whose states are needed after `block`.

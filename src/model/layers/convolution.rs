@@ -35,9 +35,11 @@ impl ConvolutionLayer {
         let gated = ops::activate(tape, Activation::Identity, input_gate, Some(values))?;
         let convolved = match context.cache {
             Some(cache) => {
-                let (convolved, tail) = continued(&self.filter, cache.take(self.block).pop(), gated.value)?;
-                cache.put(self.block, vec![tail]);
-                convolved
+                Var::constant(cache.continue_each(self.block, &context.input.segments, |rows, kept| {
+                    let (convolved, tail) = continued(&self.filter, kept.pop(), gated.value.rows_in(rows)?)?;
+                    kept.push(tail);
+                    Ok(convolved.value)
+                })?)
             }
             None => ops::convolve(tape, &gated, &self.filter, &context.input.segments)?,
         };
@@ -49,7 +51,7 @@ impl ConvolutionLayer {
 pub fn continued(filter: &Convolution, tail: Option<Value>, new: Value) -> Result<(Var, Value)> {
     let [count, _] = new.shape();
     let all = match tail {
-        Some(tail) => tail.extended(&new)?,
+        Some(tail) => Value::concatenated(&[&tail, &new])?,
         None => new,
     };
     let [rows, _] = all.shape();

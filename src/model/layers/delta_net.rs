@@ -65,33 +65,39 @@ impl DeltaLayer {
         let layers = self.inputs.each_ref().map(|layer| layer.projection(context, Tokens::All));
         let [mixed, gates, b, a] = ops::project(tape, &x, layers)?;
         drop(x);
-        let rule = self.rule(context.runs());
-        let (convolved, states) = self.convolve(tape, context, &rule, mixed)?;
-        let [queries, keys, values] = self.split(tape, convolved)?;
-        let read = ops::delta_rule(tape, rule, [queries, keys, values, a, b], states.as_ref())?;
+        let read = match context.cache {
+            Some(cache) => {
+                Var::constant(cache.continue_each(self.block, &context.input.segments, |rows, kept| {
+                    let own = |all: &Var| all.value.rows_in(rows.clone());
+                    self.continued(kept, [own(&mixed)?, own(&a)?, own(&b)?])
+                })?)
+            }
+            None => {
+                let convolved = ops::convolve(tape, &mixed, &self.filter, &context.input.segments)?;
+                drop(mixed);
+                let [queries, keys, values] = self.split(tape, convolved)?;
+                ops::delta_rule(tape, self.rule(context.runs()), [queries, keys, values, a, b], None)?
+            }
+        };
         let normed = normalize_heads(tape, &read, &self.output_norm)?;
         ops::activate(tape, Activation::Silu, gates, Some(normed))
     }
 
-    /// While text is generated, it also gives the cached states, which the rule then updates in place.
-    fn convolve<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        context: &'a Context,
-        rule: &DeltaRule,
-        mixed: Var,
-    ) -> Result<(Var, Option<Value>)> {
-        let Some(cache) = context.cache else {
-            return Ok((ops::convolve(tape, &mixed, &self.filter, &context.input.segments)?, None));
-        };
-        let mut cached = cache.take(self.block);
-        let states = match cached.pop() {
+    /// The rule's result for the new rows of a text. `kept` has the filter's tail and the heads' states.
+    fn continued(&self, kept: &mut Vec<Value>, [mixed, a, b]: [Value; 3]) -> Result<Value> {
+        let runs = Runs::continuing(mixed.shape()[0]);
+        let rule = self.rule(&runs);
+        let states = match kept.pop() {
             Some(states) => states,
-            None => ops::empty_states(mixed.value.device(), rule)?,
+            None => ops::empty_states(mixed.device(), &rule)?,
         };
-        let (convolved, tail) = continued(&self.filter, cached.pop(), mixed.value)?;
-        cache.put(self.block, vec![tail, states.clone()]);
-        Ok((convolved, Some(states)))
+        let (convolved, tail) = continued(&self.filter, kept.pop(), mixed)?;
+        kept.extend([tail, states.clone()]);
+        Tape::run(convolved.value, |tape, convolved| {
+            let [queries, keys, values] = self.split(tape, convolved)?;
+            let inputs = [queries, keys, values, Var::constant(a), Var::constant(b)];
+            Ok(ops::delta_rule(tape, rule, inputs, Some(&states))?.into())
+        })
     }
 
     /// The queries, the keys and the values.

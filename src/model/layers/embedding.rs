@@ -87,6 +87,7 @@ impl Embedding {
     fn token_vectors(&self, context: &Context, head: &Head) -> Result<Value> {
         let frozen = || self.frozen_vectors(context, head);
         let vectors = match trained_table(context) {
+            Some(table) if context.cache.is_some() => table.decoded_rows(&context.input.tokens, frozen)?,
             Some(table) => table.rows(&context.input.tokens, frozen)?,
             None => frozen()?,
         };

@@ -9,7 +9,9 @@ use crate::error::{Error, Result};
 use crate::model::architecture::HEAD;
 use crate::model::family::Step;
 use crate::model::load::Loader;
-use crate::ops::{self, Format, Normalizer, Projection, Squash, Tape, TrainedHead, Value, Var, Weight};
+use crate::ops::{
+    self, Decoding, Format, Normalizer, Projection, Squash, Tape, TrainedHead, Value, Var, Weight,
+};
 
 pub enum Head {
     Language(LanguageHead),
@@ -81,6 +83,13 @@ impl LanguageHead {
             }
         }
         Ok(logits)
+    }
+
+    /// The logits before the cap, which stay on the device.
+    pub fn decoded_logits(&self, context: &Context, decoding: &Decoding, hidden: &Value) -> Result<Value> {
+        let frozen = Projection { weight: &self.weight, bias: None, lora: None, dropout: None };
+        let head = self.trained(context).unwrap_or(TrainedHead::Adapted(frozen));
+        hidden.device().run(|| head.decoded_logits(decoding, hidden))
     }
 
     pub fn log_probs<'a>(

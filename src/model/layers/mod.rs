@@ -4,6 +4,7 @@ mod attention;
 mod balance;
 mod block;
 mod branch;
+mod cache;
 mod context;
 mod convolution;
 mod delta_net;
@@ -17,6 +18,7 @@ mod reader;
 
 pub use self::balance::Balance;
 pub use self::block::Block;
-pub use self::context::{Cache, Context, Tokens};
+pub use self::cache::{Cache, KvCache, States};
+pub use self::context::{Context, Tokens};
 pub use self::embedding::{Embedding, trained_table};
 pub use self::head::{Classifier, Head, LanguageHead, Scores};

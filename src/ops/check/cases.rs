@@ -33,7 +33,7 @@ pub fn rows(device: &Device, sizes: Sizes) -> Results {
         let dropped = drop_out(&x, dropout)?;
         results.push(subtract(&random(device, 4, shape)?, &dropped)?.to_vec()?);
         results.push(scale_rows(&x, &noise(4, [1, 5]))?.to_vec()?);
-        results.push(x.extended(&dropped)?.to_vec()?);
+        results.push(Value::concatenated(&[&x, &dropped])?.to_vec()?);
         results.extend(both_ways(device, shape, |tape, x| select_rows(tape, &x, &[4, 0, 4, 2]))?);
         results.extend(both_ways(device, shape, |tape, x| mean_rows(tape, &x, &[1..4, 0..0, 3..5]))?);
         results.extend(both_ways(device, [5, cols + 1], |tape, x| {

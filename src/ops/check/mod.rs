@@ -3,6 +3,7 @@
 //! `peft doctor` runs the thorough cases, training the quick ones first, and the tests both.
 
 mod cases;
+mod decoding;
 pub(super) mod inputs;
 mod joined;
 mod mixers;
@@ -142,15 +143,22 @@ fn case_of(operation: Operation) -> fn(&Device, Sizes) -> Results {
         Operation::Matmul => trained::matmuls,
         Operation::Dora => trained::dora,
         Operation::Tables => trained::tables,
+        Operation::Decoding => decoding::all,
         Operation::Optimizer => trained::optimizer,
         Operation::Joined => joined::blocks,
     }
 }
 
 fn tolerance(device: &Device, operation: Operation) -> f32 {
-    let has_integer_matmuls =
-        [Operation::Matmul, Operation::Attention, Operation::Experts, Operation::Head, Operation::Dora]
-            .contains(&operation);
+    let has_integer_matmuls = [
+        Operation::Matmul,
+        Operation::Attention,
+        Operation::Experts,
+        Operation::Head,
+        Operation::Dora,
+        Operation::Decoding,
+    ]
+    .contains(&operation);
     match (operation, device.dtype(), device.backend()) {
         (Operation::Quantize, ..) => 3e-7,
         (Operation::Optimizer, ..) => 1e-5,

@@ -1,7 +1,7 @@
 //! Matmuls in which each expert's rows meet that expert's matrix.
 
 use candle_core::Tensor;
-use peft_kernels::cpu::matmul::{self, IntegerRows, Left, Right, Start};
+use peft_kernels::cpu::matmul::{self, IntegerRows, Left, Right, Start, decoding};
 use peft_kernels::cpu::routing::Choices;
 use peft_kernels::cpu::{Isa, Mat, MatMut, share_jobs};
 use peft_kernels::quant::{Matrix, Values};
@@ -108,8 +108,7 @@ pub fn sum(routing: &Routing, terms: &[Term], bias: Option<&Value>) -> Result<Va
         }
         (HeldChoices::OnHost(choices), Backend::Cpu { isa, integers }) => {
             let out = Value::scratch(device, shape)?;
-            CpuSum { isa: *isa, integers: *integers, choices, experts: routing.experts }
-                .write(&out, terms, bias)?;
+            CpuSum { isa: *isa, integers: *integers, choices, routing }.write(&out, terms, bias)?;
             Ok(out)
         }
         (HeldChoices::OnHost(choices), _) => {
@@ -194,45 +193,68 @@ impl<'a> LockedStack<'a> {
     }
 }
 
+/// One expert's part of a term.
+struct Factors<'a> {
+    term: &'a Term<'a>,
+    rows: Mat<'a>,
+    matrix: &'a Matrix<'a>,
+}
+
 struct CpuSum<'a> {
     isa: Isa,
     integers: bool,
     choices: &'a Choices,
-    experts: usize,
+    routing: &'a Routing,
 }
 
 impl CpuSum<'_> {
     fn write(&self, out: &Value, terms: &[Term], bias: Option<&Value>) -> Result<()> {
         let lefts = terms.iter().map(|term| Locked::new(term.left.tensor()?)).collect::<Result<Vec<_>>>()?;
         let lefts = lefts.iter().map(Locked::mat).collect::<Result<Vec<_>>>()?;
-        let stacks =
-            terms.iter().map(|term| LockedStack::new(term, self.experts)).collect::<Result<Vec<_>>>()?;
+        let stacks = terms
+            .iter()
+            .map(|term| LockedStack::new(term, self.routing.experts))
+            .collect::<Result<Vec<_>>>()?;
         let stacks = stacks.iter().map(LockedStack::matrices).collect::<Result<Vec<_>>>()?;
         let bias = bias.map(|bias| Locked::new(bias.tensor()?)).transpose()?;
         let bias = bias.as_ref().map(Locked::mat).transpose()?;
         let [rows, cols] = out.shape();
         out.write(|out| {
-            let jobs = jobs(self.choices, self.experts, MatMut::new(out, rows, cols), None);
+            let jobs = jobs(self.choices, self.routing.experts, MatMut::new(out, rows, cols), None);
             share_jobs(jobs.into_iter(), |(expert, out)| {
                 let rights = stacks.iter().map(|stack| &stack[expert]);
                 let start =
                     bias.map_or(Start::Zero, |bias| Start::Copy(Mat::repeated(bias.row(expert), out.rows())));
-                self.multiply(expert, out, start, terms.iter().zip(&lefts).zip(rights));
+                let factors =
+                    terms.iter().zip(&lefts).zip(rights).map(|((term, all_rows), matrix)| Factors {
+                        term,
+                        rows: all_rows.slice(self.choices.places_of(expert), 0..all_rows.cols()),
+                        matrix,
+                    });
+                if self.routing.is_decoding {
+                    self.decode(out, start, &Vec::from_iter(factors));
+                } else {
+                    self.multiply(out, start, factors);
+                }
             });
         })
     }
 
-    fn multiply<'t>(
-        &self,
-        expert: usize,
-        out: MatMut,
-        start: Start,
-        factors: impl Iterator<Item = ((&'t Term<'t>, &'t Mat<'t>), &'t Matrix<'t>)>,
-    ) {
+    /// Generation has only transposed terms.
+    fn decode(&self, out: MatMut, start: Start, factors: &[Factors]) {
+        let lefts = Vec::from_iter(factors.iter().map(|factors| decoding::Left::new(factors.rows)));
+        let terms = factors.iter().zip(&lefts).map(|(factors, left)| {
+            let scale = if let Stack::Trained(_, scale) = factors.term.right { scale } else { 1.0 };
+            decoding::Term { left, right: *factors.matrix, scale }
+        });
+        let sum = decoding::Sum { out, start, bias: None, terms: &Vec::from_iter(terms) };
+        decoding::multiply(self.isa, self.integers, vec![sum]);
+    }
+
+    fn multiply<'t>(&self, out: MatMut, start: Start, factors: impl Iterator<Item = Factors<'t>>) {
         let rounded = std::cell::OnceCell::new();
         let mut kernel_terms = Vec::new();
-        for ((term, all_rows), matrix) in factors {
-            let own_rows = all_rows.slice(self.choices.places_of(expert), 0..all_rows.cols());
+        for Factors { term, rows: own_rows, matrix } in factors {
             let right = if term.transposed { Right::Transposed(matrix) } else { Right::Straight(matrix) };
             kernel_terms.push(match term.right {
                 Stack::Frozen(_) if self.integers && own_rows.rows() >= matmul::MIN_INTEGER_ROWS => {

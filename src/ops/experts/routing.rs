@@ -24,6 +24,8 @@ pub struct Routing {
     tokens: usize,
     chosen: usize,
     pub(super) choices: Arc<HeldChoices>,
+    /// Whether the experts use generation's matmuls. A GPU has one kernel for both.
+    pub(super) is_decoding: bool,
 }
 
 pub(super) enum HeldChoices {
@@ -107,8 +109,14 @@ pub fn route<'a>(tape: &mut Tape<'a>, logits: &Var, router: Router<'a>, with_sha
     expect_shape("routing", logits.value.shape(), [tokens, router.experts])?;
     expect_shape("routing", [1, router.scales.map_or(router.experts, <[_]>::len)], [1, router.experts])?;
     let (choices, [weights, shares]) = forward(&router, &logits.value)?;
-    let routing =
-        Routing { experts: router.experts, tokens, chosen: router.chosen, choices: Arc::new(choices) };
+    let is_decoding = tape.decoding.is_some();
+    let routing = Routing {
+        experts: router.experts,
+        tokens,
+        chosen: router.chosen,
+        choices: Arc::new(choices),
+        is_decoding,
+    };
 
     let input = logits.value.clone();
     let choices = routing.choices.clone();

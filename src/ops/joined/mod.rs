@@ -67,7 +67,7 @@ impl<'a> JoinedBlock<'a> {
     pub fn new(tape: &mut Tape<'a>, layers: BlockLayers<'a>, tokens: usize) -> Result<Option<Self>> {
         let device = layers.mlp_output.weight.device();
         let Some(gpu) = device.gpu_for_joining() else { return Ok(None) };
-        if !layers.suit_joining(tokens) {
+        if tape.decoding.is_some() || !layers.suit_joining(tokens) {
             return Ok(None);
         }
         let BlockLayers { attention_norm, heads, mlp_norm, activation, .. } = layers;

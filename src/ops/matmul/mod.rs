@@ -5,5 +5,6 @@ mod sums;
 mod term;
 mod thin;
 
+pub use self::cpu::LockedRight;
 pub use self::sums::{Start, accumulate, sum, sum_from};
-pub use self::term::Left;
+pub use self::term::{Left, Right};

@@ -59,14 +59,14 @@ impl<'a> From<&'a Weight> for Right<'a> {
 }
 
 impl Right<'_> {
-    fn device(&self) -> &Device {
+    pub fn device(&self) -> &Device {
         match self {
             Self::Value(value) => value.device(),
             Self::Frozen(weight) => weight.device(),
         }
     }
 
-    fn shape(&self) -> [usize; 2] {
+    pub fn shape(&self) -> [usize; 2] {
         match self {
             Self::Value(value) => value.shape(),
             Self::Frozen(weight) => weight.shape(),

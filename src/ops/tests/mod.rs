@@ -165,7 +165,7 @@ fn shapes_that_do_not_fit_are_an_error_before_any_kernel_runs() {
         rows::add(&x, &value([2, 5])).err(),
         rows::gather(&x, &[0, 2]).err(),
         scale_rows(&x, &[1.0]).err(),
-        x.extended(&value([1, 3])).err(),
+        Value::concatenated(&[&x, &value([1, 3])]).err(),
         matrix.rows(&[3]).err(),
         Tape::run(x.clone(), |tape, x| Ok(normalize(tape, &x, &norm)?.into())).err(),
         Tape::run(x.clone(), |tape, x| Ok(rotate(tape, x, &rope)?.into())).err(),

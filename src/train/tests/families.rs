@@ -54,9 +54,9 @@ fn decoders_match_transformers_in_loss_gradients_and_generation() {
             assert_near(&[accumulate(replica, &ROWS) as f32], &expected.floats("loss"), 2e-6 * slack);
             assert_gradients(replica, &expected, slack);
             let prompt = &replica.job.train.examples.get(0).tokens;
-            let mut generation = Generation::new(replica.model, Some(replica.adapter), prompt).unwrap();
+            let mut generation = Generation::new(replica.model, Some(replica.adapter), prompt);
             for want in expected.floats("next_logits").chunks(replica.model.architecture.vocabulary) {
-                assert_near(&generation.next_logits().unwrap(), want, 1e-5 * slack);
+                assert_near(&generation.next_logits(), want, 1e-5 * slack);
                 generation.push(probabilities(want).0 as u32);
             }
         });

@@ -5,7 +5,7 @@ use super::*;
 use crate::config::DeviceName;
 use crate::data::{Example, Examples};
 
-const DENSE: [&str; 9] = [
+pub const DENSE: [&str; 9] = [
     "phi3-partial",
     "qwen3-yarn",
     "smollm3",
@@ -16,9 +16,9 @@ const DENSE: [&str; 9] = [
     "qwen3_5_text",
     "gemma4_text",
 ];
-const SPARSE: [&str; 5] = ["qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe", "gemma4"];
+pub const SPARSE: [&str; 5] = ["qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe", "gemma4"];
 
-fn model(name: &str, more: &[&str]) -> Recipe {
+pub fn model(name: &str, more: &[&str]) -> Recipe {
     recipe(&format!("families/{name}"), &[&["model.quant=none"], more].concat())
 }
 
@@ -39,9 +39,9 @@ fn assert_matches_transformers(name: &str, form: &str, slack: f32) {
         }
         assert_gradients(replica, &expected, slack);
         let prompt = &replica.job.train.examples.get(0).tokens;
-        let mut generation = Generation::new(replica.model, Some(replica.adapter), prompt).unwrap();
+        let mut generation = Generation::new(replica.model, Some(replica.adapter), prompt);
         for want in expected.floats("next_logits").chunks(replica.model.architecture.vocabulary) {
-            assert_near(&generation.next_logits().unwrap(), want, 1e-5 * slack);
+            assert_near(&generation.next_logits(), want, 1e-5 * slack);
             generation.push(probabilities(want).0 as u32);
         }
     });

@@ -19,13 +19,13 @@ pub fn outcome(recipe: Recipe) -> [Vec<f32>; 4] {
         replicas.iter().for_each(|replica| assert_close(&weights(replica), &weights(&replicas[0]), 0.0));
         let evaluation =
             task::evaluate(&replicas[0].scorer(), &job.train.examples, 4, &Rendezvous::new(1).member(0))?;
-        let mut generation = Generation::new(model, Some(adapter), &job.train.examples.get(0).tokens)?;
+        let mut generation = Generation::new(model, Some(adapter), &job.train.examples.get(0).tokens);
         let generated = if job.train.classes.is_empty() { 4 } else { 0 };
         Ok([
             reports.iter().flat_map(|one| [one.loss as f32, one.grad_norm as f32]).collect(),
             vec![evaluation.get("loss").unwrap() as f32],
             weights(&replicas[0]),
-            (0..generated).map(|_| generation.draw(Sampling::Greedy).unwrap() as f32).collect(),
+            (0..generated).map(|_| generation.greedy() as f32).collect(),
         ])
     };
     with_run(recipe, run).unwrap()

@@ -2,6 +2,7 @@
 
 mod deep;
 mod families;
+mod generating;
 mod launches;
 mod layers;
 mod maps;
@@ -16,6 +17,7 @@ use std::sync::atomic::AtomicBool;
 
 use serde_json::json;
 
+use self::generating::Generation;
 use super::recomputation::Recomputation;
 use super::replica::{Shard, read_all};
 use super::task::classify::probabilities;
@@ -25,7 +27,6 @@ use crate::config::{Layers, Recipe, Task};
 use crate::data::Batch;
 use crate::error::Result;
 use crate::files::tensors::TensorFiles;
-use crate::generate::{Generation, Sampling};
 use crate::memory::StepPlan;
 use crate::model::{Base, Checkpointing, Model, Pass};
 use crate::ops;
@@ -174,7 +175,7 @@ fn logits_match_pytorch() {
 
 /// The logits before each of `tokens`, which follow the first row: through the KV cache, or computed anew each time.
 fn logits_along(replica: &Replica, tokens: &[u32], is_cached: bool) -> Vec<Vec<f32>> {
-    let start = |prompt: &[u32]| Generation::new(replica.model, Some(replica.adapter), prompt).unwrap();
+    let start = |prompt: &[u32]| Generation::new(replica.model, Some(replica.adapter), prompt);
     let mut text = replica.job.train.examples.get(0).tokens;
     let mut generation = start(&text);
     let mut logits = Vec::new();
@@ -182,7 +183,7 @@ fn logits_along(replica: &Replica, tokens: &[u32], is_cached: bool) -> Vec<Vec<f
         if !is_cached {
             generation = start(&text);
         }
-        logits.push(generation.next_logits().unwrap());
+        logits.push(generation.next_logits());
         generation.push(*token);
         text.push(*token);
     }

@@ -43,7 +43,7 @@ fn fresh(family: &str, settings: &[&str]) -> Recipe {
 /// After the last token of `example`, or of its classes.
 fn logits(model: &Model, adapter: Option<&Adapter>, example: &Example) -> Vec<f32> {
     if model.architecture.labels.is_none() {
-        return Generation::new(model, adapter, &example.tokens).unwrap().next_logits().unwrap();
+        return Generation::new(model, adapter, &example.tokens).next_logits();
     }
     let batch = Batch::to_classify(
         &model.architecture,

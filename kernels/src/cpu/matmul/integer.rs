@@ -151,7 +151,12 @@ pub fn strips_of(isa: Isa, source: Mat, rows: Range<usize>) -> Vec<Vec<Strip>> {
 
 /// Returns the unit. Outliers go to `set_apart`, with their channels.
 #[inline(always)]
-fn round(simd: impl Simd, source: &[f32], out: &mut [i16], mut set_apart: impl FnMut(usize, f32)) -> f32 {
+pub(super) fn round(
+    simd: impl Simd,
+    source: &[f32],
+    out: &mut [i16],
+    mut set_apart: impl FnMut(usize, f32),
+) -> f32 {
     let mut outliers = 0;
     let mut rest = Vec::new();
     loop {

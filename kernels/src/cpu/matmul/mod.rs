@@ -5,6 +5,7 @@
 //! alone fix, so threads change nothing.
 
 mod block;
+pub mod decoding;
 mod integer;
 mod panels;
 mod peak;
@@ -31,7 +32,7 @@ pub const TILE_ROWS: usize = 6;
 /// The width of a panel. A tile has up to [`super::Simd::TILE_PANELS`] of them.
 const TILE_COLS: usize = LANES;
 /// With these two, a task's f32 panels take 288 KiB of L2.
-const MAX_DEPTH: usize = 768;
+pub(crate) const MAX_DEPTH: usize = 768;
 const MAX_PANELS: usize = 6;
 
 /// With fewer rows than this, rounding the weights costs more than integers save.

@@ -10,7 +10,7 @@ use super::winograd::MAX_LEVEL;
 use crate::cpu::Simd;
 use crate::cpu::lanes::{LANES, ROUNDER, abs_max, sum_by, sum_lanes};
 
-const MAX_NORM: f32 = 46_200.0;
+pub const MAX_NORM: f32 = 46_200.0;
 // Rounding adds at most half the root of the depth to a norm.
 const _: () = assert!((MAX_NORM as usize + MAX_DEPTH.isqrt() / 2 + 2).pow(2) < i32::MAX as usize);
 

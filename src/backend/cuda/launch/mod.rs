@@ -3,6 +3,7 @@
 
 pub mod adamw;
 pub mod attention;
+pub mod decoding;
 pub mod elements;
 pub mod experts;
 pub mod heads;

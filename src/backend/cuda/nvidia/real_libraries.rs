@@ -66,7 +66,7 @@ fn every_kernel_compiles_for_every_generation_with_no_warning() {
             let tiling = |(dim, extras)| Tiling::choose(dim, extras, dtype, shared).unwrap();
             let attention =
                 heads.into_iter().map(|head| Program { file: File::Attention(tiling(head)), dtype });
-            // The experts and the delta rule are slow to compile, so only Hopper gets them in every type.
+            // The experts, the delta rule and decoding are slow to compile, so only Hopper gets them in every type.
             let operations: &[_] = if dtype == default || capability == 90 { &Operation::ALL } else { &[] };
             let needs = Needs { dtype, head_dims: &[], operations };
             for program in attention.chain(Program::needed(needs, shared)) {

@@ -1,0 +1,101 @@
+//! The matmul of generation: `out = start + bias + Σ scale × left · rightᵀ`, for few rows.
+//!
+//! It reads each weight once, in the order of memory, and transposes nothing. A row's result has the same bits
+//! whatever other rows there are.
+
+mod left;
+mod panel;
+#[cfg(test)]
+mod tests;
+#[allow(unsafe_code)]
+mod tile;
+
+use std::ops::Range;
+
+pub use self::left::Left;
+use self::left::Row;
+use self::panel::Panel;
+use super::{Start, even_parts};
+use crate::cpu::dots::DOTS;
+use crate::cpu::threads::{self, share};
+use crate::cpu::{Isa, LANES, MatMut};
+use crate::quant::Matrix;
+
+/// More tasks even out the threads' ends, and each new run of memory starts slowly.
+const TASKS_A_THREAD: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Term<'a> {
+    pub left: &'a Left<'a>,
+    /// [columns, depth]
+    pub right: Matrix<'a>,
+    pub scale: f32,
+}
+
+pub struct Sum<'a> {
+    pub out: MatMut<'a>,
+    pub start: Start<'a>,
+    pub bias: Option<&'a [f32]>,
+    pub terms: &'a [Term<'a>],
+}
+
+/// A term whose left factor is ready.
+struct Factors<'a> {
+    rows: &'a [Row],
+    right: Matrix<'a>,
+    scale: f32,
+    is_integer: bool,
+}
+
+impl<'a> Factors<'a> {
+    fn new(isa: Isa, integers: bool, term: &Term<'a>, [rows, cols]: [usize; 2]) -> Self {
+        let Term { left, right, scale } = *term;
+        assert_eq!([rows, right.shape[1], cols], [left.source.rows(), left.source.cols(), right.shape[0]]);
+        let is_integer = integers && right.has_integers();
+        Self { rows: left.rows(isa, is_integer), right, scale, is_integer }
+    }
+}
+
+/// Some columns of one sum.
+struct Task<'a> {
+    out: MatMut<'a>,
+    cols: Range<usize>,
+    start: Start<'a>,
+    bias: Option<&'a [f32]>,
+    terms: &'a [Factors<'a>],
+}
+
+/// Computes all `sums` at once, on all threads. With `integers`, int8 and four-bit weights meet 16-bit integers.
+pub fn multiply(isa: Isa, integers: bool, sums: Vec<Sum>) {
+    let mut factors = Vec::new();
+    for sum in &sums {
+        let shape = [sum.out.rows(), sum.out.cols()];
+        factors.push(Vec::from_iter(sum.terms.iter().map(|term| Factors::new(isa, integers, term, shape))));
+    }
+    let all_cols: usize = sums.iter().map(|sum| sum.out.cols()).sum();
+    let task_cols = all_cols.div_ceil(threads::count() * TASKS_A_THREAD).max(1);
+    // Two threads should not write to one cache line, unless there would be nothing to share.
+    let unit = if task_cols < LANES { DOTS } else { LANES };
+    let mut tasks = Vec::new();
+    for (Sum { mut out, start, bias, .. }, terms) in sums.into_iter().zip(&factors) {
+        for cols in even_parts(out.cols(), unit, out.cols().div_ceil(task_cols)) {
+            tasks.push(Task { out: out.take_cols(cols.len()), cols, start, bias, terms });
+        }
+    }
+    share(tasks.into_iter(), |task| task.compute(isa));
+}
+
+impl Task<'_> {
+    fn compute(mut self, isa: Isa) {
+        let rows = self.out.rows();
+        let start = self.start.slice(0..rows, self.cols.clone());
+        for row in 0..rows {
+            let out = self.out.row(row);
+            start.write(row, out);
+            if let Some(bias) = self.bias {
+                out.iter_mut().zip(&bias[self.cols.clone()]).for_each(|(out, bias)| *out += bias);
+            }
+        }
+        Panel::with(|panel| panel.add_terms(isa, self.out, self.cols.start, self.terms));
+    }
+}
