@@ -1,6 +1,6 @@
 """Teach SmolLM2-135M-Instruct to call tools, and check that it does so for new questions, and then stops.
 
-It asks `peft generate`, and llama.cpp through OpenAI's interface. It needs no Python package.
+It asks `peft generate`, `peft serve` and llama.cpp. It needs no Python package.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ci.gguf_programs import LlamaCpp, llama_cpp
+from lib.servers import Server, peft_server
 
 Json = dict[str, Any]
 
@@ -131,20 +132,24 @@ def check_generate(asked: list[list[Json]], lines: list[Json]) -> int:
     return count("peft generate is right and stops", outcomes)
 
 
-def check_llama_cpp(server: LlamaCpp, asked: list[list[Json]], prompts: list[list[int]]) -> int:
+def check_replies(name: str, server: Server, asked: list[list[Json]]) -> int:
     outcomes = []
-    tokenized = []
     for messages in asked:
-        request = {"messages": messages[:-1], "tools": TOOLS}
-        tokenized.append(server.tokenize(server.ask("/apply-template", **request)["prompt"]))
+        request = {"model": "run", "messages": messages[:-1], "tools": TOOLS}
         reply = server.ask("/v1/chat/completions", **request, temperature=0, max_tokens=MAX_TOKENS)
         choice = reply["choices"][0]
         ending = "tool_calls" if "tool_calls" in messages[-1] else "stop"
         outcomes.append(
             ((meaning(choice["message"]), choice["finish_reason"]), (meaning(messages[-1]), ending))
         )
+    return count(f"{name} is right and stops", outcomes)
+
+
+def check_llama_cpp(server: LlamaCpp, asked: list[list[Json]], prompts: list[list[int]]) -> int:
+    rendered = [server.ask("/apply-template", messages=messages[:-1], tools=TOOLS) for messages in asked]
+    tokenized = [server.tokenize(reply["prompt"]) for reply in rendered]
     wrong = count("llama.cpp's prompt has training's ids", list(zip(tokenized, prompts, strict=True)))
-    return wrong + count("llama.cpp is right and stops", outcomes)
+    return wrong + check_replies("llama.cpp", server, asked)
 
 
 def trained_prompts(peft: Path, work: Path, rows: int) -> list[list[int]]:
@@ -177,6 +182,8 @@ def check(peft: Path, work: Path) -> int:
     lines = [json.loads(line) for line in printed.splitlines()]
     print(f"{asked[0][0]['content']!r} gets {lines[0]['answer']!r}")
     wrong = check_generate(asked, lines)
+    with peft_server(str(peft), [str(work / "run")], "sesame") as (ours, _):
+        wrong += check_replies("peft serve", ours, asked)
 
     run_peft(peft, work, "merge", "--from", "run", "--output", "model.gguf", "--dtype", "q8_0", "--no-verify")
     with llama_cpp(work / "model.gguf") as server:

@@ -80,6 +80,7 @@ impl Training {
         let running = RunningJob::new(claimed, &models)?;
         if let Outcome::Finished(finished) = running.train(None, listener, &AtomicBool::new(false))? {
             finish(&finished, |_| {});
+            finished.comparison?;
         }
         let folder = running.job.recipe.train.output_dir.clone();
         verdict::announce_stored(&folder)?;

@@ -78,9 +78,15 @@ fn reply(
     let limit = (2 * sample.answer.len()).clamp(MIN_ANSWER_TOKENS, MAX_ANSWER_TOKENS);
     let tokenizer = &replica.job.tokenizer;
     let stops = Vec::from_iter(tokenizer.closer(&replica.job.train.prompting));
-    let request =
-        Request { adapter, prompt: sample.prompt.clone(), sampling: Sampling::default(), limit, stops };
-    let answer = Generator::new(replica.model, tokenizer, None)?.answer(request, |piece| {
+    let request = Request {
+        adapter,
+        tokenizer,
+        prompt: sample.prompt.clone(),
+        sampling: Sampling::default(),
+        limit,
+        stops,
+    };
+    let answer = Generator::new(replica.model, None)?.answer(request, |piece| {
         on_event(SampleEvent::Text(piece));
         Ok(())
     })?;

@@ -23,6 +23,8 @@ mod placement;
 mod plan;
 mod report;
 mod run;
+mod score;
+mod serve;
 mod sweep;
 #[cfg(test)]
 mod testing;

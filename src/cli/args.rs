@@ -64,7 +64,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Measure the loss on data.eval: of an adapter, else of the base model
+    /// Measure the loss and the scores on data.eval: of an adapter, else of the base model
     Eval {
         #[command(flatten)]
         recipe: RecipeArgs,
@@ -78,6 +78,8 @@ pub enum Command {
     /// Talk to an adapter or a merged model
     #[command(after_help = "To change a template argument: --set data.chat_template_kwargs.NAME=VALUE")]
     Generate(GenerateArgs),
+    /// Answer over HTTP, with OpenAI's API
+    Serve(ServeArgs),
     /// Print a classifier's label and probabilities, one JSON line a row
     Predict {
         #[command(flatten)]
@@ -273,20 +275,46 @@ impl SourceArgs {
 
     /// `sections` are those that the command uses, such as `model.`.
     pub fn overrides(&self, sections: &[&str]) -> Result<Layers> {
-        let mut layers = Layers::default();
-        layers.environment();
-        // Variables are set for a whole shell, and those of other sections are meant for `train`.
-        layers.retain(|key| key.starts_with("model."));
-        self.set.iter().try_for_each(|assignment| layers.set(assignment))?;
-        if let Some(key) = layers.keys().find(|key| !sections.iter().any(|section| key.starts_with(section)))
-        {
-            return Err(Error::input(
-                format!("`--set {key}` has no meaning for this command"),
-                format!("only `{}*` keys have", sections.join("*` and `")),
-            ));
-        }
-        Ok(layers)
+        overrides(&self.set, sections)
     }
+}
+
+/// The model's variables, and then the `--set` flags, whose keys must be of the `sections`.
+pub fn overrides(set: &[String], sections: &[&str]) -> Result<Layers> {
+    let mut layers = Layers::default();
+    layers.environment();
+    // Variables are set for a whole shell, and those of other sections are meant for `train`.
+    layers.retain(|key| key.starts_with("model."));
+    set.iter().try_for_each(|assignment| layers.set(assignment))?;
+    if let Some(key) = layers.keys().find(|key| !sections.iter().any(|section| key.starts_with(section))) {
+        return Err(Error::input(
+            format!("`--set {key}` has no meaning for this command"),
+            format!("only `{}*` keys have", sections.join("*` and `")),
+        ));
+    }
+    Ok(layers)
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// A run, a checkpoint, a PEFT adapter or a merged model; several adapters share their base
+    #[arg(long, value_name = "DIR", required = true, num_args = 1..)]
+    pub from: Vec<PathBuf>,
+    /// The address to listen on; any other needs --api-key
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
+    pub host: String,
+    /// With 0, a free one is chosen, and printed
+    #[arg(long, value_name = "N", default_value_t = 8000)]
+    pub port: u16,
+    /// The key that clients must send [default: that of PEFT_API_KEY]
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    pub api_key: Option<String>,
+    /// The answers that are written at once; it changes none of them [default: 16, or 64 on GPUs]
+    #[arg(long, value_name = "N")]
+    pub batch_size: Option<NonZeroUsize>,
+    /// Change one of the model settings, such as model.device_map=cpu
+    #[arg(long, value_name = "model.KEY=VALUE")]
+    pub set: Vec<String>,
 }
 
 #[derive(Args)]

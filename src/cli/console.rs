@@ -18,7 +18,7 @@ use crate::data::is_panic_caught;
 use crate::error::{Error, Result};
 use crate::memory::describe_recomputation;
 use crate::model::Model;
-use crate::run::metrics::StepReport;
+use crate::run::metrics::{Evaluation, Metrics, StepReport};
 use crate::train::{Event, Listener, peak_memory_bytes};
 
 /// Writes a result. A reader that has left, as `head` does, ends the program quietly.
@@ -157,6 +157,15 @@ pub fn start_logging() {
         .ok();
 }
 
+/// The headline of an evaluation, and its `scores` without those of single fields.
+pub fn evaluation_line(evaluation: &Evaluation, scores: &Metrics) -> String {
+    let mut line = evaluation.headline();
+    for (name, score) in scores.iter().filter(|(name, _)| !name.contains('/')) {
+        line += &format!("  {name} {:.4}", score.as_f64().unwrap_or(f64::NAN));
+    }
+    line
+}
+
 /// A bar over `rows`, which shows only on a terminal.
 pub fn rows_bar(rows: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} rows  {eta} left");
@@ -220,8 +229,9 @@ impl Listener for TrainingDisplay<'_> {
                 tracing::info!("step {}/{}  {}", report.step, self.steps, self.status(report));
             }
             Event::Logged(_) => {}
-            Event::Evaluated { step, evaluation } => {
-                self.bar.suspend(|| tracing::info!("step {step}/{}  {}", self.steps, evaluation.headline()));
+            Event::Evaluated { step, evaluation, scores } => {
+                let line = evaluation_line(evaluation, scores);
+                self.bar.suspend(|| tracing::info!("step {step}/{}  {line}", self.steps));
             }
             Event::StoppedEarly => {
                 self.bar.suspend(|| tracing::info!("stopping early: the evaluations no longer improve"))

@@ -1,11 +1,12 @@
 //! `peft eval`
 
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 
 use serde_json::{Value, json};
 
 use super::args::RecipeArgs;
-use super::console::print;
+use super::console::{print, rows_bar};
 use crate::adapter::Adapter;
 use crate::config::{ChatSettings, ClassWeights, QUANT_KEY, Quant, Recipe, Task};
 use crate::data::Loader;
@@ -15,6 +16,7 @@ use crate::model::{Base, Model};
 use crate::run::bundle::{Bundle, FILE_KEYS, own_settings};
 use crate::run::inherit::{as_template, inherit};
 use crate::run::metrics::{Evaluation, joined};
+use crate::score::{self, Answering, Comparison, Graders};
 use crate::train::distributed::Rendezvous;
 use crate::train::task::{self, Scorer, objective_of};
 
@@ -121,7 +123,7 @@ fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Resu
 pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result<()> {
     let mut bundle = open(arguments, from)?;
     let may_choose = !bundle.recipe.is_set(QUANT_KEY) && !bundle.base.is_prequantized;
-    let found = match evaluate(&bundle) {
+    let Findings { evaluation: found, comparison } = match evaluate(&bundle) {
         Err(error) if error.is_out_of_memory() && may_choose && bundle.base.quant == Quant::Int8 => {
             tracing::info!("`{QUANT_KEY}` is \"nf4\": the model does not fit with int8");
             bundle.base.quant = Quant::Nf4;
@@ -131,7 +133,11 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
     };
     let subject = bundle.subject();
     if as_json {
-        return print(format_args!("{}\n", joined(json!(found), json!({ "evaluated": subject }))));
+        let mut line = joined(json!(found), json!({ "evaluated": subject }));
+        if let Some(comparison) = comparison {
+            line["comparison"] = json!(comparison);
+        }
+        return print(format_args!("{line}\n"));
     }
     for (name, value) in &found.0 {
         match value.as_f64() {
@@ -139,10 +145,17 @@ pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result
             None => print(format_args!("{name} {value}\n"))?,
         }
     }
-    print(format_args!("evaluated {subject}\n"))
+    print(format_args!("evaluated {subject}\n"))?;
+    comparison.map_or(Ok(()), |comparison| print(format_args!("\n{comparison}")))
 }
 
-fn evaluate(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle) -> Result<Evaluation> {
+struct Findings {
+    evaluation: Evaluation,
+    /// There is one where an adapter's answers are scored.
+    comparison: Option<Comparison>,
+}
+
+fn evaluate(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle) -> Result<Findings> {
     base.check_task(recipe)?;
     match (recipe.train.task == Task::Classify, classes.is_empty()) {
         (true, true) => {
@@ -162,17 +175,24 @@ fn evaluate(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle) -
     }
     let loader = Loader::new(recipe, tokenizer, &base.architecture)?;
     let loader = if classes.is_empty() { loader } else { loader.with_classes(classes.clone()) };
-    let (objective, examples) = if let Some(ClassWeights::Named(_)) = recipe.train.class_weights {
+    let (objective, eval) = if let Some(ClassWeights::Named(_)) = recipe.train.class_weights {
         let [train, eval] = loader.both()?;
-        (objective_of(recipe, &train)?, eval.examples)
+        (objective_of(recipe, &train)?, eval)
     } else {
         let eval = loader.eval()?;
-        (objective_of(recipe, &eval)?, eval.examples)
+        (objective_of(recipe, &eval)?, eval)
     };
     let reference =
         if objective.has_reference_model() { reference_of(recipe, base, adapter.as_ref())? } else { None };
 
-    let longest = examples.longest();
+    score::check_references(recipe, &eval.questions)?;
+
+    let answered = eval
+        .questions
+        .iter()
+        .map(|question| question.prompt.len().saturating_add(recipe.score.max_new_tokens));
+    let longest =
+        answered.max().unwrap_or(0).min(base.architecture.context_length()).max(eval.examples.longest());
     let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), longest)?;
     let reference = reference.map(|reference| model.adopt(&reference)).transpose()?;
     let scorer = Scorer {
@@ -181,5 +201,34 @@ fn evaluate(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle) -
         adapter: adapter.as_ref(),
         reference: reference.as_ref(),
     };
-    task::evaluate(&scorer, &examples, recipe.train.per_device_eval_batch_size, &Rendezvous::new(1).member(0))
+    let batch_size = recipe.train.per_device_eval_batch_size;
+    let mut evaluation = task::evaluate(&scorer, &eval.examples, batch_size, &Rendezvous::new(1).member(0))?;
+    if eval.questions.is_empty() {
+        return Ok(Findings { evaluation, comparison: None });
+    }
+    // There is nothing to save, so a signal ends the command at once.
+    let stop = &AtomicBool::new(false);
+    let answering = Answering { model: &model, tokenizer, settings: &recipe.score, data: &eval, stop };
+    let mut graders = Graders::start(recipe, &eval.questions, evaluation.names())?;
+    let mut grade = |name: &str, adapter: Option<&Adapter>| {
+        tracing::info!("scoring {name}'s answers to {} prompts", eval.questions.len());
+        let bar = rows_bar(eval.questions.len());
+        let completions = answering.answer(adapter, &Vec::from_iter(&*eval.questions), || bar.inc(1));
+        bar.finish_and_clear();
+        graders.grade(completions?, stop)
+    };
+    let grades = grade(if adapter.is_some() { "the adapter" } else { "the model" }, adapter.as_ref())?;
+    evaluation.0.extend(grades.metrics());
+    let mut comparison = None;
+    if let Some(adapter) = &adapter {
+        let of_base = grade("the base model", model.restoring(base, adapter)?.as_ref())?;
+        comparison = Some(Comparison::new(&eval.questions, [&of_base, &grades], &recipe.train));
+    } else if grades.cut_count() > 0 {
+        tracing::warn!(
+            "{} answers were cut before their end; see `score.max_new_tokens`",
+            grades.cut_count()
+        );
+    }
+    graders.finish()?;
+    Ok(Findings { evaluation, comparison })
 }

@@ -13,6 +13,7 @@ mod preview;
 mod printable;
 mod profile;
 mod report;
+mod serve;
 mod signals;
 mod sweep;
 mod table;
@@ -50,6 +51,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Preview { recipe, rows, json } => preview::run(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,
         Command::Generate(arguments) => return generate::run(&arguments),
+        Command::Serve(arguments) => serve::run(&arguments)?,
         Command::Predict { source, input } => {
             let bundle =
                 Bundle::open_with_data(&source.from, &input, source.overrides(&["model.", "data."])?)?;

@@ -10,7 +10,7 @@ use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Value, json};
 
 use super::args::{SweepArgs, existing};
-use super::console::{self, STOPPED, print};
+use super::console::{self, STOPPED, evaluation_line, print};
 use super::signals::{SAVING_A_STEP, Signals};
 use crate::error::{Error, Result};
 use crate::files::shell_word;
@@ -153,8 +153,8 @@ impl Listener for TrialDisplay {
                     report.loss
                 );
             }
-            Event::Evaluated { step, evaluation } => {
-                tracing::info!("{name}: step {step}/{steps}  {}", evaluation.headline());
+            Event::Evaluated { step, evaluation, scores } => {
+                tracing::info!("{name}: step {step}/{steps}  {}", evaluation_line(evaluation, scores));
             }
             Event::StoppedEarly => {
                 tracing::info!("{name}: stopping early: the evaluations no longer improve")

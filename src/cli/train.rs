@@ -88,7 +88,7 @@ fn carry_out(claim: Claim, ranks: Option<&dyn ProcessGroup>, signals: Signals, p
     if is_leader {
         conclude(&finished, losses)?;
     }
-    Ok(0)
+    finished.comparison.map(|_| 0)
 }
 
 /// Prints the result, and the sample answers as they come. `losses` are the first and the last of this process.
@@ -128,6 +128,9 @@ fn conclude(finished: &Finished, losses: Option<[f64; 2]>) -> Result<()> {
         SampleEvent::Ended { cut_at: None } => out.print("\n"),
         SampleEvent::Ended { cut_at: Some(limit) } => out.print(format_args!("\n[cut at {limit} tokens]\n")),
     });
+    if let Ok(Some(comparison)) = &finished.comparison {
+        out.print(format_args!("\n{comparison}"));
+    }
     if let Some(report) = report {
         tracing::info!("report: {}", report.display());
     }

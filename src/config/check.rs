@@ -3,6 +3,7 @@
 use super::choices::ComputeDtype::{Bf16, F16};
 use super::choices::{Quant, Scheduler, Strategy, Task};
 use super::recipe::{Recipe, Train};
+use super::score::Score;
 use super::spelling::has_drive;
 use super::trackers::Tracker;
 use super::values::ClassWeights;
@@ -93,6 +94,7 @@ impl Recipe {
             )?;
         }
         self.check_task()?;
+        self.check_score()?;
         self.check_data()
     }
 
@@ -168,6 +170,22 @@ impl Recipe {
         Ok(())
     }
 
+    fn check_score(&self) -> Result<()> {
+        let score = &self.score;
+        self.require(score.max_new_tokens > 0, "score.max_new_tokens", "a number above 0")?;
+        let is_valid = is_positive(score.timeout) && score.timeout <= MAX_TIMEOUT;
+        self.require(is_valid, "score.timeout", &format!("seconds above 0, and at most {MAX_TIMEOUT}"))?;
+        self.require(!score.stop.iter().any(String::is_empty), "score.stop", "texts that are not empty")?;
+        let has_program = score.command.first().is_none_or(|program| !program.trim().is_empty());
+        self.require(
+            has_program,
+            "score.command",
+            "a program and its arguments, such as [\"python3\", \"grade.py\"]",
+        )?;
+        let repeats = (1..score.metrics.len()).any(|at| score.metrics[..at].contains(&score.metrics[at]));
+        self.require(!repeats, "score.metrics", "each metric once")
+    }
+
     fn check_data(&self) -> Result<()> {
         let Self { data, train, .. } = self;
         if data.train.0.is_empty() {
@@ -201,8 +219,30 @@ impl Recipe {
         self.check_columns()
     }
 
+    /// Warns of the settings of `[score]` that a run will not use.
+    fn warn_of_idle_scores(&self) {
+        let Self { score, data, train, .. } = self;
+        let usual = Score::default();
+        let reason = if !score.has_graders() {
+            "neither `score.metrics` nor `score.command` names a grader"
+        } else if train.task == Task::Classify {
+            "a classifier writes no answers"
+        } else if !data.has_eval() || train.eval_strategy == Strategy::No {
+            "nothing is evaluated"
+        } else {
+            return;
+        };
+        let has_settings = score.reference.is_some()
+            || !score.stop.is_empty()
+            || score.max_new_tokens != usual.max_new_tokens;
+        if score.has_graders() || has_settings {
+            tracing::warn!("[score] has no effect: {reason}");
+        }
+    }
+
     /// Warns of settings that, as in transformers, another one switches off.
     pub fn warn_of_overridden(&self) {
+        self.warn_of_idle_scores();
         let train = &self.train;
         let is_preference = matches!(train.task, Task::Orpo | Task::Dpo);
         for (key, overridden, reason) in [
@@ -257,6 +297,7 @@ impl Recipe {
 
 /// This is wider than any layer that an adapter would be put on.
 pub const MAX_RANK: usize = 8192;
+const MAX_TIMEOUT: f64 = 86_400.0;
 const RATE: &str = "a number from 0 up to, but not including, 1";
 
 fn is_positive(value: f64) -> bool {

@@ -15,8 +15,15 @@ impl Recipe {
     pub fn with_absolute_paths(&self) -> Self {
         let mut recipe = self.clone();
         let Ok(here) = std::env::current_dir() else { return recipe };
-        let paths =
-            [&mut recipe.lora.init_from, &mut recipe.data.chat_template, &mut recipe.train.logging_dir];
+        if !recipe.score.command.is_empty() {
+            recipe.score.command_dir.get_or_insert_default();
+        }
+        let paths = [
+            &mut recipe.lora.init_from,
+            &mut recipe.data.chat_template,
+            &mut recipe.train.logging_dir,
+            &mut recipe.score.command_dir,
+        ];
         for path in paths.into_iter().flatten() {
             *path = here.join(&path).components().collect();
         }

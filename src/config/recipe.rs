@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy, Task};
 use super::data::{Data, TEMPLATE_ARGUMENTS_KEY};
 use super::devices::{Bytes, DeviceMap, DeviceName, Replicas};
+use super::score::Score;
 use super::trackers::ReportTo;
 use super::values::{ClassWeights, GradientCheckpointing, Steps, Targets};
 use super::variants::{Init, Patterns};
@@ -22,6 +23,7 @@ pub struct Recipe {
     pub lora: Lora,
     pub data: Data,
     pub train: Train,
+    pub score: Score,
     /// Where each key that the user set came from.
     #[serde(skip)]
     pub(super) origins: BTreeMap<String, String>,
@@ -73,6 +75,11 @@ impl Recipe {
             ComputeDtype::Auto if self.train.fp16 => ("train.fp16", ComputeDtype::F16),
             asked => ("model.compute_dtype", asked),
         }
+    }
+
+    /// Whether evaluations generate answers, and grade them.
+    pub fn scores_answers(&self) -> bool {
+        self.score.has_graders() && self.train.task != Task::Classify
     }
 
     pub fn to_toml(&self) -> Result<String> {

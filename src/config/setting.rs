@@ -145,6 +145,7 @@ fn describe_type(name: &str) -> &str {
         "i64" => "a whole number",
         "f64" => "a number",
         "a boolean" => "true or false",
+        "a sequence" => "a list, in square brackets",
         "path string" | "a string" => "text in quotes",
         other => other,
     }

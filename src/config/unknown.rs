@@ -55,7 +55,7 @@ fn hint(key: &str, value: &Value, known: &[&str]) -> String {
     }
     let neighbours: Vec<_> = known.iter().filter_map(|known| known.strip_prefix(section)).collect();
     if section.is_empty() || neighbours.is_empty() {
-        return "keys go under [model], [lora], [data] or [train]".to_owned();
+        return "keys go under [model], [lora], [data], [train] or [score]".to_owned();
     }
     format!("the keys of this section are {}", neighbours.join(", "))
 }

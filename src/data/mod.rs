@@ -1,10 +1,10 @@
 //! Files to rows, rows to tokens, tokens to batches.
 
+mod answer;
 mod batch;
 mod chat;
 mod check;
 mod example;
-mod history;
 mod input;
 mod jinja;
 mod layout;
@@ -18,7 +18,10 @@ mod store;
 mod tests;
 pub mod tokenizer;
 
-pub use self::batch::{Batch, Cursor, Dataset, JOIN_TOKENS, Order, Sample, micro_batches, shard_rows};
+pub use self::answer::{AnswerFormat, Call, Parts};
+pub use self::batch::{
+    Batch, Cursor, Dataset, JOIN_TOKENS, Order, Question, Sample, micro_batches, shard_rows,
+};
 pub use self::check::Check;
 pub use self::example::{Example, Extra};
 pub use self::input::InputRow;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::history::turn_of_answer;
+use super::answer::AnswerFormat;
 use super::input::{InputRow, input_rows};
 use super::layout::columns::ColumnTemplate;
 use super::layout::names::{self, CHATS};
@@ -65,7 +65,37 @@ impl Prompter<'_> {
 
     /// A question and the model's answer to it, as a client would send them back.
     pub fn round(&self, question: &str, answer: &str) -> [Value; 2] {
-        [turn("user", question), turn_of_answer(self.tokenizer, &self.prompting.chat_template_kwargs, answer)]
+        let format = AnswerFormat::of(self.tokenizer, &self.prompting.chat_template_kwargs);
+        [turn("user", question), format.parse(answer, &[]).into_turn()]
+    }
+
+    /// The tokens of a client's chat, and the format of its answer. `request` has `messages`, and may have `tools`
+    /// and `chat_template_kwargs`.
+    pub fn request(&self, reader: &RowReader, request: &Columns) -> Result<(Vec<u32>, AnswerFormat)> {
+        let turns = reader.message_reader.read(request, "messages")?;
+        if turns.last().is_none_or(|last| last["role"] == "assistant") {
+            return Err(Error::input(
+                "the messages ask nothing",
+                "end them with a user's or a tool's message",
+            ));
+        }
+        let mut chat = reader.chat_of(request, turns, Vec::new())?;
+        if self.prompting.chat {
+            self.complete(&mut chat, None);
+            return Ok((
+                self.tokenizer.chat_prompt(&chat)?,
+                AnswerFormat::of(self.tokenizer, &chat.variables),
+            ));
+        }
+        match &chat.messages[..] {
+            [only] if only["role"] == "user" && chat.variables.values().all(Value::is_null) => {
+                Ok((self.plain(only["content"].as_str().unwrap_or_default())?, AnswerFormat::default()))
+            }
+            _ => Err(Error::input(
+                "this model is prompted with plain text, which has no place for other turns, tools or template arguments",
+                "give one message from the user",
+            )),
+        }
     }
 
     /// The text of `prompt` without what [`Self::typed`] puts around a question, where it has that.
@@ -89,6 +119,12 @@ impl Prompter<'_> {
 
     /// `rendered` is what the run's template makes of a row for a system message.
     fn chat(&self, mut chat: Chat, rendered: Option<&str>) -> Result<Vec<u32>> {
+        self.complete(&mut chat, rendered);
+        self.tokenizer.chat_prompt(&chat)
+    }
+
+    /// Adds the run's system message and template arguments, where the chat has none of its own.
+    fn complete(&self, chat: &mut Chat, rendered: Option<&str>) {
         let system = self.system.or(rendered).or(self.prompting.system.as_deref());
         chat.default_system(system.unwrap_or_default());
         for (name, value) in &self.prompting.chat_template_kwargs {
@@ -96,7 +132,6 @@ impl Prompter<'_> {
                 chat.variables.insert(name.clone(), value.clone());
             }
         }
-        self.tokenizer.chat_prompt(&chat)
     }
 
     /// Reads a file's rows, up to `limit` of them, in its order. A blank row has no prompt.

@@ -11,13 +11,15 @@ use peft_kernels::cpu::delta_rule::CHUNK;
 use super::pages::{Pages, free_bytes};
 use super::sequence::Sequence;
 use crate::adapter::Adapter;
-use crate::error::{Error, Result};
-use crate::model::{Architecture, Cache, Input, Model, Pass, States};
+use crate::error::Result;
+use crate::model::{Cache, Input, Model, Pass, States};
 use crate::ops::{Decoding, Device, Value};
 
 /// The default number of rows, and the prompts' tokens in a pass. On a CPU, more of those would overflow its caches.
 const ON_A_CPU: Sizes = Sizes { rows: 16, pass_tokens: 128 };
 const ON_GPUS: Sizes = Sizes { rows: 64, pass_tokens: 512 };
+/// No pass of the default batch has more tokens than this.
+pub const MOST_PASS_TOKENS: usize = ON_GPUS.pass_tokens + ON_GPUS.rows;
 /// The delta rule rounds by where its input is cut, so a recurrent model's prompt is always cut at multiples of this.
 const RECURRENT_PIECE: usize = 2 * CHUNK;
 
@@ -56,24 +58,6 @@ pub struct Engine<'a> {
     pub computed_tokens: usize,
 }
 
-impl Architecture {
-    pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
-        if prompt.is_empty() {
-            return Err(Error::input("the prompt is empty", "give some text"));
-        }
-        let limit = self.context_length();
-        if prompt.len() > limit {
-            let cause = format!("the prompt has {} tokens, and the model {limit} positions", prompt.len());
-            return Err(Error::input(cause, "shorten it"));
-        }
-        if let Some(id) = prompt.iter().find(|id| **id as usize >= self.vocabulary) {
-            let cause = format!("the prompt has the token id {id}, which is beyond the model's vocabulary");
-            return Err(Error::input(cause, "use the tokenizer that belongs to the model"));
-        }
-        Ok(())
-    }
-}
-
 impl<'a> Engine<'a> {
     /// It has up to `batch_size` rows at once, or fewer if their recurrent states would take a quarter of a device.
     pub fn new(model: &'a Model, batch_size: Option<usize>) -> Result<Self> {
@@ -102,7 +86,7 @@ impl<'a> Engine<'a> {
         self.rows.len() < self.sizes.rows
     }
 
-    /// The prompt has passed [`Architecture::check_prompt`].
+    /// The prompt has passed `Architecture::check_prompt`.
     pub fn start(&mut self, adapter: Option<&'a Adapter>, prompt: Vec<u32>) -> RowId {
         let id = RowId(self.started);
         self.started += 1;

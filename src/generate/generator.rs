@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use peft_kernels::PAGE_SLOTS;
+
 use super::engine::{Engine, Logits, RowId};
 use super::sampling::Sampling;
 use super::text::AnswerText;
@@ -15,6 +17,8 @@ use crate::ops;
 #[derive(Clone)]
 pub struct Request<'a> {
     pub adapter: Option<&'a Adapter>,
+    /// Adapters of one base may differ in their templates, and so in their stop tokens.
+    pub tokenizer: &'a Tokenizer,
     pub prompt: Vec<u32>,
     pub sampling: Sampling,
     /// The most tokens of the answer.
@@ -42,7 +46,9 @@ pub struct Progress {
     pub answer: Option<Result<Answer>>,
 }
 
-struct Row {
+struct Row<'a> {
+    tokenizer: &'a Tokenizer,
+    stop_tokens: BTreeSet<u32>,
     sampling: Sampling,
     limit: usize,
     drawn: usize,
@@ -53,17 +59,22 @@ struct Row {
 
 pub struct Generator<'a> {
     model: &'a Model,
-    tokenizer: &'a Tokenizer,
-    stop_tokens: BTreeSet<u32>,
     engine: Engine<'a>,
-    rows: BTreeMap<RowId, Row>,
+    rows: BTreeMap<RowId, Row<'a>>,
 }
 
 impl<'a> Generator<'a> {
     /// Without a `batch_size`, it takes one that suits the devices.
-    pub fn new(model: &'a Model, tokenizer: &'a Tokenizer, batch_size: Option<usize>) -> Result<Self> {
+    pub fn new(model: &'a Model, batch_size: Option<usize>) -> Result<Self> {
         let engine = Engine::new(model, batch_size)?;
-        Ok(Self { model, tokenizer, stop_tokens: tokenizer.stop_tokens(), engine, rows: BTreeMap::new() })
+        Ok(Self { model, engine, rows: BTreeMap::new() })
+    }
+
+    /// The most tokens of one text that fit the model's positions and the cache's budget.
+    pub fn most_tokens(&self) -> usize {
+        // A shared start may leave one page partly empty.
+        let slots = self.engine.pages.budget.saturating_sub(1).saturating_mul(PAGE_SLOTS);
+        slots.min(self.model.architecture.context_length())
     }
 
     pub fn has_room(&self) -> bool {
@@ -76,7 +87,7 @@ impl<'a> Generator<'a> {
 
     pub fn start(
         &mut self,
-        Request { adapter, prompt, sampling, limit, stops }: Request<'a>,
+        Request { adapter, tokenizer, prompt, sampling, limit, stops }: Request<'a>,
     ) -> Result<RowId> {
         self.model.architecture.check_prompt(&prompt)?;
         // The last token needs no position of its own.
@@ -85,8 +96,15 @@ impl<'a> Generator<'a> {
         if sampling.has_penalty() {
             seen.extend(BTreeSet::from_iter(&prompt));
         }
-        let row =
-            Row { sampling, limit, drawn: 0, seen, text: AnswerText::new(prompt[prompt.len() - 1], stops) };
+        let row = Row {
+            tokenizer,
+            stop_tokens: tokenizer.stop_tokens(),
+            sampling,
+            limit,
+            drawn: 0,
+            seen,
+            text: AnswerText::new(prompt[prompt.len() - 1], stops),
+        };
         let id = self.engine.start(adapter, prompt);
         self.rows.insert(id, row);
         Ok(id)
@@ -124,18 +142,18 @@ impl<'a> Generator<'a> {
         Ok(progress)
     }
 
-    fn advance(&mut self, id: RowId, mut row: Row, token: Option<u32>) -> Result<Progress> {
+    fn advance(&mut self, id: RowId, mut row: Row<'a>, token: Option<u32>) -> Result<Progress> {
         let token = token.ok_or_else(|| {
             Error::input("the model's output is not finite", "check the model's and the adapter's weights")
         })?;
         row.drawn += 1;
-        let is_stop_token = self.stop_tokens.contains(&token);
+        let is_stop_token = row.stop_tokens.contains(&token);
         if !is_stop_token {
-            row.text.push(self.tokenizer, token)?;
+            row.text.push(row.tokenizer, token)?;
         }
         if is_stop_token || row.text.has_stop || row.drawn == row.limit {
             self.engine.end(id);
-            row.text.close(self.tokenizer)?;
+            row.text.close(row.tokenizer)?;
             let piece = row.text.take_piece();
             let stopped = is_stop_token || row.text.has_stop;
             let (text, tokens) = row.text.into_text_and_tokens();
@@ -191,13 +209,13 @@ impl<'a> Generator<'a> {
             if self.is_idle() {
                 break;
             }
+            let mut ended = Vec::new();
             for Progress { row, answer, .. } in self.step()? {
-                if let Some(answer) = answer
-                    && let Some(index) = indices.remove(&row)
-                {
-                    on_answer(index, answer)?;
-                }
+                ended.extend(answer.and_then(|answer| Some((indices.remove(&row)?, answer))));
             }
+            // A row that has failed must not cost the others their answers.
+            ended.sort_by_key(|(_, answer)| answer.is_err());
+            ended.into_iter().try_for_each(|(index, answer)| on_answer(index, answer))?;
         }
         Ok(())
     }

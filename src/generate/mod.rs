@@ -9,6 +9,6 @@ mod text;
 
 #[cfg(test)]
 pub use self::engine::Engine;
-pub use self::engine::RowId;
+pub use self::engine::{MOST_PASS_TOKENS, RowId};
 pub use self::generator::{Answer, Generator, Progress, Request};
 pub use self::sampling::{Sampling, likeliest};

@@ -53,7 +53,13 @@ impl<'a> Sequence<'a> {
     /// The slots of `other` that hold this text's start. Its last token is left out, whose logits are wanted.
     pub fn start_in<'o>(&self, other: &'o Self) -> &'o [u32] {
         let pairs = self.tokens[..self.tokens.len() - 1].iter().zip(&other.tokens[..other.slots.len()]);
-        &other.slots[..pairs.take_while(|(own, others)| own == others).count()]
+        let common = &other.slots[..pairs.take_while(|(own, others)| own == others).count()];
+        let in_last_page = common.last().map_or(0, |slot| *slot as usize % PAGE_SLOTS + 1);
+        let before_last_page = &common[..common.len() - in_last_page];
+        // The rest of a shared page stays empty. With more than one such gap, texts that each extend the last would
+        // take a page for each token.
+        let has_gap = !before_last_page.len().is_multiple_of(PAGE_SLOTS);
+        if has_gap && in_last_page < PAGE_SLOTS { before_last_page } else { common }
     }
 
     /// Starts with another text's `slots`. Its own tokens then go to a new page.

@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     fn pieces_are_whole_characters_and_never_part_of_a_stop_string() {
-        for family in ["llama", "phi3"] {
+        for family in ["llama", "mistral"] {
             let model = ModelFiles::locate(&fixture(family).to_string_lossy(), "main").unwrap();
             let tokenizer = Tokenizer::load(&model, &Data::default()).unwrap();
             let encoded = |text: &str| tokenizer.definition().encode(text, false).unwrap().get_ids().to_vec();

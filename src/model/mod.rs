@@ -17,6 +17,7 @@ mod load;
 mod parts;
 mod pass;
 pub mod probe;
+mod prompt;
 mod rope;
 mod source;
 mod transformer;

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 /// On a GPU, rows of zeros pad a matrix to a multiple of this, because fast matmuls need such sizes.
 const PADDED_ROWS: usize = 8;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Format {
     /// On a CPU, as the file has it: f32, f16 or bf16. On a GPU, in its storage type.
     Dense,

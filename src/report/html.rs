@@ -8,10 +8,11 @@ use serde::Serialize;
 use super::numbers;
 use crate::error::{Error, Result};
 
-const TEMPLATES: [(&str, &str); 5] = [
+const TEMPLATES: [(&str, &str); 6] = [
     ("page.html", include_str!("templates/page.html")),
     ("parts.html", include_str!("templates/parts.html")),
     ("run.html", include_str!("templates/run.html")),
+    ("scores.html", include_str!("templates/scores.html")),
     ("sweep.html", include_str!("templates/sweep.html")),
     ("style.css", include_str!("templates/style.css")),
 ];
@@ -58,6 +59,8 @@ pub fn render(template: &str, name: &str, page: &impl Serialize) -> Result<Strin
         environment.set_undefined_behavior(UndefinedBehavior::Strict);
         environment.add_filter("clip", clip);
         environment.add_filter("grouped", numbers::grouped);
+        environment.add_filter("fixed", |value: f64| format!("{value:.4}"));
+        environment.add_filter("signed", |value: f64| format!("{value:+.4}"));
         TEMPLATES.into_iter().try_for_each(|(name, source)| environment.add_template(name, source))?;
         let (page, version) = (Value::from(Serde(page)), env!("CARGO_PKG_VERSION"));
         environment.get_template(template)?.render(context! { name, page, version })

@@ -20,6 +20,7 @@ use crate::files;
 use crate::run::report_inputs::{self, DataCheck, SampleAnswers};
 use crate::run::verdict::Verdict;
 use crate::run::{METRICS_FILE, SUMMARY_FILE, checkpoint};
+use crate::score::Comparison;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -74,6 +75,7 @@ pub struct Run {
     tiles: Vec<Tile>,
     charts: Vec<Drawing>,
     evaluation: Option<Evaluation>,
+    scores: Part<Comparison>,
     answers: Part<SampleAnswers>,
     ranks: Part<Ranks>,
     /// The checkpoint that `ranks` are of, in an unfinished run.
@@ -117,6 +119,8 @@ impl Run {
         let steps = summary.get("steps").and_then(Value::as_u64).unwrap_or(history.last_step);
         let last_step = if kind == Kind::Checkpoint { until } else { steps };
         let mut tiles = score_tiles(&history, scores, evaluation.as_ref().and_then(|found| found.step));
+        let comparison = Part::from(report_inputs::read(folder));
+        tiles.extend(comparison.found.as_ref().and_then(comparison_tile));
         tiles.extend(cost_tiles(&history, &summary));
         tiles.extend(ranks.found.as_ref().and_then(rank_tile));
         let checkpoint = adapter.filter(|_| kind == Kind::Unfinished);
@@ -128,6 +132,7 @@ impl Run {
             tiles,
             charts: curves::of_run(&history)?,
             evaluation,
+            scores: comparison,
             answers: report_inputs::read(folder).into(),
             ranks,
             ranks_of: checkpoint.and_then(|path| Some(path.file_name()?.display().to_string())),
@@ -150,6 +155,15 @@ fn score_tiles(history: &History, scores: &Map<String, Value>, step: Option<u64>
         Some(Tile::new(label, numbers::metric(scores.get(name)?), at))
     });
     loss.into_iter().chain(scores).collect()
+}
+
+fn comparison_tile(comparison: &Comparison) -> Option<Tile> {
+    let score = comparison.scores.iter().find(|score| score.name == comparison.judged_by)?;
+    Some(Tile::new(
+        &score.name,
+        rounded(score.adapter),
+        Some(format!("from {} for the base", rounded(score.base))),
+    ))
 }
 
 fn cost_tiles(history: &History, summary: &Map<String, Value>) -> Vec<Tile> {

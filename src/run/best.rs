@@ -42,12 +42,10 @@ impl Merit {
     }
 }
 
-/// Refuses a metric that the task does not have. `example` is any evaluation of the task.
-pub fn check(recipe: &Recipe, example: &Evaluation) -> Result<()> {
-    let numbers = example.0.iter().filter(|(_, value)| !value.is_array());
-    let names: Vec<_> = numbers.map(|(name, _)| &name["eval_".len()..]).collect();
+/// Refuses a metric that is not among the `names` of the run's, which have no `eval_`.
+pub fn check(recipe: &Recipe, names: &[String]) -> Result<()> {
     let asked = metric(&recipe.train);
-    if names.contains(&asked.strip_prefix("eval_").unwrap_or(asked)) {
+    if names.iter().any(|name| name == asked.strip_prefix("eval_").unwrap_or(asked)) {
         return Ok(());
     }
     Err(recipe.error(

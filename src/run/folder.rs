@@ -10,7 +10,8 @@ use super::checkpoint;
 use super::guard::{self, Existing, holds_run};
 use super::metrics::{Evaluation, StepReport, joined};
 use super::names::{
-    HTML_FILE, METRICS_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE, SUMMARY_FILE, TRACKERS_FILE, run_files,
+    HTML_FILE, METRICS_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE, SCORES_FILE, SUMMARY_FILE, TRACKERS_FILE,
+    run_files,
 };
 use super::progress::Progress;
 use super::provenance::Provenance;
@@ -97,7 +98,7 @@ impl Folder {
 
         let mut owned = Owned::open(&self.run)?;
         // These would be untrue after further training. The adapter stays until there is a newer one.
-        owned.remove(&[SUMMARY_FILE, HTML_FILE, SAMPLE_ANSWERS_FILE])?;
+        owned.remove(&[SUMMARY_FILE, HTML_FILE, SAMPLE_ANSWERS_FILE, SCORES_FILE])?;
         if progress.step == 0 {
             // The recipe stays, so that the folder is still known for a run's if this is cut short.
             let mut stale = run_files();

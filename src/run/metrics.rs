@@ -32,6 +32,12 @@ impl Evaluation {
         self.0.get(name).or_else(|| self.0.get(&format!("eval_{name}")))?.as_f64()
     }
 
+    /// The names of the metrics that are numbers, without `eval_`.
+    pub fn names(&self) -> Vec<String> {
+        let numbers = self.0.iter().filter(|(_, value)| !value.is_array());
+        numbers.map(|(name, _)| name["eval_".len()..].to_owned()).collect()
+    }
+
     /// The loss and the one to three metrics that tell the most.
     pub fn headline(&self) -> String {
         let names = ["loss", "rewards/accuracies", "accuracy", "f1", "matthews_correlation"];

@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use super::names::{BASE_FILE, HTML_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE};
+use super::names::{
+    BASE_FILE, HTML_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE, SCORES_FILE,
+};
 use super::origin::public_name;
 use super::provenance::Provenance;
 use crate::adapter::{self, Adapter};
@@ -332,7 +334,7 @@ fn publishing(adapter: &Adapter, text_files: &[&str]) -> String {
     names.extend(text_files);
     let included: Vec<String> = names.iter().map(|name| format!("  --include {name}")).collect();
     format!(
-        "Publish these files, and no others. `{SAMPLE_ANSWERS_FILE}` and `{HTML_FILE}` quote a held-out row, and
+        "Publish these files, and no others. `{SAMPLE_ANSWERS_FILE}`, `{SCORES_FILE}` and `{HTML_FILE}` quote held-out rows, and
 `{RECIPE_FILE}`, also in each checkpoint, has every setting and path. The rows' system message is in this card,
 in `{PROMPTING_FILE}` and in the chat template.
 

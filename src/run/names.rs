@@ -14,6 +14,7 @@ pub const SUMMARY_FILE: &str = "summary.json";
 pub const HTML_FILE: &str = "report.html";
 pub const DATA_CHECK_FILE: &str = "data_check.json";
 pub const SAMPLE_ANSWERS_FILE: &str = "sample_answers.json";
+pub const SCORES_FILE: &str = "scores.json";
 pub const TRACKERS_FILE: &str = "trackers.json";
 /// Only a sweep's folder has this.
 pub const SWEEP_FILE: &str = "sweep.json";
@@ -32,7 +33,8 @@ pub fn bundle_files() -> Vec<&'static str> {
 /// What a run writes into its own folder, apart from its metrics and its trackers' files. The summary comes first,
 /// since it says that the run is finished. The recipe comes last, since it says that the folder is a run's.
 pub fn run_files() -> Vec<&'static str> {
-    [vec![SUMMARY_FILE, HTML_FILE, SAMPLE_ANSWERS_FILE, DATA_CHECK_FILE], bundle_files()].concat()
+    [vec![SUMMARY_FILE, HTML_FILE, SAMPLE_ANSWERS_FILE, SCORES_FILE, DATA_CHECK_FILE], bundle_files()]
+        .concat()
 }
 
 /// What a checkpoint may hold. The first two say that the folder is one.

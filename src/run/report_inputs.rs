@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::metrics::joined;
-use super::names::{DATA_CHECK_FILE, SAMPLE_ANSWERS_FILE};
+use super::names::{DATA_CHECK_FILE, SAMPLE_ANSWERS_FILE, SCORES_FILE};
 use crate::data::Check;
 use crate::error::Result;
 use crate::files::{self, Owned};
+use crate::score::Comparison;
 
 /// Raise it when a field goes or changes its meaning, and keep reading the older ones.
 const FORMAT_VERSION: u64 = 1;
@@ -49,6 +50,10 @@ pub struct Reply {
 
 impl ReportInput for SampleAnswers {
     const FILE: &str = SAMPLE_ANSWERS_FILE;
+}
+
+impl ReportInput for Comparison {
+    const FILE: &str = SCORES_FILE;
 }
 
 pub fn write<T: ReportInput>(run: &Path, input: &T) -> Result<()> {

@@ -25,6 +25,9 @@ fn change(metric: &str, key: &str, trials: &[Trial]) -> Option<&'static str> {
         "train.metric_for_best_model" | "train.greater_is_better" => {
             Some("all trials rank by the recipe's own setting")
         }
+        "score.command" | "score.max_new_tokens" | "score.reference" | "score.stop" if !is_loss => {
+            Some("the answers are scored in different ways")
+        }
         "train.beta" if is_loss || (is_reward && !metric.ends_with("accuracies")) => Some("beta scales it"),
         "train.class_weights" if is_loss => Some("the classes' weights are part of it"),
         _ if (is_of_model || key == "lora.init_from") && is_of(Task::Dpo) && (is_loss || is_reward) => {

@@ -170,6 +170,10 @@ impl<'a> Worker<'a> {
         let mut display = (self.displays)(&trial.name);
         if let Outcome::Finished(finished) = running.train(None, &mut *display, self.stop)? {
             finish(&finished, |_| {});
+            // The trial's own scores are whole, and only they rank it.
+            if let Err(error) = &finished.comparison {
+                tracing::warn!("{}: {error}", trial.name);
+            }
             return Ok(TrialStage::Finished);
         }
         match Milestone::at_pause(trial.folder(), last)? {

@@ -76,10 +76,11 @@ fn complete_prompting(prompting: &mut Prompting, recipe: &Recipe) -> Result<()> 
 }
 
 /// The settings that the tokenizer and the rows depend on.
-fn identity(Recipe { model, lora, data, train, .. }: &Recipe) -> String {
+fn identity(Recipe { model, lora, data, train, score, .. }: &Recipe) -> String {
     let tokenizer =
         json!([model.name_or_path, model.revision, model.gguf_file, model.additional_tokens, lora.init_from]);
     let held_out_by = data.eval_fraction.map(|_| train.seed);
     let packing = train.packing.then_some(train.shuffle);
-    json!([tokenizer, data, train.task, held_out_by, packing]).to_string()
+    let questions = json!([score.has_graders(), score.reference]);
+    json!([tokenizer, data, train.task, held_out_by, packing, questions]).to_string()
 }

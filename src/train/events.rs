@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::error::Result;
-use crate::run::metrics::{Evaluation, StepReport};
+use crate::run::metrics::{Evaluation, Metrics, StepReport};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Event<'a> {
@@ -23,6 +23,8 @@ pub enum Event<'a> {
     Evaluated {
         step: usize,
         evaluation: &'a Evaluation,
+        /// Those of its metrics that `[score]` gave.
+        scores: &'a Metrics,
     },
     Saved(&'a Path),
     StoppedEarly,

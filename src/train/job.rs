@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::schedule::Schedule;
 use super::task::Objective;
 use crate::adapter::Adapter;
-use crate::config::{Recipe, Task};
+use crate::config::{Recipe, Strategy, Task};
 use crate::data::{Dataset, Tokenizer, micro_batches};
 use crate::memory::{Needs, StepPlan};
 use crate::model::Base;
@@ -46,6 +46,11 @@ impl Job {
         };
         let of_config = self.base.architecture.router_loss.filter(|_| is_usual);
         train.router_aux_loss_coef.or(of_config.map(f64::from)).unwrap_or(0.0)
+    }
+
+    /// Whether its evaluations generate answers, and grade them.
+    pub fn is_scored(&self) -> bool {
+        !self.eval.questions.is_empty() && self.recipe.train.eval_strategy != Strategy::No
     }
 
     pub fn schedule(&self) -> Schedule<'_> {

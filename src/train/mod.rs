@@ -12,6 +12,7 @@ mod recomputation;
 mod replica;
 pub mod resume;
 mod schedule;
+mod scoring;
 mod stages;
 mod start;
 pub mod task;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::job::Job;
+use super::task::{self, MetricSums};
 use crate::adapter::{self, Adapter};
 use crate::config::{BASE_KEYS, Recipe};
 use crate::error::{Error, Result};
@@ -13,12 +14,15 @@ use crate::model::Model;
 use crate::run::checkpoint::{self, Checkpoint, hex};
 use crate::run::origin::Origin;
 use crate::run::recipe::{has_stored_recipe, is_of_first_release, stored_recipe};
-use crate::run::{HTML_FILE, RECIPE_FILE, SUMMARY_FILE, folder};
+use crate::run::{HTML_FILE, Merit, RECIPE_FILE, SUMMARY_FILE, folder};
 
 /// These say where a run lies, and nothing about it.
 const FOLDER_KEYS: &[&str] = &["train.output_dir", "train.overwrite_output_dir"];
 /// These decide which evaluation is the best.
 const MERIT_KEYS: &[&str] = &["train.greater_is_better", "train.metric_for_best_model"];
+/// These decide what the generated answers score.
+const SCORE_KEYS: &[&str] =
+    &["score.command", "score.max_new_tokens", "score.metrics", "score.reference", "score.stop"];
 /// These say where the training rows come from, and are checked by the tokens that they come to.
 const SOURCE_KEYS: &[&str] = &["data.chat_template", "data.encoding", "data.train"];
 /// The other keys that a resumed run may change. A key that is in none of these lists may not.
@@ -32,6 +36,8 @@ const FREE_KEYS: &[&str] = &[
     "train.save_strategy",
     "train.save_total_limit",
     "data.eval",
+    "score.command_dir",
+    "score.timeout",
     "train.early_stopping_patience",
     "train.early_stopping_threshold",
     "train.eval_steps",
@@ -65,7 +71,7 @@ fn tells_runs_apart(key: &str) -> bool {
 }
 
 fn is_fixed(key: &str) -> bool {
-    ![FOLDER_KEYS, MERIT_KEYS, SOURCE_KEYS, FREE_KEYS].iter().any(|keys| keys.contains(&key))
+    ![FOLDER_KEYS, MERIT_KEYS, SCORE_KEYS, SOURCE_KEYS, FREE_KEYS].iter().any(|keys| keys.contains(&key))
 }
 
 /// Gives `recipe` the defaults that its run began with. Returns the folder that has them, if a run has begun.
@@ -292,8 +298,20 @@ fn forget_stale_evaluations(job: &Job, checkpoint: &mut Checkpoint, before: &Rec
     let state = &mut checkpoint.state;
     let has_other_rows = state.eval_fingerprint != hex(job.eval.fingerprint);
     state.progress.baseline.take_if(|baseline| baseline.is_held_out && has_other_rows);
-    let has_changed =
-        has_other_rows || !changes(before, &job.recipe, |key| MERIT_KEYS.contains(&key)).is_empty();
+    let differs_in = |keys: &[&str]| !changes(before, &job.recipe, |key| keys.contains(&key)).is_empty();
+    let mut has_changed = has_other_rows || differs_in(MERIT_KEYS);
+    if differs_in(SCORE_KEYS) {
+        let of_task = task::evaluation_of(&*job.objective, &MetricSums::default()).0;
+        match &mut state.progress.best {
+            // A best that the task's own metric has chosen stays the best, without its scores.
+            Some(best) if of_task.contains_key(&Merit::new(settings).metric) => {
+                for evaluation in state.progress.evaluation.iter_mut().chain([&mut best.evaluation]) {
+                    evaluation.0.retain(|name, _| of_task.contains_key(name));
+                }
+            }
+            _ => has_changed = true,
+        }
+    }
     let reason = if has_changed {
         "the evaluation has changed".to_owned()
     } else if settings.load_best_model_at_end
@@ -317,7 +335,7 @@ mod tests {
     #[test]
     fn every_key_that_may_change_exists() {
         let known = Recipe::default().entries();
-        for key in [FOLDER_KEYS, MERIT_KEYS, SOURCE_KEYS, FREE_KEYS].concat() {
+        for key in [FOLDER_KEYS, MERIT_KEYS, SCORE_KEYS, SOURCE_KEYS, FREE_KEYS].concat() {
             assert!(known.contains_key(key), "{key}");
         }
     }

@@ -12,6 +12,7 @@ use super::oom_recovery::Recovery;
 use super::optimizer::Optimizer;
 use super::recomputation::Recomputation;
 use super::replica::{Replica, Shard, read_all};
+use super::scoring::{self, Scoring};
 use super::task;
 use crate::config::{GradientCheckpointing, Strategy, Train};
 use crate::data::{Order, shard_rows};
@@ -56,6 +57,8 @@ pub struct Trainer<'a> {
     /// They start when the run has begun to write in its folder. Dropped, they mark it as failed.
     pub trackers: Option<Trackers>,
     pub listener: Option<&'a mut dyn Listener>,
+    /// The leader has it from the start of a run whose answers are scored.
+    pub scoring: Option<Scoring<'a>>,
     /// The fingerprint of the adapter of `lora.init_from`, which checkpoints record.
     pub start_fingerprint: Option<u64>,
     /// The step, before the last, after which a sweep's trial evaluates, saves and stops.
@@ -68,11 +71,12 @@ impl<'a> Trainer<'a> {
         let job = self.replica.job;
         let schedule = job.schedule();
         let mut order = Order::new(&job.train, self.settings());
-        self.start()?;
+        self.start(stop)?;
+        let is_evaluated = self.progress.step == 0 || self.make_owed_evaluation(stop)?;
 
         let mut last_saved = clock();
         let mut is_pruning_due = true;
-        let mut is_stopping = self.is_at_pause();
+        let mut is_stopping = self.is_at_pause() || !is_evaluated;
         while !is_stopping && self.progress.step < schedule.steps && !self.is_out_of_patience() {
             let rows = order.take(&mut self.progress.cursor);
             let report = self.step(&rows)?;
@@ -88,16 +92,12 @@ impl<'a> Trainer<'a> {
             if schedule.is_due(Strategy::Steps, Some(self.settings().logging_steps), step) {
                 self.log(report)?;
             }
-            self.evaluate_if_due()?;
+            let is_evaluated = self.evaluate_if_due(stop)?;
 
             let ends_early = step < schedule.steps && self.is_out_of_patience();
             let is_last = step == schedule.steps || ends_early;
             let is_asked_to_stop = self.sync_stop(stop.load(Ordering::Relaxed))?;
-            is_stopping = self.is_at_pause() || (is_asked_to_stop && !is_last);
-            // The evaluation at a pause counts for neither the best adapter nor the patience.
-            if self.is_at_pause() && self.progress.evaluation.is_none() {
-                self.evaluate()?;
-            }
+            is_stopping = self.is_at_pause() || (is_asked_to_stop && !is_last) || !is_evaluated;
 
             if let Some(folder) = self.folder {
                 // An early end is saved as the last step would be.
@@ -122,7 +122,11 @@ impl<'a> Trainer<'a> {
     }
 
     /// Agrees with the other replicas on the loss scale and the split, and makes sure that a step fits.
-    fn start(&mut self) -> Result<()> {
+    fn start(&mut self, stop: &AtomicBool) -> Result<()> {
+        // This comes first, so that a grader that does not work leaves no run in the folder.
+        if self.group.is_leader() {
+            self.scoring = Scoring::start(self.replica, self.progress.step == 0, stop)?;
+        }
         if let Some(folder) = self.folder {
             if self.progress.step < self.replica.job.schedule().steps {
                 folder.check_space(self.replica.job.provenance(), self.replica.adapter, &self.progress)?;
@@ -162,12 +166,21 @@ impl<'a> Trainer<'a> {
             let recomputed = self.recovery().most_recomputed_blocks(rows_a_replica);
             self.emit(Event::Recomputing { recomputed, blocks: self.replica.model.architecture.blocks() })?;
         }
-        self.emit(Event::Started { done: self.progress.step, steps: self.replica.job.schedule().steps })?;
-        // A resumed run whose evaluation set has changed may owe an evaluation.
-        if self.progress.step > 0 && self.progress.evaluation.is_none() {
-            self.evaluate_if_due()?;
+        self.emit(Event::Started { done: self.progress.step, steps: self.replica.job.schedule().steps })
+    }
+
+    /// A resumed run may owe an evaluation: its set has changed, or its scoring failed or was stopped. This is
+    /// false if a signal cuts it short.
+    fn make_owed_evaluation(&mut self, stop: &AtomicBool) -> Result<bool> {
+        if self.progress.evaluation.is_some() {
+            return Ok(true);
         }
-        Ok(())
+        let is_evaluated = self.evaluate_if_due(stop)?;
+        // A sweep reads a paused trial's evaluation from its checkpoint.
+        if let Some(folder) = self.folder.filter(|_| is_evaluated && self.is_at_pause()) {
+            self.save_checkpoint(folder)?;
+        }
+        Ok(is_evaluated)
     }
 
     /// Whether another replica is on one of this one's GPUs. Every replica must call this.
@@ -303,32 +316,53 @@ impl<'a> Trainer<'a> {
         self.emit(Event::Logged(&report))
     }
 
-    fn evaluate_if_due(&mut self) -> Result<()> {
+    /// It is false if a signal cuts the evaluation short.
+    fn evaluate_if_due(&mut self, stop: &AtomicBool) -> Result<bool> {
         let job = self.replica.job;
         let settings = self.settings();
         let step = self.progress.step;
         let is_due = job.schedule().is_due(settings.eval_strategy, settings.eval_steps, step);
-        if !is_due || job.eval.examples.is_empty() {
-            return Ok(());
+        if !(is_due || self.is_at_pause()) || job.eval.examples.is_empty() {
+            return Ok(true);
         }
-        let evaluation = self.evaluate()?;
-        if settings.load_best_model_at_end || settings.early_stopping_patience.is_some() {
+        let Some(evaluation) = self.evaluate(stop)? else { return Ok(false) };
+        // An evaluation for a pause alone counts for neither the best adapter nor the patience.
+        if is_due && (settings.load_best_model_at_end || settings.early_stopping_patience.is_some()) {
             self.progress.best = Some(Best::after(self.progress.best.take(), step, &evaluation, settings));
         }
-        Ok(())
+        Ok(true)
     }
 
-    fn evaluate(&mut self) -> Result<Evaluation> {
+    fn evaluate(&mut self, stop: &AtomicBool) -> Result<Option<Evaluation>> {
         let step = self.progress.step;
         let examples = &self.replica.job.eval.examples;
         let batch_size = self.settings().per_device_eval_batch_size;
-        let evaluation = task::evaluate(&self.replica.scorer(), examples, batch_size, self.group)?;
+        let mut evaluation = task::evaluate(&self.replica.scorer(), examples, batch_size, self.group)?;
+        let mut scores = Metrics::new();
+        if self.replica.job.is_scored() {
+            let scored = scoring::scores(self.replica, self.scoring.as_mut(), step, self.group, stop);
+            let Some(scored) = scored.map_err(|error| self.save_despite(error))? else { return Ok(None) };
+            scores = scored;
+            evaluation.0.extend(scores.clone());
+        }
         if let Some(folder) = self.folder {
             folder.log_evaluation(step, &evaluation)?;
         }
-        self.emit(Event::Evaluated { step, evaluation: &evaluation })?;
+        self.emit(Event::Evaluated { step, evaluation: &evaluation, scores: &scores })?;
         self.progress.evaluation = Some(evaluation.clone());
-        Ok(evaluation)
+        Ok(Some(evaluation))
+    }
+
+    /// The weights are sound where only their scoring has failed, so no step is lost.
+    fn save_despite(&mut self, error: Error) -> Error {
+        let Some(folder) = self.folder else { return error };
+        if !checkpoint::folder_of(&self.settings().output_dir, self.progress.step).exists()
+            && let Err(failure) = self.check_weights(&[]).and_then(|()| self.save_checkpoint(folder))
+        {
+            return error.and(failure);
+        }
+        let remedy = error.hint().map_or(String::new(), |hint| format!("{hint}; "));
+        error.with_hint(format!("{remedy}--resume then carries on from this step"))
     }
 
     /// When this returns, the checkpoint and the metrics up to it are on the disk.

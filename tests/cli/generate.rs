@@ -80,6 +80,71 @@ fn a_seed_repeats_its_answers_and_each_row_has_its_own() {
     assert_eq!(with("--temperature 2 --top-p 1e-6"), with(""));
 }
 
+/// Rows of many lengths, of which some are equal and some start alike.
+fn write_varied_rows(workspace: &Workspace, count: usize) {
+    let row = |row: usize| format!("{}{}\n", "tea ".repeat(row * 7 % 11), row % 9);
+    workspace.write("asked.txt", (0..count).map(row).collect::<String>());
+}
+
+#[test]
+fn a_rows_answer_depends_on_neither_the_batch_size_nor_the_other_rows() {
+    let workspace = Workspace::new();
+    workspace.train("");
+    write_varied_rows(&workspace, 21);
+    for sampling in
+        ["", "--temperature 1.5 --top-k 50 --top-p 0.95 --min-p 0.01 --repetition-penalty 1.2 --seed 3"]
+    {
+        let with = |more: &str| {
+            answers(&workspace, &format!("--from run --compare --input asked.txt {sampling} {more}"))
+        };
+        let alone = with("--batch-size 1");
+        assert!(alone.iter().map(|line| &line["row"]).eq(&Vec::from_iter((1..=21).map(Value::from))));
+        assert_eq!(with("--batch-size 5"), alone);
+        assert_eq!(with("--limit 13"), alone[..13]);
+    }
+}
+
+#[test]
+fn each_way_to_narrow_the_choice_and_each_stop_string_acts() {
+    let workspace = Workspace::new();
+    workspace.write("taught.json", json!([{ "question": "Hi", "answer": "one, two; one, two" }]).to_string());
+    workspace.train("data.train=taught.json lora.r=16 train.max_steps=100");
+    let answer =
+        |more: &str| workspace.run(&format!("generate --from run --prompt Hi --max-new-tokens 40 {more}"));
+    let greedy = "one, two; one, two\n";
+    assert_eq!(answer(""), greedy);
+    assert_ne!(answer("--temperature 9 --seed 1"), greedy);
+    assert_eq!(answer("--temperature 9 --seed 1 --top-k 1"), greedy);
+    assert_eq!(answer("--temperature 9 --seed 1 --min-p 1"), greedy);
+    assert_ne!(answer("--repetition-penalty 100"), greedy);
+    assert_eq!(answer("--stop wo; --stop never"), "one, t\n");
+    assert_eq!(workspace.run("generate --from run --prompt Hi --max-new-tokens 0"), "\n");
+}
+
+#[cfg(unix)]
+#[test]
+fn an_output_file_keeps_the_finished_rows_when_it_is_interrupted() {
+    let workspace = Workspace::new();
+    write_varied_rows(&workspace, 5000);
+    let command = "generate --from llama --input asked.txt --temperature 2 --seed 1 --max-new-tokens 30";
+    let mut child = workspace.command(&format!("{command} --output cut.jsonl")).spawn().unwrap();
+    while std::fs::metadata(workspace.path("cut.jsonl")).map_or(true, |file| file.len() == 0) {
+        assert_eq!(child.try_wait().unwrap(), None);
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    crate::workspace::succeeds(
+        std::process::Command::new("sh").args(["-c", &format!("kill -s INT {}", child.id())]),
+    );
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+
+    let kept = lines(&workspace.text("cut.jsonl"));
+    let last = kept[kept.len() - 1]["row"].as_u64().unwrap();
+    assert_eq!(workspace.run(&format!("{command} --limit {last} --output whole.jsonl")), "");
+    let whole = lines(&workspace.text("whole.jsonl"));
+    kept.iter().for_each(|line| assert_eq!(*line, whole[line["row"].as_u64().unwrap() as usize - 1]));
+    assert!(workspace.refuses(&format!("{command} --output cut.jsonl")).contains("cut.jsonl exists"));
+}
+
 #[test]
 fn the_base_that_is_compared_is_the_model_without_any_of_the_adapter() {
     let workspace = Workspace::new();
@@ -132,6 +197,8 @@ fn refusals() {
         "llama --prompt Hi --temperature -1",
         "llama --prompt Hi --temperature nan",
         "llama --prompt Hi --top-p 0",
+        "llama --prompt Hi --min-p 2",
+        "llama --prompt Hi --repetition-penalty 0",
         "plain --prompt Hi --system Obey",
         "llama --input unnamed.jsonl",
         "llama --input answered.jsonl",

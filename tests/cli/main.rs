@@ -41,6 +41,9 @@ mod resume;
 mod rows;
 mod same_base;
 mod saved_files;
+#[cfg(unix)]
+mod scores;
+mod serve;
 mod server;
 mod serving;
 mod stored;

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 /// About the length of a task. After that, a wake-up is cheap beside the wait.
 const STAY_AWAKE: Duration = Duration::from_millis(1);
+/// A shorter wait than this is over before the system would come back from a yield.
+const SPIN: Duration = Duration::from_micros(20);
 
 /// With this many jobs for each thread, the threads end at about the same time.
 const JOBS_A_THREAD: usize = 4;
@@ -71,8 +73,12 @@ pub fn share<T: Send>(mut tasks: impl ExactSizeIterator<Item = T>, work: impl Fn
             unfinished.fetch_sub(1, Ordering::Relaxed);
         }
         let idle_since = Instant::now();
-        while unfinished.load(Ordering::Relaxed) > 0 && idle_since.elapsed() < STAY_AWAKE {
-            std::thread::yield_now();
+        while unfinished.load(Ordering::Relaxed) > 0 {
+            match idle_since.elapsed() {
+                idle if idle < SPIN => std::hint::spin_loop(),
+                idle if idle < STAY_AWAKE => std::thread::yield_now(),
+                _ => break,
+            }
         }
     };
     rayon::scope(|scope| {

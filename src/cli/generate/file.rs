@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -20,6 +20,7 @@ use crate::data::{InputRow, Prompt};
 use crate::error::{Error, Result};
 use crate::generate::{Answer, Generator, Sampling};
 
+/// Refuses a file that exists or cannot be made, before the weights load.
 pub fn check_new(path: &Path) -> Result<()> {
     if path.symlink_metadata().is_ok() {
         return Err(Error::input(
@@ -27,7 +28,11 @@ pub fn check_new(path: &Path) -> Result<()> {
             "give --output a new name, or remove it",
         ));
     }
-    Ok(())
+    let folder = path.parent().unwrap_or(path);
+    tempfile::tempfile_in(Path::new(".").join(folder)).map(drop).map_err(|cause| {
+        let cause = format!("cannot write {}: {}", path.display(), cause.kind());
+        Error::input(cause, "give --output a name in a folder that exists, and that you may write to")
+    })
 }
 
 /// The lines come in the rows' order. That of a blank row has the same keys, with nulls.
@@ -39,16 +44,16 @@ pub fn answer<'a>(
     output: Option<&Path>,
 ) -> Result<ExitCode> {
     let mut deferral = None;
-    let mut file = None;
-    if let Some(path) = output {
+    if output.is_some() {
         deferral = Some(Signals::catch()?.defer("stopping; the finished rows are kept")?);
-        file = Some((File::create_new(path).map_err(|cause| Error::unwritable(path, cause))?, path));
     }
     let stop = deferral.as_ref().map_or_else(Arc::default, |deferral| deferral.stop.clone());
     let mut lines = Lines {
         rows,
         voices,
-        file,
+        output,
+        file: None,
+        has_failed: false,
         bar: rows_bar(rows.len()),
         next: 0,
         waiting: BTreeMap::new(),
@@ -86,7 +91,11 @@ pub fn answer<'a>(
 struct Lines<'a> {
     rows: &'a [(InputRow, Option<Prompt>)],
     voices: &'a [Voice<'a>],
-    file: Option<(File, &'a Path)>,
+    output: Option<&'a Path>,
+    /// It is made with its first line, so that an early failure leaves nothing in the way.
+    file: Option<File>,
+    /// Whether a line may be half written.
+    has_failed: bool,
     bar: ProgressBar,
     /// The first row that has no line yet.
     next: usize,
@@ -115,6 +124,9 @@ impl Lines<'_> {
 
     /// Those behind a row that is not finished get their lines too.
     fn write_all_finished(&mut self) -> Result<()> {
+        if self.has_failed {
+            return Ok(());
+        }
         self.write_next()?;
         let finished = Vec::from_iter(self.waiting.keys().copied().filter(|row| self.is_finished(*row)));
         finished.into_iter().try_for_each(|row| self.write(row))
@@ -122,16 +134,24 @@ impl Lines<'_> {
 
     fn write(&mut self, row: usize) -> Result<()> {
         let line = format!("{}\n", self.line(row));
-        match &mut self.file {
-            Some((file, path)) => {
-                // It gets what standard output would, with control characters as JSON's escapes.
-                file.write_all(printable(&line).as_bytes())
-                    .map_err(|cause| Error::unwritable(path, cause))?;
+        let outcome = match self.output {
+            // The file gets what standard output would, with control characters as JSON's escapes.
+            Some(path) => {
+                self.append(path, &printable(&line)).map_err(|cause| Error::unwritable(path, cause))
             }
-            None => self.bar.suspend(|| print(line))?,
-        }
+            None => self.bar.suspend(|| print(line)),
+        };
+        self.has_failed = outcome.is_err();
         self.written += 1;
-        Ok(())
+        outcome
+    }
+
+    fn append(&mut self, path: &Path, line: &str) -> io::Result<()> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            empty => empty.insert(File::create_new(path)?),
+        };
+        file.write_all(line.as_bytes())
     }
 
     fn line(&mut self, row: usize) -> Value {

@@ -18,7 +18,7 @@ use super::args::{GenerateArgs, SamplingArgs};
 use crate::config::Layers;
 use crate::data::{Prompter, Prompting};
 use crate::error::{Error, Result, quoted};
-use crate::generate::{Generator, Sampling};
+use crate::generate::{Generator, MOST_PASS_TOKENS, Sampling};
 use crate::model::Model;
 use crate::run::bundle::Bundle;
 
@@ -44,11 +44,12 @@ pub fn run(arguments: &GenerateArgs) -> Result<ExitCode> {
 
     let limit = arguments.max_new_tokens;
     let positions = base.architecture.context_length();
-    let tokens = limit.saturating_add(questions.longest()).min(positions).min(MOST_TOKENS);
+    let batched = if arguments.input.is_some() { MOST_PASS_TOKENS } else { 0 };
+    let tokens = limit.saturating_add(questions.longest()).max(batched).min(positions).min(MOST_TOKENS);
     let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), tokens)?;
     let restoring = compared.map(|adapter| model.restoring(base, adapter)).transpose()?;
     let stops = &Vec::from_iter(tokenizer.closer(prompting).into_iter().chain(arguments.stop.clone()));
-    let voice = |adapter, heading, prefix| Voice { adapter, limit, stops, heading, prefix };
+    let voice = |adapter, heading, prefix| Voice { adapter, tokenizer, limit, stops, heading, prefix };
     let voices = &match &restoring {
         None => vec![voice(adapter.as_ref(), "", "")],
         Some(restoring) => vec![
@@ -56,13 +57,14 @@ pub fn run(arguments: &GenerateArgs) -> Result<ExitCode> {
             voice(adapter.as_ref(), "\nWith the adapter:\n", ""),
         ],
     };
-    let generator = Generator::new(&model, tokenizer, arguments.batch_size.map(NonZeroUsize::get))?;
+    let generator = Generator::new(&model, arguments.batch_size.map(NonZeroUsize::get))?;
+    let architecture = &model.architecture;
     match questions {
         Questions::File(rows) => {
             return file::answer(generator, voices, &rows, sampling, arguments.output.as_deref());
         }
-        Questions::One(prompt) => Terminal { generator, voices, positions }.answer(&prompt, sampling)?,
-        Questions::Typed => Terminal { generator, voices, positions }.converse(&prompter, sampling)?,
+        Questions::One(prompt) => Terminal { generator, voices, architecture }.answer(&prompt, sampling)?,
+        Questions::Typed => Terminal { generator, voices, architecture }.converse(&prompter, sampling)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -10,6 +10,7 @@ use crate::cli::console::{print, print_answer};
 use crate::data::Prompter;
 use crate::error::Result;
 use crate::generate::{Answer, Generator, Sampling};
+use crate::model::Architecture;
 
 /// The earlier questions, each with its answer.
 type History = Vec<[Value; 2]>;
@@ -17,8 +18,7 @@ type History = Vec<[Value; 2]>;
 pub struct Terminal<'a> {
     pub generator: Generator<'a>,
     pub voices: &'a [Voice<'a>],
-    /// The model's.
-    pub positions: usize,
+    pub architecture: &'a Architecture,
 }
 
 impl<'a> Terminal<'a> {
@@ -53,17 +53,14 @@ impl<'a> Terminal<'a> {
             match line.trim() {
                 "" => {}
                 "/clear" => histories.iter_mut().for_each(History::clear),
-                _ => match self.reply(prompter, &mut histories, &line, sampling.with(round)) {
-                    Err(error) if error.is_bad_input() => tracing::error!("{error}"),
-                    replied => replied?,
-                },
+                _ => self.reply(prompter, &mut histories, &line, sampling.with(round))?,
             }
         }
         writeln!(io::stderr()).ok();
         Ok(())
     }
 
-    /// Forgets the oldest rounds that would leave no room for the answer.
+    /// A question that cannot be asked is reported, and the conversation goes on.
     fn reply(
         &mut self,
         prompter: &Prompter,
@@ -71,20 +68,39 @@ impl<'a> Terminal<'a> {
         question: &str,
         sampling: Sampling,
     ) -> Result<()> {
-        let positions = self.positions;
         for (voice, history) in self.voices.iter().zip(histories) {
-            let room = positions - voice.limit.min(positions / 2);
-            let mut prompt = prompter.typed(history, question)?;
-            while prompt.len() > room && !history.is_empty() {
-                tracing::warn!("the model has {positions} positions, so the oldest round is forgotten");
-                history.remove(0);
-                prompt = prompter.typed(history, question)?;
-            }
+            let prompt = match self.prompt(prompter, history, question, voice.limit) {
+                Err(error) if error.is_bad_input() => {
+                    tracing::error!("{error}");
+                    break;
+                }
+                prompt => prompt?,
+            };
             let answer = self.say(voice, &prompt, sampling)?;
             if prompter.prompting.chat {
                 history.push(prompter.round(question, &answer.text));
             }
         }
         Ok(())
+    }
+
+    /// Forgets the oldest rounds that would leave no room for an answer of `limit` tokens.
+    fn prompt(
+        &self,
+        prompter: &Prompter,
+        history: &mut History,
+        question: &str,
+        limit: usize,
+    ) -> Result<Vec<u32>> {
+        let positions = self.architecture.context_length();
+        let room = positions - limit.min(positions / 2);
+        let mut prompt = prompter.typed(history, question)?;
+        while prompt.len() > room && !history.is_empty() {
+            tracing::warn!("the model has {positions} positions, so the oldest round is forgotten");
+            history.remove(0);
+            prompt = prompter.typed(history, question)?;
+        }
+        self.architecture.check_prompt(&prompt)?;
+        Ok(prompt)
     }
 }

@@ -1,8 +1,10 @@
 //! The rows that batches are drawn from.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use super::packs::Packs;
+use super::question::Question;
 use crate::data::check::Check;
 use crate::data::prompting::Prompting;
 use crate::data::store::Examples;
@@ -26,6 +28,8 @@ pub struct Dataset {
     pub classes: Vec<String>,
     /// The first row that has a prompt to answer.
     pub sample: Option<Sample>,
+    /// Only an evaluation set has these, and only under `[score]`.
+    pub questions: Arc<[Question]>,
     /// A hash of all that the rows hold, in their order.
     pub fingerprint: u64,
     /// The tokens that the length limits have cut or dropped.

@@ -32,4 +32,5 @@ pub use self::keys::is_empty;
 pub use self::kind::Layout;
 pub use self::labels::Label;
 pub use self::messages::{REASONING, holds_messages};
+pub use self::python::parse_literal;
 pub use self::reader::RowReader;

@@ -1,13 +1,14 @@
 //! Loads the training and evaluation sets, and accounts for every row that is cut or dropped.
 
 use std::path::Path;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use xxhash_rust::xxh3::Xxh3;
 
 use super::hold_out::{describe_overlap, hold_out};
 use super::lengths;
 use super::prepare::{Preparer, Purpose};
+use super::questions::questions;
 use super::tokenize::tokenize;
 use crate::config::{Data, Files, Recipe, Task};
 use crate::data::batch::{Dataset, Packs, Sample};
@@ -17,7 +18,7 @@ use crate::data::input::{InputRows, input_rows};
 use crate::data::layout::{Classes, RowReader, discover_classes};
 use crate::data::prompting::Prompting;
 use crate::data::prompts::Prompter;
-use crate::data::source::{self, DataPath, Format};
+use crate::data::source::{self, DataFile, DataPath, Format};
 use crate::data::store::Examples;
 use crate::data::tokenizer::Tokenizer;
 use crate::error::{Result, quoted};
@@ -85,13 +86,17 @@ impl<'a> Loader<'a> {
 
     /// The training set, and the evaluation set, which may be empty.
     pub fn both(&self) -> Result<[Dataset; 2]> {
-        let (all, warnings) = self.read("data.train", &self.recipe.data.train)?;
+        let files = self.open("data.train", &self.recipe.data.train)?;
+        let (all, warnings) = self.read("data.train", &files)?;
         let classes = self.classes(&all)?;
         let [mut train, eval] = match self.recipe.data.eval_fraction {
             None => [self.dataset_of(all, &classes, warnings)?, self.eval_files(&classes)?],
             Some(fraction) => {
                 let [kept, held_out] = hold_out(self.recipe, &all, fraction)?;
-                [self.dataset_of(kept, &classes, warnings)?, self.dataset_of(held_out, &classes, Vec::new())?]
+                [
+                    self.dataset_of(kept, &classes, warnings)?,
+                    self.eval_set(&files, held_out, &classes, Vec::new())?,
+                ]
             }
         };
         train.warnings.extend(eval.warnings.iter().cloned());
@@ -159,11 +164,23 @@ impl<'a> Loader<'a> {
     }
 
     fn eval_files(&self, classes: &[String]) -> Result<Dataset> {
-        let (examples, warnings) = match &self.recipe.data.eval {
-            files if files.0.is_empty() => (Examples::of(&[])?, Vec::new()),
-            files => self.read("data.eval", files)?,
-        };
-        self.dataset_of(examples, classes, warnings)
+        if self.recipe.data.eval.0.is_empty() {
+            return self.dataset_of(Examples::of(&[])?, classes, Vec::new());
+        }
+        let files = self.open("data.eval", &self.recipe.data.eval)?;
+        let (examples, warnings) = self.read("data.eval", &files)?;
+        self.eval_set(&files, examples, classes, warnings)
+    }
+
+    fn eval_set(
+        &self,
+        files: &[DataFile],
+        examples: Examples,
+        classes: &[String],
+        warnings: Vec<String>,
+    ) -> Result<Dataset> {
+        let questions = questions(self.recipe, &self.preparer, files, &examples)?.into();
+        Ok(Dataset { questions, ..self.dataset_of(examples, classes, warnings)? })
     }
 
     /// Returns `None` where only the training rows can tell.
@@ -197,11 +214,14 @@ impl<'a> Loader<'a> {
         Ok(classes)
     }
 
-    /// The rows that are kept, of which there is at least one, and the warnings that were logged.
-    fn read(&self, key: &str, files: &Files) -> Result<(Examples, Vec<String>)> {
+    fn open(&self, key: &str, files: &Files) -> Result<Vec<DataFile>> {
         let paths = source::expand(files, key).map_err(|error| error.at(self.recipe.place_of(key)))?;
-        let files = paths.iter().map(DataPath::open).collect::<Result<Vec<_>>>()?;
-        let examples = tokenize(&self.preparer, &files, Purpose::Training)?;
+        paths.iter().map(DataPath::open).collect()
+    }
+
+    /// The rows that are kept, of which there is at least one, and the warnings that were logged.
+    fn read(&self, key: &str, files: &[DataFile]) -> Result<(Examples, Vec<String>)> {
+        let examples = tokenize(&self.preparer, files, Purpose::Training)?;
         if key == "data.train" {
             let is_chat = examples.summary().prompting.chat || self.recipe.data.as_chat == Some(true);
             self.check_template_arguments(is_chat)?;
@@ -332,6 +352,7 @@ impl<'a> Loader<'a> {
             prompting,
             classes: classes.to_vec(),
             sample,
+            questions: Arc::default(),
             fingerprint: hash.digest(),
             warnings,
         })

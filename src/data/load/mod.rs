@@ -4,6 +4,7 @@ mod hold_out;
 mod lengths;
 mod loader;
 mod prepare;
+mod questions;
 mod tokenize;
 
 pub use self::loader::Loader;

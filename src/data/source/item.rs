@@ -5,6 +5,7 @@ use super::row::{Columns, Position};
 use crate::error::{Error, Result};
 
 /// A row whose parsing may be left to another thread.
+#[derive(Clone)]
 pub enum Unparsed {
     Json(Vec<u8>),
     Columns(Columns),

@@ -107,6 +107,11 @@ impl Tokenizer {
         Ok(encoded)
     }
 
+    /// An answer without the end token that its row may have typed.
+    pub fn without_typed_end<'t>(&self, answer: &'t str) -> &'t str {
+        split_off_end(answer, &self.end_texts()).0
+    }
+
     pub fn plain_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let tokens = self.before_answer(text)?;
         Ok([self.missing_bos(&tokens), &tokens].concat())

@@ -21,12 +21,7 @@ pub struct Decoding {
 
 impl Decoding {
     /// Applies several layers to one input, and adds `residual` to each.
-    pub(in crate::ops) fn project(
-        &self,
-        x: &Value,
-        layers: &[Projection],
-        residual: Option<&Value>,
-    ) -> Result<Vec<Value>> {
+    pub fn project(&self, x: &Value, layers: &[Projection], residual: Option<&Value>) -> Result<Vec<Value>> {
         self.project_as(x.device().dtype(), x, layers, residual)
     }
 

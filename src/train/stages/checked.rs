@@ -6,11 +6,10 @@ use crate::data::Loader;
 use crate::error::Result;
 use crate::memory::host;
 use crate::model::{Base, Workload};
-use crate::run::{best, origin};
+use crate::run::origin;
 use crate::train::corpus::{Corpora, Corpus};
 use crate::train::job::Job;
-use crate::train::start;
-use crate::train::task::{self, MetricSums};
+use crate::train::{scoring, start, task};
 
 /// Making one reads no weight of the base, opens no device, and leaves `output_dir` alone.
 pub struct CheckedJob {
@@ -53,11 +52,11 @@ impl CheckedJob {
         }
         let objective = task::objective_of(&recipe, &train)?;
         base.architecture.labels = objective.labels();
-        best::check(&recipe, &task::evaluation_of(&*objective, &MetricSums::default()))?;
         // An estimate counts the adapter by itself, and the outline makes an unknown part of one resident.
         let process_bytes = host::resident_bytes().unwrap_or(0);
         let outline = start::outline(&mut recipe, &base)?;
         let job = Job { recipe, base, quant_reason: None, tokenizer, train, eval, objective, process_bytes };
+        scoring::check(&job)?;
         Ok(Self { job, outline, planned_tokens: usize::MAX })
     }
 

@@ -12,11 +12,12 @@ use super::claimed::ClaimedJob;
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::run::Progress;
 use crate::run::checkpoint::{self, Checkpoint};
 use crate::run::folder::Folder;
 use crate::run::metrics::joined;
 use crate::run::verdict::{Change, VERDICT_KEY, Verdict};
+use crate::run::{Progress, report_inputs};
+use crate::score::Comparison;
 use crate::threads;
 use crate::trackers::Ending;
 use crate::train::distributed::{GradientSums, ProcessGroup, Rendezvous};
@@ -25,6 +26,7 @@ use crate::train::job::Job;
 use crate::train::optimizer::Optimizer;
 use crate::train::recomputation::Recomputation;
 use crate::train::replica::{Replica, peak_memory_bytes};
+use crate::train::scoring::{Scoring, unless_stopped};
 use crate::train::trainer::{LoopEnd, Trainer};
 use crate::train::{baseline, resume, start, untrained};
 
@@ -60,6 +62,8 @@ pub struct Finished<'a> {
     pub best: Option<Adapter>,
     /// Only the leader has one.
     pub verdict: Option<Verdict>,
+    /// The leader has one, if answers are scored and no signal has come. Its failure leaves the run whole.
+    pub comparison: Result<Option<Comparison>>,
     /// It is false for a resumed run that had no step left.
     pub has_trained: bool,
 }
@@ -158,10 +162,21 @@ impl<'m> RunningJob<'m> {
             summary[VERDICT_KEY] = json!(verdict);
             folder.finish(self.job.provenance(), best.as_ref().unwrap_or(replica.adapter), &summary)?;
         }
+        let mut comparison = Ok(None);
+        if let Some(scoring) = trainer.scoring {
+            comparison = unless_stopped(compare(scoring, replica, best.as_ref(), &progress, stop), stop);
+        }
         let is_worse = verdict.as_ref().is_some_and(|verdict| verdict.change == Change::Worse);
         trackers.end(if is_worse { Ending::Failed } else { Ending::Finished });
         let has_trained = progress.step > steps_before;
-        Ok(Outcome::Finished(Box::new(Finished { replica, progress, best, verdict, has_trained })))
+        Ok(Outcome::Finished(Box::new(Finished {
+            replica,
+            progress,
+            best,
+            verdict,
+            comparison,
+            has_trained,
+        })))
     }
 
     /// Makes a replica's trainer, with the optimizer's state and the progress of the checkpoint if there is one.
@@ -198,6 +213,7 @@ impl<'m> RunningJob<'m> {
             folder,
             trackers: None,
             listener,
+            scoring: None,
             start_fingerprint: self.start_fingerprint,
             pause_at: self.pause_at,
         })
@@ -267,6 +283,25 @@ fn judge(replica: Replica, best: Option<&Adapter>, progress: &Progress) -> Resul
     baseline::judge(ending, start, progress.evaluation.as_ref()).map(Some)
 }
 
+/// Scores the base beside the adapter that the run ends with, and keeps that for the report.
+fn compare(
+    scoring: Scoring,
+    replica: Replica,
+    best: Option<&Adapter>,
+    progress: &Progress,
+    stop: &AtomicBool,
+) -> Result<Comparison> {
+    let run = &replica.job.recipe.train.output_dir;
+    let step = progress.best.as_ref().filter(|_| best.is_some()).map_or(progress.step, |best| best.step);
+    let best = best.map(|best| replica.model.adopt(best)).transpose()?;
+    let comparison = scoring.compare(best.as_ref().unwrap_or(replica.adapter), step, stop);
+    let comparison = comparison.map_err(|error| {
+        error.at(format!("the adapter is in {}, but it has no comparison with the base", run.display()))
+    })?;
+    report_inputs::write(run, &comparison)?;
+    Ok(comparison)
+}
+
 /// Ranks on other machines read their own files, and must have found the same there.
 fn check_agreement(replica: Replica, group: &dyn ProcessGroup) -> Result<()> {
     if group.size() == 1 {
@@ -279,6 +314,7 @@ fn check_agreement(replica: Replica, group: &dyn ProcessGroup) -> Result<()> {
         ("training rows", job.train.fingerprint),
         ("evaluation rows", job.eval.fingerprint),
         ("[train] settings", xxh3_64(json!(job.recipe.train).to_string().as_bytes())),
+        ("[score] settings", xxh3_64(json!(job.recipe.score).to_string().as_bytes())),
         ("starting adapter or checkpoint", start::fingerprint(adapter)?),
     ];
     let all = group.gather(&facts.map(|(_, hash)| hash))?;

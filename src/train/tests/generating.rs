@@ -112,13 +112,19 @@ fn a_row_has_the_same_logits_to_the_bit_in_any_batch() {
     for form in ["model.quant=nf4 model.compute_dtype=auto", "model.quant=none", maps::TWO_CPUS] {
         assert_invariant(recipe("llama", &[form]), 150);
     }
-    assert_invariant(recipe("phi3", &[]), 40);
+    assert_invariant(recipe("families/phi3", &[]), 40);
 }
 
 #[test]
 fn a_row_has_the_same_logits_to_the_bit_in_any_batch_on_a_gpu() {
     for gpu in gpus().take(1) {
         assert_invariant(recipe("llama", &[&on_gpu(gpu), "model.compute_dtype=auto"]), 24);
+        // The emulator would take minutes over these.
+        if !is_emulated() {
+            for name in layers::DENSE.into_iter().chain(layers::SPARSE) {
+                assert_invariant(layers::model(name, &[&on_gpu(gpu), "model.compute_dtype=auto"]), 150);
+            }
+        }
     }
 }
 
@@ -141,4 +147,21 @@ fn a_shared_prompt_is_computed_once_and_pages_are_used_again() {
             assert_eq!(engine.pages.count(), pages, "{name}");
         });
     }
+}
+
+#[test]
+fn prompts_that_each_extend_the_last_take_few_pages() {
+    with_replica(layers::model("smollm3", &[]), |replica| {
+        let longest = random_prompt(1, 60);
+        let texts = Vec::from_iter((2..=60).map(|len| Text {
+            adapter: None,
+            prompt: longest[..len].to_vec(),
+            steps: 1,
+        }));
+        let mut engine = Engine::new(replica.model, Some(1)).unwrap();
+        let shared = logits_of(&mut engine, &texts);
+        assert!(engine.pages.count() <= 8, "{}", engine.pages.count());
+        let alone = logits_of(&mut Engine::new(replica.model, None).unwrap(), &texts[58..]);
+        assert!(shared[58..] == alone);
+    });
 }

@@ -21,8 +21,10 @@ use crate::cpu::threads::{self, share};
 use crate::cpu::{Isa, LANES, MatMut};
 use crate::quant::Matrix;
 
-/// More tasks even out the threads' ends, and each new run of memory starts slowly.
-const TASKS_A_THREAD: usize = 8;
+/// More tasks even out the threads' ends.
+const MAX_TASKS_A_THREAD: usize = 8;
+/// Each new run of memory starts slowly, so a thread's share is not cut into tasks of fewer products than this.
+const MIN_TASK_PRODUCTS: usize = 1 << 19;
 
 #[derive(Clone, Copy)]
 pub struct Term<'a> {
@@ -68,12 +70,16 @@ struct Task<'a> {
 /// Computes all `sums` at once, on all threads. With `integers`, int8 and four-bit weights meet 16-bit integers.
 pub fn multiply(isa: Isa, integers: bool, sums: Vec<Sum>) {
     let mut factors = Vec::new();
+    let mut products = 0;
     for sum in &sums {
         let shape = [sum.out.rows(), sum.out.cols()];
+        let depth: usize = sum.terms.iter().map(|term| term.right.shape[1]).sum();
+        products += shape[0] * shape[1] * depth;
         factors.push(Vec::from_iter(sum.terms.iter().map(|term| Factors::new(isa, integers, term, shape))));
     }
     let all_cols: usize = sums.iter().map(|sum| sum.out.cols()).sum();
-    let task_cols = all_cols.div_ceil(threads::count() * TASKS_A_THREAD).max(1);
+    let tasks_a_thread = products.div_ceil(threads::count() * MIN_TASK_PRODUCTS).clamp(1, MAX_TASKS_A_THREAD);
+    let task_cols = all_cols.div_ceil(threads::count() * tasks_a_thread).max(1);
     // Two threads should not write to one cache line, unless there would be nothing to share.
     let unit = if task_cols < LANES { DOTS } else { LANES };
     let mut tasks = Vec::new();

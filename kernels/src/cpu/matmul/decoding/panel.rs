@@ -19,7 +19,7 @@ const _: () = assert!(MAX_INTEGER * MAX_INTEGER * (MAX_DEPTH / 8) as f32 <= MAX_
 /// The lines between the starts of two expanded rows.
 const PITCH: usize = MAX_DEPTH / LANES + 1;
 /// With more rows than this, it pays to widen int8 and bf16 once, and not in every tile.
-const MAX_DIRECT_ROWS: usize = 8;
+pub(super) const MAX_DIRECT_ROWS: usize = 16;
 /// Memory is asked for at least this many bytes before it is used.
 const MIN_BYTES_AHEAD: usize = 4096;
 

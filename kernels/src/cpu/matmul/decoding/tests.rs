@@ -1,5 +1,6 @@
 use half::bf16;
 
+use super::panel::MAX_DIRECT_ROWS;
 use super::*;
 use crate::cpu::Mat;
 use crate::cpu::matmul::{MAX_DEPTH, Rows};
@@ -91,7 +92,7 @@ fn the_largest_sums_do_not_overflow_and_outliers_cost_no_precision() {
 #[test]
 fn a_row_has_the_same_bits_alone_and_in_any_batch_on_any_threads() {
     let shape @ [cols, depth] = [5 * DOTS + 3, MAX_DEPTH + BLOCK];
-    let mut x = noise(2, 19 * depth);
+    let mut x = noise(2, (MAX_DIRECT_ROWS + 3) * depth);
     x[3 * depth] = 1e4;
     x[4 * depth] = f32::NAN;
     let bits = |values: &[f32]| {

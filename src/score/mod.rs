@@ -1,0 +1,18 @@
+//! Judges generated answers: by built-in metrics, and by the user's own program.
+
+mod answers;
+mod bleu;
+mod comparison;
+mod graders;
+mod grades;
+mod json;
+mod number;
+mod program;
+mod rouge;
+#[cfg(test)]
+mod tests;
+
+pub use self::answers::{Answering, Completion};
+pub use self::comparison::Comparison;
+pub use self::graders::{Graders, check_references, known_names};
+pub use self::grades::Grades;
