@@ -91,11 +91,12 @@ def check_the_client(clients: Clients) -> None:
     pieces = [chunk.choices[0].text for chunk in clients.client.completions.create(**plain, stream=True)]
     require("".join(pieces) == completion.choices[0].text, "a completion streams")
 
-    for client, change, wanted in [
+    refused: list[tuple[Any, dict[str, Any], type]] = [
         (clients.client, {"logprobs": True}, openai.BadRequestError),
         (clients.client, {"model": "other"}, openai.NotFoundError),
         (clients.client.with_options(api_key="wrong"), {}, openai.AuthenticationError),
-    ]:
+    ]
+    for client, change, wanted in refused:
         try:
             client.chat.completions.create(**request | change)
             raised = None

@@ -39,14 +39,9 @@ impl Decoding {
         residual: Option<&Value>,
     ) -> Result<Vec<Value>> {
         let stored = x.device().dtype();
-        let loras = layers.iter().filter_map(|layer| layer.lora);
-        let reduced = multiply(x, &Vec::from_iter(loras.map(|lora| Layer::plain(lora.a.operand()))), stored)?;
-
-        let mut reduced = reduced.iter();
         let mut sums = Vec::new();
         for layer in layers {
-            let adapter = layer.lora.and_then(|lora| Some((reduced.next()?, lora)));
-            let sum = Layer { adapter, ..Layer::plain(layer.weight) };
+            let sum = Layer { lora: layer.lora, ..Layer::plain(layer.weight) };
             // DoRA adds the bias and the residual after its gains.
             sums.push(if dora_of(layer).is_some() {
                 sum

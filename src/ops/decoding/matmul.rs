@@ -14,14 +14,16 @@ use crate::ops::lora::Lora;
 use crate::ops::matmul::{Left, LockedRight, Right, Start, sum_from};
 use crate::ops::value::{Value, expect_shape, optional_buffer};
 
-/// `x·weightᵀ + scale × reduced·Bᵀ + bias + residual`
+/// On a CPU, an `x·Aᵀ` of fewer products than this takes less time than the threads need to meet.
+const MIN_SHARED_PRODUCTS: usize = 1 << 15;
+
+/// `x·weightᵀ + the adapter's scale × x·Aᵀ·Bᵀ + bias + residual`
 #[derive(Clone, Copy)]
 pub struct Layer<'a> {
     pub weight: Right<'a>,
     /// What the first term is multiplied by.
     pub scale: f32,
-    /// `x·Aᵀ`, and the adapter.
-    pub adapter: Option<(&'a Value, &'a Lora)>,
+    pub lora: Option<&'a Lora>,
     /// [1, outputs], in f32.
     pub bias: Option<&'a Value>,
     pub residual: Option<&'a Value>,
@@ -29,7 +31,7 @@ pub struct Layer<'a> {
 
 impl<'a> Layer<'a> {
     pub fn plain(weight: impl Into<Right<'a>>) -> Self {
-        Self { weight: weight.into(), scale: 1.0, adapter: None, bias: None, residual: None }
+        Self { weight: weight.into(), scale: 1.0, lora: None, bias: None, residual: None }
     }
 
     fn output_shape(&self, x: &Value) -> [usize; 2] {
@@ -37,12 +39,12 @@ impl<'a> Layer<'a> {
     }
 
     fn check(&self, x: &Value) -> Result<()> {
-        let shape @ [rows, outputs] = self.output_shape(x);
+        let shape @ [_, outputs] = self.output_shape(x);
         x.device().expect_same("decoding", self.weight.device())?;
         expect_shape("decoding", self.weight.shape(), [outputs, x.shape()[1]])?;
-        if let Some((reduced, lora)) = self.adapter {
-            let [_, rank] = reduced.shape();
-            x.expect_beside("decoding", reduced, [rows, rank])?;
+        if let Some(lora) = self.lora {
+            let [rank, _] = lora.a.operand().shape();
+            x.expect_beside("decoding", lora.a.operand(), [rank, x.shape()[1]])?;
             x.expect_beside("decoding", lora.b.operand(), [outputs, rank])?;
         }
         if let Some(bias) = self.bias {
@@ -51,10 +53,15 @@ impl<'a> Layer<'a> {
         self.residual.map_or(Ok(()), |residual| x.expect_beside("decoding", residual, shape))
     }
 
+    fn has_small_adapter(&self, x: &Value) -> bool {
+        let products = |[rank, depth]: [usize; 2]| x.shape()[0] * rank * depth;
+        self.lora.is_none_or(|lora| products(lora.a.operand().shape()) < MIN_SHARED_PRODUCTS)
+    }
+
     /// By training's matmuls, which stand in for the kernel.
-    fn without_kernel(&self, x: &Value) -> Result<Value> {
+    fn without_kernel(&self, x: &Value, reduced: Option<&Value>) -> Result<Value> {
         let x = Left::new(x);
-        let adapter = self.adapter.map(|(reduced, lora)| (Left::new(reduced), lora));
+        let adapter = reduced.map(Left::new).zip(self.lora);
         let mut terms = vec![x.times_transposed(self.weight).scaled(self.scale)];
         if let Some((reduced, lora)) = &adapter {
             terms.push(reduced.times_transposed(lora.b.operand()).scaled(lora.scale));
@@ -62,7 +69,13 @@ impl<'a> Layer<'a> {
         sum_from(self.residual.map_or(Start::Zero, Start::Large), self.bias, &terms)
     }
 
-    fn on_gpu(&self, gpu: &dyn Accelerator, x: &Value, dtype: DType) -> Result<Value> {
+    fn on_gpu(
+        &self,
+        gpu: &dyn Accelerator,
+        x: &Value,
+        reduced: Option<&Value>,
+        dtype: DType,
+    ) -> Result<Value> {
         let expanded;
         let right = match self.weight {
             Right::Value(value) => Source::Dense(value.buffer()?),
@@ -73,7 +86,7 @@ impl<'a> Layer<'a> {
             }
         };
         let mut terms = vec![DecodeTerm { left: x.buffer()?, right, scale: self.scale }];
-        if let Some((reduced, lora)) = self.adapter {
+        if let Some((reduced, lora)) = reduced.zip(self.lora) {
             let right = Source::Dense(lora.b.operand().buffer()?);
             terms.push(DecodeTerm { left: reduced.buffer()?, right, scale: lora.scale });
         }
@@ -93,59 +106,91 @@ pub fn multiply(x: &Value, layers: &[Layer], dtype: DType) -> Result<Vec<Value>>
     for layer in layers {
         layer.check(x)?;
     }
-    match x.device().backend_for(Operation::Decoding) {
-        Backend::Portable => layers.iter().map(|layer| layer.without_kernel(x)).collect(),
-        Backend::Cpu { isa, integers } => on_cpu(*isa, *integers, x, layers),
-        Backend::Gpu(gpu) => layers.iter().map(|layer| layer.on_gpu(&**gpu, x, dtype)).collect(),
+    let backend = x.device().backend_for(Operation::Decoding);
+    let reduces_within =
+        matches!(backend, Backend::Cpu { .. }) && layers.iter().all(|layer| layer.has_small_adapter(x));
+    let reduced = if reduces_within { Vec::new() } else { reduce(x, layers)? };
+    let mut reduced = reduced.iter();
+    let pairs = layers.iter().map(|layer| (layer, layer.lora.and_then(|_| reduced.next())));
+    match backend {
+        Backend::Portable => pairs.map(|(layer, reduced)| layer.without_kernel(x, reduced)).collect(),
+        Backend::Gpu(gpu) => pairs.map(|(layer, reduced)| layer.on_gpu(&**gpu, x, reduced, dtype)).collect(),
+        Backend::Cpu { isa, integers } => {
+            let locked = pairs.map(|(layer, reduced)| LockedLayer::new(layer, reduced));
+            on_cpu(*isa, *integers, x, &locked.collect::<Result<Vec<_>>>()?)
+        }
     }
 }
 
+/// `x·Aᵀ`, for each layer that has an adapter.
+fn reduce(x: &Value, layers: &[Layer]) -> Result<Vec<Value>> {
+    let thin = Vec::from_iter(layers.iter().filter_map(|layer| Some(Layer::plain(layer.lora?.a.operand()))));
+    if thin.is_empty() { Ok(Vec::new()) } else { multiply(x, &thin, x.device().dtype()) }
+}
+
 struct LockedLayer<'a> {
+    layer: &'a Layer<'a>,
     weight: LockedRight<'a>,
-    adapter: Option<(Locked<'a>, LockedRight<'a>, f32)>,
+    /// A and B, and their scale.
+    adapter: Option<([LockedRight<'a>; 2], f32)>,
+    /// Without it, the kernel works out `x·Aᵀ`.
+    reduced: Option<Locked<'a>>,
     bias: Option<Locked<'a>>,
     residual: Option<Locked<'a>>,
 }
 
 impl<'a> LockedLayer<'a> {
-    fn new(layer: &Layer<'a>) -> Result<Self> {
+    fn new(layer: &'a Layer<'a>, reduced: Option<&'a Value>) -> Result<Self> {
         let lock = |value: &'a Value| Locked::new(value.tensor()?);
         let mut adapter = None;
-        if let Some((reduced, lora)) = layer.adapter {
-            adapter = Some((lock(reduced)?, LockedRight::new(lora.b.operand().into())?, lora.scale));
+        if let Some(Lora { a, b, scale, .. }) = layer.lora {
+            adapter = Some((
+                [LockedRight::new(a.operand().into())?, LockedRight::new(b.operand().into())?],
+                *scale,
+            ));
         }
         Ok(Self {
+            layer,
             weight: LockedRight::new(layer.weight)?,
             adapter,
+            reduced: reduced.map(lock).transpose()?,
             bias: layer.bias.map(lock).transpose()?,
             residual: layer.residual.map(lock).transpose()?,
         })
     }
+
+    fn terms<'t>(&'t self, x: &'t cpu::Left, reduced: Option<&'t cpu::Left>) -> Result<Vec<cpu::Term<'t>>> {
+        let mut terms = Vec::with_capacity(2);
+        terms.push(cpu::Term {
+            left: x,
+            through: None,
+            right: self.weight.matrix()?,
+            scale: self.layer.scale,
+        });
+        if let Some(([a, b], scale)) = &self.adapter {
+            let through = if reduced.is_some() { None } else { Some(a.matrix()?) };
+            terms.push(cpu::Term { left: reduced.unwrap_or(x), through, right: b.matrix()?, scale: *scale });
+        }
+        Ok(terms)
+    }
 }
 
-fn on_cpu(isa: Isa, integers: bool, x: &Value, layers: &[Layer]) -> Result<Vec<Value>> {
+fn on_cpu(isa: Isa, integers: bool, x: &Value, layers: &[LockedLayer]) -> Result<Vec<Value>> {
     let locked_x = Locked::new(x.tensor()?)?;
     let left = cpu::Left::new(locked_x.mat()?);
-    let locked = layers.iter().map(LockedLayer::new).collect::<Result<Vec<_>>>()?;
     let mut reduced = Vec::new();
-    for (values, ..) in locked.iter().filter_map(|layer| layer.adapter.as_ref()) {
-        reduced.push(cpu::Left::new(values.mat()?));
+    for locked in layers {
+        reduced.push(locked.reduced.as_ref().map(Locked::mat).transpose()?.map(cpu::Left::new));
     }
-
-    let mut reduced = reduced.iter();
     let mut all_terms = Vec::new();
     let mut results = Vec::new();
-    for (layer, locked) in layers.iter().zip(&locked) {
-        let mut terms = vec![cpu::Term { left: &left, right: locked.weight.matrix()?, scale: layer.scale }];
-        for ((_, b, scale), left) in locked.adapter.iter().zip(&mut reduced) {
-            terms.push(cpu::Term { left, right: b.matrix()?, scale: *scale });
-        }
-        all_terms.push(terms);
-        results.push(Value::scratch(x.device(), layer.output_shape(x))?);
+    for (locked, reduced) in layers.iter().zip(&reduced) {
+        all_terms.push(locked.terms(&left, reduced.as_ref())?);
+        results.push(Value::scratch(x.device(), locked.layer.output_shape(x))?);
     }
     with_outputs(&Vec::from_iter(&results), |outs| {
         let mut sums = Vec::new();
-        for ((out, terms), locked) in outs.into_iter().zip(&all_terms).zip(&locked) {
+        for ((out, terms), locked) in outs.into_iter().zip(&all_terms).zip(layers) {
             let start = match &locked.residual {
                 Some(residual) => matmul::Start::Copy(residual.mat()?),
                 None => matmul::Start::Zero,

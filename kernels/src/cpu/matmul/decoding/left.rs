@@ -51,7 +51,7 @@ pub struct Stretch {
 }
 
 impl Row {
-    fn copied(values: &[f32]) -> Self {
+    pub fn copied(values: &[f32]) -> Self {
         let mut lines = vec![Line::default(); values.len().div_ceil(LANES)];
         Line::flatten(&mut lines)[..values.len()].copy_from_slice(values);
         Self { lines, stretches: Vec::new() }

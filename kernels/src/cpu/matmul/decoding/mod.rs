@@ -29,6 +29,9 @@ const MIN_TASK_PRODUCTS: usize = 1 << 19;
 #[derive(Clone, Copy)]
 pub struct Term<'a> {
     pub left: &'a Left<'a>,
+    /// With this, the left factor is `left · throughᵀ`. Each task works that out for itself, which for a small
+    /// matrix is quicker than a matmul that the threads share.
+    pub through: Option<Matrix<'a>>,
     /// [columns, depth]
     pub right: Matrix<'a>,
     pub scale: f32,
@@ -41,7 +44,8 @@ pub struct Sum<'a> {
     pub terms: &'a [Term<'a>],
 }
 
-/// A term whose left factor is ready.
+/// Two factors, of which the left is ready.
+#[derive(Clone, Copy)]
 struct Factors<'a> {
     rows: &'a [Row],
     right: Matrix<'a>,
@@ -50,11 +54,24 @@ struct Factors<'a> {
 }
 
 impl<'a> Factors<'a> {
+    /// Those of a term's first product.
     fn new(isa: Isa, integers: bool, term: &Term<'a>, [rows, cols]: [usize; 2]) -> Self {
-        let Term { left, right, scale } = *term;
-        assert_eq!([rows, right.shape[1], cols], [left.source.rows(), left.source.cols(), right.shape[0]]);
-        let is_integer = integers && right.has_integers();
-        Self { rows: left.rows(isa, is_integer), right, scale, is_integer }
+        let Term { left, through, right, scale } = *term;
+        let first = through.unwrap_or(right);
+        assert_eq!([rows, first.shape[1], cols], [left.source.rows(), left.source.cols(), right.shape[0]]);
+        assert!(through.is_none_or(|through| through.shape[0] == right.shape[1]));
+        let is_integer = integers && first.has_integers();
+        let scale = if through.is_some() { 1.0 } else { scale };
+        Self { rows: left.rows(isa, is_integer), right: first, scale, is_integer }
+    }
+
+    /// On this thread alone.
+    fn product(self, isa: Isa, panel: &mut Panel) -> Vec<Row> {
+        let rows = self.rows.len();
+        let cols = self.right.shape[0];
+        let mut values = vec![0.0; rows * cols];
+        panel.add_terms(isa, MatMut::new(&mut values, rows, cols), 0, &[self]);
+        (0..rows).map(|row| Row::copied(&values[row * cols..][..cols])).collect()
     }
 }
 
@@ -64,7 +81,9 @@ struct Task<'a> {
     cols: Range<usize>,
     start: Start<'a>,
     bias: Option<&'a [f32]>,
-    terms: &'a [Factors<'a>],
+    terms: &'a [Term<'a>],
+    /// Those of each term's first product.
+    factors: &'a [Factors<'a>],
 }
 
 /// Computes all `sums` at once, on all threads. With `integers`, int8 and four-bit weights meet 16-bit integers.
@@ -83,9 +102,9 @@ pub fn multiply(isa: Isa, integers: bool, sums: Vec<Sum>) {
     // Two threads should not write to one cache line, unless there would be nothing to share.
     let unit = if task_cols < LANES { DOTS } else { LANES };
     let mut tasks = Vec::new();
-    for (Sum { mut out, start, bias, .. }, terms) in sums.into_iter().zip(&factors) {
+    for (Sum { mut out, start, bias, terms }, factors) in sums.into_iter().zip(&factors) {
         for cols in even_parts(out.cols(), unit, out.cols().div_ceil(task_cols)) {
-            tasks.push(Task { out: out.take_cols(cols.len()), cols, start, bias, terms });
+            tasks.push(Task { out: out.take_cols(cols.len()), cols, start, bias, terms, factors });
         }
     }
     share(tasks.into_iter(), |task| task.compute(isa));
@@ -102,6 +121,17 @@ impl Task<'_> {
                 out.iter_mut().zip(&bias[self.cols.clone()]).for_each(|(out, bias)| *out += bias);
             }
         }
-        Panel::with(|panel| panel.add_terms(isa, self.out, self.cols.start, self.terms));
+        Panel::with(|panel| {
+            let pairs = self.terms.iter().zip(self.factors);
+            let products =
+                Vec::from_iter(pairs.map(|(term, first)| term.through.map(|_| first.product(isa, panel))));
+            let mut factors = self.factors.to_vec();
+            for ((factors, term), product) in factors.iter_mut().zip(self.terms).zip(&products) {
+                if let Some(rows) = product {
+                    *factors = Factors { rows, right: term.right, scale: term.scale, is_integer: false };
+                }
+            }
+            panel.add_terms(isa, self.out, self.cols.start, &factors);
+        });
     }
 }

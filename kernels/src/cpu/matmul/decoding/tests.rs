@@ -28,7 +28,7 @@ fn computed(isa: Isa, integers: bool, x: &[f32], right: Matrix) -> Vec<f32> {
     let [cols, depth] = right.shape;
     let rows = x.len() / depth;
     let left = &Left::new(Mat::new(x, rows, depth));
-    let terms = &[0.5, 1.5].map(|scale| Term { left, right, scale });
+    let terms = &[0.5, 1.5].map(|scale| Term { left, through: None, right, scale });
     let start = vec![0.25; cols];
     let bias = Vec::from_iter((0..cols).map(|col| col as f32));
     let mut got = vec![f32::NAN; rows * cols];
@@ -109,4 +109,25 @@ fn a_row_has_the_same_bits_alone_and_in_any_batch_on_any_threads() {
             }
         }
     });
+}
+
+#[test]
+fn a_term_through_a_thin_matrix_has_the_bits_of_two_matmuls() {
+    let [rows, depth, rank, cols] = [3, 70, 11, 5 * LANES];
+    let [x, a, b] =
+        [(1, rows * depth), (2, rank * depth), (3, cols * rank)].map(|(seed, len)| noise(seed, len));
+    let a = Matrix { values: Values::F32(&a), shape: [rank, depth] };
+    let b = Matrix { values: Values::F32(&b), shape: [cols, rank] };
+    for isa in Isa::available() {
+        let product = |x: &[f32], through, right: Matrix, scale| {
+            let left = &Left::new(Mat::new(x, rows, x.len() / rows));
+            let mut got = vec![f32::NAN; rows * right.shape[0]];
+            let out = MatMut::new(&mut got, rows, right.shape[0]);
+            let terms = &[Term { left, through, right, scale }];
+            multiply(isa, true, vec![Sum { out, start: Start::Zero, bias: None, terms }]);
+            got
+        };
+        let apart = product(&product(&x, None, a, 1.0), None, b, 0.3);
+        assert_eq!(on_threads(3, || product(&x, Some(a), b, 0.3)), apart);
+    }
 }
