@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--peft", default="target/release/peft")
     parser.add_argument("--llama-batched-bench", type=Path, help="by default, it is built from source")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     os.environ["PEFT_MODEL__DEVICE_MAP"] = "cpu"
     questions = [json.loads(line)["question"] for line in args.gsm8k.read_text().splitlines()[:16]]

@@ -12,6 +12,16 @@ pub fn prefetch_line<T>(_address: *const T) {
     }
 }
 
+/// The same for a line that is read once, soon: it does not displace what the outer caches hold.
+#[inline(always)]
+pub fn stream_line<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_NTA }>(_address.cast());
+    }
+}
+
 /// The same for a line that will be written: other cores give up their copies meanwhile.
 #[inline(always)]
 pub fn claim_line<T>(_address: *const T) {

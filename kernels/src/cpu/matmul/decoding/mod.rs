@@ -24,7 +24,7 @@ use crate::quant::Matrix;
 /// More tasks even out the threads' ends.
 const MAX_TASKS_A_THREAD: usize = 8;
 /// Each new run of memory starts slowly, so a thread's share is not cut into tasks of fewer products than this.
-const MIN_TASK_PRODUCTS: usize = 1 << 19;
+const MIN_TASK_PRODUCTS: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Term<'a> {

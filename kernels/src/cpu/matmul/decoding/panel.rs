@@ -22,6 +22,8 @@ const PITCH: usize = MAX_DEPTH / LANES + 1;
 pub(super) const MAX_DIRECT_ROWS: usize = 16;
 /// Memory is asked for at least this many bytes before it is used.
 const MIN_BYTES_AHEAD: usize = 4096;
+/// A streamed line must be used before it leaves the L1 cache, which holds two panels of this size.
+const MAX_STREAMED_BYTES: usize = 12 << 10;
 
 pub struct Panel {
     /// One stretch of [`DOTS`] rows of weights. A matrix's last panel may leave stale rows, whose sums go nowhere.
@@ -71,8 +73,12 @@ impl Panel {
         let panel_bytes = right.bytes_of(cols.clone()).len();
         let ahead = stored.get(panel_bytes.max(MIN_BYTES_AHEAD)..).unwrap_or_default();
         let row_bytes = all_depth.div_ceil(line_len) * size_of::<Line<f32>>();
+        // Small layers are quick, so it pays that their weights leave the code around them in the caches.
+        let streams = term.rows.len() == 1
+            && panel_bytes <= MAX_STREAMED_BYTES
+            && !matches!(right.values, Values::F32(_));
         let prefetcher =
-            &mut Prefetcher::new(&ahead[..panel_bytes.min(ahead.len())], term.rows.len(), row_bytes);
+            &mut Prefetcher::new(&ahead[..panel_bytes.min(ahead.len())], term.rows.len(), row_bytes, streams);
 
         let is_whole = cols.len() == DOTS && all_depth.is_multiple_of(line_len);
         let is_few = term.rows.len() <= MAX_DIRECT_ROWS;

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, cast};
 
 use crate::cpu::Simd;
-use crate::cpu::cache::prefetch_line;
+use crate::cpu::cache::{prefetch_line, stream_line};
 use crate::cpu::dots::DOTS;
 
 /// How weights lie in memory. Integers meet an input of 16-bit integers, and the others one of f32.
@@ -58,6 +58,7 @@ impl Weights<'_> {
 pub struct Prefetcher {
     next: *const u8,
     stride: usize,
+    streams: bool,
 }
 
 /// A tile asks once for this many bytes of products.
@@ -66,14 +67,18 @@ const BYTES_A_REQUEST: usize = 128;
 impl Prefetcher {
     /// It covers `bytes` while [`dots`] takes `rows` rows of `row_bytes` each.
     #[inline(always)]
-    pub fn new(bytes: &[u8], rows: usize, row_bytes: usize) -> Self {
+    pub fn new(bytes: &[u8], rows: usize, row_bytes: usize, streams: bool) -> Self {
         let requests = rows.div_ceil(2) * DOTS * row_bytes / BYTES_A_REQUEST;
-        Self { next: bytes.as_ptr(), stride: bytes.len().div_ceil(requests.max(1)) }
+        Self { next: bytes.as_ptr(), stride: bytes.len().div_ceil(requests.max(1)), streams }
     }
 
     #[inline(always)]
     fn ask(&mut self) {
-        prefetch_line(self.next);
+        if self.streams {
+            stream_line(self.next);
+        } else {
+            prefetch_line(self.next);
+        }
         self.next = self.next.wrapping_add(self.stride);
     }
 }
