@@ -11,7 +11,7 @@ pub fn free_bytes(device: &Device) -> usize {
     device.free_bytes().into_iter().chain(of_host).min().unwrap_or(usize::MAX)
 }
 
-/// The cache starts with one page, and doubles when it must.
+/// The cache starts with one page, and grows fourfold when it must, since each growth copies it.
 pub struct Pages {
     pub cache: KvCache,
     /// How many texts hold each page.
@@ -54,8 +54,8 @@ impl Pages {
     pub fn grow(&mut self) -> Result<()> {
         let old_count = self.holders.len();
         let count = match self.is_within_budget() {
-            true => self.budget.min(2 * old_count),
-            // Memory is short, but each growth copies the cache.
+            true => self.budget.min(4 * old_count),
+            // Memory is short.
             false => old_count + old_count.div_ceil(16),
         };
         self.cache.grow_to(count)?;

@@ -131,8 +131,8 @@ fn reduce(x: &Value, layers: &[Layer]) -> Result<Vec<Value>> {
 struct LockedLayer<'a> {
     layer: &'a Layer<'a>,
     weight: LockedRight<'a>,
-    /// A and B, and their scale.
-    adapter: Option<([LockedRight<'a>; 2], f32)>,
+    /// A, B and their scale.
+    adapter: Option<(LockedRight<'a>, Locked<'a>, f32)>,
     /// Without it, the kernel works out `x·Aᵀ`.
     reduced: Option<Locked<'a>>,
     bias: Option<Locked<'a>>,
@@ -144,10 +144,7 @@ impl<'a> LockedLayer<'a> {
         let lock = |value: &'a Value| Locked::new(value.tensor()?);
         let mut adapter = None;
         if let Some(Lora { a, b, scale, .. }) = layer.lora {
-            adapter = Some((
-                [LockedRight::new(a.operand().into())?, LockedRight::new(b.operand().into())?],
-                *scale,
-            ));
+            adapter = Some((LockedRight::new(a.operand().into())?, lock(b.operand())?, *scale));
         }
         Ok(Self {
             layer,
@@ -159,48 +156,34 @@ impl<'a> LockedLayer<'a> {
         })
     }
 
-    fn terms<'t>(&'t self, x: &'t cpu::Left, reduced: Option<&'t cpu::Left>) -> Result<Vec<cpu::Term<'t>>> {
-        let mut terms = Vec::with_capacity(2);
-        terms.push(cpu::Term {
-            left: x,
-            through: None,
-            right: self.weight.matrix()?,
-            scale: self.layer.scale,
-        });
-        if let Some(([a, b], scale)) = &self.adapter {
-            let through = if reduced.is_some() { None } else { Some(a.matrix()?) };
-            terms.push(cpu::Term { left: reduced.unwrap_or(x), through, right: b.matrix()?, scale: *scale });
-        }
-        Ok(terms)
+    fn adapter<'t>(&'t self, x: &'t cpu::Left) -> Result<Option<cpu::Adapter<'t>>> {
+        let Some((a, b, scale)) = &self.adapter else { return Ok(None) };
+        let reduced = match &self.reduced {
+            Some(reduced) => cpu::Reduced::Known(reduced.mat()?),
+            None => cpu::Reduced::Product(cpu::Term { left: x, right: a.matrix()?, scale: 1.0 }),
+        };
+        Ok(Some(cpu::Adapter { reduced, b: b.mat()?, scale: *scale }))
     }
 }
 
 fn on_cpu(isa: Isa, integers: bool, x: &Value, layers: &[LockedLayer]) -> Result<Vec<Value>> {
     let locked_x = Locked::new(x.tensor()?)?;
-    let left = cpu::Left::new(locked_x.mat()?);
-    let mut reduced = Vec::new();
-    for locked in layers {
-        reduced.push(locked.reduced.as_ref().map(Locked::mat).transpose()?.map(cpu::Left::new));
-    }
-    let mut all_terms = Vec::new();
+    let left = &cpu::Left::new(locked_x.mat()?);
+    let mut terms = Vec::new();
     let mut results = Vec::new();
-    for (locked, reduced) in layers.iter().zip(&reduced) {
-        all_terms.push(locked.terms(&left, reduced.as_ref())?);
-        results.push(Value::scratch(x.device(), locked.layer.output_shape(x))?);
+    for LockedLayer { layer, weight, .. } in layers {
+        terms.push([cpu::Term { left, right: weight.matrix()?, scale: layer.scale }]);
+        results.push(Value::scratch(x.device(), layer.output_shape(x))?);
     }
     with_outputs(&Vec::from_iter(&results), |outs| {
         let mut sums = Vec::new();
-        for ((out, terms), locked) in outs.into_iter().zip(&all_terms).zip(layers) {
+        for ((out, terms), locked) in outs.into_iter().zip(&terms).zip(layers) {
             let start = match &locked.residual {
                 Some(residual) => matmul::Start::Copy(residual.mat()?),
                 None => matmul::Start::Zero,
             };
-            sums.push(cpu::Sum {
-                out,
-                start,
-                bias: locked.bias.as_ref().map(Locked::slice).transpose()?,
-                terms,
-            });
+            let bias = locked.bias.as_ref().map(Locked::slice).transpose()?;
+            sums.push(cpu::Sum { out, start, bias, terms, adapter: locked.adapter(left)? });
         }
         cpu::multiply(isa, integers, sums);
         Ok(())

@@ -245,9 +245,9 @@ impl CpuSum<'_> {
         let lefts = Vec::from_iter(factors.iter().map(|factors| decoding::Left::new(factors.rows)));
         let terms = factors.iter().zip(&lefts).map(|(factors, left)| {
             let scale = if let Stack::Trained(_, scale) = factors.term.right { scale } else { 1.0 };
-            decoding::Term { left, through: None, right: *factors.matrix, scale }
+            decoding::Term { left, right: *factors.matrix, scale }
         });
-        let sum = decoding::Sum { out, start, bias: None, terms: &Vec::from_iter(terms) };
+        let sum = decoding::Sum { out, start, bias: None, terms: &Vec::from_iter(terms), adapter: None };
         decoding::multiply(self.isa, self.integers, vec![sum]);
     }
 

@@ -160,7 +160,7 @@ fn prompts_that_each_extend_the_last_take_few_pages() {
         }));
         let mut engine = Engine::new(replica.model, Some(1)).unwrap();
         let shared = logits_of(&mut engine, &texts);
-        assert!(engine.pages.count() <= 8, "{}", engine.pages.count());
+        assert!(engine.pages.count() <= 16, "{}", engine.pages.count());
         let alone = logits_of(&mut Engine::new(replica.model, None).unwrap(), &texts[58..]);
         assert!(shared[58..] == alone);
     });

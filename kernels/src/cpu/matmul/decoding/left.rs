@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use crate::cpu::matmul::{integer, stretches};
 use crate::cpu::matrix::Line;
 use crate::cpu::rowwise::rows_a_task;
-use crate::cpu::threads::share_map;
+use crate::cpu::threads::{self, share_map};
 use crate::cpu::{Isa, LANES, Mat, Simd, with_simd};
 
 /// It keeps each form that a matmul asks for, so that several matmuls prepare it once.
@@ -28,7 +28,7 @@ impl<'a> Left<'a> {
         };
         let form = if is_integer { &self.integers } else { &self.floats };
         form.get_or_init(|| {
-            let step = rows_a_task(source.cols());
+            let step = rows_a_task(source.cols()).min(source.rows().div_ceil(threads::count())).max(1);
             let prepare_from = |top: usize| Vec::from_iter((top..source.rows().min(top + step)).map(prepare));
             share_map((0..source.rows()).step_by(step), prepare_from).into_iter().flatten().collect()
         })
@@ -51,7 +51,7 @@ pub struct Stretch {
 }
 
 impl Row {
-    pub fn copied(values: &[f32]) -> Self {
+    fn copied(values: &[f32]) -> Self {
         let mut lines = vec![Line::default(); values.len().div_ceil(LANES)];
         Line::flatten(&mut lines)[..values.len()].copy_from_slice(values);
         Self { lines, stretches: Vec::new() }

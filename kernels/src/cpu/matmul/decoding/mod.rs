@@ -1,12 +1,12 @@
-//! The matmul of generation: `out = start + bias + Σ scale × left · rightᵀ`, for few rows.
+//! The matmul of generation: `out = start + bias + Σ scale × left · rightᵀ + an adapter's term`, for few rows.
 //!
-//! It reads each weight once, in the order of memory, and transposes nothing. A row's result has the same bits
-//! whatever other rows there are.
+//! It reads each weight once, in the order of memory. A row's result has the same bits whatever other rows there are.
 
 mod left;
 mod panel;
 #[cfg(test)]
 mod tests;
+mod thin;
 #[allow(unsafe_code)]
 mod tile;
 
@@ -18,7 +18,7 @@ use self::panel::Panel;
 use super::{Start, even_parts};
 use crate::cpu::dots::DOTS;
 use crate::cpu::threads::{self, share};
-use crate::cpu::{Isa, LANES, MatMut};
+use crate::cpu::{Isa, LANES, Mat, MatMut, with_simd};
 use crate::quant::Matrix;
 
 /// More tasks even out the threads' ends.
@@ -29,12 +29,25 @@ const MIN_TASK_PRODUCTS: usize = 1 << 20;
 #[derive(Clone, Copy)]
 pub struct Term<'a> {
     pub left: &'a Left<'a>,
-    /// With this, the left factor is `left · throughᵀ`. Each task works that out for itself, which for a small
-    /// matrix is quicker than a matmul that the threads share.
-    pub through: Option<Matrix<'a>>,
     /// [columns, depth]
     pub right: Matrix<'a>,
     pub scale: f32,
+}
+
+/// `scale × reduced · bᵀ`
+#[derive(Clone, Copy)]
+pub struct Adapter<'a> {
+    pub reduced: Reduced<'a>,
+    pub b: Mat<'a>,
+    pub scale: f32,
+}
+
+/// `x·Aᵀ`
+#[derive(Clone, Copy)]
+pub enum Reduced<'a> {
+    Known(Mat<'a>),
+    /// Each task works it out for itself. For a small A, that is quicker than a matmul that the threads share.
+    Product(Term<'a>),
 }
 
 pub struct Sum<'a> {
@@ -42,10 +55,10 @@ pub struct Sum<'a> {
     pub start: Start<'a>,
     pub bias: Option<&'a [f32]>,
     pub terms: &'a [Term<'a>],
+    pub adapter: Option<Adapter<'a>>,
 }
 
-/// Two factors, of which the left is ready.
-#[derive(Clone, Copy)]
+/// A term whose left factor is ready.
 struct Factors<'a> {
     rows: &'a [Row],
     right: Matrix<'a>,
@@ -54,24 +67,11 @@ struct Factors<'a> {
 }
 
 impl<'a> Factors<'a> {
-    /// Those of a term's first product.
     fn new(isa: Isa, integers: bool, term: &Term<'a>, [rows, cols]: [usize; 2]) -> Self {
-        let Term { left, through, right, scale } = *term;
-        let first = through.unwrap_or(right);
-        assert_eq!([rows, first.shape[1], cols], [left.source.rows(), left.source.cols(), right.shape[0]]);
-        assert!(through.is_none_or(|through| through.shape[0] == right.shape[1]));
-        let is_integer = integers && first.has_integers();
-        let scale = if through.is_some() { 1.0 } else { scale };
-        Self { rows: left.rows(isa, is_integer), right: first, scale, is_integer }
-    }
-
-    /// On this thread alone.
-    fn product(self, isa: Isa, panel: &mut Panel) -> Vec<Row> {
-        let rows = self.rows.len();
-        let cols = self.right.shape[0];
-        let mut values = vec![0.0; rows * cols];
-        panel.add_terms(isa, MatMut::new(&mut values, rows, cols), 0, &[self]);
-        (0..rows).map(|row| Row::copied(&values[row * cols..][..cols])).collect()
+        let Term { left, right, scale } = *term;
+        assert_eq!([rows, right.shape[1], cols], [left.source.rows(), left.source.cols(), right.shape[0]]);
+        let is_integer = integers && right.has_integers();
+        Self { rows: left.rows(isa, is_integer), right, scale, is_integer }
     }
 }
 
@@ -81,9 +81,8 @@ struct Task<'a> {
     cols: Range<usize>,
     start: Start<'a>,
     bias: Option<&'a [f32]>,
-    terms: &'a [Term<'a>],
-    /// Those of each term's first product.
-    factors: &'a [Factors<'a>],
+    terms: &'a [Factors<'a>],
+    adapter: Option<Adapter<'a>>,
 }
 
 /// Computes all `sums` at once, on all threads. With `integers`, int8 and four-bit weights meet 16-bit integers.
@@ -95,6 +94,10 @@ pub fn multiply(isa: Isa, integers: bool, sums: Vec<Sum>) {
         let depth: usize = sum.terms.iter().map(|term| term.right.shape[1]).sum();
         products += shape[0] * shape[1] * depth;
         factors.push(Vec::from_iter(sum.terms.iter().map(|term| Factors::new(isa, integers, term, shape))));
+        if let Some(Adapter { reduced: Reduced::Product(term), .. }) = sum.adapter {
+            // Otherwise one task would prepare this, while the others waited.
+            term.left.rows(isa, false);
+        }
     }
     let all_cols: usize = sums.iter().map(|sum| sum.out.cols()).sum();
     let tasks_a_thread = products.div_ceil(threads::count() * MIN_TASK_PRODUCTS).clamp(1, MAX_TASKS_A_THREAD);
@@ -102,9 +105,9 @@ pub fn multiply(isa: Isa, integers: bool, sums: Vec<Sum>) {
     // Two threads should not write to one cache line, unless there would be nothing to share.
     let unit = if task_cols < LANES { DOTS } else { LANES };
     let mut tasks = Vec::new();
-    for (Sum { mut out, start, bias, terms }, factors) in sums.into_iter().zip(&factors) {
+    for (Sum { mut out, start, bias, adapter, .. }, terms) in sums.into_iter().zip(&factors) {
         for cols in even_parts(out.cols(), unit, out.cols().div_ceil(task_cols)) {
-            tasks.push(Task { out: out.take_cols(cols.len()), cols, start, bias, terms, factors });
+            tasks.push(Task { out: out.take_cols(cols.len()), cols, start, bias, terms, adapter });
         }
     }
     share(tasks.into_iter(), |task| task.compute(isa));
@@ -122,16 +125,28 @@ impl Task<'_> {
             }
         }
         Panel::with(|panel| {
-            let pairs = self.terms.iter().zip(self.factors);
-            let products =
-                Vec::from_iter(pairs.map(|(term, first)| term.through.map(|_| first.product(isa, panel))));
-            let mut factors = self.factors.to_vec();
-            for ((factors, term), product) in factors.iter_mut().zip(self.terms).zip(&products) {
-                if let Some(rows) = product {
-                    *factors = Factors { rows, right: term.right, scale: term.scale, is_integer: false };
-                }
-            }
-            panel.add_terms(isa, self.out, self.cols.start, &factors);
+            panel.add_terms(isa, self.out.slice(0..rows, 0..self.cols.len()), self.cols.start, self.terms)
         });
+        if let Some(adapter) = self.adapter {
+            self.add_adapter(isa, adapter);
+        }
+    }
+
+    fn add_adapter(self, isa: Isa, Adapter { reduced, b, scale }: Adapter) {
+        let rows = self.out.rows();
+        let rank = b.cols();
+        let mut own;
+        let reduced = match reduced {
+            Reduced::Known(reduced) => reduced,
+            Reduced::Product(term) => {
+                own = vec![0.0; rows * rank];
+                let terms = &[Factors::new(isa, false, &term, [rows, rank])];
+                Panel::with(|panel| panel.add_terms(isa, MatMut::new(&mut own, rows, rank), 0, terms));
+                Mat::new(&own, rows, rank)
+            }
+        };
+        assert_eq!([reduced.rows(), reduced.cols()], [rows, rank]);
+        let b = b.slice(self.cols, 0..rank);
+        with_simd!(isa, |simd| thin::add_product(simd, self.out, reduced, b, scale));
     }
 }

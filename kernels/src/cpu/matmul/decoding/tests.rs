@@ -2,7 +2,6 @@ use half::bf16;
 
 use super::panel::MAX_DIRECT_ROWS;
 use super::*;
-use crate::cpu::Mat;
 use crate::cpu::matmul::{MAX_DEPTH, Rows};
 use crate::quant::four_bit::{self, BLOCK, NF4, Scales, View};
 use crate::quant::{Values, int8};
@@ -28,13 +27,13 @@ fn computed(isa: Isa, integers: bool, x: &[f32], right: Matrix) -> Vec<f32> {
     let [cols, depth] = right.shape;
     let rows = x.len() / depth;
     let left = &Left::new(Mat::new(x, rows, depth));
-    let terms = &[0.5, 1.5].map(|scale| Term { left, through: None, right, scale });
+    let terms = &[0.5, 1.5].map(|scale| Term { left, right, scale });
     let start = vec![0.25; cols];
     let bias = Vec::from_iter((0..cols).map(|col| col as f32));
     let mut got = vec![f32::NAN; rows * cols];
     let out = MatMut::new(&mut got, rows, cols);
     let start = Start::Copy(Mat::repeated(&start, rows));
-    multiply(isa, integers, vec![Sum { out, start, bias: Some(&bias), terms }]);
+    multiply(isa, integers, vec![Sum { out, start, bias: Some(&bias), terms, adapter: None }]);
     got
 }
 
@@ -112,22 +111,33 @@ fn a_row_has_the_same_bits_alone_and_in_any_batch_on_any_threads() {
 }
 
 #[test]
-fn a_term_through_a_thin_matrix_has_the_bits_of_two_matmuls() {
-    let [rows, depth, rank, cols] = [3, 70, 11, 5 * LANES];
-    let [x, a, b] =
-        [(1, rows * depth), (2, rank * depth), (3, cols * rank)].map(|(seed, len)| noise(seed, len));
-    let a = Matrix { values: Values::F32(&a), shape: [rank, depth] };
-    let b = Matrix { values: Values::F32(&b), shape: [cols, rank] };
-    for isa in Isa::available() {
-        let product = |x: &[f32], through, right: Matrix, scale| {
-            let left = &Left::new(Mat::new(x, rows, x.len() / rows));
-            let mut got = vec![f32::NAN; rows * right.shape[0]];
-            let out = MatMut::new(&mut got, rows, right.shape[0]);
-            let terms = &[Term { left, through, right, scale }];
-            multiply(isa, true, vec![Sum { out, start: Start::Zero, bias: None, terms }]);
-            got
-        };
-        let apart = product(&product(&x, None, a, 1.0), None, b, 0.3);
-        assert_eq!(on_threads(3, || product(&x, Some(a), b, 0.3)), apart);
+fn an_adapter_matches_the_scalar_twin_and_has_the_same_bits_however_it_is_reduced() {
+    let [rows, depth, cols] = [3, 70, 4 * LANES + 5];
+    let x = noise(1, rows * depth);
+    let left = &Left::new(Mat::new(&x, rows, depth));
+    for rank in edges(LANES).into_iter().filter(|rank| *rank > 0) {
+        let a = noise(2, rank * depth);
+        let b = noise(3, cols * rank);
+        let term = Term { left, right: Matrix { values: Values::F32(&a), shape: [rank, depth] }, scale: 1.0 };
+        let dot = |left: &[f32], right: &[f32]| left.iter().zip(right).map(|(l, r)| l * r).sum::<f32>();
+        let mut want = Vec::new();
+        for x in x.chunks(depth) {
+            let reduced = Vec::from_iter(a.chunks(depth).map(|a| dot(x, a)));
+            want.extend(b.chunks(rank).map(|b| 0.3 * dot(&reduced, b)));
+        }
+        for isa in Isa::available() {
+            let sum = |cols: usize, terms: &[Term], reduced: Option<Reduced>| {
+                let mut got = vec![f32::NAN; rows * cols];
+                let out = MatMut::new(&mut got, rows, cols);
+                let adapter =
+                    reduced.map(|reduced| Adapter { reduced, b: Mat::new(&b, cols, rank), scale: 0.3 });
+                multiply(isa, true, vec![Sum { out, start: Start::Zero, bias: None, terms, adapter }]);
+                got
+            };
+            let known = sum(rank, &[term], None);
+            let apart = sum(cols, &[], Some(Reduced::Known(Mat::new(&known, rows, rank))));
+            assert_close(&apart, &want, 1e-4);
+            assert_eq!(on_threads(3, || sum(cols, &[], Some(Reduced::Product(term)))), apart);
+        }
     }
 }
