@@ -93,7 +93,7 @@ def check_the_client(clients: Clients) -> None:
 
     refused: list[tuple[Any, dict[str, Any], type]] = [
         (clients.client, {"logprobs": True}, openai.BadRequestError),
-        (clients.client, {"model": "other"}, openai.NotFoundError),
+        (clients.client, {"model": "no/such"}, openai.NotFoundError),
         (clients.client.with_options(api_key="wrong"), {}, openai.AuthenticationError),
     ]
     for client, change, wanted in refused:

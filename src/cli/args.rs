@@ -203,9 +203,9 @@ pub struct SamplingArgs {
     /// Sample at this temperature [default: 0, which is greedy; 1 with --top-k, --top-p or --min-p]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     pub temperature: Option<f64>,
-    /// Sample from so many of the likeliest tokens
+    /// Sample from so many of the likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K")]
-    pub top_k: Option<NonZeroUsize>,
+    pub top_k: Option<usize>,
     /// Sample from the likeliest tokens that have this share of the probability
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     pub top_p: Option<f64>,

@@ -75,8 +75,8 @@ impl Prompter<'_> {
         let turns = reader.message_reader.read(request, "messages")?;
         if turns.last().is_none_or(|last| last["role"] == "assistant") {
             return Err(Error::input(
-                "the messages ask nothing",
-                "end them with a user's or a tool's message",
+                "the last message must be a user's or a tool's",
+                "end them with a question",
             ));
         }
         let mut chat = reader.chat_of(request, turns, Vec::new())?;

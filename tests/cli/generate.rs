@@ -143,6 +143,8 @@ fn an_output_file_keeps_the_finished_rows_when_it_is_interrupted() {
     let whole = lines(&workspace.text("whole.jsonl"));
     kept.iter().for_each(|line| assert_eq!(*line, whole[line["row"].as_u64().unwrap() as usize - 1]));
     assert!(workspace.refuses(&format!("{command} --output cut.jsonl")).contains("cut.jsonl exists"));
+    assert!(workspace.refuses(&format!("{command} --output a.CSV")).contains("JSON Lines"));
+    assert!(workspace.refuses(&format!("{command} --output none/a.jsonl")).contains("cannot make a file"));
 }
 
 #[test]

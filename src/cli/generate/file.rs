@@ -20,8 +20,13 @@ use crate::data::{InputRow, Prompt};
 use crate::error::{Error, Result};
 use crate::generate::{Answer, Generator, Sampling};
 
-/// Refuses a file that exists or cannot be made, before the weights load.
+/// Refuses a file that exists, cannot be made or has another format's name, before the weights load.
 pub fn check_new(path: &Path) -> Result<()> {
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    if ["csv", "tsv", "parquet", "xlsx", "gz", "zst"].iter().any(|other| extension == *other) {
+        let cause = format!("--output is {}, but it gets JSON Lines", path.display());
+        return Err(Error::input(cause, "give a name that ends in .jsonl"));
+    }
     if path.symlink_metadata().is_ok() {
         return Err(Error::input(
             format!("{} exists", path.display()),
@@ -29,8 +34,8 @@ pub fn check_new(path: &Path) -> Result<()> {
         ));
     }
     let folder = path.parent().unwrap_or(path);
-    tempfile::tempfile_in(Path::new(".").join(folder)).map(drop).map_err(|cause| {
-        let cause = format!("cannot write {}: {}", path.display(), cause.kind());
+    tempfile::tempfile_in(Path::new(".").join(folder)).map(drop).map_err(|_| {
+        let cause = format!("cannot make a file at {}", path.display());
         Error::input(cause, "give --output a name in a folder that exists, and that you may write to")
     })
 }

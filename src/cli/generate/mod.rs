@@ -112,10 +112,10 @@ fn prompting(bundle: &Bundle) -> Result<Prompting> {
 
 fn sampling(arguments: &SamplingArgs) -> Result<Sampling> {
     let &SamplingArgs { temperature, top_k, top_p, min_p, repetition_penalty, seed } = arguments;
-    let is_truncated = top_k.is_some() || top_p.is_some() || min_p.is_some();
+    let is_truncated = top_k.is_some_and(|count| count > 0) || top_p.is_some() || min_p.is_some();
     let sampling = Sampling {
         temperature: temperature.unwrap_or(if is_truncated { 1.0 } else { 0.0 }),
-        top_k: top_k.map_or(0, NonZeroUsize::get),
+        top_k: top_k.unwrap_or(0),
         top_p: top_p.unwrap_or(1.0),
         min_p: min_p.unwrap_or(0.0),
         repetition_penalty,
