@@ -108,12 +108,10 @@ def check_the_client(clients: Clients) -> None:
 def check_company(clients: Clients, pool: ThreadPoolExecutor) -> None:
     alone = [clients.whole(number) for number in range(CLIENTS)]
     together = list(pool.map(clients.mixed, range(CLIENTS)))
+    require(len(set(alone)) > 3, "the answers differ, so that a mix-up would show")
     for number in range(3, CLIENTS, 4):
         alone[number] = alone[number][: max(len(together[number]), 1)]
-    require(
-        together == alone and len(set(alone)) > 3,
-        f"{CLIENTS} clients at once get the answers that they get alone",
-    )
+    require(together == alone, f"{CLIENTS} clients at once get the answers that they get alone")
 
 
 def check_memory(clients: Clients, pool: ThreadPoolExecutor, pid: int, requests: int) -> None:
