@@ -75,7 +75,9 @@ fn reply(
     sample: &Sample,
     on_event: &mut impl FnMut(SampleEvent),
 ) -> Result<Reply> {
-    let limit = (2 * sample.answer.len()).clamp(MIN_ANSWER_TOKENS, MAX_ANSWER_TOKENS);
+    let wanted =
+        if sample.answer.is_empty() { replica.job.recipe.sampled_length() } else { 2 * sample.answer.len() };
+    let limit = wanted.clamp(MIN_ANSWER_TOKENS, MAX_ANSWER_TOKENS);
     let tokenizer = &replica.job.tokenizer;
     let stops = Vec::from_iter(tokenizer.closer(&replica.job.train.prompting));
     let request = Request {

@@ -14,4 +14,4 @@ mod testing;
 
 pub use generation::{Draw, PAGE_SLOTS, PageLayout};
 pub use recurrence::{DeltaRule, Run, Runs, Tree};
-pub use spec::{Activation, AdamStep, Attention, Dropout, Norm, Router, Segment, SparseRows};
+pub use spec::{Activation, AdamStep, Attention, Divergence, Dropout, Norm, Router, Segment, SparseRows};

@@ -184,3 +184,25 @@ pub struct AdamStep {
     /// `sqrt(1 - beta2^t)`
     pub variance_correction: f32,
 }
+
+/// The generalized Jensen-Shannon divergence between a student's and a teacher's softmax, as TRL defines it.
+#[derive(Debug, Clone, Copy)]
+pub struct Divergence {
+    /// Only this many columns count. Either side's table may have spare rows.
+    pub vocabulary: usize,
+    /// The student's and the teacher's logits become `cap × tanh(logit / cap)`, and are then divided by `temperature`.
+    pub caps: [Option<f32>; 2],
+    pub temperature: f32,
+    /// At 0 it is KL(teacher ‖ student), and at 1 it is KL(student ‖ teacher).
+    pub beta: f32,
+    /// The gradient is multiplied by this.
+    pub scale: f32,
+}
+
+impl Divergence {
+    /// What the student's and the teacher's KL terms are multiplied by.
+    pub fn weights(self) -> [f32; 2] {
+        let beta = self.beta;
+        if beta == 0.0 || beta == 1.0 { [beta, 1.0 - beta] } else { [1.0 - beta, beta] }
+    }
+}

@@ -126,7 +126,9 @@ impl Adapter {
         let copies = tables.map(|module| adapter.copy_name(module));
         let used: BTreeSet<String> =
             adapter.parameters().into_iter().map(|(name, _)| name).chain(copies).collect();
-        if let Some(unused) = file.names().find(|name| !used.contains(*name)) {
+        // PEFT also adapts the pooler of a model without a head, which no embedding passes through.
+        let is_idle = |name: &str| targets::lacks_head(modules) && name.contains(".pooler.");
+        if let Some(unused) = file.names().find(|name| !used.contains(*name) && !is_idle(name)) {
             let cause = format!("{}: the tensor `{unused}` belongs to no targeted module", weights.display());
             return Err(Error::input(cause, "check that the adapter was made for this base model and task"));
         }
@@ -229,6 +231,7 @@ impl Adapter {
         &self,
         folder: &Path,
         (base, revision): (&str, Option<&str>),
+        task_type: &str,
         (grown, tensors): (&[Module], BaseTensors),
     ) -> Result<()> {
         let parts: Vec<_> = self.parts().collect();
@@ -243,6 +246,6 @@ impl Adapter {
             Some(part) => self.stored(*part),
             None => Ok(Tensor::new(copies[index - parts.len()].1.weight_in(tensors)?, &Cpu)?),
         })?;
-        self.settings.write(folder, base, revision)
+        self.settings.write(folder, base, revision, task_type)
     }
 }

@@ -122,7 +122,9 @@ struct Stored {
 fn is_plain(key: &str, value: &Value) -> bool {
     match (key, value) {
         ("peft_type", _) => value == "LORA",
-        ("task_type", Value::String(task)) => task == "CAUSAL_LM" || task == "SEQ_CLS",
+        ("task_type", Value::String(task)) => {
+            ["CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"].contains(&task.as_str())
+        }
         ("bias", Value::String(bias)) => bias == "none",
         // The other initializations change the base model's weights.
         ("init_lora_weights", Value::String(init)) => {
@@ -384,14 +386,20 @@ impl Settings {
     }
 
     /// Fields that older releases of PEFT do not know are written only where they are needed.
-    pub(super) fn write(&self, folder: &Path, base: &str, revision: Option<&str>) -> Result<()> {
+    pub(super) fn write(
+        &self,
+        folder: &Path,
+        base: &str,
+        revision: Option<&str>,
+        task_type: &str,
+    ) -> Result<()> {
         self.write_init(&folder.join(INIT_FILE))?;
         let Sizes { r, lora_alpha: alpha, rank_pattern, alpha_pattern } = self.stored_sizes();
         let classifiers = CLASSIFIERS.into_iter().filter(|_| self.classifies);
         let saved: Vec<_> = self.saved.iter().map(String::as_str).chain(classifiers).collect();
         let mut config = json!({
             "peft_type": "LORA",
-            "task_type": if self.classifies { "SEQ_CLS" } else { "CAUSAL_LM" },
+            "task_type": task_type,
             "modules_to_save": (!saved.is_empty()).then_some(saved),
             "base_model_name_or_path": base,
             "revision": revision,

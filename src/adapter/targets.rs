@@ -176,6 +176,10 @@ pub fn check_patterns<T>(patterns: &Patterns<T>, modules: &[&Module]) -> Result<
     ))
 }
 
+pub(super) fn lacks_head(modules: &[Module]) -> bool {
+    !modules.iter().any(|module| matches!(module.kind, Kind::LanguageHead | Kind::Classifier))
+}
+
 /// The shortest targets by which PEFT finds exactly `selected`, which are no routers or experts.
 pub fn spell(selected: &[&Module], modules: &[Module]) -> Targets {
     let names = short_names(selected.iter().copied());
@@ -184,7 +188,8 @@ pub fn spell(selected: &[&Module], modules: &[Module]) -> Targets {
         .iter()
         .flat_map(Module::aliases)
         .any(|alias| names.iter().any(|name| ends_with(&alias, name)));
-    if named.count() != selected.len() || reaches_experts {
+    let reaches_pooler = lacks_head(modules) && names.contains(&"dense");
+    if named.count() != selected.len() || reaches_experts || reaches_pooler {
         return Targets::Names(paths_of(selected).map(str::to_owned).collect());
     }
     // A wrapper's other towers have modules of the same short names.

@@ -38,12 +38,6 @@ pub(super) fn stacks_of(adapted: &[&Module]) -> BTreeMap<String, StoredStack> {
 impl Adapter {
     /// An adapter that holds only the head of a base model that is a classifier already.
     pub fn of_classifier(modules: &[Module], base: BaseTensors) -> Result<Self> {
-        if modules.iter().any(|module| module.kind == Kind::Classifier && module.shape[0] == 1) {
-            return Err(Error::input(
-                "the model's head gives one score, so every row would get the same label",
-                "train it on two classes, which keeps that head, and give the run with --from",
-            ));
-        }
         let saved = Self::build_saved(&[], modules, &|path, part, shape| {
             let name = format!("{path}.{}", part.suffix());
             let missing = || {

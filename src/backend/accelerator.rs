@@ -247,8 +247,9 @@ pub trait Accelerator: Any + Send + Sync {
         fn grouped_matmul(call: GroupedMatmul) -> Result<()>;
         fn grouped_gradient(call: GroupedGradient) -> Result<()>;
 
-        // `Operation::Head` needs this one and `matmul`.
+        // `Operation::Head` needs these two and `matmul`.
         fn target_log_probs(call: TargetLogProbs) -> Result<()>;
+        fn diverge(call: Diverge) -> Result<()>;
 
         // `Operation::Dora` needs these four.
         fn row_squares(call: RowSquares) -> Result<()>;

@@ -246,6 +246,18 @@ pub struct TargetLogProbs<'a> {
     pub cap: Option<f32>,
 }
 
+/// How far each token's softmax is from a teacher's, and the gradient of that by the logits.
+pub struct Diverge<'a> {
+    /// [tokens, 2], in f32: the divergence, and the student's entropy.
+    pub results: &'a Buffer,
+    /// It has the shape and the type of the student's logits.
+    pub d_logits: Option<&'a Buffer>,
+    /// Both have one type.
+    pub student: &'a Buffer,
+    pub teacher: &'a Buffer,
+    pub settings: peft_kernels::Divergence,
+}
+
 /// The sum of the squares of each row of `x`.
 pub struct RowSquares<'a> {
     /// [1, rows of x], in f32.

@@ -180,23 +180,23 @@ pub struct TrainingDisplay<'a> {
     model: &'a Model,
     bar: ProgressBar,
     steps: usize,
-    /// The losses of the first and the latest step that this process made.
-    pub losses: Option<[f64; 2]>,
+    /// The name of the steps' main figure, and its value in the first and the latest step that this process made.
+    pub course: Option<(&'static str, [f64; 2])>,
     pub profiler: Option<Profiler<'a>>,
 }
 
 impl<'a> TrainingDisplay<'a> {
     pub fn new(model: &'a Model) -> Self {
-        Self { model, bar: ProgressBar::hidden(), steps: 0, losses: None, profiler: None }
+        Self { model, bar: ProgressBar::hidden(), steps: 0, course: None, profiler: None }
     }
 
     fn status(&self, report: &StepReport) -> String {
         let left = Duration::try_from_secs_f64(
             report.seconds / report.step as f64 * (self.steps - report.step) as f64,
         );
+        let (name, value) = report.headline();
         format!(
-            "loss {:.4}  {:.0} tokens/s  {}  {:#} left",
-            report.loss,
+            "{name} {value:.4}  {:.0} tokens/s  {}  {:#} left",
             report.tokens as f64 / report.seconds,
             HumanBytes(peak_memory_bytes(self.model, true) as u64),
             HumanDuration(left.unwrap_or(Duration::MAX)),
@@ -221,7 +221,8 @@ impl Listener for TrainingDisplay<'_> {
                 tracing::info!("gradient checkpointing: {}", describe_recomputation(recomputed, blocks));
             }
             Event::Stepped(report) => {
-                self.losses = Some([self.losses.map_or(report.loss, |[first, _]| first), report.loss]);
+                let (name, value) = report.headline();
+                self.course = Some((name, [self.course.map_or(value, |(_, [first, _])| first), value]));
                 self.bar.set_message(self.status(report));
                 self.bar.set_position(report.step as u64);
             }

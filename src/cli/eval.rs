@@ -8,16 +8,18 @@ use serde_json::{Value, json};
 use super::args::RecipeArgs;
 use super::console::{print, rows_bar};
 use crate::adapter::Adapter;
-use crate::config::{ChatSettings, ClassWeights, QUANT_KEY, Quant, Recipe, Task};
+use crate::config::{ChatSettings, ClassWeights, QUANT_KEY, Quant, Recipe};
 use crate::data::Loader;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::model::{Base, Model};
 use crate::run::bundle::{Bundle, FILE_KEYS, own_settings};
 use crate::run::inherit::{as_template, inherit};
 use crate::run::metrics::{Evaluation, joined};
-use crate::score::{self, Answering, Comparison, Graders};
+use crate::score::{Answering, Comparison};
 use crate::train::distributed::Rendezvous;
+use crate::train::graders_of;
+use crate::train::sampler::Policy;
 use crate::train::task::{self, Scorer, objective_of};
 
 fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
@@ -106,7 +108,7 @@ fn unpinned(source: &Value) -> Value {
     source
 }
 
-/// The policy that DPO started from, where that is not the model without its adapter.
+/// The policy that the run started from, where that is not the model without its adapter.
 fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Result<Option<Adapter>> {
     let Some(folder) = &recipe.lora.init_from else {
         return adapter.map_or(Ok(None), Adapter::initial_adapter);
@@ -122,11 +124,12 @@ fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Resu
 
 pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result<()> {
     let mut bundle = open(arguments, from)?;
+    bundle.base.open_teacher(&mut bundle.recipe)?;
     let may_choose = !bundle.recipe.is_set(QUANT_KEY) && !bundle.base.is_prequantized;
     let Findings { evaluation: found, comparison } = match evaluate(&bundle) {
         Err(error) if error.is_out_of_memory() && may_choose && bundle.base.quant == Quant::Int8 => {
             tracing::info!("`{QUANT_KEY}` is \"nf4\": the model does not fit with int8");
-            bundle.base.quant = Quant::Nf4;
+            bundle.base.set_quant(Quant::Nf4);
             evaluate(&bundle)?
         }
         outcome => outcome?,
@@ -155,37 +158,40 @@ struct Findings {
     comparison: Option<Comparison>,
 }
 
-fn evaluate(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle) -> Result<Findings> {
-    base.check_task(recipe)?;
-    match (recipe.train.task == Task::Classify, classes.is_empty()) {
-        (true, true) => {
-            return Err(recipe.error(
-                "train.task",
-                "is \"classify\", but the model is no classifier",
-                "give a trained one with --from",
-            ));
-        }
-        (false, false) => {
-            return Err(recipe.error("train.task", "does not suit a classifier", "set it to \"classify\""));
-        }
-        _ if !recipe.data.has_eval() => {
-            return Err(recipe.error("data.eval", "is missing", "set it, or `data.eval_fraction`"));
-        }
-        _ => {}
+fn evaluate(
+    Bundle { recipe, base, tokenizer, adapter, task: served, classes, .. }: &Bundle,
+) -> Result<Findings> {
+    let asked = recipe.train.task;
+    if served.writes_text() && !asked.writes_text() {
+        let cause = format!("is {asked}, but the model has no head for that");
+        return Err(recipe.error("train.task", cause, "give a trained one with --from"));
     }
+    if !served.writes_text() && asked != *served {
+        return Err(recipe.error(
+            "train.task",
+            "does not suit the model's head",
+            format!("set it to {served}"),
+        ));
+    }
+    base.check_task(recipe)?;
+    if !recipe.data.has_eval() {
+        return Err(recipe.error("data.eval", "is missing", "set it, or `data.eval_fraction`"));
+    }
+
     let loader = Loader::new(recipe, tokenizer, &base.architecture)?;
     let loader = if classes.is_empty() { loader } else { loader.with_classes(classes.clone()) };
     let (objective, eval) = if let Some(ClassWeights::Named(_)) = recipe.train.class_weights {
         let [train, eval] = loader.both()?;
-        (objective_of(recipe, &train)?, eval)
+        (objective_of(recipe, base, &train)?, eval)
     } else {
         let eval = loader.eval()?;
-        (objective_of(recipe, &eval)?, eval)
+        (objective_of(recipe, base, &eval)?, eval)
     };
     let reference =
         if objective.has_reference_model() { reference_of(recipe, base, adapter.as_ref())? } else { None };
 
-    score::check_references(recipe, &eval.questions)?;
+    task::distill::check(recipe, base, tokenizer, &eval)?;
+    let graders = &graders_of(recipe, &*objective, &[&eval])?;
 
     let answered = eval
         .questions
@@ -202,23 +208,27 @@ fn evaluate(Bundle { recipe, base, tokenizer, adapter, classes, .. }: &Bundle) -
         reference: reference.as_ref(),
     };
     let batch_size = recipe.train.per_device_eval_batch_size;
-    let mut evaluation = task::evaluate(&scorer, &eval.examples, batch_size, &Rendezvous::new(1).member(0))?;
+    // There is nothing to save, so a signal ends the command at once.
+    let stop = &AtomicBool::new(false);
+    let alone = Rendezvous::new(1);
+    let policy = Policy { recipe, tokenizer, graders, scorer, data: &eval, group: &alone.member(0) };
+    let evaluation = policy.evaluate(&Vec::from_iter(0..eval.examples.len()), batch_size, stop)?;
+    let mut evaluation = evaluation.ok_or_else(|| Error::failure("the evaluation was stopped"))?;
     if eval.questions.is_empty() {
         return Ok(Findings { evaluation, comparison: None });
     }
-    // There is nothing to save, so a signal ends the command at once.
-    let stop = &AtomicBool::new(false);
+
     let answering = Answering { model: &model, tokenizer, settings: &recipe.score, data: &eval, stop };
-    let mut graders = Graders::start(recipe, &eval.questions, evaluation.names())?;
-    let mut grade = |name: &str, adapter: Option<&Adapter>| {
+    graders.start()?;
+    let grade = |name: &str, adapter: Option<&Adapter>| {
         tracing::info!("scoring {name}'s answers to {} prompts", eval.questions.len());
         let bar = rows_bar(eval.questions.len());
         let completions = answering.answer(adapter, &Vec::from_iter(&*eval.questions), || bar.inc(1));
         bar.finish_and_clear();
-        graders.grade(completions?, stop)
+        graders.grade(&*eval.questions, completions?, stop)
     };
     let grades = grade(if adapter.is_some() { "the adapter" } else { "the model" }, adapter.as_ref())?;
-    evaluation.0.extend(grades.metrics());
+    evaluation.add_scores(grades.metrics());
     let mut comparison = None;
     if let Some(adapter) = &adapter {
         let of_base = grade("the base model", model.restoring(base, adapter)?.as_ref())?;

@@ -5,12 +5,13 @@ use serde_json::{Value, json};
 use super::console::print;
 use crate::adapter;
 use crate::config::Recipe;
-use crate::data::{Classes, Example, Extra, Tokenizer};
+use crate::data::{Classes, Example, Extra, Target, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
 use crate::run::bundle;
 use crate::run::inherit::inherit;
 use crate::run::load::load_tokenizer;
+use crate::run::metrics::joined;
 
 pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     recipe.check()?;
@@ -23,7 +24,7 @@ pub fn run(recipe: &Recipe, rows: usize, as_json: bool) -> Result<()> {
     base.check_task(recipe)?;
     let tokenizer = load_tokenizer(recipe, &mut base, recipe.lora.init_from.as_deref())?;
     let [train, _] = bundle::loader(recipe, &base, &tokenizer)?.both()?;
-    base.architecture.labels = Some(train.classes.len()).filter(|labels| *labels > 0);
+    base.architecture.labels = train.classes.len().max(1);
     adapter::Settings::check(recipe, &base.architecture.modules())?;
     tracing::info!("{}", train.check());
     let classes = Classes::new(&train.classes, recipe.data.labels.is_some());
@@ -48,18 +49,42 @@ fn tokenized(example: &Example, classes: &Classes) -> Vec<Value> {
         json!({ "input_ids": sequence.tokens, "labels": sequence.labels.iter().map(label).collect::<Vec<_>>() })
     };
     match &example.extra {
-        Extra::Nothing => example.sequences().map(|one| sequence(&one)).collect(),
+        Extra::Nothing | Extra::Margin(_) => example.sequences().map(|one| sequence(&one)).collect(),
+        Extra::Verdict(is_good) => {
+            example.sequences().map(|one| joined(sequence(&one), json!({ "label": is_good }))).collect()
+        }
+        Extra::Matches(texts) => {
+            let [anchor, positive] = [&example.tokens, &texts[0]].map(|text| json!({ "input_ids": text }));
+            let negatives = Vec::from_iter(texts[1..].iter().map(|text| json!({ "input_ids": text })));
+            vec![json!({ "anchor": anchor, "positive": positive, "negatives": negatives })]
+        }
         Extra::Rejected(rejected) if example.sides().all(|side| side.branches.is_empty()) => {
-            vec![json!({ "chosen": sequence(example), "rejected": sequence(rejected) })]
+            let mut row = json!({ "chosen": sequence(example), "rejected": sequence(rejected) });
+            if let Extra::Margin(margin) = rejected.extra {
+                row["margin"] = json!(margin);
+            }
+            vec![row]
         }
         // No two of these are a pair by themselves, so no line has both sides.
         Extra::Rejected(rejected) => {
             let chosen = example.sequences().map(|one| json!({ "chosen": sequence(&one) }));
             chosen.chain(rejected.sequences().map(|one| json!({ "rejected": sequence(&one) }))).collect()
         }
-        Extra::Class { label, token_types, page } => {
-            let label = label.map(|index| classes.tokenized_label(index));
-            let mut row = json!({ "input_ids": example.tokens, "label": label });
+        Extra::Class { target, token_types, page } => {
+            let mut row = json!({ "input_ids": example.tokens });
+            match target {
+                Target::Unknown => {}
+                Target::Class(class) => row["label"] = classes.tokenized_label(*class),
+                Target::Number(number) => row["label"] = json!(number),
+                Target::Tags(tags) => {
+                    row["labels"] = tags.iter().map(|tag| classes.label(*tag as usize)).collect()
+                }
+                Target::Words(words) => {
+                    let mut labels = vec![-100; example.tokens.len()];
+                    words.iter().for_each(|word| labels[word.position as usize] = i64::from(word.tag));
+                    row["labels"] = json!(labels);
+                }
+            }
             if !token_types.is_empty() {
                 row["token_type_ids"] = json!(token_types);
             }
@@ -77,19 +102,56 @@ fn tokenized(example: &Example, classes: &Classes) -> Vec<Value> {
 fn shown(example: &Example, classes: &[String], tokenizer: &Tokenizer) -> Result<String> {
     let location = &example.location;
     match &example.extra {
-        Extra::Nothing => shown_side(example, "", tokenizer),
+        Extra::Nothing if example.target_count() == 0 => {
+            let text = tokenizer.decode(&example.tokens)?;
+            Ok(format!("── {location}: {} tokens, which the model answers\n{text}\n", example.tokens.len()))
+        }
+        Extra::Nothing | Extra::Margin(_) => shown_side(example, "", tokenizer),
+        Extra::Verdict(is_good) => shown_side(example, if *is_good { ", good" } else { ", bad" }, tokenizer),
+        Extra::Matches(texts) => {
+            let names = ["anchor", "positive"].into_iter().chain(std::iter::repeat("negative"));
+            let mut shown = String::new();
+            for (text, name) in [&example.tokens].into_iter().chain(texts).zip(names) {
+                shown +=
+                    &format!("── {location}, {name}: {} tokens\n{}\n", text.len(), tokenizer.decode(text)?);
+            }
+            Ok(shown)
+        }
         Extra::Rejected(rejected) => {
             Ok(shown_side(example, ", chosen", tokenizer)? + &shown_side(rejected, ", rejected", tokenizer)?)
         }
-        Extra::Class { label, page, .. } => {
+        Extra::Class { target, page, .. } => {
             let tokens = example.tokens.len();
-            let text = tokenizer.decode(&example.tokens)?;
-            let class = label.map_or("", |label| &classes[label as usize]);
+            let name = |class: &u32| classes[*class as usize].as_str();
+            let mut text = tokenizer.decode(&example.tokens)?;
+            let label = match target {
+                Target::Unknown => String::new(),
+                Target::Class(class) => format!("label {}", name(class)),
+                Target::Number(number) => format!("label {number}"),
+                Target::Tags(tags) => format!("labels {}", Value::from_iter(tags.iter().map(name))),
+                Target::Words(words) => {
+                    text = tagged(example, classes, tokenizer)?;
+                    format!("{} words, each with its tag (in ⟦ ⟧)", words.len())
+                }
+            };
             let image =
                 page.as_ref().map_or(String::new(), |page| format!(", image {}", page.image.display()));
-            Ok(format!("── {location}: {tokens} tokens{image}, label {class}\n{text}\n"))
+            Ok(format!("── {location}: {tokens} tokens{image}, {label}\n{text}\n"))
         }
     }
+}
+
+/// A word's tag stands before it, since it belongs to its first token.
+fn tagged(example: &Example, classes: &[String], tokenizer: &Tokenizer) -> Result<String> {
+    let words = example.words();
+    let starts =
+        Vec::from_iter(words.iter().map(|word| word.position as usize).chain([example.tokens.len()]));
+    let mut text = tokenizer.decode(&example.tokens[..starts[0]])?;
+    for (word, span) in words.iter().zip(starts.windows(2)) {
+        let tokens = tokenizer.decode(&example.tokens[span[0]..span[1]])?;
+        text += &format!(" ⟦{}⟧{}", classes[word.tag as usize], tokens.trim_start());
+    }
+    Ok(text.trim_start().to_owned())
 }
 
 fn shown_side(side: &Example, name: &str, tokenizer: &Tokenizer) -> Result<String> {

@@ -73,7 +73,7 @@ fn carry_out(claim: Claim, ranks: Option<&dyn ProcessGroup>, signals: Signals, p
     }
     let signals = signals.defer(SAVING_A_STEP)?;
     let outcome = running.train(ranks, &mut display, &signals.stop)?;
-    let losses = display.losses;
+    let course = display.course;
     let profiler = display.profiler.take();
     drop(display);
     drop(signals);
@@ -86,13 +86,13 @@ fn carry_out(claim: Claim, ranks: Option<&dyn ProcessGroup>, signals: Signals, p
         return Ok(STOPPED);
     };
     if is_leader {
-        conclude(&finished, losses)?;
+        conclude(&finished, course)?;
     }
     finished.comparison.map(|_| 0)
 }
 
-/// Prints the result, and the sample answers as they come. `losses` are the first and the last of this process.
-fn conclude(finished: &Finished, losses: Option<[f64; 2]>) -> Result<()> {
+/// Prints the result, and the sample answers as they come. `course` is that of the steps of this process.
+fn conclude(finished: &Finished, course: Option<(&str, [f64; 2])>) -> Result<()> {
     let job = finished.replica.job;
     let progress = &finished.progress;
     let mut out = DeferringPrinter::default();
@@ -101,14 +101,14 @@ fn conclude(finished: &Finished, losses: Option<[f64; 2]>) -> Result<()> {
     } else {
         out.print(format_args!("No step remains: the run has made its {}", progress.step));
     }
-    if let Some([first, last]) = losses {
-        out.print(format_args!("; loss {first:.4} → {last:.4}"));
+    if let Some((name, [first, last])) = course {
+        out.print(format_args!("; {name} {first:.4} → {last:.4}"));
     }
     if let Some(evaluation) = &progress.evaluation {
         out.print(format_args!("; {}", evaluation.headline()));
     }
     let folder = shell_word(&job.recipe.train.output_dir);
-    let command = if job.train.classes.is_empty() {
+    let command = if job.recipe.train.task.writes_text() {
         format!("generate --from {folder}")
     } else {
         format!("predict --from {folder} --input FILE")
@@ -166,6 +166,9 @@ fn introduce(claimed: &ClaimedJob) {
         recipe.model.name_or_path,
         job.base.architecture.family.model_type
     );
+    if let Some(teacher) = job.base.teacher() {
+        tracing::info!("teacher: {} {}", teacher.files.name(), teacher.as_held());
+    }
     for line in device_table(claimed) {
         tracing::info!("  {line}");
     }
@@ -183,10 +186,14 @@ fn introduce(claimed: &ClaimedJob) {
         );
     }
     tracing::info!("{}", job.train.check());
-    let units = if job.train.packs.is_some() { "packs" } else { "rows" };
+    let units = match recipe.train.group_size() {
+        _ if job.train.packs.is_some() => "packs".to_owned(),
+        1 => "rows".to_owned(),
+        answers => format!("prompts, with {answers} answers to each"),
+    };
     tracing::info!(
         "{} steps of {} {units}",
         job.schedule().steps,
-        recipe.train.rows_a_step().min(job.train.units())
+        recipe.train.units_a_step().min(job.train.units())
     );
 }

@@ -45,6 +45,10 @@ const ALIASES: &[(&str, Meaning)] = &[
     ("activation_checkpointing", renamed(&["train"], "train.gradient_checkpointing")),
     ("per_gpu_train_batch_size", renamed(&["train"], "train.per_device_train_batch_size")),
     ("per_gpu_eval_batch_size", renamed(&["train"], "train.per_device_eval_batch_size")),
+    ("teacher_model_name_or_path", renamed(&["train"], "train.teacher")),
+    ("teacher_model_revision", renamed(&["train"], "train.teacher_revision")),
+    ("shuffle_dataset", renamed(&["train"], "train.shuffle")),
+    ("max_new_tokens", suggested("score.max_new_tokens")),
     ("rank lora_r", suggested("lora.r")),
     ("lr", suggested("train.learning_rate")),
     ("batch_size micro_batch_size train_batch_size", suggested("train.per_device_train_batch_size")),
@@ -71,7 +75,7 @@ const ALIASES: &[(&str, Meaning)] = &[
     ),
     ("bias", Harmless(&["none"])),
     ("peft_type", Harmless(&["lora"])),
-    ("loss_type", Harmless(&["sigmoid", "[\"sigmoid\"]", "nll"])),
+    ("loss_type", Harmless(&["sigmoid", "[\"sigmoid\"]", "nll", "kto"])),
     ("disable_dropout", Harmless(&["true"])),
     ("eval_packing lora_bias eval_on_start dataloader_drop_last", Harmless(&["false"])),
     ("label_smoothing label_smoothing_factor neftune_noise_alpha", Harmless(&["0", "0.0"])),
@@ -89,7 +93,19 @@ const ALIASES: &[(&str, Meaning)] = &[
         Remedy("use `model.quant`: \"nf4\", \"fp4\", \"int8\" or \"none\""),
     ),
     ("base_model_name_or_path", Remedy("use `model.name_or_path`")),
-    ("task_type", Remedy("delete this; `train.task` says what is trained")),
+    ("reward_funcs", Remedy("use `score.metrics`, or give your own program in `score.command`")),
+    ("reward_weights", Remedy("use `score.weights`, such as { number = 1.0 }")),
+    (
+        "generation_batch_size steps_per_generation",
+        Remedy("delete this; answers are sampled for one optimizer step at a time"),
+    ),
+    ("num_generations_eval", Remedy("delete this; an evaluation samples one answer to each prompt")),
+    ("log_completions num_completions_to_print", Remedy("delete this; the report shows sampled answers")),
+    (
+        "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_max_model_length",
+        Remedy("delete this; the model that is trained samples its own answers"),
+    ),
+    ("task_type problem_type", Remedy("delete this; `train.task` says what is trained")),
     (
         "num_labels id2label label2id",
         Remedy("delete this; the classes come from the rows, or from `data.labels`"),
@@ -184,13 +200,13 @@ pub fn remedy(name: &str, value: &Value) -> Option<&'static str> {
     match meaning_of(name)? {
         Renamed { .. } => None,
         Converted { remedy, .. } | Remedy(remedy) => Some(remedy),
-        Harmless(values) => {
-            let spelt = value.as_str().map_or_else(|| value.to_string(), str::to_owned).to_lowercase();
-            if values.contains(&spelt.as_str()) {
-                Some("delete this; it is so already")
-            } else {
-                Some("not supported with this value; delete this to train without it")
-            }
-        }
+        Harmless(_) if is_harmless(name, value) => Some("delete this; it is so already"),
+        Harmless(_) => Some("not supported with this value; delete this to train without it"),
     }
+}
+
+/// Whether the setting asks for what is done anyway.
+pub fn is_harmless(name: &str, value: &Value) -> bool {
+    let spelt = value.as_str().map_or_else(|| value.to_string(), str::to_owned).to_lowercase();
+    matches!(meaning_of(name), Some(Harmless(values)) if values.contains(&spelt.as_str()))
 }

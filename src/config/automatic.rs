@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::choices::{Quant, Task};
+use super::choices::Quant;
 use super::data::Data;
 use super::inherited::ChatSettings;
 use super::recipe::Recipe;
 use super::setting::QUANT_KEY;
+use super::task::Task;
 use crate::error::{Error, Result};
 
 /// A resumed run takes these from its own recipe, unless the command sets them.
@@ -27,34 +28,75 @@ const KEPT_KEYS: [&str; 11] = [
     "train.num_train_epochs",
 ];
 
-/// A new head learns nothing from its first few hundred rows, so a small set is repeated until it gives this many.
-const CLASSIFIER_ROWS: usize = 800;
-const CLASSIFIER_EPOCHS: std::ops::RangeInclusive<usize> = 3..=20;
+/// A new head learns nothing in its first steps, so a small set is repeated until it gives this many at the task's
+/// own batch size.
+const HEAD_STEPS: usize = 200;
+const HEAD_EPOCHS: std::ops::RangeInclusive<usize> = 3..=20;
+/// GRPO's step has this many prompts, unless the recipe sizes it.
+const PROMPTS_A_STEP: usize = 4;
 
+// `docs/defaults.md` has the measurements behind these.
 impl Task {
-    /// `docs/defaults.md` has the measurements behind these rates and the epochs.
     fn learning_rate(self) -> f64 {
         match self {
-            Self::Sft | Self::Orpo => 2e-4,
-            Self::Dpo => 5e-5,
-            Self::Classify => 5e-4,
+            Self::Sft | Self::Orpo | Self::Distill | Self::Reward | Self::Embed => 2e-4,
+            Self::Dpo | Self::Kto => 5e-5,
+            Self::Grpo => 1e-4,
+            Self::Classify | Self::Regress | Self::MultiLabel | Self::TokenClassify => 5e-4,
+        }
+    }
+
+    fn batch_size(self) -> usize {
+        match self {
+            // The other rows of a step are each row's negatives.
+            Self::Embed => 32,
+            Self::TokenClassify => 16,
+            // The other rows of a step estimate the KL term.
+            Self::Kto => 8,
+            _ => 4,
         }
     }
 
     fn epochs(self, rows: usize) -> usize {
-        match self {
-            Self::Sft | Self::Orpo | Self::Dpo => 1,
-            Self::Classify => CLASSIFIER_ROWS
-                .div_ceil(rows.max(1))
-                .clamp(*CLASSIFIER_EPOCHS.start(), *CLASSIFIER_EPOCHS.end()),
+        if !self.has_classes() && self != Self::Regress {
+            return 1;
         }
+        (HEAD_STEPS * self.batch_size()).div_ceil(rows.max(1)).clamp(*HEAD_EPOCHS.start(), *HEAD_EPOCHS.end())
     }
 }
 
 impl Recipe {
-    pub(super) fn settle_learning_rate(&mut self) {
-        if !self.is_set("train.learning_rate") {
-            self.train.learning_rate = self.train.task.learning_rate();
+    /// Gives the keys that are left open the values of the task.
+    pub(super) fn settle_task_defaults(&mut self) {
+        let is_open = |key: &str| !self.origins.contains_key(key);
+        let train = &mut self.train;
+        let task = train.task;
+        if is_open("train.learning_rate") {
+            train.learning_rate = task.learning_rate();
+        }
+        if is_open("train.per_device_train_batch_size") {
+            train.per_device_train_batch_size = task.batch_size();
+            if task == Task::Grpo {
+                train.per_device_train_batch_size = train.num_generations;
+                if is_open("train.gradient_accumulation_steps") {
+                    train.gradient_accumulation_steps = PROMPTS_A_STEP;
+                }
+            }
+        }
+        // These tasks compare a step's rows with each other, so the rows must be a fair sample.
+        if is_open("train.group_by_length") && matches!(task, Task::Grpo | Task::Kto | Task::Embed) {
+            train.group_by_length = false;
+        }
+        if is_open("train.beta") {
+            train.beta = match task {
+                Task::Grpo => 0.0,
+                // This gives the defaults of both of TRL's trainers: 1 with own answers alone, and 0.5 with half.
+                Task::Distill => train.lmbda,
+                _ => train.beta,
+            };
+        }
+        if train.samples_answers() && is_open("score.max_new_tokens") {
+            self.score.max_new_tokens = self.sampled_length();
         }
     }
 

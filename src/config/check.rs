@@ -1,10 +1,11 @@
 //! The limits of single settings, and the rules between them.
 
 use super::choices::ComputeDtype::{Bf16, F16};
-use super::choices::{Quant, Scheduler, Strategy, Task};
+use super::choices::{Quant, Scheduler, Strategy};
 use super::recipe::{Recipe, Train};
 use super::score::Score;
 use super::spelling::has_drive;
+use super::task::Task;
 use super::trackers::Tracker;
 use super::values::ClassWeights;
 use super::values::GradientCheckpointing;
@@ -38,7 +39,6 @@ impl Recipe {
         self.check_drive()?;
         for (key, value) in [
             ("lora.lora_alpha", lora.lora_alpha),
-            ("train.beta", train.beta),
             ("train.adam_epsilon", train.adam_epsilon),
             ("train.num_train_epochs", train.num_train_epochs),
             ("train.per_device_train_batch_size", train.per_device_train_batch_size as f64),
@@ -94,6 +94,7 @@ impl Recipe {
             )?;
         }
         self.check_task()?;
+        self.check_evaluation()?;
         self.check_score()?;
         self.check_data()
     }
@@ -130,29 +131,8 @@ impl Recipe {
         Ok(())
     }
 
-    fn check_task(&self) -> Result<()> {
+    fn check_evaluation(&self) -> Result<()> {
         let train = &self.train;
-        let usual = Train::default();
-        for (key, is_misplaced, tasks) in [
-            (
-                "train.beta",
-                train.beta != usual.beta && ![Task::Orpo, Task::Dpo].contains(&train.task),
-                "\"orpo\" or \"dpo\"",
-            ),
-            (
-                "train.class_weights",
-                train.class_weights.is_some() && train.task != Task::Classify,
-                "\"classify\"",
-            ),
-        ] {
-            if is_misplaced {
-                return Err(self.error(
-                    key,
-                    "has no meaning for this task",
-                    format!("remove it, or set `train.task` to {tasks}"),
-                ));
-            }
-        }
         let evaluates_during_run = match train.eval_strategy {
             Strategy::No => false,
             Strategy::Steps => self.data.has_eval() && train.eval_steps.is_some(),
@@ -223,18 +203,19 @@ impl Recipe {
     fn warn_of_idle_scores(&self) {
         let Self { score, data, train, .. } = self;
         let usual = Score::default();
-        let reason = if !score.has_graders() {
+        let reason = if train.task == Task::Grpo {
+            return;
+        } else if !score.has_graders() {
             "neither `score.metrics` nor `score.command` names a grader"
-        } else if train.task == Task::Classify {
-            "a classifier writes no answers"
+        } else if !train.task.writes_text() {
+            "this task's model writes no answers"
         } else if !data.has_eval() || train.eval_strategy == Strategy::No {
             "nothing is evaluated"
         } else {
             return;
         };
-        let has_settings = score.reference.is_some()
-            || !score.stop.is_empty()
-            || score.max_new_tokens != usual.max_new_tokens;
+        let limits_answers = !score.stop.is_empty() || score.max_new_tokens != usual.max_new_tokens;
+        let has_settings = score.reference.is_some() || (limits_answers && !train.samples_answers());
         if score.has_graders() || has_settings {
             tracing::warn!("[score] has no effect: {reason}");
         }
@@ -244,7 +225,9 @@ impl Recipe {
     pub fn warn_of_overridden(&self) {
         self.warn_of_idle_scores();
         let train = &self.train;
-        let is_preference = matches!(train.task, Task::Orpo | Task::Dpo);
+        let usual = Train::default();
+        let is_unsampled = !train.samples_answers();
+        let unsampled = "no answer is sampled while `train.lmbda` is 0";
         for (key, overridden, reason) in [
             (
                 "train.warmup_steps",
@@ -253,13 +236,13 @@ impl Recipe {
             ),
             (
                 "lora.lora_dropout",
-                self.lora.lora_dropout > 0.0 && is_preference,
-                "preference tuning turns dropout off, as TRL does",
+                self.lora.lora_dropout > 0.0 && !train.task.has_dropout(),
+                "this task turns dropout off",
             ),
             (
                 "model.dropout",
-                self.model.dropout > Some(0.0) && is_preference,
-                "preference tuning turns dropout off, as TRL does",
+                self.model.dropout > Some(0.0) && !train.task.has_dropout(),
+                "this task turns dropout off",
             ),
             (
                 "train.early_stopping_threshold",
@@ -281,6 +264,14 @@ impl Recipe {
                 train.save_strategy != Strategy::Steps,
                 "`train.save_strategy` is not \"steps\"",
             ),
+            ("train.top_k", is_unsampled && train.top_k != usual.top_k, unsampled),
+            ("train.top_p", is_unsampled && train.top_p != usual.top_p, unsampled),
+            ("train.min_p", is_unsampled && train.min_p != usual.min_p, unsampled),
+            (
+                "train.repetition_penalty",
+                is_unsampled && train.repetition_penalty != usual.repetition_penalty,
+                unsampled,
+            ),
             ("train.run_name", train.report_to.trackers().is_empty(), "`train.report_to` names no tracker"),
             (
                 "train.logging_dir",
@@ -300,7 +291,7 @@ pub const MAX_RANK: usize = 8192;
 const MAX_TIMEOUT: f64 = 86_400.0;
 const RATE: &str = "a number from 0 up to, but not including, 1";
 
-fn is_positive(value: f64) -> bool {
+pub(super) fn is_positive(value: f64) -> bool {
     value > 0.0 && value.is_finite()
 }
 

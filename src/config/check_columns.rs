@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::choices::Task;
 use super::data::{TEMPLATE_ARGUMENTS_KEY, TrainOn};
 use super::recipe::Recipe;
+use super::task::{RowKind, Task};
 use crate::error::Result;
 
 impl Recipe {
@@ -41,53 +41,63 @@ impl Recipe {
     }
 
     fn check_keys_of_task(&self) -> Result<()> {
+        use Task::{
+            Classify, Distill, Dpo, Embed, Grpo, Kto, MultiLabel, Orpo, Regress, Reward, Sft, TokenClassify,
+        };
         let data = &self.data;
-        let task = self.train.task;
-        let sft = (task == Task::Sft, "\"sft\"");
-        let pairs = (matches!(task, Task::Orpo | Task::Dpo), "\"orpo\" or \"dpo\"");
-        let classes = (task == Task::Classify, "\"classify\"");
-        let answers = (!classes.0, "\"sft\", \"orpo\" or \"dpo\"");
-        for (key, is_given, (fits, tasks)) in [
-            ("data.system", data.system.is_some(), answers),
-            ("data.user", data.user.is_some(), answers),
-            ("data.prompt", data.prompt.is_some(), answers),
-            ("data.chat_template", data.chat_template.is_some(), answers),
-            (TEMPLATE_ARGUMENTS_KEY, !data.chat_template_kwargs.is_empty(), answers),
-            ("data.as_chat", data.as_chat == Some(true), answers),
-            ("data.ignored_keys", !data.ignored_keys.is_empty(), answers),
-            ("data.max_prompt_length", data.max_prompt_length.is_some(), answers),
-            ("data.max_completion_length", data.max_completion_length.is_some(), answers),
-            ("data.train_on", data.train_on == TrainOn::Last, answers),
-            ("data.train_on", data.train_on == TrainOn::All, sft),
-            ("data.messages", data.messages.is_some(), sft),
-            ("data.assistant", data.assistant.is_some(), sft),
-            ("data.completion", data.completion.is_some(), sft),
-            ("data.text", data.text.is_some(), (!pairs.0, "\"sft\" or \"classify\"")),
+        let prompted: &[Task] = &[Sft, Orpo, Dpo, Kto, Grpo, Distill, Reward];
+        let answered = &[Sft, Kto, Grpo, Distill];
+        let pairs = &[Orpo, Dpo, Reward];
+        let texts = &[Classify, Regress, MultiLabel];
+        for (key, is_given, tasks) in [
+            ("data.system", data.system.is_some(), prompted),
+            ("data.user", data.user.is_some(), prompted),
+            ("data.prompt", data.prompt.is_some(), prompted),
+            ("data.chat_template", data.chat_template.is_some(), prompted),
+            (TEMPLATE_ARGUMENTS_KEY, !data.chat_template_kwargs.is_empty(), prompted),
+            ("data.as_chat", data.as_chat == Some(true), prompted),
+            ("data.ignored_keys", !data.ignored_keys.is_empty(), prompted),
+            ("data.max_prompt_length", data.max_prompt_length.is_some(), prompted),
+            ("data.max_completion_length", data.max_completion_length.is_some(), prompted),
+            ("data.train_on", data.train_on == TrainOn::Last, prompted),
+            ("data.train_on", data.train_on == TrainOn::All, &[Sft, Distill]),
+            ("data.messages", data.messages.is_some(), answered),
+            ("data.assistant", data.assistant.is_some(), answered),
+            ("data.completion", data.completion.is_some(), answered),
+            ("data.text", data.text.is_some(), &[Sft, Distill, Classify, Regress, MultiLabel]),
             ("data.chosen", data.chosen.is_some(), pairs),
             ("data.rejected", data.rejected.is_some(), pairs),
-            ("data.text_pair", data.text_pair.is_some(), classes),
-            ("data.label", data.label.is_some(), classes),
-            ("data.labels", data.labels.is_some(), classes),
-            ("data.box_units", data.box_units.is_some(), classes),
+            ("data.text_pair", data.text_pair.is_some(), texts),
+            ("data.anchor", data.anchor.is_some(), &[Embed]),
+            ("data.positive", data.positive.is_some(), &[Embed]),
+            ("data.negative", data.negative.is_some(), &[Embed]),
+            ("data.label", data.label.is_some(), &[Classify, Regress, MultiLabel, TokenClassify, Kto]),
+            ("data.labels", data.labels.is_some(), &[Classify, MultiLabel, TokenClassify]),
+            ("data.box_units", data.box_units.is_some(), &[Classify, Regress, MultiLabel, TokenClassify]),
         ] {
-            if is_given && !fits {
-                let hint = format!("remove it, or set `train.task` to {tasks}");
-                return Err(self.error(key, "has no meaning for this task", hint));
-            }
+            self.require_task(is_given, key, tasks)?;
+        }
+        if data.train_on == TrainOn::All && self.train.samples_answers() {
+            let cause = "is \"all\", but only the answer of a sampled row is trained";
+            return Err(self.error("data.train_on", cause, "remove it, or set `train.lmbda` to 0"));
         }
         Ok(())
     }
 
     fn check_templates(&self) -> Result<()> {
         let data = &self.data;
-        let of_sft = [
-            ("data.user", &data.user, "data.assistant", &data.assistant),
+        let mut partners = vec![
             ("data.assistant", &data.assistant, "data.user", &data.user),
-            ("data.prompt", &data.prompt, "data.completion", &data.completion),
             ("data.completion", &data.completion, "data.prompt", &data.prompt),
+            ("data.text_pair", &data.text_pair, "data.text", &data.text),
         ];
-        let of_others = [("data.text_pair", &data.text_pair, "data.text", &data.text)];
-        let partners = if self.train.task == Task::Sft { &of_sft[..] } else { &of_others };
+        if self.train.row_kind() == RowKind::Answers {
+            let askers = [
+                ("data.user", &data.user, "data.assistant", &data.assistant),
+                ("data.prompt", &data.prompt, "data.completion", &data.completion),
+            ];
+            partners.splice(0..0, askers);
+        }
         for (key, template, partner_key, partner) in partners {
             if template.is_some() && partner.is_none() {
                 return Err(self.error(

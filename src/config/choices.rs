@@ -23,7 +23,6 @@ choices! {
         F16,
     }
     pub enum Kernels { Fused, Portable }
-    pub enum Task { Sft, Orpo, Dpo, Classify }
     pub enum Scheduler { Linear, Cosine, Constant, ConstantWithWarmup }
     pub enum Strategy { No, Steps, Epoch }
     pub enum Optim {

@@ -77,7 +77,10 @@ pub struct Data {
     pub rejected: Option<String>,
     pub text: Option<String>,
     pub text_pair: Option<String>,
-    /// The column of a classifier's label.
+    pub anchor: Option<String>,
+    pub positive: Option<String>,
+    pub negative: Option<String>,
+    /// The column of a row's label, of its tags or of its number.
     pub label: Option<String>,
     pub labels: Option<Vec<String>>,
     /// The names of the columns of a table that has no header.

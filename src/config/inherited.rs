@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use super::choices::Task;
 use super::data::{Data, TEMPLATE_ARGUMENTS_KEY};
 use super::recipe::Recipe;
+use super::task::Task;
 use crate::files::read_text;
 
 /// How a run has put its rows to the chat template.
@@ -40,7 +40,8 @@ impl Recipe {
         let wants_no_arguments =
             self.is_set(TEMPLATE_ARGUMENTS_KEY) && self.data.chat_template_kwargs.is_empty();
         let data = &mut self.data;
-        if self.train.task == Task::Classify || data.prompt.is_some() || data.as_chat == Some(false) {
+        let has_chats = self.train.task.writes_text() || self.train.task == Task::Reward;
+        if !has_chats || data.prompt.is_some() || data.as_chat == Some(false) {
             return Vec::new();
         }
         let mut taken = Vec::new();

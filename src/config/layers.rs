@@ -158,7 +158,7 @@ impl Layers {
         // figment sorts a table's keys, but the first pattern that matches a module must win.
         recipe.lora.rank_pattern.sort_as(&self.table_keys("lora.rank_pattern"));
         recipe.lora.alpha_pattern.sort_as(&self.table_keys("lora.alpha_pattern"));
-        recipe.settle_learning_rate();
+        recipe.settle_task_defaults();
         Ok(recipe)
     }
 

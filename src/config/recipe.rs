@@ -7,10 +7,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy, Task};
+use super::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy};
 use super::data::{Data, TEMPLATE_ARGUMENTS_KEY};
 use super::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 use super::score::Score;
+use super::task::{KEYS_OF_TASKS, LossType, RatioLevel, RewardScaling, RowKind, Task};
 use super::trackers::ReportTo;
 use super::values::{ClassWeights, GradientCheckpointing, Steps, Targets};
 use super::variants::{Init, Patterns};
@@ -79,12 +80,27 @@ impl Recipe {
 
     /// Whether evaluations generate answers, and grade them.
     pub fn scores_answers(&self) -> bool {
-        self.score.has_graders() && self.train.task != Task::Classify
+        self.score.has_graders() && self.train.task.writes_text()
+    }
+
+    /// The most tokens of an answer that is sampled in training.
+    pub fn sampled_length(&self) -> usize {
+        self.data.max_completion_length.map_or(self.score.max_new_tokens, usize::from)
     }
 
     pub fn to_toml(&self) -> Result<String> {
-        let mut text = toml::to_string(self)
-            .map_err(|cause| Error::failure(format!("cannot write the recipe: {cause}")))?;
+        let unwritable = |cause| Error::failure(format!("cannot write the recipe: {cause}"));
+        let mut sections = toml::Table::try_from(self).map_err(unwritable)?;
+        for (section, keys) in &mut sections {
+            let is_of_other_tasks = |name: &str| {
+                let key = format!("{section}.{name}");
+                KEYS_OF_TASKS.iter().any(|(own, tasks)| *own == key && !tasks.contains(&self.train.task))
+            };
+            if let Some(keys) = keys.as_table_mut() {
+                keys.retain(|name, _| !is_of_other_tasks(name));
+            }
+        }
+        let mut text = toml::to_string(&sections).map_err(unwritable)?;
         // An empty table says that the arguments of `lora.init_from` are not wanted.
         if self.is_set(TEMPLATE_ARGUMENTS_KEY) && self.data.chat_template_kwargs.is_empty() {
             text += &format!("\n[{TEMPLATE_ARGUMENTS_KEY}]\n");
@@ -237,6 +253,31 @@ pub struct Train {
     pub l1_coef: f64,
     /// Where it is unset, the task and the model's config decide.
     pub router_aux_loss_coef: Option<f64>,
+    pub desirable_weight: f64,
+    pub undesirable_weight: f64,
+    pub center_rewards_coefficient: f64,
+    /// What the cosines of embeddings are multiplied by.
+    pub scale: f64,
+    pub teacher: Option<String>,
+    pub teacher_revision: Option<String>,
+    /// Where it is unset, the teacher is quantized as the student is.
+    pub teacher_quant: Option<Quant>,
+    /// The share of distillation's steps that train on the student's own answers.
+    pub lmbda: f64,
+    pub temperature: f64,
+    pub top_k: usize,
+    pub top_p: f64,
+    pub min_p: f64,
+    pub repetition_penalty: f64,
+    pub num_generations: usize,
+    pub num_iterations: usize,
+    pub loss_type: LossType,
+    pub epsilon: f64,
+    pub epsilon_high: Option<f64>,
+    pub scale_rewards: RewardScaling,
+    pub importance_sampling_level: RatioLevel,
+    pub mask_truncated_completions: bool,
+    pub use_bias_correction_kl: bool,
 }
 
 impl Default for Train {
@@ -286,14 +327,75 @@ impl Default for Train {
             class_weights: None,
             l1_coef: 0.0,
             router_aux_loss_coef: None,
+            desirable_weight: 1.0,
+            undesirable_weight: 1.0,
+            center_rewards_coefficient: 0.0,
+            scale: 20.0,
+            teacher: None,
+            teacher_revision: None,
+            teacher_quant: None,
+            lmbda: 0.0,
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            num_generations: 8,
+            num_iterations: 1,
+            loss_type: LossType::Dapo,
+            epsilon: 0.2,
+            epsilon_high: None,
+            scale_rewards: RewardScaling::Group,
+            importance_sampling_level: RatioLevel::Token,
+            mask_truncated_completions: false,
+            use_bias_correction_kl: true,
         }
     }
 }
 
 impl Train {
-    /// The rows that all replicas together take in one optimizer step.
+    /// The rows that all replicas together take in one optimizer step. As in TRL, GRPO counts its answers.
     pub fn rows_a_step(&self) -> usize {
         let of_one = self.per_device_train_batch_size.saturating_mul(self.gradient_accumulation_steps);
         of_one.saturating_mul(self.data_parallel.0.unwrap_or(1))
+    }
+
+    /// How many of a step's rows each of the data's rows becomes.
+    pub fn group_size(&self) -> usize {
+        if self.task == Task::Grpo { self.num_generations } else { 1 }
+    }
+
+    /// The data's rows, or its packs, that one optimizer step takes.
+    pub fn units_a_step(&self) -> usize {
+        self.rows_a_step() / self.group_size()
+    }
+
+    /// Whether some steps train on the model's own answers.
+    pub fn samples_answers(&self) -> bool {
+        self.task == Task::Grpo || (self.task == Task::Distill && self.lmbda > 0.0)
+    }
+
+    pub fn row_kind(&self) -> RowKind {
+        match self.task {
+            Task::Grpo => RowKind::Prompts,
+            Task::Distill if self.lmbda == 1.0 => RowKind::Prompts,
+            Task::Sft | Task::Kto | Task::Distill => RowKind::Answers,
+            Task::Orpo | Task::Dpo | Task::Reward => RowKind::Pairs,
+            Task::Classify | Task::Regress | Task::MultiLabel => RowKind::Texts,
+            Task::TokenClassify => RowKind::Words,
+            Task::Embed => RowKind::Matches,
+        }
+    }
+
+    /// The metric of the best model, without `eval_`.
+    pub fn best_metric(&self) -> &str {
+        let name = self.metric_for_best_model.as_deref().unwrap_or("loss");
+        name.strip_prefix("eval_").unwrap_or(name)
+    }
+
+    /// Whether more is better of the metric `name`, which has no `eval_`.
+    pub fn prefers_greater(&self, name: &str) -> bool {
+        let is_error = name == "mse" || name.ends_with("loss") || name.ends_with("perplexity");
+        self.greater_is_better.filter(|_| name == self.best_metric()).unwrap_or(!is_error)
     }
 }

@@ -1,5 +1,6 @@
 //! The recipe's `[score]` section.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,8 @@ pub struct Score {
     pub timeout: f64,
     pub max_new_tokens: usize,
     pub stop: Vec<String>,
+    /// The weight of each score in GRPO's reward. While it is empty, each grader has the weight 1.
+    pub weights: BTreeMap<String, f64>,
 }
 
 impl Default for Score {
@@ -36,6 +39,7 @@ impl Default for Score {
             timeout: 60.0,
             max_new_tokens: 256,
             stop: Vec::new(),
+            weights: BTreeMap::new(),
         }
     }
 }

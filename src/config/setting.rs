@@ -25,6 +25,7 @@ const PATH_KEYS: &[&str] = &[
     "data.eval",
     "data.chat_template",
     "train.output_dir",
+    "train.teacher",
 ];
 
 #[derive(Clone)]

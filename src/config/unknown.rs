@@ -8,8 +8,8 @@ use super::setting::Setting;
 use crate::error::{Error, Result, closest};
 
 /// The keys whose value is a table, which a later layer replaces as a whole.
-const TABLE_KEYS: [&str; 4] =
-    ["lora.alpha_pattern", "lora.rank_pattern", "model.device_map", "model.max_memory"];
+const TABLE_KEYS: [&str; 5] =
+    ["lora.alpha_pattern", "lora.rank_pattern", "model.device_map", "model.max_memory", "score.weights"];
 
 /// Fails with one error that names every unknown key.
 pub fn check_keys(settings: &[Setting]) -> Result<()> {
@@ -18,7 +18,7 @@ pub fn check_keys(settings: &[Setting]) -> Result<()> {
     let mut errors = Vec::new();
     let mut meaningless = String::new();
     for Setting { key, origin, value, .. } in settings {
-        if entries.contains_key(key) {
+        if entries.contains_key(key) && !aliases::is_harmless(name_of(key), value) {
             continue;
         }
         match aliases::remedy(name_of(key), value) {

@@ -4,7 +4,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::source::Location;
 
-/// An example has at least one target, unless it is a classifier's.
+/// An example has at least one target, unless it is a prompt to answer, or is for a head or for embeddings.
 #[derive(Debug, Clone)]
 pub struct Example {
     pub location: Location,
@@ -60,13 +60,48 @@ pub enum Extra {
     Nothing,
     /// The row itself is a pair's chosen side.
     Rejected(Box<Example>),
+    /// A rejected side may have this: by how much the chosen one is to score higher.
+    Margin(f32),
+    /// Whether the row's answer is a good one.
+    Verdict(bool),
+    /// The row itself is an anchor. The first of these texts matches it, and the others do not.
+    Matches(Vec<Vec<u32>>),
     Class {
-        /// An index into the data set's classes. Only rows to predict have none.
-        label: Option<u32>,
+        target: Target,
         /// Which text of a pair each token belongs to. This is empty if all are 0.
         token_types: Vec<u32>,
         page: Option<Box<Page>>,
     },
+}
+
+/// What a head is to give. A class or a tag is an index into the data set's classes.
+#[derive(Debug, Clone)]
+pub enum Target {
+    /// Only rows to predict have none.
+    Unknown,
+    Class(u32),
+    Number(f32),
+    Tags(Vec<u32>),
+    /// The words that this window of its row labels.
+    Words(Vec<Word>),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Word {
+    /// That of its first token.
+    pub position: u32,
+    pub tag: u32,
+}
+
+impl Target {
+    pub(super) fn renumber(&mut self, new_index: impl Fn(u32) -> u32) {
+        match self {
+            Self::Unknown | Self::Number(_) => {}
+            Self::Class(class) => *class = new_index(*class),
+            Self::Tags(tags) => tags.iter_mut().for_each(|tag| *tag = new_index(*tag)),
+            Self::Words(words) => words.iter_mut().for_each(|word| word.tag = new_index(word.tag)),
+        }
+    }
 }
 
 /// What LayoutLMv2 sees besides the words.
@@ -83,6 +118,32 @@ impl Example {
     /// Each of its own positions that is trained, and the token that it is to predict.
     pub fn targets(&self) -> impl DoubleEndedIterator<Item = (usize, u32)> {
         self.labels.iter().copied().skip(1).enumerate().filter(|(_, label)| *label != Self::UNTRAINED)
+    }
+
+    /// Tokens of which none is trained.
+    pub fn unlabelled(location: &Location, tokens: Vec<u32>, extra: Extra) -> Self {
+        Self { location: location.clone(), tokens, labels: Vec::new(), branches: Vec::new(), extra }
+    }
+
+    /// The tokens before its last answer, or all of them if it has none.
+    pub fn prompt(&self) -> &[u32] {
+        let Some(last) = self.labels.iter().rposition(|label| *label != Self::UNTRAINED) else {
+            return &self.tokens;
+        };
+        let before = self.labels[..last].iter().rposition(|label| *label == Self::UNTRAINED);
+        &self.tokens[..before.map_or(0, |at| at + 1)]
+    }
+
+    /// Its prompt with another `answer`, which alone is trained.
+    pub fn with_answer(&self, answer: &[u32]) -> Self {
+        let prompt = self.prompt();
+        let labels = [&vec![Self::UNTRAINED; prompt.len()][..], answer].concat();
+        Self { labels, ..Self::unlabelled(&self.location, [prompt, answer].concat(), Extra::Nothing) }
+    }
+
+    /// The texts that an anchor is compared with.
+    pub fn candidates(&self) -> &[Vec<u32>] {
+        if let Extra::Matches(texts) = &self.extra { texts } else { &[] }
     }
 
     /// The row itself and, of a pair, the rejected side.
@@ -111,13 +172,22 @@ impl Example {
     /// For a pair, this counts both sides, each with its prompt. A chat's sequences count their common start once.
     pub fn token_count(&self) -> usize {
         let in_branches = self.sides().flat_map(|side| &side.branches).map(|branch| branch.tokens.len());
-        self.sides().map(|side| side.tokens.len()).chain(in_branches).sum()
+        self.sides()
+            .map(|side| side.tokens.len())
+            .chain(in_branches)
+            .chain(self.candidates().iter().map(Vec::len))
+            .sum()
     }
 
     /// The tokens of its longest sequence, on either side.
     pub fn longest(&self) -> usize {
         let in_branches = self.sides().flat_map(|side| &side.branches).map(Branch::end);
-        self.sides().map(|side| side.tokens.len()).chain(in_branches).max().unwrap_or(0)
+        self.sides()
+            .map(|side| side.tokens.len())
+            .chain(in_branches)
+            .chain(self.candidates().iter().map(Vec::len))
+            .max()
+            .unwrap_or(0)
     }
 
     /// Hashes all that it holds but its location.
@@ -140,9 +210,24 @@ impl Example {
         match &self.extra {
             Extra::Nothing => {}
             Extra::Rejected(rejected) => rejected.hash_into(hash),
-            Extra::Class { label, token_types, page } => {
-                put(&[label.unwrap_or(u32::MAX), token_types.len() as u32]);
+            Extra::Margin(margin) => put(&[margin.to_bits()]),
+            Extra::Verdict(is_good) => put(&[u32::from(*is_good)]),
+            Extra::Matches(texts) => {
+                for text in texts {
+                    put(&[text.len() as u32]);
+                    put(text);
+                }
+            }
+            Extra::Class { target, token_types, page } => {
+                // Stored checkpoints depend on this marker, and on the class being left out.
+                put(&[u32::MAX, token_types.len() as u32]);
                 put(token_types);
+                match target {
+                    Target::Unknown | Target::Class(_) => {}
+                    Target::Number(number) => put(&[number.to_bits()]),
+                    Target::Tags(tags) => put(tags),
+                    Target::Words(words) => words.iter().for_each(|word| put(&[word.position, word.tag])),
+                }
                 if let Some(page) = page {
                     hash.update(bytemuck::cast_slice(&page.boxes));
                     // The folder is left out, because a run may be resumed with the data in another place.
@@ -152,8 +237,16 @@ impl Example {
         }
     }
 
+    pub fn target(&self) -> &Target {
+        if let Extra::Class { target, .. } = &self.extra { target } else { &Target::Unknown }
+    }
+
     pub fn class(&self) -> Option<u32> {
-        if let Extra::Class { label, .. } = self.extra { label } else { None }
+        if let Target::Class(class) = self.target() { Some(*class) } else { None }
+    }
+
+    pub fn words(&self) -> &[Word] {
+        if let Target::Words(words) = self.target() { words } else { &[] }
     }
 }
 

@@ -11,7 +11,7 @@ pub struct InputRow {
     /// A table's blank row gets a line too, with no result.
     pub is_blank: bool,
     number: u32,
-    columns: Columns,
+    pub(super) columns: Columns,
 }
 
 impl InputRow {

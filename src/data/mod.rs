@@ -20,12 +20,12 @@ pub mod tokenizer;
 
 pub use self::answer::{AnswerFormat, Call, Parts};
 pub use self::batch::{
-    Batch, Cursor, Dataset, JOIN_TOKENS, Order, Question, Sample, micro_batches, shard_rows,
+    Batch, Cursor, Dataset, JOIN_TOKENS, Order, Question, Sample, micro_batches, shard_groups, shard_rows,
 };
 pub use self::check::Check;
-pub use self::example::{Example, Extra};
+pub use self::example::{Example, Extra, Target};
 pub use self::input::InputRow;
-pub use self::layout::{Classes, RowReader, labels};
+pub use self::layout::{Classes, RowReader, WordSpans, labels};
 pub use self::load::Loader;
 pub use self::prompting::Prompting;
 pub use self::prompts::{Prompt, Prompter};

@@ -6,6 +6,11 @@ use crate::model::Architecture;
 const UNSTATED_POSITIONS: usize = 131_072;
 
 impl Architecture {
+    /// The length at which sentence-transformers cuts the texts of a model of embeddings, if its files name one.
+    pub fn served_length(&self) -> Option<usize> {
+        self.sentences.as_ref()?.max_length
+    }
+
     /// The most tokens of a sequence that the model was made for, whether its positions are learned or rotary.
     pub fn context_length(&self) -> usize {
         let stated = self.max_positions.unwrap_or(UNSTATED_POSITIONS);

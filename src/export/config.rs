@@ -1,8 +1,9 @@
 //! The merged model's `config.json`.
 
 use candle_core::DType;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
+use crate::config::Task;
 use crate::model::{QUANTIZATION_KEY, Wrapper};
 use crate::run::bundle::Bundle;
 
@@ -31,21 +32,28 @@ pub fn merged_config(bundle: &Bundle, dtype: DType, unties: bool) -> Value {
     remove(&mut config, &["_name_or_path"]);
     // These name Python files, which are not copied. transformers has classes of its own for every family here.
     remove(&mut config, &["auto_map", "custom_pipelines"]);
-    if !bundle.classes.is_empty() {
+    if !bundle.task.writes_text() {
         let class_prefix = shape.wrapper.map_or(shape.family.class_prefix, |wrapper| wrapper.class_prefix);
-        describe_classifier(&mut config, class_prefix, &bundle.classes);
+        config["architectures"] = json!([format!("{class_prefix}{}", shape.head.class_suffix())]);
+        describe_labels(&mut config, bundle);
     }
     config
 }
 
-fn describe_classifier(config: &mut Value, class_prefix: &str, classes: &[String]) {
-    let labels = || classes.iter().cloned().enumerate();
-    config["architectures"] = [format!("{class_prefix}ForSequenceClassification")].as_slice().into();
-    config["problem_type"] = "single_label_classification".into();
+fn describe_labels(config: &mut Value, Bundle { task, classes, .. }: &Bundle) {
+    remove(config, &["num_labels", "_num_labels", "problem_type"]);
+    match task {
+        Task::Embed => return,
+        Task::Classify => config["problem_type"] = "single_label_classification".into(),
+        Task::MultiLabel => config["problem_type"] = "multi_label_classification".into(),
+        Task::Regress => config["problem_type"] = "regression".into(),
+        _ => {}
+    }
+    let names = if classes.is_empty() { &["LABEL_0".to_owned()][..] } else { classes };
+    let labels = || names.iter().cloned().enumerate();
     config["id2label"] =
         labels().map(|(id, name)| (id.to_string(), name.into())).collect::<Map<_, _>>().into();
     config["label2id"] = labels().map(|(id, name)| (name, id.into())).collect::<Map<_, _>>().into();
-    remove(config, &["num_labels", "_num_labels"]);
 }
 
 fn remove(config: &mut Value, keys: &[&str]) {

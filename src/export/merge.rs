@@ -13,7 +13,7 @@ use crate::files::{self, tensors};
 use crate::hub;
 use crate::model::{INDEX_FILE, WEIGHTS_FILE};
 use crate::run::bundle::Bundle;
-use crate::run::{PROMPTING_FILE, served};
+use crate::run::{PROMPTING_FILE, head, served};
 
 const MAX_SHARD_BYTES: usize = 5_000_000_000;
 
@@ -35,7 +35,10 @@ pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBa
         if bundle.base.architecture.wrapper.is_some() {
             copy_processor_files(&bundle.base.files, folder)?;
         }
-        served::save_for_merge(folder, &bundle.tokenizer, &bundle.prompting, bundle.classes.is_empty())?;
+        served::save_for_merge(folder, &bundle.tokenizer, &bundle.prompting, bundle.task.writes_text())?;
+        for (name, contents) in head::task_files(bundle.task, &bundle.base.architecture)? {
+            files::write_in(folder, name, contents)?;
+        }
         files::write_json(&folder.join(PROMPTING_FILE), &bundle.prompting)?;
         files::write_json(&folder.join(hub::CONFIG), &merged_config(bundle, dtype, merged.unties))
     })

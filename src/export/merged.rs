@@ -61,7 +61,7 @@ impl<'a> Merged<'a> {
         }
         Model::check_base(base)?;
         let (weights, modules) = (base.weights()?, base.architecture.modules());
-        let unties = bundle.classes.is_empty()
+        let unties = bundle.task.writes_text()
             && modules.iter().filter(|module| module.is_table()).any(|table| adapter.trains(&table.path));
         let mut shapes = with_new_tensors(&weights.used, &modules, unties);
         if base.architecture.pages.is_some() {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::config::{Layers, Recipe};
+use crate::config::{Layers, Recipe, Task};
 use crate::data::{Batch, Examples};
 use crate::error::Result;
 use crate::files::tensors::Tensors;
@@ -18,6 +18,7 @@ const POSITIONS: usize = 256;
 /// Rounding to 8 or 16 bits stays well within these.
 const POOR_DIVERGENCE: f64 = 0.02;
 const POOR_AGREEMENT: f64 = 0.9;
+const POOR_ERROR: f64 = 0.1;
 /// For an adapter whose data is not at hand.
 const STAND_IN: &str = "A baker sells 48 rolls on Monday, and half as many on Tuesday. How many is that in all? \
     Explain each step in plain words, then write a short Python function that checks the sum, and end with a line of \
@@ -31,42 +32,66 @@ pub enum ReadBack<'a> {
 }
 
 pub struct Agreement {
-    /// The mean of KL(trained ‖ merged), in nats.
-    pub divergence: f64,
-    /// The share of positions at which the likeliest token, or label, is the same.
-    pub same_top: f64,
-    pub positions: usize,
+    difference: Difference,
+    positions: usize,
     /// Whether they are of the run's own rows.
-    pub is_of_rows: bool,
+    is_of_rows: bool,
 }
 
-impl Agreement {
-    fn of(trained: &[f32], merged: &[f32], width: usize, is_of_rows: bool) -> Self {
-        let (mut divergence, mut same, positions) = (0.0, 0, trained.len() / width);
+enum Difference {
+    OfSoftmax {
+        /// The mean of KL(trained ‖ merged), in nats.
+        divergence: f64,
+        /// The share of positions at which the likeliest token, or label, is the same.
+        same_top: f64,
+    },
+    /// The norm of the outputs' difference, as a share of their own. It is for outputs that no softmax follows.
+    Relative(f64),
+}
+
+impl Difference {
+    fn of_softmax(trained: &[f32], merged: &[f32], width: usize) -> Self {
+        let mut divergence = 0.0;
+        let mut same = 0;
         for (trained, merged) in trained.chunks(width).zip(merged.chunks(width)) {
             same += usize::from(likeliest(trained) == likeliest(merged));
             let [trained, merged] = [trained, merged].map(log_softmax);
             divergence += trained.iter().zip(&merged).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
         }
-        let [divergence, same_top] = [divergence, same as f64].map(|sum| sum / positions as f64);
-        Self { divergence, same_top, positions, is_of_rows }
+        let positions = (trained.len() / width) as f64;
+        Self::OfSoftmax { divergence: divergence / positions, same_top: same as f64 / positions }
     }
 
+    fn relative(trained: &[f32], merged: &[f32]) -> Self {
+        let difference: f64 = trained.iter().zip(merged).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+        let own: f64 = trained.iter().map(|value| f64::from(*value).powi(2)).sum();
+        Self::Relative((difference / own.max(f64::MIN_POSITIVE)).sqrt())
+    }
+}
+
+impl Agreement {
     /// Not where it is NaN.
     pub fn is_good(&self) -> bool {
-        self.divergence <= POOR_DIVERGENCE && self.same_top >= POOR_AGREEMENT
+        match self.difference {
+            Difference::OfSoftmax { divergence, same_top } => {
+                divergence <= POOR_DIVERGENCE && same_top >= POOR_AGREEMENT
+            }
+            Difference::Relative(error) => error <= POOR_ERROR,
+        }
     }
 }
 
 impl fmt::Display for Agreement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { divergence, same_top, positions, is_of_rows } = self;
+        let Self { difference, positions, is_of_rows } = self;
+        match difference {
+            Difference::OfSoftmax { divergence, same_top } => {
+                write!(f, "KL divergence {divergence:.1e}, top-token agreement {:.1}%", 100.0 * same_top)?;
+            }
+            Difference::Relative(error) => write!(f, "relative error {error:.1e}")?,
+        }
         let text = if *is_of_rows { "the run's rows" } else { "a built-in text" };
-        let percent = 100.0 * same_top;
-        write!(
-            f,
-            "KL divergence {divergence:.1e}, top-token agreement {percent:.1}%, at {positions} positions of {text}"
-        )
+        write!(f, ", at {positions} positions of {text}")
     }
 }
 
@@ -95,7 +120,14 @@ pub fn against(bundle: &Bundle, written: ReadBack) -> Result<Option<Agreement>> 
             layered::logits(&Base::open(&bundle.recipe)?.once_merged(shape), tensors, None, &input)?
         }
     };
-    Ok(Some(Agreement::of(&trained, &merged, shape.labels.unwrap_or(shape.vocabulary), rows.is_some())))
+    let width = shape.output_width();
+    let difference = match bundle.task {
+        Task::Reward | Task::Regress | Task::MultiLabel | Task::Embed => {
+            Difference::relative(&trained, &merged)
+        }
+        _ => Difference::of_softmax(&trained, &merged, width),
+    };
+    Ok(Some(Agreement { difference, positions: trained.len() / width, is_of_rows: rows.is_some() }))
 }
 
 fn first_rows(bundle: &Bundle, recipe: &Recipe) -> Option<Examples> {
@@ -106,8 +138,12 @@ fn input_of(base: &Base, examples: &Examples) -> Input {
     let (shape, all) = (&base.architecture, Vec::from_iter(0..examples.len()));
     let rows = &all
         [..(1..all.len()).find(|count| examples.token_count(&all[..*count]) >= TOKENS).unwrap_or(all.len())];
-    if shape.labels.is_some() {
-        return Batch::to_classify(shape, examples, rows, None).input;
+    if !shape.writes_text() {
+        return Batch::for_head(shape, examples, rows, None).input;
+    }
+    let first = examples.get(0);
+    if first.target_count() == 0 {
+        return Batch::of_tokens(shape, first.tokens[..first.tokens.len().min(POSITIONS)].to_vec()).input;
     }
     let mut input = Batch::of_texts(examples, rows, None, false).input;
     input.outputs.truncate(POSITIONS);
@@ -121,13 +157,16 @@ mod tests {
     #[test]
     fn the_divergence_is_that_of_the_definition_and_nan_is_poor() {
         let logits = |shares: [f32; 4]| shares.map(|share| share.ln() + 3.0);
-        let found = Agreement::of(&logits([0.75, 0.25, 0.9, 0.1]), &logits([0.25, 0.75, 0.9, 0.1]), 2, true);
-        assert!(
-            (found.divergence - 0.5 * 3f64.ln() / 2.0).abs() < 1e-6
-                && found.same_top == 0.5
-                && !found.is_good()
-        );
-        assert!(Agreement::of(&[1.0, 2.0], &[2.0, 3.0], 2, true).is_good());
-        assert!(!Agreement::of(&[1.0, 2.0], &[1.0, f32::NAN], 2, true).is_good());
+        let is_good = |difference| Agreement { difference, positions: 1, is_of_rows: true }.is_good();
+        let found =
+            Difference::of_softmax(&logits([0.75, 0.25, 0.9, 0.1]), &logits([0.25, 0.75, 0.9, 0.1]), 2);
+        let Difference::OfSoftmax { divergence, same_top } = found else { unreachable!() };
+        assert!((divergence - 0.5 * 3f64.ln() / 2.0).abs() < 1e-6 && same_top == 0.5 && !is_good(found));
+        assert!(is_good(Difference::of_softmax(&[1.0, 2.0], &[2.0, 3.0], 2)));
+        assert!(!is_good(Difference::of_softmax(&[1.0, 2.0], &[1.0, f32::NAN], 2)));
+
+        assert!(is_good(Difference::relative(&[3.0, 4.0], &[3.0, 4.4])));
+        assert!(!is_good(Difference::relative(&[3.0, 4.0], &[3.0, 4.6])));
+        assert!(!is_good(Difference::relative(&[3.0, 4.0], &[3.0, f32::NAN])));
     }
 }

@@ -88,13 +88,12 @@ impl Staging {
     pub fn fill(&self, destination: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         fill(self.path()).map_err(|error| error.with_path_replaced(self.path(), destination))
     }
+}
 
-    /// The names of its files. Those of `last` come last, in that order.
-    pub fn names(&self, last: &[&str]) -> Result<Vec<String>> {
-        let mut names = super::names_in(self.path())?;
-        names.sort_by_key(|name| last.iter().position(|late| late == name));
-        Ok(names)
-    }
+/// Those of `names` that are in `last` come last, in that order.
+pub(super) fn ordered(mut names: Vec<String>, last: &[&str]) -> Vec<String> {
+    names.sort_by_key(|name| last.iter().position(|late| late == name));
+    names
 }
 
 /// Makes the folder `path`, which is absent or empty, appear whole or not at all.
@@ -104,7 +103,7 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
         let staging = Staging::new(path)?;
         staging.fill(path, fill)?;
         // A model's config goes last, so that a folder that has one is whole.
-        for name in staging.names(&[MODEL_CONFIG])? {
+        for name in ordered(super::names_in(staging.path())?, &[MODEL_CONFIG]) {
             rename(&staging.path().join(&name), &path.join(&name))?;
         }
         return Ok(());

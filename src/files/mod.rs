@@ -106,6 +106,32 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// Like [`names_in`], but a folder that holds anything gives way to its own names, as `folder/name`.
+pub fn paths_in(folder: &Path) -> Result<Vec<String>> {
+    let mut paths = Vec::new();
+    for name in names_in(folder)? {
+        let path = folder.join(&name);
+        let inner = if path.is_dir() && !path.is_symlink() {
+            names_in(&path).unwrap_or_default()
+        } else {
+            Vec::new()
+        };
+        if inner.is_empty() {
+            paths.push(name);
+        } else {
+            paths.extend(inner.iter().map(|inner| format!("{name}/{inner}")));
+        }
+    }
+    Ok(paths)
+}
+
+/// Writes the file `name`, which may lie in a folder of its own within `folder`.
+pub fn write_in(folder: &Path, name: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+    let path = folder.join(name);
+    create_folder(path.parent().unwrap_or(folder))?;
+    write(&path, contents)
+}
+
 /// Removes a file of a cache, or one that this process has just written. In a user's folder, [`Owned`] decides.
 pub fn remove(path: &Path) -> Result<()> {
     match fs::remove_file(path) {

@@ -66,7 +66,8 @@ impl Owned {
         super::check_format(&path, &stored, FORMAT_VERSION)?;
         let mut record: Record = serde_json::from_value(stored).unwrap_or_default();
         // The record may come from anywhere, and must not reach outside its folder.
-        record.files.retain(|name, _| Path::new(name).file_name() == Some(name.as_ref()));
+        let is_name = |part: &str| Path::new(part).file_name() == Some(part.as_ref());
+        record.files.retain(|name, _| name.splitn(2, '/').all(is_name));
         Ok(Self { folder: folder.to_owned(), record })
     }
 
@@ -81,7 +82,17 @@ impl Owned {
 
     pub fn owns(&self, name: &str) -> bool {
         let Some(written) = self.record.files.get(name) else { return false };
-        checksum_of(&self.folder.join(name)).is_some_and(|found| written.contains(&found))
+        !self.is_behind_link(name)
+            && checksum_of(&self.folder.join(name)).is_some_and(|found| written.contains(&found))
+    }
+
+    /// The folder of a name such as `folder/name`.
+    fn inner_folder(&self, name: &str) -> Option<PathBuf> {
+        name.split_once('/').map(|(inner, _)| self.folder.join(inner))
+    }
+
+    fn is_behind_link(&self, name: &str) -> bool {
+        self.inner_folder(name).is_some_and(|inner| inner.is_symlink())
     }
 
     /// The names of all files that are ours.
@@ -114,7 +125,7 @@ impl Owned {
         if !self.folder.exists() {
             atomic::write_folder(&self.folder, |staging| {
                 fill(staging)?;
-                Self::open(staging)?.adopt(&super::names_in(staging)?)
+                Self::open(staging)?.adopt(&super::paths_in(staging)?)
             })?;
             *self = Self::open(&self.folder)?;
             return Ok(());
@@ -123,7 +134,7 @@ impl Owned {
         let staging = Staging::new(&self.folder)?;
         staging.fill(&self.folder, fill)?;
         let mut written = Vec::new();
-        for name in staging.names(last)? {
+        for name in atomic::ordered(super::paths_in(staging.path())?, last) {
             let checksum = checksum_of(&staging.path().join(&name));
             let checksum =
                 checksum.ok_or_else(|| Error::unwritable(&self.folder.join(&name), "it is gone"))?;
@@ -142,6 +153,12 @@ impl Owned {
 
     /// Returns whether a file with this `checksum` may take the `name`.
     fn make_way(&self, name: &str, checksum: &str) -> Result<bool> {
+        if let Some(inner) = self.inner_folder(name) {
+            if inner.is_symlink() || inner.is_file() {
+                keep_aside(&inner)?;
+            }
+            super::create_folder(&inner)?;
+        }
         let path = self.folder.join(name);
         let is_free = path.symlink_metadata().is_err();
         if is_free || self.owns(name) || checksum_of(&path).as_deref() == Some(checksum) {
@@ -165,7 +182,11 @@ impl Owned {
             let path = self.folder.join(name);
             if self.owns(name) {
                 super::remove(&path)?;
-            } else if path.symlink_metadata().is_ok() && name != README_FILE {
+                if let Some(inner) = self.inner_folder(name) {
+                    // It stays if it holds anything else.
+                    fs::remove_dir(inner).ok();
+                }
+            } else if path.symlink_metadata().is_ok() && name != README_FILE && !self.is_behind_link(name) {
                 // Under its name, it would pass for a part of what is written here next.
                 keep_aside(&path)?;
             }
@@ -176,7 +197,7 @@ impl Owned {
 
     /// Removes the folder, if all in it is ours. Otherwise it frees `names` and removes the rest of our files.
     pub fn discard(mut self, names: &[&str]) -> Result<()> {
-        let present = super::names_in(&self.folder)?;
+        let present = super::paths_in(&self.folder)?;
         if present.iter().all(|name| name == RECORD_FILE || self.owns(name)) {
             // The folder vanishes at once. If this is cut short, what is left has a name that says so.
             let doomed = atomic::partial_path(&self.folder);

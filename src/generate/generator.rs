@@ -14,6 +14,8 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::ops;
 
+const TRAINING_ROWS: usize = 64;
+
 #[derive(Clone)]
 pub struct Request<'a> {
     pub adapter: Option<&'a Adapter>,
@@ -32,8 +34,10 @@ pub struct Answer {
     pub text: String,
     /// The token that stopped it is not among these, nor are those of a stop string.
     pub tokens: Vec<u32>,
-    /// How many tokens the model wrote, those included.
-    pub drawn: usize,
+    /// All tokens that the model wrote, those included.
+    pub drawn: Vec<u32>,
+    /// The sum of the entropies of their distributions, under [`Generator::measuring_entropy`].
+    pub entropy: f64,
     /// This is false if it was cut, at the limit or at the model's last position.
     pub stopped: bool,
 }
@@ -51,7 +55,8 @@ struct Row<'a> {
     stop_tokens: BTreeSet<u32>,
     sampling: Sampling,
     limit: usize,
-    drawn: usize,
+    drawn: Vec<u32>,
+    entropy: f64,
     /// The tokens that the repetition penalty applies to, in order.
     seen: Vec<u32>,
     text: AnswerText,
@@ -61,13 +66,24 @@ pub struct Generator<'a> {
     model: &'a Model,
     engine: Engine<'a>,
     rows: BTreeMap<RowId, Row<'a>>,
+    entropy_temperature: Option<f32>,
 }
 
 impl<'a> Generator<'a> {
     /// Without a `batch_size`, it takes one that suits the devices.
     pub fn new(model: &'a Model, batch_size: Option<usize>) -> Result<Self> {
         let engine = Engine::new(model, batch_size)?;
-        Ok(Self { model, engine, rows: BTreeMap::new() })
+        Ok(Self { model, engine, rows: BTreeMap::new(), entropy_temperature: None })
+    }
+
+    /// No one waits for a first answer in training, so more rows go at once than by default.
+    pub fn for_training(model: &'a Model) -> Result<Self> {
+        Self::new(model, Some(TRAINING_ROWS))
+    }
+
+    /// Has each answer sum its entropies at this `temperature`.
+    pub fn measuring_entropy(self, temperature: f32) -> Self {
+        Self { entropy_temperature: Some(temperature), ..self }
     }
 
     /// The most tokens of one text that fit the model's positions and the cache's budget.
@@ -101,7 +117,8 @@ impl<'a> Generator<'a> {
             stop_tokens: tokenizer.stop_tokens(),
             sampling,
             limit,
-            drawn: 0,
+            drawn: Vec::new(),
+            entropy: 0.0,
             seen,
             text: AnswerText::new(prompt[prompt.len() - 1], stops),
         };
@@ -127,12 +144,17 @@ impl<'a> Generator<'a> {
         }
         for Logits { rows, values } in self.engine.step()? {
             let draws = Vec::from_iter(
-                rows.iter().map(|id| &self.rows[id]).map(|row| row.sampling.draw(row.drawn, &row.seen)),
+                rows.iter().map(|id| &self.rows[id]).map(|row| row.sampling.draw(row.drawn.len(), &row.seen)),
             );
             let cap = self.model.architecture.logit_cap;
             let tokens = values.device().run(|| ops::sample(&values, cap, &draws))?;
-            for (id, token) in rows.into_iter().zip(tokens) {
-                let Some(row) = self.rows.remove(&id) else { continue };
+            let mut entropies = vec![0.0; rows.len()];
+            if let Some(temperature) = self.entropy_temperature {
+                entropies = values.device().run(|| ops::entropies(&values, cap, temperature))?;
+            }
+            for ((id, token), entropy) in rows.into_iter().zip(tokens).zip(entropies) {
+                let Some(mut row) = self.rows.remove(&id) else { continue };
+                row.entropy += f64::from(entropy);
                 progress.push(self.advance(id, row, token).unwrap_or_else(|error| {
                     self.cancel(id);
                     Progress { row: id, text: String::new(), answer: Some(Err(error)) }
@@ -146,18 +168,18 @@ impl<'a> Generator<'a> {
         let token = token.ok_or_else(|| {
             Error::input("the model's output is not finite", "check the model's and the adapter's weights")
         })?;
-        row.drawn += 1;
+        row.drawn.push(token);
         let is_stop_token = row.stop_tokens.contains(&token);
         if !is_stop_token {
             row.text.push(row.tokenizer, token)?;
         }
-        if is_stop_token || row.text.has_stop || row.drawn == row.limit {
+        if is_stop_token || row.text.has_stop || row.drawn.len() == row.limit {
             self.engine.end(id);
             row.text.close(row.tokenizer)?;
             let piece = row.text.take_piece();
             let stopped = is_stop_token || row.text.has_stop;
             let (text, tokens) = row.text.into_text_and_tokens();
-            let answer = Answer { text, tokens, drawn: row.drawn, stopped };
+            let answer = Answer { text, tokens, drawn: row.drawn, entropy: row.entropy, stopped };
             return Ok(Progress { row: id, text: piece, answer: Some(Ok(answer)) });
         }
         if row.sampling.has_penalty()

@@ -202,7 +202,7 @@ impl Activations {
         let first = first.unwrap_or(shape.blocks());
         let last = shape.blocks().saturating_sub(1);
         let is_held = |block: &usize| parts.contains(&(block + 1));
-        let has_language_head = parts.contains(&(shape.blocks() + 2)) && shape.labels.is_none();
+        let has_language_head = parts.contains(&(shape.blocks() + 2)) && shape.writes_text();
 
         let held = (0..shape.blocks()).filter(is_held);
         let blocks = Vec::from_iter(

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::family::{Family, Names, Step, Wrapper};
+use super::head_kind::HeadKind;
 use super::layoutlmv2::{PageShape, fused_biases};
 use super::parts::{Inventory, Layer, Mixer, PerLayerInputs, SelfAttention};
 use super::rope::Rope;
+use super::sentences::{Pooling, Sentences};
 use crate::adapter::{Adapter, Kind, Module};
 use crate::ops::Operation;
 use peft_kernels::{Activation, Norm};
@@ -42,10 +44,17 @@ pub struct Architecture {
     pub tied: bool,
     /// The coefficient of the routers' loss, in a family that has one.
     pub router_loss: Option<f32>,
-    /// A classifier's number of labels; `None` for a language model.
-    pub labels: Option<usize>,
-    /// Whether a classifier reads the mean of a row's tokens, and not just one of them.
-    pub pools_by_mean: bool,
+    pub head: HeadKind,
+    /// How many scores a head for rows or for tokens gives.
+    pub labels: usize,
+    /// Whether a head for rows reads the mean of their tokens, and not just one of them.
+    pub classifies_by_mean: bool,
+    /// The dropout before a head for tokens, where it is not that before a head for rows.
+    pub token_dropout: Option<f32>,
+    /// A reward model's score is that of the last token other than this one.
+    pub pad_token: Option<u32>,
+    /// Only a model of embeddings has this.
+    pub sentences: Option<Sentences>,
     /// Only LayoutLMv2 has this.
     pub pages: Option<PageShape>,
 }
@@ -88,7 +97,12 @@ impl Architecture {
     }
 
     pub fn root(&self) -> &'static str {
-        if self.wrapper.is_some() { Wrapper::ROOT } else { self.names.root }
+        match (self.head, self.wrapper) {
+            // transformers' class without a head is what lies under the others' root.
+            (HeadKind::Embedding, _) => "",
+            (_, Some(_)) => Wrapper::ROOT,
+            (_, None) => self.names.root,
+        }
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -105,14 +119,42 @@ impl Architecture {
         self.names.positions.and(self.max_positions)
     }
 
-    /// Whether every token sees the whole row. Such a model can only classify.
+    /// Whether every token sees the whole row. Such a model writes no text.
     pub fn is_encoder(&self) -> bool {
         !self.causal
     }
 
-    /// Whether a classifier's head needs all of the last block's tokens.
+    pub fn writes_text(&self) -> bool {
+        self.head == HeadKind::Language
+    }
+
+    /// The tokens that stand for a whole row, or `None` if the head reads each token.
+    pub fn pooling(&self) -> Option<Pooling> {
+        match self.head {
+            HeadKind::Language | HeadKind::Token => None,
+            HeadKind::Embedding => self.sentences.as_ref().map(|sentences| sentences.pooling),
+            HeadKind::Sequence if self.classifies_by_mean => Some(Pooling::Mean),
+            HeadKind::Sequence if self.is_encoder() => Some(Pooling::First),
+            HeadKind::Sequence => Some(Pooling::Last),
+        }
+    }
+
+    /// The numbers that the model gives for each output.
+    pub fn output_width(&self) -> usize {
+        match self.head {
+            HeadKind::Language => self.vocabulary,
+            HeadKind::Sequence | HeadKind::Token => self.labels,
+            HeadKind::Embedding => self.hidden,
+        }
+    }
+
+    pub(super) fn summarizes_pages(&self) -> bool {
+        self.pages.is_some() && self.head == HeadKind::Sequence
+    }
+
+    /// Whether the head needs all of the last block's tokens.
     pub(super) fn summarizes_rows(&self) -> bool {
-        self.pools_by_mean || self.pages.is_some()
+        self.pooling() == Some(Pooling::Mean) || self.summarizes_pages()
     }
 
     /// Whether a prefix of a row gives the same activations whatever follows it.
@@ -199,35 +241,47 @@ impl Architecture {
         [self.names.tokens].into_iter().chain(per_layer).map(|name| self.path(name) + ".weight").collect()
     }
 
-    /// The path of a classifier's last layer.
+    pub(super) fn head_steps(&self) -> &'static [Step] {
+        match self.head {
+            HeadKind::Language | HeadKind::Embedding => &[],
+            HeadKind::Sequence => self.names.classifier,
+            HeadKind::Token => self.names.token_classifier,
+        }
+    }
+
+    /// The path of the last layer of its head for tokens, if it has one, and else of a head for rows.
     pub fn label_layer(&self) -> &'static str {
+        let steps =
+            if self.head == HeadKind::Token { self.names.token_classifier } else { self.names.classifier };
         let path = |step: &Step| if let Step::Trained(path) = step { Some(*path) } else { None };
-        self.names.classifier.iter().rev().find_map(path).unwrap_or_default()
+        steps.iter().rev().find_map(path).unwrap_or_default()
     }
 
     /// The language head, or the layers of the classifier's.
     pub(super) fn head_modules(&self) -> Vec<Module> {
-        let inputs = self.hidden * if self.pages.is_some() { PageShape::SUMMARY_PARTS } else { 1 };
+        let inputs = self.hidden * if self.summarizes_pages() { PageShape::SUMMARY_PARTS } else { 1 };
         let module = |path: &str, outputs, kind| Module {
             path: path.to_owned(),
             shape: [outputs, inputs],
             kind,
-            has_bias: self.is_encoder(),
+            has_bias: self.is_encoder() || self.head == HeadKind::Token,
             transposed: false,
         };
-        let Some(labels) = self.labels else {
+        if self.writes_text() {
             return vec![module(HEAD, self.vocabulary, Kind::LanguageHead)];
-        };
+        }
         let layer = |step: &Step| match *step {
             Step::Frozen(path) => Some(module(path, self.hidden, Kind::Plain)),
             Step::Unbiased(path) => {
                 Some(Module { has_bias: false, ..module(path, self.hidden, Kind::Plain) })
             }
-            Step::Trained(path) if path == self.label_layer() => Some(module(path, labels, Kind::Classifier)),
+            Step::Trained(path) if path == self.label_layer() => {
+                Some(module(path, self.labels, Kind::Classifier))
+            }
             Step::Trained(path) => Some(module(path, self.hidden, Kind::Classifier)),
             _ => None,
         };
-        self.names.classifier.iter().filter_map(layer).collect()
+        self.head_steps().iter().filter_map(layer).collect()
     }
 
     pub fn modules(&self) -> Vec<Module> {
@@ -305,7 +359,7 @@ impl Architecture {
     /// The path of the norm in a classifier's head.
     pub(super) fn head_norm(&self) -> Option<&'static str> {
         let path = |step: &Step| if let Step::Norm(path) = step { Some(*path) } else { None };
-        self.labels.and(self.names.classifier.iter().find_map(path))
+        self.head_steps().iter().find_map(path)
     }
 
     /// The number of the base's parameters, as transformers counts those of a text model.

@@ -73,6 +73,8 @@ pub struct Names {
     pub final_norm: Option<&'static str>,
     /// The paths in a classifier's head do not start at `root`.
     pub classifier: &'static [Step],
+    /// The same, for a head that labels each token.
+    pub token_classifier: &'static [Step],
     /// Parts of the names in files, and what transformers replaces them with.
     pub renames: &'static [(&'static str, &'static str)],
 }

@@ -11,6 +11,7 @@ use super::parts::{Layer, Widths};
 use crate::adapter::{Adapter, Kind, Module};
 use crate::config::{Quant, Recipe};
 use crate::error::Result;
+use crate::ops;
 use crate::placement::{self, Candidate, Layout, LocalRank, MemoryEstimate, Placement};
 
 /// What a model will be used for.
@@ -111,7 +112,7 @@ impl Base {
             })
     }
 
-    /// What the frozen matrices of `parts`, numbered as in a [`Layout`], take under `quant`.
+    /// What the frozen matrices of `parts`, numbered as in a [`Layout`], take under `quant`. A teacher's count too.
     pub fn weight_bytes(
         &self,
         parts: impl Iterator<Item = usize>,
@@ -135,7 +136,14 @@ impl Base {
                 0
             }
         };
-        parts.map(bytes_of).sum()
+        let parts = Vec::from_iter(parts);
+        let of_teacher = self.teacher_under(quant).map_or(0, |(teacher, quant)| {
+            let matching =
+                placement::matching_parts(teacher.architecture.blocks(), shape.blocks()).enumerate();
+            let held = Vec::from_iter(matching.filter(|(_, own)| parts.contains(own)).map(|(part, _)| part));
+            teacher.weight_bytes(held.into_iter(), quant, on_gpu_as)
+        });
+        parts.iter().copied().map(bytes_of).sum::<usize>() + of_teacher
     }
 
     /// What the passes through `parts` hold, for micro-batches of any size.
@@ -182,12 +190,19 @@ impl Base {
         let paths = blocks.iter().flat_map(|block| shape.prefixes_of(*block)).chain(embedding).chain(head);
         let trained: usize =
             paths.map(|path| work.adapter.map_or(0, |adapter| adapter.weights_under(&path))).sum();
+        let mut logits = passes.logits_bytes(work.outputs);
+        if let Some(teacher) = self.teacher() {
+            // The teacher's pass and then the two heads run while the student's activations are held.
+            let vocabulary = shape.vocabulary.max(teacher.architecture.vocabulary);
+            let of_heads = if has_head { ops::distill_bytes(work.outputs, vocabulary, on_gpu_as) } else { 0 };
+            logits = of_heads + teacher.inference_bytes(work.tokens) / 4 * element;
+        }
         Footprint {
             weights: self.weight_bytes(parts.iter().copied(), work.quant, on_gpu_as),
             adapters: trained * (8 + if element == 2 { 2 } else { 0 }),
             optimizer: trained * state,
             activations,
-            logits: passes.logits_bytes(work.outputs),
+            logits,
         }
     }
 

@@ -31,7 +31,9 @@ fn configs_of_models() {
     assert!(configs.iter().all(|config| architecture(config).is_some()));
     fuzz(&configs.iter().map(Vec::as_slice).collect::<Vec<_>>(), |config| {
         let Some(mut architecture) = architecture(config) else { return };
-        architecture.labels = architecture.is_encoder().then_some(2);
+        if architecture.is_encoder() {
+            architecture.head = super::HeadKind::Sequence;
+        }
         assert!(architecture.tensors().len() > architecture.blocks());
     });
 }

@@ -36,8 +36,5 @@ pub fn logits(
         x = device.run(|| Tape::run(x, |tape, x| block.forward(tape, &pass.context, x, wanted)))?;
     }
     let outputs = pass.finish(x)?;
-    match base.architecture.labels {
-        Some(_) => outputs.to_vec(),
-        None => pass.logits(&outputs),
-    }
+    if base.architecture.writes_text() { pass.logits(&outputs) } else { outputs.to_vec() }
 }

@@ -9,6 +9,7 @@ mod footprint;
 #[cfg(test)]
 mod fuzzed;
 pub mod gguf;
+mod head_kind;
 mod input;
 pub mod layered;
 mod layers;
@@ -19,6 +20,7 @@ mod pass;
 pub mod probe;
 mod prompt;
 mod rope;
+mod sentences;
 mod source;
 mod transformer;
 
@@ -26,6 +28,7 @@ pub use self::activations::{Activations, Retention};
 pub use self::architecture::{Architecture, HEAD};
 pub use self::family::{Family, GgufArchitecture, Wrapper};
 pub use self::footprint::{Footprint, Workload};
+pub use self::head_kind::HeadKind;
 pub use self::input::{Checkpointing, Input};
 pub use self::layers::{Cache, KvCache, States};
 pub use self::load::{
@@ -35,4 +38,5 @@ pub use self::load::{
 pub use self::parts::{Companion, Layer, Mixer, PerLayerInputs, SelfAttention};
 pub use self::pass::Pass;
 pub use self::rope::Scaling;
+pub use self::sentences::{MODULES_FILE, Pooling, SENTENCE_FILES};
 pub use self::transformer::Model;

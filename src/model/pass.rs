@@ -9,10 +9,11 @@ use std::sync::OnceLock;
 use super::input::{Checkpointing, Input};
 use super::layers::{Balance, Cache, Context, Head, LanguageHead, Scores, Tokens, trained_table};
 use super::layoutlmv2::PagePass;
+use super::sentences::Pooling;
 use super::transformer::Model;
 use crate::adapter::Adapter;
 use crate::error::{Error, Result};
-use crate::ops::{self, Deferred, Device, Recording, Shared, Tape, Transfer, Value, Var};
+use crate::ops::{self, Deferred, Device, HeadInput, Recording, Shared, Tape, Transfer, Value, Var};
 use crate::placement::{Direction, PipelineSlot};
 
 pub struct Pass<'a> {
@@ -84,9 +85,10 @@ impl<'a> Pass<'a> {
     fn language_head(&self) -> Result<&LanguageHead> {
         match &self.model.head {
             Head::Language(head) => Ok(head),
-            Head::Classifier(_) => {
-                Err(Error::input("the model is a classifier, and writes no text", "use `peft predict`"))
-            }
+            Head::Classifier(_) => Err(Error::input(
+                "the model gives scores or embeddings, and writes no text",
+                "use `peft predict`",
+            )),
         }
     }
 
@@ -102,7 +104,23 @@ impl<'a> Pass<'a> {
         targets: &'p [u32],
         with_gradients: bool,
     ) -> Result<Scores<'p>> {
-        self.language_head()?.log_probs(&self.context, hidden, targets, with_gradients)
+        self.tempered_log_probs(hidden, targets, 1.0, with_gradients)
+    }
+
+    /// The same, where the logits are divided by `temperature`.
+    pub fn tempered_log_probs<'p>(
+        &'p self,
+        hidden: &'p Value,
+        targets: &'p [u32],
+        temperature: f32,
+        with_gradients: bool,
+    ) -> Result<Scores<'p>> {
+        self.language_head()?.log_probs(&self.context, hidden, targets, temperature, with_gradients)
+    }
+
+    /// The language head with the final `hidden` states, for an operation that takes all logits.
+    pub fn head_input<'p>(&'p self, hidden: &'p Value) -> Result<HeadInput<'p>> {
+        Ok(HeadInput { head: self.language_head()?.trained_or_frozen(&self.context), hidden })
     }
 
     fn stages(&self) -> usize {
@@ -146,12 +164,14 @@ impl<'a> Pass<'a> {
 
     fn final_hidden_states<'p>(&'p self, tape: &mut Tape<'p>, mut x: Var) -> Result<Var> {
         let context = &self.context;
-        if let Some(pages) = &context.pages {
+        if let Some(pages) = &context.pages
+            && context.architecture.summarizes_pages()
+        {
             let rate = context.architecture.dropout.embedding;
             let dropout = context.dropout(rate, "embedding", "summary", Tokens::All);
             return pages.summarize(tape, &x, dropout);
         }
-        let pools = context.architecture.pools_by_mean;
+        let pools = context.architecture.pooling() == Some(Pooling::Mean);
         if context.balance.is_some() && !pools {
             x = ops::select_rows(tape, &x, &context.input.outputs)?;
         }

@@ -212,6 +212,7 @@ pub fn measure(
         blocks: Vec::new(),
         final_norm: None,
         head: Head::Classifier(Classifier::default()),
+        teacher: None,
     };
     let mut costs = Costs::default();
     let mut most_tokens = MAX_TOKENS;
@@ -233,7 +234,7 @@ pub fn measure(
             costs.optimizer_a_weight.max(of_optimizer(&probe.adapter, device, training.has_8bit_state)?);
         most_tokens = most_tokens.min(probe.most_tokens());
     }
-    if shape.labels.is_none() {
+    if shape.writes_text() {
         let states = |tokens| states(device, tokens, shape.hidden);
         costs.head = of_head(base, device, typical.outputs.clamp(1, most_tokens), &states)?;
     }

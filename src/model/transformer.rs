@@ -24,6 +24,7 @@ pub struct Model {
     pub fingerprint: u64,
     /// A hash of some rows of the embedding, which may stay on disk.
     pub table_fingerprint: u64,
+    pub teacher: Option<Box<Self>>,
     pub(super) embedding: Embedding,
     pub(super) pages: Option<Arc<PageEncoder>>,
     pub(super) blocks: Vec<Block>,
@@ -49,20 +50,22 @@ impl Model {
 
     /// Checks the devices' kernels first; one that fails is replaced by its portable form.
     pub fn load_checked(base: &Base, placement: &Placement) -> Result<Self> {
-        for device in &placement.devices {
-            check::before_use(
-                device,
-                &base.architecture.head_dims(),
-                &base.architecture.special_operations(),
-            )?;
+        for Base { architecture, .. } in [base].into_iter().chain(base.teacher()) {
+            for device in &placement.devices {
+                check::before_use(device, &architecture.head_dims(), &architecture.special_operations())?;
+            }
         }
         Self::load(base, placement)
     }
 
     pub fn load(base: &Base, placement: &Placement) -> Result<Self> {
         let files = Arc::new(base.weights()?.files);
-        let model = Self::load_first(base.architecture.blocks(), base, files, placement)?;
+        let mut model = Self::load_first(base.architecture.blocks(), base, files, placement)?;
         base.check_expected(|| Ok([model.fingerprint, model.table_fingerprint]))?;
+        if let Some(teacher) = base.teacher() {
+            let loaded = Self::load(teacher, &placement.stretched(teacher.architecture.blocks()));
+            model.teacher = Some(Box::new(loaded.map_err(|error| error.at("the teacher"))?));
+        }
         Ok(model)
     }
 
@@ -135,12 +138,17 @@ impl Model {
             placement: placement.clone(),
             fingerprint,
             table_fingerprint: embedding.fingerprint(base)?,
+            teacher: None,
             embedding,
             pages,
             blocks,
             final_norm,
             head,
         })
+    }
+
+    pub fn teacher_fingerprint(&self) -> Option<u64> {
+        self.teacher.as_ref().map(|teacher| teacher.fingerprint ^ teacher.table_fingerprint)
     }
 
     /// The adapter that makes this the base model again, if the initialization of `adapter` changed its weights.

@@ -120,7 +120,7 @@ pub enum TrainedHead<'a> {
 
 impl<'a> TrainedHead<'a> {
     /// `x` has the tokens from number `first` on.
-    fn apply(self, tape: &mut Tape<'a>, x: &Var, first: usize) -> Result<Deferred<'a>> {
+    pub(super) fn apply(self, tape: &mut Tape<'a>, x: &Var, first: usize) -> Result<Deferred<'a>> {
         match self {
             Self::Whole(layer) => dense(tape, x, layer).map(Deferred::from),
             Self::Adapted(layer) => {

@@ -78,6 +78,12 @@ fn parts_of(key: &str, blocks: usize, containers: &[&str]) -> Result<Range<usize
     }
 }
 
+/// For each part of a model of so many `blocks`, the part at the same depth of one of `other_blocks`.
+pub fn matching_parts(blocks: usize, other_blocks: usize) -> impl Iterator<Item = usize> {
+    let of_blocks = (0..blocks).map(move |block| 1 + block * other_blocks / blocks);
+    [0].into_iter().chain(of_blocks).chain([other_blocks + 1, other_blocks + 2])
+}
+
 impl Layout {
     pub fn all_on(device: DeviceName, blocks: usize) -> Self {
         Self(vec![device; blocks + OUTER_PARTS])

@@ -9,6 +9,6 @@ mod replica;
 pub use self::balance::{Candidate, MemoryEstimate, balance};
 #[cfg(test)]
 pub use self::device_map::OUTER_PARTS;
-pub use self::device_map::{Layout, describe_all};
+pub use self::device_map::{Layout, describe_all, matching_parts};
 pub use self::pipeline::{Direction, PipelineSlot, most_in_flight};
 pub use self::replica::{LocalRank, Placement};

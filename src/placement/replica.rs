@@ -104,6 +104,13 @@ impl Placement {
         }
     }
 
+    /// The same devices for a model of another number of `blocks`, which are shared out in the same proportions.
+    pub fn stretched(&self, blocks: usize) -> Self {
+        let own_blocks = self.parts.len() - OUTER_PARTS;
+        let parts = device_map::matching_parts(blocks, own_blocks).map(|part| self.parts[part]).collect();
+        Self { parts, ..self.clone() }
+    }
+
     /// Whether the processes of this machine, each placed like this, need more GPUs than this one can see.
     pub fn is_short_of_gpus(&self, local_rank: LocalRank) -> bool {
         let own = self.names.iter().filter(|name| name.is_gpu()).count();

@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crate::adapter::Adapter;
+use crate::config::Task;
 use crate::error::Result;
 use crate::memory::{ActivationBudget, Estimate, Load, StepPlan};
 use crate::model::HEAD;
@@ -13,24 +14,44 @@ use crate::train::Job;
 use crate::train::batch_sizes::Sample;
 
 const MAX_TOUCHED_BYTES: usize = 256 << 20;
+/// Sampling a token costs about so many times what a forward pass spends on one.
+const SAMPLING_PASSES: f64 = 2.0;
 
 /// One device's work on a micro-batch.
 struct Stage<'a> {
     costs: Costs,
     budget: &'a ActivationBudget,
     /// The passes that have no backward pass, through blocks other than the model's last.
-    forward_passes: usize,
+    forward_passes: f64,
     /// The last block costs less, and is never recomputed.
-    last_forward_passes: usize,
+    last_forward_passes: f64,
     last_trainings: usize,
     /// In units of a frozen head with its gradient.
     heads: f64,
 }
 
+/// All that a step runs without a gradient, in forward passes of the model over its rows.
+fn extra_passes(job: &Job) -> f64 {
+    let settings = &job.recipe.train;
+    let mut passes = job.objective.forward_passes() as f64;
+    if let Some(teacher) = job.base.teacher() {
+        passes += teacher.architecture.parameters() as f64 / job.base.architecture.parameters() as f64;
+    }
+    match settings.task {
+        Task::Grpo if settings.num_iterations > 1 => {
+            passes + (SAMPLING_PASSES + 1.0) / settings.num_iterations as f64
+        }
+        Task::Grpo => passes + SAMPLING_PASSES,
+        Task::Distill => passes + settings.lmbda * SAMPLING_PASSES,
+        Task::Embed if settings.rows_a_step() > settings.per_device_train_batch_size => passes + 1.0,
+        _ => passes,
+    }
+}
+
 impl<'a> Stage<'a> {
     fn new(job: &Job, outline: &Adapter, load: &'a Load, costs: Costs) -> Self {
         let shape = &job.base.architecture;
-        let has_reference = job.objective.has_reference_model();
+        let extra = extra_passes(job);
         let first = shape.first_trained_block(outline).unwrap_or(shape.blocks());
         let held =
             |blocks: std::ops::Range<usize>| blocks.filter(|block| load.parts.contains(&(block + 1))).count();
@@ -42,14 +63,13 @@ impl<'a> Stage<'a> {
         } else {
             1.0
         };
-        let heads = of_training + if has_reference { 0.5 } else { 0.0 };
+        let heads = of_training + 0.5 * extra;
         let last = shape.blocks().saturating_sub(1);
-        let references = usize::from(has_reference);
         Self {
             costs,
             budget: &load.activation_budget,
-            forward_passes: held(0..first.min(last)) + references * held(0..last),
-            last_forward_passes: held(last..first) + references * held(last..shape.blocks()),
+            forward_passes: held(0..first.min(last)) as f64 + extra * held(0..last) as f64,
+            last_forward_passes: held(last..first) as f64 + extra * held(last..shape.blocks()) as f64,
             last_trainings: held(first.max(last)..shape.blocks()),
             heads: if load.parts.contains(&(shape.blocks() + 2)) { heads } else { 0.0 },
         }
@@ -59,10 +79,10 @@ impl<'a> Stage<'a> {
         let Size { tokens, outputs, pairs, .. } = size;
         let Costs { block_forward, block_kept, block_recomputed, outputs_only_share, head, .. } = self.costs;
         let last_tokens = tokens - (outputs_only_share * tokens.saturating_sub(outputs) as f64) as usize;
-        self.forward_passes as f64 * block_forward.of(tokens, pairs)
+        self.forward_passes * block_forward.of(tokens, pairs)
             + self.budget.kept_blocks(size, plan) as f64 * block_kept.of(tokens, pairs)
             + self.budget.recomputed_blocks(size, plan) as f64 * block_recomputed.of(tokens, pairs)
-            + self.last_forward_passes as f64 * block_forward.of(last_tokens, pairs)
+            + self.last_forward_passes * block_forward.of(last_tokens, pairs)
             + self.last_trainings as f64 * block_kept.of(last_tokens, pairs)
             + self.heads * head.of(outputs, 0)
     }
@@ -96,6 +116,12 @@ pub(super) fn of_run(
 ) -> Result<f64> {
     if job.base.architecture.pages.is_some() {
         tracing::warn!("the time leaves out the visual backbone and the relative positions");
+    }
+    if job.recipe.train.samples_answers() {
+        let limit = job.recipe.sampled_length();
+        tracing::info!(
+            "the memory and the time are those of answers that all reach their limit of {limit} tokens"
+        );
     }
     let typical = mean(&sample.steps.concat());
     let plan = estimate.plan;

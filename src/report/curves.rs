@@ -43,6 +43,16 @@ pub fn of_run(history: &History) -> Result<Vec<Drawing>> {
         chart("Speed, in tokens a second", Scale::FromZero, &history.speed(), &[]),
     ]);
     let mut seen = COMMON.to_vec();
+    // What GRPO learns shows in these, and not in its loss.
+    for (title, name) in [("Length of the answers", "completions/mean_length"), ("Reward", "reward")] {
+        if !history.of(name).is_empty() {
+            charts.insert(
+                0,
+                chart(title, Scale::Linear, history.of(name), history.of(&format!("eval_{name}"))),
+            );
+            seen.push(name);
+        }
+    }
     for name in history.names().map(|name| name.strip_prefix("eval_").unwrap_or(name)) {
         let (train, eval) = (history.of(name), history.of(&format!("eval_{name}")));
         // A single evaluation is in the table.

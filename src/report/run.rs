@@ -17,7 +17,8 @@ use crate::adapter::CONFIG_FILE;
 use crate::config::Bytes;
 use crate::error::Result;
 use crate::files;
-use crate::run::report_inputs::{self, DataCheck, SampleAnswers};
+use crate::run::recipe::stored_recipe;
+use crate::run::report_inputs::{self, DataCheck, SampleAnswers, SampledGroups};
 use crate::run::verdict::Verdict;
 use crate::run::{METRICS_FILE, SUMMARY_FILE, checkpoint};
 use crate::score::Comparison;
@@ -77,6 +78,8 @@ pub struct Run {
     evaluation: Option<Evaluation>,
     scores: Part<Comparison>,
     answers: Part<SampleAnswers>,
+    sampled: Part<SampledGroups>,
+    writes_text: bool,
     ranks: Part<Ranks>,
     /// The checkpoint that `ranks` are of, in an unfinished run.
     ranks_of: Option<String>,
@@ -123,6 +126,10 @@ impl Run {
         tiles.extend(comparison.found.as_ref().and_then(comparison_tile));
         tiles.extend(cost_tiles(&history, &summary));
         tiles.extend(ranks.found.as_ref().and_then(rank_tile));
+        let mut sampled = report_inputs::read::<SampledGroups>(&run);
+        if let Ok(Some(sampled)) = &mut sampled {
+            sampled.groups.retain(|group| group.step as u64 <= until);
+        }
         let checkpoint = adapter.filter(|_| kind == Kind::Unfinished);
         Ok(Self {
             kind,
@@ -134,6 +141,8 @@ impl Run {
             evaluation,
             scores: comparison,
             answers: report_inputs::read(folder).into(),
+            sampled: sampled.into(),
+            writes_text: stored_recipe(folder).ok().is_none_or(|recipe| recipe.train.task.writes_text()),
             ranks,
             ranks_of: checkpoint.and_then(|path| Some(path.file_name()?.display().to_string())),
             data: report_inputs::read(&run).into(),
@@ -143,12 +152,18 @@ impl Run {
 }
 
 fn score_tiles(history: &History, scores: &Map<String, Value>, step: Option<u64>) -> Vec<Tile> {
-    let first = history.of("loss").first().map(|(_, loss)| format!("from {}", rounded(*loss)));
-    let loss = history.last("loss").map(|loss| Tile::new("Training loss", rounded(loss), first));
+    // GRPO's loss stays near 0, however much it learns.
+    let (label, name) =
+        if history.last("reward").is_some() { ("Reward", "reward") } else { ("Training loss", "loss") };
+    let first = history.of(name).first().map(|(_, value)| format!("from {}", rounded(*value)));
+    let loss = history.last(name).map(|value| Tile::new(label, rounded(value), first));
     let headlines = [
         ("Evaluation loss", "eval_loss"),
         ("Accuracy", "eval_accuracy"),
         ("Reward accuracy", "eval_rewards/accuracies"),
+        ("F1", "eval_f1"),
+        ("Spearman correlation", "eval_spearman"),
+        ("Recall at 1", "eval_recall_at_1"),
     ];
     let scores = headlines.into_iter().filter_map(|(label, name)| {
         let at = step.map(|step| format!("at step {}", grouped(step)));

@@ -14,10 +14,6 @@ pub struct Best {
     pub stalled: usize,
 }
 
-fn metric(settings: &Train) -> &str {
-    settings.metric_for_best_model.as_deref().unwrap_or("loss")
-}
-
 /// What makes one evaluation better than another.
 pub struct Merit {
     /// The metric's name, with its `eval_`.
@@ -27,12 +23,8 @@ pub struct Merit {
 
 impl Merit {
     pub fn new(settings: &Train) -> Self {
-        let name = metric(settings);
-        let rises = !name.ends_with("loss") && !name.ends_with("perplexity");
-        Self {
-            metric: format!("eval_{}", name.strip_prefix("eval_").unwrap_or(name)),
-            greater_is_better: settings.greater_is_better.unwrap_or(rises),
-        }
+        let name = settings.best_metric();
+        Self { metric: format!("eval_{name}"), greater_is_better: settings.prefers_greater(name) }
     }
 
     /// A score of which more is better. An evaluation that lacks the metric gets the lowest.
@@ -44,10 +36,10 @@ impl Merit {
 
 /// Refuses a metric that is not among the `names` of the run's, which have no `eval_`.
 pub fn check(recipe: &Recipe, names: &[String]) -> Result<()> {
-    let asked = metric(&recipe.train);
-    if names.iter().any(|name| name == asked.strip_prefix("eval_").unwrap_or(asked)) {
+    if names.iter().any(|name| name == recipe.train.best_metric()) {
         return Ok(());
     }
+    let asked = recipe.train.metric_for_best_model.as_deref().unwrap_or_default();
     Err(recipe.error(
         "train.metric_for_best_model",
         format!("cannot be \"{asked}\""),

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::head::{classes_of, task_of_adapter, task_of_model};
 use super::load::{load_adapter, load_tokenizer};
 use super::names::{BASE_FILE, LABELS_FILE, PROMPTING_FILE, RECIPE_FILE};
 use super::origin::{self, Origin};
@@ -15,36 +16,25 @@ use crate::adapter::{self, Adapter};
 use crate::config::{BASE_KEYS, Layers, Quant, Recipe, Task};
 use crate::data::{Loader, Prompting, Tokenizer};
 use crate::error::{Error, Result};
-use crate::files::{self, read_json};
+use crate::files::read_json;
 use crate::hub;
 use crate::model::{Base, OTHER_BASE_KEY};
 
 /// These model settings hold for one command, and a run does not pass them on.
 const COMMAND_KEYS: [&str; 2] = ["model.max_memory", OTHER_BASE_KEY];
 const FRACTION_KEY: &str = "data.eval_fraction";
+/// These read the parts of a training row that has several texts, where a row to predict has one.
+const PAIR_KEYS: [&str; 6] =
+    ["data.user", "data.prompt", "data.chosen", "data.rejected", "data.positive", "data.negative"];
+
 /// These describe the files that a run was trained on, and no others.
 pub const FILE_KEYS: [&str; 4] = ["data.columns", "data.encoding", "data.sample_by", "data.skip_bad_rows"];
-
-/// The names of the labels of the adapter in `folder`, if it is a classifier. PEFT stores none.
-fn classes_of(folder: &Path, base: &Base) -> Result<Option<Vec<String>>> {
-    let Some(count) = Adapter::label_count(folder, base.architecture.label_layer())? else { return Ok(None) };
-    let path = folder.join(LABELS_FILE);
-    let names = if path.is_file() {
-        Some(read_json::<Vec<String>>(&path)?)
-    } else {
-        base.classes().filter(|names| names.len() == count)
-    };
-    match names.unwrap_or_else(|| (0..count).map(|index| index.to_string()).collect()) {
-        names if names.len() == count => Ok(Some(names)),
-        _ => Err(files::damaged(&path, format!("the classifier has {count} labels"))),
-    }
-}
 
 /// Reads a run's data. A classifier that starts from another keeps that one's named labels.
 pub fn loader<'a>(recipe: &'a Recipe, base: &'a Base, tokenizer: &'a Tokenizer) -> Result<Loader<'a>> {
     let loader = Loader::new(recipe, tokenizer, &base.architecture)?;
     let stored = recipe.lora.init_from.as_ref().map(|folder| folder.join(LABELS_FILE));
-    match stored.filter(|path| recipe.train.task == Task::Classify && path.is_file()) {
+    match stored.filter(|path| recipe.train.task.has_classes() && path.is_file()) {
         Some(path) => Ok(loader.with_classes(read_json(&path)?)),
         None => Ok(loader),
     }
@@ -100,6 +90,8 @@ pub struct Bundle {
     pub tokenizer: Tokenizer,
     pub adapter: Option<Adapter>,
     pub prompting: Prompting,
+    /// What its head is for. Every language model has `Task::Sft`.
+    pub task: Task,
     /// The names of a classifier's labels.
     pub classes: Vec<String>,
 }
@@ -161,14 +153,17 @@ impl Bundle {
         }
         recipe.check_model()?;
 
-        let base = Base::open(&recipe)?;
-        let classes = if is_model { base.classes() } else { classes_of(folder, &base)? };
-        let classes = classes.unwrap_or_default();
-        if base.architecture.is_encoder() && classes.is_empty() {
+        let mut base = Base::open_as_stored(&recipe)?;
+        let task_of = if is_model { task_of_model } else { task_of_adapter };
+        let task = task_of(folder, &base, recipe.train.task)?;
+        if base.architecture.is_encoder() && task.writes_text() {
             let cause = format!("{} is an encoder with no classifier", folder.display());
             return Err(Error::input(cause, "train one, with `train.task = \"classify\"`"));
         }
-        let mut bundle = Self::new(recipe, base, classes, (!is_model).then_some(folder))?;
+        let adapter_folder = (!is_model).then_some(folder);
+        base.set_head(&recipe, task, adapter_folder)?;
+        let classes = if is_model { base.classes() } else { classes_of(folder, &base)? };
+        let mut bundle = Self::new(recipe, base, task, classes.unwrap_or_default(), adapter_folder)?;
         if let Some(verdict) = Verdict::read(folder).filter(|verdict| verdict.change == Change::Worse) {
             tracing::warn!("the run in {} made the model worse: {}", folder.display(), verdict.evidence);
         }
@@ -181,37 +176,65 @@ impl Bundle {
     /// A recipe's base model, with no adapter.
     pub fn of_base(recipe: Recipe) -> Result<Self> {
         let base = Base::open(&recipe)?;
-        let classes = base.classes().filter(|_| recipe.train.task == Task::Classify).unwrap_or_default();
-        Self::new(recipe, base, classes, None)
+        let asked = recipe.train.task;
+        let classes = base.classes().filter(|_| base.stored_head() == Some(base.architecture.head));
+        let fits = |classes: &Vec<String>| asked.has_classes() == (classes.len() > 1);
+        if !asked.writes_text() && asked != Task::Embed && !classes.as_ref().is_some_and(fits) {
+            let cause = format!("is {asked}, but the model has no head for that");
+            return Err(recipe.error("train.task", cause, "give a trained one with --from"));
+        }
+        let task = if asked.writes_text() { Task::Sft } else { asked };
+        Self::new(recipe, base, task, classes.unwrap_or_default(), None)
     }
 
-    fn new(mut recipe: Recipe, mut base: Base, classes: Vec<String>, folder: Option<&Path>) -> Result<Self> {
+    fn new(
+        mut recipe: Recipe,
+        mut base: Base,
+        task: Task,
+        mut classes: Vec<String>,
+        folder: Option<&Path>,
+    ) -> Result<Self> {
         base.settle(&mut recipe.model);
-        base.architecture.labels = Some(classes.len()).filter(|labels| *labels > 0);
+        if !task.has_classes() {
+            classes.clear();
+        }
+        base.architecture.labels = classes.len().max(1);
         let tokenizer = load_tokenizer(&recipe, &mut base, folder)?;
         if let Some(folder) = folder {
             origin::require_same(folder, &recipe, &mut base, &tokenizer)?;
         }
         let adapter = match folder {
             Some(folder) => Some(load_adapter(folder, &mut base)?),
-            None if classes.is_empty() => None,
+            None if task.writes_text() || task == Task::Embed => None,
             None => Some(Adapter::of_classifier(&base.architecture.modules(), &|name, shape| {
                 base.floats(name, shape)
             })?),
         };
         let prompting = Prompting { chat: tokenizer.has_chat_template, ..Prompting::default() };
-        Ok(Self { folder: folder.map(Path::to_owned), recipe, base, tokenizer, adapter, prompting, classes })
+        Ok(Self {
+            folder: folder.map(Path::to_owned),
+            recipe,
+            base,
+            tokenizer,
+            adapter,
+            prompting,
+            task,
+            classes,
+        })
     }
 
-    /// Opens a classifier for predicting on `input`, with the run's own settings for reading rows under `overrides`.
+    /// Opens a model for predicting on `input`, with the run's own settings for reading rows under `overrides`.
     pub fn open_with_data(folder: &Path, input: &Path, overrides: Layers) -> Result<Self> {
         let is_own_file = stored_recipe(folder).is_ok_and(|recipe| names_file(&recipe, input));
         let is_kept = |key: &str| {
             let is_of_rows = key.starts_with("data.") && (is_own_file || !FILE_KEYS.contains(&key));
-            is_of_rows || key == "train.per_device_eval_batch_size"
+            (is_of_rows && !PAIR_KEYS.contains(&key)) || key == "train.per_device_eval_batch_size"
         };
         let mut bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
-        bundle.recipe.train.task = Task::Classify;
+        bundle.recipe.train.task = bundle.task;
+        if bundle.task == Task::Reward && bundle.prompting.chat {
+            bundle.recipe.data.as_chat.get_or_insert(true);
+        }
         Ok(bundle)
     }
 

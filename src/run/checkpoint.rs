@@ -45,6 +45,8 @@ pub struct State {
     pub table_fingerprint: String,
     /// The fingerprint of the adapter of `lora.init_from`.
     pub start_fingerprint: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub teacher_fingerprint: Option<String>,
 }
 
 pub fn hex(hash: u64) -> String {

@@ -176,9 +176,13 @@ impl Folder {
         if weights(staging) != weights(&self.run) {
             return Ok(());
         }
-        for name in files::names_in(staging)? {
+        for name in files::paths_in(staging)? {
             if self.run.join(&name).exists() {
-                files::remove(&staging.join(name))?;
+                let path = staging.join(name);
+                files::remove(&path)?;
+                if let Some(inner) = path.parent().filter(|parent| *parent != staging) {
+                    fs::remove_dir(inner).ok();
+                }
             }
         }
         Ok(())

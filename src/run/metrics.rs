@@ -22,6 +22,16 @@ pub struct StepReport {
     pub metrics: Metrics,
 }
 
+impl StepReport {
+    /// The figure that shows how the run goes, with its name. GRPO's loss stays near 0, however much it learns.
+    pub fn headline(&self) -> (&'static str, f64) {
+        self.metrics
+            .get("reward")
+            .and_then(Value::as_f64)
+            .map_or(("loss", self.loss), |reward| ("reward", reward))
+    }
+}
+
 /// The metrics of a whole evaluation set. Their names start with `eval_`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Evaluation(pub Metrics);
@@ -38,9 +48,27 @@ impl Evaluation {
         numbers.map(|(name, _)| name["eval_".len()..].to_owned()).collect()
     }
 
+    /// Adds the `scores` whose names the task's own metrics have not taken, and returns those.
+    pub fn add_scores(&mut self, mut scores: Metrics) -> Metrics {
+        scores.retain(|name, _| !self.0.contains_key(name));
+        self.0.extend(scores.clone());
+        scores
+    }
+
     /// The loss and the one to three metrics that tell the most.
     pub fn headline(&self) -> String {
-        let names = ["loss", "rewards/accuracies", "accuracy", "f1", "matthews_correlation"];
+        let names = [
+            "loss",
+            "reward",
+            "rewards/accuracies",
+            "accuracy",
+            "f1",
+            "matthews_correlation",
+            "pearson",
+            "spearman",
+            "recall_at_1",
+            "mrr",
+        ];
         names
             .into_iter()
             .filter_map(|name| Some(format!("eval_{name} {:.4}", self.get(name)?)))

@@ -3,17 +3,18 @@
 use serde_json::json;
 
 use super::names::{
-    BASE_FILE, HTML_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE, SCORES_FILE,
+    BASE_FILE, HTML_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE, SAMPLE_ANSWERS_FILE,
+    SAMPLED_GROUPS_FILE, SCORES_FILE,
 };
 use super::origin::public_name;
 use super::provenance::Provenance;
 use crate::adapter::{self, Adapter};
-use crate::config::Quant;
+use crate::config::{Quant, Task};
 use crate::data::Prompting;
 use crate::data::tokenizer::TEMPLATE_FILE;
 use crate::files::shell_word;
-use crate::model::PerLayerInputs;
 use crate::model::gguf::GgufTensors;
+use crate::model::{HeadKind, PerLayerInputs};
 
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
@@ -24,20 +25,25 @@ const LLAMA_CPP_STOP_KEYS: [&str; 5] = ["eot", "eom", "fim_pad", "fim_rep", "fim
 
 /// `text_files` are the names of the files that say how the adapter reads and writes text.
 pub fn model_card(run: Provenance, adapter: &Adapter, text_files: &[&str]) -> String {
-    let is_classifier = !run.train.classes.is_empty();
+    let writes_text = run.base.architecture.writes_text();
     // The Hub rejects a card whose `base_model` is not one of its ids.
     let base_model = match run.base.files.commit() {
         Some(_) => format!("base_model: {}\n", json!(public_name(run.base))),
         None => String::new(),
     };
-    let pipeline = if is_classifier { "text-classification" } else { "text-generation" };
-    let command = if is_classifier {
-        "predict --from . --input rows.jsonl"
-    } else {
+    let pipeline = match run.base.architecture.head {
+        HeadKind::Language => "text-generation",
+        HeadKind::Sequence => "text-classification",
+        HeadKind::Token => "token-classification",
+        HeadKind::Embedding => "sentence-similarity",
+    };
+    let command = if writes_text {
         r#"generate --from . --prompt "Hello""#
+    } else {
+        "predict --from . --input rows.jsonl"
     };
     let has_template_file = text_files.contains(&TEMPLATE_FILE);
-    let servers = if is_classifier { String::new() } else { servers(run, adapter, has_template_file) };
+    let servers = if writes_text { servers(run, adapter, has_template_file) } else { String::new() };
     format!(
         "---
 {base_model}library_name: peft
@@ -125,11 +131,27 @@ fn has_experts(run: Provenance) -> bool {
     run.base.architecture.layers.iter().any(|layer| layer.mixture().is_some())
 }
 
+const SENTENCE_TRANSFORMERS: &str = r#"A merge has the weights that training saw, and pools as training did.
+
+```sh
+peft merge --from . --output merged --dtype f32
+```
+
+```python
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer("merged")
+```
+"#;
+
 fn transformers(run: Provenance, adapter: &Adapter) -> String {
-    let class = match run.base.architecture.wrapper {
-        _ if !run.train.classes.is_empty() => "SequenceClassification",
-        Some(_) => "ImageTextToText",
-        None => "CausalLM",
+    let shape = &run.base.architecture;
+    let class = match shape.head {
+        HeadKind::Embedding => return SENTENCE_TRANSFORMERS.to_owned(),
+        HeadKind::Sequence => "SequenceClassification",
+        HeadKind::Token => "TokenClassification",
+        HeadKind::Language if shape.wrapper.is_some() => "ImageTextToText",
+        HeadKind::Language => "CausalLM",
     };
     if !has_rounded_base(run) {
         return with_peft(run, class, None);
@@ -151,7 +173,7 @@ tokenizer = AutoTokenizer.from_pretrained("merged")
 "#
     );
     // bitsandbytes rounds a language model's own weights to 4 bits as we do. Its int8 also rounds the activations.
-    let is_plain = run.train.classes.is_empty() && !adapter.settings.init.decomposes() && !has_experts(run);
+    let is_plain = shape.writes_text() && !adapter.settings.init.decomposes() && !has_experts(run);
     match run.recipe.model.quant {
         quant @ (Quant::Nf4 | Quant::Fp4) if is_plain => {
             format!("{merged}\nOr in 4 bits, with bitsandbytes:\n\n{}", with_peft(run, class, Some(quant)))
@@ -166,13 +188,19 @@ fn with_peft(run: Provenance, class: &str, four_bits: Option<Quant>) -> String {
     let mut arguments = vec![json!(public_name(run.base)).to_string()];
     arguments.extend(run.base.files.commit().map(|commit| format!("revision={}", json!(commit))));
     arguments.push(r#"dtype="float32""#.to_owned());
-    if !run.train.classes.is_empty() {
-        arguments.push(format!("id2label=dict(enumerate({}))", json!(run.train.classes)));
+    let generates = run.base.architecture.writes_text();
+    if !generates {
+        arguments.push(match &run.train.classes[..] {
+            [] => "num_labels=1".to_owned(),
+            classes => format!("id2label=dict(enumerate({}))", json!(classes)),
+        });
+        if run.recipe.train.task == Task::MultiLabel {
+            arguments.push(r#"problem_type="multi_label_classification""#.to_owned());
+        }
         // A base that is a classifier may have another number of labels.
         arguments.extend(run.base.classes().map(|_| "ignore_mismatched_sizes=True".to_owned()));
     }
     let mut imports = format!("AutoModelFor{class}, AutoTokenizer");
-    let generates = run.train.classes.is_empty();
     let mut lines = Vec::new();
     if let Some(quant) = four_bits {
         let double = if run.recipe.model.double_quant { "True" } else { "False" };
@@ -335,6 +363,7 @@ fn publishing(adapter: &Adapter, text_files: &[&str]) -> String {
     let included: Vec<String> = names.iter().map(|name| format!("  --include {name}")).collect();
     format!(
         "Publish these files, and no others. `{SAMPLE_ANSWERS_FILE}`, `{SCORES_FILE}` and `{HTML_FILE}` quote held-out rows, and
+GRPO's `{SAMPLED_GROUPS_FILE}` and checkpoints quote training rows.
 `{RECIPE_FILE}`, also in each checkpoint, has every setting and path. The rows' system message is in this card,
 in `{PROMPTING_FILE}` and in the chat template.
 

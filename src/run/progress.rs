@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::best::Best;
 use super::loss_scale::LossScale;
 use super::metrics::Evaluation;
+use super::rollout::{Rollout, SampledGroup};
 use super::verdict::Baseline;
 use crate::data::Cursor;
 
@@ -23,6 +24,14 @@ pub struct Progress {
     pub unlogged: Vec<f64>,
     /// The sums of the task's other metrics since the last logged step.
     pub unlogged_metrics: BTreeMap<String, f64>,
+    /// How many of those steps had no value for a metric.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unlogged_gaps: BTreeMap<String, usize>,
+    /// The answers that the next step trains on again, under `train.num_iterations`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Rollout>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sampled_groups: Vec<SampledGroup>,
     /// The best evaluation is tracked only for early stopping and `load_best_model_at_end`.
     pub best: Option<Best>,
     /// The evaluation of the current weights, if they have had one.

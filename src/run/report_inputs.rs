@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::metrics::joined;
-use super::names::{DATA_CHECK_FILE, SAMPLE_ANSWERS_FILE, SCORES_FILE};
+use super::names::{DATA_CHECK_FILE, SAMPLE_ANSWERS_FILE, SAMPLED_GROUPS_FILE, SCORES_FILE};
+use super::rollout::SampledGroup;
 use crate::data::Check;
 use crate::error::Result;
 use crate::files::{self, Owned};
@@ -50,6 +51,16 @@ pub struct Reply {
 
 impl ReportInput for SampleAnswers {
     const FILE: &str = SAMPLE_ANSWERS_FILE;
+}
+
+/// Some of GRPO's answers, from the run's start to its end.
+#[derive(Serialize, Deserialize)]
+pub struct SampledGroups {
+    pub groups: Vec<SampledGroup>,
+}
+
+impl ReportInput for SampledGroups {
+    const FILE: &str = SAMPLED_GROUPS_FILE;
 }
 
 impl ReportInput for Comparison {

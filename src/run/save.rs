@@ -6,7 +6,7 @@ use super::model_card::model_card;
 use super::names::{BASE_FILE, LABELS_FILE, MODEL_CARD_FILE, PROMPTING_FILE, RECIPE_FILE};
 use super::origin::{self, Origin};
 use super::provenance::Provenance;
-use super::{recipe, served};
+use super::{head, recipe, served};
 use crate::adapter::Adapter;
 use crate::data::tokenizer::TextFile;
 use crate::error::Result;
@@ -14,8 +14,9 @@ use crate::files::{self, json_text};
 
 /// The files that say how the run reads and writes text.
 pub(super) fn text_files(provenance: Provenance<'_>) -> Result<Vec<TextFile<'_>>> {
-    let Provenance { tokenizer, train, .. } = provenance;
-    let mut texts = served::adapter_files(tokenizer, &train.prompting, train.classes.is_empty())?;
+    let Provenance { recipe, base, tokenizer, train, .. } = provenance;
+    let mut texts = served::adapter_files(tokenizer, &train.prompting, base.architecture.writes_text())?;
+    texts.extend(head::task_files(recipe.train.task, &base.architecture)?);
     texts.push((PROMPTING_FILE, json_text(&train.prompting)?.into_bytes().into()));
     if !train.classes.is_empty() {
         texts.push((LABELS_FILE, json_text(&train.classes)?.into_bytes().into()));
@@ -45,11 +46,12 @@ pub fn write_bundle(provenance: Provenance, adapter: &Adapter, folder: &Path) ->
     files::write(&folder.join(RECIPE_FILE), recipe::stored_text(recipe)?)?;
     let mut text_names = Vec::new();
     for (name, contents) in text_files(provenance)? {
-        files::write(&folder.join(name), contents)?;
+        files::write_in(folder, name, contents)?;
         text_names.push(name);
     }
     files::write_json(&folder.join(BASE_FILE), &Origin::of(recipe, base, tokenizer)?)?;
     files::write(&folder.join(MODEL_CARD_FILE), model_card(provenance, adapter, &text_names))?;
     let named = (&*origin::public_name(base), base.files.commit());
-    adapter.save(folder, named, (&base.grown_tables(), &|name, shape| base.floats(name, shape)))
+    let task_type = base.architecture.head.task_type();
+    adapter.save(folder, named, task_type, (&base.grown_tables(), &|name, shape| base.floats(name, shape)))
 }

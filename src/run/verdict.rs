@@ -22,6 +22,8 @@ const FAR_WORSE_AMOUNT: f64 = 0.5;
 /// and by this much for each token. Sound runs raise it a little too.
 const COLLAPSE_FACTOR: f64 = 3.0;
 const COLLAPSE_A_TOKEN: f64 = 1.0;
+/// A reward that falls by so many standard errors is clearly worse.
+const WORSE_ERRORS: f64 = 3.0;
 /// A Matthews correlation this high is not taken for chance, however few the rows.
 const CLEAR_CORRELATION: f64 = 0.3;
 
@@ -92,6 +94,17 @@ impl Verdict {
         {
             change = Change::Worse;
             evidence += &format!(", and the chosen answers' log-probability from {start:.1} to {end:.1}");
+        }
+        if let (Some((start, end)), Some((start_std, end_std))) = (both("reward"), both("reward_std")) {
+            // The answers are sampled, so a change counts only beyond its standard error.
+            let error = start_std.hypot(end_std) / (baseline.rows as f64).sqrt();
+            evidence =
+                format!("on {} {kind} prompts, the reward went from {start:.4} to {end:.4}", baseline.rows);
+            change = match end - start {
+                gain if gain > error => Change::Better,
+                gain if gain >= -WORSE_ERRORS * error => Change::NoBetter,
+                _ => Change::Worse,
+            };
         }
         Self { change, evidence, start_loss, end_loss }
     }

@@ -71,3 +71,11 @@ pub(super) fn check_stop(stop: &AtomicBool) -> Result<()> {
         false => Ok(()),
     }
 }
+
+/// After a signal, any failure counts as its doing, since Ctrl-C also reaches the user's program.
+pub fn unless_stopped<T>(outcome: Result<T>, stop: &AtomicBool) -> Result<Option<T>> {
+    match outcome {
+        Err(_) if stop.load(Ordering::Relaxed) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

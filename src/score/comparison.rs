@@ -73,12 +73,9 @@ impl Comparison {
             interval: interval([before, after], prompts),
         };
 
-        let asked =
-            settings.metric_for_best_model.as_deref().map(|name| name.strip_prefix("eval_").unwrap_or(name));
-        let chosen = columns.iter().find(|(name, _)| Some(name.as_str()) == asked);
+        let chosen = columns.iter().find(|(name, _)| *name == settings.best_metric());
         let (name, judging) = chosen.unwrap_or(&columns[0]);
-        let rises =
-            settings.greater_is_better.filter(|_| chosen.is_some()).unwrap_or(!name.ends_with("loss"));
+        let rises = settings.prefers_greater(name);
         let changes = |is_rise: bool| {
             let gain = |row: usize| {
                 (judging[1].of_one(row) - judging[0].of_one(row)) * if is_rise { 1.0 } else { -1.0 }
@@ -86,13 +83,11 @@ impl Comparison {
             let mut rows = Vec::from_iter((0..prompts).filter(|row| gain(*row) > 0.0));
             rows.sort_by(|a, b| gain(*b).total_cmp(&gain(*a)));
             let change = |row: &usize| {
-                let Question { location, asked, references, .. } = &questions[*row];
-                let last =
-                    asked.as_array().and_then(|turns| turns.last()).map_or(asked, |turn| &turn["content"]);
+                let question = &questions[*row];
                 Change {
-                    location: location.to_string(),
-                    prompt: last.as_str().unwrap_or_default().to_owned(),
-                    reference: references[0].clone(),
+                    location: question.location.to_string(),
+                    prompt: question.last_text().to_owned(),
+                    reference: question.references[0].clone(),
                     answers: [base, adapter].map(|grades| grades.completions[*row].clone()),
                     scores: judging.map(|column| column.of_one(*row)),
                 }

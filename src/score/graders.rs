@@ -1,6 +1,7 @@
 //! The graders that a recipe names.
 
 use std::sync::atomic::AtomicBool;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
 
@@ -10,39 +11,69 @@ use super::number::final_number;
 use super::program::{Program, is_name};
 use super::rouge::rouge_l;
 use super::{bleu, json};
-use crate::config::{Metric, Recipe};
+use crate::config::{Metric, Recipe, RowKind};
 use crate::data::Question;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, quoted};
 
 /// With more fields than this, none gets a score of its own.
 const MAX_NAMED_FIELDS: usize = 16;
 
-pub struct Graders<'a> {
-    metrics: &'a [Metric],
-    questions: &'a [Question],
-    program: Option<Program>,
+/// One program serves all of a run's grading, and starts when it is first needed.
+pub struct Graders {
+    recipe: Recipe,
+    /// The keys of JSON answers that have a score of their own.
+    fields: Vec<String>,
+    /// The names that the user's program may not give a score.
+    taken: Vec<String>,
+    program: Mutex<Option<Program>>,
 }
 
-impl<'a> Graders<'a> {
-    /// It starts the user's program, which may not give a score one of the `taken` names.
-    pub fn start(recipe: &'a Recipe, questions: &'a [Question], mut taken: Vec<String>) -> Result<Self> {
-        let mut program = None;
-        if !recipe.score.command.is_empty() {
-            taken.extend(known_names(recipe, questions));
-            program = Some(Program::start(recipe, taken)?);
+impl Graders {
+    /// `questions` are all that may be graded, and `taken` are the names of the task's metrics.
+    pub fn new<'q>(
+        recipe: &Recipe,
+        questions: impl Iterator<Item = &'q Question>,
+        taken: Vec<String>,
+    ) -> Self {
+        let fields =
+            if recipe.score.metrics.contains(&Metric::Json) { common_fields(questions) } else { Vec::new() };
+        let mut graders = Self { recipe: recipe.clone(), fields, taken, program: Mutex::default() };
+        graders.taken.extend(graders.known_names());
+        graders
+    }
+
+    /// The names of the built-in scores that the recipe asks for, without `eval_`.
+    pub fn known_names(&self) -> Vec<String> {
+        self.built_in_columns(&[]).into_iter().map(|(name, _)| name).collect()
+    }
+
+    fn built_in_columns(&self, pairs: &[(&str, &Question)]) -> Vec<(String, Column)> {
+        self.recipe.score.metrics.iter().flat_map(|metric| columns_of(*metric, &self.fields, pairs)).collect()
+    }
+
+    /// Starts the user's program, if there is one, so that a wrong command shows early.
+    pub fn start(&self) -> Result<()> {
+        self.program().map(drop)
+    }
+
+    fn program(&self) -> Result<MutexGuard<'_, Option<Program>>> {
+        let mut program = self.program.lock().unwrap_or_else(PoisonError::into_inner);
+        if program.is_none() && !self.recipe.score.command.is_empty() {
+            *program = Some(Program::start(&self.recipe, self.taken.clone())?);
         }
-        Ok(Self { metrics: &recipe.score.metrics, questions, program })
+        Ok(program)
     }
 
     /// There is a completion for each question. It fails once `stop` is set.
-    pub fn grade(&mut self, completions: Vec<Completion>, stop: &AtomicBool) -> Result<Grades> {
-        let pairs =
-            Vec::from_iter(completions.iter().map(|completion| &completion.text[..]).zip(self.questions));
-        let mut columns = Vec::new();
-        for metric in self.metrics {
-            columns.extend(columns_of(*metric, self.questions, &pairs));
-        }
-        if let Some(program) = &mut self.program {
+    pub fn grade<'q>(
+        &self,
+        questions: impl IntoIterator<Item = &'q Question>,
+        completions: Vec<Completion>,
+        stop: &AtomicBool,
+    ) -> Result<Grades> {
+        let pairs = Vec::from_iter(completions.iter().map(|completion| &completion.text[..]).zip(questions));
+        let mut columns = self.built_in_columns(&pairs);
+        if let Some(program) = &mut *self.program()? {
             columns.extend(
                 program.grade(&pairs, stop)?.into_iter().map(|(name, values)| (name, Column::Values(values))),
             );
@@ -50,20 +81,35 @@ impl<'a> Graders<'a> {
         Ok(Grades { completions, columns })
     }
 
+    /// The weight in GRPO's reward of the score `name`, if it is a reward at all.
+    pub fn weight_of(&self, name: &str) -> Option<f64> {
+        let weights = &self.recipe.score.weights;
+        if !weights.is_empty() {
+            return weights.get(name).copied();
+        }
+        // The further scores of `json` only tell more of the first.
+        let is_detail = name.starts_with("json_") && self.taken.iter().any(|known| known == name);
+        (!is_detail).then_some(1.0)
+    }
+
+    /// Refuses a weight for a score that is not among `names`.
+    pub fn check_weights(&self, names: &[String]) -> Result<()> {
+        let Some(name) = self.recipe.score.weights.keys().find(|name| !names.contains(name)) else {
+            return Ok(());
+        };
+        let cause = format!("names `{name}`, which no grader gives");
+        Err(self.recipe.error("score.weights", cause, format!("the scores are {}", quoted(names))))
+    }
+
     /// Ends the user's program, which must end well.
-    pub fn finish(self) -> Result<()> {
-        self.program.map_or(Ok(()), Program::finish)
+    pub fn finish(&self) -> Result<()> {
+        let program = self.program.lock().unwrap_or_else(PoisonError::into_inner).take();
+        program.map_or(Ok(()), Program::finish)
     }
 }
 
-/// The names of the built-in scores that the recipe asks for, without `eval_`.
-pub fn known_names(recipe: &Recipe, questions: &[Question]) -> Vec<String> {
-    let columns = recipe.score.metrics.iter().flat_map(|metric| columns_of(*metric, questions, &[]));
-    columns.map(|(name, _)| name).collect()
-}
-
 /// An answer gets its best score against any of its references.
-fn columns_of(metric: Metric, questions: &[Question], pairs: &[(&str, &Question)]) -> Vec<(String, Column)> {
+fn columns_of(metric: Metric, fields: &[String], pairs: &[(&str, &Question)]) -> Vec<(String, Column)> {
     let best = |name: &str, score: &dyn Fn(&str, &str) -> f64| {
         let of_one = |(answer, question): &(&str, &Question)| {
             question.references.iter().map(|reference| score(answer, reference)).fold(0.0, f64::max)
@@ -94,9 +140,9 @@ fn columns_of(metric: Metric, questions: &[Question], pairs: &[(&str, &Question)
                 as_json("json_valid", &|_, _| 1.0),
                 as_json("json_fields", &json::share_of_fields),
             ];
-            for field in common_fields(questions) {
+            for field in fields {
                 let has_it = |answer: &Value, reference: &Value| {
-                    answer.get(&field).is_some_and(|own| json::are_equal(own, &reference[&field]))
+                    answer.get(field).is_some_and(|own| json::are_equal(own, &reference[field]))
                 };
                 columns.push(as_json(&format!("json_fields/{field}"), &|answer, reference| {
                     has_it(answer, reference).into()
@@ -108,11 +154,9 @@ fn columns_of(metric: Metric, questions: &[Question], pairs: &[(&str, &Question)
 }
 
 /// The outermost keys that every reference has, and that can be part of a metric's name.
-fn common_fields(questions: &[Question]) -> Vec<String> {
-    let mut references = questions
-        .iter()
-        .flat_map(|question| &question.references)
-        .map(|text| json::parse(text).unwrap_or_default());
+fn common_fields<'q>(questions: impl Iterator<Item = &'q Question>) -> Vec<String> {
+    let mut references =
+        questions.flat_map(|question| &question.references).map(|text| json::parse(text).unwrap_or_default());
     let Some(Value::Object(mut fields)) = references.next() else { return Vec::new() };
     for reference in references {
         fields.retain(|key, _| reference.get(key).is_some());
@@ -127,6 +171,15 @@ fn common_fields(questions: &[Question]) -> Vec<String> {
 pub fn check_references(recipe: &Recipe, questions: &[Question]) -> Result<()> {
     let references =
         || questions.iter().flat_map(|question| question.references.iter().map(move |text| (question, text)));
+    if !recipe.score.metrics.is_empty()
+        && recipe.train.row_kind() == RowKind::Prompts
+        && let Some((question, _)) = references().find(|(_, text)| text.is_empty())
+    {
+        let cause = "`score.metrics` compares each answer with a reference, but this row has none";
+        let hint =
+            "give it an `answer` column, or choose one with `score.reference`; `score.command` needs none";
+        return Err(Error::input(cause, hint).at(&question.location));
+    }
     for metric in &recipe.score.metrics {
         let (name, lack, unfit) = match metric {
             Metric::ExactMatch | Metric::Bleu => continue,

@@ -58,6 +58,13 @@ impl Grades {
         self.columns.iter().map(score).collect()
     }
 
+    /// Each score's name, and its value for each answer.
+    pub fn by_answer(&self) -> impl Iterator<Item = (&str, Vec<f64>)> {
+        let values =
+            |column: &Column| (0..self.completions.len()).map(|answer| column.of_one(answer)).collect();
+        self.columns.iter().map(move |(name, column)| (name.as_str(), values(column)))
+    }
+
     pub fn cut_count(&self) -> usize {
         self.completions.iter().filter(|completion| completion.is_cut).count()
     }

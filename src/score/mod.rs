@@ -12,7 +12,7 @@ mod rouge;
 #[cfg(test)]
 mod tests;
 
-pub use self::answers::{Answering, Completion};
+pub use self::answers::{Answering, Completion, unless_stopped};
 pub use self::comparison::Comparison;
-pub use self::graders::{Graders, check_references, known_names};
+pub use self::graders::{Graders, check_references};
 pub use self::grades::Grades;

@@ -37,8 +37,9 @@ impl Loaded {
         let names = bundles.iter().map(|(folder, _)| name_of(folder)).collect::<Result<Vec<_>>>()?;
         let (first_folder, first) = &bundles[0];
         for (index, (folder, bundle)) in bundles.iter().enumerate() {
-            if !bundle.classes.is_empty() {
-                let cause = format!("{} is a classifier, and writes no text", folder.display());
+            if !bundle.task.writes_text() {
+                let cause =
+                    format!("{} is a model for {}, and writes no text", folder.display(), bundle.task);
                 return Err(Error::input(cause, "use `peft predict`"));
             }
             if names[..index].contains(&names[index]) {

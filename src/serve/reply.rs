@@ -72,7 +72,7 @@ impl Reply {
         self.choices[update.choice].text += &update.text;
         if let Some(answer) = &answer {
             self.unfinished -= 1;
-            self.completion_tokens += answer.drawn;
+            self.completion_tokens += answer.drawn.len();
         }
         Ok((update.choice, answer))
     }

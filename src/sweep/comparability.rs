@@ -29,12 +29,28 @@ fn change(metric: &str, key: &str, trials: &[Trial]) -> Option<&'static str> {
             Some("the answers are scored in different ways")
         }
         "train.beta" if is_loss || (is_reward && !metric.ends_with("accuracies")) => Some("beta scales it"),
-        "train.class_weights" if is_loss => Some("the classes' weights are part of it"),
-        _ if (is_of_model || key == "lora.init_from") && is_of(Task::Dpo) && (is_loss || is_reward) => {
-            Some("DPO measures from the model that a trial starts as")
+        "train.class_weights" | "train.desirable_weight" | "train.undesirable_weight" if is_loss => {
+            Some("the classes' weights are part of it")
+        }
+        "train.scale" | "train.center_rewards_coefficient" if is_loss => Some("it is part of the loss"),
+        "train.teacher" | "train.teacher_revision" | "train.teacher_quant" | "train.lmbda" if is_loss => {
+            Some("the divergence is from another teacher, or of another kind")
+        }
+        "train.temperature" | "train.top_k" | "train.top_p" | "train.min_p" | "train.repetition_penalty"
+            if is_loss || metric == "eval_reward" =>
+        {
+            Some("the evaluation uses it too")
+        }
+        "data.max_completion_length" if is_of(Task::Grpo) => Some("the answers are cut at different lengths"),
+        _ if key.starts_with("score.") && is_of(Task::Grpo) => Some("the rewards differ"),
+        _ if (is_of_model || key == "lora.init_from")
+            && (is_of(Task::Dpo) || is_of(Task::Kto))
+            && (is_loss || is_reward) =>
+        {
+            Some("DPO and KTO measure from the model that a trial starts as")
         }
         // A classifier is scored by the row, whatever its tokens.
-        _ if is_of_model && is_of(Task::Classify) => None,
+        _ if is_of_model && trials.iter().all(|trial| !trial.recipe.train.task.writes_text()) => None,
         _ => changes_rows(key, trials).then_some("the trials are evaluated on different rows or tokens"),
     }
 }

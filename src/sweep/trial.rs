@@ -168,7 +168,9 @@ fn base_identity(job: &Job, placements: &[Placement]) -> String {
     // An earlier adapter may bring rows for added tokens.
     let rows = lora.init_from.as_ref().filter(|_| !job.base.grown_tables().is_empty());
     let dtype = job.recipe.compute_dtype().1;
-    json!([model, dtype, shape.labels, shape.vocabulary, layouts, initialization, rows]).to_string()
+    let head = json!([shape.head, shape.labels, shape.sentences]);
+    let teacher = json!([train.teacher, train.teacher_revision, train.teacher_quant]);
+    json!([model, dtype, head, teacher, shape.vocabulary, layouts, initialization, rows]).to_string()
 }
 
 fn in_trial(error: Error, name: &str) -> Error {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::job::Job;
-use crate::data::{Cursor, Examples, Order, shard_rows};
+use crate::data::{Cursor, Examples, Order, shard_groups};
 use crate::memory::StepPlan;
 use crate::model::probe::Size;
 use peft_kernels::random::Key;
@@ -26,12 +26,12 @@ pub fn largest(job: &Job, depth: usize) -> Size {
     let mut largest = Vec::new();
     for (rows, _) in distinct_steps(job) {
         for batch in batches_by_replica(job, &rows, depth).into_iter().flatten() {
-            largest.push((Reverse(job.train.examples.token_count(&batch)), batch));
+            largest.push((Reverse(job.longest.examples.token_count(&batch)), batch));
         }
         largest.sort_unstable();
         largest.truncate(LARGEST_TRIED);
     }
-    let sizes = largest.iter().map(|(_, batch)| size_of_batch(job, &job.train.examples, batch));
+    let sizes = largest.iter().map(|(_, batch)| size_of_batch(job, &job.longest.examples, batch));
     sizes.max_by_key(|size| size.tokens).unwrap_or_default()
 }
 
@@ -40,13 +40,13 @@ pub fn sample(job: &Job, depth: usize) -> Sample {
     let every = schedule.steps.min(2 * schedule.steps_an_epoch).div_ceil(SAMPLED_STEPS).max(1);
     let mut sample = Sample { steps: Vec::new(), all_tokens: 0, sampled_tokens: 0 };
     for (index, (rows, repeats)) in distinct_steps(job).enumerate() {
-        let tokens = job.train.examples.token_count(&rows) as u64;
+        let tokens = job.longest.examples.token_count(&rows) as u64;
         sample.all_tokens = sample.all_tokens.saturating_add(tokens.saturating_mul(repeats as u64));
         if index % every == 0 {
             let batches = &batches_by_replica(job, &rows, depth)[0];
             sample
                 .steps
-                .push(batches.iter().map(|batch| size_of_batch(job, &job.train.examples, batch)).collect());
+                .push(batches.iter().map(|batch| size_of_batch(job, &job.longest.examples, batch)).collect());
             sample.sampled_tokens += tokens;
         }
     }
@@ -58,7 +58,9 @@ fn distinct_steps(job: &Job) -> impl Iterator<Item = (Vec<usize>, usize)> {
     let steps_of = |epoch: usize, steps: usize| {
         let mut order = Order::new(&job.train, &job.recipe.train);
         let mut cursor = Cursor { epoch, row: 0 };
-        (0..steps).map(move |_| order.take(&mut cursor))
+        let iterations = job.recipe.train.num_iterations;
+        let rounds = std::iter::repeat_with(move || job.with_groups(order.take(&mut cursor)));
+        rounds.flat_map(move |rows| std::iter::repeat_n(rows, iterations)).take(steps)
     };
     let schedule = job.schedule();
     let whole_epochs = schedule.steps / schedule.steps_an_epoch;
@@ -69,9 +71,11 @@ fn distinct_steps(job: &Job) -> impl Iterator<Item = (Vec<usize>, usize)> {
 
 /// Each replica's micro-batches of the step with these `rows`.
 fn batches_by_replica(job: &Job, rows: &[usize], depth: usize) -> Vec<Vec<Vec<usize>>> {
-    let shards = shard_rows(&job.train.examples, rows, job.recipe.train.data_parallel.0.unwrap_or(1));
-    let plan = StepPlan::new(&job.recipe.train, depth);
-    shards.iter().map(|shard| job.split(shard, plan).into_iter().map(Vec::from).collect()).collect()
+    let settings = &job.recipe.train;
+    let examples = &job.longest.examples;
+    let shards = shard_groups(examples, rows, settings.group_size(), settings.data_parallel.0.unwrap_or(1));
+    let plan = StepPlan::new(settings, depth);
+    shards.iter().map(|shard| job.split(examples, shard, plan).into_iter().map(Vec::from).collect()).collect()
 }
 
 pub(super) fn size_of_batch(job: &Job, examples: &Examples, rows: &[usize]) -> Size {

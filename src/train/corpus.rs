@@ -82,5 +82,5 @@ fn identity(Recipe { model, lora, data, train, score, .. }: &Recipe) -> String {
     let held_out_by = data.eval_fraction.map(|_| train.seed);
     let packing = train.packing.then_some(train.shuffle);
     let questions = json!([score.has_graders(), score.reference]);
-    json!([tokenizer, data, train.task, held_out_by, packing, questions]).to_string()
+    json!([tokenizer, data, train.task, train.row_kind(), held_out_by, packing, questions]).to_string()
 }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::schedule::Schedule;
-use super::task::Objective;
+use super::task::OwnedObjective;
 use crate::adapter::Adapter;
 use crate::config::{Recipe, Strategy, Task};
-use crate::data::{Dataset, Tokenizer, micro_batches};
+use crate::data::{Dataset, Examples, Tokenizer, micro_batches};
 use crate::memory::{Needs, StepPlan};
 use crate::model::Base;
 use crate::model::Wrapper;
 use crate::run::Provenance;
+use crate::score::Graders;
 
 /// With this many micro-batches for each device of a pipeline, filling and draining it costs under a fifth.
 const BATCHES_A_DEVICE: usize = 4;
@@ -27,22 +28,25 @@ pub struct Job {
     pub tokenizer: Arc<Tokenizer>,
     pub train: Dataset,
     pub eval: Dataset,
-    pub objective: Box<dyn Objective + Send>,
+    /// The training rows as memory and time must allow for them: with the longest answers that sampling can give.
+    pub longest: Dataset,
+    pub objective: OwnedObjective,
+    pub graders: Graders,
     /// The memory of the program, the tokenizer and the data, before any adapter was made.
     pub process_bytes: usize,
 }
 
 impl Job {
-    /// What the routers' loss is multiplied by. As in TRL, only SFT and DPO take the config's coefficient unasked.
+    /// What the routers' loss is multiplied by. As in TRL, only some tasks take the config's coefficient unasked.
     pub fn router_loss_coefficient(&self) -> f64 {
         let train = &self.recipe.train;
         let is_usual = match train.task {
-            Task::Sft | Task::Dpo => true,
+            Task::Sft | Task::Dpo | Task::Kto | Task::Grpo => true,
             Task::Orpo => {
                 let configs = [&self.base.config, &self.base.config[Wrapper::CONFIG_KEY]];
                 configs.iter().any(|config| config["output_router_logits"] == true)
             }
-            Task::Classify => false,
+            _ => false,
         };
         let of_config = self.base.architecture.router_loss.filter(|_| is_usual);
         train.router_aux_loss_coef.or(of_config.map(f64::from)).unwrap_or(0.0)
@@ -70,13 +74,22 @@ impl Job {
 
     /// What decides the memory of training `adapter`.
     pub fn needs<'a>(&'a self, adapter: &'a Adapter) -> Needs<'a> {
-        let Self { recipe, base, train, eval, .. } = self;
-        Needs { recipe, base, train, eval, adapter, process_bytes: self.process_bytes }
+        let Self { recipe, base, longest, eval, .. } = self;
+        Needs { recipe, base, train: longest, eval, adapter, process_bytes: self.process_bytes }
+    }
+
+    /// Each of `rows` of [`Self::longest`], as often as a step has an answer to it.
+    pub(super) fn with_groups(&self, rows: Vec<usize>) -> Vec<usize> {
+        rows.into_iter().flat_map(|row| std::iter::repeat_n(row, self.recipe.train.group_size())).collect()
     }
 
     /// Splits one replica's `rows` of a step into micro-batches.
-    pub(super) fn split<'r>(&self, rows: &'r [usize], plan: StepPlan) -> Vec<&'r [usize]> {
-        let examples = &self.train.examples;
+    pub(super) fn split<'r>(
+        &self,
+        examples: &Examples,
+        rows: &'r [usize],
+        plan: StepPlan,
+    ) -> Vec<&'r [usize]> {
         let mut batch_size = self.recipe.train.per_device_train_batch_size;
         let mut max_tokens = plan.max_tokens.unwrap_or(usize::MAX);
         // The routers' loss is over a micro-batch, so smaller ones would change it.

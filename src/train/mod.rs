@@ -11,10 +11,13 @@ mod optimizer;
 mod recomputation;
 mod replica;
 pub mod resume;
+mod rollouts;
+pub mod sampler;
 mod schedule;
 mod scoring;
 mod stages;
 mod start;
+mod step_rows;
 pub mod task;
 #[cfg(test)]
 mod tests;
@@ -25,6 +28,7 @@ pub use self::corpus::Corpora;
 pub use self::events::{Event, Listener};
 pub use self::job::Job;
 pub use self::replica::{Replica, peak_memory_bytes};
+pub use self::scoring::graders_of;
 pub use self::stages::{
     CheckedJob, Claim, ClaimedJob, Finished, InitializedJob, Outcome, PlacedJob, RunningJob, fit, prepare,
 };

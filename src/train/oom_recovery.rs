@@ -7,7 +7,7 @@ use super::optimizer::Optimizer;
 use super::recomputation::Recomputation;
 use super::replica::{Replica, Shard};
 use crate::config::Bytes;
-use crate::data::{Example, Examples, Extra};
+use crate::data::{Example, Examples, Extra, Target};
 use crate::error::{Error, Result};
 use crate::memory::{Measure, Pressure, StepPlan};
 use crate::model::Checkpointing;
@@ -35,11 +35,11 @@ impl Recovery<'_, '_> {
         if self.devices().iter().all(|device| device.limit().is_none()) {
             return Ok(());
         }
-        let train = &self.replica.job.train;
-        let rows = train.longest_rows(batch_size);
+        let examples = &self.replica.job.longest.examples;
+        let rows = self.longest_rows(batch_size);
         loop {
-            match self.dry_run(&train.examples, &self.largest_batches(&rows), *self.plan) {
-                Err(error) if error.is_out_of_memory() => self.make_room(&rows)?,
+            match self.dry_run(examples, &self.largest_batches(examples, &rows), *self.plan) {
+                Err(error) if error.is_out_of_memory() => self.make_room(examples, &rows)?,
                 outcome => return outcome,
             }
         }
@@ -48,20 +48,21 @@ impl Recovery<'_, '_> {
     /// How many blocks the largest micro-batch of `rows_a_step` rows recomputes.
     pub fn most_recomputed_blocks(&self, rows_a_step: usize) -> usize {
         let job = self.replica.job;
-        let rows = job.train.longest_rows(rows_a_step);
-        let batches = self.largest_batches(&rows);
+        let rows = self.longest_rows(rows_a_step);
+        let batches = self.largest_batches(&job.longest.examples, &rows);
         let Some(largest) = batches.first() else { return 0 };
         let plan = StepPlan { depth: batches.len(), ..*self.plan };
-        self.recomputation.recomputed_blocks(size_of_batch(job, &job.train.examples, largest), plan)
+        self.recomputation.recomputed_blocks(size_of_batch(job, &job.longest.examples, largest), plan)
     }
 
     /// Takes the next measure of the ladder, after `rows` have run out of memory.
-    pub fn make_room(&mut self, rows: &[usize]) -> Result<()> {
+    pub fn make_room(&mut self, examples: &Examples, rows: &[usize]) -> Result<()> {
         self.optimizer.clear_gradients()?;
         self.replica.model.placement.settle();
 
-        let examples = &self.replica.job.train.examples;
-        let largest = self.largest_batches(rows)[0];
+        let Some(&largest) = self.largest_batches(examples, rows).first() else {
+            return Err(Error::out_of_memory("the memory has run out, though no row was under way"));
+        };
         let pressure = Pressure {
             has_kept_blocks: self.recomputation.has_kept(),
             batch_tokens: examples.token_count(largest),
@@ -79,22 +80,28 @@ impl Recovery<'_, '_> {
         Ok(())
     }
 
+    /// The longest rows that a step of `count` can have. Each has the longest answer that it can get.
+    fn longest_rows(&self, count: usize) -> Vec<usize> {
+        let job = self.replica.job;
+        job.with_groups(job.longest.longest_rows(count.div_ceil(job.recipe.train.group_size())))
+    }
+
     fn devices(&self) -> &[Device] {
         &self.replica.model.placement.devices
     }
 
     /// The largest micro-batches of `rows`, as many as are under way at once.
-    fn largest_batches<'r>(&self, rows: &'r [usize]) -> Vec<&'r [usize]> {
-        let job = self.replica.job;
-        let mut batches = job.split(rows, *self.plan);
-        batches.sort_by_key(|batch| Reverse(job.train.examples.token_count(batch)));
+    fn largest_batches<'r>(&self, examples: &Examples, rows: &'r [usize]) -> Vec<&'r [usize]> {
+        let mut batches = self.replica.job.split(examples, rows, *self.plan);
+        batches.sort_by_key(|batch| Reverse(examples.token_count(batch)));
         batches.truncate(self.plan.depth);
         batches
     }
 
     /// Runs the passes of `batches`, and discards their gradients.
     fn dry_run(&self, examples: &Examples, batches: &[&[usize]], plan: StepPlan) -> Result<()> {
-        let shard = Shard { step: 0, examples, batches, scales: [1.0; 2], row_scale: 1.0 };
+        let objective = &*self.replica.job.objective;
+        let shard = Shard { step: 0, objective, examples, batches, scales: [1.0; 2], row_scale: 1.0 };
         let outcome = self.replica.accumulate_gradients(&shard, plan, self.recomputation);
         self.optimizer.clear_gradients()?;
         outcome.map(drop)
@@ -215,9 +222,17 @@ fn cut_to(row: &Example, len: usize) -> Example {
     cut.tokens.truncate(len);
     cut.branches.retain(|branch| branch.end() <= len);
     match &mut cut.extra {
-        Extra::Nothing => {}
+        Extra::Nothing | Extra::Margin(_) | Extra::Verdict(_) => {}
+        Extra::Matches(texts) => {
+            texts.iter_mut().for_each(|text| text.truncate(len));
+            return cut;
+        }
         Extra::Rejected(rejected) => **rejected = cut_to(rejected, len),
-        Extra::Class { token_types, page, .. } => {
+        Extra::Class { target, token_types, page } => {
+            if let Target::Words(words) = target {
+                words.truncate(len);
+                words.iter_mut().for_each(|word| word.position = word.position.min(len as u32 - 1));
+            }
             token_types.truncate(len);
             if let Some(page) = page {
                 page.boxes.truncate(len);

@@ -1,11 +1,13 @@
 //! One copy of the model and the adapter, and the passes that leave a step's gradients in it.
 
 use super::batch_sizes::size_of_batch;
+use super::distributed::ProcessGroup;
 use super::job::Job;
 use super::recomputation::Recomputation;
-use super::task::{MetricSums, Pending, Scorer, Weights};
+use super::sampler::Policy;
+use super::task::{MetricSums, Objective, Pending, Scorer, Weights};
 use crate::adapter::Adapter;
-use crate::data::Examples;
+use crate::data::{Dataset, Examples};
 use crate::error::{Error, Result};
 use crate::memory::{StepPlan, host};
 use crate::model::probe::Size;
@@ -17,13 +19,14 @@ pub struct Replica<'a> {
     pub job: &'a Job,
     pub model: &'a Model,
     pub adapter: &'a Adapter,
-    /// The policy that DPO compares with, unless that is the base model.
+    /// The policy that DPO, KTO and GRPO compare with, unless that is the base model.
     pub reference: Option<&'a Adapter>,
 }
 
 /// One replica's part of a step.
 pub struct Shard<'a> {
     pub step: usize,
+    pub objective: &'a dyn Objective,
     pub examples: &'a Examples,
     pub batches: &'a [&'a [usize]],
     /// What the loss's sums are multiplied by for its gradient.
@@ -46,9 +49,8 @@ impl<'a> Replica<'a> {
         recomputation: &Recomputation,
     ) -> Result<Vec<Pending>> {
         let Self { job, model, adapter, .. } = *self;
-        let has_dropout = adapter.settings.dropout > 0.0 || model.architecture.dropout.is_any_on();
-        let dropout_key = Key::new(job.recipe.train.seed).named("dropout").with(shard.step as u64);
-        let dropout = has_dropout.then_some(dropout_key);
+        let objective = shard.objective;
+        let dropout = self.dropout_key(shard.step);
         recomputation.begin_step();
         let plan = StepPlan { depth: plan.depth.min(shard.batches.len()), ..plan };
         // Micro-batches that are under way at once share their devices' buffers, so the largest stands for all.
@@ -58,15 +60,14 @@ impl<'a> Replica<'a> {
             largest = sizes.max_by_key(|size| size.tokens);
         }
         model.placement.overlap(shard.batches.len(), plan.depth, |index, lane| {
-            let batch =
-                job.objective.batch(&model.architecture, shard.examples, shard.batches[index], dropout);
+            let batch = objective.batch(&model.architecture, shard.examples, shard.batches[index], dropout);
             let mut pass = Pass::new(model, Some(adapter), &batch.input)?;
             if job.router_loss_coefficient() > 0.0 {
                 pass = pass.balancing(&batch.rows, job.recipe.train.per_device_train_batch_size);
             }
             let size = largest.unwrap_or_else(|| Size::of(&batch.input, shard.batches[index].len()));
             let (hidden, trace) = pass.trace(recomputation.choose(size, plan), lane)?;
-            let (sums, gradient) = job.objective.score(&self.scorer(), &batch, hidden, Some(shard.scales))?;
+            let (sums, gradient) = objective.score(&self.scorer(), &batch, hidden, Some(shard.scales))?;
             let gradient = gradient.ok_or_else(|| Error::failure("the objective gave no gradient"))?;
             let router_loss = pass.router_loss(job.router_loss_coefficient() * shard.row_scale)?;
             trace.backward(gradient, lane)?;
@@ -85,11 +86,22 @@ impl<'a> Replica<'a> {
         Scorer { objective: &*job.objective, model, adapter: Some(adapter), reference }
     }
 
+    pub(super) fn policy(&self, data: &'a Dataset, group: &'a dyn ProcessGroup) -> Policy<'a> {
+        let Job { recipe, tokenizer, graders, .. } = self.job;
+        Policy { recipe, tokenizer, graders, scorer: self.scorer(), data, group }
+    }
+
+    /// A step has one where any dropout is on.
+    pub(super) fn dropout_key(&self, step: usize) -> Option<Key> {
+        let has_dropout = self.adapter.settings.dropout > 0.0 || self.model.architecture.dropout.is_any_on();
+        has_dropout.then_some(Key::new(self.job.recipe.train.seed).named("dropout").with(step as u64))
+    }
+
     /// Divides `factor` by the totals of the loss's weights over a whole step's `rows`.
-    pub(super) fn scales(&self, rows: &[usize], factor: f64) -> Weights {
+    pub(super) fn scales(&self, examples: &Examples, rows: &[usize], factor: f64) -> Weights {
         let mut totals = Weights::default();
         for row in rows {
-            let weights = self.job.objective.weights(&self.job.train.examples.get(*row));
+            let weights = self.job.objective.weights(&examples.get(*row));
             for (total, weight) in totals.iter_mut().zip(weights) {
                 *total += weight;
             }

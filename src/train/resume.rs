@@ -7,7 +7,7 @@ use serde_json::json;
 use super::job::Job;
 use super::task::{self, MetricSums};
 use crate::adapter::{self, Adapter};
-use crate::config::{BASE_KEYS, Recipe};
+use crate::config::{BASE_KEYS, Recipe, Task};
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::model::Model;
@@ -166,6 +166,13 @@ pub(super) fn accept(
     let changes_of = |keys: &[&str]| changes(&before, &job.recipe, |key| keys.contains(&key));
 
     let mut differences = changes(&before, &job.recipe, is_fixed);
+    if job.recipe.train.samples_answers() {
+        differences.extend(changes_of(&["score.max_new_tokens", "score.stop"]));
+    }
+    // The command stays free, since a grader that has failed may need another.
+    if job.recipe.train.task == Task::Grpo {
+        differences.extend(changes_of(&["score.metrics", "score.reference"]));
+    }
     let batch_before = before.train.rows_a_step();
     let batch = job.recipe.train.rows_a_step();
     if batch != batch_before {
@@ -217,6 +224,9 @@ pub(super) fn check_same_base(job: &Job, checkpoint: &Checkpoint, model: &Model)
         && state.table_fingerprint == hex(model.table_fingerprint);
     if !check_recorded_base(job, folder)? && !has_fingerprints {
         return Err(other_base(job, folder)?);
+    }
+    if state.teacher_fingerprint != model.teacher_fingerprint().map(hex) {
+        return Err(refusal(folder, &["the teacher's weights or config.json".to_owned()]));
     }
     Ok(())
 }

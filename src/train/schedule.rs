@@ -16,7 +16,7 @@ pub struct Schedule<'a> {
 
 impl<'a> Schedule<'a> {
     pub fn new(settings: &'a Train, rows: usize) -> Self {
-        let steps_an_epoch = rows.div_ceil(settings.rows_a_step());
+        let steps_an_epoch = rows.div_ceil(settings.units_a_step()) * settings.num_iterations;
         let by_epochs = (settings.num_train_epochs * steps_an_epoch as f64).ceil() as usize;
         Self { settings, steps: usize::try_from(settings.max_steps).unwrap_or(by_epochs), steps_an_epoch }
     }

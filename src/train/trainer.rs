@@ -12,10 +12,13 @@ use super::oom_recovery::Recovery;
 use super::optimizer::Optimizer;
 use super::recomputation::Recomputation;
 use super::replica::{Replica, Shard, read_all};
+use super::rollouts::{FirstGroups, shown_group};
+use super::sampler::Sampler;
 use super::scoring::{self, Scoring};
-use super::task;
-use crate::config::{GradientCheckpointing, Strategy, Train};
-use crate::data::{Order, shard_rows};
+use super::step_rows::{StepRows, is_sampled};
+use super::task::{Step, grpo};
+use crate::config::{GradientCheckpointing, Strategy, Task, Train};
+use crate::data::Order;
 use crate::error::{Error, Result};
 use crate::memory::StepPlan;
 use crate::ops::Device;
@@ -23,6 +26,8 @@ use crate::run::best::Best;
 use crate::run::checkpoint::{self, OPTIMIZER_FILE, State, hex};
 use crate::run::folder::Folder;
 use crate::run::metrics::{Evaluation, Metrics, StepReport};
+use crate::run::report_inputs::{self, SampledGroups};
+use crate::run::rollout::Rollout;
 use crate::run::{Progress, save};
 use crate::trackers::Trackers;
 
@@ -59,6 +64,8 @@ pub struct Trainer<'a> {
     pub listener: Option<&'a mut dyn Listener>,
     /// The leader has it from the start of a run whose answers are scored.
     pub scoring: Option<Scoring<'a>>,
+    pub sampler: Box<dyn Sampler + 'a>,
+    pub first_groups: FirstGroups,
     /// The fingerprint of the adapter of `lora.init_from`, which checkpoints record.
     pub start_fingerprint: Option<u64>,
     /// The step, before the last, after which a sweep's trial evaluates, saves and stops.
@@ -78,8 +85,15 @@ impl<'a> Trainer<'a> {
         let mut is_pruning_due = true;
         let mut is_stopping = self.is_at_pause() || !is_evaluated;
         while !is_stopping && self.progress.step < schedule.steps && !self.is_out_of_patience() {
-            let rows = order.take(&mut self.progress.cursor);
-            let report = self.step(&rows)?;
+            let began = Instant::now();
+            let shown_groups = self.progress.sampled_groups.len();
+            let Some(rows) = self.next_rows(&mut order, stop)? else {
+                // A signal has cut the sampling short.
+                self.save_unless_saved()?;
+                is_stopping = true;
+                break;
+            };
+            let report = self.step(&rows, began)?;
             let step = report.step;
             // A run that is replaced goes only now that its successor has made a finite step.
             self.begin(&Progress::default())?;
@@ -87,6 +101,10 @@ impl<'a> Trainer<'a> {
             if is_pruning_due {
                 self.prune_checkpoints()?;
                 is_pruning_due = false;
+            }
+            if self.folder.is_some() && self.progress.sampled_groups.len() > shown_groups {
+                let groups = self.progress.sampled_groups.clone();
+                report_inputs::write(&self.settings().output_dir, &SampledGroups { groups })?;
             }
             self.emit(Event::Stepped(&report))?;
             if schedule.is_due(Strategy::Steps, Some(self.settings().logging_steps), step) {
@@ -105,7 +123,7 @@ impl<'a> Trainer<'a> {
                 let is_due = schedule.is_save_due(scheduled_step, clock() - last_saved);
                 let saves = is_due || is_stopping || self.is_at_best();
                 if saves || is_last {
-                    self.check_weights(&rows)?;
+                    self.check_weights(Some(&rows))?;
                 }
                 if saves {
                     self.save_checkpoint(folder)?;
@@ -126,6 +144,11 @@ impl<'a> Trainer<'a> {
         // This comes first, so that a grader that does not work leaves no run in the folder.
         if self.group.is_leader() {
             self.scoring = Scoring::start(self.replica, self.progress.step == 0, stop)?;
+            if self.settings().task == Task::Grpo {
+                // The start's rewards are the first that the graders give.
+                self.replica.job.graders.start()?;
+                self.measure_start(stop)?;
+            }
         }
         if let Some(folder) = self.folder {
             if self.progress.step < self.replica.job.schedule().steps {
@@ -152,11 +175,11 @@ impl<'a> Trainer<'a> {
         }
         let rows_a_replica = self.settings().rows_a_step() / self.group.size();
         // The dry run comes last, so that step 1 finds the memory as the dry run has left it.
-        let measured = self.measure_start();
+        let measured = self.measure_start(stop);
         self.recovery().dry_run_largest_batch(rows_a_replica)?;
         match measured {
             // The dry run may have made room.
-            Err(error) if error.is_out_of_memory() => self.measure_start()?,
+            Err(error) if error.is_out_of_memory() => self.measure_start(stop)?,
             outcome => outcome?,
         }
         self.sync_stop(false)?;
@@ -191,9 +214,9 @@ impl<'a> Trainer<'a> {
         Ok(all.iter().filter(|uuid| own.contains(uuid)).count() > own.len())
     }
 
-    fn measure_start(&mut self) -> Result<()> {
-        if self.progress.step == 0 && self.group.is_leader() {
-            self.progress.baseline = Some(baseline::at_start(self.replica)?);
+    fn measure_start(&mut self, stop: &AtomicBool) -> Result<()> {
+        if self.progress.step == 0 && self.group.is_leader() && self.progress.baseline.is_none() {
+            self.progress.baseline = baseline::at_start(self.replica, stop)?;
         }
         Ok(())
     }
@@ -209,19 +232,85 @@ impl<'a> Trainer<'a> {
         Ok(())
     }
 
-    /// Makes one update from `rows`, which are those of all replicas.
-    fn step(&mut self, rows: &[usize]) -> Result<StepReport> {
-        let began = Instant::now();
+    /// Takes the next step's rows, and samples their answers where the task has that. It gives `None` if a signal
+    /// cuts that short. The progress moves on only once they are there, so that a checkpoint can still be saved.
+    fn next_rows(&mut self, order: &mut Order, stop: &AtomicBool) -> Result<Option<StepRows<'a>>> {
+        let job = self.replica.job;
+        let settings = self.settings();
         let step = self.progress.step + 1;
-        let examples = &self.replica.job.train.examples;
-        let schedule = self.replica.job.schedule();
+        let rollout = match self.progress.rollout.take() {
+            Some(rollout) => rollout,
+            None => {
+                let mut cursor = self.progress.cursor;
+                let rows = order.take(&mut cursor);
+                if !is_sampled(settings, step) {
+                    self.progress.cursor = cursor;
+                    return Ok(Some(StepRows::of_data(job, rows)));
+                }
+                let sampled = self.sampler.rollout(self.progress.step / settings.num_iterations, &rows, stop);
+                let Some(rollout) = sampled.map_err(|error| self.save_despite(error))? else {
+                    return Ok(None);
+                };
+                self.progress.cursor = cursor;
+                self.take_in(rollout)?
+            }
+        };
+        let rows = StepRows::of_rollout(job, &rollout)?;
+        if !step.is_multiple_of(settings.num_iterations) {
+            self.progress.rollout = Some(rollout);
+        }
+        Ok(Some(rows))
+    }
 
-        let shards = shard_rows(examples, rows, self.group.size());
+    /// Tells of a new rollout, and gives it the log-probabilities that later steps on it need.
+    fn take_in(&mut self, mut rollout: Rollout) -> Result<Rollout> {
+        let job = self.replica.job;
+        let settings = self.settings();
+        let step = self.progress.step + 1;
+        if settings.task == Task::Grpo && self.group.is_leader() {
+            self.progress.sampled_groups.extend(shown_group(job, step, &rollout));
+            if let Some(warning) = self.first_groups.watch(&rollout) {
+                tracing::warn!("{warning}");
+            }
+        }
+        if settings.num_iterations > 1 {
+            let rows = StepRows::of_rollout(job, &rollout)?;
+            let own_rows = &rows.shards(self.group.size())[self.group.rank()];
+            rollout.log_probs =
+                grpo::log_probs(&self.whole_step(&rows, own_rows, step), settings.temperature)?;
+        }
+        Ok(rollout)
+    }
+
+    fn whole_step<'s>(&self, rows: &'s StepRows, own_rows: &'s [usize], step: usize) -> Step<'s>
+    where
+        'a: 's,
+    {
+        let StepRows { examples, rows, .. } = rows;
+        Step {
+            scorer: self.replica.scorer(),
+            group: self.group,
+            examples,
+            rows,
+            own_rows,
+            batch_size: self.settings().per_device_train_batch_size,
+            dropout: self.replica.dropout_key(step),
+            is_one_batch: self.group.size() == 1
+                && self.replica.job.split(examples, own_rows, self.plan).len() == 1,
+        }
+    }
+
+    /// Makes one update from `rows`. Its time counts from when it `began`, which was before any sampling.
+    fn step(&mut self, rows: &StepRows, began: Instant) -> Result<StepReport> {
+        let step = self.progress.step + 1;
+        let examples = &rows.examples;
+        let schedule = self.replica.job.schedule();
+        let shards = rows.shards(self.group.size());
         let StepResult { loss, grad_norm, metrics } =
             self.gradients(step, rows, &shards[self.group.rank()])?;
         if !loss.is_finite() || !grad_norm.is_finite() {
             let cause = format!("step {step} has the loss {loss} and the gradient norm {grad_norm}");
-            return Err(self.divergence(cause, rows));
+            return Err(self.divergence(cause, Some(rows)));
         }
         let learning_rate = schedule.learning_rate(step - 1);
         self.optimizer.update(step, learning_rate, grad_norm, self.loss_scale())?;
@@ -232,11 +321,14 @@ impl<'a> Trainer<'a> {
         progress.unlogged.push(loss);
         for (name, value) in &metrics {
             *progress.unlogged_metrics.entry(name.clone()).or_default() += value.as_f64().unwrap_or(0.0);
+            if value.is_null() {
+                *progress.unlogged_gaps.entry(name.clone()).or_default() += 1;
+            }
         }
         if let Some(scale) = &mut progress.loss_scale {
             scale.note_success();
         }
-        progress.tokens += examples.token_count(rows) as u64;
+        progress.tokens += examples.token_count(&shards.concat()) as u64;
         for (tokens, shard) in progress.tokens_by_rank.iter_mut().zip(&shards) {
             *tokens += examples.token_count(shard) as u64;
         }
@@ -253,24 +345,35 @@ impl<'a> Trainer<'a> {
         })
     }
 
-    /// Leaves the step's gradients in the adapter. The loss is normalized over `all_rows`, so that how the
-    /// step is split changes only rounding. After an overflow in f16 or a lack of memory, the same rows run
+    /// Leaves the step's gradients in the adapter. After an overflow in f16 or a lack of memory, the same rows run
     /// again, so that none is skipped.
-    fn gradients(&mut self, step: usize, all_rows: &[usize], own_rows: &[usize]) -> Result<StepResult> {
+    fn gradients(&mut self, step: usize, rows: &StepRows, own_rows: &[usize]) -> Result<StepResult> {
         let replica = self.replica;
         let job = replica.job;
+        let StepRows { examples, rows: all_rows, .. } = rows;
+        let whole = self.whole_step(rows, own_rows, step);
+        let mut is_one_batch = whole.is_one_batch;
+        let mut of_step = rows.objective().for_step(&whole)?;
         loop {
+            let whole = self.whole_step(rows, own_rows, step);
+            // A lack of memory has split the one batch.
+            if is_one_batch && !whole.is_one_batch {
+                is_one_batch = false;
+                of_step = rows.objective().for_step(&whole)?;
+            }
+            let objective = of_step.as_deref().map_or(rows.objective(), |own| own);
             let loss_scale = self.loss_scale();
             let shard = Shard {
                 step,
-                examples: &job.train.examples,
-                batches: &job.split(own_rows, self.plan),
-                scales: replica.scales(all_rows, loss_scale),
+                objective,
+                examples,
+                batches: &job.split(examples, own_rows, self.plan),
+                scales: replica.scales(examples, all_rows, loss_scale),
                 row_scale: loss_scale / all_rows.len() as f64,
             };
             let pending = match replica.accumulate_gradients(&shard, self.plan, &self.recomputation) {
                 Err(error) if error.is_out_of_memory() => {
-                    self.recovery().make_room(own_rows)?;
+                    self.recovery().make_room(examples, own_rows)?;
                     continue;
                 }
                 pending => pending?,
@@ -278,8 +381,8 @@ impl<'a> Trainer<'a> {
             // This comes first: a replica that has failed is noticed here, where NCCL would wait for it.
             let totals = read_all(pending)?.over_replicas(self.group)?;
             self.sums.sum()?;
-            let mut loss = job.objective.loss(&totals) + replica.penalize(loss_scale)?;
-            let mut metrics = job.objective.training_metrics(&totals);
+            let mut loss = objective.loss(&totals) + replica.penalize(loss_scale)?;
+            let mut metrics = objective.training_metrics(&totals);
             if job.router_loss_coefficient() > 0.0 {
                 let router_loss = totals.router_loss / all_rows.len() as f64;
                 loss += job.router_loss_coefficient() * router_loss;
@@ -307,9 +410,11 @@ impl<'a> Trainer<'a> {
         let sums = std::mem::take(&mut self.progress.unlogged_metrics);
         let steps = losses.len() as f64;
         report.loss = losses.iter().sum::<f64>() / steps;
+        let gaps = std::mem::take(&mut self.progress.unlogged_gaps);
         for (name, value) in &mut report.metrics {
-            *value = (sums[name] / steps).into();
+            *value = (sums[name] / (steps - gaps.get(name).copied().unwrap_or(0) as f64)).into();
         }
+        report.metrics.retain(|_, value| !value.is_null());
         if let Some(folder) = self.folder {
             folder.log_step(&report)?;
         }
@@ -335,15 +440,19 @@ impl<'a> Trainer<'a> {
 
     fn evaluate(&mut self, stop: &AtomicBool) -> Result<Option<Evaluation>> {
         let step = self.progress.step;
-        let examples = &self.replica.job.eval.examples;
+        let eval = &self.replica.job.eval;
+        let rows = Vec::from_iter(0..eval.examples.len());
         let batch_size = self.settings().per_device_eval_batch_size;
-        let mut evaluation = task::evaluate(&self.replica.scorer(), examples, batch_size, self.group)?;
+        let mut evaluated = self.replica.policy(eval, self.group).evaluate(&rows, batch_size, stop);
+        if self.settings().task == Task::Grpo {
+            evaluated = evaluated.map_err(|error| self.save_despite(error));
+        }
+        let Some(mut evaluation) = evaluated? else { return Ok(None) };
         let mut scores = Metrics::new();
         if self.replica.job.is_scored() {
             let scored = scoring::scores(self.replica, self.scoring.as_mut(), step, self.group, stop);
             let Some(scored) = scored.map_err(|error| self.save_despite(error))? else { return Ok(None) };
-            scores = scored;
-            evaluation.0.extend(scores.clone());
+            scores = evaluation.add_scores(scored);
         }
         if let Some(folder) = self.folder {
             folder.log_evaluation(step, &evaluation)?;
@@ -353,12 +462,26 @@ impl<'a> Trainer<'a> {
         Ok(Some(evaluation))
     }
 
-    /// The weights are sound where only their scoring has failed, so no step is lost.
+    /// A run that has made no step has nothing to save.
+    fn save_unless_saved(&mut self) -> Result<()> {
+        let step = self.progress.step;
+        match self.folder {
+            Some(folder)
+                if step > 0 && !checkpoint::folder_of(&self.settings().output_dir, step).exists() =>
+            {
+                self.check_weights(None)?;
+                self.save_checkpoint(folder)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The weights are sound where only sampling or grading has failed, so no step is lost.
     fn save_despite(&mut self, error: Error) -> Error {
-        let Some(folder) = self.folder else { return error };
-        if !checkpoint::folder_of(&self.settings().output_dir, self.progress.step).exists()
-            && let Err(failure) = self.check_weights(&[]).and_then(|()| self.save_checkpoint(folder))
-        {
+        if self.folder.is_none() || self.progress.step == 0 {
+            return error;
+        }
+        if let Err(failure) = self.save_unless_saved() {
             return error.and(failure);
         }
         let remedy = error.hint().map_or(String::new(), |hint| format!("{hint}; "));
@@ -378,6 +501,7 @@ impl<'a> Trainer<'a> {
             base_fingerprint: hex(model.fingerprint),
             table_fingerprint: hex(model.table_fingerprint),
             start_fingerprint: self.start_fingerprint.map(hex),
+            teacher_fingerprint: model.teacher_fingerprint().map(hex),
         };
         folder.sync_metrics()?;
         let saved = checkpoint::save(&self.settings().output_dir, &state, |checkpoint| {
@@ -395,7 +519,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// An update can overflow though its loss was finite. Such weights are never written.
-    fn check_weights(&self, rows: &[usize]) -> Result<()> {
+    fn check_weights(&self, rows: Option<&StepRows>) -> Result<()> {
         for (name, parameter) in self.replica.adapter.parameters() {
             if !parameter.value.to_vec()?.iter().all(|weight| weight.is_finite()) {
                 let step = self.progress.step;
@@ -405,12 +529,15 @@ impl<'a> Trainer<'a> {
         Ok(())
     }
 
-    fn divergence(&self, cause: String, rows: &[usize]) -> Error {
-        let examples = &self.replica.job.train.examples;
-        let mut named: Vec<_> =
-            rows.iter().take(NAMED_ROWS).map(|row| examples.get(*row).location.to_string()).collect();
-        if rows.len() > NAMED_ROWS {
-            named.push(format!("and {} more", rows.len() - NAMED_ROWS));
+    fn divergence(&self, cause: String, rows: Option<&StepRows>) -> Error {
+        let places =
+            rows.iter().flat_map(|step| step.rows.iter().map(|row| step.examples.get(*row).location));
+        let mut named = Vec::from_iter(places.map(|place| place.to_string()));
+        // A prompt has several answers.
+        named.dedup();
+        if named.len() > NAMED_ROWS {
+            let more = named.split_off(NAMED_ROWS).len();
+            named.push(format!("and {more} more"));
         }
         let is_f16 = self.progress.loss_scale.is_some();
         let or_wider = if is_f16 { ", or use bf16 or f32: some models overflow f16" } else { "" };

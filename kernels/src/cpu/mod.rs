@@ -13,6 +13,7 @@ mod avx512;
 mod cache;
 pub mod cached_attention;
 pub mod delta_rule;
+pub mod divergence;
 mod dots;
 #[allow(unsafe_code)]
 mod heap;

@@ -107,6 +107,7 @@ impl Accelerator for Gpu {
         rows::activate_joined_backward(ActivateJoinedBackward);
         rows::scale_columns(ScaleColumns);
         rows::target_log_probs(TargetLogProbs);
+        rows::diverge(Diverge);
         heads::split_heads(SplitHeads);
         heads::split_heads_backward(SplitHeadsBackward);
         weights::assemble(Assemble);

@@ -14,5 +14,7 @@ pub use attention::attention;
 pub use pages::{store_keys, stored_keys};
 pub use recurrence::{convolve, delta_rule, delta_rule_backward};
 pub use routing::weigh;
-pub use rows::{activation, drop_out, gated, mix_rows, normalize, rotate, squash, target_log_probs};
+pub use rows::{
+    activation, divergence, drop_out, gated, mix_rows, normalize, rotate, squash, target_log_probs,
+};
 pub use weights::{expand_four_bit, expand_ggml, expand_int8, expand_peaks};

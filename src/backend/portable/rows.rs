@@ -1,5 +1,6 @@
 //! Operations that treat each token's row by itself.
 
+use peft_kernels::Divergence;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use candle_core::{D, Device::Cpu, Result, Tensor};
@@ -113,4 +114,32 @@ pub fn target_log_probs(logits: &Tensor, targets: &[u32], cap: Option<f32>) -> R
     let shifted = capped.broadcast_sub(&capped.max_keepdim(D::Minus1)?.detach())?;
     let chosen = shifted.gather(&Tensor::new(targets, &Cpu)?.unsqueeze(1)?, 1)?;
     chosen - shifted.exp()?.sum_keepdim(D::Minus1)?.log()?
+}
+
+/// [tokens, 1] each: the divergence of the `student`'s softmax from the `teacher`'s, and the student's entropy.
+pub fn divergence(student: &Tensor, teacher: &Tensor, settings: Divergence) -> Result<[Tensor; 2]> {
+    let log_softmax = |logits: &Tensor, cap: Option<f32>| {
+        let mut logits = logits.narrow(1, 0, settings.vocabulary)?;
+        if let Some(cap) = cap.map(f64::from) {
+            logits = ((logits / cap)?.tanh()? * cap)?;
+        }
+        let shifted = logits.broadcast_sub(&logits.max_keepdim(D::Minus1)?.detach())?;
+        let shifted = (shifted / f64::from(settings.temperature))?;
+        shifted.broadcast_sub(&shifted.exp()?.sum_keepdim(D::Minus1)?.log()?)
+    };
+    let student = log_softmax(student, settings.caps[0])?;
+    let teacher = log_softmax(teacher, settings.caps[1])?;
+    let kl = |own: &Tensor, other: &Tensor| (own.exp()? * (own - other)?)?.sum_keepdim(D::Minus1);
+    let beta = f64::from(settings.beta);
+    let divergence = if beta == 0.0 {
+        kl(&teacher, &student)?
+    } else if beta == 1.0 {
+        kl(&student, &teacher)?
+    } else {
+        let mixture = ((student.exp()? * (1.0 - beta))? + (teacher.exp()? * beta)?)?;
+        // The floor keeps the logarithm's own gradient finite.
+        let mixture = (mixture + 1e-30)?.log()?;
+        ((kl(&teacher, &mixture)? * beta)? + (kl(&student, &mixture)? * (1.0 - beta))?)?
+    };
+    Ok([divergence, (student.exp()? * &student)?.sum_keepdim(D::Minus1)?.neg()?])
 }

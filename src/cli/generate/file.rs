@@ -76,7 +76,7 @@ pub fn answer<'a>(
     let outcome = generator.answer_all(requests, &stop, |index, answer| {
         let (row, _) = asked[index / voices.len()];
         let answer = answer.map_err(|error| error.at(&rows[row].0.location))?;
-        drawn += answer.drawn;
+        drawn += answer.drawn.len();
         lines.waiting.entry(row).or_insert_with(|| vec![None; voices.len()])[index % voices.len()] =
             Some(answer);
         lines.write_next()

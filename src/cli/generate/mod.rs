@@ -87,10 +87,11 @@ fn open(GenerateArgs { source, input, .. }: &GenerateArgs) -> Result<Bundle> {
         Some(_) => Bundle::open_with_templates(&source.from, overrides)?,
         None => Bundle::open(&source.from, Layers::default(), overrides)?,
     };
-    match bundle.classes.is_empty() {
-        true => Ok(bundle),
-        false => Err(Error::input("--from is a classifier, and writes no text", "use `peft predict`")),
+    if !bundle.task.writes_text() {
+        let cause = format!("--from is a model for {}, and writes no text", bundle.task);
+        return Err(Error::input(cause, "use `peft predict`"));
     }
+    Ok(bundle)
 }
 
 /// The run's way of prompting, with the template arguments of `--set` over its own.

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::data::example::{Example, Extra, common_tokens};
+use crate::data::example::{Example, common_tokens};
 use crate::data::store::Examples;
-use crate::model::{Architecture, Input};
+use crate::model::{Architecture, Input, Pooling};
 use peft_kernels::Segment;
 use peft_kernels::random::Key;
 
@@ -16,11 +16,24 @@ const MIN_SHARED_TOKENS: usize = 8;
 #[derive(Debug, Default)]
 pub struct Batch {
     pub input: Input,
-    /// Each of `input.outputs` has a target: the token that follows it, or its row's label.
+    /// Each of `input.outputs` has a target: the token that follows it, or its class.
     pub targets: Vec<u32>,
     pub pairs: Vec<Pair>,
     /// The tokens of each row. A prefix is there for each row, and each side of a pair, that shares it.
     pub rows: Vec<Vec<Range<usize>>>,
+    /// The rows themselves, unless they are pairs of a language model's.
+    pub members: Vec<Member>,
+}
+
+#[derive(Debug)]
+pub struct Member {
+    /// Its number among the examples.
+    pub row: usize,
+    pub example: Example,
+    /// Whether it is a later window of a row that was split.
+    pub continues: bool,
+    /// Where its outputs lie among the batch's.
+    pub outputs: Range<usize>,
 }
 
 /// Where a pair's targets lie among the batch's.
@@ -56,9 +69,9 @@ pub fn micro_batches<'a>(
 
 /// A row in a batch: the tokens of its parent segment, and then its own.
 #[derive(Clone)]
-struct RowSpan {
+pub(super) struct RowSpan {
     parent: Range<usize>,
-    own: Range<usize>,
+    pub own: Range<usize>,
 }
 
 impl RowSpan {
@@ -83,15 +96,35 @@ impl Batch {
     /// equal activations there; if the model `can_share`, that prefix is computed once.
     pub fn of_texts(examples: &Examples, rows: &[usize], dropout: Option<Key>, can_share: bool) -> Self {
         let mut batch = Self::default();
-        let examples: Vec<Example> = rows.iter().map(|row| examples.get(*row)).collect();
-        let shared = if dropout.is_none() && can_share { shared_prefix(&examples) } else { 0 };
-        let parent = batch.push_segment(&examples[0], 0..0, shared, None).own;
-        for (example, row) in examples.iter().zip(rows) {
+        let texts: Vec<Example> = rows.iter().map(|row| examples.get(*row)).collect();
+        let shared = if dropout.is_none() && can_share { shared_prefix(&texts) } else { 0 };
+        let parent = batch.push_segment(&texts[0], 0..0, shared, None).own;
+        for (example, row) in texts.into_iter().zip(rows) {
             let key = dropout.map(|key| key.with(*row as u64));
-            let span = batch.push_segment(example, parent.clone(), needed_len(example), key);
+            let span = batch.push_segment(&example, parent.clone(), needed_len(&example), key);
             batch.push_targets(&span, example.targets());
-            batch.push_branches(example, span.own.clone(), key);
+            batch.push_branches(&example, span.own.clone(), key);
             batch.rows.push(vec![span.parent, span.own.start..batch.input.tokens.len()]);
+            batch.push_member(examples, *row, example);
+        }
+        batch
+    }
+
+    /// Each row is one answer to a prompt. If the model `can_share`, neighbours with one prompt compute it once.
+    pub fn of_groups(examples: &Examples, rows: &[usize], can_share: bool) -> Self {
+        let mut batch = Self::default();
+        let mut parent = 0..0;
+        for &row in rows {
+            let example = examples.get(row);
+            let prompt = example.prompt();
+            if can_share && batch.input.tokens[parent.clone()] != *prompt {
+                parent = batch.push_segment(&example, 0..0, prompt.len(), None).own;
+            }
+            let span =
+                batch.push_segment(&example, parent.clone(), needed_len(&example).max(parent.len()), None);
+            batch.push_targets(&span, example.targets());
+            batch.rows.push(vec![span.parent, span.own]);
+            batch.push_member(examples, row, example);
         }
         batch
     }
@@ -128,42 +161,15 @@ impl Batch {
         batch
     }
 
-    /// An encoder classifies by a row's first token, and a decoder by its last.
-    pub fn to_classify(
-        model: &Architecture,
-        examples: &Examples,
-        rows: &[usize],
-        dropout: Option<Key>,
-    ) -> Self {
-        let mut batch = Self::default();
-        for &row in rows {
-            let example = &examples.get(row);
-            let len = example.tokens.len();
-            let key = dropout.map(|key| key.with(row as u64));
-            let span = batch.push_segment(example, 0..0, len, key);
-            let position = if model.is_encoder() { 0 } else { len - 1 };
-            batch.push_targets(&span, std::iter::once((position, example.class().unwrap_or(0))));
-            if let Extra::Class { token_types, .. } = &example.extra {
-                batch.input.token_types.extend(token_types);
-            }
-            batch.input.token_types.resize(span.own.end, 0);
-            batch.rows.push(vec![span.own]);
-            if let (Some(shape), Extra::Class { page: Some(page), .. }) = (&model.pages, &example.extra) {
-                shape.complete(&mut batch.input, &page.image, &page.boxes, key);
-            }
-        }
-        batch
-    }
-
     /// Makes a batch of one text, as far as the model has positions. A language model gives an output for each token.
     pub fn of_tokens(model: &Architecture, mut tokens: Vec<u32>) -> Self {
         tokens.retain(|token| (*token as usize) < model.vocabulary);
         tokens.truncate(model.position_limit().unwrap_or(usize::MAX));
         let len = tokens.len() as u32;
-        let outputs = match model.labels {
+        let outputs = match model.pooling() {
             None => 0..len,
-            Some(_) if model.is_encoder() => 0..1,
-            Some(_) => len.saturating_sub(1)..len,
+            Some(Pooling::First | Pooling::Mean) => 0..1,
+            Some(Pooling::Last) => len.saturating_sub(1)..len,
         };
         let input = Input {
             positions: (0..len).collect(),
@@ -174,6 +180,13 @@ impl Batch {
             ..Input::default()
         };
         Self { input, ..Self::default() }
+    }
+
+    /// The outputs since the last member's are those of this one.
+    pub(super) fn push_member(&mut self, examples: &Examples, row: usize, example: Example) {
+        let first = self.members.last().map_or(0, |last| last.outputs.end);
+        let continues = examples.entry(row).continues;
+        self.members.push(Member { row, example, continues, outputs: first..self.targets.len() });
     }
 
     /// Adds a segment: the row's tokens after those that `parent` holds, up to `end`.
@@ -202,7 +215,7 @@ impl Batch {
         self.targets.len()
     }
 
-    fn push_tokens(
+    pub(super) fn push_tokens(
         &mut self,
         tokens: &[u32],
         parent: Range<usize>,
@@ -225,7 +238,11 @@ impl Batch {
     }
 
     /// Asks for the outputs at some positions of a row, and returns where their targets lie.
-    fn push_targets(&mut self, row: &RowSpan, targets: impl Iterator<Item = (usize, u32)>) -> Range<usize> {
+    pub(super) fn push_targets(
+        &mut self,
+        row: &RowSpan,
+        targets: impl Iterator<Item = (usize, u32)>,
+    ) -> Range<usize> {
         let first = self.targets.len();
         for (position, target) in targets {
             self.input.outputs.push(row.token_at(position));

@@ -30,6 +30,8 @@ pub struct Dataset {
     pub sample: Option<Sample>,
     /// Only an evaluation set has these, and only under `[score]`.
     pub questions: Arc<[Question]>,
+    /// Under GRPO, each row has one of its own, by which its answers are rewarded.
+    pub row_questions: Arc<[Question]>,
     /// A hash of all that the rows hold, in their order.
     pub fingerprint: u64,
     /// The tokens that the length limits have cut or dropped.

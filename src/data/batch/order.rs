@@ -37,7 +37,7 @@ impl<'a> Order<'a> {
             stale => &mut stale.insert((cursor.epoch, epoch_order(self.data, self.settings, cursor.epoch))).1,
         };
         let units: Vec<usize> =
-            order.iter().skip(cursor.row).take(self.settings.rows_a_step()).copied().collect();
+            order.iter().skip(cursor.row).take(self.settings.units_a_step()).copied().collect();
         cursor.row += units.len();
         if cursor.row >= order.len() {
             *cursor = Cursor { epoch: cursor.epoch + 1, row: 0 };
@@ -51,19 +51,30 @@ impl<'a> Order<'a> {
 
 /// Gives each of `replicas` about equally many tokens of `rows`, which keep their order.
 pub fn shard_rows(examples: &Examples, rows: &[usize], replicas: usize) -> Vec<Vec<usize>> {
-    let mut longest_first: Vec<usize> = (0..rows.len()).collect();
-    longest_first.sort_by_key(|at| Reverse(examples.tokens(rows[*at])));
+    shard_groups(examples, rows, 1, replicas)
+}
+
+/// The same, where each `group_size` of the rows stay together.
+pub fn shard_groups(
+    examples: &Examples,
+    rows: &[usize],
+    group_size: usize,
+    replicas: usize,
+) -> Vec<Vec<usize>> {
+    let groups = Vec::from_iter(rows.chunks(group_size));
+    let mut longest_first: Vec<usize> = (0..groups.len()).collect();
+    longest_first.sort_by_key(|at| Reverse(examples.token_count(groups[*at])));
     let mut loads: BinaryHeap<_> = (0..replicas).map(|rank| Reverse((0, rank))).collect();
     let mut shards = vec![Vec::new(); replicas];
     for at in longest_first {
         let Some(Reverse((load, rank))) = loads.pop() else { break };
         shards[rank].push(at);
-        loads.push(Reverse((load + examples.tokens(rows[at]), rank)));
+        loads.push(Reverse((load + examples.token_count(groups[at]), rank)));
     }
     for shard in &mut shards {
         shard.sort_unstable();
     }
-    shards.into_iter().map(|shard| shard.into_iter().map(|at| rows[at]).collect()).collect()
+    shards.into_iter().map(|shard| shard.into_iter().flat_map(|at| groups[at]).copied().collect()).collect()
 }
 
 fn epoch_order(data: &Dataset, settings: &Train, epoch: usize) -> Vec<usize> {
@@ -75,7 +86,7 @@ fn epoch_order(data: &Dataset, settings: &Train, epoch: usize) -> Vec<usize> {
     if settings.group_by_length && data.packs.is_none() {
         // As in transformers: stretches of up to 50 steps are sorted, and the longest row comes first,
         // so that a lack of memory shows at once.
-        let step = settings.rows_a_step();
+        let step = settings.units_a_step();
         let longest_first = |row: &usize| Reverse(examples.tokens(*row));
         let stretch = (examples.len() / step / 4).clamp(1, 50) * step;
         for rows in order.chunks_mut(stretch) {

@@ -1,4 +1,4 @@
-//! A prompt of the evaluation set, whose generated answer is scored.
+//! A prompt whose generated answer is scored.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use crate::data::answer::{AnswerFormat, Parts};
 use crate::data::source::{Columns, Location};
 
 /// It stands for all rows that have its prompt.
+#[derive(Clone)]
 pub struct Question {
     /// That of the first such row.
     pub location: Location,
@@ -23,6 +24,13 @@ pub struct Question {
 }
 
 impl Question {
+    /// The text of the prompt, or of its last message.
+    pub fn last_text(&self) -> &str {
+        let last =
+            self.asked.as_array().and_then(|turns| turns.last()).map_or(&self.asked, |turn| &turn["content"]);
+        last.as_str().unwrap_or_default()
+    }
+
     /// What is scored of the `text` that a model wrote.
     pub fn completion(&self, text: &str) -> String {
         match &self.format {

@@ -17,6 +17,7 @@ pub enum ClassifierInput {
     Tokens(Tokens),
 }
 
+#[derive(Clone)]
 pub struct Tokens {
     pub ids: Vec<u32>,
     pub types: Vec<u32>,

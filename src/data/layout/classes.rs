@@ -14,7 +14,7 @@ use crate::error::{Error, Result, quoted};
 const MIN_ROWS_OF_IDS: usize = 20;
 /// Data sets give these labels to the rows that have none.
 const UNLABELLED: [i128; 2] = [-1, -100];
-const LIST_SEPARATORS: [char; 3] = [',', ';', '|'];
+pub(super) const LIST_SEPARATORS: [char; 3] = [',', ';', '|'];
 /// These join tags too, but are common within one name.
 const WORD_SEPARATORS: [char; 3] = [' ', '/', '+'];
 
@@ -50,14 +50,36 @@ pub fn discover_classes(labels: &Labels, rows: usize) -> Result<Vec<String>> {
     Ok(classes)
 }
 
+/// The tags that occur, in sorted order. Those `of_words` need names, and have `O` first.
+pub fn discover_tags(labels: &Labels, of_words: bool) -> Result<Vec<String>> {
+    if let Some((label, location)) = labels.first()
+        && labels.iter().all(|(label, _)| number(&label.text).is_some())
+    {
+        if !of_words {
+            return numbered_classes(labels);
+        }
+        let cause =
+            format!("the tags are numbers, such as {}, which do not say where an entity begins", label.text);
+        let hint = "name them in their order under [data], as in: labels = [\"O\", \"B-PER\", \"I-PER\"]";
+        return Err(Error::input(cause, hint).at(location));
+    }
+    // A full stop is a word's tag of its own in some schemes.
+    if !of_words {
+        check_spellings(labels)?;
+    }
+    let names: BTreeSet<&String> = labels.iter().map(|(label, _)| &label.text).collect();
+    let mut names = Vec::from_iter(names.into_iter().cloned());
+    names.sort_by_key(|name| !(of_words && name == "O"));
+    Ok(names)
+}
+
 fn numbered_classes(labels: &Labels) -> Result<Vec<String>> {
     let mut firsts = BTreeMap::new();
     for (label, location) in labels {
         let Some(number) = whole_number(&label.text) else {
             let cause = format!("the label {} is not a whole number, so it looks like a score", label.text);
             let hint = format!(
-                "scores are predicted by the task \"regress\", which is not built yet; round them to classes, \
-                 {NAME_THEM}"
+                "to predict scores, set `train.task` to \"regress\"; or else round them to classes, {NAME_THEM}"
             );
             return Err(Error::input(cause, hint).at(location));
         };

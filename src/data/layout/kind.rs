@@ -31,6 +31,12 @@ pub enum Layout {
     Texts(&'static str, Option<&'static str>),
     Page,
     TokenizedClass,
+    /// This column holds a prompt that the model answers itself.
+    Asked(&'static str),
+    /// This column holds a list of words.
+    Words(&'static str),
+    /// The columns of an anchor and of its match, each of which a template may replace.
+    Matches(&'static str, &'static str),
 }
 
 impl Layout {
@@ -49,6 +55,10 @@ impl Layout {
             Self::Pair(None) => "as pairs",
             Self::Pair(Some(prompt)) => return format!("as pairs that answer `{prompt}`"),
             Self::Page => "as pages",
+            Self::Asked("") => "as prompts",
+            Self::Asked(column) => return format!("as prompts in `{column}`"),
+            Self::Words(column) => return format!("as words in `{column}`"),
+            Self::Matches(..) => "as anchors and their matches",
             Self::Texts(first, None) => return format!("as `{first}`"),
             Self::Texts(first, Some(second)) => return format!("as `{first}` and `{second}`"),
         }

@@ -5,13 +5,15 @@ use std::fmt::Display;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::fields::wrong_value;
+use super::fields::{as_number, unwrapped, wrong_value};
 use crate::data::source::Columns;
 use crate::error::{Error, Result, quoted};
 
 /// A column with more values than this holds ids or amounts.
 pub const MAX_CLASSES: u32 = 100_000;
 pub const NAME_THEM: &str = "or list all labels as names in `data.labels`";
+/// The square of a larger number would overflow a gradient's norm.
+const MAX_NUMBER: f64 = 1e15;
 /// Up to here, an `f64` holds every whole number.
 const MAX_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 
@@ -23,16 +25,16 @@ pub struct Label {
 }
 
 impl Label {
+    pub(super) fn new(text: String, is_of_tokenized_row: bool) -> Self {
+        Self { text, is_of_tokenized_row }
+    }
+
     pub fn read(columns: &Columns, name: &str, is_of_tokenized_row: bool) -> Result<Self> {
         let text = match columns.get(name) {
             Some(Value::String(text)) if !text.trim().is_empty() => text.trim().to_owned(),
             Some(value @ (Value::Number(_) | Value::Bool(_))) => value.to_string(),
             Some(Value::Array(_)) => return Err(several_labels(format!("`{name}` is a list"))),
-            None => {
-                let cause =
-                    format!("there is no label `{name}` among the columns {}", quoted(columns.keys()));
-                return Err(Error::input(cause, "name the label's column in `data.label`"));
-            }
+            None => return Err(missing_label(columns, name)),
             other => return Err(wrong_value(name, other, "a label's number or name")),
         };
         Ok(Self { text, is_of_tokenized_row })
@@ -42,6 +44,28 @@ impl Label {
         let index = whole_number(&self.text).filter(|number| (0..i128::from(MAX_CLASSES)).contains(number));
         index.map_or_else(|| xxhash_rust::xxh3::xxh3_64(self.text.as_bytes()), |index| index as u64)
     }
+}
+
+pub(super) fn missing_label(columns: &Columns, name: &str) -> Error {
+    let cause = format!("there is no label `{name}` among the columns {}", quoted(columns.keys()));
+    Error::input(cause, "name the label's column in `data.label`")
+}
+
+/// The number that a regression is to give.
+pub fn read_number(columns: &Columns, name: &str) -> Result<f32> {
+    let given = columns.get(name).ok_or_else(|| missing_label(columns, name))?;
+    if let Some(number) = as_number(given).filter(|number| number.abs() < MAX_NUMBER) {
+        return Ok(number as f32);
+    }
+    let error = wrong_value(name, Some(given), &format!("a number within ±{MAX_NUMBER:e}"));
+    let is_name = |text: &str| text.chars().any(char::is_alphabetic) && text.trim().parse::<f64>().is_err();
+    Err(match &*unwrapped(given) {
+        Value::Array(_) => error.with_hint("for a list of tags, set `train.task` to \"multi_label\""),
+        Value::String(text) if is_name(text) => {
+            error.with_hint("fix or remove the row; for names, set `train.task` to \"classify\"")
+        }
+        _ => error,
+    })
 }
 
 pub fn number(text: &str) -> Option<f64> {
@@ -56,8 +80,8 @@ pub fn whole_number(text: &str) -> Option<i128> {
 pub fn several_labels(cause: impl Display) -> Error {
     Error::input(
         format!("{cause}, but \"classify\" gives each row one class"),
-        "several labels a row are the task \"multi_label\", which is not built yet; keep one label for each row, \
-         or list each combination as a class in `data.labels`",
+        "for several labels a row, set `train.task` to \"multi_label\"; or else keep one label for each row, or \
+         list each combination as a class in `data.labels`",
     )
 }
 
@@ -67,7 +91,7 @@ pub fn not_classes(cause: impl Display) -> Error {
         format!("{cause}, so they look like ids, amounts or free text, and not like classes"),
         format!(
             "name the label's column in `data.label`, {NAME_THEM}; text is written by the task \"sft\", and amounts \
-             are predicted by \"regress\", which is not built yet"
+             are predicted by \"regress\""
         ),
     )
 }

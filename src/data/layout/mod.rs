@@ -1,6 +1,7 @@
 //! What a row's columns mean: by the recipe's templates, or else by the columns' names.
 
 mod api_rows;
+mod asked;
 mod chat;
 mod class;
 mod classes;
@@ -11,8 +12,10 @@ mod fields;
 mod keys;
 mod kind;
 pub mod labels;
+mod matches;
 mod messages;
 pub mod names;
+mod other_tasks;
 mod padding;
 mod page;
 mod pair;
@@ -21,11 +24,13 @@ mod reader;
 mod recognize;
 mod row_marks;
 mod supervised;
+mod tags;
 mod tools;
+mod words;
 
 pub use self::chat::{Chat, calls_tools, common_len, common_prefix, is_muted, turn};
 pub use self::class::{ClassifierInput, Tokens};
-pub use self::classes::{Classes, discover_classes};
+pub use self::classes::{Classes, discover_classes, discover_tags};
 pub use self::content::Content;
 pub use self::fields::{check_numbers, present};
 pub use self::keys::is_empty;
@@ -34,3 +39,5 @@ pub use self::labels::Label;
 pub use self::messages::{REASONING, holds_messages};
 pub use self::python::parse_literal;
 pub use self::reader::RowReader;
+pub use self::row_marks::read_verdict;
+pub use self::words::{TaggedInput, WordSpans};

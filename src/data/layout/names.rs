@@ -96,6 +96,25 @@ pub const CLASSIFIED_TEXTS: [(&str, Option<&str>); 7] = [
     ("text", None),
     ("sentence", None),
 ];
+/// These may hold the reference of a prompt that the model answers itself.
+pub const REFERENCES: [&str; 7] =
+    ["completion", "answer", "response", "output", "solution", "assistant", "ground_truth"];
+pub const WORDS: [&str; 2] = ["tokens", "words"];
+/// These hold a list with each word's tag, or with a whole row's tags.
+pub const TAGS: [&str; 4] = ["ner_tags", "labels", "tags", "label"];
+/// The columns of an anchor and of the text that matches it. The more telling ones come first.
+pub const MATCHES: [(&str, &str); 6] = [
+    ("anchor", "positive"),
+    ("query", "positive"),
+    ("query", "document"),
+    ("query", "passage"),
+    ("query", "answer"),
+    ("question", "answer"),
+];
+/// This column, its plural, and `negative_1` and so on hold texts that do not match the anchor.
+pub const NEGATIVE: &str = "negative";
+/// By how much a pair's chosen side is to score higher.
+pub const MARGIN: &str = "margin";
 pub const PAGE: [&str; 3] = ["image", "words", "boxes"];
 /// A list in one of these columns says which turns or tokens to train, whatever its entries are.
 pub const TURN_MARKS: [&str; 4] = ["mask", "train_on_turns", "train_turns", "roles_to_train"];
@@ -141,6 +160,8 @@ pub fn all() -> Vec<&'static str> {
         ]
         .concat(),
     );
+    names.extend([&REFERENCES[..], &WORDS, &TAGS, &[NEGATIVE, "negatives", MARGIN, "score"]].concat());
+    names.extend(MATCHES.into_iter().flat_map(<[&str; 2]>::from));
     for question in QUESTIONS {
         names.push(question.column);
         names.extend(question.answers);

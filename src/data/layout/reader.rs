@@ -12,19 +12,23 @@ use super::extras::Extras;
 use super::keys::Ignored;
 use super::messages::MessageReader;
 use super::names;
-use crate::config::{BoxUnits, Recipe, Task, TrainOn};
+use crate::config::{BoxUnits, Recipe, RowKind, Task, TrainOn};
 use crate::data::source::Columns;
 use crate::error::{Error, Result};
 
 /// Turns rows into contents.
 pub struct RowReader {
     pub task: Task,
+    pub kind: RowKind,
+    /// Whether the rows are to be predicted, and so need no label.
+    pub is_predicting: bool,
     pub system: Option<ColumnTemplate>,
-    /// The templates of what is asked and of what is answered; `text` is an answer alone.
+    /// The templates of what is asked and of what is answered; `text` and `anchor` count as answers.
     pub asked: Option<ColumnTemplate>,
     pub answered: Option<ColumnTemplate>,
-    /// The template of the rejected answer, or of a classifier's second text.
+    /// The template of the rejected answer, of a classifier's second text, or of an anchor's match.
     pub second: Option<ColumnTemplate>,
+    pub negative: Option<ColumnTemplate>,
     /// Whether the template of what is asked is the user's turn of a chat.
     pub as_chat: bool,
     /// Whether a `prompt` column of plain text is the user's turn of a chat.
@@ -35,6 +39,8 @@ pub struct RowReader {
     /// The recipe's arguments for the chat template.
     template_arguments: Map<String, Value>,
     pub label: Option<String>,
+    /// The names in `data.labels`.
+    pub(super) listed_labels: Vec<String>,
     pub messages: Option<String>,
     /// The names that are looked for, by their normalized spelling.
     spellings: HashMap<String, Vec<String>>,
@@ -66,6 +72,8 @@ impl RowReader {
         }
         let mut reader = Self {
             task: recipe.train.task,
+            kind: recipe.train.row_kind(),
+            is_predicting: false,
             system: first_template(recipe, &[("data.system", &data.system)])?,
             asked,
             answered: first_template(
@@ -75,12 +83,18 @@ impl RowReader {
                     ("data.completion", &data.completion),
                     ("data.chosen", &data.chosen),
                     ("data.text", &data.text),
+                    ("data.anchor", &data.anchor),
                 ],
             )?,
             second: first_template(
                 recipe,
-                &[("data.rejected", &data.rejected), ("data.text_pair", &data.text_pair)],
+                &[
+                    ("data.rejected", &data.rejected),
+                    ("data.text_pair", &data.text_pair),
+                    ("data.positive", &data.positive),
+                ],
             )?,
+            negative: first_template(recipe, &[("data.negative", &data.negative)])?,
             as_chat: data.user.is_some(),
             prompts_are_chats: data.as_chat == Some(true),
             prompt_end: None,
@@ -90,6 +104,7 @@ impl RowReader {
             },
             template_arguments: data.chat_template_kwargs.clone(),
             label: data.label.clone(),
+            listed_labels: data.labels.clone().unwrap_or_default(),
             system_is_inherited: recipe.system_is_inherited,
             of_pages,
             box_units: data.box_units,
@@ -98,6 +113,16 @@ impl RowReader {
         };
         reader.spellings = reader.wanted_spellings();
         Ok(reader)
+    }
+
+    /// From now on it reads rows to predict. Such a row has one text where a training row has several.
+    pub fn start_predicting(&mut self) {
+        self.is_predicting = true;
+        self.kind = match self.kind {
+            RowKind::Pairs => RowKind::Answers,
+            RowKind::Matches => RowKind::Texts,
+            other => other,
+        };
     }
 
     /// Learns how the chat template ends a prompt. `prompt_of` gives the text with which a chat is answered.
@@ -126,7 +151,7 @@ impl RowReader {
     }
 
     pub(super) fn templates(&self) -> impl Iterator<Item = &ColumnTemplate> {
-        [&self.system, &self.asked, &self.answered, &self.second].into_iter().flatten()
+        [&self.system, &self.asked, &self.answered, &self.second, &self.negative].into_iter().flatten()
     }
 
     /// Every name that a column may be read by. The recipe's own come first.

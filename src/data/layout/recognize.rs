@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::columns::propose;
+use super::columns::{ColumnTemplate, propose};
 use super::kind::Layout;
+use super::matches::is_negative;
 use super::messages::holds_messages;
 use super::names::{self, SIDES};
+use super::other_tasks::suggestion;
 use super::reader::RowReader;
-use crate::config::Task;
+use crate::config::{RowKind, Task};
 use crate::data::source::{Columns, Format, Note, Row};
 use crate::error::{Error, Result, quoted};
 
@@ -34,6 +36,29 @@ fn sft_layouts() -> KnownLayouts {
     known
 }
 
+/// Data sets often keep the original question beside a `prompt` that is made from it.
+fn prompt_layouts() -> KnownLayouts {
+    let columns = [names::PROMPT].into_iter().chain(names::CHATS).chain(names::questions().skip(1));
+    let asked = columns.map(|column| (vec![column], Layout::Asked(column)));
+    [(vec!["input_ids"], Layout::Tokenized)].into_iter().chain(asked).collect()
+}
+
+/// Only a row to predict can be a text that is not yet split, and only one to train on can be tokens.
+fn word_layouts(is_predicting: bool) -> KnownLayouts {
+    let mut known = Vec::from_iter(names::WORDS.map(|column| (vec![column], Layout::Words(column))));
+    if is_predicting {
+        known.extend(["text", "sentence"].map(|column| (vec![column], Layout::Texts(column, None))));
+    } else {
+        known.push((vec!["input_ids"], Layout::TokenizedClass));
+    }
+    known
+}
+
+fn embedded_layouts() -> KnownLayouts {
+    let columns = ["text", "sentence", "anchor", "query", "question"];
+    columns.map(|column| (vec![column], Layout::Texts(column, None))).into()
+}
+
 fn classifier_layouts() -> KnownLayouts {
     let mut known = vec![(vec!["input_ids"], Layout::TokenizedClass)];
     for (first, second) in names::CLASSIFIED_TEXTS {
@@ -50,21 +75,31 @@ impl RowReader {
     /// Whether a table with these columns could be read.
     pub fn is_header(&self, cells: &[String]) -> bool {
         let Ok(columns) = self.header_columns(cells) else { return false };
-        match (self.task, &self.answered) {
+        match (self.kind, self.leading_template()) {
             (_, Some(template)) => template.names().any(|name| columns.contains_key(name)),
-            (Task::Orpo | Task::Dpo, None) => self.recognize_pairs(&columns).is_some(),
+            (RowKind::Pairs, None) => self.recognize_pairs(&columns).is_some(),
+            (RowKind::Matches, None) => self.recognize_matches(&columns).is_some(),
             _ => !self.fitting(&columns).is_empty(),
         }
+    }
+
+    /// The template that has rows read by templates, if the recipe has it.
+    fn leading_template(&self) -> Option<&ColumnTemplate> {
+        if self.kind == RowKind::Prompts { self.asked.as_ref() } else { self.answered.as_ref() }
     }
 
     /// The layouts that fit `columns`, for a task without pairs.
     fn fitting(&self, columns: &Columns) -> Vec<Layout> {
         if let Some(column) = &self.messages {
-            return if columns.contains_key(column) { vec![Layout::Messages("")] } else { Vec::new() };
+            let layout = if self.kind == RowKind::Prompts { Layout::Asked("") } else { Layout::Messages("") };
+            return if columns.contains_key(column) { vec![layout] } else { Vec::new() };
         }
-        let known = match self.task {
-            Task::Classify if self.of_pages => page_layouts(),
-            Task::Classify => classifier_layouts(),
+        let known = match self.kind {
+            RowKind::Texts | RowKind::Words if self.of_pages => page_layouts(),
+            RowKind::Texts if self.task == Task::Embed => embedded_layouts(),
+            RowKind::Texts => classifier_layouts(),
+            RowKind::Words => word_layouts(self.is_predicting),
+            RowKind::Prompts => prompt_layouts(),
             _ => sft_layouts(),
         };
         let fits = |names: &[&str]| names.iter().all(|name| columns.contains_key(*name));
@@ -96,8 +131,10 @@ impl RowReader {
     /// Templates win, except over rows that are nothing but tokens, as `peft preview` prints them.
     pub fn recognize(&self, first: &Row) -> Result<Layout> {
         let columns = &first.columns;
-        if matches!(self.task, Task::Orpo | Task::Dpo) {
-            return self.recognize_pairs(columns).ok_or_else(|| self.unknown(first));
+        match self.kind {
+            RowKind::Pairs => return self.recognize_pairs(columns).ok_or_else(|| self.unknown(first)),
+            RowKind::Matches => return self.recognize_matches(columns).ok_or_else(|| self.unknown(first)),
+            _ => {}
         }
         let fitting = self.fitting(columns);
         let found = fitting.first().copied();
@@ -105,7 +142,7 @@ impl RowReader {
             let read = self.columns(*layout, columns);
             layout.is_tokenized() && columns.keys().all(|name| read.contains(&name.as_str()))
         };
-        match self.answered {
+        match self.leading_template() {
             Some(_) => Ok(found.filter(is_only_tokens).unwrap_or(Layout::Templates)),
             None if found == Some(Layout::Page) && self.box_units.is_none() => Err(Error::input(
                 "`data.box_units` is missing",
@@ -152,29 +189,48 @@ impl RowReader {
 
     fn unknown(&self, first: &Row) -> Error {
         let or_say = "or say under [data] what yours mean";
-        let hint = match self.task {
-            Task::Sft if self.messages.is_some() => "name one of them in `data.messages`".to_owned(),
-            Task::Sft if SIDES.iter().all(|side| first.columns.contains_key(*side)) => {
-                format!(
-                    "for pairs, set `train.task` to \"dpo\" or \"orpo\"; {or_say}:\n{}",
-                    propose(&first.columns)
-                )
+        let lines = |keys: &[&str]| {
+            String::from_iter(keys.iter().map(|key| format!("\n  {key} = \"{{{{ COLUMN }}}}\"")))
+        };
+        let hint = match self.kind {
+            RowKind::Answers | RowKind::Prompts if self.messages.is_some() => {
+                "name one of them in `data.messages`".to_owned()
             }
-            Task::Sft => format!(
+            RowKind::Answers => format!(
                 "use the columns `messages`, `prompt` and `completion`, `question` and `answer`, `instruction` \
                  and `output`, or `text`; {or_say}:\n{}",
                 propose(&first.columns)
             ),
-            Task::Orpo | Task::Dpo => format!(
-                "use the columns `prompt`, `chosen` and `rejected`; {or_say}:\n  prompt = \"{{{{ COLUMN }}}}\"\n  \
-                 chosen = \"{{{{ COLUMN }}}}\"\n  rejected = \"{{{{ COLUMN }}}}\""
+            RowKind::Prompts => {
+                format!("use the column `prompt`, `messages` or `question`; {or_say}:{}", lines(&["user"]))
+            }
+            RowKind::Pairs => format!(
+                "use the columns `prompt`, `chosen` and `rejected`; {or_say}:{}",
+                lines(&["prompt", "chosen", "rejected"])
             ),
-            Task::Classify if self.of_pages => "a page has `image`, `words`, `boxes` and `label`".to_owned(),
-            Task::Classify => format!(
-                "use the columns `text`, `sentence`, or `sentence1` and `sentence2`; {or_say}:\n  \
-                 text = \"{{{{ COLUMN }}}}\"\n  label = \"COLUMN\""
+            RowKind::Texts if self.of_pages => "a page has `image`, `words`, `boxes` and `label`".to_owned(),
+            RowKind::Words if self.of_pages => {
+                "a page has `image`, `words`, `boxes` and `ner_tags`".to_owned()
+            }
+            RowKind::Texts if self.task == Task::Embed => {
+                format!("use the column `text`; {or_say}:{}", lines(&["anchor"]))
+            }
+            RowKind::Texts => format!(
+                "use the columns `text`, `sentence`, or `sentence1` and `sentence2`; {or_say}:{}\n  label = \"COLUMN\"",
+                lines(&["text"])
             ),
+            RowKind::Words if self.is_predicting => {
+                "give a `text`, or a list of words in `tokens`".to_owned()
+            }
+            RowKind::Words => "give lists in `tokens` and `ner_tags`, or a .conll file".to_owned(),
+            RowKind::Matches => {
+                format!(
+                    "use the columns `anchor` and `positive`; {or_say}:{}",
+                    lines(&["anchor", "positive"])
+                )
+            }
         };
+        let hint = if self.is_predicting { hint } else { suggestion(self.task, &first.columns) + &hint };
         let cause = format!("no known layout has the columns {}", quoted(first.columns.keys()));
         let is_table = matches!(Format::named_by(&first.location.file), Some(Format::Table(_)));
         let or_name = if is_table {
@@ -187,8 +243,17 @@ impl RowReader {
 
     /// `data.label`, or else the usual name. Tokenized rows have the usual one whatever their source had.
     pub fn label_column(&self, layout: Layout, columns: &Columns) -> &str {
-        let usual =
-            if columns.contains_key("labels") && !columns.contains_key("label") { "labels" } else { "label" };
+        let names: &[&str] = match self.task {
+            Task::Kto => &names::VERDICTS,
+            Task::TokenClassify => &names::TAGS,
+            Task::MultiLabel => &["labels", "tags", "label"],
+            Task::Regress => &["label", "labels", "score"],
+            _ => &["label", "labels"],
+        };
+        // The `labels` of a language model's tokens are its targets.
+        let is_meant =
+            |name: &&str| !(layout == Layout::Tokenized && *name == "labels") && columns.contains_key(*name);
+        let usual = names.iter().copied().find(is_meant).unwrap_or(names[0]);
         self.label
             .as_deref()
             .filter(|name| !layout.is_tokenized() || columns.contains_key(*name))
@@ -243,12 +308,25 @@ impl RowReader {
             Layout::TokenizedClass => vec!["input_ids", "attention_mask", "token_type_ids"],
             Layout::Texts(first, second) => [first].into_iter().chain(second).collect(),
             Layout::Page => names::PAGE.to_vec(),
+            Layout::Asked(column) => vec![column],
+            Layout::Words(column) => vec![column],
+            Layout::Matches(anchor, positive) => {
+                let parts = [(&self.answered, anchor), (&self.second, positive)];
+                parts.into_iter().filter(|(template, _)| template.is_none()).map(|(_, name)| name).collect()
+            }
         };
         if is_list("input") {
             read.push(names::INSTRUCTIONS);
         }
-        if self.task == Task::Classify {
-            read.push(self.label_column(layout, first));
+        match self.task {
+            Task::MultiLabel if self.has_tag_columns(first) => {
+                read.extend(self.listed_labels.iter().map(String::as_str))
+            }
+            Task::Classify | Task::Regress | Task::MultiLabel | Task::TokenClassify | Task::Kto => {
+                read.push(self.label_column(layout, first));
+            }
+            Task::Reward => read.push(names::MARGIN),
+            _ => {}
         }
         read
     }
@@ -259,6 +337,14 @@ impl RowReader {
         let templates = || self.templates().filter(|_| !layout.is_tokenized());
         let mut used: BTreeSet<&str> = templates().flat_map(|template| template.reads(&given)).collect();
         used.extend(self.columns(layout, &first.columns));
+        match self.kind {
+            // The graders are given all of a row.
+            RowKind::Prompts => used.extend(&given),
+            RowKind::Matches if self.negative.is_none() => {
+                used.extend(given.iter().filter(|name| is_negative(name)))
+            }
+            _ => {}
+        }
         let unused = quoted(given.difference(&used));
         let unused = if unused.is_empty() { unused } else { format!("; not used: {unused}") };
         let mut notes = vec![Note::Info(format!("{rows} rows, read {}{unused}", layout.name()))];

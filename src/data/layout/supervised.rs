@@ -10,6 +10,7 @@ use super::messages::{holds_answer, holds_messages};
 use super::names::{self, PROMPT};
 use super::reader::{RowReader, render};
 use super::row_marks::check_row_marks;
+use crate::config::Task;
 use crate::data::source::Columns;
 use crate::error::Result;
 
@@ -23,7 +24,9 @@ impl RowReader {
             Content::Plain { .. } => layout == Layout::PromptCompletion || self.asked.is_some(),
             Content::Tokens { .. } => false,
         };
-        check_row_marks(&self.extras(columns), has_answer)?;
+        // KTO reads a row's verdict, and a prediction has no use for one.
+        let learns_all = self.task != Task::Kto && !self.is_predicting;
+        check_row_marks(&self.extras(columns), has_answer && learns_all)?;
         self.with_system(content, columns)
     }
 

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use crate::config::{Data, Overlong, Recipe, Task};
+use crate::config::{Data, Overlong, Recipe, RowKind};
 use crate::data::check::{Finding, NAMED_ROWS, list_locations};
 use crate::data::store::Examples;
 use crate::error::{Error, Result};
@@ -16,7 +16,7 @@ const DEFAULT_PACK_LENGTH: usize = 1024;
 pub fn limit(recipe: &Recipe, model: &Architecture) -> Result<usize> {
     let asked = recipe.data.length_limit();
     if !recipe.is_set(MAX_LENGTH) {
-        return Ok(asked.min(model.context_length()));
+        return Ok(asked.min(model.context_length()).min(model.served_length().unwrap_or(usize::MAX)));
     }
     // A limit beyond rotary positions does no harm until a row is that long, which `check_positions` finds.
     match model.position_limit() {
@@ -62,7 +62,7 @@ pub fn check_fit(recipe: &Recipe, model: &Architecture, limit: usize, examples: 
     } else {
         (format!("the {limit} tokens that fit in memory"), "give the run more memory; or ".to_owned())
     };
-    let rows = if matches!(recipe.train.task, Task::Orpo | Task::Dpo) { "pairs" } else { "rows" };
+    let rows = if recipe.train.row_kind() == RowKind::Pairs { "pairs" } else { "rows" };
     let cause = format!(
         "{count} of {} {rows} are longer than {bound}, {}; the longest has {} tokens",
         summary.rows_read,

@@ -8,17 +8,17 @@ use xxhash_rust::xxh3::Xxh3;
 use super::hold_out::{describe_overlap, hold_out};
 use super::lengths;
 use super::prepare::{Preparer, Purpose};
-use super::questions::questions;
+use super::questions::{merged, questions};
 use super::tokenize::tokenize;
-use crate::config::{Data, Files, Recipe, Task};
+use crate::config::{Data, Files, Recipe, RowKind, Task};
 use crate::data::batch::{Dataset, Packs, Sample};
 use crate::data::check::Finding;
-use crate::data::example::Example;
-use crate::data::input::{InputRows, input_rows};
-use crate::data::layout::{Classes, RowReader, discover_classes};
+use crate::data::example::{Example, Extra, Target};
+use crate::data::input::{InputRow, InputRows, input_rows};
+use crate::data::layout::{Classes, RowReader, WordSpans, discover_classes, discover_tags};
 use crate::data::prompting::Prompting;
 use crate::data::prompts::Prompter;
-use crate::data::source::{self, DataFile, DataPath, Format};
+use crate::data::source::{self, DataFile, DataPath, Format, Row};
 use crate::data::store::Examples;
 use crate::data::tokenizer::Tokenizer;
 use crate::error::{Result, quoted};
@@ -71,7 +71,8 @@ impl<'a> Loader<'a> {
             formats.extend(paths.iter().filter_map(|found| Format::named_by(&found.path)));
         }
         let has_plain = formats.contains(&Format::Plain);
-        let has_table = has_plain || formats.iter().any(|format| matches!(format, Format::Table(_)));
+        let has_table =
+            has_plain || formats.iter().any(|format| matches!(format, Format::Table(_) | Format::Conll));
         if recipe.data.columns.is_some() && !has_table {
             tracing::warn!("{} has no effect: no file is a .csv or a .tsv", recipe.place_of("data.columns"));
         }
@@ -99,6 +100,7 @@ impl<'a> Loader<'a> {
                 ]
             }
         };
+        self.add_questions(&mut train, &files, false)?;
         train.warnings.extend(eval.warnings.iter().cloned());
         if self.recipe.data.eval_fraction.is_some() {
             train.lost_tokens -= eval.examples.entries().map(|entry| u64::from(entry.lost)).sum::<u64>();
@@ -115,7 +117,7 @@ impl<'a> Loader<'a> {
 
     fn pack(&self, train: &mut Dataset) {
         let data = &self.preparer.data;
-        let sides = if matches!(self.recipe.train.task, Task::Orpo | Task::Dpo) { 2 } else { 1 };
+        let sides = if self.preparer.reader.kind == RowKind::Pairs { 2 } else { 1 };
         let length = data.pack_length.map_or(usize::MAX, usize::from).min(data.length_limit());
         let capacity = length.saturating_mul(sides).min(u32::MAX as usize);
         let pack = if self.recipe.train.shuffle { Packs::tightest } else { Packs::in_order };
@@ -139,14 +141,22 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// A file's rows, and a classifier's example for each that is not blank, in order. Labels are not read.
-    pub fn for_prediction(&self, path: &Path) -> Result<(InputRows, Examples)> {
+    /// A file's rows, and the examples of those that are not blank, in order. Labels are not read.
+    pub fn for_prediction(&mut self, path: &Path) -> Result<(InputRows, Examples)> {
+        self.preparer.reader.start_predicting();
         let Preparer { data, reader, .. } = &self.preparer;
         let file = DataPath::of(path).open()?;
         let examples = tokenize(&self.preparer, std::slice::from_ref(&file), Purpose::Predicting)?;
         self.check_lengths(&examples)?;
         report_findings(&examples);
         Ok((input_rows(&file, data, &|names| reader.is_header(names))?, examples))
+    }
+
+    /// The words of one of the rows of [`Self::for_prediction`].
+    pub fn word_spans(&self, row: &InputRow) -> Result<WordSpans> {
+        let reader = &self.preparer.reader;
+        let columns = reader.normalize_names(row.columns.clone())?;
+        reader.word_spans(&Row { location: row.location.clone(), columns })
     }
 
     /// The first rows to evaluate on, or else to train on, if they are in a file that is still there.
@@ -158,7 +168,7 @@ impl<'a> Loader<'a> {
         let (key, source) = sources.find(|(_, source)| source.on_hub().is_none())?;
         let paths = source::expand(&Files(vec![source.clone()]), key).ok()?;
         let path = paths.into_iter().find(|found| found.path.is_file())?;
-        tokenize(&self.preparer, &[path.open().ok()?], Purpose::Probing)
+        tokenize(&self.preparer, &[self.open_file(&path).ok()?], Purpose::Probing)
             .ok()
             .filter(|examples| !examples.is_empty())
     }
@@ -179,14 +189,39 @@ impl<'a> Loader<'a> {
         classes: &[String],
         warnings: Vec<String>,
     ) -> Result<Dataset> {
-        let questions = questions(self.recipe, &self.preparer, files, &examples)?.into();
-        Ok(Dataset { questions, ..self.dataset_of(examples, classes, warnings)? })
+        let mut eval = self.dataset_of(examples, classes, warnings)?;
+        self.add_questions(&mut eval, files, true)?;
+        Ok(eval)
+    }
+
+    /// Gives a set what its generated answers are graded by.
+    fn add_questions(&self, data: &mut Dataset, files: &[DataFile], is_evaluated: bool) -> Result<()> {
+        let is_rewarded = self.recipe.train.task == Task::Grpo;
+        if !is_evaluated && !is_rewarded {
+            return Ok(());
+        }
+        let by_row = questions(self.recipe, &self.preparer, files, &data.examples)?;
+        if is_evaluated {
+            data.questions = merged(&by_row).into();
+        }
+        if is_rewarded {
+            // Any column may change a reward.
+            let mut hash = Xxh3::with_seed(data.fingerprint);
+            for question in &by_row {
+                hash.update(
+                    serde_json::json!([question.columns, question.references]).to_string().as_bytes(),
+                );
+            }
+            data.fingerprint = hash.digest();
+            data.row_questions = by_row.into();
+        }
+        Ok(())
     }
 
     /// Returns `None` where only the training rows can tell.
     fn known_classes(&self) -> Result<Option<&[String]>> {
         match (&self.trained_classes, &self.recipe.data.labels) {
-            _ if self.recipe.train.task != Task::Classify => Ok(Some(&[])),
+            _ if !self.recipe.train.task.has_classes() => Ok(Some(&[])),
             (Some(trained), Some(listed)) if trained != listed => {
                 let cause = format!("differs from the classifier's, which are {}", quoted(trained));
                 Err(self.recipe.error("data.labels", cause, "remove the key"))
@@ -201,7 +236,23 @@ impl<'a> Loader<'a> {
         }
         let given: Vec<_> =
             train.summary().labels.iter().map(|(label, row_id)| (label, train.locate(*row_id))).collect();
-        let classes = discover_classes(&given, train.len())?;
+        let task = self.recipe.train.task;
+        let classes = match task {
+            Task::Classify => discover_classes(&given, train.len())?,
+            _ => discover_tags(&given, task == Task::TokenClassify)?,
+        };
+        if classes.is_empty() {
+            return Err(self.recipe.error(
+                "data.train",
+                "has no tag at all",
+                "name the tags' column in `data.label`",
+            ));
+        }
+        let has_one_tag = |row: Example| matches!(row.target(), Target::Tags(tags) if tags.len() == 1);
+        if task == Task::MultiLabel && classes.len() > 1 && train.iter().all(has_one_tag) {
+            let hint = "set `train.task` to \"classify\"; or else set tags apart by commas, or list them in `data.labels`";
+            return Err(self.recipe.error("data.train", "has exactly one tag in each row", hint));
+        }
         if classes.len() < 2 {
             let hint = "add rows of another class, or name the right column in `data.label`";
             return Err(self.recipe.error(
@@ -216,7 +267,16 @@ impl<'a> Loader<'a> {
 
     fn open(&self, key: &str, files: &Files) -> Result<Vec<DataFile>> {
         let paths = source::expand(files, key).map_err(|error| error.at(self.recipe.place_of(key)))?;
-        paths.iter().map(DataPath::open).collect()
+        paths.iter().map(|path| self.open_file(path)).collect()
+    }
+
+    fn open_file(&self, path: &DataPath) -> Result<DataFile> {
+        let mut file = path.open()?;
+        // CoNLL files are often named `train.txt`, and plain text has no tags to train on.
+        if file.format == Format::Plain && self.preparer.reader.kind == RowKind::Words {
+            file.format = Format::Conll;
+        }
+        Ok(file)
     }
 
     /// The rows that are kept, of which there is at least one, and the warnings that were logged.
@@ -312,7 +372,8 @@ impl<'a> Loader<'a> {
                 )
             } else if has(Finding::Broken) {
                 "remove `data.skip_bad_rows` to see how to fix the first".to_owned()
-            } else if self.recipe.train.task == Task::Classify {
+            } else if matches!(self.preparer.reader.kind, RowKind::Texts | RowKind::Words | RowKind::Matches)
+            {
                 "a row needs some text".to_owned()
             } else {
                 "a row needs an answer: an assistant's turn that no mark leaves out, a completion, or labels other than -100"
@@ -336,6 +397,8 @@ impl<'a> Loader<'a> {
         }
         let has_prompt = |row: &Example| row.labels.first() == Some(&Example::UNTRAINED);
         let asking = examples.row_starts().take(SAMPLED_ROWS).map(|row| examples.get(row));
+        let asking = asking
+            .filter(|row| self.preparer.model.writes_text() && !matches!(row.extra, Extra::Verdict(false)));
         let asking = asking.filter_map(|row| row.sequences().next()).find(has_prompt);
         let sample = asking.map(|row| self.sample(&row, &prompting)).transpose()?;
         let mut hash = Xxh3::new();
@@ -353,6 +416,7 @@ impl<'a> Loader<'a> {
             classes: classes.to_vec(),
             sample,
             questions: Arc::default(),
+            row_questions: Arc::default(),
             fingerprint: hash.digest(),
             warnings,
         })

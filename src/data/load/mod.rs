@@ -4,6 +4,7 @@ mod hold_out;
 mod lengths;
 mod loader;
 mod prepare;
+mod prepare_head;
 mod questions;
 mod tokenize;
 

@@ -1,9 +1,9 @@
 //! One row to its example, and what the length limits made of it.
 
-use crate::config::{Data, Overlong, Task};
+use crate::config::{Data, Overlong, RowKind, Task};
 use crate::data::check::Finding;
-use crate::data::example::{Example, Extra, PromptHashes};
-use crate::data::layout::{ClassifierInput, Content, Label, Layout, RowReader};
+use crate::data::example::{Example, Extra, PromptHashes, common_tokens};
+use crate::data::layout::{Content, Label, Layout, RowReader, labels, names, present, read_verdict};
 use crate::data::prompting::Prompting;
 use crate::data::source::{Location, Row};
 use crate::data::tokenizer::{Encoded, Limits, Tokenizer};
@@ -23,7 +23,7 @@ pub enum Purpose {
 }
 
 /// A finding that leaves the row as it is, with a detail for the message.
-type Remark = (Finding, Option<String>);
+pub(super) type Remark = (Finding, Option<String>);
 
 pub struct Prepared {
     pub example: Example,
@@ -37,14 +37,19 @@ pub struct Prepared {
     pub lost: usize,
     pub prompts: PromptHashes,
     pub prompting: Prompting,
-    /// A classifier's label stays here until the classes are known.
-    pub label: Option<Label>,
+    /// Until the classes are known, the examples' classes and tags are indices into these.
+    pub labels: Vec<Label>,
     pub remarks: Vec<Remark>,
 }
 
 impl Prepared {
     /// `lengths` has the tokens of each side before any cut.
-    fn new(example: Example, outcome: Option<Finding>, lengths: &[usize], prompts: PromptHashes) -> Self {
+    pub(super) fn new(
+        example: Example,
+        outcome: Option<Finding>,
+        lengths: &[usize],
+        prompts: PromptHashes,
+    ) -> Self {
         let total: usize = lengths.iter().sum();
         let lost = match outcome {
             Some(Finding::Cut) => total.saturating_sub(example.token_count()),
@@ -59,7 +64,7 @@ impl Prepared {
             lost,
             prompts,
             prompting: Prompting::default(),
-            label: None,
+            labels: Vec::new(),
             remarks: Vec::new(),
         }
     }
@@ -71,9 +76,9 @@ impl Prepared {
 
 /// The length limits, and what becomes of a row that is over them.
 #[derive(Clone, Copy)]
-struct LengthPolicy {
-    limits: Limits,
-    overlong: Overlong,
+pub(super) struct LengthPolicy {
+    pub limits: Limits,
+    pub overlong: Overlong,
 }
 
 pub struct Preparer<'a> {
@@ -87,23 +92,25 @@ pub struct Preparer<'a> {
 impl Preparer<'_> {
     pub fn prepare(&self, layout: Layout, row: &Row, purpose: Purpose) -> Result<Prepared> {
         let policy = self.length_policy(purpose);
-        if purpose == Purpose::Predicting {
-            let prepared = self.prepare_unlabelled(layout, row, policy)?;
-            if prepared.outcome == Some(Finding::NothingToTrain) {
-                return Err(Error::input("this row has no text", "fix or remove it"));
+        let prepared = match self.reader.kind {
+            RowKind::Answers | RowKind::Pairs if self.reader.task == Task::Reward => {
+                self.prepare_rewarded(layout, row, policy)?
             }
-            return Ok(prepared);
+            RowKind::Answers if self.reader.task == Task::Kto => self.prepare_judged(layout, row, policy)?,
+            RowKind::Answers => self.prepare_text(&self.reader.read(layout, &row.columns)?, row, policy)?,
+            RowKind::Prompts => self.prepare_prompt(layout, row, policy)?,
+            RowKind::Pairs => self.prepare_pair(layout, row, policy)?,
+            RowKind::Texts => self.prepare_classified(layout, row, policy)?,
+            RowKind::Words => self.prepare_words(layout, row, policy)?,
+            RowKind::Matches => self.prepare_matches(layout, row, policy)?,
+        };
+        if purpose == Purpose::Predicting && prepared.outcome == Some(Finding::NothingToTrain) {
+            return Err(Error::input("this row has no text", "fix or remove it"));
         }
-        match self.reader.task {
-            Task::Sft => self.prepare_text(layout, row, policy),
-            Task::Orpo | Task::Dpo => self.prepare_pair(layout, row, policy),
-            Task::Classify => {
-                let column = self.reader.label_column(layout, &row.columns);
-                let label = Label::read(&row.columns, column, layout == Layout::TokenizedClass)?;
-                let prepared = self.prepare_unlabelled(layout, row, policy)?;
-                Ok(Prepared { label: Some(label), ..prepared })
-            }
+        if purpose == Purpose::Predicting && prepared.outcome == Some(Finding::CutToNothing) {
+            return Err(Error::input("this row's answer lies beyond the limit", "raise `data.max_length`"));
         }
+        Ok(prepared)
     }
 
     fn length_policy(&self, purpose: Purpose) -> LengthPolicy {
@@ -119,12 +126,11 @@ impl Preparer<'_> {
         LengthPolicy { limits, overlong }
     }
 
-    fn prepare_text(&self, layout: Layout, row: &Row, mut policy: LengthPolicy) -> Result<Prepared> {
-        let content = self.reader.read(layout, &row.columns)?;
+    fn prepare_text(&self, content: &Content, row: &Row, mut policy: LengthPolicy) -> Result<Prepared> {
         let prompts = content.prompt_hashes(self.data.train_on);
         let mut remarks = self.remarks_on(&content.texts());
-        let mut encoded = self.tokenizer.encode(&content, self.data.train_on)?;
-        let prompting = self.prompting_of(&content, &encoded.findings)?;
+        let mut encoded = self.tokenizer.encode(content, self.data.train_on)?;
+        let prompting = self.prompting_of(content, &encoded.findings)?;
         remarks.extend(encoded.findings.iter().map(|finding| (*finding, None)));
         let whole_len = encoded.longest();
         let whole_count = encoded.token_count();
@@ -152,16 +158,114 @@ impl Preparer<'_> {
         })
     }
 
+    /// A row whose answer is marked as good or as bad.
+    fn prepare_judged(&self, layout: Layout, row: &Row, policy: LengthPolicy) -> Result<Prepared> {
+        let is_good = read_verdict(&row.columns, self.reader.label_column(layout, &row.columns))?;
+        let content = self.reader.read(layout, &row.columns)?;
+        if content.is_plain_text() {
+            let hint =
+                "give it `prompt` and `completion`; to label whole texts, set `train.task` to \"classify\"";
+            return Err(Error::input("this row has no prompt", hint));
+        }
+        let mut prepared = self.prepare_text(&content, row, policy)?;
+        prepared.example.extra = Extra::Verdict(is_good);
+        Ok(prepared)
+    }
+
+    /// A prompt that the model answers itself.
+    fn prepare_prompt(&self, layout: Layout, row: &Row, policy: LengthPolicy) -> Result<Prepared> {
+        let mut content = self.reader.read_asked(layout, &row.columns)?;
+        let prompts = content.prompt_hashes(self.data.train_on);
+        let tokens = match &mut content {
+            Content::Chat(chat) => {
+                chat.messages.pop();
+                let is_asked = chat.messages.iter().any(|message| message["role"] != "system");
+                if is_asked { self.tokenizer.chat_prompt(chat)? } else { Vec::new() }
+            }
+            Content::Plain { prompt, .. } if prompt.is_empty() => Vec::new(),
+            Content::Plain { prompt, .. } => self.tokenizer.plain_prompt(prompt)?,
+            Content::Tokens { tokens, labels } => {
+                let example = Example::unlabelled(&row.location, tokens.clone(), Extra::Nothing);
+                let example = Example { labels: labels.clone(), ..example };
+                // Tokens without labels are all prompt.
+                if example.prompt().is_empty() { example.tokens } else { example.prompt().to_vec() }
+            }
+        };
+        if tokens.is_empty() {
+            return Err(Error::input("this row has nothing to answer", "fix or remove it"));
+        }
+        let texts = match &content {
+            Content::Plain { prompt, .. } => vec![&prompt[..]],
+            other => other.texts(),
+        };
+        let remarks = self.remarks_on(&texts);
+        let prompting = self.prompting_of(&content, &[])?;
+
+        // One token stands in for the answer, so that the limits leave room for it.
+        let whole_len = tokens.len();
+        let mut encoded = Encoded::untrained(tokens);
+        encoded.tokens.push(0);
+        encoded.labels.push(0);
+        let outcome = self.apply_limits(&mut encoded, policy)?;
+        encoded.tokens.pop();
+        encoded.labels.pop();
+        let example = example_of(encoded, &row.location);
+        Ok(Prepared { prompting, remarks, ..Prepared::new(example, outcome, &[whole_len], prompts) })
+    }
+
     fn prepare_pair(&self, layout: Layout, row: &Row, policy: LengthPolicy) -> Result<Prepared> {
         let sides = self.reader.read_pair(layout, &row.columns)?;
+        let encoded = self.tokenizer.encode_pair(&sides, self.data.train_on)?;
+        self.pair_of(&sides, encoded, row, policy)
+    }
+
+    /// A reward model reads each side to its end, as it does when it is served. A row to predict has one side.
+    fn prepare_rewarded(&self, layout: Layout, row: &Row, policy: LengthPolicy) -> Result<Prepared> {
+        let whole = |content: &Content| -> Result<Encoded> {
+            // This also checks that the template loses nothing.
+            let encoded = self.tokenizer.encode(content, self.data.train_on)?;
+            let Content::Chat(chat) = content else { return Ok(encoded) };
+            if !encoded.has_target() {
+                return Ok(encoded);
+            }
+            let mut whole = Encoded::untrained(self.tokenizer.whole_chat(chat)?);
+            whole.prompt_len = common_tokens(&whole.tokens, &encoded.tokens[..encoded.prompt_len]);
+            whole.train(whole.prompt_len..whole.tokens.len());
+            Ok(Encoded { findings: encoded.findings, ..whole })
+        };
+        if self.reader.is_predicting {
+            let mut encoded = whole(&self.reader.read(layout, &row.columns)?)?;
+            let lengths = [encoded.token_count()];
+            let outcome = self.apply_limits(&mut encoded, policy)?;
+            let example = example_of(encoded, &row.location);
+            return Ok(Prepared::new(example, outcome, &lengths, PromptHashes::default()));
+        }
+
+        let sides = self.reader.read_pair(layout, &row.columns)?;
+        let mut prepared = self.pair_of(&sides, [whole(&sides[0])?, whole(&sides[1])?], row, policy)?;
+        if present(&row.columns, names::MARGIN).is_some()
+            && let Extra::Rejected(rejected) = &mut prepared.example.extra
+        {
+            rejected.extra = Extra::Margin(labels::read_number(&row.columns, names::MARGIN)?);
+        }
+        Ok(prepared)
+    }
+
+    fn pair_of(
+        &self,
+        sides: &[Content; 2],
+        [mut chosen, mut rejected]: [Encoded; 2],
+        row: &Row,
+        policy: LengthPolicy,
+    ) -> Result<Prepared> {
         let prompts = sides[0].prompt_hashes(self.data.train_on);
         let mut remarks = self.remarks_on(&[sides[0].texts(), sides[1].texts()].concat());
-        let [mut chosen, mut rejected] = self.tokenizer.encode_pair(&sides, self.data.train_on)?;
         let mut findings = [&chosen.findings[..], &rejected.findings].concat();
         findings.sort_unstable();
         findings.dedup();
         let prompting = self.prompting_of(&sides[0], &findings)?;
         remarks.extend(findings.into_iter().map(|finding| (finding, None)));
+
         let lengths = [chosen.token_count(), rejected.token_count()];
         let whole_len = chosen.longest().max(rejected.longest());
         let chosen_outcome = self.apply_limits(&mut chosen, policy)?;
@@ -190,7 +294,7 @@ impl Preparer<'_> {
         })
     }
 
-    fn remarks_on(&self, texts: &[&str]) -> Vec<Remark> {
+    pub(super) fn remarks_on(&self, texts: &[&str]) -> Vec<Remark> {
         let mut remarks = Vec::new();
         if texts.iter().any(|text| text.trim().is_empty()) {
             remarks.push((Finding::Blank, None));
@@ -199,45 +303,6 @@ impl Preparer<'_> {
             remarks.push((Finding::TypedSpecial, Some(token.to_owned())));
         }
         remarks
-    }
-
-    /// Prepares a classifier's row, except for its label.
-    fn prepare_unlabelled(&self, layout: Layout, row: &Row, policy: LengthPolicy) -> Result<Prepared> {
-        let input = self.reader.read_classifier_input(layout, row)?;
-        let limit = policy.limits.row;
-        let is_at_encoders_end = self.model.is_encoder() && limit >= self.model.context_length();
-        let encoded = self.tokenizer.encode_classifier_input(&input, limit)?;
-        self.check_ids(&encoded.ids)?;
-        let outcome = match encoded.whole_len {
-            0 => Some(Finding::NothingToTrain),
-            len if len <= limit => None,
-            _ if policy.overlong == Overlong::Split && !is_at_encoders_end => Some(Finding::Unfit),
-            len => {
-                let cause = format!("the row has {len} tokens; the limit is {limit}");
-                Some(outcome_of_excess(policy.overlong, cause, "data.max_length")?)
-            }
-        };
-        // transformers gives some families no token types, whatever their tokenizer.json says.
-        let has_types = self.model.family.uses_token_types && encoded.types.contains(&1);
-        let token_types = if has_types { encoded.types } else { Vec::new() };
-        let extra = Extra::Class { label: None, token_types, page: encoded.page.map(Box::new) };
-        let example = Example {
-            location: row.location.clone(),
-            tokens: encoded.ids,
-            labels: Vec::new(),
-            branches: Vec::new(),
-            extra,
-        };
-        let remarks = match input {
-            ClassifierInput::Texts(first, None) => self.remarks_on(&[&first]),
-            ClassifierInput::Texts(first, Some(second)) => self.remarks_on(&[&first, &second]),
-            ClassifierInput::Page(page) => {
-                page.clamped.into_iter().map(|word| (Finding::Clamped, Some(word))).collect()
-            }
-            ClassifierInput::Tokens(_) => Vec::new(),
-        };
-        let prompts = PromptHashes::both(example.hash());
-        Ok(Prepared { remarks, ..Prepared::new(example, outcome, &[encoded.whole_len], prompts) })
     }
 
     /// Cuts the row where the policy allows that, and says why it is not kept whole.
@@ -265,7 +330,7 @@ impl Preparer<'_> {
         Ok(Some(if encoded.has_target() { Finding::Cut } else { Finding::CutToNothing }))
     }
 
-    fn check_ids<'t>(&self, ids: impl IntoIterator<Item = &'t u32>) -> Result<()> {
+    pub(super) fn check_ids<'t>(&self, ids: impl IntoIterator<Item = &'t u32>) -> Result<()> {
         let vocabulary = self.model.vocabulary;
         if let Some(id) = ids.into_iter().find(|id| **id as usize >= vocabulary) {
             let cause = format!("the token id {id} is beyond the model's vocabulary of {vocabulary}");
@@ -279,7 +344,7 @@ fn example_of(Encoded { tokens, labels, branches, .. }: Encoded, location: &Loca
     Example { location: location.clone(), tokens, labels, branches, extra: Extra::Nothing }
 }
 
-fn outcome_of_excess(overlong: Overlong, cause: String, key: &str) -> Result<Finding> {
+pub(super) fn outcome_of_excess(overlong: Overlong, cause: String, key: &str) -> Result<Finding> {
     match overlong {
         Overlong::Auto | Overlong::Split | Overlong::Truncate => Ok(Finding::Cut),
         Overlong::Drop => Ok(Finding::TooLong),

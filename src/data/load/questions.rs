@@ -1,26 +1,26 @@
-//! Finds each evaluation row's last answer, and the prompt before it, for `[score]`.
+//! Finds each row's last answer, and the prompt before it, for `[score]`.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::prepare::Preparer;
-use crate::config::{Recipe, Task};
+use crate::config::{Recipe, RowKind};
 use crate::data::answer::{AnswerFormat, Call, Parts};
 use crate::data::batch::{Question, scored_text};
 use crate::data::check::{NAMED_ROWS, list_locations};
-use crate::data::example::Example;
+use crate::data::example::{Example, Extra};
 use crate::data::layout::columns::ColumnTemplate;
 use crate::data::layout::{Chat, Content, Layout, is_muted};
 use crate::data::source::{self, DataFile, Item, Location, Row};
 use crate::data::store::Examples;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 const REFERENCE_KEY: &str = "score.reference";
 
-/// The questions of those rows of `files` that `examples` has, in their order.
+/// A question for each of the rows of `files` that `examples` has, in their order. Under GRPO, no row lacks one.
 pub fn questions(
     recipe: &Recipe,
     preparer: &Preparer,
@@ -39,13 +39,12 @@ pub fn questions(
         );
     }
     let mut finder = Finder { preparer, reference, formats: HashMap::new() };
-    let locations = examples.row_starts().map(|row| examples.get(row).location);
-    let wanted: HashSet<_> =
-        locations.map(|Location { file, position }| (file, position.line, position.item)).collect();
-
-    let mut questions: Vec<Question> = Vec::new();
-    let mut by_prompt = HashMap::<_, usize>::new();
-    let mut left_out = Vec::new();
+    let place_of = |Location { file, position }: Location| (file, position.line, position.item);
+    let rows = examples.row_starts().map(|row| examples.get(row));
+    // A bad answer is no reference.
+    let rows = Vec::from_iter(rows.filter(|row| !matches!(row.extra, Extra::Verdict(false))));
+    let wanted: HashMap<_, _> = rows.iter().map(|row| (place_of(row.location.clone()), row)).collect();
+    let mut found = HashMap::new();
     for file in files {
         let mut layout = None;
         // The notes were logged when the rows were tokenized.
@@ -57,32 +56,50 @@ pub fn questions(
             if layout.is_none() {
                 layout = finder.row(&item, &location).and_then(|row| preparer.reader.recognize(&row)).ok();
             }
-            let is_wanted = wanted.contains(&(file.path.clone(), item.position.line, item.position.item));
-            let Some(layout) = layout.filter(|_| is_wanted) else { continue };
-            let Some(question) =
-                finder.question(layout, item, &location).map_err(|error| error.at(&location))?
-            else {
-                left_out.push(location);
-                continue;
-            };
-            match by_prompt.entry(question.prompt.clone()) {
-                Entry::Occupied(index) => questions[*index.get()].references.extend(question.references),
-                Entry::Vacant(place) => {
-                    place.insert(questions.len());
-                    questions.push(question);
-                }
+            let place = place_of(location.clone());
+            let (Some(layout), Some(example)) = (layout, wanted.get(&place)) else { continue };
+            let question = finder.question(layout, item, example).map_err(|error| error.at(&location))?;
+            found.extend(question.map(|question| (place, question)));
+        }
+    }
+
+    let mut questions = Vec::new();
+    let mut left_out = Vec::new();
+    for Example { location, .. } in &rows {
+        match found.get(&place_of(location.clone())) {
+            Some(question) => questions.push(question.clone()),
+            None if preparer.reader.kind == RowKind::Prompts => {
+                return Err(Error::input("this row has changed while it was read", "run the command again")
+                    .at(location));
             }
+            None => left_out.push(location.clone()),
         }
     }
     if !left_out.is_empty() {
         tracing::warn!(
             "{} of {} evaluation rows are not scored, because they have no prompt that the model can answer, {}",
             left_out.len(),
-            wanted.len(),
+            rows.len(),
             list_locations(left_out.iter().take(NAMED_ROWS).cloned(), left_out.len())
         );
     }
     Ok(questions)
+}
+
+/// One question for each prompt, with the references of all that have it.
+pub fn merged(questions: &[Question]) -> Vec<Question> {
+    let mut merged: Vec<Question> = Vec::new();
+    let mut by_prompt = HashMap::<_, usize>::new();
+    for question in questions {
+        match by_prompt.entry(&question.prompt) {
+            Entry::Occupied(index) => merged[*index.get()].references.extend(question.references.clone()),
+            Entry::Vacant(place) => {
+                place.insert(merged.len());
+                merged.push(question.clone());
+            }
+        }
+    }
+    merged
 }
 
 struct Finder<'a> {
@@ -99,15 +116,16 @@ impl Finder<'_> {
         Ok(Row { location: location.clone(), columns: reader.normalize_names(columns)? })
     }
 
-    fn question(&mut self, layout: Layout, item: Item, location: &Location) -> Result<Option<Question>> {
+    fn question(&mut self, layout: Layout, item: Item, example: &Example) -> Result<Option<Question>> {
         let Preparer { reader, tokenizer, model, .. } = self.preparer;
-        let row = self.row(&item, location)?;
-        let content = match reader.task {
-            Task::Orpo | Task::Dpo => {
+        let row = self.row(&item, &example.location)?;
+        let content = match reader.kind {
+            RowKind::Pairs => {
                 let [chosen, _] = reader.read_pair(layout, &row.columns)?;
                 chosen
             }
-            Task::Sft | Task::Classify => reader.read(layout, &row.columns)?,
+            RowKind::Prompts => reader.read_asked(layout, &row.columns)?,
+            _ => reader.read(layout, &row.columns)?,
         };
         let mut question = Question {
             location: row.location,
@@ -127,6 +145,11 @@ impl Finder<'_> {
             }
             Content::Chat(chat) => self.ask_chat(chat, &mut question)?,
             Content::Tokens { tokens, labels } => self.ask_tokens(&tokens, &labels, &mut question)?,
+        }
+        if reader.kind == RowKind::Prompts {
+            // The length limits may have cut it.
+            question.prompt = example.tokens.clone();
+            question.references.resize(1, String::new());
         }
         if model.check_prompt(&question.prompt).is_err() {
             return Ok(None);

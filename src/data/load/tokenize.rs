@@ -94,6 +94,8 @@ fn cache_key(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Resul
         contents,
         settings,
         preparer.reader.task,
+        preparer.reader.kind,
+        preparer.model.sentences,
         preparer.model.family.model_type,
         preparer.model.vocabulary,
         preparer.model.context_length(),
@@ -227,10 +229,19 @@ impl<W: Write> StoreBuilder<'_, W> {
         for (finding, detail) in row.remarks {
             self.summary.findings.note(finding, row_id, detail);
         }
-        // The hash is taken before the label is numbered, because the numbers differ from one set of files to the next.
-        let hash = row.example.hash() ^ row.label.as_ref().map_or(0, Label::checksum);
-        if let (Extra::Class { label, .. }, Some(given)) = (&mut row.example.extra, row.label) {
-            *label = Some(self.index_of(given, row_id)?);
+        // The hashes are taken before the labels are numbered, because the numbers differ from one set of files to
+        // the next.
+        let of_labels = row.labels.iter().fold(0, |hash: u64, label| hash.rotate_left(7) ^ label.checksum());
+        let hash = row.example.hash() ^ of_labels;
+        let hashes = Vec::from_iter(row.continuations.iter().map(|piece| piece.hash() ^ of_labels));
+        if !row.labels.is_empty() {
+            let indices: Vec<u32> =
+                row.labels.into_iter().map(|label| self.index_of(label, row_id)).collect::<Result<_>>()?;
+            for example in [&mut row.example].into_iter().chain(&mut row.continuations) {
+                if let Extra::Class { target, .. } = &mut example.extra {
+                    target.renumber(|own| indices[own as usize]);
+                }
+            }
         }
         let summary = &mut self.summary;
         summary.prompting.add_row(row.prompting);
@@ -242,8 +253,8 @@ impl<W: Write> StoreBuilder<'_, W> {
         let mut entry = Entry::new(hash, row.prompts);
         entry.lost = row.lost as u32;
         self.writer.push(&row.example, entry, file).map_err(unwritable)?;
-        for piece in &row.continuations {
-            let mut entry = Entry::new(piece.hash(), row.prompts);
+        for (piece, hash) in row.continuations.iter().zip(hashes) {
+            let mut entry = Entry::new(hash, row.prompts);
             entry.continues = true;
             self.writer.push(piece, entry, file).map_err(unwritable)?;
         }

@@ -1,5 +1,6 @@
 //! Files to rows, as a stream. Each row is read by itself, and remembers its line.
 
+mod conll;
 mod find;
 mod item;
 mod json;

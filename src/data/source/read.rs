@@ -4,7 +4,7 @@ use super::item::Items;
 use super::row::Note;
 use super::stream::{DataFile, Format};
 use super::text::Text;
-use super::{json, parquet, plain, table};
+use super::{conll, json, parquet, plain, table};
 use crate::config::{Data, SampleBy};
 use crate::error::{Error, Result};
 
@@ -44,6 +44,7 @@ pub fn read(
     match (file.format, sample_by) {
         (Format::Json | Format::Parquet, _) => json::read(&text),
         (Format::Table(separator), _) => table::read(&text, separator, names, is_header, notes),
+        (Format::Conll, _) => conll::read(&text, names),
         (Format::Plain, Some(unit)) => plain::read(&text, unit),
         // Spreadsheets save tables under this extension, and editors save anything under it.
         (Format::Plain, None) => {

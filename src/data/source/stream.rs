@@ -39,6 +39,7 @@ pub enum Format {
     Table(u8),
     Plain,
     Parquet,
+    Conll,
 }
 
 impl Format {
@@ -51,6 +52,7 @@ impl Format {
             "csv" => Some(Self::Table(b',')),
             "tsv" | "tab" => Some(Self::Table(b'\t')),
             "txt" | "text" | "md" => Some(Self::Plain),
+            "conll" | "bio" | "iob" | "iob2" => Some(Self::Conll),
             "parquet" | "pq" => Some(Self::Parquet),
             _ => None,
         }

@@ -17,11 +17,25 @@ pub struct Examples {
     rows: Option<Arc<[u32]>>,
     /// The class of each of the store's labels.
     classes: Option<Arc<[u32]>>,
+    padding: Option<Padding>,
+}
+
+/// The lengths to which rows grow when their answers are sampled.
+#[derive(Clone, Copy)]
+struct Padding {
+    answer: usize,
+    row: usize,
+}
+
+impl Padding {
+    fn of(self, entry: Entry) -> usize {
+        self.answer.saturating_sub(entry.targets as usize).min(self.row.saturating_sub(entry.tokens as usize))
+    }
 }
 
 impl Examples {
     pub fn new(store: Store, files: Arc<[Arc<Path>]>) -> Self {
-        Self { store: store.into(), files, rows: None, classes: None }
+        Self { store: store.into(), files, rows: None, classes: None, padding: None }
     }
 
     pub fn of(examples: &[Example]) -> Result<Self> {
@@ -50,9 +64,13 @@ impl Examples {
     pub fn get(&self, row: usize) -> Example {
         let locate = |file: u32, position: Position| self.locate((file, position));
         let mut example = self.store.example(self.stored(row), locate);
-        if let (Extra::Class { label: Some(label), .. }, Some(classes)) = (&mut example.extra, &self.classes)
-        {
-            *label = classes[*label as usize];
+        if let (Extra::Class { target, .. }, Some(classes)) = (&mut example.extra, &self.classes) {
+            target.renumber(|label| classes[label as usize]);
+        }
+        if let Some(padding) = self.padding {
+            let len = example.tokens.len() + padding.of(self.store.entry(self.stored(row)));
+            example.tokens.resize(len, 0);
+            example.labels.resize(len, 0);
         }
         example
     }
@@ -76,7 +94,11 @@ impl Examples {
     }
 
     pub fn entry(&self, row: usize) -> Entry {
-        self.store.entry(self.stored(row))
+        let mut entry = self.store.entry(self.stored(row));
+        let added = self.padding.map_or(0, |padding| padding.of(entry)) as u32;
+        entry.tokens += added;
+        entry.targets += added;
+        entry
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
@@ -100,6 +122,11 @@ impl Examples {
     pub fn subset(&self, has: impl Fn(usize) -> bool) -> Self {
         let rows = (0..self.len()).filter(|row| has(*row)).map(|row| self.stored(row) as u32);
         Self { rows: Some(rows.collect()), ..self.clone() }
+    }
+
+    /// Stands for the longest rows that sampling can make: each has an `answer` of so many tokens, within the `row`'s.
+    pub fn with_longest_answers(&self, answer: usize, row: usize) -> Self {
+        Self { padding: Some(Padding { answer, row }), ..self.clone() }
     }
 
     pub fn with_classes(self, classes: Vec<u32>) -> Self {

@@ -285,7 +285,7 @@ fn a_trained_classifiers_names_are_kept_and_every_row_is_predicted() {
     let eval = format!("data.eval={}", classifier.write("eval.json", &labelled(&json!(["a"])).to_string()));
     let (recipe, tokenizer, architecture) =
         classifier.open(&json!([]), &[&eval, "data.max_length=4", "data.overlong=drop"]);
-    let loader =
+    let mut loader =
         Loader::new(&recipe, &tokenizer, &architecture).unwrap().with_classes(vec!["b".into(), "a".into()]);
     assert_eq!(loader.eval().unwrap().examples.get(0).class(), Some(1));
     let input = classifier.write("new.csv", "text,label\nthe tea is hot,-1\ntea,\n");
@@ -338,7 +338,7 @@ fn the_store_and_the_fingerprint_cover_what_each_task_adds() {
     let row = load(&[json!({ "text": "Tea" })], &[]).train.examples.get(0);
     let other = Example { tokens: vec![1, 2], labels: vec![Example::UNTRAINED, 7], ..row.clone() };
     let class = |label, token_types: &[u32], page: Option<(&str, u16)>| Extra::Class {
-        label: Some(label),
+        target: crate::data::Target::Class(label),
         token_types: token_types.to_vec(),
         page: page.map(|(image, edge)| Box::new(Page { image: image.into(), boxes: vec![[edge; 4]] })),
     };

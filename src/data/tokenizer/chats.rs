@@ -24,6 +24,12 @@ impl Tokenizer {
         Ok(self.split(&conversation.text(conversation.chat.messages.len(), true)?)?.tokens)
     }
 
+    /// The tokens of all of `chat`, as transformers renders it.
+    pub fn whole_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        let conversation = self.conversation(chat)?;
+        Ok(self.split(&conversation.text(conversation.chat.messages.len(), false)?)?.tokens)
+    }
+
     pub(super) fn encode_chat(&self, given: &Chat, train_on: TrainOn) -> Result<Encoded> {
         if given.messages.is_empty() {
             return Ok(Encoded::default());

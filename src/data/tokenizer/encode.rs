@@ -25,7 +25,7 @@ pub struct Encoded {
 }
 
 impl Encoded {
-    pub(super) fn untrained(tokens: Vec<u32>) -> Self {
+    pub fn untrained(tokens: Vec<u32>) -> Self {
         Self {
             labels: vec![Example::UNTRAINED; tokens.len()],
             prompt_len: tokens.len(),

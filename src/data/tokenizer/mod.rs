@@ -22,6 +22,7 @@ mod template_files;
 #[cfg(test)]
 mod tests;
 mod wordpiece;
+mod words;
 
 pub use self::encode::Encoded;
 pub use self::limits::Limits;

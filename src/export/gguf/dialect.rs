@@ -17,9 +17,9 @@ pub struct Dialect<'a> {
 impl<'a> Dialect<'a> {
     pub fn of(model: &'a Architecture) -> Result<Self> {
         let hint = "use `peft merge --format safetensors`";
-        if model.labels.is_some() {
+        if !model.writes_text() {
             return Err(Error::input(
-                "GGUF is written for models that write text, and this is a classifier",
+                "GGUF is written for models that write text, and this one gives scores or embeddings",
                 hint,
             ));
         }

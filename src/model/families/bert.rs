@@ -36,6 +36,7 @@ pub const NAMES: Names = Names {
     head_norms: None,
     final_norm: None,
     classifier: &[Step::Frozen("bert.pooler.dense"), Step::Tanh, Step::Dropout, Step::Trained("classifier")],
+    token_classifier: &[Step::Dropout, Step::Trained("classifier")],
     renames: &[],
 };
 

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::model::architecture::{Architecture, Dropouts};
 use crate::model::config_json::{Config, FULL, SLIDING, invalid, unsupported};
 use crate::model::family::Family;
+use crate::model::head_kind::HeadKind;
 use crate::model::parts::{
     BranchNorms, ExpertNames, FeedForward, KeySource, Layer, Mixer, Mixture, Mlp, SelfAttention,
 };
@@ -82,8 +83,12 @@ pub fn basic(
         dropout: Dropouts::default(),
         tied: config.flag("tie_word_embeddings")?,
         router_loss: None,
-        labels: None,
-        pools_by_mean: false,
+        head: HeadKind::Language,
+        labels: 1,
+        classifies_by_mean: false,
+        token_dropout: None,
+        pad_token: config.0["pad_token_id"].as_u64().and_then(|id| id.try_into().ok()),
+        sentences: None,
         pages: None,
     })
 }

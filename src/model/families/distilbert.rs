@@ -50,6 +50,7 @@ pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     let activation = config.activation("activation")?;
     let mut model = common::with_learned_positions(&config, family, NORM_EPSILON, activation)?;
     model.causal = false;
+    model.token_dropout = hidden_dropout;
     model.dropout = Dropouts {
         embedding: hidden_dropout,
         attention: config.rate("attention_dropout")?,

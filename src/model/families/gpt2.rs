@@ -4,7 +4,7 @@ use super::{common, llama};
 use crate::error::Result;
 use crate::model::architecture::{Architecture, Dropouts};
 use crate::model::config_json::Config;
-use crate::model::family::{Family, GgufArchitecture, Names};
+use crate::model::family::{Family, GgufArchitecture, Names, Step};
 use peft_kernels::Activation;
 use serde_json::json;
 
@@ -23,6 +23,7 @@ pub const FAMILY: Family = Family {
 };
 
 const NAMES: Names = Names {
+    token_classifier: &[Step::Dropout, Step::Trained("classifier")],
     root: "transformer.",
     tokens: "wte",
     positions: Some("wpe"),

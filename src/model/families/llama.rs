@@ -41,6 +41,7 @@ pub const NAMES: Names = Names {
     head_norms: None,
     final_norm: Some("norm"),
     classifier: &[Step::Trained("score")],
+    token_classifier: &[Step::Dropout, Step::Trained("score")],
     renames: &[],
 };
 

@@ -18,6 +18,14 @@ pub const FAMILY: Family = Family {
     gguf: None,
 };
 
+const HEAD: &[Step] = &[
+    Step::Unbiased("head.dense"),
+    Step::Gelu,
+    Step::Norm("head.norm"),
+    Step::Dropout,
+    Step::Trained("classifier"),
+];
+
 const NAMES: Names = Names {
     tokens: "embeddings.tok_embeddings",
     embedding_norm: Some("embeddings.norm"),
@@ -27,13 +35,8 @@ const NAMES: Names = Names {
     mlp_out: "mlp.Wo",
     input_norms: Some(["attn_norm", "mlp_norm"]),
     final_norm: Some("final_norm"),
-    classifier: &[
-        Step::Unbiased("head.dense"),
-        Step::Gelu,
-        Step::Norm("head.norm"),
-        Step::Dropout,
-        Step::Trained("classifier"),
-    ],
+    classifier: HEAD,
+    token_classifier: HEAD,
     ..llama::NAMES
 };
 
@@ -56,7 +59,7 @@ pub fn read(config: &Config, family: &'static Family) -> Result<Architecture> {
     model.norm_has_bias = config.flag("norm_bias")?;
     // The embedding's norm comes just before the first block.
     model.layers[0].norms[0].input = None;
-    model.pools_by_mean = match config.0["classifier_pooling"].as_str() {
+    model.classifies_by_mean = match config.0["classifier_pooling"].as_str() {
         Some("mean") => true,
         Some("cls") => false,
         _ => return Err(unsupported("classifier_pooling", &config.0["classifier_pooling"])),

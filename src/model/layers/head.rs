@@ -18,7 +18,7 @@ pub enum Head {
     Classifier(Classifier),
 }
 
-/// The frozen parts of a classifier's head. The adapter has the trained ones.
+/// The frozen parts of a classifier's head. The adapter has the trained ones. That of embeddings has no parts at all.
 #[derive(Default)]
 pub struct Classifier {
     layers: Vec<Linear>,
@@ -29,7 +29,7 @@ impl Head {
     /// A language head that `is_tied` is read from the embedding's table.
     pub fn load(loader: &mut Loader, is_tied: bool) -> Result<Self> {
         let shape = &loader.base.architecture;
-        if shape.labels.is_some() {
+        if !shape.writes_text() {
             let frozen = shape.head_modules().into_iter().filter(|module| module.kind == Kind::Plain);
             let layers = frozen.map(|module| Linear::load(loader, &module)).collect::<Result<_>>()?;
             let norm = shape.head_norm().map(|path| loader.norm(path)).transpose()?;
@@ -85,42 +85,59 @@ impl LanguageHead {
         Ok(logits)
     }
 
+    pub fn trained_or_frozen<'a>(&'a self, context: &'a Context) -> TrainedHead<'a> {
+        let frozen = Projection { weight: &self.weight, bias: None, lora: None, dropout: None };
+        self.trained(context).unwrap_or(TrainedHead::Adapted(frozen))
+    }
+
     /// The logits before the cap, which stay on the device.
     pub fn decoded_logits(&self, context: &Context, decoding: &Decoding, hidden: &Value) -> Result<Value> {
-        let frozen = Projection { weight: &self.weight, bias: None, lora: None, dropout: None };
-        let head = self.trained(context).unwrap_or(TrainedHead::Adapted(frozen));
+        let head = self.trained_or_frozen(context);
         hidden.device().run(|| head.decoded_logits(decoding, hidden))
     }
 
+    /// The logits are divided by `temperature`, after any cap.
     pub fn log_probs<'a>(
         &'a self,
         context: &'a Context,
-        hidden: &'a Value,
+        hidden: &Value,
         targets: &'a [u32],
+        temperature: f32,
         with_gradients: bool,
     ) -> Result<Scores<'a>> {
-        let device = hidden.device();
-        let cap = self.cap;
-        let Some(head) = self.trained(context) else {
-            let found =
-                device.run(|| ops::target_log_probs(hidden, (&self.weight, cap), targets, with_gradients))?;
-            let values = found.values.clone();
-            return Ok(Scores { values, backward: Box::new(move |factors| found.gradient(factors)) });
+        let device = hidden.device().clone();
+        // The head is linear, so its input and its cap can be divided in place of the logits.
+        let divided = move |x: Value| {
+            if temperature == 1.0 {
+                return Ok(x);
+            }
+            x.device().run(|| ops::scale_rows(&x, &vec![1.0 / temperature; targets.len()]))
         };
-        Ok(Scores {
-            values: device.run(|| head.log_probs(hidden, targets, cap))?,
-            backward: Box::new(move |factors| device.run(|| head.backward(hidden, targets, cap, factors))),
-        })
+        let hidden = divided(hidden.clone())?;
+        let cap = self.cap.map(|cap| cap / temperature);
+        let Some(head) = self.trained(context) else {
+            let found = device
+                .run(|| ops::target_log_probs(&hidden, (&self.weight, cap), targets, with_gradients))?;
+            let values = found.values.clone();
+            return Ok(Scores {
+                values,
+                backward: Box::new(move |factors| divided(found.gradient(factors)?)),
+            });
+        };
+        let values = device.run(|| head.log_probs(&hidden, targets, cap))?;
+        let backward =
+            move |factors: &[f32]| divided(device.run(|| head.backward(&hidden, targets, cap, factors))?);
+        Ok(Scores { values, backward: Box::new(backward) })
     }
 }
 
 impl Classifier {
-    /// Turns a hidden state for each row into that row's logits.
+    /// Turns the hidden state of each row, or of each wanted token, into its scores.
     pub fn forward<'a>(&'a self, tape: &mut Tape<'a>, context: &'a Context, mut x: Var) -> Result<Var> {
         let shape = context.architecture;
         let trained_whole = |path: &str| context.adapter.and_then(|adapter| adapter.saved(path));
         let missing = || Error::failure("the classifier lacks a layer");
-        for (index, step) in shape.names.classifier.iter().enumerate() {
+        for (index, step) in shape.head_steps().iter().enumerate() {
             x = match *step {
                 Step::Frozen(path) | Step::Trained(path) if let Some(layer) = trained_whole(path) => {
                     ops::dense(tape, &x, layer)?

@@ -10,8 +10,9 @@ use super::expected::Expectation;
 use super::locate;
 use super::shards::Shards;
 use super::stored::StoredTensors;
+use super::teacher::Teacher;
 use crate::adapter::{InitDeltas, Kind, Module};
-use crate::config::{self, Quant, Recipe, Targets, Task};
+use crate::config::{self, Quant, Recipe, Targets};
 use crate::error::{Error, Result};
 use crate::files::read_json;
 use crate::files::tensors::TensorFiles;
@@ -45,6 +46,7 @@ pub struct Base {
     pub stored_vocabulary: usize,
     pub(super) given_rows: GivenRows,
     pub(super) expectation: Option<Expectation>,
+    pub(super) teacher: Option<Box<Teacher>>,
 }
 
 /// The rows of added tokens, where an adapter's file has copies of them.
@@ -55,7 +57,15 @@ pub(super) struct GivenRows {
 }
 
 impl Base {
+    /// Opens the recipe's base with the head of its task.
     pub fn open(recipe: &Recipe) -> Result<Self> {
+        let mut base = Self::open_as_stored(recipe)?;
+        base.set_head(recipe, recipe.train.task, recipe.lora.init_from.as_deref())?;
+        Ok(base)
+    }
+
+    /// It counts as a language model until [`Self::set_head`] is called.
+    pub fn open_as_stored(recipe: &Recipe) -> Result<Self> {
         let settings = &recipe.model;
         let (files, gguf) = locate::files_of(recipe)?;
         let config_path = files.required(CONFIG)?;
@@ -100,6 +110,7 @@ impl Base {
             init_deltas: InitDeltas::default(),
             given_rows: GivenRows::default(),
             expectation: None,
+            teacher: None,
             is_prequantized: scheme.is_some() || gguf.is_some(),
             encoding,
             gguf,
@@ -231,42 +242,6 @@ impl Base {
     fn open_shards(&self) -> Result<Shards> {
         let files = TensorFiles::open(&locate::shards(&self.files)?)?;
         Shards::new(files, &self.architecture, self.encoding, self.stored_type())
-    }
-
-    /// The names of its labels, if it is a classifier already.
-    pub fn classes(&self) -> Option<Vec<String>> {
-        let class = self.config["architectures"][0].as_str()?;
-        if !class.ends_with("ForSequenceClassification") {
-            return None;
-        }
-        let names = &self.config["id2label"];
-        // transformers leaves out two labels that have no names.
-        let count = names.as_object().map_or(2, |names| names.len());
-        let name_of = |index: usize| match names[index.to_string()].as_str() {
-            Some(name) if name != format!("LABEL_{index}") => name.to_owned(),
-            _ => index.to_string(),
-        };
-        Some((0..count).map(name_of).collect())
-    }
-
-    /// Refuses an encoder for any task but classifying, and a routers' loss where there is none.
-    pub fn check_task(&self, recipe: &Recipe) -> Result<()> {
-        let is_weighed = recipe.train.router_aux_loss_coef.is_some_and(|coefficient| coefficient > 0.0);
-        if is_weighed && self.architecture.router_loss.is_none() {
-            let cause = format!(
-                "is set, but this `{}` model has no routers' loss",
-                self.architecture.family.model_type
-            );
-            return Err(recipe.error("train.router_aux_loss_coef", cause, "remove the key"));
-        }
-        if self.architecture.is_encoder() && recipe.train.task != Task::Classify {
-            let cause = format!(
-                "must be \"classify\": a `{}` model is an encoder, and writes no text",
-                self.architecture.family.model_type
-            );
-            return Err(recipe.error("train.task", cause, "set it so, or use a decoder"));
-        }
-        Ok(())
     }
 
     /// Whether loading it would download nothing.

@@ -7,12 +7,14 @@ mod expected;
 mod experts;
 mod fp8;
 mod growth;
+mod heads;
 mod identity;
 mod loader;
 mod locate;
 mod mxfp4;
 mod shards;
 mod stored;
+mod teacher;
 mod weights;
 
 pub use self::base::Base;

@@ -70,6 +70,9 @@ impl Shards {
         if architecture.wrapper.is_none() {
             files = files.renamed(|name| names.modernize(name));
         }
+        if architecture.root().is_empty() {
+            files = files.renamed(|name| name.strip_prefix(names.root).unwrap_or(name).to_owned());
+        }
         let encoded = find_encoded(&files, architecture, encoding)?;
         let is_part = |name: &&str| match encoding {
             Encoding::Floats | Encoding::Gguf => false,

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::files::tensors::Tensors;
 use crate::hub::CONFIG;
 use crate::model::architecture::HEAD;
+use crate::model::head_kind::HeadKind;
 use crate::model::parts::Layer;
 
 /// Files often hold these tables, which are computed here.
@@ -87,7 +88,7 @@ impl Base {
         ))
     }
 
-    /// Whether a tensor belongs to another tower or to a draft head, or gives keys that a block borrows instead.
+    /// Whether a tensor belongs to another tower, a draft head or an idle pooler, or gives keys that a block borrows instead.
     fn is_carried(&self, name: &str) -> bool {
         let shape = &self.architecture;
         let is_of_text =
@@ -101,6 +102,7 @@ impl Base {
             paths.any(|path| name.starts_with(&(shape.block_path(block) + path)))
         };
         name.starts_with("mtp.")
+            || (shape.head == HeadKind::Embedding && name.starts_with("pooler."))
             || (shape.wrapper.is_some() && !is_of_text)
             || shape.layers.iter().enumerate().any(is_borrowed)
     }
@@ -118,7 +120,14 @@ impl Base {
     /// Whether a tensor is computed here, or belongs to the head of another task.
     fn is_known_spare(&self, name: &str) -> bool {
         let is_computed = COMPUTED.iter().any(|ending| name.ends_with(ending));
-        let is_of_head = !name.starts_with(self.architecture.root()) || name.contains(".pooler.");
-        is_computed || (is_of_head && self.architecture.labels.is_some())
+        let shape = &self.architecture;
+        let is_of_head = match shape.head {
+            HeadKind::Language => false,
+            HeadKind::Sequence | HeadKind::Token => {
+                !name.starts_with(shape.root()) || name.contains(".pooler.")
+            }
+            HeadKind::Embedding => !name.starts_with(shape.names.blocks),
+        };
+        is_computed || is_of_head
     }
 }

@@ -1,6 +1,7 @@
 //! The checks of the operations that train nothing.
 
 use candle_core::DType;
+use peft_kernels::Divergence;
 use peft_kernels::cpu::attention::QUERY_BLOCK;
 use peft_kernels::quant::ggml;
 use peft_kernels::{Activation, Attention, Dropout, Norm, Segment};
@@ -15,6 +16,7 @@ use crate::error::Result;
 use crate::ops::arrange::{add, mean_rows, scale, select_rows, split_columns, weigh_rows};
 use crate::ops::attention::attend;
 use crate::ops::device::Device;
+use crate::ops::divergence;
 use crate::ops::host::try_map;
 use crate::ops::layers::{Normalizer, RopeTables, activate, normalize, rotate, squash};
 use crate::ops::log_probs::{GPU_TOKEN_PART, TOKEN_PART, VOCABULARY_PART, target_log_probs};
@@ -216,6 +218,24 @@ pub fn head(device: &Device, sizes: Sizes) -> Results {
             let scored = target_log_probs(&hidden, (&head, cap), &targets, false)?;
             let values = [&trained.values, &scored.values].into_iter().chain(&trained.gradients);
             results.extend(values.map(Value::to_vec).collect::<Result<Vec<_>>>()?);
+        }
+    }
+    results.extend(divergences(device, sizes)?);
+    Ok(results)
+}
+
+fn divergences(device: &Device, sizes: Sizes) -> Results {
+    let mut results = Vec::new();
+    for (vocabulary, tokens) in sizes.pick((37, 2), [(16, 1), (15, 3), (1100, 3)]) {
+        // Each side has other spare columns.
+        let student = random(device, 1, [tokens, vocabulary + 3])?;
+        let teacher = random(device, 2, [tokens, vocabulary + 1])?;
+        for (beta, caps) in [(0.0, [None, Some(0.8)]), (0.3, [None; 2]), (1.0, [Some(0.7), None])] {
+            let settings = Divergence { vocabulary, caps, temperature: 0.25, beta, scale: 3.0 };
+            let found = divergence::of_logits(&student, &teacher, settings, true)?;
+            for values in [&found.values].into_iter().chain(&found.gradient) {
+                results.push(values.to_vec()?);
+            }
         }
     }
     Ok(results)

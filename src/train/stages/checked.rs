@@ -50,12 +50,33 @@ impl CheckedJob {
             let checked = origin::require_same(folder, &recipe, &mut base, &tokenizer);
             checked.map_err(|error| error.at(recipe.place_of("lora.init_from")))?;
         }
-        let objective = task::objective_of(&recipe, &train)?;
-        base.architecture.labels = objective.labels();
+        base.architecture.labels = train.classes.len().max(1);
+        base.open_teacher(&mut recipe)?;
+        for data in [&train, &eval] {
+            task::distill::check(&recipe, &base, &tokenizer, data)?;
+        }
+        let objective = task::objective_of(&recipe, &base, &train)?;
+        let graders = scoring::graders_of(&recipe, &*objective, &[&train, &eval])?;
+        let mut longest = train.clone();
+        if recipe.train.samples_answers() {
+            let row_limit = recipe.data.length_limit().min(base.architecture.context_length());
+            longest.examples = train.examples.with_longest_answers(recipe.sampled_length(), row_limit);
+        }
         // An estimate counts the adapter by itself, and the outline makes an unknown part of one resident.
         let process_bytes = host::resident_bytes().unwrap_or(0);
         let outline = start::outline(&mut recipe, &base)?;
-        let job = Job { recipe, base, quant_reason: None, tokenizer, train, eval, objective, process_bytes };
+        let job = Job {
+            recipe,
+            base,
+            quant_reason: None,
+            tokenizer,
+            train,
+            eval,
+            longest,
+            objective,
+            graders,
+            process_bytes,
+        };
         scoring::check(&job)?;
         Ok(Self { job, outline, planned_tokens: usize::MAX })
     }

@@ -87,7 +87,9 @@ fn try_placing<P>(
 /// Only plain text can be split. For other rows, the check of the memory names the setting that cuts them.
 fn may_split(job: &Job) -> bool {
     let has_prompts = job.train.prompting.chat || job.train.sample.is_some();
-    job.recipe.train.task == Task::Sft && !has_prompts && !job.recipe.is_set("data.max_length")
+    matches!(job.recipe.train.task, Task::Sft | Task::Distill)
+        && !has_prompts
+        && !job.recipe.is_set("data.max_length")
 }
 
 fn split_at(checked: CheckedJob, length: usize, corpora: &Corpora) -> Result<CheckedJob> {
@@ -120,7 +122,7 @@ fn implied_quant(recipe: &Recipe) -> Option<(Quant, &'static str)> {
 }
 
 fn choose(checked: &mut CheckedJob, quant: Quant, reason: &'static str) {
-    checked.job.base.quant = quant;
+    checked.job.base.set_quant(quant);
     checked.job.recipe.model.quant = quant;
     checked.job.quant_reason = Some(reason);
 }

@@ -14,7 +14,7 @@ pub struct InitializedJob {
     pub placements: Vec<Placement>,
     /// The adapter that training starts from.
     pub adapter: Adapter,
-    /// The policy that DPO compares with: the adapter that the run first started from, unless that changes nothing.
+    /// The reference model: the adapter that the run first started from, unless that changes nothing.
     pub(super) reference: Option<Adapter>,
     /// The fingerprint of the adapter of `lora.init_from`.
     pub(super) start_fingerprint: Option<u64>,
@@ -26,7 +26,9 @@ impl InitializedJob {
         let PlacedJob { mut job, outline, placements } = placed;
         let adapter = start::initialize(outline, &job.recipe, &mut job.base)?;
         if job.recipe.lora.init_from.is_none() {
-            base_head::carry_over(&job.base, &adapter, &job.train.classes, start::adapter_key(&job.recipe))?;
+            let bias = job.objective.initial_bias();
+            let key = start::adapter_key(&job.recipe);
+            base_head::carry_over(&job.base, &adapter, job.recipe.train.task, &job.train.classes, bias, key)?;
         }
         let mut reference = None;
         if job.objective.has_reference_model() && !adapter.changes_nothing()? {

@@ -17,7 +17,7 @@ use crate::run::folder::Folder;
 use crate::run::metrics::joined;
 use crate::run::verdict::{Change, VERDICT_KEY, Verdict};
 use crate::run::{Progress, report_inputs};
-use crate::score::Comparison;
+use crate::score::{Comparison, unless_stopped};
 use crate::threads;
 use crate::trackers::Ending;
 use crate::train::distributed::{GradientSums, ProcessGroup, Rendezvous};
@@ -26,7 +26,8 @@ use crate::train::job::Job;
 use crate::train::optimizer::Optimizer;
 use crate::train::recomputation::Recomputation;
 use crate::train::replica::{Replica, peak_memory_bytes};
-use crate::train::scoring::{Scoring, unless_stopped};
+use crate::train::rollouts::FirstGroups;
+use crate::train::scoring::Scoring;
 use crate::train::trainer::{LoopEnd, Trainer};
 use crate::train::{baseline, resume, start, untrained};
 
@@ -95,7 +96,7 @@ impl<'m> RunningJob<'m> {
         if let (Some(start), Some(checkpoint)) = (unmeasured_start, &mut resumed) {
             let start = last.take(start)?;
             let replica = Replica { job: &job, model: last, adapter: &start, reference: reference.as_ref() };
-            checkpoint.state.progress.baseline = Some(baseline::at_start(replica)?);
+            checkpoint.state.progress.baseline = baseline::at_start(replica, &AtomicBool::new(false))?;
         }
         copies.push(ModelCopy { model: last, adapter: last.take(adapter)?, reference });
         Ok(Self { job, copies, resumed, start_fingerprint, folder, pause_at })
@@ -158,13 +159,22 @@ impl<'m> RunningJob<'m> {
             json!(group.gather(&trainer.recomputation.most_recomputed())?.iter().max());
         let mut verdict = None;
         if let Some(folder) = trainer.folder {
-            verdict = judge(replica, best.as_ref(), &progress)?;
+            match judge(replica, best.as_ref(), &progress, stop) {
+                // A grader must not cost the run its adapter.
+                Err(error) if self.job.recipe.train.samples_answers() => {
+                    tracing::warn!("the run is not compared with its start: {}", error.cause());
+                }
+                judged => verdict = judged?,
+            }
             summary[VERDICT_KEY] = json!(verdict);
             folder.finish(self.job.provenance(), best.as_ref().unwrap_or(replica.adapter), &summary)?;
         }
         let mut comparison = Ok(None);
         if let Some(scoring) = trainer.scoring {
             comparison = unless_stopped(compare(scoring, replica, best.as_ref(), &progress, stop), stop);
+        }
+        if group.is_leader() && !self.job.is_scored() {
+            comparison = unless_stopped(self.job.graders.finish(), stop).map(|_| None);
         }
         let is_worse = verdict.as_ref().is_some_and(|verdict| verdict.change == Change::Worse);
         trackers.end(if is_worse { Ending::Failed } else { Ending::Finished });
@@ -214,6 +224,8 @@ impl<'m> RunningJob<'m> {
             trackers: None,
             listener,
             scoring: None,
+            sampler: Box::new(replica.policy(&self.job.train, group)),
+            first_groups: FirstGroups::default(),
             start_fingerprint: self.start_fingerprint,
             pause_at: self.pause_at,
         })
@@ -276,11 +288,16 @@ impl<'m> RunningJob<'m> {
 }
 
 /// Compares the adapter that the run ends with, which is `best` or else the replica's, with the run's start.
-fn judge(replica: Replica, best: Option<&Adapter>, progress: &Progress) -> Result<Option<Verdict>> {
+fn judge(
+    replica: Replica,
+    best: Option<&Adapter>,
+    progress: &Progress,
+    stop: &AtomicBool,
+) -> Result<Option<Verdict>> {
     let Some(start) = &progress.baseline else { return Ok(None) };
     let best = best.map(|best| replica.model.adopt(best)).transpose()?;
     let ending = Replica { adapter: best.as_ref().unwrap_or(replica.adapter), ..replica };
-    baseline::judge(ending, start, progress.evaluation.as_ref()).map(Some)
+    baseline::judge(ending, start, progress.evaluation.as_ref(), stop)
 }
 
 /// Scores the base beside the adapter that the run ends with, and keeps that for the report.
@@ -311,6 +328,7 @@ fn check_agreement(replica: Replica, group: &dyn ProcessGroup) -> Result<()> {
     let facts = [
         ("base model", model.fingerprint ^ model.table_fingerprint),
         ("`model.quant`, which each chooses by its memory unless it is set", job.base.quant as u64),
+        ("teacher", model.teacher_fingerprint().unwrap_or(0)),
         ("training rows", job.train.fingerprint),
         ("evaluation rows", job.eval.fingerprint),
         ("[train] settings", xxh3_64(json!(job.recipe.train).to_string().as_bytes())),

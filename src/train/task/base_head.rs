@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use crate::adapter::{Adapter, new_classifier_weights};
+use crate::config::Task;
 use crate::data::labels::number;
 use crate::error::{Result, quoted};
 use crate::model::Base;
@@ -86,11 +87,28 @@ fn announce(reuse: &Reuse, labels: &[String], classes: &[String]) {
     }
 }
 
-/// Gives the last layer of a new classifier what it can use of the base's. `key` is the adapter's.
-pub fn carry_over(base: &Base, adapter: &Adapter, classes: &[String], key: Key) -> Result<()> {
+/// Gives the last layer of a new head its `initial_bias`, and then what it can use of the base's. `key` is the
+/// adapter's.
+pub fn carry_over(
+    base: &Base,
+    adapter: &Adapter,
+    task: Task,
+    classes: &[String],
+    initial_bias: Option<Vec<f32>>,
+    key: Key,
+) -> Result<()> {
     let path = base.architecture.label_layer();
     let Some(layer) = adapter.saved(path) else { return Ok(()) };
-    let [_, width] = layer.weight.value.shape();
+    let [outputs, width] = layer.weight.value.shape();
+    let mut bias = initial_bias.unwrap_or_else(|| vec![0.0; outputs]);
+    let set_bias = |bias: &[f32]| layer.bias.as_ref().map_or(Ok(()), |own| own.value.overwrite(bias));
+    set_bias(&bias)?;
+    // Heads for rows and for tokens have the same names.
+    if base.stored_head().is_some_and(|head| head != base.architecture.head) {
+        tracing::warn!("the base's trained head is dropped: it is for another kind of task than {task}");
+        return Ok(());
+    }
+
     let weight_name = format!("{path}.weight");
     let Some(&[count, _]) = base.weights()?.files.shape(&weight_name) else { return Ok(()) };
     let Some(stored_weight) = base.floats(&weight_name, &[count, width])? else {
@@ -101,14 +119,29 @@ pub fn carry_over(base: &Base, adapter: &Adapter, classes: &[String], key: Key) 
     let labels = base.classes().filter(|labels| labels.len() == count);
     let labels = labels.unwrap_or_else(|| (0..count).map(|row| row.to_string()).collect());
 
-    let reuse = reuse(&labels, classes);
+    if !task.has_classes() {
+        if count != 1 {
+            tracing::warn!(
+                "the base's trained head is dropped: it gives {count} scores, and {task} needs one"
+            );
+            return Ok(());
+        }
+        tracing::info!("the base's trained head is kept");
+        layer.weight.value.overwrite(&stored_weight)?;
+        return set_bias(&stored_bias);
+    }
+    let reuse = match reuse(&labels, classes) {
+        // One score says which of two classes a row has, and nothing of two tags.
+        Reuse::Score(_) if task != Task::Classify => Reuse::Rows(vec![None; outputs]),
+        reuse => reuse,
+    };
     announce(&reuse, &labels, classes);
+
     let len = classes.len() * width;
     let (mut weight, rows) = match reuse {
         Reuse::Score(class) => (vec![0.0; len], (0..2).map(|own| (own == class).then_some(0)).collect()),
         Reuse::Rows(rows) => (new_classifier_weights(key, path, len), rows),
     };
-    let mut bias = vec![0.0; classes.len()];
     for (class, row) in rows.into_iter().enumerate() {
         if let Some(row) = row {
             weight[class * width..][..width].copy_from_slice(&stored_weight[row * width..][..width]);
@@ -116,10 +149,7 @@ pub fn carry_over(base: &Base, adapter: &Adapter, classes: &[String], key: Key) 
         }
     }
     layer.weight.value.overwrite(&weight)?;
-    if let Some(own) = &layer.bias {
-        own.value.overwrite(&bias)?;
-    }
-    Ok(())
+    set_bias(&bias)
 }
 
 #[cfg(test)]

@@ -1,18 +1,15 @@
 //! Classification: cross-entropy, weighted by class as in PyTorch.
 
-use candle_core::{Device::Cpu, Tensor};
 use serde_json::json;
 
-use super::objective::{Confusion, MetricSums, Objective, Pending, Scorer, Weights, metrics_of};
-use crate::adapter::Adapter;
+use super::objective::{Objective, Pending, Scorer, Weights, metrics_of, scored_on_host};
+use super::sums::{Confusion, MetricSums};
 use crate::config::{ClassWeights, Recipe};
-use crate::data::{Batch, Dataset, Example, Examples};
+use crate::data::{Batch, Dataset, Example};
 use crate::error::Result;
 use crate::generate::likeliest;
-use crate::model::{Architecture, Model, Pass};
 use crate::ops::Value;
 use crate::run::metrics::Metrics;
-use peft_kernels::random::Key;
 
 // The indices of the sums.
 const LOSS: usize = 0;
@@ -25,18 +22,7 @@ pub(super) struct Classify {
     class_weights: Vec<f64>,
 }
 
-/// The logits of each of `rows` in turn, which need no label.
-pub fn logits(
-    model: &Model,
-    adapter: Option<&Adapter>,
-    examples: &Examples,
-    rows: &[usize],
-) -> Result<Vec<f32>> {
-    let batch = Batch::to_classify(&model.architecture, examples, rows, None);
-    Pass::new(model, adapter, &batch.input)?.infer()?.to_vec()
-}
-
-fn log_softmax(logits: &[f32]) -> Vec<f64> {
+pub(super) fn log_softmax(logits: &[f32]) -> Vec<f64> {
     let peak = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
     let log_total = logits.iter().map(|logit| (f64::from(*logit) - peak).exp()).sum::<f64>().ln();
     logits.iter().map(|logit| f64::from(*logit) - peak - log_total).collect()
@@ -78,22 +64,8 @@ fn balanced_weights(train: &Dataset) -> Vec<f64> {
 }
 
 impl Objective for Classify {
-    fn labels(&self) -> Option<usize> {
-        Some(self.class_weights.len())
-    }
-
     fn weights(&self, example: &Example) -> Weights {
         [example.class().map_or(0.0, |label| self.class_weights[label as usize]), 0.0]
-    }
-
-    fn batch(
-        &self,
-        model: &Architecture,
-        examples: &Examples,
-        rows: &[usize],
-        dropout: Option<Key>,
-    ) -> Batch {
-        Batch::to_classify(model, examples, rows, dropout)
     }
 
     fn score(
@@ -118,9 +90,7 @@ impl Objective for Classify {
                 gradient.push((scale * weight * (share - target)) as f32);
             }
         }
-        let gradient = Tensor::from_vec(gradient, &logits.shape(), &Cpu)?;
-        let gradient = scales.map(|_| Value::activations(logits.device(), &gradient)).transpose()?;
-        Ok((Box::new(|| Ok(sums)), gradient))
+        scored_on_host(sums, &logits, gradient, scales)
     }
 
     fn loss(&self, sums: &MetricSums) -> f64 {

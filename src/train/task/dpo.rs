@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::objective::{MetricSums, Objective, Pending, Scorer, Weights, sum_of};
+use super::objective::{Objective, Pending, Scorer, Weights, sum_of};
 use super::pairs::{self, Comparison, Side, Sum};
-use crate::data::{Batch, Example, Examples};
+use super::sums::MetricSums;
+use crate::data::{Batch, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
 use crate::ops::Value;
@@ -20,10 +21,6 @@ impl Objective for Dpo {
         true
     }
 
-    fn weights(&self, _: &Example) -> Weights {
-        [1.0, 0.0]
-    }
-
     /// Dropout is off, as in TRL.
     fn batch(&self, _: &Architecture, examples: &Examples, rows: &[usize], _: Option<Key>) -> Batch {
         Batch::of_pairs(examples, rows, false)
@@ -36,7 +33,7 @@ impl Objective for Dpo {
         hidden: Value,
         scales: Option<Weights>,
     ) -> Result<(Pending, Option<Value>)> {
-        let reference = reference_log_probs(scorer, batch)?;
+        let reference = scorer.log_probs(scorer.reference, batch, 1.0)?;
         let pass = Pass::for_head(scorer.model, scorer.adapter, &batch.input);
         let log_probs = pass.log_probs(&hidden, &batch.targets, scales.is_some())?;
         let values = log_probs.values.to_vec()?;
@@ -67,9 +64,4 @@ impl Objective for Dpo {
     fn training_metrics(&self, sums: &MetricSums) -> Metrics {
         pairs::metrics(sums)
     }
-}
-
-fn reference_log_probs(scorer: &Scorer, batch: &Batch) -> Result<Vec<f32>> {
-    let pass = Pass::new(scorer.model, scorer.reference, &batch.input)?;
-    pass.log_probs(&pass.infer()?, &batch.targets, false)?.values.to_vec()
 }

@@ -1,80 +1,30 @@
 //! What the loop asks of a task.
 
-use std::collections::BTreeMap;
+use candle_core::{Device::Cpu, Tensor};
 
+use super::step::Step;
+use super::sums::MetricSums;
 use crate::adapter::Adapter;
 use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
-use crate::model::{Architecture, Model};
+use crate::model::{Architecture, Model, Pass};
 use crate::ops::Value;
 use crate::run::metrics::Metrics;
-use crate::train::distributed::ProcessGroup;
+use crate::run::rollout::Rollout;
 use peft_kernels::random::Key;
 
 /// A loss has up to two sums, each divided by the total of its weights over the whole step.
 pub type Weights = [f64; 2];
 
-/// How many rows have each pair of a true and a predicted label. Pairs that no row has are left out.
-pub(super) type Confusion = BTreeMap<(usize, usize), u64>;
-
-/// Sums over rows, from which the loss and the metrics follow. Those of batches and of replicas add up.
-#[derive(Debug, Default)]
-pub struct MetricSums {
-    pub values: Vec<f64>,
-    /// Only a classifier has one.
-    pub(super) confusion: Confusion,
-    /// The routers' loss, times the rows.
-    pub router_loss: f64,
-}
-
-impl MetricSums {
-    pub fn merge(&mut self, Self { values, confusion, router_loss }: Self) {
-        self.router_loss += router_loss;
-        self.add(values);
-        self.add_confusion(confusion);
-    }
-
-    pub(super) fn add_confusion(&mut self, more: impl IntoIterator<Item = ((usize, usize), u64)>) {
-        for (labels, rows) in more {
-            *self.confusion.entry(labels).or_default() += rows;
-        }
-    }
-
-    pub fn add(&mut self, more: impl IntoIterator<Item = f64>) {
-        for (index, value) in more.into_iter().enumerate() {
-            match self.values.get_mut(index) {
-                Some(sum) => *sum += value,
-                None => self.values.push(value),
-            }
-        }
-    }
-
-    /// Adds up the sums of all replicas, in the order of their ranks.
-    pub fn over_replicas(&self, group: &dyn ProcessGroup) -> Result<Self> {
-        let mut total = Self::default();
-        for mut sums in group.gather_floats(&[&self.values[..], &[self.router_loss]].concat())? {
-            total.router_loss += sums.pop().unwrap_or(0.0);
-            total.add(sums);
-        }
-        for confusion in group.gather(&Vec::from_iter(self.confusion.clone()))? {
-            total.add_confusion(confusion);
-        }
-        Ok(total)
-    }
-
-    /// A sum to which no row has added is 0.
-    pub(super) fn at(&self, index: usize) -> f64 {
-        self.values.get(index).copied().unwrap_or(0.0)
-    }
-}
-
 /// Reads a batch's sums. Where the gradient does not depend on them, they stay on the device until the end of
 /// the step, so that the host does not wait.
 pub type Pending = Box<dyn FnOnce() -> Result<MetricSums> + Send>;
 
+pub type OwnedObjective = Box<dyn Objective + Send>;
+
 pub trait Objective: Sync {
-    /// The number of labels, if the model is to get a classifier in place of its language head.
-    fn labels(&self) -> Option<usize> {
+    /// What the biases of a new head start from.
+    fn initial_bias(&self) -> Option<Vec<f32>> {
         None
     }
 
@@ -83,12 +33,47 @@ pub trait Objective: Sync {
         false
     }
 
-    /// What a row adds to the totals that the loss's sums are divided by.
-    fn weights(&self, example: &Example) -> Weights;
+    /// How many passes without a gradient a step makes over each of its rows.
+    fn forward_passes(&self) -> usize {
+        usize::from(self.has_reference_model())
+    }
 
-    /// `dropout` is the step's key, where any dropout is on.
-    fn batch(&self, model: &Architecture, examples: &Examples, rows: &[usize], dropout: Option<Key>)
-    -> Batch;
+    /// The objective of a step whose rows are the answers of `rollout`, where that is not this one.
+    fn for_rollout(&self, _rollout: &Rollout) -> Option<OwnedObjective> {
+        None
+    }
+
+    /// The objective of a step in which each row's loss depends on the other rows, once those have been run. Every
+    /// replica must call this.
+    fn for_step(&self, _step: &Step) -> Result<Option<OwnedObjective>> {
+        Ok(None)
+    }
+
+    /// The sums of a whole evaluation, where they do not come from its batches. Every replica must call this.
+    fn evaluate_at_once(&self, _step: &Step) -> Result<Option<MetricSums>> {
+        Ok(None)
+    }
+
+    /// It is false for a row that is known to have no gradient, and so needs no pass.
+    fn is_trained(&self, _row: usize) -> bool {
+        true
+    }
+
+    /// What a row adds to the totals that the loss's sums are divided by.
+    fn weights(&self, _example: &Example) -> Weights {
+        [1.0, 0.0]
+    }
+
+    /// `dropout` is the step's key, where any dropout is on. The default suits a head.
+    fn batch(
+        &self,
+        model: &Architecture,
+        examples: &Examples,
+        rows: &[usize],
+        dropout: Option<Key>,
+    ) -> Batch {
+        Batch::for_head(model, examples, rows, dropout)
+    }
 
     /// Returns the batch's sums. Given `scales`, it also returns the gradient of the scaled loss with respect to
     /// `outputs`.
@@ -121,6 +106,47 @@ pub struct Scorer<'a> {
     pub adapter: Option<&'a Adapter>,
     /// The adapter of the reference model, or `None` if that is the base model.
     pub reference: Option<&'a Adapter>,
+}
+
+impl Scorer<'_> {
+    /// The log-probabilities of the batch's targets under `adapter`, with no gradient.
+    pub(super) fn log_probs(
+        &self,
+        adapter: Option<&Adapter>,
+        batch: &Batch,
+        temperature: f32,
+    ) -> Result<Vec<f32>> {
+        let pass = Pass::new(self.model, adapter, &batch.input)?;
+        pass.tempered_log_probs(&pass.infer()?, &batch.targets, temperature, false)?.values.to_vec()
+    }
+}
+
+/// What [`Objective::score`] returns, where the host has found the `gradient` by the `outputs`.
+pub(super) fn scored_on_host(
+    sums: MetricSums,
+    outputs: &Value,
+    gradient: Vec<f32>,
+    scales: Option<Weights>,
+) -> Result<(Pending, Option<Value>)> {
+    let mut on_device = None;
+    if scales.is_some() {
+        on_device =
+            Some(Value::activations(outputs.device(), &Tensor::from_vec(gradient, &outputs.shape(), &Cpu)?)?);
+    }
+    Ok((Box::new(|| Ok(sums)), on_device))
+}
+
+pub(super) fn log_sigmoid(x: f64) -> f64 {
+    x.min(0.0) - (-x.abs()).exp().ln_1p()
+}
+
+pub fn sigmoid(x: f64) -> f64 {
+    log_sigmoid(x).exp()
+}
+
+/// A share of nothing is 0, as in scikit-learn.
+pub(super) fn share(part: f64, whole: f64) -> f64 {
+    if whole > 0.0 { part / whole } else { 0.0 }
 }
 
 pub(super) fn metrics_of<const N: usize>(named: [(&str, f64); N]) -> Metrics {

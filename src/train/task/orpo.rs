@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::objective::{MetricSums, Objective, Pending, Scorer, Weights, metrics_of, sum_of};
+use super::objective::{Objective, Pending, Scorer, Weights, metrics_of, sum_of};
 use super::pairs::{self, Comparison, Side, Sum};
+use super::sums::MetricSums;
 use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};
@@ -99,8 +100,8 @@ fn nll_loss(sums: &MetricSums) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use super::pairs::log_sigmoid;
     use super::*;
+    use crate::train::task::objective::log_sigmoid;
 
     #[test]
     fn the_odds_of_a_certain_answer_and_extreme_margins_stay_finite() {

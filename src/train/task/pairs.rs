@@ -1,6 +1,7 @@
 //! What DPO and ORPO share: the loss `-logsigmoid(margin)` of a pair of answers, and TRL's metrics of it.
 
-use super::objective::{MetricSums, metrics_of};
+use super::objective::{log_sigmoid, metrics_of};
+use super::sums::MetricSums;
 use crate::run::metrics::Metrics;
 
 /// The indices of the sums over pairs. Only ORPO has the last two.
@@ -26,10 +27,6 @@ impl Sum {
     pub fn mean(self, sums: &MetricSums) -> f64 {
         self.total(sums) / Self::Pairs.total(sums)
     }
-}
-
-pub fn log_sigmoid(x: f64) -> f64 {
-    x.min(0.0) - (-x.abs()).exp().ln_1p()
 }
 
 /// One answer of a pair.

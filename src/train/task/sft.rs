@@ -1,6 +1,7 @@
 //! Supervised fine-tuning: the mean cross-entropy of the trained tokens.
 
-use super::objective::{MetricSums, Objective, Pending, Scorer, Weights, metrics_of, sum_of};
+use super::objective::{Objective, Pending, Scorer, Weights, metrics_of, sum_of};
+use super::sums::MetricSums;
 use crate::data::{Batch, Example, Examples};
 use crate::error::Result;
 use crate::model::{Architecture, Pass};

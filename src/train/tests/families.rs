@@ -72,7 +72,7 @@ fn classifiers_match_transformers_in_logits_loss_and_gradients() {
         let expected = Expected::load(&format!("{family}-classify"));
         with_replica(classifier(family, &[&form]), |replica| {
             let Replica { job, model, adapter, .. } = replica;
-            let batch = Batch::to_classify(&model.architecture, &job.train.examples, &ROWS, None);
+            let batch = Batch::for_head(&model.architecture, &job.train.examples, &ROWS, None);
             let logits = Pass::new(model, Some(adapter), &batch.input).unwrap().infer().unwrap();
             assert_near(&logits.to_vec().unwrap(), &expected.floats("logits"), 1e-5 * slack);
             let loss = accumulate(replica, &ROWS) + replica.penalize(1.0).unwrap();

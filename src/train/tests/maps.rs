@@ -81,6 +81,7 @@ fn a_pipeline_gives_the_bits_of_its_micro_batches_in_turn_even_with_no_adapter_o
                 let batches = &rows.chunks(1).collect::<Vec<_>>();
                 let shard = Shard {
                     step: 1,
+                    objective: &*replica.job.objective,
                     examples: &replica.job.train.examples,
                     batches,
                     scales: [1.0; 2],
@@ -111,7 +112,7 @@ fn one_large_micro_batch_is_split_so_that_all_devices_work() {
     let counts = ["", TWO_CPUS].map(|map| {
         let rows: Vec<usize> = (0..14).cycle().take(42).collect();
         with_replica(recipe("llama", &[map, "train.per_device_train_batch_size=42"]), |replica| {
-            replica.job.split(&rows, replica.step_plan()).len()
+            replica.job.split(&replica.job.train.examples, &rows, replica.step_plan()).len()
         })
     });
     assert!(counts[0] == 1 && counts[1] >= 8, "{counts:?}");
@@ -202,6 +203,7 @@ fn the_estimate_of_memory_is_near_the_account() {
             (row.tokens, row.labels) = (vec![5; 400], vec![5; 400]);
             let shard = Shard {
                 step: 1,
+                objective: &*replica.job.objective,
                 examples: &crate::data::Examples::of(&[row]).unwrap(),
                 batches: &[&[0]],
                 scales: [1.0; 2],

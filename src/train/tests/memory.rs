@@ -126,7 +126,14 @@ fn the_host_never_waits_for_the_gpu_until_it_reads_the_loss() {
         assert!(optimizer.page_out().unwrap());
         // The emulated GPU finishes a copy only once the host has waited for something.
         let witness = ops::Value::zeros(replica.model.placement.head(), [1, 1]).unwrap().offload().unwrap();
-        let shard = Shard { step: 1, examples, batches: &[&[0, 1], &[2]], scales: [0.1; 2], row_scale: 1.0 };
+        let shard = Shard {
+            step: 1,
+            objective: &*replica.job.objective,
+            examples,
+            batches: &[&[0, 1], &[2]],
+            scales: [0.1; 2],
+            row_scale: 1.0,
+        };
         let scores =
             replica.accumulate_gradients(&shard, replica.step_plan(), &Recomputation::default()).unwrap();
         optimizer.update(1, 1e-3, 1.0, 1.0).unwrap();

@@ -11,6 +11,7 @@ mod offloading;
 mod pages;
 mod recomputing;
 mod resuming;
+mod tasks;
 mod variants;
 
 use std::sync::atomic::AtomicBool;
@@ -141,9 +142,10 @@ fn accumulated(replica: &Replica, rows: &[usize]) -> task::MetricSums {
     let (examples, plan) = (&replica.job.train.examples, replica.step_plan());
     let shard = Shard {
         step: 1,
+        objective: &*replica.job.objective,
         examples,
-        batches: &replica.job.split(rows, plan),
-        scales: replica.scales(rows, 1.0),
+        batches: &replica.job.split(examples, rows, plan),
+        scales: replica.scales(examples, rows, 1.0),
         row_scale: 1.0 / rows.len() as f64,
     };
     read_all(replica.accumulate_gradients(&shard, plan, &Recomputation::default()).unwrap()).unwrap()

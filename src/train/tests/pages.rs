@@ -23,7 +23,7 @@ fn check(root: &Path, model: &str, settings: &str, slack: f32) {
     };
     with_replica(recipe, |replica| {
         let Replica { job, model, adapter, .. } = replica;
-        let input = Batch::to_classify(&model.architecture, &job.train.examples, &ROWS, None).input;
+        let input = Batch::for_head(&model.architecture, &job.train.examples, &ROWS, None).input;
         let logits = Pass::new(model, Some(adapter), &input).unwrap().infer().unwrap();
         compare("logits", &logits.to_vec().unwrap(), 1e-5);
         compare("loss", &[accumulate(replica, &ROWS) as f32], 1e-5);

@@ -225,6 +225,7 @@ fn a_gpu_keeps_activations_unless_it_is_to_offload_them() {
                 let recomputation = Recomputation::on_host(job, adapter, &model.placement, || 0);
                 let shard = Shard {
                     step: 1,
+                    objective: &*replica.job.objective,
                     examples: &job.train.examples,
                     batches: &[&[0]],
                     scales: [0.1; 2],

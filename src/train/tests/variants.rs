@@ -42,10 +42,10 @@ fn fresh(family: &str, settings: &[&str]) -> Recipe {
 
 /// After the last token of `example`, or of its classes.
 fn logits(model: &Model, adapter: Option<&Adapter>, example: &Example) -> Vec<f32> {
-    if model.architecture.labels.is_none() {
+    if model.architecture.writes_text() {
         return Generation::new(model, adapter, &example.tokens).next_logits();
     }
-    let batch = Batch::to_classify(
+    let batch = Batch::for_head(
         &model.architecture,
         &crate::data::Examples::of(std::slice::from_ref(example)).unwrap(),
         &[0],

@@ -143,3 +143,26 @@ pub fn target_log_probs(gpu: &Gpu, call: TargetLogProbs) -> Result<()> {
     let geometry = Geometry::blocks(logits.rows(), (vocabulary / 16).min(1024))?;
     gpu.launch(Program { file: File::Softmax, dtype }, "target_log_probs", geometry, &arguments)
 }
+
+pub fn diverge(gpu: &Gpu, Diverge { results, d_logits, student, teacher, settings }: Diverge) -> Result<()> {
+    let [student_cap, teacher_cap] = settings.caps.map(|cap| Real(cap.unwrap_or(0.0)));
+    let [student_weight, teacher_weight] = settings.weights().map(Real);
+    let arguments = [
+        results.into(),
+        d_logits.into(),
+        student.into(),
+        teacher.into(),
+        student_cap,
+        teacher_cap,
+        Real(settings.temperature),
+        Real(settings.beta),
+        student_weight,
+        teacher_weight,
+        Real(settings.scale),
+        Argument::size(settings.vocabulary)?,
+        Argument::size(student.cols())?,
+        Argument::size(teacher.cols())?,
+    ];
+    let geometry = Geometry::blocks(student.rows(), (settings.vocabulary / 16).min(1024))?;
+    gpu.launch(Program { file: File::Softmax, dtype: student.dtype() }, "diverge", geometry, &arguments)
+}

@@ -31,3 +31,68 @@ KERNEL target_log_probs(float* log_probs, Stored* d_logits, const Stored* stored
     }
     for (int at = vocabulary + threadIdx.x; at < cols; at += blockDim.x) d_logits[start + at] = narrow(0.0f);
 }
+
+// One token's logits, as its softmax takes them.
+struct Distribution {
+    const Stored* logits;
+    float cap, temperature, peak, log_total;
+
+    INLINE float capped(int at) const {
+        float logit = widen(logits[at]);
+        return cap > 0.0f ? cap * tanhf(logit / cap) : logit;
+    }
+    INLINE float log_prob(int at) const { return (capped(at) - peak) / temperature - log_total; }
+};
+
+// All threads of the block must call this.
+INLINE Distribution distribution_of(const Stored* logits, float cap, float temperature, int vocabulary) {
+    Distribution found = {logits, cap, temperature, 0.0f, 0.0f};
+    float peak = LOWEST, total = 0.0f;
+    for (int at = threadIdx.x; at < vocabulary; at += blockDim.x) peak = fmaxf(peak, found.capped(at));
+    found.peak = across_block(peak, Max());
+    for (int at = threadIdx.x; at < vocabulary; at += blockDim.x) total += __expf(found.log_prob(at));
+    found.log_total = logf(across_block(total, Sum()));
+    return found;
+}
+
+// Each token's divergence from the teacher and its own entropy, a block for each token. Unless `d_logits` is null,
+// it gets `scale` times the divergence's gradient by the student's logits.
+KERNEL diverge(float* results, Stored* d_logits, const Stored* student_logits, const Stored* teacher_logits,
+               float student_cap, float teacher_cap, float temperature, float beta, float student_weight,
+               float teacher_weight, float scale, int vocabulary, int student_cols, int teacher_cols) {
+    i64 start = (i64)blockIdx.x * student_cols;
+    Distribution student = distribution_of(student_logits + start, student_cap, temperature, vocabulary);
+    Distribution teacher =
+        distribution_of(teacher_logits + (i64)blockIdx.x * teacher_cols, teacher_cap, temperature, vocabulary);
+    // Both KL terms are taken from this distribution: the student's, the teacher's or their mixture.
+    auto log_target = [&](float own, float other) {
+        if (beta == 0.0f) return own;
+        if (beta == 1.0f) return other;
+        return logf(fmaxf((1.0f - beta) * __expf(own) + beta * __expf(other), 1.2e-38f));
+    };
+
+    float of_student = 0.0f, of_teacher = 0.0f, entropy = 0.0f;
+    for (int at = threadIdx.x; at < vocabulary; at += blockDim.x) {
+        float own = student.log_prob(at), other = teacher.log_prob(at), target = log_target(own, other);
+        of_student += __expf(own) * (own - target);
+        of_teacher += __expf(other) * (other - target);
+        entropy -= __expf(own) * own;
+    }
+    of_student = across_block(of_student, Sum());
+    of_teacher = across_block(of_teacher, Sum());
+    entropy = across_block(entropy, Sum());
+    if (threadIdx.x == 0) {
+        results[2 * blockIdx.x] = student_weight * of_student + teacher_weight * of_teacher;
+        results[2 * blockIdx.x + 1] = entropy;
+    }
+    if (!d_logits) return;
+
+    for (int at = threadIdx.x; at < vocabulary; at += blockDim.x) {
+        float own = student.log_prob(at), other = teacher.log_prob(at);
+        float slope = beta == 0.0f ? __expf(own) - __expf(other)
+                                   : student_weight * __expf(own) * (own - log_target(own, other) - of_student);
+        float bounded = student_cap > 0.0f ? student.capped(at) / student_cap : 0.0f;
+        d_logits[start + at] = narrow(slope * (1.0f - bounded * bounded) * scale / temperature);
+    }
+    for (int at = vocabulary + threadIdx.x; at < student_cols; at += blockDim.x) d_logits[start + at] = narrow(0.0f);
+}

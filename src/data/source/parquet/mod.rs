@@ -1,5 +1,6 @@
 //! Parquet files to rows.
 
+mod class_names;
 mod sizes;
 
 use std::cell::Cell;
@@ -14,6 +15,7 @@ use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row};
 use serde_json::Value;
 
+use self::class_names::ClassNames;
 use self::sizes::{Excess, MAX_PAGE_BYTES};
 use super::item::{Item, Items, Unparsed};
 use super::limits::{MAX_ROW_BYTES, too_large, too_large_to_skip};
@@ -31,6 +33,7 @@ pub fn read(file: &DataFile) -> Result<Items> {
         Ok(Rows {
             path: file.path.clone(),
             contents,
+            class_names: ClassNames::of(reader.metadata().file_metadata()),
             unchecked_groups: reader.metadata().row_groups().to_vec().into_iter(),
             rows: RowIter::from_file_into(Box::new(reader)).with_batch_size(BATCH_ROWS),
             checked: 0,
@@ -43,6 +46,7 @@ pub fn read(file: &DataFile) -> Result<Items> {
 struct Rows {
     path: Arc<Path>,
     contents: File,
+    class_names: ClassNames,
     unchecked_groups: std::vec::IntoIter<RowGroupMetaData>,
     rows: RowIter<'static>,
     /// How many rows the groups have whose sizes are checked.
@@ -61,7 +65,9 @@ impl Rows {
             self.checked = self.checked.saturating_add(u32::try_from(group.num_rows()).unwrap_or(u32::MAX));
         }
         self.number = self.number.saturating_add(1);
-        guarded(&self.path, || Ok(self.rows.next().transpose()?.map(|row| item_of(&row, self.number))))
+        guarded(&self.path, || {
+            Ok(self.rows.next().transpose()?.map(|row| item_of(&row, self.number, &self.class_names)))
+        })
     }
 
     fn refusal(&self, excess: Excess) -> Error {
@@ -87,9 +93,10 @@ impl Rows {
     }
 }
 
-fn item_of(row: &Row, number: u32) -> Item {
+fn item_of(row: &Row, number: u32, class_names: &ClassNames) -> Item {
     let mut bytes = 0;
-    let columns = fields(row, &mut bytes).collect();
+    let mut columns = fields(row, &mut bytes).collect();
+    class_names.apply(&mut columns);
     let row = if bytes > MAX_ROW_BYTES { Unparsed::Broken(too_large()) } else { Unparsed::Columns(columns) };
     Item::new(Position { line: 0, item: number }, number, row, bytes)
 }
