@@ -55,6 +55,13 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     write_with(path, |file| file.write_all(contents.as_ref()).map_err(|cause| Error::unwritable(path, cause)))
 }
 
+/// Writes the file `name`, which may lie in a folder of its own within `folder`.
+pub fn write_in(folder: &Path, name: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+    let path = folder.join(name);
+    create_folder(path.parent().unwrap_or(folder))?;
+    write(&path, contents)
+}
+
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write(path, json_text(value)?)
 }

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 
 pub use self::atomic::{
-    json_text, remove_abandoned, try_writing, write, write_folder, write_json, write_with,
+    json_text, remove_abandoned, try_writing, write, write_folder, write_in, write_json, write_with,
 };
 pub use self::owned::Owned;
 pub use self::text::{line_at, read_text};
@@ -123,13 +123,6 @@ pub fn paths_in(folder: &Path) -> Result<Vec<String>> {
         }
     }
     Ok(paths)
-}
-
-/// Writes the file `name`, which may lie in a folder of its own within `folder`.
-pub fn write_in(folder: &Path, name: &str, contents: impl AsRef<[u8]>) -> Result<()> {
-    let path = folder.join(name);
-    create_folder(path.parent().unwrap_or(folder))?;
-    write(&path, contents)
 }
 
 /// Removes a file of a cache, or one that this process has just written. In a user's folder, [`Owned`] decides.

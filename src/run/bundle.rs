@@ -23,9 +23,8 @@ use crate::model::{Base, OTHER_BASE_KEY};
 /// These model settings hold for one command, and a run does not pass them on.
 const COMMAND_KEYS: [&str; 2] = ["model.max_memory", OTHER_BASE_KEY];
 const FRACTION_KEY: &str = "data.eval_fraction";
-/// These read the parts of a training row that has several texts, where a row to predict has one.
-const PAIR_KEYS: [&str; 6] =
-    ["data.user", "data.prompt", "data.chosen", "data.rejected", "data.positive", "data.negative"];
+/// These read the further texts of a training row, which a row to predict lacks.
+const PAIR_KEYS: [&str; 3] = ["data.rejected", "data.positive", "data.negative"];
 
 /// These describe the files that a run was trained on, and no others.
 pub const FILE_KEYS: [&str; 4] = ["data.columns", "data.encoding", "data.sample_by", "data.skip_bad_rows"];
@@ -232,8 +231,17 @@ impl Bundle {
         };
         let mut bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
         bundle.recipe.train.task = bundle.task;
-        if bundle.task == Task::Reward && bundle.prompting.chat {
-            bundle.recipe.data.as_chat.get_or_insert(true);
+        if bundle.task == Task::Reward {
+            let data = &mut bundle.recipe.data;
+            if bundle.prompting.chat {
+                data.as_chat.get_or_insert(true);
+            }
+            // The run's template for the prompt still holds, and the answer is then read as a chosen side was.
+            if data.user.is_some() || data.prompt.is_some() {
+                data.chosen.get_or_insert("{{ completion }}".to_owned());
+            } else {
+                data.chosen = None;
+            }
         }
         Ok(bundle)
     }

@@ -75,7 +75,7 @@ peft {command}
         local_base = local_base(run),
         prompts = prompts(&run.train.prompting),
         transformers = transformers(run, adapter),
-        publishing = publishing(adapter, text_files),
+        publishing = publishing(run, adapter, text_files),
     )
 }
 
@@ -354,18 +354,21 @@ ollama create my-model -f gguf/Modelfile
     )
 }
 
-fn publishing(adapter: &Adapter, text_files: &[&str]) -> String {
+fn publishing(run: Provenance, adapter: &Adapter, text_files: &[&str]) -> String {
     let mut names = vec![MODEL_CARD_FILE, adapter::CONFIG_FILE, adapter::WEIGHTS_FILE, BASE_FILE];
     if adapter.settings.init.decomposes() {
         names.push(adapter::INIT_FILE);
     }
     names.extend(text_files);
+    let mut sampled = String::new();
+    if run.recipe.train.task == Task::Grpo {
+        sampled = format!(" `{SAMPLED_GROUPS_FILE}`, the report and the checkpoints quote training rows.");
+    }
     let included: Vec<String> = names.iter().map(|name| format!("  --include {name}")).collect();
     format!(
         "Publish these files, and no others. `{SAMPLE_ANSWERS_FILE}`, `{SCORES_FILE}` and `{HTML_FILE}` quote held-out rows, and
-GRPO's `{SAMPLED_GROUPS_FILE}` and checkpoints quote training rows.
 `{RECIPE_FILE}`, also in each checkpoint, has every setting and path. The rows' system message is in this card,
-in `{PROMPTING_FILE}` and in the chat template.
+in `{PROMPTING_FILE}` and in the chat template.{sampled}
 
 ```sh
 hf upload OWNER/NAME . . \\

@@ -65,12 +65,15 @@ impl Verdict {
         let mut evidence =
             format!("on {} {kind} rows, the loss went from {start_loss:.4} to {end_loss:.4}", baseline.rows);
 
+        let mut allowance = (WORSE_FACTOR - 1.0) * start_loss;
+        // A squared error has the units of its targets, so no fixed amount suits it.
+        if both("mse").is_none() {
+            allowance = allowance.clamp(WORSE_AMOUNT, FAR_WORSE_AMOUNT);
+        }
         let mut change = Change::Worse;
         if end_loss < (1.0 - LEAST_GAIN) * start_loss {
             change = Change::Better;
-        } else if end_loss - start_loss
-            <= ((WORSE_FACTOR - 1.0) * start_loss).clamp(WORSE_AMOUNT, FAR_WORSE_AMOUNT)
-        {
+        } else if end_loss - start_loss <= allowance {
             change = Change::NoBetter;
         }
 

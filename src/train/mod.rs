@@ -5,6 +5,7 @@ pub mod batch_sizes;
 mod corpus;
 pub mod distributed;
 mod events;
+mod feed;
 mod job;
 mod oom_recovery;
 mod optimizer;

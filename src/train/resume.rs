@@ -53,7 +53,7 @@ const FREE_KEYS: &[&str] = &[
     "model.max_memory",
     "train.activation_offloading",
     "train.gradient_checkpointing",
-    // Checked by what they come to: the total batch, the base, the starting adapter and the adapted modules.
+    // Checked by what they come to: the total batch, the base, the teacher, the starting adapter and its modules.
     "train.data_parallel",
     "train.gradient_accumulation_steps",
     "train.per_device_train_batch_size",
@@ -61,6 +61,8 @@ const FREE_KEYS: &[&str] = &[
     "model.name_or_path",
     "model.revision",
     "model.gguf_file",
+    "train.teacher",
+    "train.teacher_revision",
     "lora.init_from",
     "lora.target_modules",
 ];

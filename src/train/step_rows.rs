@@ -1,11 +1,10 @@
 //! The rows of one optimizer step: the data's own, or the answers that the model has sampled.
 
-use peft_kernels::random::Key;
-
+use super::distributed::ProcessGroup;
 use super::job::Job;
+use super::replica::Replica;
 use super::sampler::answered;
-use super::task::{Objective, OwnedObjective};
-use crate::config::{Task, Train};
+use super::task::{Objective, OwnedObjective, Step};
 use crate::data::{Examples, shard_groups};
 use crate::error::Result;
 use crate::run::rollout::Rollout;
@@ -17,12 +16,6 @@ pub struct StepRows<'a> {
     pub rows: Vec<usize>,
     objective: Option<OwnedObjective>,
     group_size: usize,
-}
-
-/// Whether `step` trains on the model's own answers.
-pub fn is_sampled(settings: &Train, step: usize) -> bool {
-    settings.task == Task::Grpo
-        || Key::new(settings.seed).named("own answers").with(step as u64).fraction() < settings.lmbda
 }
 
 impl<'a> StepRows<'a> {
@@ -42,6 +35,26 @@ impl<'a> StepRows<'a> {
 
     pub fn objective(&self) -> &dyn Objective {
         self.objective.as_deref().unwrap_or(&*self.job.objective)
+    }
+
+    /// All of the step with this `number`, as its task is given it.
+    pub fn whole<'s>(
+        &'s self,
+        replica: Replica<'s>,
+        group: &'s dyn ProcessGroup,
+        own_rows: &'s [usize],
+        number: usize,
+    ) -> Step<'s> {
+        Step {
+            scorer: replica.scorer(),
+            group,
+            examples: &self.examples,
+            rows: &self.rows,
+            own_rows,
+            batch_size: self.job.recipe.train.per_device_train_batch_size,
+            dropout: replica.dropout_key(number),
+            is_one_batch: false,
+        }
     }
 
     /// The rows that each replica runs. A group stays together, so that its prompt is computed once.

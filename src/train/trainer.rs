@@ -8,17 +8,15 @@ use candle_core::DType;
 use super::baseline;
 use super::distributed::{GradientSums, ProcessGroup};
 use super::events::{Event, Listener};
+use super::feed::Feed;
 use super::oom_recovery::Recovery;
 use super::optimizer::Optimizer;
 use super::recomputation::Recomputation;
 use super::replica::{Replica, Shard, read_all};
-use super::rollouts::{FirstGroups, shown_group};
-use super::sampler::Sampler;
 use super::scoring::{self, Scoring};
-use super::step_rows::{StepRows, is_sampled};
-use super::task::{Step, grpo};
+use super::step_rows::StepRows;
+use super::task::Step;
 use crate::config::{GradientCheckpointing, Strategy, Task, Train};
-use crate::data::Order;
 use crate::error::{Error, Result};
 use crate::memory::StepPlan;
 use crate::ops::Device;
@@ -27,7 +25,6 @@ use crate::run::checkpoint::{self, OPTIMIZER_FILE, State, hex};
 use crate::run::folder::Folder;
 use crate::run::metrics::{Evaluation, Metrics, StepReport};
 use crate::run::report_inputs::{self, SampledGroups};
-use crate::run::rollout::Rollout;
 use crate::run::{Progress, save};
 use crate::trackers::Trackers;
 
@@ -64,8 +61,7 @@ pub struct Trainer<'a> {
     pub listener: Option<&'a mut dyn Listener>,
     /// The leader has it from the start of a run whose answers are scored.
     pub scoring: Option<Scoring<'a>>,
-    pub sampler: Box<dyn Sampler + 'a>,
-    pub first_groups: FirstGroups,
+    pub feed: Feed<'a>,
     /// The fingerprint of the adapter of `lora.init_from`, which checkpoints record.
     pub start_fingerprint: Option<u64>,
     /// The step, before the last, after which a sweep's trial evaluates, saves and stops.
@@ -77,7 +73,6 @@ impl<'a> Trainer<'a> {
     pub fn run(&mut self, stop: &AtomicBool, clock: &dyn Fn() -> Instant) -> Result<LoopEnd> {
         let job = self.replica.job;
         let schedule = job.schedule();
-        let mut order = Order::new(&job.train, self.settings());
         self.start(stop)?;
         let is_evaluated = self.progress.step == 0 || self.make_owed_evaluation(stop)?;
 
@@ -87,7 +82,8 @@ impl<'a> Trainer<'a> {
         while !is_stopping && self.progress.step < schedule.steps && !self.is_out_of_patience() {
             let began = Instant::now();
             let shown_groups = self.progress.sampled_groups.len();
-            let Some(rows) = self.next_rows(&mut order, stop)? else {
+            let rows = self.feed.next(&mut self.progress, stop);
+            let Some(rows) = rows.map_err(|error| self.save_despite(error))? else {
                 // A signal has cut the sampling short.
                 self.save_unless_saved()?;
                 is_stopping = true;
@@ -232,74 +228,6 @@ impl<'a> Trainer<'a> {
         Ok(())
     }
 
-    /// Takes the next step's rows, and samples their answers where the task has that. It gives `None` if a signal
-    /// cuts that short. The progress moves on only once they are there, so that a checkpoint can still be saved.
-    fn next_rows(&mut self, order: &mut Order, stop: &AtomicBool) -> Result<Option<StepRows<'a>>> {
-        let job = self.replica.job;
-        let settings = self.settings();
-        let step = self.progress.step + 1;
-        let rollout = match self.progress.rollout.take() {
-            Some(rollout) => rollout,
-            None => {
-                let mut cursor = self.progress.cursor;
-                let rows = order.take(&mut cursor);
-                if !is_sampled(settings, step) {
-                    self.progress.cursor = cursor;
-                    return Ok(Some(StepRows::of_data(job, rows)));
-                }
-                let sampled = self.sampler.rollout(self.progress.step / settings.num_iterations, &rows, stop);
-                let Some(rollout) = sampled.map_err(|error| self.save_despite(error))? else {
-                    return Ok(None);
-                };
-                self.progress.cursor = cursor;
-                self.take_in(rollout)?
-            }
-        };
-        let rows = StepRows::of_rollout(job, &rollout)?;
-        if !step.is_multiple_of(settings.num_iterations) {
-            self.progress.rollout = Some(rollout);
-        }
-        Ok(Some(rows))
-    }
-
-    /// Tells of a new rollout, and gives it the log-probabilities that later steps on it need.
-    fn take_in(&mut self, mut rollout: Rollout) -> Result<Rollout> {
-        let job = self.replica.job;
-        let settings = self.settings();
-        let step = self.progress.step + 1;
-        if settings.task == Task::Grpo && self.group.is_leader() {
-            self.progress.sampled_groups.extend(shown_group(job, step, &rollout));
-            if let Some(warning) = self.first_groups.watch(&rollout) {
-                tracing::warn!("{warning}");
-            }
-        }
-        if settings.num_iterations > 1 {
-            let rows = StepRows::of_rollout(job, &rollout)?;
-            let own_rows = &rows.shards(self.group.size())[self.group.rank()];
-            rollout.log_probs =
-                grpo::log_probs(&self.whole_step(&rows, own_rows, step), settings.temperature)?;
-        }
-        Ok(rollout)
-    }
-
-    fn whole_step<'s>(&self, rows: &'s StepRows, own_rows: &'s [usize], step: usize) -> Step<'s>
-    where
-        'a: 's,
-    {
-        let StepRows { examples, rows, .. } = rows;
-        Step {
-            scorer: self.replica.scorer(),
-            group: self.group,
-            examples,
-            rows,
-            own_rows,
-            batch_size: self.settings().per_device_train_batch_size,
-            dropout: self.replica.dropout_key(step),
-            is_one_batch: self.group.size() == 1
-                && self.replica.job.split(examples, own_rows, self.plan).len() == 1,
-        }
-    }
-
     /// Makes one update from `rows`. Its time counts from when it `began`, which was before any sampling.
     fn step(&mut self, rows: &StepRows, began: Instant) -> Result<StepReport> {
         let step = self.progress.step + 1;
@@ -351,15 +279,15 @@ impl<'a> Trainer<'a> {
         let replica = self.replica;
         let job = replica.job;
         let StepRows { examples, rows: all_rows, .. } = rows;
-        let whole = self.whole_step(rows, own_rows, step);
-        let mut is_one_batch = whole.is_one_batch;
-        let mut of_step = rows.objective().for_step(&whole)?;
+        let whole = rows.whole(replica, self.group, own_rows, step);
+        let mut of_step = None;
+        let mut was_one_batch = None;
         loop {
-            let whole = self.whole_step(rows, own_rows, step);
-            // A lack of memory has split the one batch.
-            if is_one_batch && !whole.is_one_batch {
-                is_one_batch = false;
-                of_step = rows.objective().for_step(&whole)?;
+            let batches = &job.split(examples, own_rows, self.plan);
+            // A lack of memory may split a step that was one batch.
+            let is_one_batch = self.group.size() == 1 && batches.len() == 1;
+            if was_one_batch.replace(is_one_batch) != Some(is_one_batch) {
+                of_step = rows.objective().for_step(&Step { is_one_batch, ..whole })?;
             }
             let objective = of_step.as_deref().map_or(rows.objective(), |own| own);
             let loss_scale = self.loss_scale();
@@ -367,7 +295,7 @@ impl<'a> Trainer<'a> {
                 step,
                 objective,
                 examples,
-                batches: &job.split(examples, own_rows, self.plan),
+                batches,
                 scales: replica.scales(examples, all_rows, loss_scale),
                 row_scale: loss_scale / all_rows.len() as f64,
             };

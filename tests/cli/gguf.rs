@@ -124,7 +124,7 @@ fn what_gguf_cannot_hold_is_refused_by_name() {
         ("variants/saved", "families/qwen3", "export", "trained whole"),
         ("variants/tables", "families/gemma2", "export", "one table"),
         ("variants/tables", "families/gemma2", "merge", "`lm_head.weight` differ"),
-        ("variants/bert", "families/bert", "merge", "a classifier"),
+        ("variants/bert", "families/bert", "merge", "scores or embeddings"),
         ("llama-start", "llama", "merge --format safetensors --dtype q8_0", "only GGUF"),
     ] {
         let message = refusal(adapter, base, command);

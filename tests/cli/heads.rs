@@ -69,8 +69,8 @@ fn one_logit_serves_two_classes_also_after_a_merge() {
     assert_close(log_odds(&workspace, "run", "1", "0"), logit, 1e-4);
     workspace.run("merge --from run --output merged --dtype f32");
     assert_close(log_odds(&workspace, "merged", "1", "0"), logit, 1e-4);
-    let message = workspace.refuses("predict --from base --input new.jsonl");
-    assert!(message.contains("the model's head gives one score"), "{message}");
+    let of_base = crate::outputs::predict(&workspace, "base", "new.jsonl");
+    assert_close(crate::outputs::scores(&of_base)[0], logit, 1e-4);
 }
 
 #[test]

@@ -12,12 +12,15 @@ mod data;
 mod data_sets;
 mod defaults;
 mod devices;
+mod embed;
 mod families;
 mod foreign;
 mod formats;
 mod generate;
 mod gguf;
 mod gguf_base;
+#[cfg(unix)]
+mod grpo;
 mod heads;
 mod hf_hub_limits;
 mod hub;
@@ -27,10 +30,14 @@ mod huge_rows;
 mod imports;
 #[cfg(unix)]
 mod interruptions;
+mod labelling;
 mod limits;
 mod merge;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(unix)]
+mod objectives;
+mod outputs;
 mod ownership;
 mod pages;
 mod parallel;

@@ -59,6 +59,44 @@ fn the_shipped_recipes_run_with_a_tiny_model_and_tiny_data() {
 }
 
 #[test]
+fn the_other_shipped_recipes_run_with_a_tiny_model_on_their_own_data() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let workspace = Workspace::new();
+    for entry in
+        std::fs::read_dir(root.join("data")).unwrap().flatten().filter(|entry| entry.path().is_file())
+    {
+        workspace
+            .write(&format!("data/{}", entry.file_name().display()), std::fs::read(entry.path()).unwrap());
+    }
+    workspace.copy_fixture("llama", "decoder");
+    workspace.copy_fixture("families/bert", "encoder");
+    for (name, model, settings, metric) in [
+        ("grpo-sums", "decoder", "data.max_completion_length=2", "eval_reward"),
+        ("distill", "decoder", "train.teacher=decoder", "eval_entropy"),
+        ("kto", "decoder", "", "eval_kl"),
+        ("reward", "decoder", "", "eval_accuracy"),
+        ("token-classify", "encoder", "", "eval_f1"),
+        ("regress", "encoder", "", "eval_spearman"),
+        ("multi-label", "encoder", "", "eval_f1"),
+        ("embed", "encoder", "", "eval_mrr"),
+    ] {
+        workspace.write("recipe.toml", std::fs::read(root.join(format!("adapters/{name}.toml"))).unwrap());
+        workspace.run(&format!(
+            "train --adapter recipe.toml model.name_or_path={model} train.max_steps=1 {settings}"
+        ));
+        let summary = workspace.json(&format!("runs/{name}/summary.json"));
+        assert!(summary[metric].is_number(), "{summary}");
+    }
+    // Its grader needs Python, which a preview does not start.
+    workspace.write("recipe.toml", std::fs::read(root.join("adapters/grpo-brief.toml")).unwrap());
+    assert!(
+        workspace
+            .run("preview --adapter recipe.toml model.name_or_path=decoder")
+            .contains("the model answers")
+    );
+}
+
+#[test]
 fn a_classifier_learns_named_labels_and_predicts_them_in_a_new_process() {
     let rows = [
         ("hot tea", "tea"),

@@ -11,7 +11,7 @@ use super::names::{self, PROMPT};
 use super::reader::{RowReader, render};
 use super::row_marks::check_row_marks;
 use crate::data::source::Columns;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 impl RowReader {
     /// The prompt, and after it the row's reference as its answer. That is empty if the row has none.
@@ -34,6 +34,13 @@ impl RowReader {
         };
         if turns.last().is_none_or(|last| last["role"] != "assistant") {
             turns.extend(self.reference(columns)?);
+        } else if layout == Layout::Asked(PROMPT) {
+            let cause =
+                "`prompt` ends with the assistant's turn, but the model answers from the start of a turn";
+            return Err(Error::input(
+                cause,
+                "remove that message, or move it to `answer` if it is the reference",
+            ));
         }
         let answer = turns.split_off(turns.len() - 1);
         self.with_system(Content::Chat(self.chat_of(columns, turns, answer)?), columns)

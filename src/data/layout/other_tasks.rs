@@ -14,8 +14,11 @@ fn fitting_tasks(columns: &Columns) -> &'static [Task] {
     let has_texts =
         names::CLASSIFIED_TEXTS.iter().any(|(first, second)| has(first) && second.is_none_or(has));
     let is_asked = names::questions().any(has);
-    let is_answered =
-        names::CHATS.into_iter().any(has) || (is_asked && names::REFERENCES.into_iter().any(has));
+    let is_round =
+        |question: &names::Question| has(question.column) && question.answers.iter().copied().any(has);
+    let is_answered = names::CHATS.into_iter().any(has)
+        || (has(names::PROMPT) && has("completion"))
+        || names::QUESTIONS.iter().any(is_round);
 
     if names::SIDES.into_iter().all(has) {
         &[Task::Dpo, Task::Orpo, Task::Reward]

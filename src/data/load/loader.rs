@@ -10,7 +10,7 @@ use super::lengths;
 use super::prepare::{Preparer, Purpose};
 use super::questions::{merged, questions};
 use super::tokenize::tokenize;
-use crate::config::{Data, Files, Recipe, RowKind, Task};
+use crate::config::{Data, Files, Recipe, RowKind, SampleBy, Task};
 use crate::data::batch::{Dataset, Packs, Sample};
 use crate::data::check::Finding;
 use crate::data::example::{Example, Extra, Target};
@@ -74,7 +74,10 @@ impl<'a> Loader<'a> {
         let has_table =
             has_plain || formats.iter().any(|format| matches!(format, Format::Table(_) | Format::Conll));
         if recipe.data.columns.is_some() && !has_table {
-            tracing::warn!("{} has no effect: no file is a .csv or a .tsv", recipe.place_of("data.columns"));
+            tracing::warn!(
+                "{} has no effect: no file is a .csv, a .tsv or a .conll",
+                recipe.place_of("data.columns")
+            );
         }
         if recipe.data.sample_by.is_some() && !has_plain {
             tracing::warn!("{} has no effect: no file is a .txt", recipe.place_of("data.sample_by"));
@@ -145,11 +148,28 @@ impl<'a> Loader<'a> {
     pub fn for_prediction(&mut self, path: &Path) -> Result<(InputRows, Examples)> {
         self.preparer.reader.start_predicting();
         let Preparer { data, reader, .. } = &self.preparer;
-        let file = DataPath::of(path).open()?;
+        let mut file = DataPath::of(path).open()?;
+        if file.format == Format::Plain
+            && reader.kind == RowKind::Words
+            && self.starts_with_tagged_word(&file)
+        {
+            file.format = Format::Conll;
+        }
         let examples = tokenize(&self.preparer, std::slice::from_ref(&file), Purpose::Predicting)?;
         self.check_lengths(&examples)?;
         report_findings(&examples);
         Ok((input_rows(&file, data, &|names| reader.is_header(names))?, examples))
+    }
+
+    /// Whether the first line of a text file ends with one of the model's tags, as that of a CoNLL file does.
+    fn starts_with_tagged_word(&self, file: &DataFile) -> bool {
+        let by_line = Data { sample_by: Some(SampleBy::Line), ..self.preparer.data.clone() };
+        let first =
+            source::read(file, &by_line, &|_| false, &mut Vec::new()).ok().and_then(|mut lines| lines.next());
+        let columns = first.and_then(|line| line.ok()?.row.parse(|_| true).ok()).unwrap_or_default();
+        let text = columns.get("text").and_then(|text| text.as_str()).unwrap_or_default();
+        let tag = text.split_whitespace().skip(1).last();
+        self.trained_classes.iter().flatten().any(|known| Some(known.as_str()) == tag)
     }
 
     /// The words of one of the rows of [`Self::for_prediction`].
@@ -252,6 +272,16 @@ impl<'a> Loader<'a> {
         if task == Task::MultiLabel && classes.len() > 1 && train.iter().all(has_one_tag) {
             let hint = "set `train.task` to \"classify\"; or else set tags apart by commas, or list them in `data.labels`";
             return Err(self.recipe.error("data.train", "has exactly one tag in each row", hint));
+        }
+        let has_all_tags =
+            |row: Example| matches!(row.target(), Target::Tags(tags) if tags.len() == classes.len());
+        if task == Task::MultiLabel && classes.len() > 1 && train.iter().all(has_all_tags) {
+            let cause = format!("has all of the tags {:.200} in each row", quoted(&classes));
+            return Err(self.recipe.error(
+                "data.train",
+                cause,
+                "give the tags' names, or flags as true and false",
+            ));
         }
         if classes.len() < 2 {
             let hint = "add rows of another class, or name the right column in `data.label`";

@@ -113,13 +113,13 @@ impl Preparer<'_> {
             labels = self.reader.read_word_tags(layout, &row.columns, &input)?;
         }
         let limit = policy.limits.row;
-        let (mut windows, whole_len) = self.windows_of(&input, row, limit)?;
+        let may_split =
+            self.reader.is_predicting || matches!(policy.overlong, Overlong::Auto | Overlong::Split);
+        let (windows, whole_len) = self.windows_of(&input, row, limit, may_split)?;
         for window in &windows {
             self.check_ids(&window.tokens)?;
         }
 
-        let may_split =
-            self.reader.is_predicting || matches!(policy.overlong, Overlong::Auto | Overlong::Split);
         let mut outcome = None;
         if windows.first().is_none_or(|first| first.words().is_empty()) {
             outcome = Some(Finding::NothingToTrain);
@@ -128,7 +128,6 @@ impl Preparer<'_> {
             outcome = Some(Finding::Unfit);
         } else if whole_len > limit && !may_split {
             outcome = Some(excess(policy.overlong, whole_len, limit)?);
-            windows.truncate(1);
         }
         let mut windows = windows.into_iter();
         let example =
@@ -140,7 +139,13 @@ impl Preparer<'_> {
     }
 
     /// Each word has its own number for a tag. The second value is the row's length as one window.
-    fn windows_of(&self, input: &TaggedInput, row: &Row, limit: usize) -> Result<(Vec<Example>, usize)> {
+    fn windows_of(
+        &self,
+        input: &TaggedInput,
+        row: &Row,
+        limit: usize,
+        may_split: bool,
+    ) -> Result<(Vec<Example>, usize)> {
         let tagged = |tokens: Tokens, labelled: Vec<(usize, usize)>| {
             let mut example = self.example_of(tokens, row);
             let word =
@@ -158,7 +163,7 @@ impl Preparer<'_> {
                 return Ok((vec![tagged(tokens.clone(), labelled)], tokens.whole_len));
             }
         };
-        let (windows, whole_len) = self.tokenizer.encode_words(&words, limit)?;
+        let (windows, whole_len) = self.tokenizer.encode_words(&words, limit, may_split)?;
         let examples = windows.into_iter().map(|window| {
             let page = page.map(|page| page.spread(&window.word_of_token));
             tagged(Tokens { ids: window.tokens, types: Vec::new(), page, whole_len }, window.labelled)

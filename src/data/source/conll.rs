@@ -51,7 +51,9 @@ fn cells_of(line: &str) -> Vec<&str> {
 /// `#` is a word too, so a comment needs more, as in `# sent_id = 3`.
 fn is_between_sentences(line: &str) -> bool {
     let line = line.trim_start_matches('\u{feff}');
-    is_blank(line) || line.starts_with(DOCUMENT_MARK) || (line.starts_with("# ") && line.contains('='))
+    let is_comment =
+        |rest: &str| rest.contains('=') || rest.starts_with("newdoc") || rest.starts_with("newpar");
+    is_blank(line) || line.starts_with(DOCUMENT_MARK) || line.strip_prefix("# ").is_some_and(is_comment)
 }
 
 impl Sentences {
@@ -101,7 +103,7 @@ impl Sentences {
             let given = lines[index].iter().filter(|cell| !cell.is_empty()).count();
             let source =
                 if self.names.is_some() { "`data.columns` names" } else { "the file's first word has" };
-            let cause = format!("line {line} has {given} columns, but {source} {width}");
+            let cause = format!("line {line} fills {given} of its columns, but {source} {width}");
             return Err(Error::input(
                 cause,
                 "give each word a line with its tag, and set them apart by a tab",

@@ -1,5 +1,6 @@
 //! Pairs, classes and pages. Tokens are compared with those of transformers.
 
+use crate::data::example::{Target, Word};
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -337,8 +338,8 @@ fn boxes_beyond_the_page_are_clamped_and_inverted_ones_are_named() {
 fn the_store_and_the_fingerprint_cover_what_each_task_adds() {
     let row = load(&[json!({ "text": "Tea" })], &[]).train.examples.get(0);
     let other = Example { tokens: vec![1, 2], labels: vec![Example::UNTRAINED, 7], ..row.clone() };
-    let class = |label, token_types: &[u32], page: Option<(&str, u16)>| Extra::Class {
-        target: crate::data::Target::Class(label),
+    let class = |target, token_types: &[u32], page: Option<(&str, u16)>| Extra::Class {
+        target,
         token_types: token_types.to_vec(),
         page: page.map(|(image, edge)| Box::new(Page { image: image.into(), boxes: vec![[edge; 4]] })),
     };
@@ -346,12 +347,20 @@ fn the_store_and_the_fingerprint_cover_what_each_task_adds() {
         Extra::Nothing,
         Extra::Rejected(Box::new(row.clone())),
         Extra::Rejected(Box::new(other)),
-        class(0, &[], None),
-        class(1, &[], None),
-        class(0, &[1], None),
-        class(0, &[], Some(("a.png", 0))),
-        class(0, &[], Some(("b.png", 0))),
-        class(0, &[], Some(("a.png", 1))),
+        Extra::Rejected(Box::new(Example { extra: Extra::Margin(0.5), ..row.clone() })),
+        Extra::Verdict(true),
+        Extra::Verdict(false),
+        Extra::Matches(vec![vec![1, 2]]),
+        Extra::Matches(vec![vec![1], vec![2]]),
+        // A class is hashed by its name, which the example does not have.
+        class(Target::Class(1), &[], None),
+        class(Target::Number(1.5), &[], None),
+        class(Target::Tags(vec![0, 2, 3]), &[], None),
+        class(Target::Words(vec![Word { position: 1, tag: 2 }]), &[], None),
+        class(Target::Unknown, &[1], None),
+        class(Target::Unknown, &[], Some(("a.png", 0))),
+        class(Target::Unknown, &[], Some(("b.png", 0))),
+        class(Target::Unknown, &[], Some(("a.png", 1))),
     ];
     let hashes = extras.map(|extra| {
         let example = Example { extra, ..row.clone() };
@@ -360,4 +369,20 @@ fn the_store_and_the_fingerprint_cover_what_each_task_adds() {
         stored.hash()
     });
     assert_eq!(std::collections::BTreeSet::from(hashes).len(), hashes.len());
+}
+
+#[test]
+fn the_fingerprint_covers_each_rows_labels() {
+    let fingerprint = |task: &str, labels: [serde_json::Value; 3]| {
+        let rows = labels.map(|label| json!({ "text": "Tea", "tokens": ["hot", "tea"], "labels": label }));
+        load(&rows, &[&format!("train.task={task}")]).train.fingerprint
+    };
+    for (task, first, second) in [
+        ("classify", json!("a"), json!("b")),
+        ("multi_label", json!(["a", "b"]), json!(["a", "c"])),
+        ("token_classify", json!(["O", "B-a"]), json!(["B-a", "O"])),
+    ] {
+        let before = fingerprint(task, [first.clone(), second.clone(), first.clone()]);
+        assert_ne!(before, fingerprint(task, [first, second.clone(), second]), "{task}");
+    }
 }

@@ -23,7 +23,13 @@ pub struct Window {
 
 impl Tokenizer {
     /// Each word is labelled in exactly one window of at most `limit` tokens. The number is that of all their tokens.
-    pub fn encode_words(&self, words: &[&str], limit: usize) -> Result<(Vec<Window>, usize)> {
+    /// Unless it `may_split`, there is only a first window, which labels all its words.
+    pub fn encode_words(
+        &self,
+        words: &[&str],
+        limit: usize,
+        may_split: bool,
+    ) -> Result<(Vec<Window>, usize)> {
         let [before, after] = self.frame()?;
         let specials = before.len() + after.len();
         if limit <= specials {
@@ -53,10 +59,11 @@ impl Tokenizer {
             window.word_of_token.resize(window.tokens.len(), None);
             window
         };
-        Ok((
-            windows(&lengths, room).into_iter().map(window).collect(),
-            specials + lengths.iter().sum::<usize>(),
-        ))
+        let mut spans = windows(&lengths, room);
+        if !may_split {
+            spans = spans.into_iter().take(1).map(|[seen, _]| [seen.clone(), seen]).collect();
+        }
+        Ok((spans.into_iter().map(window).collect(), specials + lengths.iter().sum::<usize>()))
     }
 
     /// A word has at least one token, and at most `room`. Each follows a space, as under `add_prefix_space`.

@@ -10,7 +10,6 @@ use super::expected::Expectation;
 use super::locate;
 use super::shards::Shards;
 use super::stored::StoredTensors;
-use super::teacher::Teacher;
 use crate::adapter::{InitDeltas, Kind, Module};
 use crate::config::{self, Quant, Recipe, Targets};
 use crate::error::{Error, Result};
@@ -47,6 +46,12 @@ pub struct Base {
     pub(super) given_rows: GivenRows,
     pub(super) expectation: Option<Expectation>,
     pub(super) teacher: Option<Box<Teacher>>,
+}
+
+pub(super) struct Teacher {
+    pub base: Base,
+    /// Unless the recipe or its files say how it is quantized, it is as the student is.
+    pub follows_student: bool,
 }
 
 /// The rows of added tokens, where an adapter's file has copies of them.

@@ -1,16 +1,10 @@
 //! The model that a student learns from. It lies on the student's devices, and is part of its memory.
 
-use super::base::Base;
+use super::base::{Base, Teacher};
 use crate::config::{self, Quant, Recipe};
 use crate::error::Result;
 
 const KEY: &str = "train.teacher";
-
-pub(super) struct Teacher {
-    base: Base,
-    /// Unless the recipe or its files say how it is quantized, it is as the student is.
-    follows_student: bool,
-}
 
 impl Base {
     /// Opens the recipe's teacher, if it has one, and pins it there.

@@ -2,7 +2,7 @@
 
 use crate::adapter::Adapter;
 use crate::config::{Recipe, Targets};
-use crate::data::Loader;
+use crate::data::{Dataset, Loader};
 use crate::error::Result;
 use crate::memory::host;
 use crate::model::{Base, Workload};
@@ -55,13 +55,10 @@ impl CheckedJob {
         for data in [&train, &eval] {
             task::distill::check(&recipe, &base, &tokenizer, data)?;
         }
+        task::check_rows(&recipe, &train)?;
         let objective = task::objective_of(&recipe, &base, &train)?;
         let graders = scoring::graders_of(&recipe, &*objective, &[&train, &eval])?;
-        let mut longest = train.clone();
-        if recipe.train.samples_answers() {
-            let row_limit = recipe.data.length_limit().min(base.architecture.context_length());
-            longest.examples = train.examples.with_longest_answers(recipe.sampled_length(), row_limit);
-        }
+        let longest = with_longest_answers(&recipe, &base, &train);
         // An estimate counts the adapter by itself, and the outline makes an unknown part of one resident.
         let process_bytes = host::resident_bytes().unwrap_or(0);
         let outline = start::outline(&mut recipe, &base)?;
@@ -87,4 +84,24 @@ impl CheckedJob {
         let tokens = work.tokens.min(self.planned_tokens);
         Workload { tokens, outputs: tokens, ..work }
     }
+}
+
+/// The training rows as sampling can make them. It warns of prompts that leave less room than an answer may need.
+fn with_longest_answers(recipe: &Recipe, base: &Base, train: &Dataset) -> Dataset {
+    if !recipe.train.samples_answers() {
+        return train.clone();
+    }
+    let answer = recipe.sampled_length();
+    let limit = recipe.data.length_limit().min(base.architecture.context_length());
+    let mut cramped = train.examples.iter().filter(|row| limit - row.prompt().len() < answer);
+    if let Some(first) = cramped.next() {
+        tracing::warn!(
+            "{} of {} prompts leave less than {answer} tokens for an answer, the first at {}: a whole row may have \
+             {limit}, by `data.max_length` and the model's positions",
+            1 + cramped.count(),
+            train.examples.len(),
+            first.location
+        );
+    }
+    Dataset { examples: train.examples.with_longest_answers(answer, limit), ..train.clone() }
 }

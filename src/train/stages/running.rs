@@ -22,11 +22,11 @@ use crate::threads;
 use crate::trackers::Ending;
 use crate::train::distributed::{GradientSums, ProcessGroup, Rendezvous};
 use crate::train::events::Listener;
+use crate::train::feed::Feed;
 use crate::train::job::Job;
 use crate::train::optimizer::Optimizer;
 use crate::train::recomputation::Recomputation;
 use crate::train::replica::{Replica, peak_memory_bytes};
-use crate::train::rollouts::FirstGroups;
 use crate::train::scoring::Scoring;
 use crate::train::trainer::{LoopEnd, Trainer};
 use crate::train::{baseline, resume, start, untrained};
@@ -217,6 +217,7 @@ impl<'m> RunningJob<'m> {
             group,
             sums: GradientSums::new(group, replica.adapter)?,
             optimizer,
+            feed: Feed::new(replica, group, &progress),
             progress,
             plan: replica.step_plan(),
             recomputation: Recomputation::new(&self.job, replica.adapter, &replica.model.placement),
@@ -224,8 +225,6 @@ impl<'m> RunningJob<'m> {
             trackers: None,
             listener,
             scoring: None,
-            sampler: Box::new(replica.policy(&self.job.train, group)),
-            first_groups: FirstGroups::default(),
             start_fingerprint: self.start_fingerprint,
             pause_at: self.pause_at,
         })

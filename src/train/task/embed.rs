@@ -9,10 +9,12 @@ use std::collections::{BTreeMap, HashMap};
 use candle_core::{Device::Cpu, Tensor};
 
 use super::classify::log_softmax;
-use super::objective::{Objective, OwnedObjective, Pending, Scorer, Weights, metrics_of, scored_on_host};
-use super::step::Step;
+use super::objective::{
+    Objective, OwnedObjective, Pending, Scorer, Step, Weights, metrics_of, scored_on_host,
+};
 use super::sums::MetricSums;
-use crate::data::{Batch, shard_rows};
+use crate::config::Recipe;
+use crate::data::{Batch, Dataset, shard_rows};
 use crate::error::Result;
 use crate::model::Pass;
 use crate::ops::Value;
@@ -67,6 +69,20 @@ fn through_norm(vector: &[f32], gradient: &[f32]) -> Vec<f32> {
 fn by_row(batch: &Batch, outputs: &Value) -> Result<Embedded> {
     let vectors = Vec::from_iter(outputs.to_vec()?.chunks(outputs.shape()[1]).map(<[f32]>::to_vec));
     Ok(batch.members.iter().map(|member| (member.row, vectors[member.outputs.clone()].to_vec())).collect())
+}
+
+/// Refuses steps in which an anchor's match is the only text to choose.
+pub(super) fn check(recipe: &Recipe, train: &Dataset) -> Result<()> {
+    let is_alone = recipe.train.rows_a_step() == 1 && !recipe.train.packing;
+    if is_alone && train.examples.iter().all(|row| row.candidates().len() == 1) {
+        let cause = "is 1 and no row has a `negative`, so an anchor has no other text to be told from";
+        return Err(recipe.error(
+            "train.per_device_train_batch_size",
+            cause,
+            "raise it, or `train.gradient_accumulation_steps`",
+        ));
+    }
+    Ok(())
 }
 
 impl Embed {

@@ -1,7 +1,6 @@
 //! A task's metrics over a whole set of rows.
 
-use super::objective::{Objective, Scorer, metrics_of};
-use super::step::Step;
+use super::objective::{Objective, Scorer, Step, metrics_of};
 use super::sums::MetricSums;
 use crate::data::{Examples, shard_rows};
 use crate::error::{Error, Result};

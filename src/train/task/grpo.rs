@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use peft_kernels::random::Key;
 
-use super::objective::{Objective, OwnedObjective, Pending, Scorer, Weights, metrics_of, share};
-use super::step::Step;
+use super::objective::{Objective, OwnedObjective, Pending, Scorer, Step, Weights, metrics_of, share};
 use super::sums::MetricSums;
 use crate::config::{LossType, RatioLevel, Recipe, RewardScaling, Train};
 use crate::data::{Batch, Examples};

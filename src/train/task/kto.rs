@@ -4,8 +4,10 @@ use std::collections::HashMap;
 
 use peft_kernels::random::Key;
 
-use super::objective::{Objective, OwnedObjective, Pending, Scorer, Weights, metrics_of, sigmoid, sum_of};
-use super::step::{Step, in_fitting_batches};
+use super::batches::in_fitting_batches;
+use super::objective::{
+    Objective, OwnedObjective, Pending, Scorer, Step, Weights, metrics_of, sigmoid, sum_of,
+};
 use super::sums::MetricSums;
 use crate::config::Recipe;
 use crate::data::{Batch, Example, Examples, Extra};

@@ -2,6 +2,7 @@
 //! loss's gradient and its metrics.
 
 pub mod base_head;
+mod batches;
 pub mod classify;
 pub mod distill;
 mod dpo;
@@ -17,18 +18,26 @@ mod pairs;
 mod regress;
 mod reward;
 mod sft;
-mod step;
 mod sums;
 mod token_classify;
 
+pub use self::batches::in_fitting_batches;
 pub use self::evaluate::{evaluate, evaluation_of};
-pub use self::objective::{Objective, OwnedObjective, Pending, Scorer, Weights, sigmoid};
-pub use self::step::{Step, in_fitting_batches};
+pub use self::objective::{Objective, OwnedObjective, Pending, Scorer, Step, Weights, sigmoid};
 pub use self::sums::MetricSums;
 use crate::config::{Recipe, Task};
 use crate::data::Dataset;
 use crate::error::Result;
 use crate::model::Base;
+
+/// Refuses training rows from which the task would learn nothing.
+pub fn check_rows(recipe: &Recipe, train: &Dataset) -> Result<()> {
+    match recipe.train.task {
+        Task::Regress => regress::check(recipe, train),
+        Task::Embed => embed::check(recipe, train),
+        _ => Ok(()),
+    }
+}
 
 /// `train` gives a head its labels, and their frequencies.
 pub fn objective_of(recipe: &Recipe, base: &Base, train: &Dataset) -> Result<OwnedObjective> {

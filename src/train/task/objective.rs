@@ -2,7 +2,7 @@
 
 use candle_core::{Device::Cpu, Tensor};
 
-use super::step::Step;
+use super::batches::in_fitting_batches;
 use super::sums::MetricSums;
 use crate::adapter::Adapter;
 use crate::data::{Batch, Example, Examples};
@@ -11,6 +11,7 @@ use crate::model::{Architecture, Model, Pass};
 use crate::ops::Value;
 use crate::run::metrics::Metrics;
 use crate::run::rollout::Rollout;
+use crate::train::distributed::ProcessGroup;
 use peft_kernels::random::Key;
 
 /// A loss has up to two sums, each divided by the total of its weights over the whole step.
@@ -118,6 +119,28 @@ impl Scorer<'_> {
     ) -> Result<Vec<f32>> {
         let pass = Pass::new(self.model, adapter, &batch.input)?;
         pass.tempered_log_probs(&pass.infer()?, &batch.targets, temperature, false)?.values.to_vec()
+    }
+}
+
+/// The rows that a task is given at once: those of an optimizer step, or of an evaluation.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    pub scorer: Scorer<'a>,
+    pub group: &'a dyn ProcessGroup,
+    pub examples: &'a Examples,
+    /// Those of all replicas.
+    pub rows: &'a [usize],
+    pub own_rows: &'a [usize],
+    pub batch_size: usize,
+    pub dropout: Option<Key>,
+    /// Whether one pass of one replica takes all rows.
+    pub is_one_batch: bool,
+}
+
+impl Step<'_> {
+    /// Runs `work` on this replica's rows, a batch at a time.
+    pub(super) fn for_own_batches(&self, work: impl FnMut(&[usize]) -> Result<()>) -> Result<()> {
+        in_fitting_batches(self.scorer.model, self.examples, self.own_rows, self.batch_size, work)
     }
 }
 

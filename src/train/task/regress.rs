@@ -2,6 +2,7 @@
 
 use super::objective::{Objective, Pending, Scorer, Weights, metrics_of, scored_on_host, share};
 use super::sums::MetricSums;
+use crate::config::Recipe;
 use crate::data::{Batch, Dataset, Example, Target};
 use crate::error::Result;
 use crate::ops::Value;
@@ -10,6 +11,13 @@ use crate::run::metrics::Metrics;
 // The indices of the sums.
 const LOSS: usize = 0;
 const ROWS: usize = 1;
+
+/// A head's weights move by about the learning rate, and cannot reach a larger spread than this.
+const LARGEST_STD: f64 = 100.0;
+/// In bf16, an output so many standard deviations from 0 is rounded by an eighth of one.
+const FARTHEST_MEAN: f64 = 32.0;
+/// A mean below this is never too far.
+const SMALL_MEAN: f64 = 8.0;
 
 pub(super) struct Regress {
     mean: f64,
@@ -24,6 +32,21 @@ impl Regress {
         let total: f64 = train.examples.iter().map(|row| number_of(&row)).sum();
         Self { mean: total / train.examples.len() as f64 }
     }
+}
+
+/// Refuses targets on a scale that a head would not learn.
+pub(super) fn check(recipe: &Recipe, train: &Dataset) -> Result<()> {
+    let Regress { mean } = Regress::new(train);
+    let squares: f64 = train.examples.iter().map(|row| (number_of(&row) - mean).powi(2)).sum();
+    let std = (squares / train.examples.len() as f64).sqrt();
+    if std <= LARGEST_STD && mean.abs() <= SMALL_MEAN.max(FARTHEST_MEAN * std) {
+        return Ok(());
+    }
+    let cause = format!(
+        "has labels with the mean {mean:.1} and the standard deviation {std:.1}, which a head cannot learn"
+    );
+    let hint = "subtract the mean from each label and divide by the standard deviation, and undo that in the predictions";
+    Err(recipe.error("data.train", cause, hint))
 }
 
 impl Objective for Regress {

@@ -129,7 +129,7 @@ impl Case {
             let group = rendezvous.member(0);
             let mut trainer = run.trainer(replica, &group, Some(&mut reports))?;
             if let Some(name) = &self.rollouts {
-                trainer.sampler = Box::new(Replay(read_json(name)));
+                trainer.feed.sampler = Box::new(Replay(read_json(name)));
             }
             assert_eq!(trainer.run(&AtomicBool::new(false), &Instant::now)?, LoopEnd::Finished);
             let evaluation = trainer.progress.evaluation.take();
@@ -169,13 +169,18 @@ impl Case {
 
     fn check(&self, device: &str) {
         eprintln!("{}, {device}", self.name);
-        let (got, want) = (self.first_gradients(device), self.tensors("grad."));
+        let got = self.first_gradients(device);
+        let want = self.tensors("grad.");
         assert_eq!(Vec::from_iter(got.keys()), Vec::from_iter(want.keys()));
         for (name, got) in &got {
             eprintln!("  the gradient of {name}");
             assert_near(got, &want[name], TOLERANCE);
         }
 
+        // The emulator is slow, and the later steps use no other kernels than the first.
+        if is_emulated() {
+            return;
+        }
         let trained = self.train(self.recipe(device));
         let lines = json!(trained.reports);
         for (key, column) in &self.logs {
@@ -257,4 +262,37 @@ fn multi_label_classification_matches_transformers() {
 #[test]
 fn embeddings_match_sentence_transformers_however_the_step_is_split() {
     check_task("embed");
+}
+
+#[test]
+fn a_groups_prompt_is_computed_once_and_gives_each_answer_its_own_tempered_log_probs() {
+    const TEMPERATURE: f32 = 0.7;
+    // These have a cap on the logits, a convolution, a recurrence and experts.
+    for family in ["gemma2", "lfm2", "qwen3_5_text", "mixtral"].into_iter().filter(|_| !is_emulated()) {
+        let mut recipe = recipe(&format!("families/{family}"), &["model.quant=none"]);
+        recipe.lora.init_from = None;
+        with_replica(recipe, |Replica { job, model, .. }| {
+            let asked = job.train.examples.get(0);
+            let prompt = asked.prompt().len();
+            let answers = [&[5, 6, 7][..], &[8], &[5, 9]].map(|answer| asked.with_answer(answer));
+            let examples = crate::data::Examples::of(&answers).unwrap();
+            let batch = Batch::of_groups(&examples, &[0, 1, 2], true);
+            assert_eq!(batch.input.tokens.len(), prompt + 3);
+            let pass = Pass::new(model, None, &batch.input).unwrap();
+            let hidden = pass.infer().unwrap();
+            let got = pass.tempered_log_probs(&hidden, &batch.targets, TEMPERATURE, false).unwrap();
+
+            let mut want = Vec::new();
+            for row in 0..answers.len() {
+                let alone = Batch::of_texts(&examples, &[row], None, false);
+                let pass = Pass::new(model, None, &alone.input).unwrap();
+                let logits = pass.logits(&pass.infer().unwrap()).unwrap();
+                for (logits, target) in logits.chunks(model.architecture.vocabulary).zip(&alone.targets) {
+                    let tempered = Vec::from_iter(logits.iter().map(|logit| logit / TEMPERATURE));
+                    want.push(probabilities(&tempered).1[*target as usize].ln() as f32);
+                }
+            }
+            assert_close(&got.values.to_vec().unwrap(), &want, TOLERANCE);
+        });
+    }
 }
