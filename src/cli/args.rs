@@ -80,7 +80,7 @@ pub enum Command {
     Generate(GenerateArgs),
     /// Answer over HTTP, with OpenAI's API
     Serve(ServeArgs),
-    /// Print a classifier's label and probabilities, one JSON line a row
+    /// Print a model's labels, score, entities or embedding, one JSON line a row
     Predict {
         #[command(flatten)]
         source: SourceArgs,

@@ -39,10 +39,15 @@ const PROMPTS_A_STEP: usize = 4;
 impl Task {
     fn learning_rate(self) -> f64 {
         match self {
-            Self::Sft | Self::Orpo | Self::Distill | Self::Reward | Self::Embed => 2e-4,
+            Self::Sft | Self::Orpo | Self::Distill => 2e-4,
             Self::Dpo | Self::Kto => 5e-5,
             Self::Grpo => 1e-4,
-            Self::Classify | Self::Regress | Self::MultiLabel | Self::TokenClassify => 5e-4,
+            Self::Reward
+            | Self::Classify
+            | Self::Regress
+            | Self::MultiLabel
+            | Self::TokenClassify
+            | Self::Embed => 5e-4,
         }
     }
 

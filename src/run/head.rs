@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::names::{LABELS_FILE, TASK_FILE};
 use crate::adapter::{self, Adapter};
-use crate::config::Task;
+use crate::config::{Recipe, Task};
 use crate::data::tokenizer::TextFile;
 use crate::error::Result;
 use crate::files::{self, json_text, read_json};
@@ -82,6 +82,22 @@ pub(super) fn task_of_model(folder: &Path, base: &Base, asked: Task) -> Result<T
         _ if asked == Task::Embed || folder.join(MODULES_FILE).is_file() => Task::Embed,
         _ => Task::Sft,
     })
+}
+
+/// Refuses to start from an adapter whose head is of another kind than the task's.
+pub fn check_start(recipe: &Recipe, base: &Base) -> Result<()> {
+    let asked = recipe.train.task;
+    // An adapter that cannot be read is reported where it is loaded.
+    let found = recipe.lora.init_from.as_ref().and_then(|folder| task_of_adapter(folder, base, asked).ok());
+    let head_of = |task: Task| (HeadKind::of(task), task.has_classes());
+    let Some(found) = found.filter(|found| head_of(*found) != head_of(asked)) else { return Ok(()) };
+    let purpose = if found.writes_text() { "a language model".to_owned() } else { found.to_string() };
+    let hint = "make a whole model of it with `peft merge`, and give that as `model.name_or_path`";
+    Err(recipe.error(
+        "lora.init_from",
+        format!("is an adapter for {purpose}, whose head does not suit {asked}"),
+        hint,
+    ))
 }
 
 /// The names of the labels of the adapter in `folder`, if it has a head. PEFT stores none.

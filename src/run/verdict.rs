@@ -108,6 +108,9 @@ impl Verdict {
                 gain if gain >= -WORSE_ERRORS * error => Change::NoBetter,
                 _ => Change::Worse,
             };
+            if change == Change::NoBetter {
+                evidence += ", which is within the noise of sampling";
+            }
         }
         Self { change, evidence, start_loss, end_loss }
     }

@@ -287,6 +287,7 @@ fn rows_from_which_a_head_would_learn_nothing_are_refused() {
         (NUMBERS, json!([250_000, 410_000, 180_000]), "the standard deviation 96263.5"),
         (NUMBERS, json!([1999, 2005, 2011]), "the mean 2005.0"),
         (TAGS, json!([[1, 0], [0, 1], [0, 1]]), "has all of the tags"),
+        (TAGS, json!(["hot, sweet", "N/A", "cold"]), "a missing value"),
         (TAGS, json!([["hot"], ["cold"], ["hot"]]), "\"classify\""),
     ] {
         write_rows(
@@ -318,4 +319,41 @@ fn a_row_that_is_truncated_keeps_the_tag_of_each_word_that_it_keeps() {
     write_rows(&workspace, "rows.jsonl", [json!({ "tokens": vec!["a"; 40], "ner_tags": tags })]);
     let rows = preview(&workspace, &format!("{WORDS} data.max_length=18 data.overlong=truncate"));
     assert_eq!((rows.len(), word_labels(&rows).len()), (1, 17));
+}
+
+#[test]
+fn flags_in_a_tables_cell_need_no_brackets() {
+    let workspace = workspace_with_bert();
+    workspace.write("rows.csv", "text,labels\ntea,\"1,0,0\"\nmocha,\"0, 1, 1\"\n");
+    let rows = preview(&workspace, &format!(r#"{TAGS} data.train=rows.csv data.labels=["x","y","z"]"#));
+    assert_eq!(Value::from_iter(rows.iter().map(|row| row["labels"].clone())), json!([["x"], ["y", "z"]]));
+}
+
+#[test]
+fn conll_with_a_header_is_read_and_misspelt_tags_are_refused() {
+    let workspace = workspace_with_bert();
+    let want = previewed_sentences(&workspace);
+    let settings = format!("{WORDS} data.train=rows.conll");
+    workspace
+        .write("rows.conll", "Word\tTag\nhot\tB-drink\ntea\tI-drink\nplease\tO\n\n#\tO\nmocha\tB-drink\n");
+    assert_eq!(preview(&workspace, &settings), want);
+    for (text, cause) in [
+        ("hot B-drink\ntea 0\n", "the digit `0`"),
+        ("hot B-drink\ntea b-drink\n", "is spelt"),
+        ("1 hot B-drink\n2 tea O\n", "numbers the words"),
+    ] {
+        workspace.write("rows.conll", text);
+        assert_contains(&workspace.refuses(&format!("preview --adapter lora.toml {settings}")), cause);
+    }
+}
+
+#[test]
+fn an_adapter_with_another_kind_of_head_is_no_start() {
+    let workspace = workspace_with_bert();
+    previewed_sentences(&workspace);
+    workspace.run(&format!("train --adapter lora.toml {WORDS} train.max_steps=1"));
+    let message = workspace
+        .refuses(&format!("train --adapter lora.toml {NUMBERS} lora.init_from=run train.output_dir=next"));
+    assert_contains(&message, "is an adapter for \"token_classify\"");
+    assert_contains(&message, "peft merge");
 }

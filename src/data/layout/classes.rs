@@ -63,10 +63,11 @@ pub fn discover_tags(labels: &Labels, of_words: bool) -> Result<Vec<String>> {
         let hint = "name them in their order under [data], as in: labels = [\"O\", \"B-PER\", \"I-PER\"]";
         return Err(Error::input(cause, hint).at(location));
     }
-    // A full stop is a word's tag of its own in some schemes.
-    if !of_words {
-        check_spellings(labels)?;
+    if let Some((_, location)) = labels.iter().find(|(label, _)| of_words && label.text == "0") {
+        let hint = format!("a word outside all entities has the letter `O`; fix the row, {NAME_THEM}");
+        return Err(Error::input("a tag is the digit `0`", hint).at(location));
     }
+    check_spellings(labels)?;
     let names: BTreeSet<&String> = labels.iter().map(|(label, _)| &label.text).collect();
     let mut names = Vec::from_iter(names.into_iter().cloned());
     names.sort_by_key(|name| !(of_words && name == "O"));

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::fields::{as_number, unwrapped};
+use super::fields::{as_flag, as_number, unwrapped};
 use super::names;
 use crate::config::Task;
 use crate::data::source::Columns;
@@ -24,7 +24,7 @@ fn fitting_tasks(columns: &Columns) -> &'static [Task] {
         &[Task::Dpo, Task::Orpo, Task::Reward]
     } else if names::WORDS.into_iter().any(has) && label.is_some_and(Value::is_array) {
         &[Task::TokenClassify]
-    } else if is_answered && label.is_some_and(Value::is_boolean) {
+    } else if is_answered && label.and_then(as_flag).is_some() {
         &[Task::Kto]
     } else if is_answered {
         &[Task::Sft, Task::Distill, Task::Grpo]

@@ -4,11 +4,15 @@ use serde_json::Value;
 
 use super::classes::LIST_SEPARATORS;
 use super::fields::{as_flag, as_number, as_text, unwrapped, wrong_value};
+use super::keys::is_among;
 use super::kind::Layout;
 use super::labels::{Label, missing_label};
 use super::reader::RowReader;
 use crate::data::source::Columns;
 use crate::error::{Error, Result};
+
+/// Spreadsheets, pandas and databases write these.
+const MISSING_VALUES: [&str; 4] = ["nan", "n/a", "#n/a", "null"];
 
 impl RowReader {
     /// Whether each of `data.labels` is a column that says whether the row has that tag.
@@ -38,22 +42,24 @@ impl RowReader {
 
     fn names_in(&self, columns: &Columns, column: &str) -> Result<Vec<String>> {
         let given = columns.get(column).ok_or_else(|| missing_label(columns, column))?;
-        match &*unwrapped(given) {
-            Value::Array(listed) => match self.as_flags(column, listed)? {
-                Some(flags) => {
-                    let name =
-                        |index: usize| self.listed_labels.get(index).cloned().unwrap_or(index.to_string());
-                    Ok((0..flags.len()).filter(|index| flags[*index]).map(name).collect())
-                }
-                None => listed.iter().map(|tag| Ok(as_text(column, Some(tag))?.trim().to_owned())).collect(),
-            },
+        let listed = match unwrapped(given).into_owned() {
+            Value::Array(listed) => listed,
             Value::String(text) if self.listed_labels.iter().any(|name| name == text.trim()) => {
-                Ok(vec![text.trim().to_owned()])
+                return Ok(vec![text.trim().to_owned()]);
             }
-            Value::String(text) => Ok(text.split(LIST_SEPARATORS).map(|tag| tag.trim().to_owned()).collect()),
-            Value::Number(number) => Ok(vec![number.to_string()]),
-            other => Err(wrong_value(column, Some(other), "a list of tags, which may be empty")),
-        }
+            Value::String(text) if is_among(&text, &MISSING_VALUES) => {
+                let cause = format!("`{column}` is `{}`, which stands for a missing value", text.trim());
+                return Err(Error::input(cause, "leave it empty for no tags, or remove the row"));
+            }
+            Value::String(text) => text.split(LIST_SEPARATORS).map(Value::from).collect(),
+            number @ Value::Number(_) => vec![number],
+            other => return Err(wrong_value(column, Some(&other), "a list of tags, which may be empty")),
+        };
+        let Some(flags) = self.as_flags(column, &listed)? else {
+            return listed.iter().map(|tag| Ok(as_text(column, Some(tag))?.trim().to_owned())).collect();
+        };
+        let name = |index: usize| self.listed_labels.get(index).cloned().unwrap_or(index.to_string());
+        Ok((0..flags.len()).filter(|index| flags[*index]).map(name).collect())
     }
 
     /// A list of 0 and 1 has a flag for each tag, unless it can be the tags' indices, none of which comes twice.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Once};
 
 use xxhash_rust::xxh3::Xxh3;
 
+use super::classes::discover;
 use super::hold_out::{describe_overlap, hold_out};
 use super::lengths;
 use super::prepare::{Preparer, Purpose};
@@ -13,9 +14,9 @@ use super::tokenize::tokenize;
 use crate::config::{Data, Files, Recipe, RowKind, SampleBy, Task};
 use crate::data::batch::{Dataset, Packs, Sample};
 use crate::data::check::Finding;
-use crate::data::example::{Example, Extra, Target};
+use crate::data::example::{Example, Extra};
 use crate::data::input::{InputRow, InputRows, input_rows};
-use crate::data::layout::{Classes, RowReader, WordSpans, discover_classes, discover_tags};
+use crate::data::layout::{Classes, RowReader, WordSpans};
 use crate::data::prompting::Prompting;
 use crate::data::prompts::Prompter;
 use crate::data::source::{self, DataFile, DataPath, Format, Row};
@@ -161,7 +162,7 @@ impl<'a> Loader<'a> {
         Ok((input_rows(&file, data, &|names| reader.is_header(names))?, examples))
     }
 
-    /// Whether the first line of a text file ends with one of the model's tags, as that of a CoNLL file does.
+    /// Whether the first line of a text file ends with a tag, as that of a CoNLL file does.
     fn starts_with_tagged_word(&self, file: &DataFile) -> bool {
         let by_line = Data { sample_by: Some(SampleBy::Line), ..self.preparer.data.clone() };
         let first =
@@ -169,7 +170,8 @@ impl<'a> Loader<'a> {
         let columns = first.and_then(|line| line.ok()?.row.parse(|_| true).ok()).unwrap_or_default();
         let text = columns.get("text").and_then(|text| text.as_str()).unwrap_or_default();
         let tag = text.split_whitespace().skip(1).last();
-        self.trained_classes.iter().flatten().any(|known| Some(known.as_str()) == tag)
+        let is_known = |tag: &str| self.trained_classes.iter().flatten().any(|known| known == tag);
+        tag.is_some_and(|tag| is_known(tag) || tag.starts_with("B-"))
     }
 
     /// The words of one of the rows of [`Self::for_prediction`].
@@ -254,45 +256,7 @@ impl<'a> Loader<'a> {
         if let Some(known) = self.known_classes()? {
             return Ok(known.to_vec());
         }
-        let given: Vec<_> =
-            train.summary().labels.iter().map(|(label, row_id)| (label, train.locate(*row_id))).collect();
-        let task = self.recipe.train.task;
-        let classes = match task {
-            Task::Classify => discover_classes(&given, train.len())?,
-            _ => discover_tags(&given, task == Task::TokenClassify)?,
-        };
-        if classes.is_empty() {
-            return Err(self.recipe.error(
-                "data.train",
-                "has no tag at all",
-                "name the tags' column in `data.label`",
-            ));
-        }
-        let has_one_tag = |row: Example| matches!(row.target(), Target::Tags(tags) if tags.len() == 1);
-        if task == Task::MultiLabel && classes.len() > 1 && train.iter().all(has_one_tag) {
-            let hint = "set `train.task` to \"classify\"; or else set tags apart by commas, or list them in `data.labels`";
-            return Err(self.recipe.error("data.train", "has exactly one tag in each row", hint));
-        }
-        let has_all_tags =
-            |row: Example| matches!(row.target(), Target::Tags(tags) if tags.len() == classes.len());
-        if task == Task::MultiLabel && classes.len() > 1 && train.iter().all(has_all_tags) {
-            let cause = format!("has all of the tags {:.200} in each row", quoted(&classes));
-            return Err(self.recipe.error(
-                "data.train",
-                cause,
-                "give the tags' names, or flags as true and false",
-            ));
-        }
-        if classes.len() < 2 {
-            let hint = "add rows of another class, or name the right column in `data.label`";
-            return Err(self.recipe.error(
-                "data.train",
-                format!("has only the label {}", quoted(&classes)),
-                hint,
-            ));
-        }
-        tracing::info!("{} classes: {:.300}", classes.len(), quoted(&classes));
-        Ok(classes)
+        discover(self.recipe, train)
     }
 
     fn open(&self, key: &str, files: &Files) -> Result<Vec<DataFile>> {

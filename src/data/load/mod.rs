@@ -1,5 +1,6 @@
 //! Runs files through the readers and the tokenizer to make data sets.
 
+mod classes;
 mod hold_out;
 mod lengths;
 mod loader;

@@ -56,6 +56,13 @@ fn is_between_sentences(line: &str) -> bool {
     is_blank(line) || line.starts_with(DOCUMENT_MARK) || line.strip_prefix("# ").is_some_and(is_comment)
 }
 
+fn names_columns(line: &str) -> bool {
+    let line = line.to_lowercase();
+    let [first, .., last] = cells_of(&line)[..] else { return false };
+    let [first, last] = [first, last].map(|name| name.trim_end_matches('s'));
+    ["word", "token"].contains(&first) && ["tag", "label", "ner", "ner_tag"].contains(&last)
+}
+
 impl Sentences {
     fn next_line(&mut self) -> Result<Option<String>> {
         let mut line = Vec::new();
@@ -74,7 +81,8 @@ impl Sentences {
         let mut gap = Gap::default();
         let mut text = loop {
             let Some(line) = self.next_line()? else { return Ok(None) };
-            if !is_between_sentences(&line) {
+            let is_header = self.lines_read == 1 && names_columns(&line);
+            if !is_between_sentences(&line) && !is_header {
                 break line;
             }
             gap.add(1, line.len())
@@ -114,7 +122,7 @@ impl Sentences {
             return Ok(names.iter().cloned().zip((0..width).map(column)).collect());
         }
         let is_numbered = lines.iter().zip(1..).all(|(cells, number)| cells[0].parse() == Ok(number));
-        if width > 2 && lines.len() > 2 && is_numbered {
+        if width > 2 && lines.len() > 1 && is_numbered {
             let hint = "name the columns under [data], as in: columns = [\"id\", \"tokens\", \"ner_tags\"]";
             return Err(Error::input("the first column numbers the words", hint));
         }

@@ -6,7 +6,7 @@ use crate::data::{Dataset, Loader};
 use crate::error::Result;
 use crate::memory::host;
 use crate::model::{Base, Workload};
-use crate::run::origin;
+use crate::run::{head, origin};
 use crate::train::corpus::{Corpora, Corpus};
 use crate::train::job::Job;
 use crate::train::{scoring, start, task};
@@ -32,6 +32,7 @@ impl CheckedJob {
     pub fn of_pinned(mut recipe: Recipe, corpora: &Corpora) -> Result<Self> {
         let mut base = Base::open(&recipe)?;
         base.check_task(&recipe)?;
+        head::check_start(&recipe, &base)?;
         base.settle(&mut recipe.model);
         recipe.model.name_or_path = base.files.name();
         match base.files.commit() {

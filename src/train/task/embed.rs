@@ -15,7 +15,7 @@ use super::objective::{
 use super::sums::MetricSums;
 use crate::config::Recipe;
 use crate::data::{Batch, Dataset, shard_rows};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::Pass;
 use crate::ops::Value;
 use crate::run::metrics::Metrics;
@@ -74,12 +74,12 @@ fn by_row(batch: &Batch, outputs: &Value) -> Result<Embedded> {
 /// Refuses steps in which an anchor's match is the only text to choose.
 pub(super) fn check(recipe: &Recipe, train: &Dataset) -> Result<()> {
     let is_alone = recipe.train.rows_a_step() == 1 && !recipe.train.packing;
-    if is_alone && train.examples.iter().all(|row| row.candidates().len() == 1) {
-        let cause = "is 1 and no row has a `negative`, so an anchor has no other text to be told from";
-        return Err(recipe.error(
-            "train.per_device_train_batch_size",
+    if (is_alone || train.examples.len() == 1) && train.examples.iter().all(|row| row.candidates().len() == 1)
+    {
+        let cause = "a step has one row and no `negative`, so its anchor has no other text to be told from";
+        return Err(Error::input(
             cause,
-            "raise it, or `train.gradient_accumulation_steps`",
+            "raise `train.per_device_train_batch_size`, or add rows or negatives",
         ));
     }
     Ok(())
