@@ -190,7 +190,7 @@ fn evaluate(
     let reference =
         if objective.has_reference_model() { reference_of(recipe, base, adapter.as_ref())? } else { None };
 
-    task::distill::check(recipe, base, tokenizer, &eval)?;
+    task::distill::check(recipe, base, tokenizer, &[&eval])?;
     let graders = &graders_of(recipe, &*objective, &[&eval])?;
 
     let answered = eval

@@ -52,7 +52,9 @@ impl<'a> Feed<'a> {
         let is_last_iteration = step.is_multiple_of(settings.num_iterations);
         if let Some(rollout) = &progress.rollout {
             let rows = StepRows::of_rollout(job, rollout)?;
-            progress.rollout.take_if(|_| is_last_iteration);
+            if is_last_iteration {
+                progress.rollout = None;
+            }
             return Ok(Some(rows));
         }
 

@@ -56,8 +56,9 @@ pub fn questions(
             if layout.is_none() {
                 layout = finder.row(&item, &location).and_then(|row| preparer.reader.recognize(&row)).ok();
             }
+            let Some(layout) = layout else { continue };
             let place = place_of(location.clone());
-            let (Some(layout), Some(example)) = (layout, wanted.get(&place)) else { continue };
+            let Some(example) = wanted.get(&place) else { continue };
             let question = finder.question(layout, item, example).map_err(|error| error.at(&location))?;
             found.extend(question.map(|question| (place, question)));
         }

@@ -53,9 +53,7 @@ impl CheckedJob {
         }
         base.architecture.labels = train.classes.len().max(1);
         base.open_teacher(&mut recipe)?;
-        for data in [&train, &eval] {
-            task::distill::check(&recipe, &base, &tokenizer, data)?;
-        }
+        task::distill::check(&recipe, &base, &tokenizer, &[&train, &eval])?;
         task::check_rows(&recipe, &train)?;
         let objective = task::objective_of(&recipe, &base, &train)?;
         let graders = scoring::graders_of(&recipe, &*objective, &[&train, &eval])?;

@@ -34,12 +34,13 @@ impl Distill {
     }
 }
 
-/// Refuses a teacher that cannot read the student's tokens of `data`, and rows that the student cannot answer.
-pub fn check(recipe: &Recipe, base: &Base, tokenizer: &Tokenizer, data: &Dataset) -> Result<()> {
-    const KEY: &str = "train.teacher";
+const TEACHER_KEY: &str = "train.teacher";
+
+/// Refuses a teacher that cannot read the student's tokens of `sets`, and rows that the student cannot answer.
+pub fn check(recipe: &Recipe, base: &Base, tokenizer: &Tokenizer, sets: &[&Dataset]) -> Result<()> {
     let Some(teacher) = base.teacher() else { return Ok(()) };
-    let theirs =
-        Tokenizer::load(&teacher.files, &recipe.data).map_err(|error| error.at(recipe.place_of(KEY)))?;
+    let theirs = Tokenizer::load(&teacher.files, &recipe.data)
+        .map_err(|error| error.at(recipe.place_of(TEACHER_KEY)))?;
     let count = tokenizer.token_count();
     if theirs.token_count() != count || theirs.fingerprint(count)? != tokenizer.fingerprint(count)? {
         let cause = format!(
@@ -49,15 +50,19 @@ pub fn check(recipe: &Recipe, base: &Base, tokenizer: &Tokenizer, data: &Dataset
         );
         let hint = "choose a teacher of the student's family; or have it answer the prompts with `peft generate`, and \
                     train on those answers with the task \"sft\"";
-        return Err(recipe.error(KEY, cause, hint));
+        return Err(recipe.error(TEACHER_KEY, cause, hint));
     }
 
     let positions = teacher.architecture.context_length();
+    sets.iter().try_for_each(|data| check_set(recipe, positions, data))
+}
+
+fn check_set(recipe: &Recipe, positions: usize, data: &Dataset) -> Result<()> {
     let answer = if recipe.train.samples_answers() { recipe.sampled_length() } else { 0 };
     let longest = data.examples.summary().longest.saturating_add(answer).min(recipe.data.length_limit());
     if longest > positions {
         let cause = format!("has {positions} positions, and a row may have {longest} tokens");
-        return Err(recipe.error(KEY, cause, format!("set `data.max_length` to {positions}")));
+        return Err(recipe.error(TEACHER_KEY, cause, format!("set `data.max_length` to {positions}")));
     }
     if recipe.train.samples_answers()
         && let Some(row) = data.examples.iter().find(|row| row.prompt().is_empty())

@@ -112,11 +112,8 @@ impl Objective for Kto {
             let log_prob = sum_of(&values[member.outputs.clone()]);
             let gain = log_prob - sum_of(&reference[member.outputs.clone()]);
             let is_good = matches!(member.example.extra, Extra::Verdict(true));
-            let (weight, slope) = if is_good {
-                (self.desirable_weight, self.beta)
-            } else {
-                (self.undesirable_weight, -self.beta)
-            };
+            let weight = if is_good { self.desirable_weight } else { self.undesirable_weight };
+            let slope = if is_good { self.beta } else { -self.beta };
             let value = sigmoid(slope * (gain - self.kl));
             factors[member.outputs.clone()].fill((-scale * weight * slope * value * (1.0 - value)) as f32);
 

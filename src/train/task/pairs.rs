@@ -1,6 +1,6 @@
 //! What DPO and ORPO share: the loss `-logsigmoid(margin)` of a pair of answers, and TRL's metrics of it.
 
-use super::objective::{log_sigmoid, metrics_of};
+use super::objective::{log_sigmoid, metrics_of, sigmoid};
 use super::sums::MetricSums;
 use crate::run::metrics::Metrics;
 
@@ -57,7 +57,7 @@ impl Comparison {
 
     /// The gradients of `-scale * logsigmoid(margin)`.
     pub fn gradients(&self, scale: f64) -> TokenGradients {
-        let pull = scale * log_sigmoid(-self.margin()).exp();
+        let pull = scale * sigmoid(-self.margin());
         TokenGradients {
             chosen: (-pull * self.chosen.slope) as f32,
             rejected: (pull * self.rejected.slope) as f32,

@@ -44,10 +44,12 @@ impl Objective for TokenClassify {
                     .map(|(share, own)| (scale * (share - f64::from(own == *tag))) as f32),
             );
         }
-        for member in batch.members.iter().filter(|_| scales.is_none()) {
-            let window =
-                TaggedWindow { continues: member.continues, tags: tags[member.outputs.clone()].to_vec() };
-            sums.tagged.insert(member.row, window);
+        if scales.is_none() {
+            for member in &batch.members {
+                let window =
+                    TaggedWindow { continues: member.continues, tags: tags[member.outputs.clone()].to_vec() };
+                sums.tagged.insert(member.row, window);
+            }
         }
         scored_on_host(sums, &logits, gradient, scales)
     }
