@@ -16,6 +16,7 @@ mod fuzz;
 mod generate;
 mod http;
 mod hub;
+mod import;
 mod memory;
 mod model;
 mod ops;

@@ -7,6 +7,10 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde_json::json;
 
+use super::combine::CombineArgs;
+use super::import::ImportArgs;
+use super::push::PushArgs;
+use super::report::ReportArgs;
 use crate::config::{Grid, Layers};
 use crate::error::{Error, Result};
 use crate::export::MergeBase;
@@ -28,6 +32,8 @@ pub enum Command {
         #[arg(default_value = ".")]
         dir: PathBuf,
     },
+    /// Write a recipe from a YAML file of Axolotl, LLaMA-Factory or TRL
+    Import(ImportArgs),
     /// Train one adapter
     Train {
         #[command(flatten)]
@@ -102,11 +108,12 @@ pub enum Command {
     },
     /// Train and compare many adapters
     Sweep(SweepArgs),
-    /// Write one self-contained HTML page for a run or a sweep
-    Report {
-        /// A run, a sweep, a checkpoint or a PEFT adapter
-        dir: PathBuf,
-    },
+    /// Write one self-contained HTML page for a run, a sweep, or several runs side by side
+    Report(ReportArgs),
+    /// Add adapters of one base into one adapter
+    Combine(CombineArgs),
+    /// Upload an adapter or a merged model to the Hugging Face Hub
+    Push(PushArgs),
     /// List the devices and libraries, and check every kernel on each device
     Doctor {
         /// Check only this device, such as vulkan:0; it may be repeated

@@ -1,12 +1,14 @@
 //! Arguments, progress and printing.
 
 mod args;
+mod combine;
 mod console;
 mod doctor;
 mod eval;
 mod generate;
 #[cfg(unix)]
 mod hangup;
+mod import;
 mod init;
 mod merge;
 mod pace;
@@ -15,6 +17,7 @@ mod predict;
 mod preview;
 mod printable;
 mod profile;
+mod push;
 mod report;
 mod serve;
 mod signals;
@@ -61,7 +64,10 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Plan { recipe, gpus, json } => plan::run(recipe.recipe()?, gpus.as_deref(), json)?,
         Command::Sweep(arguments) => return sweep::run(&arguments),
-        Command::Report { dir } => report::run(&dir)?,
+        Command::Report(arguments) => report::run(&arguments)?,
+        Command::Combine(arguments) => combine::run(&arguments)?,
+        Command::Push(arguments) => push::run(&arguments)?,
+        Command::Import(arguments) => import::run(&arguments)?,
         Command::Doctor { device, json } => return doctor::run(&device, json),
         Command::Preview { recipe, rows, json } => preview::run(&recipe.recipe()?, rows, json)?,
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,

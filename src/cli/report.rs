@@ -1,10 +1,18 @@
 //! `peft report`
 
-use std::path::Path;
+use std::path::PathBuf;
+
+use clap::Args;
 
 use super::console::print;
 use crate::error::Result;
 
-pub fn run(folder: &Path) -> Result<()> {
-    print(format_args!("{}\n", crate::report::write(folder)?.display()))
+#[derive(Args)]
+pub struct ReportArgs {
+    /// A run, a sweep, a checkpoint or a PEFT adapter
+    dir: PathBuf,
+}
+
+pub fn run(arguments: &ReportArgs) -> Result<()> {
+    print(format_args!("{}\n", crate::report::write(&arguments.dir)?.display()))
 }

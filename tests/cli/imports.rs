@@ -12,7 +12,7 @@ use fancy_regex::Regex;
 /// A module may import those of its own layer and of later layers. `docs/architecture.md` has the same list.
 const LAYERS: &[&[&str]] = &[
     &["cli", "api"],
-    &["sweep", "plan", "report", "export", "serve", "finish"],
+    &["sweep", "plan", "report", "export", "serve", "finish", "import"],
     &["train"],
     &["trackers"],
     &["run"],

@@ -4,6 +4,7 @@ mod accounting;
 mod bad_input;
 mod chats;
 mod checkpointing;
+mod combine;
 mod commands;
 mod continuing;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
@@ -21,6 +22,7 @@ mod gguf;
 mod gguf_base;
 #[cfg(unix)]
 mod grpo;
+mod guides;
 mod heads;
 mod hf_hub_limits;
 mod hub;
@@ -37,12 +39,14 @@ mod merge;
 mod mpi;
 #[cfg(unix)]
 mod objectives;
+mod other_trainers;
 mod outputs;
 mod ownership;
 mod pages;
 mod parallel;
 mod plan;
 mod prequantized;
+mod push;
 mod report;
 mod resume;
 mod rows;

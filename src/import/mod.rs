@@ -1,0 +1,1 @@
+//! Recipes from the YAML files of other trainers.

@@ -1,0 +1,1 @@
+//! `peft combine`
