@@ -142,6 +142,8 @@ def main() -> None:
     (DATA / "sample-entities.conll").write_text("\n".join(sentences))
     drawn = reviews(rng, 200)
     write("stars", [{"text": text, "label": stars} for text, stars, _ in drawn])
+    moods = [(text, "pleased" if stars > 3 else "annoyed") for text, stars, _ in drawn if stars != 3]
+    write("moods", [{"text": text, "label": mood} for text, mood in moods])
     write("topics", [{"text": text, "labels": topics} for text, _, topics in drawn])
 
 

@@ -62,10 +62,14 @@ impl Error {
     }
 
     pub fn unreadable(path: &Path, cause: impl Display) -> Self {
-        Self::input(
-            format!("cannot read {}: {cause}", path.display()),
-            "check the path; a relative one counts from the current folder",
-        )
+        let hint = if path.is_file() {
+            "check that the file is whole, and that you may read it"
+        } else if path.is_relative() {
+            "check the path; a relative one counts from the current folder"
+        } else {
+            "check the path"
+        };
+        Self::input(format!("cannot read {}: {cause}", path.display()), hint)
     }
 
     pub fn unwritable(path: &Path, cause: impl Display) -> Self {

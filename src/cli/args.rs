@@ -1,25 +1,34 @@
 //! The command line.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde_json::json;
 
 use super::combine::CombineArgs;
 use super::import::ImportArgs;
+use super::init::InitArgs;
 use super::push::PushArgs;
+use super::recipe_args::RecipeArgs;
 use super::report::ReportArgs;
 use crate::config::{Grid, Layers};
 use crate::error::{Error, Result};
 use crate::export::MergeBase;
+use crate::run::Existing;
 use crate::run::bundle::Bundle;
-use crate::run::{Existing, recipe};
+use crate::sweep::winner_or_self;
+
+const FIRST_STEPS: &str = "\
+To begin:
+  peft init --data rows.csv
+  peft train
+  peft generate --from runs/lora";
 
 /// Train LoRA and QLoRA adapters
 #[derive(Parser)]
-#[command(name = "peft", version)]
+#[command(name = "peft", version, after_help = FIRST_STEPS)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -27,11 +36,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Write a commented lora.toml and a small sample data set, ready to train
-    Init {
-        #[arg(default_value = ".")]
-        dir: PathBuf,
-    },
+    /// Write a commented lora.toml for your data, or for a small sample, ready to train
+    Init(InitArgs),
     /// Write a recipe from a YAML file of Axolotl, LLaMA-Factory or TRL
     Import(ImportArgs),
     /// Train one adapter
@@ -70,12 +76,12 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Measure the loss and the scores on data.eval: of an adapter, else of the base model
+    /// Measure the loss and the scores on held-out rows: of a run, else of the base model
     Eval {
         #[command(flatten)]
         recipe: RecipeArgs,
-        /// A run, a checkpoint, a PEFT adapter or a merged model
-        #[arg(long, value_name = "DIR")]
+        /// A run, which needs no recipe; or a sweep, a checkpoint, a PEFT adapter or a merged model
+        #[arg(long, value_name = "DIR", value_parser = run_folder())]
         from: Option<PathBuf>,
         /// Print the metrics as JSON
         #[arg(long)]
@@ -90,9 +96,9 @@ pub enum Command {
     Predict {
         #[command(flatten)]
         source: SourceArgs,
-        /// The rows, laid out as in training; --set data.KEY=VALUE reads them another way
+        /// The rows, laid out as in training; --set data.KEY=VALUE reads them another way [default: standard input]
         #[arg(long, value_name = "FILE")]
-        input: PathBuf,
+        input: Option<PathBuf>,
     },
     /// Fold an adapter into its base model
     Merge(MergeArgs),
@@ -123,15 +129,24 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print the script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the recipe's JSON schema, for editors
+    Schema,
+}
+
+/// Reads the value of `--from`, where a sweep stands for its winner.
+pub fn run_folder() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(winner_or_self)
 }
 
 #[derive(Args)]
 pub struct MergeArgs {
     #[command(flatten)]
     pub source: SourceArgs,
-    /// The folder, or the GGUF file, to create
+    /// The folder, or the GGUF file, to create [default: merged, or merged.gguf]
     #[arg(long, value_name = "PATH")]
-    pub output: PathBuf,
+    pub output: Option<PathBuf>,
     /// [default: gguf where --output ends in .gguf, else safetensors]
     #[arg(long, value_enum)]
     pub format: Option<ModelFormat>,
@@ -231,46 +246,9 @@ pub struct SamplingArgs {
 }
 
 #[derive(Args)]
-pub struct RecipeArgs {
-    /// The recipe; a bare name is also looked up in adapters/
-    #[arg(long, value_name = "FILE")]
-    adapter: PathBuf,
-    /// More settings on top of it; a bare name is also looked up in configs/
-    #[arg(long, value_name = "FILE")]
-    config: Vec<PathBuf>,
-    /// One setting on top of those, such as lora.r=8
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-}
-
-impl RecipeArgs {
-    /// The adapter file, and all that comes after it.
-    pub fn layers(&self) -> Result<(Layers, Layers)> {
-        let file = recipe::read_given(&self.adapter)?;
-        let mut later = Layers::default();
-        for config in &self.config {
-            later.file(config, "configs")?;
-        }
-        later.environment();
-        self.set.iter().try_for_each(|assignment| later.set(assignment))?;
-        Ok((file, later))
-    }
-
-    /// The run whose own recipe is given, if that is the case.
-    pub fn run_folder(&self) -> Option<&Path> {
-        recipe::folder_of_stored(&self.adapter)
-    }
-
-    pub fn recipe(&self) -> Result<crate::config::Recipe> {
-        let (file, later) = self.layers()?;
-        file.then(later).resolve()
-    }
-}
-
-#[derive(Args)]
 pub struct SourceArgs {
-    /// A run, a checkpoint, a PEFT adapter or a merged model
-    #[arg(long, value_name = "DIR")]
+    /// A run, a sweep, a checkpoint, a PEFT adapter or a merged model
+    #[arg(long, value_name = "DIR", value_parser = run_folder())]
     pub from: PathBuf,
     /// Change one of its model settings, such as model.name_or_path=FOLDER
     #[arg(long, value_name = "model.KEY=VALUE")]
@@ -308,7 +286,7 @@ pub fn overrides(set: &[String], sections: &[&str]) -> Result<Layers> {
 #[derive(Args)]
 pub struct ServeArgs {
     /// A run, a checkpoint, a PEFT adapter or a merged model; several adapters share their base
-    #[arg(long, value_name = "DIR", required = true, num_args = 1..)]
+    #[arg(long, value_name = "DIR", required = true, num_args = 1.., value_parser = run_folder())]
     pub from: Vec<PathBuf>,
     /// The address to listen on; any other needs --api-key
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]

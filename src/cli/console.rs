@@ -77,8 +77,7 @@ pub fn status_of(error: &Error) -> u8 {
 /// Prints an error, and returns its exit status.
 pub fn report_error(mut error: Error) -> u8 {
     if error.is_out_of_memory() && error.hint().is_none() {
-        error = error
-            .with_hint("raise `model.max_memory`, free the device, or use a lower `lora.r` or shorter texts");
+        error = error.with_hint("free some of the device's memory, or raise `model.max_memory` if it is set");
     }
     tracing::error!("{error}");
     status_of(&error)

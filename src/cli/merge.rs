@@ -16,6 +16,9 @@ use crate::run::bundle::Bundle;
 
 pub fn run(bundle: &Bundle, arguments: &MergeArgs) -> Result<()> {
     let MergeArgs { output, format, dtype, base, .. } = arguments;
+    let is_quantized = matches!(dtype, Some(WeightType::Q8_0 | WeightType::Q4_0 | WeightType::Q4KM));
+    let wants_gguf = format.map_or(is_quantized, |format| matches!(format, ModelFormat::Gguf));
+    let output = output.as_deref().unwrap_or(Path::new(if wants_gguf { "merged.gguf" } else { "merged" }));
     tracing::info!("merging {}", bundle.subject());
     let names_gguf = output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
     let modelfile =

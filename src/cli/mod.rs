@@ -18,6 +18,7 @@ mod preview;
 mod printable;
 mod profile;
 mod push;
+mod recipe_args;
 mod report;
 mod serve;
 mod signals;
@@ -27,11 +28,10 @@ mod train;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::args::{AdapterFormat, Cli, Command, existing};
 use crate::error::Result;
-use crate::run::bundle::Bundle;
 
 /// Runs the `peft` command with this process's arguments.
 ///
@@ -58,7 +58,7 @@ fn parse_and_run() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Init { dir } => init::run(&dir)?,
+        Command::Init(arguments) => init::run(&arguments)?,
         Command::Train { recipe, resume, overwrite, profile } => {
             return train::run(&recipe, existing(resume, overwrite), profile);
         }
@@ -73,16 +73,20 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Eval { recipe, from, json } => eval::run(&recipe, from.as_deref(), json)?,
         Command::Generate(arguments) => return generate::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments)?,
-        Command::Predict { source, input } => {
-            let bundle =
-                Bundle::open_with_data(&source.from, &input, source.overrides(&["model.", "data."])?)?;
-            tracing::info!("predicting with {}", bundle.subject());
-            predict::run(&bundle, &input)?;
-        }
+        Command::Predict { source, input } => predict::run(&source, input.as_deref())?,
         Command::Merge(arguments) => merge::run(&arguments.source.open()?, &arguments)?,
         Command::Export { source, output, format: AdapterFormat::Gguf } => {
             merge::export(&source.open()?, &output)?
         }
+        Command::Completions { shell } => print_completions(shell)?,
+        Command::Schema => console::print(format_args!("{:#}\n", crate::config::schema()))?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // The library panics where it cannot write, as to a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "peft", &mut script);
+    console::print(String::from_utf8_lossy(&script))
 }

@@ -1,9 +1,12 @@
 //! `peft predict`
 
+use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
+use tempfile::NamedTempFile;
 
+use super::args::SourceArgs;
 use super::console::print;
 use crate::config::Task;
 use crate::data::{Batch, Classes, InputRow, Loader, WordSpans};
@@ -14,12 +17,36 @@ use crate::run::metrics::joined;
 use crate::train::task::entities::entities;
 use crate::train::task::{classify, in_fitting_batches, sigmoid};
 
-pub fn run(bundle: &Bundle, input: &Path) -> Result<()> {
-    let Bundle { recipe, base, tokenizer, adapter, task, classes, .. } = bundle;
-    if task.writes_text() {
+const STANDARD_INPUT: &str = "standard input";
+
+pub fn run(source: &SourceArgs, input: Option<&Path>) -> Result<()> {
+    let name = input.unwrap_or(Path::new(STANDARD_INPUT));
+    let bundle = Bundle::open_with_data(&source.from, name, source.overrides(&["model.", "data."])?)?;
+    tracing::info!("predicting with {}", bundle.subject());
+    if bundle.task.writes_text() {
         let hint = "give a run whose `train.task` was one such as \"classify\"; `peft generate` talks to a language model";
         return Err(Error::input("--from is not a classifier", hint));
     }
+    if let Some(input) = input {
+        return predict(&bundle, input);
+    }
+    let rows = standard_input_as_file()?;
+    predict(&bundle, rows.path()).map_err(|error| error.with_path_replaced(rows.path(), name))
+}
+
+/// The rows are read twice. A `.txt` file may hold lines of text, JSON, or a table.
+fn standard_input_as_file() -> Result<NamedTempFile> {
+    if io::stdin().is_terminal() {
+        tracing::info!("type a text on each line, and end the input with Ctrl-D; or give --input FILE");
+    }
+    let unwritable = |cause| Error::unwritable(&std::env::temp_dir(), cause);
+    let mut file = tempfile::Builder::new().prefix("input-").suffix(".txt").tempfile().map_err(unwritable)?;
+    io::copy(&mut io::stdin(), &mut file).map_err(unwritable)?;
+    Ok(file)
+}
+
+fn predict(bundle: &Bundle, input: &Path) -> Result<()> {
+    let Bundle { recipe, base, tokenizer, adapter, task, classes, .. } = bundle;
     let mut loader = Loader::new(recipe, tokenizer, &base.architecture)?.with_classes(classes.clone());
     let (mut input_rows, examples) = loader.for_prediction(input)?;
     let (model, adapter) = Model::for_inference(recipe, base, adapter.as_ref(), examples.longest())?;

@@ -4,9 +4,9 @@ use std::process::ExitCode;
 
 use indicatif::HumanCount;
 
-use super::args::RecipeArgs;
 use super::console::{self, DeferringPrinter, STOPPED, TrainingDisplay, report_error, status_of};
 use super::profile::Profiler;
+use super::recipe_args::RecipeArgs;
 use super::signals::{SAVING_A_STEP, Signals};
 use super::table::aligned;
 use crate::config::Bytes;

@@ -49,7 +49,32 @@ const ALIASES: &[(&str, Meaning)] = &[
     ("teacher_model_revision", renamed(&["train"], "train.teacher_revision")),
     ("shuffle_dataset", renamed(&["train"], "train.shuffle")),
     ("max_new_tokens", suggested("score.max_new_tokens")),
-    ("rank lora_r", suggested("lora.r")),
+    ("rank lora_r lora_rank", suggested("lora.r")),
+    ("base_model model_name model_id", suggested("model.name_or_path")),
+    ("revision_of_model", suggested("model.revision")),
+    ("lora_target lora_target_modules lora_target_linear", suggested("lora.target_modules")),
+    ("lora_target_parameters", suggested("lora.target_parameters")),
+    ("lora_modules_to_save additional_target", suggested("lora.modules_to_save")),
+    ("peft_use_dora", suggested("lora.use_dora")),
+    ("peft_use_rslora", suggested("lora.use_rslora")),
+    ("lora_model_dir adapter_name_or_path", suggested("lora.init_from")),
+    ("pissa_init", suggested("lora.init_lora_weights")),
+    ("dataset datasets", suggested("data.train")),
+    ("eval_dataset test_datasets", suggested("data.eval")),
+    ("val_size val_set_size test_size", suggested("data.eval_fraction")),
+    ("max_samples max_train_samples", suggested("data.max_rows")),
+    ("cutoff_len sequence_len model_max_length block_size", suggested("data.max_length")),
+    ("train_on_inputs train_on_prompt mask_history roles_to_train", suggested("data.train_on")),
+    ("default_system default_system_message system_prompt", suggested("data.system")),
+    ("sample_packing neat_packing", suggested("train.packing")),
+    ("stage rl", suggested("train.task")),
+    ("epochs num_epochs n_epochs", suggested("train.num_train_epochs")),
+    ("optimizer", suggested("train.optim")),
+    ("lr_scheduler scheduler", suggested("train.lr_scheduler_type")),
+    ("pref_beta rl_beta dpo_beta orpo_alpha", suggested("train.beta")),
+    ("evals_per_epoch", suggested("train.eval_steps")),
+    ("saves_per_epoch", suggested("train.save_steps")),
+    ("wandb_name", suggested("train.run_name")),
     ("lr", suggested("train.learning_rate")),
     ("batch_size micro_batch_size train_batch_size", suggested("train.per_device_train_batch_size")),
     ("eval_batch_size", suggested("train.per_device_eval_batch_size")),
@@ -89,9 +114,18 @@ const ALIASES: &[(&str, Meaning)] = &[
     ("data_seed", Remedy("use `train.seed`")),
     ("no_cuda use_cpu", Remedy("use `model.device_map`, such as \"cpu\"")),
     (
-        "load_in_4bit load_in_8bit quantization_config",
+        "load_in_4bit load_in_8bit quantization_config quantization_bit quantization_method",
         Remedy("use `model.quant`: \"nf4\", \"fp4\", \"int8\" or \"none\""),
     ),
+    (
+        "adapter finetuning_type use_peft",
+        Remedy("delete this; LoRA is always trained, and `model.quant` makes it QLoRA"),
+    ),
+    (
+        "template",
+        Remedy("delete this to use the model's own chat template, or give a file in `data.chat_template`"),
+    ),
+    ("wandb_project use_wandb", Remedy("use `train.report_to`, and the variable WANDB_PROJECT")),
     ("base_model_name_or_path", Remedy("use `model.name_or_path`")),
     ("reward_funcs", Remedy("use `score.metrics`, or give your own program in `score.command`")),
     ("reward_weights", Remedy("use `score.weights`, such as { number = 1.0 }")),
@@ -130,7 +164,7 @@ const ALIASES: &[(&str, Meaning)] = &[
     ("cache_dir", Remedy("delete this; downloads go to HF_HOME")),
     (
         "push_to_hub hub_model_id hub_strategy hub_private_repo",
-        Remedy("delete this, and upload `train.output_dir` afterwards"),
+        Remedy("delete this, and run `peft push` afterwards"),
     ),
     (
         "deepspeed fsdp fsdp_config local_rank ddp_backend ddp_timeout ddp_find_unused_parameters",
@@ -141,7 +175,7 @@ const ALIASES: &[(&str, Meaning)] = &[
         Remedy("delete this; batches have no padding"),
     ),
     (
-        "attn_implementation use_cache low_cpu_mem_usage tf32 torch_compile use_liger_kernel fp16_opt_level \
+        "attn_implementation flash_attention flash_attn use_cache low_cpu_mem_usage tf32 torch_compile use_liger_kernel fp16_opt_level \
          half_precision_backend bf16_full_eval fp16_full_eval gradient_checkpointing_kwargs dataloader_num_workers \
          dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor dataset_num_proc \
          eval_accumulation_steps prediction_loss_only label_names length_column_name disable_tqdm log_level \
@@ -185,6 +219,22 @@ pub fn translate(key: &str, value: &Value) -> Option<Ours> {
         Converted { section, convert, .. } if *section == given_section => convert(value),
         _ => None,
     }
+}
+
+/// Each key that is accepted in place of one of ours, and the key whose values it takes, if it takes the same.
+pub fn accepted() -> Vec<(String, Option<&'static str>)> {
+    let mut keys = Vec::new();
+    for (names, meaning) in ALIASES {
+        let (sections, ours) = match meaning {
+            Renamed { to, sections } => (*sections, Some(*to)),
+            Converted { section, .. } => (std::slice::from_ref(section), None),
+            Harmless(_) | Remedy(_) => continue,
+        };
+        for section in sections {
+            keys.extend(names.split(' ').map(|name| (format!("{section}.{name}"), ours)));
+        }
+    }
+    keys
 }
 
 /// The key to suggest for a name, in whichever section that stands.

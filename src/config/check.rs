@@ -32,6 +32,16 @@ impl Recipe {
     }
 
     pub fn check(&self) -> Result<()> {
+        self.check_settings(true)
+    }
+
+    /// Like [`Self::check`], but it asks for training rows only where the evaluation reads them.
+    pub fn check_for_evaluation(&self) -> Result<()> {
+        let is_balanced = matches!(self.train.class_weights, Some(ClassWeights::Named(_)));
+        self.check_settings(is_balanced || self.data.eval.0.is_empty())
+    }
+
+    fn check_settings(&self, needs_training_rows: bool) -> Result<()> {
         self.check_model()?;
         let Self { lora, train, .. } = self;
         self.require((1..=MAX_RANK).contains(&lora.r), "lora.r", &format!("a rank from 1 to {MAX_RANK}"))?;
@@ -96,7 +106,7 @@ impl Recipe {
         self.check_task()?;
         self.check_evaluation()?;
         self.check_score()?;
-        self.check_data()
+        self.check_data(needs_training_rows)
     }
 
     fn check_variants(&self) -> Result<()> {
@@ -166,9 +176,9 @@ impl Recipe {
         self.require(!repeats, "score.metrics", "each metric once")
     }
 
-    fn check_data(&self) -> Result<()> {
+    fn check_data(&self, needs_training_rows: bool) -> Result<()> {
         let Self { data, train, .. } = self;
-        if data.train.0.is_empty() {
+        if needs_training_rows && data.train.0.is_empty() {
             return Err(self.error(
                 "data.train",
                 "is missing",
@@ -196,7 +206,8 @@ impl Recipe {
                 "set `data.eval` or `data.eval_fraction`",
             ));
         }
-        self.check_columns()
+        self.check_columns()?;
+        self.check_sources()
     }
 
     /// Warns of the settings of `[score]` that a run will not use.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 macro_rules! choices {
     ($($item:item)*) => {$(
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
         #[serde(rename_all = "snake_case")]
         $item
     )*};

@@ -3,10 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::choices::choices;
-use super::values::Files;
+use super::sources::Files;
 
 pub const TEMPLATE_ARGUMENTS_KEY: &str = "data.chat_template_kwargs";
 /// The chat template gets these from the chat itself.
@@ -33,11 +34,13 @@ choices! {
     pub enum TrainOn { #[default] Assistant, Last, All }
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Data {
     pub train: Files,
     pub eval: Files,
+    /// The `max_rows` of each training source that has none of its own.
+    pub max_rows: Option<NonZeroUsize>,
     pub eval_fraction: Option<f64>,
     pub hold_out_by: HoldOutBy,
     /// Read it through [`Self::length_limit`].

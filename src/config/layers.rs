@@ -12,9 +12,10 @@ use toml::{Table, Value};
 use super::data::TEMPLATE_ARGUMENTS_KEY;
 use super::recipe::Recipe;
 use super::setting::{QUANT_KEY, Setting};
+use super::sources::Source;
 use super::{paths, spelling, template_arguments, unknown};
 use crate::error::{Error, Result};
-use crate::files::{line_at, read_text};
+use crate::files::{data_names, line_at, read_text, shell_word};
 
 /// Settings in the order given; later ones win.
 #[derive(Clone, Default)]
@@ -24,6 +25,7 @@ impl Layers {
     /// Adds a file, and returns its path. A bare name that is not in the current folder is looked up in `folder`.
     pub fn file(&mut self, given: &Path, folder: &str) -> Result<PathBuf> {
         let path = find(given, folder)?;
+        check_kind(&path)?;
         // A template of several lines must not depend on the system that saved it.
         let text = read_text(&path)?.replace("\r\n", "\n").replace('\r', "\n");
         let place = |offset| format!("{}:{}", path.display(), line_at(&text, offset));
@@ -116,6 +118,15 @@ impl Layers {
         }
     }
 
+    /// Puts the layout of `source` in place of the settings that it replaces.
+    pub fn read_like(&mut self, source: &Source) {
+        self.retain(|key| !key.strip_prefix("data.").is_some_and(|name| source.replaces(name)));
+        for (name, text) in source.layout() {
+            let origin = format!("the source {}", source.path());
+            self.push(Setting::new(&format!("data.{name}"), origin, text.into()));
+        }
+    }
+
     pub fn then(mut self, later: Self) -> Self {
         self.0.extend(later.0);
         self
@@ -182,6 +193,21 @@ impl Layers {
         }
         Error::failure(error)
     }
+}
+
+/// Refuses a file whose name shows that it is no recipe.
+fn check_kind(path: &Path) -> Result<()> {
+    let word = shell_word(path);
+    let (kind, hint) = match data_names::extension(&path.to_string_lossy()).as_str() {
+        "yaml" | "yml" => {
+            ("YAML", format!("if it is of Axolotl, LLaMA-Factory or TRL, translate it: peft import {word}"))
+        }
+        "csv" | "tsv" | "jsonl" | "parquet" => {
+            ("data", format!("write a recipe for it: peft init --data {word}"))
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::input(format!("{} is {kind}, but a recipe is TOML", path.display()), hint))
 }
 
 /// One file may set a key under two names, but not to two values: neither line comes "later" to its reader.

@@ -5,7 +5,6 @@ use std::path::{Component, Path, PathBuf};
 use toml::Value;
 
 use super::recipe::Recipe;
-use super::values::Source;
 
 /// The keys that name what a run reads, besides its base.
 pub(super) const INPUT_KEYS: [&str; 4] = ["lora.init_from", "data.train", "data.eval", "data.chat_template"];
@@ -29,10 +28,8 @@ impl Recipe {
         }
         recipe.train.output_dir = here.join(&recipe.train.output_dir).components().collect();
         for source in recipe.data.train.0.iter_mut().chain(&mut recipe.data.eval.0) {
-            if source.on_hub().is_none()
-                && let Source::Path(given) = source
-            {
-                *given = pattern_under(&here, given);
+            if source.on_hub().is_none() {
+                source.set_path(pattern_under(&here, source.path()));
             }
         }
         recipe

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy};
@@ -17,7 +18,7 @@ use super::values::{ClassWeights, GradientCheckpointing, Steps, Targets};
 use super::variants::{Init, Patterns};
 use crate::error::{Error, Result};
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Recipe {
     pub model: Model,
@@ -127,7 +128,7 @@ impl Recipe {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Model {
     pub name_or_path: String,
@@ -166,7 +167,7 @@ impl Default for Model {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Lora {
     pub r: usize,
@@ -204,7 +205,7 @@ impl Default for Lora {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Train {
     pub task: Task,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::choices::choices;
@@ -11,7 +12,7 @@ choices! {
     pub enum Metric { ExactMatch, Number, Json, Bleu, RougeL }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Score {
     pub metrics: Vec<Metric>,

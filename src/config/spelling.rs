@@ -59,6 +59,7 @@ pub fn normalize_paths(value: &mut Value) -> Result<()> {
             Ok(())
         }
         Value::Array(paths) => paths.iter_mut().try_for_each(normalize_paths),
+        Value::Table(source) => source.get_mut("path").map_or(Ok(()), normalize_paths),
         _ => Ok(()),
     }
 }
@@ -93,7 +94,8 @@ pub fn explain_syntax(parser_says: &str, text: &str, offset: usize) -> Error {
     }
     let (key, value) = line.split_once('=').unwrap_or((line, ""));
     if value.is_empty() && (key.contains(':') || key.trim() == "{") {
-        let hint = "a recipe is TOML: `key = value` under `[section]`; `peft init` writes one";
+        let hint = "a recipe is TOML: `key = value` under `[section]`; `peft import FILE` writes one from a YAML \
+                    file of Axolotl, LLaMA-Factory or TRL";
         return Error::input("this looks like YAML or JSON", hint);
     }
     match value.split('#').next().unwrap_or_default().trim().trim_end_matches(',') {

@@ -11,6 +11,10 @@ use crate::error::{Error, Result, closest};
 const TABLE_KEYS: [&str; 5] =
     ["lora.alpha_pattern", "lora.rank_pattern", "model.device_map", "model.max_memory", "score.weights"];
 
+/// A misspelt key differs from the right one in at most this many letters.
+const MOST_SLIPS: usize = 2;
+const IMPORT: &str = "`peft import` translates the keys of Axolotl, LLaMA-Factory and TRL";
+
 /// Fails with one error that names every unknown key.
 pub fn check_keys(settings: &[Setting]) -> Result<()> {
     let entries = Recipe::default().entries();
@@ -55,9 +59,9 @@ fn hint(key: &str, value: &Value, known: &[&str]) -> String {
     }
     let neighbours: Vec<_> = known.iter().filter_map(|known| known.strip_prefix(section)).collect();
     if section.is_empty() || neighbours.is_empty() {
-        return "keys go under [model], [lora], [data], [train] or [score]".to_owned();
+        return format!("keys go under [model], [lora], [data], [train] or [score]; {IMPORT}");
     }
-    format!("the keys of this section are {}", neighbours.join(", "))
+    format!("the keys of this section are {}; {IMPORT}", neighbours.join(", "))
 }
 
 /// The known key that is most likely meant. `section` is empty or ends in a dot.
@@ -67,7 +71,9 @@ fn suggest<'a>(section: &str, name: &str, known: &[&'a str]) -> Option<&'a str> 
     keys.sort_by_key(|key| !key.starts_with(section));
     let by_name = |name: &str| keys.iter().copied().find(|key| name_of(key) == name);
     let with_prefix = || by_name(&format!("lora_{name}")).filter(|_| section == "lora.");
-    let respelt = || by_name(closest(name, keys.iter().map(|key| name_of(key)))?);
+    // Another trainer's key may look like one of ours, and mean something else.
+    let is_slip = |known: &&str| strsim::damerau_levenshtein(name, known) <= MOST_SLIPS;
+    let respelt = || by_name(closest(name, keys.iter().map(|key| name_of(key)).filter(is_slip))?);
     let lengthened = || keys.iter().copied().find(|key| name.len() > 3 && name_of(key).contains(name));
     aliases::our_key(name).or_else(with_prefix).or_else(respelt).or_else(lengthened)
 }

@@ -3,9 +3,6 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::Result;
-use crate::hub::HubSplit;
-
 /// A number of steps or, below 1, a share of the run.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "f64")]
@@ -74,71 +71,6 @@ impl From<GradientCheckpointing> for Value {
             GradientCheckpointing::On => true.into(),
             GradientCheckpointing::Off => false.into(),
         }
-    }
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(from = "OneOrMore")]
-pub struct Files(pub Vec<Source>);
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Source {
-    /// A path or a glob; or else the bare id of a data set on the Hub.
-    Path(String),
-    Hub(HubSplit),
-}
-
-impl Source {
-    pub fn on_hub(&self) -> Option<HubSplit> {
-        match self {
-            Self::Path(given) => HubSplit::from_bare(given),
-            Self::Hub(split) => Some(split.clone()),
-        }
-    }
-
-    pub fn path(&self) -> &str {
-        let (Self::Path(path) | Self::Hub(HubSplit { path, .. })) = self;
-        path
-    }
-}
-
-#[cfg(test)]
-impl From<std::path::PathBuf> for Files {
-    fn from(path: std::path::PathBuf) -> Self {
-        Self(vec![Source::Path(path.display().to_string())])
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "expected a file, a glob, a Hub data set, or a list of them; a data set's table has `path`, and may have `name`, `split`, `revision` and `data_files`"
-)]
-enum OneOrMore {
-    // This variant comes first, since serde would take a list for a table's values in their order.
-    More(Vec<Source>),
-    One(Source),
-}
-
-impl From<OneOrMore> for Files {
-    fn from(given: OneOrMore) -> Self {
-        match given {
-            OneOrMore::One(source) => Self(vec![source]),
-            OneOrMore::More(sources) => Self(sources),
-        }
-    }
-}
-
-impl Files {
-    /// Replaces each Hub data set with its pinned form. `key` is the recipe's.
-    pub(super) fn pin(&mut self, key: &str) -> Result<()> {
-        for source in &mut self.0 {
-            if let Some(split) = source.on_hub() {
-                *source = Source::Hub(split.pinned(key)?);
-            }
-        }
-        Ok(())
     }
 }
 

@@ -14,6 +14,7 @@ mod prompting;
 mod prompts;
 mod source;
 mod store;
+mod survey;
 #[cfg(test)]
 mod tests;
 pub mod tokenizer;
@@ -31,4 +32,5 @@ pub use self::prompting::Prompting;
 pub use self::prompts::{Prompt, Prompter};
 pub use self::source::is_panic_caught;
 pub use self::store::Examples;
+pub use self::survey::{Survey, survey};
 pub use self::tokenizer::Tokenizer;

@@ -23,8 +23,11 @@ const CONVERTED: &str = "refs/convert/parquet";
 #[serde(deny_unknown_fields)]
 pub struct HubSplit {
     pub path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     split: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     revision: Option<String>,
     /// Names or globs of the repository's files, which replace those of the configuration.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -46,7 +49,21 @@ impl HubSplit {
     pub fn from_bare(given: &str) -> Option<Self> {
         let (owner, name) = given.split_once('/')?;
         let is_id = is_hub_id(given) && !Path::new(owner).exists() && format_of(name).is_none();
-        is_id.then(|| Self { path: given.to_owned(), ..Self::default() })
+        is_id.then(|| Self::named(given))
+    }
+
+    pub fn named(path: &str) -> Self {
+        Self { path: path.to_owned(), ..Self::default() }
+    }
+
+    /// Whether a table with these keys means a data set of the Hub. As in `load_dataset`, a local path comes first.
+    pub fn is_meant_by_table(&self) -> bool {
+        let has_hub_keys = self.name.is_some()
+            || self.split.is_some()
+            || self.revision.is_some()
+            || self.data_files.is_some();
+        let may_be_id = is_hub_id(&self.path) && format_of(&self.path).is_none();
+        has_hub_keys || (may_be_id && !Path::new(&self.path).exists())
     }
 
     /// The same split with its configuration and its commit named. `key` is the recipe's, and decides the split if none is named.
@@ -79,7 +96,7 @@ impl HubSplit {
             let cause = format!("`{}` at the revision `{revision}` is not a data set of the Hub", self.path);
             return Err(Error::input(
                 cause,
-                "give an id such as `owner/name`; a file needs no table, only its path",
+                "give an id such as `owner/name`; a file has no `name`, `split`, `revision` or `data_files`",
             ));
         }
         let repository = Repository::new(RepoId::dataset(&self.path));

@@ -78,7 +78,8 @@ fn options(budget: &Budget) -> Vec<Vec<Change>> {
         let halves = successors(Some(recipe.lora.r), |rank| Some(rank / 2)).skip(1);
         options.push(halves.take_while(|rank| *rank >= MIN_RANK).map(Change::Rank).collect());
     }
-    options.push(shorter_lengths(budget).map(Change::Length).collect());
+    let least = budget.needs.train.least_useful_length(recipe);
+    options.push(shorter_lengths(budget).take_while(|length| *length >= least).map(Change::Length).collect());
 
     options.retain(|values| !values.is_empty());
     options

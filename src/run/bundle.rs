@@ -50,11 +50,22 @@ pub fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Lay
     Ok(layers)
 }
 
-/// Whether `file` is one that the recipe trains or evaluates on.
-fn names_file(recipe: &Recipe, file: &Path) -> bool {
-    let Ok(file) = file.canonicalize() else { return false };
-    let mut sources = recipe.data.train.0.iter().chain(&recipe.data.eval.0);
-    sources.any(|source| Path::new(source.path()).canonicalize().is_ok_and(|named| named == file))
+/// Like [`own_settings`], with the templates that the run would read `file` by.
+pub fn settings_for_file(folder: &Path, file: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers> {
+    let mut layers = own_settings(folder, |_| true)?;
+    if let Ok(Recipe { data, .. }) = stored_recipe(folder) {
+        match data.source_like(file) {
+            Some(source) => layers.read_like(source),
+            None if data.sources().any(|(_, source)| source.has_layout()) => tracing::warn!(
+                "the run's sources have different templates, and {} is read by none of them; to give it one, \
+                 add a flag such as --set 'data.user={{{{ question }}}}'",
+                file.display()
+            ),
+            None => {}
+        }
+    }
+    layers.retain(is_kept);
+    Ok(layers)
 }
 
 /// The model that a command works with, as its output names it.
@@ -115,7 +126,7 @@ impl Bundle {
                 own = own_settings(folder, |key| key.starts_with("model.") && !COMMAND_KEYS.contains(&key))?;
                 if recipe.has(FRACTION_KEY) || overrides.has(FRACTION_KEY) {
                     // Holding out in any other way would evaluate on rows that the run has trained.
-                    let keys = [FRACTION_KEY, "data.hold_out_by", "train.seed"];
+                    let keys = [FRACTION_KEY, "data.hold_out_by", "data.max_rows", "train.seed"];
                     own = own.then(own_settings(folder, |key| keys.contains(&key))?);
                 }
             } else if let Some((name, revision)) = named.filter(|_| !recipe.has("model.name_or_path")) {
@@ -230,12 +241,13 @@ impl Bundle {
 
     /// Opens a model for predicting on `input`, with the run's own settings for reading rows under `overrides`.
     pub fn open_with_data(folder: &Path, input: &Path, overrides: Layers) -> Result<Self> {
-        let is_own_file = stored_recipe(folder).is_ok_and(|recipe| names_file(&recipe, input));
+        let is_own_file = stored_recipe(folder)
+            .is_ok_and(|recipe| recipe.data.sources().any(|(_, source)| source.names_file(input)));
         let is_kept = |key: &str| {
             let is_of_rows = key.starts_with("data.") && (is_own_file || !FILE_KEYS.contains(&key));
             (is_of_rows && !PAIR_KEYS.contains(&key)) || key == "train.per_device_eval_batch_size"
         };
-        let mut bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
+        let mut bundle = Self::open(folder, settings_for_file(folder, input, is_kept)?, overrides)?;
         bundle.recipe.train.task = bundle.task;
         if bundle.task == Task::Reward {
             let data = &mut bundle.recipe.data;
@@ -252,15 +264,15 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// Opens a model for answering rows, with the run's own prompt templates under `overrides`.
-    pub fn open_with_templates(folder: &Path, overrides: Layers) -> Result<Self> {
+    /// Opens a model for answering the rows of `input`, with the run's own prompt templates under `overrides`.
+    pub fn open_with_templates(folder: &Path, input: &Path, overrides: Layers) -> Result<Self> {
         let asking = ["data.user", "data.prompt"];
         let is_replaced = overrides.keys().any(|key| asking.contains(&key));
         let is_kept = |key: &str| {
             ["data.system", "data.messages", "data.ignored_keys"].contains(&key)
                 || (asking.contains(&key) && !is_replaced)
         };
-        let bundle = Self::open(folder, own_settings(folder, is_kept)?, overrides)?;
+        let bundle = Self::open(folder, settings_for_file(folder, input, is_kept)?, overrides)?;
         tracing::info!("answering with {}", bundle.subject());
         Ok(bundle)
     }

@@ -12,6 +12,6 @@ mod state;
 mod trial;
 mod worker;
 
-pub use self::results::CSV_FILE;
+pub use self::results::{CSV_FILE, winner_or_self};
 pub use self::state::Sweep;
 pub use self::worker::work;

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -79,6 +79,12 @@ pub fn write(folder: &Path, standings: &Standings) -> Result<()> {
         tracing::warn!("cannot make the link {}: {cause}", link.display());
     }
     Ok(())
+}
+
+/// The link to the winner, if `folder` is a sweep that has one.
+pub fn winner_or_self(folder: PathBuf) -> PathBuf {
+    let link = folder.join(BEST_LINK);
+    if folder.join(standings::FILE).is_file() && link.is_dir() { link } else { folder }
 }
 
 /// Frees the name of the link to the best trial. It is ours if it leads to a name that `is_trial`.

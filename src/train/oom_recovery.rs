@@ -170,7 +170,10 @@ impl Recovery<'_, '_> {
         let mut remedies = Vec::new();
         let mut missing = String::new();
         if let Some(fit) = fit {
-            remedies.push(format!("`data.max_length = {}` fits", fit.len));
+            let job = self.replica.job;
+            if fit.len >= job.train.least_useful_length(&job.recipe) {
+                remedies.push(format!("`data.max_length = {}` fits", fit.len));
+            }
             missing = format!("about {} ", Bytes(need.saturating_sub(limit).max(1024)));
         }
         let with_checkpointing = StepPlan { checkpointing: Checkpointing::On, ..*self.plan };

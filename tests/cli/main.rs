@@ -30,6 +30,7 @@ mod hub_faults;
 #[cfg(target_os = "linux")]
 mod huge_rows;
 mod imports;
+mod init;
 #[cfg(unix)]
 mod interruptions;
 mod labelling;
@@ -57,6 +58,8 @@ mod scores;
 mod serve;
 mod server;
 mod serving;
+mod short_commands;
+mod sources;
 mod stored;
 mod sweep;
 mod tasks;

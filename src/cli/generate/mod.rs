@@ -84,7 +84,7 @@ fn open(GenerateArgs { source, input, .. }: &GenerateArgs) -> Result<Bundle> {
         return Err(Error::input(format!("`--set {key}` has no meaning for this command"), hint));
     }
     let bundle = match input {
-        Some(_) => Bundle::open_with_templates(&source.from, overrides)?,
+        Some(input) => Bundle::open_with_templates(&source.from, input, overrides)?,
         None => Bundle::open(&source.from, Layers::default(), overrides)?,
     };
     if !bundle.task.writes_text() {

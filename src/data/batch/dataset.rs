@@ -5,9 +5,14 @@ use std::sync::Arc;
 
 use super::packs::Packs;
 use super::question::Question;
+use crate::config::{Overlong, Recipe, Task};
 use crate::data::check::Check;
+use crate::data::example::Example;
 use crate::data::prompting::Prompting;
 use crate::data::store::Examples;
+
+/// So many rows tell the usual length of a prompt.
+const SAMPLED_ROWS: usize = 256;
 
 /// A held-out prompt and the answer that the data gives.
 #[derive(Debug, Clone)]
@@ -61,6 +66,31 @@ impl Dataset {
             }
         }
         fitting
+    }
+
+    /// The lowest `data.max_length` under which the run goes on, and half of its rows or more still teach.
+    pub fn least_useful_length(&self, recipe: &Recipe) -> usize {
+        let sampled = (0..self.examples.len()).step_by(self.examples.len().div_ceil(SAMPLED_ROWS).max(1));
+        let overlong = if recipe.is_set("data.overlong") { recipe.data.overlong } else { Overlong::Auto };
+        let has_prompts = recipe.train.task.writes_text() || recipe.train.task == Task::Reward;
+        let needed = |row: Example| {
+            let untrained = row.labels.iter().take_while(|label| **label == Example::UNTRAINED);
+            let prompt = if has_prompts { untrained.count() } else { 0 };
+            match overlong {
+                Overlong::Auto | Overlong::Truncate => prompt + 1,
+                Overlong::Drop => row.longest(),
+                // No row can train its first token, so that alone is no prompt.
+                Overlong::Split if has_prompts && prompt <= 1 => 2,
+                Overlong::Split | Overlong::Error => usize::MAX,
+            }
+        };
+        let mut lengths = Vec::from_iter(sampled.map(|row| needed(self.examples.get(row))));
+        lengths.sort_unstable();
+        match lengths.last() {
+            // One such row stops the run.
+            Some(&usize::MAX) => usize::MAX,
+            _ => lengths.get(lengths.len() / 2).copied().unwrap_or(0),
+        }
     }
 
     pub fn check(&self) -> Check {

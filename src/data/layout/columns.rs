@@ -120,7 +120,7 @@ fn column_called<'a>(columns: &'a Columns, word: &str) -> Option<&'a str> {
 }
 
 /// How a template names a column.
-fn expression(name: &str) -> String {
+pub fn expression(name: &str) -> String {
     let is_identifier = name.chars().all(|c| c.is_ascii_alphabetic() || c == '_');
     if is_identifier { name.to_owned() } else { format!("{ROW}[{}]", json!(name)) }
 }

@@ -37,6 +37,7 @@ pub use self::keys::is_empty;
 pub use self::kind::Layout;
 pub use self::labels::Label;
 pub use self::messages::{REASONING, holds_messages};
+pub use self::other_tasks::fitting_tasks;
 pub use self::python::parse_literal;
 pub use self::reader::RowReader;
 pub use self::row_marks::read_verdict;

@@ -7,7 +7,8 @@ use super::names;
 use crate::config::Task;
 use crate::data::source::Columns;
 
-fn fitting_tasks(columns: &Columns) -> &'static [Task] {
+/// The likeliest task comes first.
+pub fn fitting_tasks(columns: &Columns) -> &'static [Task] {
     let has = |name: &str| columns.contains_key(name);
     let label = names::TAGS.into_iter().chain(["score"]).find_map(|name| columns.get(name)).map(unwrapped);
     let label = label.as_deref();

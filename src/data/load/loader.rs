@@ -8,15 +8,16 @@ use xxhash_rust::xxh3::Xxh3;
 use super::classes::discover;
 use super::hold_out::{describe_overlap, hold_out};
 use super::lengths;
+use super::mixture::{OpenSource, weighted};
 use super::prepare::{Preparer, Purpose};
 use super::questions::{merged, questions};
 use super::tokenize::tokenize;
-use crate::config::{Data, Files, Recipe, RowKind, SampleBy, Task};
+use crate::config::{Data, Files, Recipe, RowKind, SampleBy, Source, Task};
 use crate::data::batch::{Dataset, Packs, Sample};
 use crate::data::check::Finding;
 use crate::data::example::{Example, Extra};
 use crate::data::input::{InputRow, InputRows, input_rows};
-use crate::data::layout::{Classes, RowReader, WordSpans};
+use crate::data::layout::{Classes, WordSpans};
 use crate::data::prompting::Prompting;
 use crate::data::prompts::Prompter;
 use crate::data::source::{self, DataFile, DataPath, Format, Row};
@@ -38,15 +39,8 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(recipe: &'a Recipe, tokenizer: &'a Tokenizer, model: &'a Architecture) -> Result<Self> {
-        let data = lengths::resolve(recipe, model)?;
-        let reader = RowReader::new(recipe, model.pages.is_some())?
-            .with_template(|chat| tokenizer.decode(&tokenizer.chat_prompt(chat)?));
-        Ok(Self {
-            recipe,
-            preparer: Preparer { data, tokenizer, model, reader },
-            trained_classes: None,
-            template_warning: Once::new(),
-        })
+        let preparer = Preparer::new(recipe, tokenizer, model)?;
+        Ok(Self { recipe, preparer, trained_classes: None, template_warning: Once::new() })
     }
 
     /// Labels are then found among a trained classifier's `names`.
@@ -67,8 +61,8 @@ impl<'a> Loader<'a> {
     /// Finds a wrong path before anything is downloaded.
     pub fn check_paths(recipe: &Recipe) -> Result<()> {
         let mut formats = Vec::new();
-        for (key, files) in [("data.train", &recipe.data.train), ("data.eval", &recipe.data.eval)] {
-            let paths = source::expand(files, key).map_err(|error| error.at(recipe.place_of(key)))?;
+        for (key, source) in recipe.data.sources() {
+            let paths = source::expand(source, key).map_err(|error| error.at(recipe.place_of(key)))?;
             formats.extend(paths.iter().filter_map(|found| Format::named_by(&found.path)));
         }
         let has_plain = formats.contains(&Format::Plain);
@@ -91,20 +85,20 @@ impl<'a> Loader<'a> {
 
     /// The training set, and the evaluation set, which may be empty.
     pub fn both(&self) -> Result<[Dataset; 2]> {
-        let files = self.open("data.train", &self.recipe.data.train)?;
-        let (all, warnings) = self.read("data.train", &files)?;
+        let sources = self.open("data.train", &self.recipe.data.train)?;
+        let (all, warnings) = self.read("data.train", &sources)?;
         let classes = self.classes(&all)?;
+        // Rows are held out first, so that no copy of one is trained.
+        let training_set =
+            |rows| self.dataset_of(weighted(rows, &sources, self.recipe.train.seed), &classes, warnings);
         let [mut train, eval] = match self.recipe.data.eval_fraction {
-            None => [self.dataset_of(all, &classes, warnings)?, self.eval_files(&classes)?],
+            None => [training_set(all)?, self.eval_files(&classes)?],
             Some(fraction) => {
                 let [kept, held_out] = hold_out(self.recipe, &all, fraction)?;
-                [
-                    self.dataset_of(kept, &classes, warnings)?,
-                    self.eval_set(&files, held_out, &classes, Vec::new())?,
-                ]
+                [training_set(kept)?, self.eval_set(&sources, held_out, &classes, Vec::new())?]
             }
         };
-        self.add_questions(&mut train, &files, false)?;
+        self.add_questions(&mut train, &sources, false)?;
         train.warnings.extend(eval.warnings.iter().cloned());
         if self.recipe.data.eval_fraction.is_some() {
             train.lost_tokens -= eval.examples.entries().map(|entry| u64::from(entry.lost)).sum::<u64>();
@@ -156,10 +150,11 @@ impl<'a> Loader<'a> {
         {
             file.format = Format::Conll;
         }
-        let examples = tokenize(&self.preparer, std::slice::from_ref(&file), Purpose::Predicting)?;
+        let sources = [OpenSource::of_file(file)];
+        let examples = tokenize(&self.preparer, &sources, Purpose::Predicting)?;
         self.check_lengths(&examples)?;
         report_findings(&examples);
-        Ok((input_rows(&file, data, &|names| reader.is_header(names))?, examples))
+        Ok((input_rows(&sources[0].files[0], data, &|names| reader.is_header(names))?, examples))
     }
 
     /// Whether the first line of a text file ends with a tag, as that of a CoNLL file does.
@@ -183,14 +178,10 @@ impl<'a> Loader<'a> {
 
     /// The first rows to evaluate on, or else to train on, if they are in a file that is still there.
     pub fn first_rows(&self) -> Option<Examples> {
-        let data = &self.recipe.data;
-        let sets = [("data.eval", &data.eval), ("data.train", &data.train)];
-        let mut sources =
-            sets.into_iter().flat_map(|(key, files)| files.0.iter().map(move |source| (key, source)));
-        let (key, source) = sources.find(|(_, source)| source.on_hub().is_none())?;
-        let paths = source::expand(&Files(vec![source.clone()]), key).ok()?;
-        let path = paths.into_iter().find(|found| found.path.is_file())?;
-        tokenize(&self.preparer, &[self.open_file(&path).ok()?], Purpose::Probing)
+        let local = || self.recipe.data.sources().filter(|(_, source)| source.on_hub().is_none());
+        let (key, source) = local().find(|(key, _)| *key == "data.eval").or_else(|| local().next())?;
+        let path = source::expand(source, key).ok()?.into_iter().find(|found| found.path.is_file())?;
+        tokenize(&self.preparer, &[self.open_source(key, source, &[path]).ok()?], Purpose::Probing)
             .ok()
             .filter(|examples| !examples.is_empty())
     }
@@ -199,30 +190,30 @@ impl<'a> Loader<'a> {
         if self.recipe.data.eval.0.is_empty() {
             return self.dataset_of(Examples::of(&[])?, classes, Vec::new());
         }
-        let files = self.open("data.eval", &self.recipe.data.eval)?;
-        let (examples, warnings) = self.read("data.eval", &files)?;
-        self.eval_set(&files, examples, classes, warnings)
+        let sources = self.open("data.eval", &self.recipe.data.eval)?;
+        let (examples, warnings) = self.read("data.eval", &sources)?;
+        self.eval_set(&sources, examples, classes, warnings)
     }
 
     fn eval_set(
         &self,
-        files: &[DataFile],
+        sources: &[OpenSource],
         examples: Examples,
         classes: &[String],
         warnings: Vec<String>,
     ) -> Result<Dataset> {
         let mut eval = self.dataset_of(examples, classes, warnings)?;
-        self.add_questions(&mut eval, files, true)?;
+        self.add_questions(&mut eval, sources, true)?;
         Ok(eval)
     }
 
     /// Gives a set what its generated answers are graded by.
-    fn add_questions(&self, data: &mut Dataset, files: &[DataFile], is_evaluated: bool) -> Result<()> {
+    fn add_questions(&self, data: &mut Dataset, sources: &[OpenSource], is_evaluated: bool) -> Result<()> {
         let is_rewarded = self.recipe.train.task == Task::Grpo;
         if !is_evaluated && !is_rewarded {
             return Ok(());
         }
-        let by_row = questions(self.recipe, &self.preparer, files, &data.examples)?;
+        let by_row = questions(self.recipe, &self.preparer, sources, &data.examples)?;
         if is_evaluated {
             data.questions = merged(&by_row).into();
         }
@@ -259,9 +250,28 @@ impl<'a> Loader<'a> {
         discover(self.recipe, train)
     }
 
-    fn open(&self, key: &str, files: &Files) -> Result<Vec<DataFile>> {
-        let paths = source::expand(files, key).map_err(|error| error.at(self.recipe.place_of(key)))?;
-        paths.iter().map(|path| self.open_file(path)).collect()
+    fn open(&self, key: &str, files: &Files) -> Result<Vec<OpenSource<'a>>> {
+        let open = |source: &Source| {
+            let paths = source::expand(source, key).map_err(|error| error.at(self.recipe.place_of(key)))?;
+            self.open_source(key, source, &paths)
+        };
+        files.0.iter().map(open).collect()
+    }
+
+    fn open_source(&self, key: &str, source: &Source, paths: &[DataPath]) -> Result<OpenSource<'a>> {
+        let Preparer { tokenizer, model, .. } = self.preparer;
+        let mut preparer = None;
+        if source.has_layout() {
+            preparer = Some(Preparer::new(&self.recipe.for_source(key, source), tokenizer, model)?);
+        }
+        let usual_limit = self.recipe.data.max_rows.filter(|_| key == "data.train");
+        Ok(OpenSource {
+            name: source.path().to_owned(),
+            files: paths.iter().map(|path| self.open_file(path)).collect::<Result<_>>()?,
+            preparer,
+            max_rows: source.max_rows.or(usual_limit).map_or(usize::MAX, usize::from),
+            weight: source.weight.unwrap_or(1.0),
+        })
     }
 
     fn open_file(&self, path: &DataPath) -> Result<DataFile> {
@@ -274,8 +284,8 @@ impl<'a> Loader<'a> {
     }
 
     /// The rows that are kept, of which there is at least one, and the warnings that were logged.
-    fn read(&self, key: &str, files: &[DataFile]) -> Result<(Examples, Vec<String>)> {
-        let examples = tokenize(&self.preparer, files, Purpose::Training)?;
+    fn read(&self, key: &str, sources: &[OpenSource]) -> Result<(Examples, Vec<String>)> {
+        let examples = tokenize(&self.preparer, sources, Purpose::Training)?;
         if key == "data.train" {
             let is_chat = examples.summary().prompting.chat || self.recipe.data.as_chat == Some(true);
             self.check_template_arguments(is_chat)?;

@@ -4,6 +4,7 @@ mod classes;
 mod hold_out;
 mod lengths;
 mod loader;
+mod mixture;
 mod prepare;
 mod prepare_head;
 mod questions;

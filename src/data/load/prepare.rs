@@ -1,6 +1,7 @@
 //! One row to its example, and what the length limits made of it.
 
-use crate::config::{Data, Overlong, RowKind, Task};
+use super::lengths;
+use crate::config::{Data, Overlong, Recipe, RowKind, Task};
 use crate::data::check::Finding;
 use crate::data::example::{Example, Extra, PromptHashes, common_tokens};
 use crate::data::layout::{Content, Label, Layout, RowReader, labels, names, present, read_verdict};
@@ -89,7 +90,14 @@ pub struct Preparer<'a> {
     pub reader: RowReader,
 }
 
-impl Preparer<'_> {
+impl<'a> Preparer<'a> {
+    pub fn new(recipe: &Recipe, tokenizer: &'a Tokenizer, model: &'a Architecture) -> Result<Self> {
+        let data = lengths::resolve(recipe, model)?;
+        let reader = RowReader::new(recipe, model.pages.is_some())?
+            .with_template(|chat| tokenizer.decode(&tokenizer.chat_prompt(chat)?));
+        Ok(Self { data, tokenizer, model, reader })
+    }
+
     pub fn prepare(&self, layout: Layout, row: &Row, purpose: Purpose) -> Result<Prepared> {
         let policy = self.length_policy(purpose);
         let prepared = match self.reader.kind {

@@ -1,11 +1,12 @@
 //! Finds each row's last answer, and the prompt before it, for `[score]`.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::mixture::{OpenSource, files_of};
 use super::prepare::Preparer;
 use crate::config::{Recipe, RowKind};
 use crate::data::answer::{AnswerFormat, Call, Parts};
@@ -14,17 +15,17 @@ use crate::data::check::{NAMED_ROWS, list_locations};
 use crate::data::example::{Example, Extra};
 use crate::data::layout::columns::ColumnTemplate;
 use crate::data::layout::{Chat, Content, Layout, is_muted};
-use crate::data::source::{self, DataFile, Item, Location, Row};
+use crate::data::source::{self, Item, Location, Position, Row};
 use crate::data::store::Examples;
 use crate::error::{Error, Result};
 
 const REFERENCE_KEY: &str = "score.reference";
 
-/// A question for each of the rows of `files` that `examples` has, in their order. Under GRPO, no row lacks one.
+/// A question for each of the rows of `sources` that `examples` has, in their order. Under GRPO, no row lacks one.
 pub fn questions(
     recipe: &Recipe,
     preparer: &Preparer,
-    files: &[DataFile],
+    sources: &[OpenSource],
     examples: &Examples,
 ) -> Result<Vec<Question>> {
     if !recipe.scores_answers() || examples.is_empty() {
@@ -39,25 +40,36 @@ pub fn questions(
         );
     }
     let mut finder = Finder { preparer, reference, formats: HashMap::new() };
-    let place_of = |Location { file, position }: Location| (file, position.line, position.item);
-    let rows = examples.row_starts().map(|row| examples.get(row));
-    // A bad answer is no reference.
-    let rows = Vec::from_iter(rows.filter(|row| !matches!(row.extra, Extra::Verdict(false))));
-    let wanted: HashMap<_, _> = rows.iter().map(|row| (place_of(row.location.clone()), row)).collect();
+    let place_of = |file: usize, position: Position| (file, position.line, position.item);
+    let mut rows = Vec::new();
+    for start in examples.row_starts() {
+        let row = examples.get(start);
+        // A bad answer is no reference.
+        if !matches!(row.extra, Extra::Verdict(false)) {
+            rows.push((place_of(examples.file_number(start), row.location.position), row));
+        }
+    }
+    let wanted: HashMap<_, _> = rows.iter().map(|(place, row)| (*place, row)).collect();
+    let wanted_files: HashSet<usize> = wanted.keys().map(|(file, ..)| *file).collect();
     let mut found = HashMap::new();
-    for file in files {
+    for (number, (source, file)) in files_of(sources).enumerate() {
+        if !wanted_files.contains(&number) {
+            continue;
+        }
+        let preparer = source.preparer_or(preparer);
+        finder.preparer = preparer;
         let mut layout = None;
         // The notes were logged when the rows were tokenized.
-        for item in
-            source::read(file, &preparer.data, &|names| preparer.reader.is_header(names), &mut Vec::new())?
-        {
+        let items =
+            source::read(file, &preparer.data, &|names| preparer.reader.is_header(names), &mut Vec::new())?;
+        for item in items.take(source.max_rows) {
             let item = item?;
             let location = Location { file: file.path.clone(), position: item.position };
             if layout.is_none() {
                 layout = finder.row(&item, &location).and_then(|row| preparer.reader.recognize(&row)).ok();
             }
             let Some(layout) = layout else { continue };
-            let place = place_of(location.clone());
+            let place = place_of(number, item.position);
             let Some(example) = wanted.get(&place) else { continue };
             let question = finder.question(layout, item, example).map_err(|error| error.at(&location))?;
             found.extend(question.map(|question| (place, question)));
@@ -66,8 +78,8 @@ pub fn questions(
 
     let mut questions = Vec::new();
     let mut left_out = Vec::new();
-    for Example { location, .. } in &rows {
-        match found.get(&place_of(location.clone())) {
+    for (place, Example { location, .. }) in &rows {
+        match found.get(place) {
             Some(question) => questions.push(question.clone()),
             None if preparer.reader.kind == RowKind::Prompts => {
                 return Err(Error::input("this row has changed while it was read", "run the command again")

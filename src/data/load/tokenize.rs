@@ -9,6 +9,7 @@ use indicatif::HumanCount;
 use rayon::prelude::*;
 use serde_json::json;
 
+use super::mixture::{OpenSource, files_of};
 use super::prepare::{Prepared, Preparer, Purpose};
 use crate::config::{Data, Files, HoldOutBy};
 use crate::data::check::{Finding, RowId};
@@ -26,8 +27,8 @@ const MOST_COLUMNS: usize = 100;
 const PROBED_ROWS: usize = 64;
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The rows of `files` that are kept, from the cache if they are there.
-pub fn tokenize(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Result<Examples> {
+/// The rows of `sources` that are kept, from the cache if they are there.
+pub fn tokenize(preparer: &Preparer, sources: &[OpenSource], purpose: Purpose) -> Result<Examples> {
     let fill = |output: &mut dyn Write, place: &Path| {
         let mut builder = StoreBuilder {
             preparer,
@@ -38,23 +39,24 @@ pub fn tokenize(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Re
             labels: HashMap::new(),
             reported: Instant::now(),
         };
-        for (file, number) in files.iter().zip(0..) {
-            builder.add_file(file, number)?;
+        for source in sources {
+            builder.preparer = source.preparer_or(preparer);
+            builder.add_source(source)?;
         }
         builder.writer.finish(builder.summary).map_err(|cause| cache::unwritable(place, cause))?;
         Ok(())
     };
-    let key = if purpose == Purpose::Probing { None } else { cache_key(preparer, files, purpose)? };
+    let key = if purpose == Purpose::Probing { None } else { cache_key(preparer, sources, purpose)? };
     let store = match key {
         Some(key) => cache::entry(key, &fill)?,
         None => cache::in_memory(&fill)?,
     };
     if purpose != Purpose::Probing {
-        for (file, notes) in files.iter().zip(&store.summary.notes) {
+        for ((_, file), notes) in files_of(sources).zip(&store.summary.notes) {
             log(notes, file);
         }
     }
-    Ok(Examples::new(store, files.iter().map(|file| file.path.clone()).collect()))
+    Ok(Examples::new(store, files_of(sources).map(|(_, file)| file.path.clone()).collect()))
 }
 
 fn log(notes: &[Note], file: &DataFile) {
@@ -64,14 +66,17 @@ fn log(notes: &[Note], file: &DataFile) {
 }
 
 /// Small data has no key, and neither have pages, whose boxes depend on their images.
-fn cache_key(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Result<Option<u128>> {
+fn cache_key(preparer: &Preparer, sources: &[OpenSource], purpose: Purpose) -> Result<Option<u128>> {
     let mut contents = Vec::new();
     let mut bytes = 0;
-    for file in files {
+    for (source, file) in files_of(sources) {
         let raw = file.raw()?;
         let unreadable = |cause| Error::unreadable(&file.path, cause);
         bytes += raw.metadata().map_err(unreadable)?.len();
-        contents.push((file.reading(), files::checksum(raw).map_err(unreadable)?));
+        let checksum = files::checksum(raw).map_err(unreadable)?;
+        // `max_rows` counts through a source's files, so it matters where each source starts.
+        let limit = (source.max_rows, source.files.len());
+        contents.push(json!([file.reading(), checksum, limit, row_settings(source.preparer_or(preparer))]));
     }
     if bytes < cache::MIN_CACHED_BYTES || preparer.reader.of_pages {
         return Ok(None);
@@ -79,20 +84,10 @@ fn cache_key(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Resul
     // Another build of this program may tokenize otherwise.
     let program = std::env::current_exe().and_then(std::fs::metadata).ok();
     let program = program.map(|file| (file.len(), file.modified().ok()));
-    let settings = Data {
-        train: Files::default(),
-        eval: Files::default(),
-        eval_fraction: None,
-        hold_out_by: HoldOutBy::default(),
-        pack_length: None,
-        chat_template: None,
-        ..preparer.data.clone()
-    };
     let key = json!([
         env!("CARGO_PKG_VERSION"),
         program,
         contents,
-        settings,
         preparer.reader.task,
         preparer.reader.kind,
         preparer.model.sentences,
@@ -103,6 +98,19 @@ fn cache_key(preparer: &Preparer, files: &[DataFile], purpose: Purpose) -> Resul
         purpose as u8
     ]);
     Ok(Some(xxhash_rust::xxh3::xxh3_128(key.to_string().as_bytes())))
+}
+
+/// The settings that a row's tokens may depend on.
+fn row_settings(preparer: &Preparer) -> Data {
+    Data {
+        train: Files::default(),
+        eval: Files::default(),
+        eval_fraction: None,
+        hold_out_by: HoldOutBy::default(),
+        pack_length: None,
+        chat_template: None,
+        ..preparer.data.clone()
+    }
 }
 
 fn next_chunk(items: &mut Items) -> Result<Vec<Item>> {
@@ -129,24 +137,29 @@ struct StoreBuilder<'a, W> {
 }
 
 impl<W: Write> StoreBuilder<'_, W> {
-    fn add_file(&mut self, file: &DataFile, number: u32) -> Result<()> {
-        let mut notes = Vec::new();
-        if let Err(error) = self.add_rows(file, number, &mut notes) {
-            // How the file was read may be why a row fails.
-            log(&notes, file);
-            return Err(error);
+    fn add_source(&mut self, source: &OpenSource) -> Result<()> {
+        let mut rows_left = if self.purpose == Purpose::Probing { PROBED_ROWS } else { source.max_rows };
+        for file in &source.files {
+            let mut notes = Vec::new();
+            if rows_left > 0 {
+                // How the file was read may be why a row fails.
+                rows_left -= self.add_file(file, rows_left, &mut notes).inspect_err(|_| log(&notes, file))?;
+                if rows_left == 0 {
+                    notes.push(Note::Info(format!("`max_rows` ends the source at {} rows", source.max_rows)));
+                }
+            }
+            self.summary.notes.push(notes);
         }
-        self.summary.notes.push(notes);
         Ok(())
     }
 
-    fn add_rows(&mut self, file: &DataFile, number: u32, notes: &mut Vec<Note>) -> Result<()> {
+    /// Returns how many rows it has read.
+    fn add_file(&mut self, file: &DataFile, max_rows: usize, notes: &mut Vec<Note>) -> Result<usize> {
         let Self { preparer, purpose, .. } = *self;
+        let number = self.summary.notes.len() as u32;
         let reader = &preparer.reader;
-        let mut items = source::read(file, &preparer.data, &|names| reader.is_header(names), notes)?;
-        if purpose == Purpose::Probing {
-            items = Box::new(items.take(PROBED_ROWS));
-        }
+        let items = source::read(file, &preparer.data, &|names| reader.is_header(names), notes)?;
+        let mut items: Items = Box::new(items.take(max_rows));
         let path = &file.path;
         let locate = |position| Location { file: path.clone(), position };
         let parse = |item: Item| -> Result<Row> {
@@ -198,7 +211,7 @@ impl<W: Write> StoreBuilder<'_, W> {
         if let Some((layout, first)) = &first {
             notes.extend(reader.describe(*layout, first, &column_names, rows));
         }
-        Ok(())
+        Ok(rows)
     }
 
     fn skips_broken_rows(&self) -> bool {

@@ -119,8 +119,18 @@ impl Examples {
         Location { file: self.files[file as usize].clone(), position }
     }
 
+    /// A file that two sources name has two numbers.
+    pub fn file_number(&self, row: usize) -> usize {
+        self.store.file_number(self.stored(row)) as usize
+    }
+
     pub fn subset(&self, has: impl Fn(usize) -> bool) -> Self {
-        let rows = (0..self.len()).filter(|row| has(*row)).map(|row| self.stored(row) as u32);
+        self.select(&Vec::from_iter((0..self.len()).filter(|row| has(*row))))
+    }
+
+    /// These rows, in this order. A row may come several times.
+    pub fn select(&self, rows: &[usize]) -> Self {
+        let rows = rows.iter().map(|row| self.stored(*row) as u32);
         Self { rows: Some(rows.collect()), ..self.clone() }
     }
 

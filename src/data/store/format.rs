@@ -205,6 +205,11 @@ impl Store {
         example
     }
 
+    /// The number of the file that a row is from.
+    pub fn file_number(&self, row: usize) -> u32 {
+        record::file_number(&self.bytes()[self.entry(row).start as usize..])
+    }
+
     #[allow(unsafe_code)]
     fn release(&self) {
         #[cfg(unix)]

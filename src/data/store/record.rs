@@ -26,6 +26,11 @@ pub fn encode(example: &Example, file: u32, bytes: &mut Vec<u8>) {
     put_example(bytes, example);
 }
 
+/// The `file` that a record was encoded with.
+pub fn file_number(record: &[u8]) -> u32 {
+    record.first_chunk().map_or(0, |bytes| u32::from_le_bytes(*bytes))
+}
+
 fn put_example(bytes: &mut Vec<u8>, example: &Example) {
     put_side(bytes, example);
     match &example.extra {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::super::source::expand;
-use crate::config::Files;
+use crate::config::Source;
 use crate::error::Result;
 
 /// The files that `given` means in a folder with the files `names`, both with spaces between them.
@@ -19,7 +19,7 @@ fn found(names: &str, given: &str, key: &str) -> Result<String> {
 }
 
 fn names_found(root: &Path, given: &str, key: &str) -> Result<String> {
-    let paths = expand(&Files::from(root.join(given)), key)?;
+    let paths = expand(&Source::at(&root.join(given).to_string_lossy()), key)?;
     let names: Vec<_> =
         paths.iter().map(|one| one.path.strip_prefix(root).unwrap().to_string_lossy()).collect();
     Ok(names.join(" "))

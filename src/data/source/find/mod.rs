@@ -6,7 +6,7 @@ mod walk;
 use std::path::{Path, PathBuf};
 
 use super::stream::DataFile;
-use crate::config::Files;
+use crate::config::Source;
 use crate::error::Result;
 use crate::hub::ReadOptions;
 
@@ -30,18 +30,14 @@ impl DataPath {
 }
 
 /// `key` is the recipe's, and decides which split a folder, a glob or a Hub data set gives.
-pub fn expand(files: &Files, key: &str) -> Result<Vec<DataPath>> {
-    let mut found = Vec::new();
-    for source in &files.0 {
-        let given = Path::new(source.path());
-        if let Some(split) = source.on_hub() {
-            let (paths, options) = split.files(key)?;
-            found.extend(paths.into_iter().map(|path| DataPath { path, options: options.clone() }));
-        } else if given.exists() && !given.is_dir() {
-            found.push(DataPath::of(given));
-        } else {
-            found.extend(folder::data_files(source.path(), key)?.iter().map(|path| DataPath::of(path)));
-        }
+pub fn expand(source: &Source, key: &str) -> Result<Vec<DataPath>> {
+    if let Some(split) = source.on_hub() {
+        let (paths, options) = split.files(key)?;
+        return Ok(paths.into_iter().map(|path| DataPath { path, options: options.clone() }).collect());
     }
-    Ok(found)
+    let given = Path::new(source.path());
+    if given.exists() && !given.is_dir() {
+        return Ok(vec![DataPath::of(given)]);
+    }
+    Ok(folder::data_files(source.path(), key)?.iter().map(|path| DataPath::of(path)).collect())
 }

@@ -1,112 +1,26 @@
 //! `peft eval`
 
+mod subject;
+
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::args::RecipeArgs;
 use super::console::{print, rows_bar};
+use super::recipe_args::RecipeArgs;
 use crate::adapter::Adapter;
-use crate::config::{ChatSettings, ClassWeights, QUANT_KEY, Quant, Recipe};
+use crate::config::{ClassWeights, QUANT_KEY, Quant, Recipe};
 use crate::data::Loader;
 use crate::error::{Error, Result};
-use crate::files::shell_word;
 use crate::model::{Base, Model};
-use crate::run::bundle::{Bundle, FILE_KEYS, own_settings};
-use crate::run::inherit::{as_template, inherit};
+use crate::run::bundle::Bundle;
 use crate::run::metrics::{Evaluation, joined};
 use crate::score::{Answering, Comparison};
 use crate::train::distributed::Rendezvous;
 use crate::train::graders_of;
 use crate::train::sampler::Policy;
 use crate::train::task::{self, Scorer, objective_of};
-
-fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
-    let (mut file, later) = arguments.layers()?;
-    if arguments.run_folder().is_some() && later.has("data.eval") {
-        file.retain(|key| !FILE_KEYS.contains(&key));
-    }
-    // A run's own recipe has all that the run has inherited.
-    let may_inherit = arguments.run_folder().is_none();
-    let Some(folder) = from else {
-        if let Some(run) = arguments.run_folder() {
-            tracing::warn!("this evaluates the base model; for the adapter, add --from {}", shell_word(run));
-        }
-        let mut recipe = file.then(later).resolve()?;
-        recipe.check()?;
-        if may_inherit {
-            inherit_chat_settings(&mut recipe)?;
-        }
-        return Bundle::of_base(recipe);
-    };
-    let date = own_settings(folder, |key| key == "data.template_date")?;
-    let mut bundle = Bundle::open(folder, date.then(file), later)?;
-    bundle.recipe.check()?;
-    let run = bundle.run_recipe();
-    if may_inherit && run.as_ref().is_none_or(|run| run.lora.init_from.is_none()) {
-        inherit_chat_settings(&mut bundle.recipe)?;
-    }
-    // A template over the training rows' columns may not suit these rows, so only its common result is taken.
-    let has_own_system = run.as_ref().is_none_or(|run| run.data.system.is_some());
-    let system = bundle.prompting.system.as_deref().filter(|_| has_own_system).map(as_template);
-    let trained_with = match &run {
-        Some(run) => {
-            let inherited = ChatSettings::inherited_by(&run.data);
-            let arguments = run.data.chat_template_kwargs.clone();
-            ChatSettings { as_chat: inherited.as_chat, system: inherited.system.or(system), arguments }
-        }
-        None => {
-            ChatSettings { as_chat: false, system, arguments: bundle.prompting.chat_template_kwargs.clone() }
-        }
-    };
-    bundle.recipe.inherit(trained_with, &folder.display().to_string());
-    if let Some(run) = &run {
-        check_held_out(&bundle.recipe, run)?;
-    }
-    Ok(bundle)
-}
-
-/// Has the rows read as a run of this recipe would read them. The model stays the one that is evaluated.
-fn inherit_chat_settings(recipe: &mut Recipe) -> Result<()> {
-    let model = recipe.model.clone();
-    inherit(recipe)?;
-    recipe.model = model;
-    Ok(())
-}
-
-/// Refuses to call rows held out that the `run` has trained on.
-fn check_held_out(asked: &Recipe, run: &Recipe) -> Result<()> {
-    if asked.data.eval_fraction.is_none() {
-        return Ok(());
-    }
-    // A run's recipe has its data sets pinned.
-    let mut pinned = asked.clone();
-    pinned.pin_data_sets()?;
-    let sources = training_sources(&pinned);
-    let trained = training_sources(run);
-    let split = |recipe: &Recipe| (recipe.data.eval_fraction, recipe.data.hold_out_by, recipe.train.seed);
-    let is_own_hold_out = sources == trained && split(asked) == split(run);
-    let is_trained = |source: &Value| trained.iter().any(|other| unpinned(other) == unpinned(source));
-    if is_own_hold_out || !sources.iter().any(is_trained) {
-        return Ok(());
-    }
-    let hint = "give `data.eval` rows that it has not seen, or hold out as its recipe.toml does";
-    Err(asked.error("data.eval_fraction", "would hold out rows that the run has trained on", hint))
-}
-
-fn training_sources(recipe: &Recipe) -> Vec<Value> {
-    recipe.with_absolute_paths().data.train.0.iter().map(|source| json!(source)).collect()
-}
-
-/// Another commit of a data set has mostly the same rows.
-fn unpinned(source: &Value) -> Value {
-    let mut source = source.clone();
-    if let Value::Object(split) = &mut source {
-        split.shift_remove("revision");
-    }
-    source
-}
 
 /// The policy that the run started from, where that is not the model without its adapter.
 fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Result<Option<Adapter>> {
@@ -123,7 +37,7 @@ fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Resu
 }
 
 pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result<()> {
-    let mut bundle = open(arguments, from)?;
+    let mut bundle = subject::open(arguments, from)?;
     bundle.base.open_teacher(&mut bundle.recipe)?;
     let may_choose = !bundle.recipe.is_set(QUANT_KEY) && !bundle.base.is_prequantized;
     let Findings { evaluation: found, comparison } = match evaluate(&bundle) {
@@ -175,7 +89,7 @@ fn evaluate(
     }
     base.check_task(recipe)?;
     if !recipe.data.has_eval() {
-        return Err(recipe.error("data.eval", "is missing", "set it, or `data.eval_fraction`"));
+        return Err(Error::input("there are no held-out rows to evaluate on", "give some with --data PATH"));
     }
 
     let loader = Loader::new(recipe, tokenizer, &base.architecture)?;

@@ -1,0 +1,157 @@
+//! What `peft eval` evaluates, and by which settings.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::cli::recipe_args::{RecipeArgs, USUAL_RECIPE};
+use crate::config::{ChatSettings, Layers, Recipe, Source, Task};
+use crate::error::{Error, Result};
+use crate::files::shell_word;
+use crate::run::RECIPE_FILE;
+use crate::run::bundle::{Bundle, FILE_KEYS, own_settings, settings_for_file};
+use crate::run::inherit::{as_template, inherit};
+use crate::run::recipe::{folder_of_stored, has_stored_recipe, read_given, stored_recipe};
+use crate::sweep::winner_or_self;
+
+const COMMAND_KEY: &str = "score.command";
+const FRACTION_KEY: &str = "data.eval_fraction";
+const OUTPUT_KEY: &str = "train.output_dir";
+
+pub fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
+    // In `peft eval runs/lora`, the folder can only be what is evaluated.
+    let in_place_of_file = arguments.given_file().filter(|given| given.is_dir() && from.is_none());
+    let in_place_of_file = in_place_of_file.map(|folder| winner_or_self(folder.to_owned()));
+    let given = arguments.given_file().filter(|_| in_place_of_file.is_none());
+    let from = from.or(in_place_of_file.as_deref());
+
+    let implied_run = from.filter(|folder| given.is_none() && has_stored_recipe(folder));
+    let own_run = implied_run.or_else(|| folder_of_stored(given?));
+    let later = arguments.later_layers("data.eval")?;
+    let mut file = match (own_run, from) {
+        (Some(run), _) => run_settings(run, arguments.data(), &later)?,
+        (None, Some(_)) if given.is_none() && arguments.data().is_some() => Layers::default(),
+        (None, Some(folder)) if given.is_none() => usual_recipe(folder)?,
+        (None, _) => arguments.file_layers()?,
+    };
+    if arguments.data().is_some() {
+        file.retain(|key| key != FRACTION_KEY);
+    }
+    if let Some(run) = implied_run.filter(|_| !later.has(COMMAND_KEY)) {
+        leave_out_grader(run, &mut file)?;
+    }
+    // A run's own recipe has all that the run has inherited.
+    let may_inherit = own_run.is_none();
+    let Some(folder) = from else {
+        if let Some(run) = own_run {
+            tracing::warn!("this evaluates the base model; for the adapter, add --from {}", shell_word(run));
+        }
+        let mut recipe = file.then(later).resolve()?;
+        recipe.check_for_evaluation()?;
+        if may_inherit {
+            inherit_chat_settings(&mut recipe)?;
+        }
+        return Bundle::of_base(recipe);
+    };
+    let date = own_settings(folder, |key| key == "data.template_date")?;
+    let mut bundle = Bundle::open(folder, date.then(file), later)?;
+    if !bundle.task.writes_text() && !bundle.recipe.is_set("train.task") {
+        bundle.recipe.train.task = bundle.task;
+    }
+    bundle.recipe.check_for_evaluation()?;
+    let run = bundle.run_recipe();
+    if may_inherit && run.as_ref().is_none_or(|run| run.lora.init_from.is_none()) {
+        inherit_chat_settings(&mut bundle.recipe)?;
+    }
+    // A template over the training rows' columns may not suit these rows, so only its common result is taken.
+    let has_own_system = run.as_ref().is_none_or(|run| run.data.system.is_some());
+    let system = bundle.prompting.system.as_deref().filter(|_| has_own_system).map(as_template);
+    let trained_with = match &run {
+        Some(run) => {
+            let inherited = ChatSettings::inherited_by(&run.data);
+            let arguments = run.data.chat_template_kwargs.clone();
+            ChatSettings { as_chat: inherited.as_chat, system: inherited.system.or(system), arguments }
+        }
+        None => {
+            ChatSettings { as_chat: false, system, arguments: bundle.prompting.chat_template_kwargs.clone() }
+        }
+    };
+    bundle.recipe.inherit(trained_with, &folder.display().to_string());
+    if let Some(run) = &run {
+        check_held_out(&bundle.recipe, run)?;
+    }
+    Ok(bundle)
+}
+
+/// The settings of `run`, for its own held-out rows or for those that the command names.
+fn run_settings(run: &Path, data: Option<&Path>, later: &Layers) -> Result<Layers> {
+    let Some(file) = data.or_else(|| later.text_of("data.eval").map(Path::new)) else {
+        let has_other_rows = later.has("data.eval");
+        return own_settings(run, |key| key != OUTPUT_KEY && !(has_other_rows && is_of_own_rows(key)));
+    };
+    settings_for_file(run, file, |key| key != OUTPUT_KEY && !is_of_own_rows(key))
+}
+
+fn is_of_own_rows(key: &str) -> bool {
+    key == FRACTION_KEY || FILE_KEYS.contains(&key)
+}
+
+/// The recipe of the current folder, for a model or an adapter that has none of its own.
+fn usual_recipe(folder: &Path) -> Result<Layers> {
+    if !folder.exists() {
+        return Err(Error::unreadable(folder, "there is no such folder"));
+    }
+    if !Path::new(USUAL_RECIPE).exists() {
+        let cause = format!("{} has no recipe that names rows to evaluate on", folder.display());
+        return Err(Error::input(cause, "give them with --data PATH, or name a recipe"));
+    }
+    read_given(Path::new(USUAL_RECIPE))
+}
+
+/// A run may have come from anywhere, so its program starts only if the command names its recipe.
+fn leave_out_grader(run: &Path, settings: &mut Layers) -> Result<()> {
+    let recipe = stored_recipe(run)?;
+    if recipe.score.command.is_empty() {
+        return Ok(());
+    }
+    let command = Vec::from_iter(recipe.score.command.iter().map(shell_word)).join(" ");
+    let cause = format!("the run's grader is not started unless you ask: {command}");
+    let remedy = format!("peft eval {} --from {}", shell_word(run.join(RECIPE_FILE)), shell_word(run));
+    if recipe.train.task == Task::Grpo {
+        return Err(Error::input(cause, format!("its rewards need it; if you trust it, run: {remedy}")));
+    }
+    tracing::warn!("{cause}; for its scores too, run: {remedy}");
+    // The best metric may be one of its scores.
+    let its_keys = [COMMAND_KEY, "train.metric_for_best_model", "train.greater_is_better"];
+    settings.retain(|key| !its_keys.contains(&key));
+    Ok(())
+}
+
+/// Has the rows read as a run of this recipe would read them. The model stays the one that is evaluated.
+fn inherit_chat_settings(recipe: &mut Recipe) -> Result<()> {
+    let model = recipe.model.clone();
+    inherit(recipe)?;
+    recipe.model = model;
+    Ok(())
+}
+
+/// Refuses to call rows held out that the `run` has trained on.
+fn check_held_out(asked: &Recipe, run: &Recipe) -> Result<()> {
+    if asked.data.eval_fraction.is_none() {
+        return Ok(());
+    }
+    // A run's recipe has its data sets pinned.
+    let mut pinned = asked.clone();
+    pinned.pin_data_sets()?;
+    let [sources, trained] = [&pinned, run].map(|recipe| recipe.with_absolute_paths().data.train.0);
+    let split = |Recipe { data, train, .. }: &Recipe| {
+        (data.eval_fraction, data.hold_out_by, data.max_rows, train.seed)
+    };
+    let is_own_hold_out = json!(sources) == json!(trained) && split(asked) == split(run);
+    let is_trained = |source: &Source| trained.iter().any(|other| other.identity() == source.identity());
+    if is_own_hold_out || !sources.iter().any(is_trained) {
+        return Ok(());
+    }
+    let hint = "give `data.eval` rows that it has not seen, or hold out as its recipe.toml does";
+    Err(asked.error(FRACTION_KEY, "would hold out rows that the run has trained on", hint))
+}
