@@ -30,8 +30,14 @@ pub fn run(recipe: Recipe, gpus: Option<&str>, as_json: bool) -> Result<()> {
             "{steps} steps over {rows} rows: {tokens} tokens, up to {} in a micro-batch",
             plan.largest_batch_tokens
         ),
-        String::new(),
     ];
+    if plan.replicas > 1 {
+        lines.push(format!(
+            "{} replicas together take a batch of {} in each step",
+            plan.replicas, plan.total_batch_size
+        ));
+    }
+    lines.push(String::new());
     lines.extend(memory_table(&plan.devices));
     let replicas =
         if plan.replicas > 1 { format!(" for {} such replicas", plan.replicas) } else { String::new() };

@@ -24,6 +24,17 @@ use crate::train::{Event, Listener};
 /// A terminal gets a trial's steps no more often than this.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const WIDEST_VALUE: usize = 40;
+/// The table shows these beside the metric that ranks the trials. `results.csv` has all.
+const SHOWN_SCORES: [&str; 8] = [
+    "eval_exact_match",
+    "eval_number",
+    "eval_json",
+    "eval_bleu",
+    "eval_rouge_l",
+    "eval_accuracy",
+    "eval_f1",
+    "eval_recall_at_1",
+];
 
 pub fn run(arguments: &SweepArgs) -> Result<ExitCode> {
     let signals = Signals::catch()?;
@@ -105,13 +116,20 @@ fn shown(value: &Value) -> String {
 }
 
 fn table(Standings { metric, keys, trials, .. }: &Standings) -> String {
-    let titles = ["status", "steps", metric, "parameters", "file", "time"].map(String::from);
-    let header = [&["trial".to_owned()], &keys[..], &titles].concat();
+    let is_further =
+        |name: &&str| name != metric && trials.iter().any(|trial| trial.metrics.contains_key(*name));
+    let metrics =
+        Vec::from_iter([metric.as_str()].into_iter().chain(SHOWN_SCORES.into_iter().filter(is_further)));
+    let titles = [&["status", "steps"], &metrics[..], &["parameters", "file", "time"]].concat();
+    let header = ["trial"]
+        .into_iter()
+        .chain(keys.iter().map(String::as_str))
+        .chain(titles)
+        .map(String::from)
+        .collect();
     let row = |trial: &Standing| {
-        let figures = [
-            shown(&json!(trial.status)),
-            trial.steps.to_string(),
-            score(trial, metric),
+        let progress = [shown(&json!(trial.status)), trial.steps.to_string()];
+        let costs = [
             HumanCount(trial.trained_parameters as u64).to_string(),
             HumanBytes(trial.adapter_bytes).to_string(),
             format!("{:.0} s", trial.seconds),
@@ -119,7 +137,9 @@ fn table(Standings { metric, keys, trials, .. }: &Standings) -> String {
         [trial.number().to_owned()]
             .into_iter()
             .chain(trial.values.values().map(shown))
-            .chain(figures)
+            .chain(progress)
+            .chain(metrics.iter().map(|name| score(trial, name)))
+            .chain(costs)
             .collect()
     };
     let rows: Vec<Vec<String>> = [header].into_iter().chain(trials.iter().map(row)).collect();

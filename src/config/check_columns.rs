@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::data::{TEMPLATE_ARGUMENTS_KEY, TrainOn};
+use super::choices::TrainOn;
+use super::data::TEMPLATE_ARGUMENTS_KEY;
 use super::recipe::Recipe;
 use super::task::{RowKind, Task};
 use crate::error::Result;

@@ -25,6 +25,8 @@ choices! {
     pub enum Kernels { Fused, Portable }
     pub enum Scheduler { Linear, Cosine, Constant, ConstantWithWarmup }
     pub enum Strategy { No, Steps, Epoch }
+    #[derive(Default)]
+    pub enum TrainOn { #[default] Assistant, Last, All }
     pub enum Optim {
         #[serde(rename = "paged_adamw_8bit")]
         PagedAdamw8bit,

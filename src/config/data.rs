@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::choices::choices;
+use super::choices::{TrainOn, choices};
 use super::sources::Files;
 
 pub const TEMPLATE_ARGUMENTS_KEY: &str = "data.chat_template_kwargs";
@@ -30,8 +30,6 @@ choices! {
         Drop,
         Error,
     }
-    #[derive(Default)]
-    pub enum TrainOn { #[default] Assistant, Last, All }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]

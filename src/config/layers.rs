@@ -121,9 +121,9 @@ impl Layers {
     /// Puts the layout of `source` in place of the settings that it replaces.
     pub fn read_like(&mut self, source: &Source) {
         self.retain(|key| !key.strip_prefix("data.").is_some_and(|name| source.replaces(name)));
-        for (name, text) in source.layout() {
+        for (name, text) in &source.layout {
             let origin = format!("the source {}", source.path());
-            self.push(Setting::new(&format!("data.{name}"), origin, text.into()));
+            self.push(Setting::new(&format!("data.{name}"), origin, text.as_str().into()));
         }
     }
 

@@ -17,6 +17,7 @@ mod reference;
 mod schema;
 mod score;
 mod setting;
+mod source_layouts;
 mod sources;
 mod spelling;
 mod task;
@@ -29,8 +30,8 @@ mod values;
 mod variants;
 
 pub use self::check::MAX_RANK;
-pub use self::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy};
-pub use self::data::{BoxUnits, Data, HoldOutBy, Overlong, RESERVED_TEMPLATE_ARGUMENTS, SampleBy, TrainOn};
+pub use self::choices::{ComputeDtype, Kernels, Optim, Quant, Scheduler, Strategy, TrainOn};
+pub use self::data::{BoxUnits, Data, HoldOutBy, Overlong, RESERVED_TEMPLATE_ARGUMENTS, SampleBy};
 pub use self::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 pub use self::grid::{Grid, Variant};
 pub use self::inherited::ChatSettings;

@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value, json};
 
 use super::aliases;
-use super::data::TrainOn;
+use super::choices::TrainOn;
 use super::devices::{Bytes, DeviceMap, DeviceName, Replicas};
 use super::recipe::Recipe;
 use super::reference;

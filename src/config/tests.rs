@@ -104,7 +104,7 @@ fn what_could_be_misread_is_refused_by_its_cause() {
         ("false", "False", 21, "write `true` or `false`"),
         ("1000", "None", 20, "delete the line"),
         ("2e-4", "\"0,0002\"", 18, "give a number"),
-        ("revision", "config", 13, "may have `name`, `split`, `revision` and `data_files`"),
+        ("revision", "config", 13, "`name` in place of `config`"),
     ] {
         let message = read(edited(from, to)).unwrap_err().to_string();
         assert!(message.contains(&format!(":{line}: ")) && message.contains(cause), "{to}: {message}");

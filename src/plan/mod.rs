@@ -26,6 +26,8 @@ pub struct Plan {
     pub tokens: u64,
     pub largest_batch_tokens: usize,
     pub replicas: usize,
+    /// The rows of a step, over all replicas.
+    pub total_batch_size: usize,
     /// The devices of the replica with the least memory.
     pub devices: Vec<Load>,
     pub process_bytes: usize,
@@ -91,6 +93,12 @@ impl Plan {
             tokens: sample.all_tokens,
             largest_batch_tokens: estimate.tokens,
             replicas,
+            total_batch_size: job
+                .recipe
+                .train
+                .per_device_train_batch_size
+                .saturating_mul(job.recipe.train.gradient_accumulation_steps)
+                .saturating_mul(replicas),
             process_bytes: estimate.process,
             peak_memory_bytes: estimate.process
                 + replicas * estimate.loads.iter().map(Load::total).sum::<usize>(),

@@ -110,7 +110,7 @@ fn each_refusal_says_what_there_is() {
         "data.eval={path='owner/several',name='de'}",
         "data.train={path='owner/plain',revision='v9'}",
         "data.train={path='owner/plain',config='en'}",
-        "data.train={path='rows.jsonl'}",
+        "data.train={path='rows.jsonl',split='train'}",
         "data.train=owner/scripted",
         "data.train={path='owner/converted',revision='refs/convert/parquet'}",
         "data.train=owner/pictures",

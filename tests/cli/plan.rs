@@ -96,6 +96,29 @@ fn every_change_that_is_listed_lets_the_run_train() {
 }
 
 #[test]
+fn no_length_is_offered_that_would_leave_the_rows_without_answers() {
+    let workspace = Workspace::new();
+    let offers_length = |prompt: usize, more: &str| {
+        let labels = Vec::from_iter((0..400).map(|at| if at < prompt { -100 } else { 7 }));
+        let row = json!({ "input_ids": vec![7; 400], "labels": labels });
+        workspace.write("rows.jsonl", format!("{row}\n").repeat(4));
+        let settings =
+            format!("model.quant=nf4 data.max_length=1024 train.gradient_checkpointing=true {more}");
+        let alone = plan(&workspace, &format!("{settings} train.per_device_train_batch_size=1"));
+        let device = &alone["devices"][0];
+        let parts = ["weights", "adapters", "optimizer", "activations", "logits", "scratch"];
+        let limit = (0.7 * parts.iter().map(|part| number(&device[part])).sum::<f64>()) as usize;
+        let short = plan(&workspace, &format!("{settings} model.max_memory={{cpu={limit}}}"));
+        assert_eq!(short["fits"], false);
+        short["changes"].to_string().contains("data.max_length=")
+    };
+    assert!(offers_length(10, ""));
+    assert!(!offers_length(390, ""));
+    assert!(!offers_length(10, "data.overlong=drop"));
+    assert!(!offers_length(10, "data.overlong=error"));
+}
+
+#[test]
 fn gpus_elsewhere_get_replicas_or_a_pipeline_or_a_list_of_changes() {
     let workspace = with_bare_model();
     enlarge(&workspace);

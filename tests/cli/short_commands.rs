@@ -85,6 +85,15 @@ fn a_sweep_stands_for_its_winner() {
 }
 
 #[test]
+fn a_sweeps_table_shows_the_recipes_scores() {
+    let workspace = Workspace::new();
+    let table = workspace.run(
+        r#"sweep --ranks 2,4 data.eval_fraction=0.1 score.metrics=["exact_match"] score.max_new_tokens=1"#,
+    );
+    assert!(table.contains("eval_loss  eval_exact_match  parameters"), "{table}");
+}
+
+#[test]
 fn predict_reads_standard_input() {
     let workspace = Workspace::new();
     workspace.write("moods.csv", "text,label\nfine,good\nawful,bad\n");

@@ -239,7 +239,8 @@ fn explain(piece: &Piece, Conversation { template, chat, .. }: &Conversation) ->
         ),
         Kind::Reasoning if message[REASONING].is_string() => (
             format!("the reasoning of {of_message}"),
-            "write it into `content` between <think> tags, or leave it out with `data.ignored_keys = [\"reasoning_content\"]`",
+            "train a model that reasons, such as Qwen3; or start the answer's text with it, between <think> tags; \
+             or leave it out with `data.ignored_keys = [\"reasoning_content\"]`",
         ),
         Kind::Reasoning => {
             (format!("text before the </think> of {of_message}"), "keep one <think> block, at its start")
