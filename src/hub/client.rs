@@ -80,14 +80,18 @@ impl<'a> Client<'a> {
     }
 
     /// `hf-hub`'s handle on the repository.
-    fn library<T: RepoType>(&self, kind: T) -> Result<HFRepository<T>> {
+    pub fn library<T: RepoType>(&self, kind: T) -> Result<HFRepository<T>> {
+        let (owner, name) = hf_hub::split_id(&self.repo.name);
+        Ok(self.library_client()?.repository(kind, owner, name))
+    }
+
+    pub fn library_client(&self) -> Result<HFClient> {
         let http = http_client(self.library_redirects()?, self.read_timeout)?;
         let mut builder = HFClient::builder().endpoint(&self.endpoint).client(http).retry_max_attempts(0);
         if let Some(token) = &self.token {
             builder = builder.token(token);
         }
-        let (owner, name) = hf_hub::split_id(&self.repo.name);
-        Ok(builder.build()?.repository(kind, owner, name))
+        Ok(builder.build()?)
     }
 
     /// reqwest drops the token on a redirect to another host, but sends it again if that host redirects to itself.
@@ -106,7 +110,7 @@ impl<'a> Client<'a> {
     }
 
     /// Runs one of `hf-hub`'s requests, with retries.
-    fn call<T>(&self, request: impl AsyncFn() -> Result<T, HFError>) -> Result<T> {
+    pub fn call<T>(&self, request: impl AsyncFn() -> Result<T, HFError>) -> Result<T> {
         with_retries(|| self.runtime.block_on(request()).map_err(|error| self.with_asked_wait(error)))
     }
 

@@ -188,7 +188,7 @@ impl Repository {
     fn explain_refusal(&self, refusal: &Refusal, revision: &str, name: &str) -> Error {
         let repo @ RepoId { name: id, noun, local_noun, revision_key, .. } = &self.id;
         match (refusal.status, refusal.code.as_deref()) {
-            (401, code) if environment::token().is_some() && (code.is_none() || refusal.blames_token) => {
+            (401, code) if environment::token().is_some() && (code.is_none() || refusal.blames_token()) => {
                 Error::input(
                     format!("the Hub refuses your token for {repo}: it has expired or is not valid"),
                     "set HF_TOKEN to a new token, or run `hf auth login`; a public repository needs none",

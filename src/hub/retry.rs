@@ -32,8 +32,8 @@ pub struct Refusal {
     /// The commit in which a file was looked for.
     pub commit: Option<String>,
     pub wait: Option<Duration>,
-    /// Whether the server's own message says that the token is at fault.
-    pub blames_token: bool,
+    /// The server's own words.
+    pub message: Option<String>,
 }
 
 impl Refusal {
@@ -44,17 +44,19 @@ impl Refusal {
             code: header(response, "x-error-code").map(str::to_owned),
             commit: header(response, "x-repo-commit").map(str::to_owned),
             wait: asked_wait(response).filter(|_| may_ask_to_wait(status)),
-            blames_token: header(response, "x-error-message").is_some_and(blames_token),
+            message: header(response, "x-error-message").map(str::to_owned),
         }
     }
 
     pub fn cause(&self) -> String {
         format!("the server answers with status {}", self.status)
     }
-}
 
-fn blames_token(message: &str) -> bool {
-    message.contains("Invalid credentials") || message.contains("expired")
+    /// Whether the server's own message says that the token is at fault.
+    pub fn blames_token(&self) -> bool {
+        let message = self.message.as_deref().unwrap_or_default();
+        message.contains("Invalid credentials") || message.contains("expired")
+    }
 }
 
 pub fn may_ask_to_wait(status: u16) -> bool {
@@ -105,7 +107,7 @@ impl From<HFError> for RequestError {
             code: context.error_code,
             commit: None,
             wait,
-            blames_token: context.server_message.as_deref().is_some_and(blames_token),
+            message: context.server_message,
         })
     }
 }

@@ -5,16 +5,13 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::thread;
 
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::client::{Body, Client, FileMetadata};
+use super::progress::Progress;
 use super::retry::{ATTEMPTS, RequestError};
 use crate::{files, http};
-
-/// Smaller files come too fast to need a progress bar.
-const ANNOUNCED_BYTES: u64 = 20_000_000;
 
 pub enum TransferError {
     Request(RequestError),
@@ -35,7 +32,8 @@ type Result<T> = std::result::Result<T, TransferError>;
 pub fn download(client: &Client, remote: &FileMetadata, title: &str, blob: &Path) -> Result<()> {
     let partial = blob.with_added_extension("incomplete");
     let file = File::options().create(true).truncate(false).read(true).write(true).open(&partial)?;
-    let mut transfer = Transfer { client, remote, file, progress: Progress::new(title, remote.size) };
+    let mut transfer =
+        Transfer { client, remote, file, progress: Progress::new("downloading", title, remote.size) };
     // The second round starts from nothing, in case the fault lay in what was left here.
     for _ in 0..2 {
         transfer.complete()?;
@@ -57,7 +55,7 @@ struct Transfer<'a> {
     client: &'a Client<'a>,
     remote: &'a FileMetadata,
     file: File,
-    progress: Progress<'a>,
+    progress: Progress,
 }
 
 impl Transfer<'_> {
@@ -157,34 +155,6 @@ fn hex_digest(mut hash: impl Digest, mut contents: impl Read) -> io::Result<Stri
         match contents.read(&mut buffer)? {
             0 => return Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
             count => hash.update(&buffer[..count]),
-        }
-    }
-}
-
-/// A bar on a terminal, and a line for each quarter in a log.
-struct Progress<'a> {
-    title: &'a str,
-    size: u64,
-    bar: Option<ProgressBar>,
-}
-
-impl<'a> Progress<'a> {
-    fn new(title: &'a str, size: u64) -> Self {
-        if size <= ANNOUNCED_BYTES {
-            return Self { title, size, bar: None };
-        }
-        tracing::info!("downloading {title} ({})", HumanBytes(size));
-        let style = ProgressStyle::with_template("{wide_bar} {bytes}  {bytes_per_sec}  {eta} left");
-        let bar = ProgressBar::new(size).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        Self { title, size, bar: Some(bar) }
-    }
-
-    fn advance(&self, from: u64, to: u64) {
-        let Some(bar) = &self.bar else { return };
-        bar.set_position(to);
-        let quarters = |len: u64| 4 * len / self.size;
-        if bar.is_hidden() && quarters(to) > quarters(from) {
-            tracing::info!("{}: {}%", self.title, 25 * quarters(to));
         }
     }
 }

@@ -16,6 +16,7 @@ mod names;
 pub mod origin;
 mod progress;
 mod provenance;
+pub mod publish;
 pub mod recipe;
 pub mod report_inputs;
 pub mod rollout;

@@ -16,6 +16,11 @@ use crate::files::shell_word;
 use crate::model::gguf::GgufTensors;
 use crate::model::{HeadKind, PerLayerInputs};
 
+/// `peft push` knows a card and its parts by these lines, also in the runs of earlier releases.
+pub const TITLE: &str = "# A LoRA adapter";
+pub const WHERE_TO_RUN: &str = "Run these from this folder.";
+pub const PUBLISHING_HEADING: &str = "## Publishing";
+
 /// The values that vLLM takes for `--max-lora-rank`.
 const VLLM_RANKS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 320, 512];
 /// vLLM serves these model types, but takes no adapters for them.
@@ -52,10 +57,10 @@ tags:
 - lora
 ---
 
-# A LoRA adapter
+{TITLE}
 
 Rank {rank}, alpha {alpha}, {weights} weights. It was trained on {rows} rows, with the base model {held}.
-{local_base}Run these from this folder.
+{local_base}{WHERE_TO_RUN}
 
 ```sh
 peft {command}
@@ -64,7 +69,7 @@ peft {command}
 ## transformers
 
 {transformers}{servers}
-## Publishing
+{PUBLISHING_HEADING}
 
 {publishing}",
         rank = run.recipe.lora.r,
@@ -366,7 +371,8 @@ fn publishing(run: Provenance, adapter: &Adapter, text_files: &[&str]) -> String
     }
     let included: Vec<String> = names.iter().map(|name| format!("  --include {name}")).collect();
     format!(
-        "Publish these files, and no others. `{SAMPLE_ANSWERS_FILE}`, `{SCORES_FILE}` and `{HTML_FILE}` quote held-out rows, and
+        "`peft push --from . OWNER/NAME` uploads the adapter to a private repository. With another tool,
+publish these files, and no others. `{SAMPLE_ANSWERS_FILE}`, `{SCORES_FILE}` and `{HTML_FILE}` quote held-out rows, and
 `{RECIPE_FILE}`, also in each checkpoint, has every setting and path. The rows' system message is in this card,
 in `{PROMPTING_FILE}` and in the chat template.{sampled}
 

@@ -86,7 +86,8 @@ impl Request {
         let mut reader = BufReader::new(stream);
         let lines: Vec<_> =
             (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-        let length = lines.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
+        let length =
+            lines.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
         let mut body = vec![0; length.unwrap_or(0)];
         reader.read_exact(&mut body).unwrap();
         let (method, path) = lines[0].trim_end_matches(" HTTP/1.1").split_once(' ').unwrap();
