@@ -11,7 +11,7 @@ use super::combine::CombineArgs;
 use super::import::ImportArgs;
 use super::init::InitArgs;
 use super::push::PushArgs;
-use super::recipe_args::RecipeArgs;
+use super::recipe_args::{RecipeArgs, RunArgs};
 use super::report::ReportArgs;
 use crate::config::{Grid, Layers};
 use crate::error::{Error, Result};
@@ -43,7 +43,7 @@ pub enum Command {
     /// Train one adapter
     Train {
         #[command(flatten)]
-        recipe: RecipeArgs,
+        recipe: RunArgs,
         /// Carry on from the newest checkpoint in the output folder
         #[arg(long)]
         resume: bool,
@@ -308,7 +308,7 @@ pub struct ServeArgs {
 #[derive(Args)]
 pub struct SweepArgs {
     #[command(flatten)]
-    recipe: RecipeArgs,
+    recipe: RunArgs,
     /// The ranks to try
     #[arg(long, value_name = "R1,R2", value_delimiter = ',')]
     ranks: Vec<usize>,

@@ -44,7 +44,7 @@ impl RecipeArgs {
     }
 
     /// The recipe's file, and all that comes after it.
-    pub fn layers(&self) -> Result<(Layers, Layers)> {
+    fn layers(&self) -> Result<(Layers, Layers)> {
         Ok((self.file_layers()?, self.later_layers("data.train")?))
     }
 
@@ -96,6 +96,31 @@ impl RecipeArgs {
             later.set(assignment)?;
         }
         Ok(later)
+    }
+
+    pub fn recipe(&self) -> Result<Recipe> {
+        let (file, later) = self.layers()?;
+        file.then(later).resolve()
+    }
+}
+
+/// The arguments of a command that writes a run or a sweep.
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    recipe: RecipeArgs,
+    /// The folder to write, in place of the recipe's train.output_dir
+    #[arg(long, value_name = "DIR")]
+    output: Option<PathBuf>,
+}
+
+impl RunArgs {
+    pub fn layers(&self) -> Result<(Layers, Layers)> {
+        let (file, mut later) = self.recipe.layers()?;
+        if let Some(folder) = &self.output {
+            later.imply("train.output_dir", Path::new("--output"), &folder.to_string_lossy());
+        }
+        Ok((file, later))
     }
 
     pub fn recipe(&self) -> Result<Recipe> {

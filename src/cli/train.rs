@@ -6,7 +6,7 @@ use indicatif::HumanCount;
 
 use super::console::{self, DeferringPrinter, STOPPED, TrainingDisplay, report_error, status_of};
 use super::profile::Profiler;
-use super::recipe_args::RecipeArgs;
+use super::recipe_args::RunArgs;
 use super::signals::{SAVING_A_STEP, Signals};
 use super::table::aligned;
 use crate::config::Bytes;
@@ -18,7 +18,7 @@ use crate::run::verdict::{self, Change};
 use crate::train::distributed::{self, LaunchedGroup, ProcessGroup};
 use crate::train::{self, Claim, ClaimedJob, Finished, Outcome, RunningJob};
 
-pub fn run(arguments: &RecipeArgs, existing: Existing, profiles: bool) -> Result<ExitCode> {
+pub fn run(arguments: &RunArgs, existing: Existing, profiles: bool) -> Result<ExitCode> {
     let signals = Signals::catch()?;
     let prepare = |ranks: Option<&dyn LaunchedGroup>| train::prepare(arguments.recipe()?, existing, ranks);
     let Some(ranks) = distributed::join()? else {

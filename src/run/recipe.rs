@@ -51,7 +51,7 @@ pub fn is_of_first_release(folder: &Path) -> bool {
     has_stored_recipe(folder) && layers_as_written(folder).is_ok_and(|layers| !layers.has(HOLD_OUT_KEY))
 }
 
-/// Reads the file of `--adapter`. A bare name is also looked up in `adapters/`.
+/// Reads the recipe that a command names. A bare name is also looked up in `adapters/`.
 pub fn read_given(given: &Path) -> Result<Layers> {
     let mut layers = Layers::default();
     let path = layers.file(given, "adapters")?;

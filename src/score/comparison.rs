@@ -147,9 +147,11 @@ impl fmt::Display for Comparison {
         )?;
         let [base, adapter] = self.cut;
         if base + adapter > 0 {
+            // A base model often runs on, and a higher limit does nothing for the adapter's score.
+            let remedy = if adapter > 0 { "; raise `score.max_new_tokens`" } else { "" };
             writeln!(
                 f,
-                "Cut before their end: {base} of the base's answers and {adapter} of the adapter's; see `score.max_new_tokens`."
+                "Cut before their end: {base} of the base's answers and {adapter} of the adapter's{remedy}."
             )?;
         }
         Ok(())

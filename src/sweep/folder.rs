@@ -46,7 +46,7 @@ pub fn check(recipe: &Recipe, names: &[String], existing: Existing) -> Result<Op
     let refuse = |cause: String, hint: &str| {
         Err(recipe.error("train.output_dir", format!("is {}, {cause}", path.display()), hint))
     };
-    let elsewhere = "give the sweep a folder of its own, such as --set train.output_dir=runs/sweep";
+    let elsewhere = "give the sweep a folder of its own, such as --output runs/sweep";
     if let Some(file) = files::obstacle(path) {
         return refuse(format!("but {} is a file", file.display()), elsewhere);
     }

@@ -111,10 +111,14 @@ fn nothing_is_written_where_the_recipe_would_not_run() {
     workspace.write("three.csv", table("left,middle,right", "a N,b N,c N"));
     workspace.write("two_answers.csv", table("question,first_answer,second_answer", "a N,b N,c N"));
     workspace.write("broken.csv", table("question,answer", "a N,b N") + "a,b,c\n");
+    workspace.write("no_questions.csv", table("id,My Question,My Answer", "N,,b N"));
+    workspace.write("no_answers.csv", table("id,question", "N,a N"));
     let mut messages = String::new();
     for flags in [
         "--data three.csv",
         "--data two_answers.csv",
+        "--data no_questions.csv",
+        "--data no_answers.csv",
         "--data broken.csv",
         "--data missing.csv",
         "--data rows.jsonl --task chat",

@@ -19,7 +19,7 @@ fn every_way_to_name_a_recipe_trains_the_same_adapter() {
     for line in
         ["train", "train lora.toml", &format!("train --model llama --data rows.jsonl {same_settings}")]
     {
-        workspace.run(&format!("{line} train.output_dir=again --overwrite"));
+        workspace.run(&format!("{line} --output again --overwrite"));
         assert_eq!(workspace.read(&format!("again/{ADAPTER}")), workspace.read(&format!("run/{ADAPTER}")));
     }
 }

@@ -24,7 +24,7 @@ pub fn draft(given: &Recipe, survey: &Survey) -> Draft {
         if given.is_set("model.name_or_path") { &given.model.name_or_path } else { small_model(survey.task) };
     draft.set("model.name_or_path", model, "a Hub id or a folder");
     draft.set("model.quant", "auto", "int8 where it fits, else nf4; or fp4, none");
-    draft.set("lora.r", given.lora.r, "`peft sweep --ranks 4,16,64` tries several");
+    draft.set("lora.r", given.lora.r, "to try several: peft sweep --ranks 4,16,64 --output runs/sweep");
     draft.set("lora.lora_alpha", given.lora.lora_alpha, "");
     draft.set("train.task", survey.task, "");
     draft.set("train.output_dir", &given.train.output_dir, "");

@@ -96,6 +96,7 @@ fn likely_task(first: &Columns, roles: &Roles) -> Task {
         // These fit by one column alone, and the other columns may say more.
         [] | [Task::Grpo] | [Task::Sft, Task::Distill] if roles.sides().is_some() => Task::Dpo,
         [] | [Task::Grpo] | [Task::Sft, Task::Distill] if has_answer => Task::Sft,
+        [Task::Grpo] if roles.is_plain_text() => Task::Grpo,
         [] | [Task::Grpo] | [Task::Sft, Task::Distill] => roles.task_of_label().unwrap_or(Task::Sft),
         [task, ..] => *task,
     }

@@ -165,6 +165,11 @@ impl Roles {
         }
     }
 
+    /// Whether the rows are one text, with nothing to answer it. An answer alone has lost its question.
+    pub fn is_plain_text(&self) -> bool {
+        self.round().is_none() && self.texts().len() == 1 && self.named_answer().is_none()
+    }
+
     pub fn sides(&self) -> Option<[&str; 2]> {
         let with = |words: &[&str]| {
             let has_word = |column: &&Column| column.words.iter().any(|word| words.contains(&word.as_str()));
@@ -205,7 +210,7 @@ impl Roles {
     /// The recipe's templates for rows of this `kind`.
     pub fn templates(&self, kind: RowKind) -> Result<Vec<(&'static str, String)>> {
         let keys: &[&'static str] = match kind {
-            RowKind::Answers if self.round().is_none() && self.texts().len() == 1 => &["data.text"],
+            RowKind::Answers if self.is_plain_text() => &["data.text"],
             RowKind::Answers => &["data.user", "data.assistant"],
             RowKind::Prompts => &["data.user"],
             RowKind::Pairs => &["data.user", "data.chosen", "data.rejected"],
