@@ -50,7 +50,7 @@ pub fn factors(matrix: &Tensor, rank: usize, key: Key) -> Result<Option<Factors>
 }
 
 /// The transpose, in f32. nalgebra stores a matrix by columns, and candle by rows.
-fn columns_to_rows(matrix: &DMatrix<f64>) -> Result<Tensor> {
+pub fn columns_to_rows(matrix: &DMatrix<f64>) -> Result<Tensor> {
     let shape = (matrix.ncols(), matrix.nrows());
     Ok(Tensor::from_slice(matrix.as_slice(), shape, &Cpu)?.to_dtype(DType::F32)?)
 }

@@ -8,6 +8,7 @@ use serde_json::{Map, json};
 use super::config::merged_config;
 use super::file_names::file_extension;
 use super::merged::{MergeBase, Merged, Shapes};
+use super::output::require_free_folder;
 use crate::error::{Error, Result};
 use crate::files::{self, tensors};
 use crate::hub;
@@ -20,10 +21,16 @@ const MAX_SHARD_BYTES: usize = 5_000_000_000;
 /// Writes a whole model to the folder `output`, in `dtype` or else in the base's own type.
 pub fn merge(bundle: &Bundle, output: &Path, dtype: Option<DType>, onto: MergeBase) -> Result<()> {
     bundle.require_adapter()?;
-    for folder in std::path::absolute(output).iter().flat_map(|output| output.ancestors().take(2)) {
-        files::remove_abandoned(folder, false);
+    if let Some(extension) = file_extension(output) {
+        return Err(Error::input(
+            format!(
+                "{} names a .{extension} file, but the merged model is a folder of safetensors",
+                output.display()
+            ),
+            "give --output a folder's name, or use --format gguf for one file; `peft` writes no other formats",
+        ));
     }
-    check_output(output)?;
+    require_free_folder(output)?;
     let merged = Merged::new(bundle, onto)?;
     let dtype = dtype.map_or_else(|| merged.stored_dtype(), Ok)?;
     files::write_folder(output, |folder| {
@@ -52,26 +59,6 @@ fn copy_processor_files(base: &hub::ModelFiles, folder: &Path) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn check_output(output: &Path) -> Result<()> {
-    let refuse = |cause: &str, hint| Err(Error::input(format!("{} {cause}", output.display()), hint));
-    if let Some(extension) = file_extension(output) {
-        return refuse(
-            &format!("names a .{extension} file, but the merged model is a folder of safetensors"),
-            "give --output a folder's name, or use --format gguf for one file; `peft` writes no other formats",
-        );
-    }
-    let is_filled = output.is_dir() && output.read_dir().map_or(true, |mut entries| entries.next().is_some());
-    match files::obstacle(output) {
-        Some(file) if file != output => {
-            refuse(&format!("is inside the file {}", file.display()), "give another --output")
-        }
-        file if file.is_some() || is_filled => {
-            refuse("exists already", "remove it, or give another --output")
-        }
-        _ => Ok(()),
-    }
 }
 
 /// `produce` gives a tensor by its number in `all`.

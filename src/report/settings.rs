@@ -11,7 +11,7 @@ use crate::adapter::CONFIG_FILE;
 use crate::config::Recipe;
 use crate::error::Result;
 use crate::files;
-use crate::run::RECIPE_FILE;
+use crate::run::{RECIPE_FILE, combined};
 
 /// These are listed even where they have their defaults.
 const ESSENTIAL: [&str; 8] = [
@@ -39,7 +39,9 @@ impl Settings {
     /// A recipe is not checked, so that one of any release can be shown.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         match [RECIPE_FILE, CONFIG_FILE].map(|name| folder.join(name)) {
-            [recipe, _] if recipe.exists() => Self::of_recipe(&recipe).map(Some),
+            [recipe, _] if recipe.exists() && !combined::is_combination(folder) => {
+                Self::of_recipe(&recipe).map(Some)
+            }
             [_, config] if config.exists() => Self::of_config(&config).map(Some),
             _ => Ok(None),
         }

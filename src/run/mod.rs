@@ -3,6 +3,7 @@
 pub mod best;
 pub mod bundle;
 pub mod checkpoint;
+pub mod combined;
 pub mod folder;
 pub mod guard;
 pub mod head;

@@ -119,7 +119,7 @@ fn prompts(prompting: &Prompting) -> String {
 }
 
 /// A block of code whose fence is longer than any run of backticks in `text`.
-fn fenced(language: &str, text: &str) -> String {
+pub(super) fn fenced(language: &str, text: &str) -> String {
     let longest = text.split(|one| one != '`').map(str::len).max().unwrap_or(0);
     let fence = "`".repeat((longest + 1).max(3));
     format!("{fence}{language}\n{text}\n{fence}\n")

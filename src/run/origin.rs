@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::checkpoint::{self, State, hex};
 use super::names::{BASE_FILE, STATE_FILE};
-use crate::config::{Layers, Quant, Recipe};
+use crate::config::{self, Layers, Quant, Recipe};
 use crate::data::Tokenizer;
 use crate::data::tokenizer::TOKENIZER_FILE;
 use crate::error::{Error, Result};
@@ -72,6 +72,11 @@ impl Origin {
         Ok(base.difference_from(&self.base)?.is_none())
     }
 
+    /// The same base and tokenizer, held as `settings` say.
+    pub(super) fn held_as(self, settings: &config::Model) -> Self {
+        Self { quant: settings.quant, double_quant: settings.double_quant, ..self }
+    }
+
     /// Adds the quantization of training, for an adapter that has come without its recipe.
     pub fn imply_settings(&self, layers: &mut Layers, folder: &Path) {
         let place = folder.join(BASE_FILE).display().to_string();
@@ -121,6 +126,32 @@ pub fn expect_base(folder: &Path, base: &mut Base) -> Result<()> {
     };
     base.expect(folder, expected);
     Ok(())
+}
+
+/// What two adapters' own records say of their bases.
+pub enum Bases {
+    Same,
+    /// With the difference.
+    Different(String),
+    Unrecorded,
+}
+
+/// This reads neither base.
+pub fn compare_bases(first: &Path, second: &Path) -> Result<Bases> {
+    if let (Some(first), Some(second)) = (Origin::read(first)?, Origin::read(second)?) {
+        return Ok(first.base.difference_from(&second.base).map_or(Bases::Same, Bases::Different));
+    }
+    // Release 0.1.0 recorded its base only in checkpoints.
+    let fingerprints = |folder: &Path| {
+        let newest = checkpoint::list(folder).pop().map_or(folder.to_owned(), |(_, newest)| newest);
+        let state: State = read_json(&newest.join(STATE_FILE)).ok()?;
+        Some([state.base_fingerprint, state.table_fingerprint])
+    };
+    Ok(match (fingerprints(first), fingerprints(second)) {
+        (Some(first), Some(second)) if first == second => Bases::Same,
+        (Some(_), Some(_)) => Bases::Different("their weights or their configs differ".to_owned()),
+        _ => Bases::Unrecorded,
+    })
 }
 
 /// The folder that says what `folder` was trained on. Only the checkpoints of an unfinished run do, or those of

@@ -20,6 +20,21 @@ fn architecture_of(config: &Value) -> Option<String> {
     Some(format!("{:?}", Architecture { dropout: Dropouts::default(), router_loss: None, ..architecture }))
 }
 
+impl BaseIdentity {
+    /// How the `other` base differs from this one, if it does.
+    pub fn difference_from(&self, other: &Self) -> Option<String> {
+        if architecture_of(&self.config) != architecture_of(&other.config) {
+            return Some(format!("their {CONFIG} files describe different architectures"));
+        }
+        // A tied head may be stored or left out.
+        let differs =
+            |(name, hash): &(&String, &String)| other.tensors.get(*name).is_some_and(|own| own != *hash);
+        let differing = Vec::from_iter(self.tensors.iter().filter(differs));
+        let (first, _) = differing.first()?;
+        Some(format!("`{first}` differs ({} of {} tensors do)", differing.len(), self.tensors.len()))
+    }
+}
+
 impl Base {
     /// This reads the tensors that have not been read yet.
     pub fn identity(&self) -> Result<BaseIdentity> {
