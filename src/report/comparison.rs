@@ -11,6 +11,8 @@ use super::standings::{Standing, Standings, Status};
 
 const RANK: &str = "lora.r";
 const RATE: &str = "train.learning_rate";
+/// More would only be a thicket.
+pub const MOST_CURVES: usize = 48;
 const MOST_POINTS: usize = 100;
 /// One trial that diverges must not flatten the others.
 const SPREAD: Scale = Scale::LogBeyond(5.0);
@@ -34,9 +36,9 @@ pub fn label(trial: &Standing) -> String {
     if pairs.is_empty() { trial.name.clone() } else { pairs.join(", ") }
 }
 
-pub fn curve(place: usize, points: &[Point]) -> Series {
+pub fn curve(place: usize, color: RGBColor, points: &[Point]) -> Series {
     let mark = if place < COLORS.len() { Mark::Line } else { Mark::Faint };
-    Series::new("", color(place), mark, points, MOST_POINTS).without_band()
+    Series::new("", color, mark, points, MOST_POINTS).without_band()
 }
 
 pub fn overlay(title: &str, series: Vec<Series>) -> Chart {

@@ -8,10 +8,11 @@ use serde::Serialize;
 use super::numbers;
 use crate::error::{Error, Result};
 
-const TEMPLATES: [(&str, &str); 6] = [
+const TEMPLATES: [(&str, &str); 7] = [
     ("page.html", include_str!("templates/page.html")),
     ("parts.html", include_str!("templates/parts.html")),
     ("run.html", include_str!("templates/run.html")),
+    ("runs.html", include_str!("templates/runs.html")),
     ("scores.html", include_str!("templates/scores.html")),
     ("sweep.html", include_str!("templates/sweep.html")),
     ("style.css", include_str!("templates/style.css")),
@@ -20,7 +21,7 @@ const TEMPLATES: [(&str, &str); 6] = [
 #[derive(Serialize)]
 pub struct Part<T> {
     pub found: Option<T>,
-    fault: Option<String>,
+    pub fault: Option<String>,
 }
 
 impl<T> From<Result<Option<T>>> for Part<T> {

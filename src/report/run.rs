@@ -25,7 +25,7 @@ use crate::score::Comparison;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Kind {
+pub enum Kind {
     Finished,
     Unfinished,
     /// One that lies in its run's folder.
@@ -34,15 +34,15 @@ enum Kind {
 }
 
 /// Where the parts of a page come from.
-struct Source {
-    kind: Kind,
-    run: PathBuf,
-    until: u64,
+pub struct Source {
+    pub kind: Kind,
+    pub run: PathBuf,
+    pub until: u64,
     adapter: Option<PathBuf>,
 }
 
 impl Source {
-    fn of(folder: &Path) -> Self {
+    pub fn of(folder: &Path) -> Self {
         let own = folder.join(CONFIG_FILE).exists().then(|| folder.to_owned());
         let source = |kind, adapter| Self { kind, run: folder.to_owned(), until: u64::MAX, adapter };
         if !folder.join(METRICS_FILE).exists() {

@@ -49,8 +49,7 @@ impl Settings {
 
     fn of_recipe(path: &Path) -> Result<Self> {
         let text = files::read_text(path)?;
-        let recipe =
-            json!(text.parse::<toml::Table>().map_err(|cause| files::damaged(path, cause.message()))?);
+        let recipe = parse(&text, path)?;
         let defaults: BTreeMap<_, _> = Recipe::default().entries();
         let sections = recipe.as_object().into_iter().flatten().map(|(section, keys)| {
             let is_notable = |key: &str, value: &Value| {
@@ -82,6 +81,23 @@ impl Settings {
         ]);
         Ok(Self { file: CONFIG_FILE, text: files::read_text(path)?, sections, headline })
     }
+}
+
+fn parse(recipe: &str, path: &Path) -> Result<Value> {
+    Ok(json!(recipe.parse::<toml::Table>().map_err(|cause| files::damaged(path, cause.message()))?))
+}
+
+/// The values of the recipe in `folder`, by keys such as `lora.r`.
+pub fn entries(folder: &Path) -> Result<BTreeMap<String, Value>> {
+    let path = folder.join(RECIPE_FILE);
+    let recipe = parse(&files::read_text(&path)?, &path)?;
+    let mut entries = BTreeMap::new();
+    for (section, keys) in recipe.as_object().into_iter().flatten() {
+        for (key, value) in keys.as_object().into_iter().flatten() {
+            entries.insert(format!("{section}.{key}"), value.clone());
+        }
+    }
+    Ok(entries)
 }
 
 fn listed(

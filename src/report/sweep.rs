@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::chart::{self, COLORS, Drawing};
-use super::comparison::{self, color, label, score};
+use super::comparison::{self, MOST_CURVES, color, label, score};
 use super::heat::Heat;
 use super::history::History;
 use super::html::{Part, Tile};
@@ -18,9 +18,6 @@ use crate::error::Result;
 use crate::files;
 use crate::run::HTML_FILE;
 use crate::run::report_inputs::{self, DataCheck, SampleAnswers};
-
-/// More would only be a thicket.
-const MOST_CURVES: usize = 48;
 
 #[derive(Serialize)]
 pub struct Sweep {
@@ -108,6 +105,14 @@ impl Sweep {
             keys: standings.keys,
         })
     }
+
+    /// The links to the trials' pages lead there only from the sweep's own folder.
+    pub fn without_links(mut self) -> Self {
+        for trial in &mut self.trials {
+            trial.link = None;
+        }
+        self
+    }
 }
 
 fn curves(folder: &Path, standings: &Standings) -> Result<Vec<Drawing>> {
@@ -115,8 +120,8 @@ fn curves(folder: &Path, standings: &Standings) -> Result<Vec<Drawing>> {
     for (place, trial) in standings.trials.iter().enumerate().take(MOST_CURVES) {
         let history = Part::from(History::read(&folder.join(&trial.name), u64::MAX).map(Some));
         let history = history.found.unwrap_or_default();
-        losses.push(comparison::curve(place, history.of("loss")));
-        scores.push(comparison::curve(place, history.of(&standings.metric)));
+        losses.push(comparison::curve(place, color(place), history.of("loss")));
+        scores.push(comparison::curve(place, color(place), history.of(&standings.metric)));
     }
     let charts = [("Training loss", losses), (&standings.metric, scores)];
     charts.into_iter().map(|(title, series)| comparison::overlay(title, series).draw()).collect()

@@ -92,6 +92,12 @@ pub fn verify_recipe(folder: &Path) -> Result<()> {
     verify_files(folder, &[RECIPE_FILE])
 }
 
+/// The state of the checkpoint in `folder`, or of the newest one of the run there, if it can be read.
+pub fn state_of(folder: &Path) -> Option<State> {
+    let newest = list(folder).pop().map_or(folder.to_owned(), |(_, newest)| newest);
+    read_json(&newest.join(STATE_FILE)).ok()
+}
+
 pub fn folder_of(run: &Path, step: usize) -> PathBuf {
     run.join(format!("{PREFIX}{step}"))
 }

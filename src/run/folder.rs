@@ -121,7 +121,13 @@ impl Folder {
         checkpoint::set_aside_after(&self.run, progress.step)?;
         self.rewind_metrics(progress)?;
         owned.write_file(RECIPE_FILE, recipe::stored_text(provenance.recipe)?)?;
-        let check = DataCheck { train: provenance.train.check(), eval_rows: provenance.eval.examples.len() };
+        let check = DataCheck {
+            train: provenance.train.check(),
+            eval_rows: provenance.eval.examples.len(),
+            fingerprints: Some(
+                [provenance.train, provenance.eval].map(|rows| checkpoint::hex(rows.fingerprint)),
+            ),
+        };
         report_inputs::write(&self.run, &check)
     }
 

@@ -142,11 +142,8 @@ pub fn compare_bases(first: &Path, second: &Path) -> Result<Bases> {
         return Ok(first.base.difference_from(&second.base).map_or(Bases::Same, Bases::Different));
     }
     // Release 0.1.0 recorded its base only in checkpoints.
-    let fingerprints = |folder: &Path| {
-        let newest = checkpoint::list(folder).pop().map_or(folder.to_owned(), |(_, newest)| newest);
-        let state: State = read_json(&newest.join(STATE_FILE)).ok()?;
-        Some([state.base_fingerprint, state.table_fingerprint])
-    };
+    let fingerprints =
+        |folder| checkpoint::state_of(folder).map(|state| [state.base_fingerprint, state.table_fingerprint]);
     Ok(match (fingerprints(first), fingerprints(second)) {
         (Some(first), Some(second)) if first == second => Bases::Same,
         (Some(_), Some(_)) => Bases::Different("their weights or their configs differ".to_owned()),

@@ -26,6 +26,8 @@ pub struct DataCheck {
     /// The check of the training set, with the warnings of both sets.
     pub train: Check,
     pub eval_rows: usize,
+    /// The hashes of the training rows and of the evaluation rows. Earlier releases wrote none.
+    pub fingerprints: Option<[String; 2]>,
 }
 
 impl ReportInput for DataCheck {

@@ -105,8 +105,13 @@ pub fn written_by(provenance: Provenance) -> Result<KnownFiles> {
 }
 
 pub fn has_report(folder: &Path) -> bool {
-    let page = fs::read(folder.join(HTML_FILE)).unwrap_or_default();
-    String::from_utf8_lossy(&page).contains(REPORT_SIGNATURE)
+    is_report(&folder.join(HTML_FILE))
+}
+
+/// Whether `peft` wrote the page at `path`.
+pub fn is_report(path: &Path) -> bool {
+    // Reading a pipe or a device might never end.
+    path.is_file() && fs::read_to_string(path).is_ok_and(|page| page.contains(REPORT_SIGNATURE))
 }
 
 fn has_first_card(folder: &Path) -> bool {

@@ -199,6 +199,91 @@ fn checkpoints_and_unfinished_or_damaged_runs_show_what_there_is() {
     assert_eq!(lines_of(&html, "Loss")[0].len(), 6);
 }
 
+/// The page that compares `folders`.
+fn comparison(workspace: &Workspace, folders: &str) -> String {
+    assert_eq!(workspace.run(&format!("report {folders}")), "comparison.html\n");
+    workspace.text("comparison.html").replace("&#x2f;", "/")
+}
+
+/// The text of each cell of a table, row by row, with the heading first.
+fn cells(page: &str, class: &str) -> Vec<Vec<String>> {
+    let tags = fancy_regex::Regex::new("<[^>]*>").unwrap();
+    let row = |row: &str| {
+        let row = row.replace("</th>", "</td>");
+        row.split("</td>").map(|cell| tags.replace_all(cell, "").trim().to_owned()).collect()
+    };
+    between(page, &format!("<table class=\"{class}\">"), "</table>").split("<tr>").skip(1).map(row).collect()
+}
+
+#[test]
+fn several_runs_are_ranked_and_overlaid_with_the_settings_that_differ() {
+    let workspace = Workspace::new();
+    let common = "data.eval=rows.jsonl train.eval_steps=2 train.save_strategy=no";
+    workspace.train(&format!("{common} train.output_dir=a/run train.learning_rate=1e-4"));
+    workspace.train(&format!("{common} train.output_dir=<script>/run train.max_steps=6"));
+    let html = comparison(&workspace, "a/run <script>/run ./a/run rows.jsonl");
+    assert!(!html.contains("<script") && html.contains("are left out: rows.jsonl"));
+    assert!(!html.contains("only within a group") && !html.contains("do not compare"));
+    let results = cells(&html, "list runs");
+    assert_eq!(results.len(), 3);
+    for (row, run) in results[1..].iter().zip(["<script>/run", "a/run"]) {
+        let loss = workspace.json(&format!("{run}/summary.json"))["eval_loss"].as_f64().unwrap();
+        assert_eq!(row[..2], [run.replace('<', "&lt;").replace('>', "&gt;"), format!("{loss:.3}")]);
+    }
+    assert_eq!(between(&html, "<td class=\"best\">", "<"), results[1][1]);
+    let settings = cells(&html, "list runs settings");
+    assert_eq!(settings.len(), 3);
+    assert_eq!(settings[1][..3], ["train.learning_rate", "5e-3", "1e-4"]);
+    assert_eq!(settings[2][..3], ["train.max_steps", "6", "4"]);
+
+    // The best run's is drawn last, on top.
+    let curves = lines_of(&html, "Training loss");
+    assert_eq!(curves.iter().map(Vec::len).collect::<Vec<_>>(), [4, 6]);
+    assert_draws(&curves[1], &logged(&workspace, "<script>/run", "loss"));
+    assert_draws(&lines_of(&html, "eval_loss")[1], &logged(&workspace, "<script>/run", "eval_loss"));
+
+    workspace.write("comparison.html", "mine");
+    assert!(workspace.refuses("report a/run <script>/run").contains("was not written by `peft`"));
+    assert_eq!(workspace.text("comparison.html"), "mine");
+    assert!(workspace.refuses("report a/run absent --output b.html").contains("absent"));
+    assert!(workspace.refuses("report llama rows.jsonl --output b.html").contains("nothing to compare"));
+    workspace.run("report a/run --output pages/one.html");
+    assert_eq!(workspace.read("pages/one.html"), workspace.read("a/run/report.html"));
+}
+
+#[test]
+fn runs_whose_evaluations_do_not_compare_are_grouped_and_never_ranked() {
+    let workspace = Workspace::new();
+    workspace.write("few.jsonl", workspace.text("rows.jsonl").lines().next().unwrap());
+    workspace
+        .write("pairs.jsonl", json!({ "prompt": "Tea?", "chosen": "Yes", "rejected": "No" }).to_string());
+    workspace.run("sweep --adapter lora.toml data.eval=rows.jsonl --ranks 4 train.output_dir=sweep");
+    workspace.train("data.eval=few.jsonl train.eval_steps=2 train.save_steps=2");
+    workspace.train("data.train=pairs.jsonl data.eval=pairs.jsonl train.task=orpo train.max_steps=1 train.output_dir=orpo");
+    fs::remove_file(workspace.path("run/summary.json")).unwrap();
+    workspace.write("orpo/scores.json", "cut short");
+    let html = comparison(&workspace, "run sweep orpo run/checkpoint-2");
+    let results = cells(&html, "list runs");
+    let column = |heading: &str| {
+        let at = results[0].iter().position(|cell| cell == heading).unwrap();
+        Vec::from_iter(results[1..].iter().map(|row| row[at].as_str()))
+    };
+    assert!(column("Run")[1].starts_with("sweep/0") && column("Run")[3] == "run/checkpoint-2");
+    assert_eq!(column("Group"), ["A", "B", "C", "A"]);
+    assert_eq!(column("Steps"), ["4", "4", "1", "2"]);
+    assert_eq!(column("Status"), ["unfinished", "finished", "finished", "checkpoint"]);
+    for part in [
+        "B differs from A: it is evaluated on other rows",
+        "C differs from A: its task is orpo, not sft",
+        "Groups A, B do not compare",
+        "<h3>Training loss, orpo</h3>",
+        "scores.json",
+    ] {
+        assert!(html.contains(part), "{part}");
+    }
+    assert!(!html.contains("Best eval_loss"));
+}
+
 #[test]
 fn refusals() {
     let workspace = Workspace::new();
