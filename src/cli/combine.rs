@@ -4,13 +4,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::args::overrides;
 use super::console::print;
 use crate::adapter::{Residual, Sum};
-use crate::config::{Layers, MAX_RANK, QUANT_KEY};
+use crate::config::{Layers, MAX_RANK};
 use crate::error::{Error, Result};
 use crate::export::combine::{check_output, combine};
-use crate::run::bundle::Bundle;
 use crate::run::combined::Source;
 
 #[derive(Args)]
@@ -41,14 +39,27 @@ pub fn run(arguments: &CombineArgs) -> Result<()> {
             tracing::info!("{} has the weight 0, and is left out", folder.display());
             continue;
         }
-        let settings = overrides(&arguments.set, &["model."])?;
-        let has_chosen_quant = settings.has(QUANT_KEY);
-        let bundle = Bundle::open(folder, Layers::default(), settings)?;
-        tracing::info!("adding {} × {}", weight as f32, bundle.subject());
-        sources.push(Source { folder: folder.clone(), bundle, weight, has_chosen_quant });
+        let source = Source::open(folder, weight, model_settings(&arguments.set)?)?;
+        tracing::info!("adding {} × {}", weight as f32, source.bundle.subject());
+        sources.push(source);
     }
     let sum = combine(&sources, arguments.rank.map(usize::from), &arguments.output)?;
     print(format_args!("wrote {}\n{}\n", arguments.output.display(), summary(&sum)))
+}
+
+/// The model's variables, and then the `--set` flags.
+fn model_settings(set: &[String]) -> Result<Layers> {
+    let mut layers = Layers::default();
+    layers.environment();
+    layers.retain(|key| key.starts_with("model."));
+    set.iter().try_for_each(|assignment| layers.set(assignment))?;
+    if let Some(key) = layers.keys().find(|key| !key.starts_with("model.")) {
+        return Err(Error::input(
+            format!("`--set {key}` has no meaning for this command"),
+            "only `model.*` keys have",
+        ));
+    }
+    Ok(layers)
 }
 
 fn weights_of(CombineArgs { from, weights, .. }: &CombineArgs) -> Result<Vec<f64>> {

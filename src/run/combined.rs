@@ -12,7 +12,7 @@ use super::origin::{Origin, public_name};
 use super::recipe::stored_text;
 use super::{head, served};
 use crate::adapter::{self, Adapter};
-use crate::config::{self, Recipe};
+use crate::config::{self, Layers, QUANT_KEY, Quant, Recipe};
 use crate::data::{Prompting, Tokenizer};
 use crate::error::{Error, Result};
 use crate::files::{self, Owned};
@@ -31,6 +31,19 @@ pub struct Source {
     pub weight: f64,
     /// Whether the command, and not the run, has set its `model.quant`.
     pub has_chosen_quant: bool,
+}
+
+impl Source {
+    pub fn open(folder: &Path, weight: f64, overrides: Layers) -> Result<Self> {
+        let has_chosen_quant = overrides.has(QUANT_KEY);
+        let mut bundle = Bundle::open(folder, Layers::default(), overrides)?;
+        // Another trainer's adapter belongs on the unquantized base, also where its config names none.
+        if !bundle.recipe.is_set(QUANT_KEY) && !bundle.base.is_prequantized {
+            bundle.base.set_quant(Quant::None);
+            bundle.base.settle(&mut bundle.recipe.model);
+        }
+        Ok(Self { folder: folder.to_owned(), bundle, weight, has_chosen_quant })
+    }
 }
 
 pub struct Combination<'a> {

@@ -147,7 +147,7 @@ fn leading_squares(matrix: &Matrix, count: usize) -> f64 {
 fn ranks_scales_targets_and_trainers_may_all_differ() {
     let workspace = Workspace::new();
     workspace.copy_fixture("variants/rslora", "rslora");
-    workspace.copy_fixture("variants/tables", "tables");
+    workspace.train(r#"lora.target_modules=["embed_tokens","lm_head"] lora.r=2 train.output_dir=tables"#);
     workspace.train("lora.init_lora_weights=pissa model.quant=nf4 train.max_steps=2");
     let line = format!("combine --from rslora tables run --weights -0.5,2,0.7 --output sum {ON_LLAMA}");
     assert_eq!(workspace.run(&line), "wrote sum\nranks 2 to 13: the exact sum\n");
@@ -206,12 +206,14 @@ fn a_cut_is_the_best_of_its_rank_and_reports_its_true_error() {
 #[test]
 fn a_table_that_is_trained_whole_moves_by_its_weighted_change() {
     let workspace = Workspace::new();
+    workspace.copy_fixture("families/qwen3", "qwen3");
+    workspace.copy_fixture("families/qwen3-start", "plain");
     workspace.copy_fixture("variants/saved", "saved");
-    workspace.copy_fixture("variants/rslora", "rslora");
-    workspace.run(&format!("combine --from saved rslora --weights -2,1 --output sum {ON_LLAMA}"));
+    workspace.run("combine --from saved plain --weights -2,1 --output sum model.name_or_path=qwen3");
+    assert!(workspace.text("sum/recipe.toml").contains("\nquant = \"none\""));
     let table = "model.embed_tokens.weight";
     let mut want = Matrix::new();
-    add(&mut want, &tensors(&workspace, "llama/model.safetensors")[table], 3.0);
+    add(&mut want, &tensors(&workspace, "qwen3/model.safetensors")[table], 3.0);
     add(&mut want, &tensors(&workspace, &format!("saved/{ADAPTER}"))[table], -2.0);
     assert_same(&tensors(&workspace, &format!("sum/{ADAPTER}"))[table], &want);
 }
@@ -277,14 +279,12 @@ fn a_sum_needs_no_base_weights_and_serves_wherever_an_adapter_does() {
 #[test]
 fn refusals() {
     let workspace = Workspace::new();
-    workspace.train("train.max_steps=1");
+    workspace.train(r#"train.max_steps=1 lora.modules_to_save=["lm_head"]"#);
     // Another model takes the base's name and place.
     workspace.set_weight("llama", "model.norm.weight", 0x4000);
-    workspace.train("train.max_steps=1 train.output_dir=later");
+    workspace.train(r#"train.max_steps=1 lora.target_modules=["lm_head"] train.output_dir=later"#);
     workspace.copy_folder("llama", "twin");
-    for name in
-        ["variants/dora", "variants/saved", "variants/tables", "foreign/grown-saved", "foreign/pattern"]
-    {
+    for name in ["variants/dora", "foreign/grown-saved", "foreign/pattern"] {
         workspace.copy_fixture(name, name.split_once('/').unwrap().1);
     }
     workspace.copy_fixture("foreign/pattern", "of-twin");
@@ -297,7 +297,7 @@ fn refusals() {
         "pattern grown-saved --output sum",
         "grown-saved --weights 2 --output sum",
         "pattern dora --output sum model.name_or_path=llama",
-        "saved tables --output sum model.name_or_path=llama",
+        "run later --output sum model.allow_other_base=true",
         "pattern llama --output sum",
         "pattern pattern --weights 1 --output sum",
         "pattern pattern --weights 1,nan --output sum",
@@ -309,5 +309,4 @@ fn refusals() {
     let refusal = |line| format!("$ {line}\n{}", workspace.refuses(&format!("combine --from {line}")));
     insta::assert_snapshot!(lines.map(refusal).join("\n"));
     assert!(!workspace.path("sum").exists() && workspace.tree("run") == before);
-    workspace.run("combine --from run later --output sum model.allow_other_base=true");
 }

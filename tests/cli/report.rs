@@ -268,7 +268,9 @@ fn runs_whose_evaluations_do_not_compare_are_grouped_and_never_ranked() {
         let at = results[0].iter().position(|cell| cell == heading).unwrap();
         Vec::from_iter(results[1..].iter().map(|row| row[at].as_str()))
     };
-    assert!(column("Run")[1].starts_with("sweep/0") && column("Run")[3] == "run/checkpoint-2");
+    let winner =
+        format!("sweep/{}", workspace.json("sweep/results.json")["trials"][0]["name"].as_str().unwrap());
+    assert_eq!(column("Run"), ["run", &winner, "orpo", "run/checkpoint-2"]);
     assert_eq!(column("Group"), ["A", "B", "C", "A"]);
     assert_eq!(column("Steps"), ["4", "4", "1", "2"]);
     assert_eq!(column("Status"), ["unfinished", "finished", "finished", "checkpoint"]);
