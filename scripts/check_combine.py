@@ -40,7 +40,9 @@ class Case:
 
 
 CASES = [
-    Case("rsLoRA, patterns", "llama", [(-0.5, "variants/rslora"), (2, "foreign/pattern"), (1, {"lora.r": 6})]),
+    Case(
+        "rsLoRA, patterns", "llama", [(-0.5, "variants/rslora"), (2, "foreign/pattern"), (1, {"lora.r": 6})]
+    ),
     Case(
         "PiSSA, LoftQ",
         "llama",
@@ -93,7 +95,9 @@ def load(case: Case, labels: Path, adapter: Path | None = None) -> Any:
     else:
         model = hf.AutoModelForCausalLM.from_pretrained(path, experts_implementation="eager")
     model = model.double().eval()
-    return PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False).eval() if adapter else model
+    return (
+        PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False).eval() if adapter else model
+    )
 
 
 def updates(model: Any, start: Weights) -> Weights:
@@ -123,7 +127,10 @@ def check(peft: Path, case: Case, work: Path) -> bool:
     twin = load(case, labels)
     start = {name: value.clone() for name, value in twin.state_dict().items()}
     terms = [updates(load(case, labels, folder), start) for folder in folders]
-    want = {name: torch.stack([w * one[name] for w, one in zip(weights, terms, strict=True)]).sum(0) for name in start}
+    want = {
+        name: torch.stack([w * one[name] for w, one in zip(weights, terms, strict=True)]).sum(0)
+        for name in start
+    }
     twin.load_state_dict({name: start[name] + want[name] for name in start})
 
     combined = load(case, labels, work / "sum")

@@ -1,6 +1,7 @@
 """Open reports in headless Chromium, wide and narrow: no console message, no request, nothing off the page.
 
-It checks the pages of the given folders, and those of a tiny sweep whose texts are full of markup.
+It checks the given pages, those of a tiny sweep whose texts are full of markup, and one that compares
+its trials.
 It needs `chromium` on PATH, and installs Playwright into a virtual environment of its own.
 """
 
@@ -18,7 +19,12 @@ from lib.toolbox import enter_environment, install_environment
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 PACKAGES = ["playwright==1.66.1"]
-VIEWS = {"wide": (1280, "light"), "narrow": (390, "light"), "dark": (1280, "dark")}
+VIEWS = {
+    "wide": (1280, "light"),
+    "narrow": (390, "light"),
+    "dark": (1280, "dark"),
+    "narrow-dark": (390, "dark"),
+}
 MARKUP = '</pre><img src="absent.png"><script>console.error(1)</script>'
 RECIPE = f"""
 [model]
@@ -73,25 +79,30 @@ def check_the_check(browser: Any, scratch: Path) -> None:
         sys.exit(f"of a page with every fault, only these were found: {found}")
 
 
-def tiny_sweep(peft: Path, scratch: Path) -> list[Path]:
+def run(peft: Path, scratch: Path, *words: str) -> None:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PEFT_")}
+    env["PEFT_CACHE"] = str(scratch / "cache")
+    done = subprocess.run([str(peft.resolve()), *words], cwd=scratch, env=env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+
+
+def pages_of_tiny_sweep(peft: Path, scratch: Path) -> list[Path]:
     (scratch / "lora.toml").write_text(RECIPE)
     (scratch / "rows.jsonl").write_text(
         "".join(json.dumps({"text": f"{n} {MARKUP}"}) + "\n" for n in range(20))
     )
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PEFT_")}
-    command = [str(peft.resolve()), "sweep", "--adapter", "lora.toml"]
-    env["PEFT_CACHE"] = str(scratch / "cache")
-    done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
+    run(peft, scratch, "sweep", "--adapter", "lora.toml")
     sweep = scratch / "markup"
     trials = json.loads((sweep / "results.json").read_text())["trials"]
-    return [sweep, *(sweep / name for name in {one["status"]: one["name"] for one in trials}.values())]
+    run(peft, scratch, "report", *(str(sweep / one["name"]) for one in trials))
+    one_of_each_status = {one["status"]: sweep / one["name"] for one in trials}
+    return [sweep, *one_of_each_status.values(), scratch / "comparison.html"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="*", type=Path, help="runs or sweeps that have a report.html")
+    parser.add_argument("pages", nargs="*", type=Path, help="pages, or folders that have a report.html")
     parser.add_argument("--peft", type=Path, default="target/release/peft", metavar="BINARY")
     parser.add_argument("--screenshots", type=Path, metavar="DIR")
     parser.add_argument("--install", action="store_true", help="install Playwright, and check nothing")
@@ -109,11 +120,12 @@ def main() -> None:
             executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
         )
         check_the_check(browser, Path(scratch))
-        for folder in [*args.folders, *tiny_sweep(args.peft, Path(scratch))]:
+        for path in [*args.pages, *pages_of_tiny_sweep(args.peft, Path(scratch))]:
+            page = path / "report.html" if path.is_dir() else path
             for view in VIEWS:
-                screenshot = args.screenshots and args.screenshots / f"{folder.name}-{view}.png"
-                faults = faults_of(browser, folder / "report.html", view, screenshot)
-                print(f"{folder.name:40.40} {view:7} {'; '.join(faults) or 'ok'}", flush=True)
+                screenshot = args.screenshots and args.screenshots / f"{path.name}-{view}.png"
+                faults = faults_of(browser, page, view, screenshot)
+                print(f"{path.name:40.40} {view:11} {'; '.join(faults) or 'ok'}", flush=True)
                 passed &= not faults
     sys.exit(0 if passed else 1)
 

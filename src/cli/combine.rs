@@ -10,10 +10,11 @@ use crate::config::{Layers, MAX_RANK};
 use crate::error::{Error, Result};
 use crate::export::combine::{check_output, combine};
 use crate::run::combined::Source;
+use crate::sweep::winner_or_self;
 
 #[derive(Args)]
 pub struct CombineArgs {
-    /// Runs, checkpoints or PEFT adapters of one base
+    /// Runs, checkpoints, sweeps or PEFT adapters of one base
     #[arg(long, value_name = "DIR", required = true, num_args = 1..)]
     from: Vec<PathBuf>,
     /// One for each adapter; a negative one subtracts [default: equal weights that add up to 1]
@@ -39,7 +40,7 @@ pub fn run(arguments: &CombineArgs) -> Result<()> {
             tracing::info!("{} has the weight 0, and is left out", folder.display());
             continue;
         }
-        let source = Source::open(folder, weight, model_settings(&arguments.set)?)?;
+        let source = Source::open(&winner_or_self(folder.clone()), weight, model_settings(&arguments.set)?)?;
         tracing::info!("adding {} × {}", weight as f32, source.bundle.subject());
         sources.push(source);
     }

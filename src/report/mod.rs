@@ -6,6 +6,7 @@ mod compared_run;
 mod comparison;
 mod confusion;
 mod curves;
+mod differences;
 mod groups;
 mod heat;
 mod history;

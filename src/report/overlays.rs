@@ -84,7 +84,11 @@ fn by_task(runs: &[ComparedRun]) -> Vec<Selection<'_>> {
     tasks.iter().map(select).collect()
 }
 
-pub fn training(runs: &[ComparedRun]) -> Result<Vec<Drawing>> {
+pub fn of_runs(runs: &[ComparedRun], groups: &Groups, metrics: &[String]) -> Result<Vec<Drawing>> {
+    evaluation(runs, groups, metrics).into_iter().chain(training(runs)).map(Chart::draw).collect()
+}
+
+fn training(runs: &[ComparedRun]) -> Vec<Chart> {
     let mut charts = Vec::new();
     for selection in by_task(runs) {
         let mut losses = Vec::from_iter(selection.by_step("Reward", "reward"));
@@ -98,7 +102,7 @@ pub fn training(runs: &[ComparedRun]) -> Result<Vec<Drawing>> {
         }
         if selection.has_different_rows() {
             for chart in &mut losses {
-                chart.remarks.push("The runs train on different rows, so these do not compare.".to_owned());
+                chart.remarks.push("Not all runs train on the same rows.".to_owned());
             }
         }
         charts.extend(losses);
@@ -108,11 +112,11 @@ pub fn training(runs: &[ComparedRun]) -> Result<Vec<Drawing>> {
     charts.extend(
         all.by_step("Learning rate", "learning_rate").map(|chart| Chart { y: Scale::FromZero, ..chart }),
     );
-    charts.into_iter().map(Chart::draw).collect()
+    charts
 }
 
 /// A chart for each of the `metrics` that some run has evaluated more than once. The table has the rest.
-pub fn evaluation(runs: &[ComparedRun], groups: &Groups, metrics: &[String]) -> Result<Vec<Drawing>> {
+fn evaluation(runs: &[ComparedRun], groups: &Groups, metrics: &[String]) -> Vec<Chart> {
     let mut charts = Vec::new();
     for selection in by_task(runs) {
         // The perplexity follows from the loss.
@@ -135,5 +139,5 @@ pub fn evaluation(runs: &[ComparedRun], groups: &Groups, metrics: &[String]) -> 
             charts.push(chart);
         }
     }
-    charts.into_iter().map(Chart::draw).collect()
+    charts
 }

@@ -1,24 +1,19 @@
 //! The page that compares several runs.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
-use serde_json::Value;
 
 use super::chart::{self, Drawing};
 use super::compared_run::{self, ComparedRun};
 use super::comparison::MOST_CURVES;
+use super::differences::Differences;
 use super::groups::{Groups, letter};
-use super::html::Tile;
-use super::numbers::{self, duration, grouped, rounded};
+use super::numbers::{self, duration, rounded};
 use super::overlays;
 use super::run::Kind;
 use crate::error::Result;
 
-/// These only say where a run lies, or what it is called.
-const NAMING_KEYS: [&str; 4] =
-    ["train.output_dir", "train.overwrite_output_dir", "train.logging_dir", "train.run_name"];
 const LOWER_IS_BETTER: [&str; 3] = ["loss", "perplexity", "mse"];
 /// Of any other metric, such as a length or a grader's own, the page calls no value the best.
 const HIGHER_IS_BETTER: [&str; 14] = [
@@ -40,20 +35,15 @@ const HIGHER_IS_BETTER: [&str; 14] = [
 
 #[derive(Serialize)]
 pub struct Runs {
-    tiles: Vec<Tile>,
+    facts: Vec<String>,
     runs: Vec<Row>,
     metrics: Vec<String>,
-    /// The metric by which the runs are in order, the best first.
-    ranked_by: Option<&'static str>,
     /// What sets each further group apart.
     group_reasons: Vec<String>,
-    evaluation_charts: Vec<Drawing>,
-    training_charts: Vec<Drawing>,
+    charts: Vec<Drawing>,
     /// How many of the leading runs have a curve.
     drawn: usize,
-    /// Each key that differs, with its value in each run.
-    differing: Vec<(String, Vec<String>)>,
-    shared: Vec<(String, String)>,
+    settings: Differences,
     left_out: Vec<String>,
 }
 
@@ -82,23 +72,24 @@ fn cost(run: &ComparedRun, metric: &str) -> Option<f64> {
     run.score(metric).filter(|_| HIGHER_IS_BETTER.contains(&name)).map(|score| -score)
 }
 
-/// Puts the best run first, if all evaluations compare. Returns the metric that has decided.
-fn rank(runs: &mut [ComparedRun]) -> Option<&'static str> {
-    if Groups::of(runs).count != 1 {
-        return None;
-    }
-    // GRPO's loss stays near 0, however much it learns.
-    let metric =
-        if runs.iter().any(|run| run.score("eval_reward").is_some()) { "eval_reward" } else { "eval_loss" };
-    let key = |run: &ComparedRun| cost(run, metric).unwrap_or(f64::INFINITY);
-    runs.sort_by(|a, b| key(a).total_cmp(&key(b)));
-    Some(metric)
+/// GRPO's loss stays near 0, however much it learns.
+fn deciding_metric(run: &ComparedRun) -> &'static str {
+    if run.task() == "grpo" { "eval_reward" } else { "eval_loss" }
+}
+
+/// Group by group, with the best of each first. Runs that have no evaluation come last.
+fn ranked(runs: Vec<ComparedRun>) -> Vec<ComparedRun> {
+    let groups = Groups::of(&runs).of_runs.into_iter().map(|group| group.unwrap_or(usize::MAX));
+    let mut grouped = Vec::from_iter(groups.zip(runs));
+    let key = |run: &ComparedRun| cost(run, deciding_metric(run)).unwrap_or(f64::INFINITY);
+    grouped.sort_by(|a, b| a.0.cmp(&b.0).then(key(&a.1).total_cmp(&key(&b.1))));
+    grouped.into_iter().map(|(_, run)| run).collect()
 }
 
 impl Runs {
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
-        let (mut runs, left_out) = compared_run::read_all(paths)?;
-        let ranked_by = rank(&mut runs);
+        let (runs, left_out) = compared_run::read_all(paths)?;
+        let runs = ranked(runs);
         let groups = Groups::of(&runs);
         let mut metrics = Vec::new();
         for name in runs.iter().flat_map(|run| run.evaluation.keys()) {
@@ -106,18 +97,14 @@ impl Runs {
                 metrics.push(name.clone());
             }
         }
-        let (differing, shared) = settings(&runs);
         Ok(Self {
-            tiles: tiles(&runs, ranked_by),
+            facts: facts(&runs, &groups),
             runs: (0..runs.len()).map(|place| row(&runs, place, &groups, &metrics)).collect(),
-            ranked_by,
-            evaluation_charts: overlays::evaluation(&runs, &groups, &metrics)?,
-            training_charts: overlays::training(&runs)?,
+            charts: overlays::of_runs(&runs, &groups, &metrics)?,
             metrics,
             group_reasons: groups.reasons,
             drawn: MOST_CURVES,
-            differing,
-            shared,
+            settings: Differences::of(&runs),
             left_out,
         })
     }
@@ -156,14 +143,12 @@ fn row(runs: &[ComparedRun], place: usize, groups: &Groups, metrics: &[String]) 
     }
 }
 
-fn tiles(runs: &[ComparedRun], ranked_by: Option<&str>) -> Vec<Tile> {
-    let mut tiles = Vec::new();
-    if let Some(metric) = ranked_by
-        && let Some(score) = runs[0].score(metric)
-    {
-        tiles.push(Tile::new(&format!("Best {metric}"), rounded(score), Some(runs[0].name.clone())));
+fn facts(runs: &[ComparedRun], groups: &Groups) -> Vec<String> {
+    let mut facts = Vec::new();
+    let metric = deciding_metric(&runs[0]);
+    if let Some(score) = runs[0].score(metric).filter(|_| groups.count == 1) {
+        facts.push(format!("best {metric} {}: {}", rounded(score), runs[0].name));
     }
-    let mut counts = Vec::new();
     for (kind, name) in [
         (Kind::Finished, "finished"),
         (Kind::Unfinished, "unfinished"),
@@ -171,52 +156,8 @@ fn tiles(runs: &[ComparedRun], ranked_by: Option<&str>) -> Vec<Tile> {
     ] {
         let count = runs.iter().filter(|run| run.kind == kind).count();
         if count > 0 {
-            counts.push(format!("{count} {name}"));
+            facts.push(format!("{count} {name}"));
         }
     }
-    tiles.push(Tile::new("Runs", grouped(runs.len() as u64), Some(counts.join(", "))));
-    tiles
-}
-
-type Differing = Vec<(String, Vec<String>)>;
-
-/// The settings that differ, and those that do not. A run whose recipe is lost decides neither.
-fn settings(runs: &[ComparedRun]) -> (Differing, Vec<(String, String)>) {
-    let keys = BTreeSet::from_iter(runs.iter().flat_map(|run| run.settings.keys()));
-    let mut keys = Vec::from_iter(keys.into_iter().filter(|key| !NAMING_KEYS.contains(&key.as_str())));
-    keys.sort_by_key(|key| {
-        ["model.", "lora.", "data.", "train.", ""].iter().position(|section| key.starts_with(section))
-    });
-    let mut differing = Vec::new();
-    let mut shared = Vec::new();
-    for key in keys {
-        let with_recipe = runs.iter().filter(|run| !run.settings.is_empty());
-        let known = Vec::from_iter(with_recipe.map(|run| run.settings.get(key)));
-        if let Some(value) = known[0].filter(|_| known.iter().all(|value| *value == known[0])) {
-            shared.push((key.clone(), numbers::setting(value)));
-            continue;
-        }
-        let shown = |run: &ComparedRun| match run.settings.get(key) {
-            Some(Value::String(text)) if text.is_empty() => "\"\"".to_owned(),
-            Some(value) => numbers::setting(value),
-            None => String::new(),
-        };
-        differing.push((key.clone(), without_common_folder(runs.iter().map(shown).collect())));
-    }
-    (differing, shared)
-}
-
-/// A recipe's paths are absolute, and mostly differ only at their ends.
-fn without_common_folder(values: Vec<String>) -> Vec<String> {
-    let paths = Vec::from_iter(values.iter().filter(|value| !value.is_empty()).map(Path::new));
-    let Some(first) = paths.first().filter(|first| first.is_absolute()) else { return values };
-    let is_common = |folder: &&Path| paths.iter().all(|path| path.starts_with(folder) && path != folder);
-    let Some(common) = first.ancestors().find(is_common).filter(|common| common.parent().is_some()) else {
-        return values;
-    };
-    let shortened = |value: &String| match Path::new(value).strip_prefix(common) {
-        Ok(rest) => Path::new("…").join(rest).display().to_string(),
-        Err(_) => value.clone(),
-    };
-    values.iter().map(shortened).collect()
+    facts
 }

@@ -11,6 +11,7 @@ use crate::adapter::CONFIG_FILE;
 use crate::config::Recipe;
 use crate::error::Result;
 use crate::files;
+use crate::run::recipe::stored_recipe;
 use crate::run::{RECIPE_FILE, combined};
 
 /// These are listed even where they have their defaults.
@@ -90,7 +91,10 @@ fn parse(recipe: &str, path: &Path) -> Result<Value> {
 /// The values of the recipe in `folder`, by keys such as `lora.r`.
 pub fn entries(folder: &Path) -> Result<BTreeMap<String, Value>> {
     let path = folder.join(RECIPE_FILE);
-    let recipe = parse(&files::read_text(&path)?, &path)?;
+    // The keys that an earlier release lacked get their defaults. A later release's recipe is taken as it is.
+    let text =
+        stored_recipe(folder).and_then(|recipe| recipe.to_toml()).or_else(|_| files::read_text(&path))?;
+    let recipe = parse(&text, &path)?;
     let mut entries = BTreeMap::new();
     for (section, keys) in recipe.as_object().into_iter().flatten() {
         for (key, value) in keys.as_object().into_iter().flatten() {

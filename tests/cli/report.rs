@@ -205,14 +205,15 @@ fn comparison(workspace: &Workspace, folders: &str) -> String {
     workspace.text("comparison.html").replace("&#x2f;", "/")
 }
 
-/// The text of each cell of a table, row by row, with the heading first.
-fn cells(page: &str, class: &str) -> Vec<Vec<String>> {
-    let tags = fancy_regex::Regex::new("<[^>]*>").unwrap();
-    let row = |row: &str| {
-        let row = row.replace("</th>", "</td>");
-        row.split("</td>").map(|cell| tags.replace_all(cell, "").trim().to_owned()).collect()
-    };
-    between(page, &format!("<table class=\"{class}\">"), "</table>").split("<tr>").skip(1).map(row).collect()
+fn text_of(html: &str) -> String {
+    let text = fancy_regex::Regex::new("<[^>]*>").unwrap().replace_all(html, " ");
+    Vec::from_iter(text.split_whitespace()).join(" ")
+}
+
+/// The text of each cell of a comparison's results, row by row, with the heading first.
+fn results_of(page: &str) -> Vec<Vec<String>> {
+    let row = |row: &str| row.replace("</th>", "</td>").split("</td>").map(text_of).collect();
+    between(page, "<table class=\"list runs\">", "</table>").split("<tr>").skip(1).map(row).collect()
 }
 
 #[test]
@@ -223,18 +224,18 @@ fn several_runs_are_ranked_and_overlaid_with_the_settings_that_differ() {
     workspace.train(&format!("{common} train.output_dir=<script>/run train.max_steps=6"));
     let html = comparison(&workspace, "a/run <script>/run ./a/run rows.jsonl");
     assert!(!html.contains("<script") && html.contains("are left out: rows.jsonl"));
-    assert!(!html.contains("only within a group") && !html.contains("do not compare"));
-    let results = cells(&html, "list runs");
+    assert!(!html.contains("only within a group") && html.contains("best eval_loss"));
+    let results = results_of(&html);
     assert_eq!(results.len(), 3);
     for (row, run) in results[1..].iter().zip(["<script>/run", "a/run"]) {
         let loss = workspace.json(&format!("{run}/summary.json"))["eval_loss"].as_f64().unwrap();
         assert_eq!(row[..2], [run.replace('<', "&lt;").replace('>', "&gt;"), format!("{loss:.3}")]);
     }
     assert_eq!(between(&html, "<td class=\"best\">", "<"), results[1][1]);
-    let settings = cells(&html, "list runs settings");
-    assert_eq!(settings.len(), 3);
-    assert_eq!(settings[1][..3], ["train.learning_rate", "5e-3", "1e-4"]);
-    assert_eq!(settings[2][..3], ["train.max_steps", "6", "4"]);
+    let settings = between(&html, "<dl class=\"card differences\">", "</dl>");
+    let [best, other] = ["&lt;script&gt;/run", "a/run"];
+    let rates = format!("train.learning_rate 5e-3 {best} 1e-4 {other}");
+    assert_eq!(text_of(settings), format!("{rates} train.max_steps 6 {best} 4 {other}"));
 
     // The best run's is drawn last, on top.
     let curves = lines_of(&html, "Training loss");
@@ -252,7 +253,7 @@ fn several_runs_are_ranked_and_overlaid_with_the_settings_that_differ() {
 }
 
 #[test]
-fn runs_whose_evaluations_do_not_compare_are_grouped_and_never_ranked() {
+fn runs_whose_evaluations_do_not_compare_are_ranked_apart() {
     let workspace = Workspace::new();
     workspace.write("few.jsonl", workspace.text("rows.jsonl").lines().next().unwrap());
     workspace
@@ -262,18 +263,17 @@ fn runs_whose_evaluations_do_not_compare_are_grouped_and_never_ranked() {
     workspace.train("data.train=pairs.jsonl data.eval=pairs.jsonl train.task=orpo train.max_steps=1 train.output_dir=orpo");
     fs::remove_file(workspace.path("run/summary.json")).unwrap();
     workspace.write("orpo/scores.json", "cut short");
-    let html = comparison(&workspace, "run sweep orpo run/checkpoint-2");
-    let results = cells(&html, "list runs");
+    let html = comparison(&workspace, "run/checkpoint-2 sweep orpo run");
+    let results = results_of(&html);
     let column = |heading: &str| {
         let at = results[0].iter().position(|cell| cell == heading).unwrap();
         Vec::from_iter(results[1..].iter().map(|row| row[at].as_str()))
     };
     let winner =
         format!("sweep/{}", workspace.json("sweep/results.json")["trials"][0]["name"].as_str().unwrap());
-    assert_eq!(column("Run"), ["run", &winner, "orpo", "run/checkpoint-2"]);
-    assert_eq!(column("Group"), ["A", "B", "C", "A"]);
-    assert_eq!(column("Steps"), ["4", "4", "1", "2"]);
-    assert_eq!(column("Status"), ["unfinished", "finished", "finished", "checkpoint"]);
+    assert_eq!(column("Run"), ["run unfinished", "run/checkpoint-2", &winner, "orpo"]);
+    assert_eq!(column("Group"), ["A", "A", "B", "C"]);
+    assert_eq!(column("Steps"), ["4", "2", "4", "1"]);
     for part in [
         "B differs from A: it is evaluated on other rows",
         "C differs from A: its task is orpo, not sft",
@@ -283,7 +283,7 @@ fn runs_whose_evaluations_do_not_compare_are_grouped_and_never_ranked() {
     ] {
         assert!(html.contains(part), "{part}");
     }
-    assert!(!html.contains("Best eval_loss"));
+    assert!(!html.contains("best eval_loss"));
 }
 
 #[test]
