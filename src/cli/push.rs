@@ -1,15 +1,20 @@
 //! `peft push`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use indicatif::HumanBytes;
 
 use super::console::print;
 use super::table::aligned;
+use crate::config::Layers;
 use crate::error::{Error, Result};
 use crate::hub::{Destination, Upload, check_destination_id};
+use crate::run::bundle::Bundle;
+use crate::run::origin::Origin;
 use crate::run::publish::{Kind, PublicBase, Publication, is_unedited};
+use crate::run::recipe::has_stored_recipe;
+use crate::sweep::winner_or_self;
 
 #[derive(Args)]
 pub struct PushArgs {
@@ -28,7 +33,7 @@ pub struct PushArgs {
 
 pub fn run(PushArgs { from, repo, public, dry_run }: &PushArgs) -> Result<()> {
     check_destination_id(repo)?;
-    let publication = Publication::of(from, repo)?;
+    let publication = choose_files(&winner_or_self(from.clone()), repo)?;
     check_base(&publication, repo)?;
     let (message, noun) = match publication.kind {
         Kind::Adapter => ("Upload an adapter", "the adapter"),
@@ -56,6 +61,16 @@ pub fn run(PushArgs { from, repo, public, dry_run }: &PushArgs) -> Result<()> {
         print(format_args!("removed an earlier model's {names}; the commit {parent} still has them\n"))?;
     }
     print(format_args!("pushed {noun} to the {visibility} repository {}\n", destination.address()))
+}
+
+fn choose_files(from: &Path, repo: &str) -> Result<Publication> {
+    let mut publication = Publication::of(from, repo)?;
+    // Release 0.1.0 kept the base's quantization in the recipe alone, which is not sent.
+    if publication.kind == Kind::Adapter && has_stored_recipe(from) && Origin::read(from)?.is_none() {
+        let bundle = Bundle::open(from, Layers::default(), Layers::default())?;
+        publication.add_origin(&Origin::of(&bundle.recipe, &bundle.base, &bundle.tokenizer)?)?;
+    }
+    Ok(publication)
 }
 
 fn check_base(publication: &Publication, repo: &str) -> Result<()> {

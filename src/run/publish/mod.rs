@@ -13,12 +13,9 @@ use self::folder::{
     adapter_config, first_present, modelfile_of, own_file, settings_and_tokenizer, shards, small_file,
     weights,
 };
-use super::bundle::Bundle;
 use super::names::{BASE_FILE, MODEL_CARD_FILE, PROMPTING_FILE};
 use super::origin::Origin;
-use super::recipe::has_stored_recipe;
 use crate::adapter;
-use crate::config::Layers;
 use crate::error::{Error, Result};
 use crate::files::gguf::{GgufFile, part_names};
 use crate::files::{self, json_text, read_text};
@@ -69,14 +66,6 @@ impl Publication {
 
         let (config, base) = adapter_config(folder)?;
         files.push(Upload::of_bytes(adapter::CONFIG_FILE, config));
-        // Release 0.1.0 kept the base's quantization in the recipe alone, which is not sent.
-        if has_stored_recipe(folder) && !folder.join(BASE_FILE).exists() {
-            let bundle = Bundle::open(folder, Layers::default(), Layers::default())?;
-            let origin = Origin::of(&bundle.recipe, &bundle.base, &bundle.tokenizer)?;
-            let mut origin = serde_json::to_value(origin).map_err(Error::failure)?;
-            clean::remove_paths(&mut origin["config"]);
-            files.push(Upload::of_bytes(BASE_FILE, json_text(&origin)?));
-        }
 
         let mut own_card = None;
         if folder.join(BASE_FILE).is_file() && folder.join(MODEL_CARD_FILE).is_file() {
@@ -123,6 +112,14 @@ impl Publication {
     fn new(kind: Kind, mut files: Vec<Upload>, card: &str) -> Self {
         files.sort_by(|one, other| one.name.cmp(&other.name));
         Self { kind, files, card: Upload::of_bytes(MODEL_CARD_FILE, card::sealed(card)), base: None }
+    }
+
+    /// Adds a `base.json` to an adapter whose folder has none.
+    pub fn add_origin(&mut self, origin: &Origin) -> Result<()> {
+        let mut origin = serde_json::to_value(origin).map_err(Error::failure)?;
+        clean::remove_paths(&mut origin["config"]);
+        self.files.push(Upload::of_bytes(BASE_FILE, json_text(&origin)?));
+        Ok(())
     }
 
     /// Those of a repository's files that an earlier model has left, and that would be loaded with this one.

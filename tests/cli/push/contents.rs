@@ -189,3 +189,12 @@ fn links_are_followed_only_into_the_hubs_cache() {
     let message = workspace.refuses("push --from theirs me/other --dry-run");
     assert!(message.contains("theirs/tokenizer.json is a link to rows.jsonl"), "{message}");
 }
+
+#[test]
+fn a_sweep_stands_for_its_winner() {
+    let workspace = with_adapter();
+    workspace.copy_folder("theirs", "sweep/best");
+    workspace.write("sweep/results.json", "{}");
+    let listed = |from: &str| workspace.run(&format!("push --from {from} me/other --dry-run"));
+    assert_eq!(listed("sweep"), listed("theirs"));
+}
