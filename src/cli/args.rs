@@ -10,11 +10,12 @@ use serde_json::json;
 use super::combine::CombineArgs;
 use super::import::ImportArgs;
 use super::init::InitArgs;
+use super::overrides::overrides;
 use super::push::PushArgs;
 use super::recipe_args::{RecipeArgs, RunArgs};
 use super::report::ReportArgs;
 use crate::config::{Grid, Layers};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::export::MergeBase;
 use crate::run::Existing;
 use crate::run::bundle::Bundle;
@@ -136,7 +137,7 @@ pub enum Command {
 }
 
 /// Reads the value of `--from`, where a sweep stands for its winner.
-pub fn run_folder() -> impl TypedValueParser<Value = PathBuf> {
+fn run_folder() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().map(winner_or_self)
 }
 
@@ -247,7 +248,7 @@ pub struct SamplingArgs {
 
 #[derive(Args)]
 pub struct SourceArgs {
-    /// A run, a sweep, a checkpoint, a PEFT adapter or a merged model
+    /// A run, a sweep, a checkpoint, a PEFT adapter or a merged model; or the id of one on the Hub
     #[arg(long, value_name = "DIR", value_parser = run_folder())]
     pub from: PathBuf,
     /// Change one of its model settings, such as model.name_or_path=FOLDER
@@ -265,22 +266,6 @@ impl SourceArgs {
     pub fn overrides(&self, sections: &[&str]) -> Result<Layers> {
         overrides(&self.set, sections)
     }
-}
-
-/// The model's variables, and then the `--set` flags, whose keys must be of the `sections`.
-pub fn overrides(set: &[String], sections: &[&str]) -> Result<Layers> {
-    let mut layers = Layers::default();
-    layers.environment();
-    // Variables are set for a whole shell, and those of other sections are meant for `train`.
-    layers.retain(|key| key.starts_with("model."));
-    set.iter().try_for_each(|assignment| layers.set(assignment))?;
-    if let Some(key) = layers.keys().find(|key| !sections.iter().any(|section| key.starts_with(section))) {
-        return Err(Error::input(
-            format!("`--set {key}` has no meaning for this command"),
-            format!("only `{}*` keys have", sections.join("*` and `")),
-        ));
-    }
-    Ok(layers)
 }
 
 #[derive(Args)]

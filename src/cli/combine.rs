@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::console::print;
+use super::overrides::overrides;
 use crate::adapter::{Residual, Sum};
-use crate::config::{Layers, MAX_RANK};
+use crate::config::MAX_RANK;
 use crate::error::{Error, Result};
 use crate::export::combine::{check_output, combine};
 use crate::run::combined::Source;
@@ -40,27 +41,13 @@ pub fn run(arguments: &CombineArgs) -> Result<()> {
             tracing::info!("{} has the weight 0, and is left out", folder.display());
             continue;
         }
-        let source = Source::open(&winner_or_self(folder.clone()), weight, model_settings(&arguments.set)?)?;
+        let source =
+            Source::open(&winner_or_self(folder.clone()), weight, overrides(&arguments.set, &["model."])?)?;
         tracing::info!("adding {} × {}", weight as f32, source.bundle.subject());
         sources.push(source);
     }
     let sum = combine(&sources, arguments.rank.map(usize::from), &arguments.output)?;
     print(format_args!("wrote {}\n{}\n", arguments.output.display(), summary(&sum)))
-}
-
-/// The model's variables, and then the `--set` flags.
-fn model_settings(set: &[String]) -> Result<Layers> {
-    let mut layers = Layers::default();
-    layers.environment();
-    layers.retain(|key| key.starts_with("model."));
-    set.iter().try_for_each(|assignment| layers.set(assignment))?;
-    if let Some(key) = layers.keys().find(|key| !key.starts_with("model.")) {
-        return Err(Error::input(
-            format!("`--set {key}` has no meaning for this command"),
-            "only `model.*` keys have",
-        ));
-    }
-    Ok(layers)
 }
 
 fn weights_of(CombineArgs { from, weights, .. }: &CombineArgs) -> Result<Vec<f64>> {

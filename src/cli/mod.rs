@@ -11,6 +11,7 @@ mod hangup;
 mod import;
 mod init;
 mod merge;
+mod overrides;
 mod pace;
 mod plan;
 mod predict;

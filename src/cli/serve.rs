@@ -3,7 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::num::NonZeroUsize;
 
-use super::args::{ServeArgs, overrides};
+use super::args::ServeArgs;
+use super::overrides::overrides;
 use crate::config::Layers;
 use crate::env;
 use crate::error::{Error, Result, quoted};

@@ -38,7 +38,7 @@ impl Recipe {
     /// Like [`Self::check`], but it asks for training rows only where the evaluation reads them.
     pub fn check_for_evaluation(&self) -> Result<()> {
         let is_balanced = matches!(self.train.class_weights, Some(ClassWeights::Named(_)));
-        self.check_settings(is_balanced || self.data.eval.0.is_empty())
+        self.check_settings(is_balanced || self.data.eval_fraction.is_some())
     }
 
     fn check_settings(&self, needs_training_rows: bool) -> Result<()> {

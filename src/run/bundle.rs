@@ -145,6 +145,8 @@ impl Bundle {
             }
         }
         let has_own = own.keys().next().is_some();
+        // A recipe that names the base chooses its quantization too, as it would in training.
+        let takes_base_as_published = has_own || !recipe.has("model.name_or_path");
         if has_own {
             // The recipe's hardware settings stay, since only a run has its own to replace them.
             recipe.retain(|key| {
@@ -164,7 +166,7 @@ impl Bundle {
         let devices_are_inherited = own.has(DEVICES_KEY) && !overrides.has(DEVICES_KEY);
         let mut recipe = recipe.then(own).then(overrides).resolve()?;
         recipe.devices_are_inherited = devices_are_inherited;
-        if has_own && !recipe.is_set("model.quant") {
+        if takes_base_as_published && !recipe.is_set("model.quant") {
             recipe.model.quant = Quant::None;
         }
         recipe.check_model()?;

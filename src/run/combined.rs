@@ -12,7 +12,7 @@ use super::origin::{Origin, public_name};
 use super::recipe::stored_text;
 use super::{head, served};
 use crate::adapter::{self, Adapter};
-use crate::config::{self, Layers, QUANT_KEY, Quant, Recipe};
+use crate::config::{self, Layers, QUANT_KEY, Recipe};
 use crate::data::{Prompting, Tokenizer};
 use crate::error::{Error, Result};
 use crate::files::{self, Owned};
@@ -36,12 +36,7 @@ pub struct Source {
 impl Source {
     pub fn open(folder: &Path, weight: f64, overrides: Layers) -> Result<Self> {
         let has_chosen_quant = overrides.has(QUANT_KEY);
-        let mut bundle = Bundle::open(folder, Layers::default(), overrides)?;
-        // Another trainer's adapter belongs on the unquantized base, also where its config names none.
-        if !bundle.recipe.is_set(QUANT_KEY) && !bundle.base.is_prequantized {
-            bundle.base.set_quant(Quant::None);
-            bundle.base.settle(&mut bundle.recipe.model);
-        }
+        let bundle = Bundle::open(folder, Layers::default(), overrides)?;
         Ok(Self { folder: folder.to_owned(), bundle, weight, has_chosen_quant })
     }
 }
@@ -130,7 +125,7 @@ impl Combination<'_> {
         // The Hub rejects a card whose `base_model` is not one of its ids.
         let base_model = base.files.commit().map_or(String::new(), |_| format!("base_model: {base_name}\n"));
         let term = |source: &Source| {
-            let whole = source.folder.canonicalize().unwrap_or_default();
+            let whole = source.folder.canonicalize().unwrap_or_else(|_| source.folder.clone());
             format!(
                 "{} × {}",
                 source.weight as f32,

@@ -81,8 +81,11 @@ impl Loaded {
 }
 
 fn name_of(folder: &Path) -> Result<String> {
+    if let Some(name) = folder.file_name() {
+        return Ok(name.to_string_lossy().into_owned());
+    }
     let whole = folder.canonicalize().map_err(|cause| Error::unreadable(folder, cause))?;
-    Ok(folder.file_name().or(whole.file_name()).unwrap_or_default().to_string_lossy().into_owned())
+    Ok(whole.file_name().unwrap_or_default().to_string_lossy().into_owned())
 }
 
 fn check_same_base(first: &Bundle, other: &Bundle) -> Result<()> {

@@ -159,3 +159,24 @@ fn the_schema_describes_each_key_of_a_run() {
     let names = &sections["model"]["properties"]["quant"]["enum"];
     assert_eq!(names, &json!(["nf4", "fp4", "int8", "none", "auto"]));
 }
+
+#[test]
+fn a_combination_is_evaluated_on_the_rows_that_its_runs_held_out() {
+    let workspace = Workspace::new();
+    workspace.train("data.eval_fraction=0.25");
+    workspace.run("combine --from run run --output twice");
+    crate::workspace::assert_close(
+        loss(&workspace, "eval --from twice"),
+        loss(&workspace, "eval --from run"),
+        1e-3,
+    );
+}
+
+#[test]
+fn an_adapter_that_names_no_base_loads_on_an_unquantized_one() {
+    let workspace = Workspace::new();
+    workspace.copy_fixture("foreign/pattern", "theirs");
+    workspace.edit_json("theirs/adapter_config.json", "base_model_name_or_path", Value::Null);
+    let printed = workspace.run("eval --from theirs --model llama --data rows.jsonl");
+    assert!(printed.contains("unquantized"), "{printed}");
+}

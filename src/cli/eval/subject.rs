@@ -10,6 +10,8 @@ use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::run::RECIPE_FILE;
 use crate::run::bundle::{Bundle, FILE_KEYS, own_settings, settings_for_file};
+use crate::run::combined::is_combination;
+use crate::run::download::hub_id_of;
 use crate::run::inherit::{as_template, inherit};
 use crate::run::recipe::{folder_of_stored, has_stored_recipe, read_given, stored_recipe};
 use crate::sweep::winner_or_self;
@@ -25,7 +27,8 @@ pub fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
     let given = arguments.given_file().filter(|_| in_place_of_file.is_none());
     let from = from.or(in_place_of_file.as_deref());
 
-    let implied_run = from.filter(|folder| given.is_none() && has_stored_recipe(folder));
+    let implied_run =
+        from.filter(|folder| given.is_none() && (has_stored_recipe(folder) || is_combination(folder)));
     let own_run = implied_run.or_else(|| folder_of_stored(given?));
     let later = arguments.later_layers("data.eval")?;
     let mut file = match (own_run, from) {
@@ -98,7 +101,7 @@ fn is_of_own_rows(key: &str) -> bool {
 
 /// The recipe of the current folder, for a model or an adapter that has none of its own.
 fn usual_recipe(folder: &Path) -> Result<Layers> {
-    if !folder.exists() {
+    if !folder.exists() && hub_id_of(folder).is_none() {
         return Err(Error::unreadable(folder, "there is no such folder"));
     }
     if !Path::new(USUAL_RECIPE).exists() {
