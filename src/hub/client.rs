@@ -152,6 +152,15 @@ impl<'a> Client<'a> {
         Ok((commit, Listing { files, card: info.card_data.unwrap_or_default() }))
     }
 
+    /// The commit at the head of a model's main branch, with its files.
+    pub fn model_listing(&self) -> Result<(String, Listing)> {
+        let model = self.library(RepoTypeModel)?;
+        let info = self.call(async || model.info().send().await)?;
+        let commit = info.sha.filter(|commit| is_hash(commit)).ok_or(RequestError::Malformed)?;
+        let files = self.list_files(&commit)?;
+        Ok((commit, Listing { files, card: info.card_data.unwrap_or_default() }))
+    }
+
     /// All files of a commit, from as many pages as the Hub needs. `hf-hub`'s `list_tree` would send the token to
     /// whichever host a page names for the next.
     pub fn list_files(&self, commit: &str) -> Result<Vec<ListedFile>> {

@@ -16,6 +16,8 @@ use crate::error::{Error, Result};
 
 /// What messages call the answer of the Hub's API.
 const LISTING: &str = "the list of files";
+/// The cache's name for the commit that `--from` opened last. Moving `main` would change the base that recipes get.
+const OPENED_REF: &str = "peft-from";
 const TRY_LATER: &str = "try again later; check HF_ENDPOINT";
 
 /// What has come of asking for a file.
@@ -48,6 +50,21 @@ impl Repository {
             client.dataset_listing(revision).map_err(|error| self.explain(error, revision, LISTING))
         })?;
         self.cache.write_listing(revision, &commit, &listing)?;
+        Ok((commit, listing))
+    }
+
+    /// A model's newest commit, with its files. The cache answers only offline.
+    pub fn newest_listing(&self) -> Result<(String, Listing)> {
+        if environment::offline_switch().is_some()
+            && let Some(commit) = self.cache.commit_of(OPENED_REF)
+            && let Some(listing) = self.cache.listing(&commit)
+        {
+            return Ok((commit, listing));
+        }
+        let (commit, listing) = self.with_client("main", LISTING, |client| {
+            client.model_listing().map_err(|error| self.explain(error, "main", LISTING))
+        })?;
+        self.cache.write_listing(OPENED_REF, &commit, &listing)?;
         Ok((commit, listing))
     }
 

@@ -9,6 +9,7 @@ use super::head::{classes_of, task_of_adapter, task_of_model};
 use super::load::{load_adapter, load_tokenizer};
 use super::names::{BASE_FILE, LABELS_FILE, PROMPTING_FILE, RECIPE_FILE};
 use super::origin::{self, Origin};
+use super::publish::fetch::local_folder;
 use super::recipe::{run_of, stored_layers, stored_recipe};
 use super::report_inputs::{self, DataCheck};
 use super::verdict::{Change, Verdict};
@@ -110,6 +111,7 @@ pub struct Bundle {
 impl Bundle {
     /// The folder's model settings replace those of `recipe`, and `overrides` come after both.
     pub fn open(folder: &Path, mut recipe: Layers, overrides: Layers) -> Result<Self> {
+        let folder: &Path = &local_folder(folder)?;
         let has = |name: &str| folder.join(name).is_file();
         let is_gguf = folder.is_file() && folder.extension().is_some_and(|extension| extension == "gguf");
         let is_model = is_gguf || (has(hub::CONFIG) && !has(adapter::CONFIG_FILE));

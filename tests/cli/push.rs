@@ -2,6 +2,7 @@
 
 mod contents;
 mod faults;
+mod fetching;
 mod mock;
 mod repositories;
 mod xet;

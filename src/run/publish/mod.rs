@@ -2,6 +2,7 @@
 
 mod card;
 mod clean;
+pub mod fetch;
 mod folder;
 mod names;
 
