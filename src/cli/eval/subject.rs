@@ -11,8 +11,8 @@ use crate::files::shell_word;
 use crate::run::RECIPE_FILE;
 use crate::run::bundle::{Bundle, FILE_KEYS, own_settings, settings_for_file};
 use crate::run::combined::is_combination;
-use crate::run::download::hub_id_of;
 use crate::run::inherit::{as_template, inherit};
+use crate::run::publish::fetch::hub_id_of;
 use crate::run::recipe::{folder_of_stored, has_stored_recipe, read_given, stored_recipe};
 use crate::sweep::winner_or_self;
 

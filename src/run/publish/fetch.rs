@@ -8,15 +8,20 @@ use crate::adapter;
 use crate::error::{Error, Result};
 use crate::hub::{self, Snapshot, is_hub_id};
 
-/// The folder that `from` means. It is a Hub id if it has that form, and its owner is not a local folder.
+/// Runs are in this folder by default, so a path into it is a slip, and no id.
+const RUNS_FOLDER: &str = "runs";
+
+/// `owner/name`, unless `owner` is a folder here, or `name` is that of a GGUF file.
+pub fn hub_id_of(from: &Path) -> Option<&str> {
+    let given = from.to_str()?;
+    let (owner, name) = given.split_once('/')?;
+    let is_path = owner == RUNS_FOLDER || Path::new(owner).exists() || name.ends_with(".gguf");
+    Some(given).filter(|given| is_hub_id(given) && !is_path)
+}
+
+/// The folder that `from` means: itself, or a download in the Hub's cache.
 pub fn local_folder(from: &Path) -> Result<PathBuf> {
-    let id = from.to_string_lossy();
-    match id.split_once('/') {
-        Some((owner, _)) if is_hub_id(&id) && !Path::new(owner).exists() && !id.ends_with(".gguf") => {
-            fetch(&id)
-        }
-        _ => Ok(from.to_owned()),
-    }
+    hub_id_of(from).map_or_else(|| Ok(from.to_owned()), fetch)
 }
 
 fn fetch(id: &str) -> Result<PathBuf> {

@@ -34,3 +34,10 @@ fn what_was_pushed_last_answers_by_its_id_and_then_offline() {
     let message = workspace.fails(2, &mut mock.command(&workspace, &generate("me/absent")));
     assert!(message.contains("`me/absent` is not a folder, and the Hub shows no such model"), "{message}");
 }
+
+#[test]
+fn a_run_that_is_not_here_is_not_sought_on_the_hub() {
+    let (mock, workspace) = (Mock::start(), Workspace::new());
+    workspace.fails(2, &mut mock.command(&workspace, "generate --from runs/lora --prompt Hi"));
+    assert!(mock.hub.requests.lock().unwrap().is_empty());
+}
