@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::metrics::Evaluation;
 use super::names::SUMMARY_FILE;
+use crate::config::{Scheduler, Task, Train};
 use crate::error::{Error, Result};
 use crate::files::read_json;
 
@@ -26,6 +27,9 @@ const COLLAPSE_A_TOKEN: f64 = 1.0;
 const WORSE_ERRORS: f64 = 3.0;
 /// A Matthews correlation this high is not taken for chance, however few the rows.
 const CLEAR_CORRELATION: f64 = 0.3;
+/// A run that is smaller than these is likely to have failed for that reason.
+const FEW_STEPS: usize = 10;
+const FEW_ROWS: usize = 50;
 
 /// How the model that a run starts from does on a sample of rows.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -54,6 +58,8 @@ pub struct Verdict {
     pub evidence: String,
     pub start_loss: f64,
     pub end_loss: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    remedy: Option<String>,
 }
 
 impl Verdict {
@@ -112,7 +118,7 @@ impl Verdict {
                 evidence += ", which is within the noise of sampling";
             }
         }
-        Self { change, evidence, start_loss, end_loss }
+        Self { change, evidence, start_loss, end_loss, remedy: None }
     }
 
     /// The verdict of the finished run in `run`, if it has one.
@@ -124,30 +130,49 @@ impl Verdict {
     /// Says so if the run in `run` has not beaten its start, and fails if it has clearly made the model worse.
     pub fn announce(&self, run: &Path) -> Result<()> {
         let evidence = &self.evidence;
+        let hint = self.remedy.as_deref().unwrap_or(self.usual_remedy());
         match self.change {
-            Change::Better => {}
-            Change::NoBetter if self.start_loss == self.end_loss => tracing::warn!(
-                "the run did not beat its start: {evidence}\nhint: give it more steps than `train.warmup_steps`, \
-                 and a `train.learning_rate` above 0"
-            ),
-            Change::NoBetter if self.end_loss > self.start_loss => tracing::warn!(
-                "the run did not beat its start: {evidence}\nhint: try a lower `train.learning_rate`, or more rows"
-            ),
-            Change::NoBetter => tracing::warn!(
-                "the run did not beat its start: {evidence}\nhint: try more rows, more epochs or another \
-                 `train.learning_rate`; `peft sweep` compares them"
-            ),
-            Change::Worse => {
-                let hint = format!(
-                    "lower `train.learning_rate`, or train for fewer steps; the adapter is kept in {}",
-                    run.display()
-                );
-                return Err(
-                    Error::failure(format!("the run has made the model worse: {evidence}")).with_hint(hint)
-                );
+            Change::Better => Ok(()),
+            Change::NoBetter => {
+                tracing::warn!("the run did not beat its start: {evidence}\nhint: {hint}");
+                Ok(())
             }
+            Change::Worse => Err(Error::failure(format!("the run has made the model worse: {evidence}"))
+                .with_hint(format!("{hint}; the adapter is kept in {}", run.display()))),
         }
-        Ok(())
+    }
+
+    fn usual_remedy(&self) -> &'static str {
+        match self.change {
+            Change::Worse => "lower `train.learning_rate`, or train for fewer steps",
+            _ if self.end_loss > self.start_loss => "try a lower `train.learning_rate`, or more rows",
+            _ => "try more rows, more epochs or another `train.learning_rate`; `peft sweep` compares them",
+        }
+    }
+
+    /// Notes the remedy, where the `settings` or the run's size show why it is no better.
+    pub fn explained_by(mut self, settings: &Train, steps: usize, rows: usize) -> Self {
+        let warms_up = settings.lr_scheduler_type != Scheduler::Constant && !settings.warmup_steps.is_zero();
+        let remedy = match self.change {
+            Change::Better => return self,
+            Change::NoBetter if settings.learning_rate == 0.0 => "give `train.learning_rate` a value above 0",
+            Change::NoBetter if warms_up && steps <= settings.warmup_steps.of(steps) => {
+                "give it more steps than `train.warmup_steps`"
+            }
+            Change::NoBetter if steps < FEW_STEPS && settings.max_steps > 0 => "raise `train.max_steps`",
+            _ if rows < FEW_ROWS && self.change == Change::Worse => {
+                "add rows, since a model learns so few by heart; or lower `train.learning_rate`"
+            }
+            Change::NoBetter if steps < FEW_STEPS => {
+                "add rows, or raise `train.num_train_epochs`: it made few steps"
+            }
+            Change::NoBetter if settings.task == Task::Grpo => {
+                "look at the sampled answers in the report: a group whose rewards are all equal teaches nothing"
+            }
+            _ => return self,
+        };
+        self.remedy = Some(remedy.to_owned());
+        self
     }
 }
 
@@ -184,6 +209,25 @@ mod tests {
         }
         assert_eq!(change("perplexity", [0.01, 0.0], [0.03, 0.0]), NoBetter);
         assert_eq!(change("perplexity", [4.74, 0.0], [5.77, 0.0]), Worse);
+    }
+
+    #[test]
+    fn the_remedy_suits_the_run() {
+        let remedy = |change, settings: &Train, steps, rows| {
+            let verdict =
+                Verdict { change, evidence: String::new(), start_loss: 1.0, end_loss: 1.0, remedy: None };
+            verdict.explained_by(settings, steps, rows).remedy.unwrap_or_default()
+        };
+        let usual = Train::default();
+        let warming_up = Train { warmup_steps: crate::config::Steps::whole(5), ..Train::default() };
+        assert!(
+            remedy(NoBetter, &Train { learning_rate: 0.0, ..Train::default() }, 99, 999).contains("above 0")
+        );
+        assert!(remedy(NoBetter, &warming_up, 1, 999).contains("warmup_steps"));
+        assert!(remedy(NoBetter, &usual, 1, 8).contains("num_train_epochs"));
+        assert!(remedy(NoBetter, &Train { max_steps: 1, ..Train::default() }, 1, 999).contains("max_steps"));
+        assert!(remedy(Worse, &usual, 40, 8).starts_with("add rows"));
+        assert_eq!(remedy(Worse, &usual, 40, 999), "");
     }
 
     #[test]

@@ -160,10 +160,6 @@ impl<'a> Trainer<'a> {
         } else {
             self.progress.loss_scale = None;
         }
-        // A run that resumes on fewer replicas keeps the counts of the others.
-        if self.progress.tokens_by_rank.len() < self.group.size() {
-            self.progress.tokens_by_rank.resize(self.group.size(), 0);
-        }
         self.plan.max_tokens = self.progress.max_tokens;
         // Each process takes all of a GPU's free memory for its own.
         if self.shares_a_gpu()? || self.replica.model.placement.shares_gpus {
@@ -259,6 +255,10 @@ impl<'a> Trainer<'a> {
             scale.note_success();
         }
         progress.tokens += examples.token_count(&shards.concat()) as u64;
+        // A run that resumes on fewer replicas keeps the counts of the others.
+        if progress.tokens_by_rank.len() < shards.len() {
+            progress.tokens_by_rank.resize(shards.len(), 0);
+        }
         for (tokens, shard) in progress.tokens_by_rank.iter_mut().zip(&shards) {
             *tokens += examples.token_count(shard) as u64;
         }

@@ -296,7 +296,10 @@ fn judge(
     let Some(start) = &progress.baseline else { return Ok(None) };
     let best = best.map(|best| replica.model.adopt(best)).transpose()?;
     let ending = Replica { adapter: best.as_ref().unwrap_or(replica.adapter), ..replica };
-    baseline::judge(ending, start, progress.evaluation.as_ref(), stop)
+    let verdict = baseline::judge(ending, start, progress.evaluation.as_ref(), stop)?;
+    let job = replica.job;
+    Ok(verdict
+        .map(|verdict| verdict.explained_by(&job.recipe.train, progress.step, job.train.examples.len())))
 }
 
 /// Scores the base beside the adapter that the run ends with, and keeps that for the report.
