@@ -59,11 +59,15 @@ def exclusion(config: Config) -> str | None:
     return None
 
 
-def refusal(peft: Path, checkout: Path, path: Path) -> str | None:
+def refusal(peft: Path, checkout: Path, path: Path, config: Config) -> str | None:
     """The error of `peft import`, which runs the recipe's checks before it writes."""
     with tempfile.TemporaryDirectory() as work:
-        command = [peft, "import", path, "--output", Path(work) / "lora.toml"]
+        command = [str(peft), "import", str(path), "--output", f"{work}/lora.toml"]
         done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=False)
+        if done.returncode == 0:
+            comments = " ".join(re.findall("#.*", Path(work, "lora.toml").read_text()))
+            if missing := set(config) - set(re.findall(r"\w+", comments)):
+                sys.exit(f"{path}: the recipe does not say what became of {sorted(missing)}")
     if done.returncode not in (0, 2):
         sys.exit(f"{path}: status {done.returncode}\n{done.stderr}")
     return done.stderr.strip() if done.returncode else None
@@ -78,7 +82,7 @@ def count_examples(peft: Path, trainer: str, checkout: Path) -> tuple[int, int]:
     for path in paths:
         config = yaml.safe_load((checkout / path).read_text())
         # Every file must get a recipe or a refusal, also one that is not counted.
-        refused = refusal(peft, checkout, path)
+        refused = refusal(peft, checkout, path, config)
         if not isinstance(config, dict) or not is_lora(config):
             continue
         if reason := exclusion(config):
@@ -88,14 +92,13 @@ def count_examples(peft: Path, trainer: str, checkout: Path) -> tuple[int, int]:
         if refused:
             refusals.append(refused)
     lora = eligible + sum(map(len, excluded.values()))
-    print(
-        f"{trainer}: {len(paths)} files, {lora} for LoRA, {eligible} counted, {eligible - len(refusals)} imported"
-    )
+    imported = eligible - len(refusals)
+    print(f"{trainer}: {len(paths)} files, {lora} for LoRA, {eligible} counted, {imported} imported")
     for reason, names in excluded.items():
         print(f"  not counted, {len(names)}, {reason}: {' '.join(names)}")
     for refused in refusals:
         print("  " + refused.replace("\n", "\n  "))
-    return eligible - len(refusals), eligible
+    return imported, eligible
 
 
 def check_examples(args: argparse.Namespace) -> bool:

@@ -20,8 +20,17 @@ pub struct Setting {
 /// A table of `data.train` or `data.eval`.
 pub struct Source {
     pub table: Table,
-    /// The other trainer's key.
+    /// The other trainer's key for its path.
     pub from: String,
+    /// The keys that it comes from, for the recipe's comment.
+    pub origin: String,
+}
+
+impl Source {
+    pub fn new(table: Table, from: &str) -> Self {
+        let item = from.rsplit_once('.').map_or(from, |(item, _)| item);
+        Self { table, from: from.to_owned(), origin: item.to_owned() }
+    }
 }
 
 pub struct Draft {

@@ -95,9 +95,9 @@ fn commented(line: &str, origin: &str) -> String {
 
 fn sources(name: &str, sources: &[Source]) -> String {
     let mut text = String::new();
-    for Source { table, from } in sources {
+    for Source { table, origin, .. } in sources {
         text += "\n";
-        text += &commented(&format!("[[data.{name}]]"), from.rsplit_once('.').map_or(from, |(item, _)| item));
+        text += &commented(&format!("[[data.{name}]]"), origin);
         for (key, value) in table {
             text += &format!("{key} = {value}\n");
         }

@@ -111,7 +111,7 @@ pub fn read(
     let source = |mut table: Table| {
         table.extend(rows.clone());
         table.extend(layout.clone());
-        Source { table, from: names.path.clone() }
+        Source::new(table, &names.path)
     };
     tables.into_iter().map(source).collect()
 }

@@ -163,6 +163,22 @@ fn a_named_chat_template_is_written_out() {
 }
 
 #[test]
+fn a_pair_keeps_its_prompt_or_is_refused() {
+    let workspace = workspace();
+    let config = |column: &str| {
+        let kind = format!("type: chat_template.default\n    field_messages: {column}");
+        AXOLOTL.replace("type: alpaca", &kind) + "rl: dpo\n"
+    };
+    assert!(refusal(&workspace, &config("talk"), "").contains("rename it in the data"));
+    for column in ["messages", "conversations"] {
+        let [chosen, rejected] = ["A", "B"].map(|text| json!({"role": "assistant", "content": text}));
+        let row = json!({column: [{"role": "user", "content": "Q"}], "chosen": chosen, "rejected": rejected});
+        workspace.write("alpaca.jsonl", lines(&[row]));
+        assert_previews(&workspace, &config(column), "", &["user\nQ<|im_end|>\n<|im_start|>assistant\n⟦B"]);
+    }
+}
+
+#[test]
 fn llama_factorys_v1_has_defaults_of_its_own() {
     let workspace = workspace();
     workspace.write("sets.yaml", "sums:\n  path: alpaca.jsonl\n  source: local\n  converter: alpaca\n");

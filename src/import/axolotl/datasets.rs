@@ -91,8 +91,10 @@ fn read_layout(keys: &mut Keys, item: &str, task: Task) -> (Table, bool) {
     if keys.peek(&key).is_some_and(Value::is_object) {
         return (prompts::user_defined(keys, &key, task), false);
     }
-    // Rows without a type are tokenized, or have the task's own columns.
-    let Some(kind) = keys.text(&key) else { return (Table::new(), false) };
+    let Some(kind) = keys.text(&key) else {
+        keys.differs(&key, "without a type, the rows' columns say their layout; `peft preview` shows it");
+        return (Table::new(), false);
+    };
     let layout = match (task, kind.as_str()) {
         (Task::Sft, "chat_template") => return (chat(keys, item), true),
         (

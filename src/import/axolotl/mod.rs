@@ -126,6 +126,7 @@ fn precision(keys: &mut Keys, draft: &mut Draft) {
         keys.no_effect(fp16_key, format!("`{key}` wins"));
     } else if is_fp16 {
         draft.set("model.compute_dtype", "f16", fp16_key);
+        keys.no_effect(key, format!("`{fp16_key}` wins"));
     } else {
         draft.set("model.compute_dtype", "f32", key);
     }
@@ -140,6 +141,7 @@ fn adapter(keys: &mut Keys, draft: &mut Draft) {
         );
     }
     let has_adapter = keys.choice("adapter", &[("lora", ()), ("qlora", ())]).is_some();
+    keys.no_effect("adapter", "`peft` always trains an adapter");
     if model::continue_adapter(keys, draft, "lora_model_dir") {
         let others = ["lora_target_modules", "lora_target_linear", "lora_dropout"];
         for key in tables::ADAPTER.iter().map(|(key, ..)| *key).chain(others) {

@@ -178,7 +178,7 @@ impl Keys {
     /// Reads a text that must be the left side of a row of `choices`, and returns the right side.
     pub fn choice<T: Copy>(&mut self, key: &str, choices: &[(&str, T)]) -> Option<T> {
         let given = self.text(key)?;
-        let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&given));
+        let found = choices.iter().find(|(name, _)| *name == given);
         if found.is_none() {
             let names = quoted(choices.iter().map(|(name, _)| name));
             self.refuse(key, format!("is `{given}`, and `peft` has only {names}"));

@@ -62,7 +62,7 @@ pub fn translate(keys: &mut Keys, draft: &mut Draft, stage: &Stage) {
         keys.refuse("dataset", "is missing");
     }
     let Some(folder) = read_info(keys, draft, [("dataset", &train), ("eval_dataset", &eval)]) else { return };
-    for (is_training, names) in [(true, &train), (false, &eval)] {
+    for (list, names) in [("dataset", &train), ("eval_dataset", &eval)] {
         for name in names {
             let entry = format!("dataset_info.{name}");
             if !keys.open(&entry) {
@@ -73,8 +73,13 @@ pub fn translate(keys: &mut Keys, draft: &mut Draft, stage: &Stage) {
             if let Some(max_rows) = max_rows.into_iter().chain(drawn).min() {
                 layout.insert("max_rows".to_owned(), max_rows.into());
             }
-            let sources = read_sources(keys, draft, &entry, &folder, layout);
-            if is_training {
+            let mut sources = read_sources(keys, draft, &entry, &folder, layout);
+            let others = ["dataset_dir", "max_samples"].into_iter().filter(|key| keys.peek(key).is_some());
+            let origin = Vec::from_iter([list, &entry].into_iter().chain(others)).join(", ");
+            for source in &mut sources {
+                source.origin = origin.clone();
+            }
+            if list == "dataset" {
                 draft.train.extend(sources);
             } else {
                 draft.eval.extend(sources);
@@ -150,7 +155,7 @@ fn read_sources(keys: &mut Keys, draft: &Draft, entry: &str, folder: &Path, layo
     }
     let mut table = sources::layout([("path", path.display().to_string())]);
     table.extend(layout);
-    vec![Source { table, from: key }]
+    vec![Source::new(table, &key)]
 }
 
 /// The column that an entry has for `role`. The defaults hold only for an entry without `columns`.

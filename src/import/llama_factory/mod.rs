@@ -39,6 +39,7 @@ fn stage(keys: &mut Keys, draft: &mut Draft) -> bool {
     if keys.flag("do_train") != Some(true) {
         keys.refuse("do_train", "is not true, so this config trains nothing");
     }
+    keys.no_effect("do_train", "`peft train` always trains");
     let stages =
         [("sft", Task::Sft), ("pt", Task::Sft), ("dpo", Task::Dpo), ("kto", Task::Kto), ("rm", Task::Reward)];
     let task = keys.choice("stage", &stages).unwrap_or(Task::Sft);
