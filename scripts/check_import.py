@@ -131,6 +131,7 @@ CASES: dict[str, tuple[str, str, Config]] = {
     "sft-chats": ("sft", "chats", {"learning_rate": "1e-3", "lr_scheduler_type": "cosine"}),
     "dpo": ("dpo", "pairs", {"learning_rate": "1e-3"}),
     "kto": ("kto", "marked", {"learning_rate": "1e-3"}),
+    # This needs a model whose config and tokenizer name one padding token, which the head skips.
     "reward": ("reward", "pairs", {"lora_task_type": "SEQ_CLS"}),
 }
 # Both sides compute in f32, and differ in the order of their sums.

@@ -181,7 +181,11 @@ fn task_keys(keys: &mut Keys, draft: &mut Draft, rewards: &[String]) {
             grpo::sampling(keys, draft, "");
             draft.copy(keys, "shuffle_dataset", "train.shuffle", "true");
         }
-        _ => draft.copy(keys, "center_rewards_coefficient", "train.center_rewards_coefficient", ""),
+        _ => {
+            draft.copy(keys, "center_rewards_coefficient", "train.center_rewards_coefficient", "");
+            keys.take("pad_token");
+            keys.differs("pad_token", tables::SCORED_TOKEN);
+        }
     }
     let key = "chat_template_path";
     if let Some(given) = keys.text(key) {

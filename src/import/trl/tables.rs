@@ -51,6 +51,9 @@ pub const KTO: Copies = &[
     ("undesirable_weight", "train.undesirable_weight", "1.0"),
 ];
 
+pub const SCORED_TOKEN: &str = "the head reads the last token that is not padding. Here the model's `config.json` \
+                                names that token; there this key does, or the tokenizer, or else it is EOS";
+
 pub const WITHOUT_EFFECT: Reasons = &[
     (
         SPEED,
