@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sixteen replicas on two machines:  sbatch configs/slurm.sbatch --adapter lora.toml
+# Sixteen replicas on two machines:  sbatch configs/slurm.sbatch lora.toml
 # It needs a build with `--features mpi`, and an output folder that all machines share.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
