@@ -2,19 +2,7 @@
 //!
 //! Fixed text goes into string literals, where neither braces nor white space mean anything to Jinja.
 
-/// Names that a template cannot use for a column.
-const RESERVED: &str =
-    "and or not in is if else true false none True False None row loop self range dict namespace";
-
-/// The expression for a row's column.
-pub fn column(name: &str) -> String {
-    let is_identifier = name.starts_with(|first: char| first.is_ascii_alphabetic())
-        && name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_');
-    if is_identifier && !RESERVED.split(' ').any(|word| word == name) {
-        return name.to_owned();
-    }
-    format!("row[{}]", literal(name))
-}
+pub use crate::data::column_expression as column;
 
 pub fn literal(text: &str) -> String {
     serde_json::Value::from(text).to_string()

@@ -5,7 +5,7 @@ use crate::error::quoted;
 
 pub const ROLE_KEYS: &str = "role from speaker author";
 pub const CONTENT_KEYS: &str = "content value text message";
-pub const PAIR_PROMPTS: &str = "messages conversations instruction question input";
+pub const PAIR_PROMPTS: &str = "messages conversations conversation instruction question input";
 
 pub const SYSTEM: &str = "system developer";
 pub const USER: &str = "user human prompter";

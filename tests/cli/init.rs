@@ -34,6 +34,7 @@ fn columns_decide_the_task_the_templates_and_the_scores() {
         ("", "text,category", "good N,mood K"),
         ("", "text,label", "good N,K.5"),
         ("", "task,good_answer,bad_answer", "do N,done N,no N"),
+        ("", "query,chosen,rejected", "do N,done N,no N"),
         ("", "anchor,positive", "ask N,find N"),
         ("--task sft", "review,sentiment", "good N,mood K"),
         ("--task grpo", "puzzle,result_answer", "sum N,N"),

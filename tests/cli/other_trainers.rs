@@ -170,7 +170,7 @@ fn a_pair_keeps_its_prompt_or_is_refused() {
         AXOLOTL.replace("type: alpaca", &kind) + "rl: dpo\n"
     };
     assert!(refusal(&workspace, &config("talk"), "").contains("rename it in the data"));
-    for column in ["messages", "conversations"] {
+    for column in ["messages", "conversations", "conversation"] {
         let [chosen, rejected] = ["A", "B"].map(|text| json!({"role": "assistant", "content": text}));
         let row = json!({column: [{"role": "user", "content": "Q"}], "chosen": chosen, "rejected": rejected});
         workspace.write("alpaca.jsonl", lines(&[row]));

@@ -1,5 +1,7 @@
 //! Rows of each task through `peft preview`, publishers' other files, and settings pasted from Python.
 
+use serde_json::json;
+
 use crate::workspace::{ADAPTER, Workspace};
 
 const PAIRS: &str = "q,chosen,rejected\nIs the tea hot?,\" Yes, it is.\", No.\n";
@@ -115,4 +117,24 @@ fn a_model_in_pytorchs_shards_is_the_same_model() {
     std::fs::remove_file(workspace.path("llama/model.safetensors")).unwrap();
     workspace.copy_fixture("pickled/llama", "llama");
     assert_eq!(workspace.eval_loss(""), want);
+}
+
+#[test]
+fn a_pair_is_never_trained_without_the_prompt_in_its_row() {
+    let workspace = Workspace::new();
+    let preview = "preview train.task=dpo";
+    let turn = |role: &str, content: &str| json!({ "role": role, "content": content });
+    for row in [
+        json!({ "query": "Why?", "chosen": "So.", "rejected": "No." }),
+        json!({ "talk": [turn("user", "Why?")], "chosen": turn("assistant", "So."), "rejected": turn("assistant", "No.") }),
+    ] {
+        workspace.write("rows.jsonl", row.to_string());
+        assert!(workspace.refuses(preview).contains("would not be read"), "{row}");
+        workspace.run(&format!(r#"{preview} data.ignored_keys=["query","talk"]"#));
+    }
+    workspace.write(
+        "rows.jsonl",
+        json!({ "query": "Why?", "chosen": "Why? So.", "rejected": "Why? No." }).to_string(),
+    );
+    assert!(workspace.run(preview).contains("Why?"));
 }

@@ -9,6 +9,10 @@ use crate::data::jinja::{ROW, Template};
 use crate::data::source::Columns;
 use crate::error::{Error, Result, quoted};
 
+/// These mean something else in a template.
+const RESERVED: &str =
+    "and or not in is if else true false none True False None loop self range dict namespace";
+
 pub struct ColumnTemplate {
     pub key: &'static str,
     /// Its key, and where that was set.
@@ -121,6 +125,8 @@ fn column_called<'a>(columns: &'a Columns, word: &str) -> Option<&'a str> {
 
 /// How a template names a column.
 pub fn expression(name: &str) -> String {
-    let is_identifier = name.chars().all(|c| c.is_ascii_alphabetic() || c == '_');
-    if is_identifier { name.to_owned() } else { format!("{ROW}[{}]", json!(name)) }
+    let is_identifier = name.starts_with(|first: char| first.is_ascii_alphabetic())
+        && name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_');
+    let is_reserved = RESERVED.split(' ').any(|word| word == name);
+    if is_identifier && !is_reserved { name.to_owned() } else { format!("{ROW}[{}]", json!(name)) }
 }

@@ -136,7 +136,7 @@ pub fn pair_questions() -> impl Iterator<Item = &'static str> {
 
 /// The columns that may hold a pair's prompt. `messages` comes late, because it often repeats the chosen side.
 pub fn pair_prompts() -> impl Iterator<Item = &'static str> {
-    [PROMPT, "conversations", "messages"].into_iter().chain(pair_questions())
+    [PROMPT, "conversations", "conversation", "messages"].into_iter().chain(pair_questions())
 }
 
 /// The columns that may hold the context of the question in `column`. Alpaca has `input`, and Dolly `context`.

@@ -36,6 +36,9 @@ impl RowReader {
         let prompt = self.read_prompt(column, columns)?;
         let chosen = self.read_part(self.answered.as_ref(), columns, SIDES[0])?;
         let rejected = self.read_part(self.second.as_ref(), columns, SIDES[1])?;
+        if prompt.is_none() {
+            check_no_prompt_is_unread(columns, &chosen)?;
+        }
         let sides = match (prompt, chosen, rejected) {
             (Some(Part::Turns(prompt)), Part::Text(chosen), Part::Text(rejected)) => self.chats(
                 columns,
@@ -170,4 +173,26 @@ fn context_of(
 fn repeats(question: &str, message: &Value) -> bool {
     let own = message["content"].as_str().unwrap_or_default().trim();
     message["role"] == "user" && (own.contains(question.trim()) || question.contains(own))
+}
+
+/// Refuses a pair whose sides lack the prompt, while a column that is not read seems to hold it.
+fn check_no_prompt_is_unread(columns: &Columns, chosen: &Part) -> Result<()> {
+    let is_lacking = |value: &Value| match chosen {
+        Part::Text(side) => !value.as_str().is_some_and(|prompt| side.contains(prompt.trim())),
+        Part::Turns(turns) => !turns.iter().any(|turn| turn["role"] == "user"),
+    };
+    for name in columns.keys().filter(|name| !SIDES.contains(&name.as_str())) {
+        let is_chat = holds_messages(columns, name);
+        let is_prompt = is_chat || names::questions().any(|known| known == name);
+        if is_prompt && present(columns, name).is_some_and(is_lacking) {
+            let cause = format!("this pair has no `prompt`, and `{name}` would not be read");
+            let remedy = if is_chat {
+                "rename that column to `prompt`".to_owned()
+            } else {
+                format!("read it with `user = \"{{{{ {name} }}}}\"` under [data]")
+            };
+            return Err(Error::input(cause, format!("{remedy}; or {}", ignoring(name))));
+        }
+    }
+    Ok(())
 }

@@ -112,8 +112,12 @@ fn missing_settings(recipe: &Recipe, first: &Row, roles: &Roles) -> Result<Vec<(
     let leaves_answer_out = layout == Some(Layout::Text) && roles.named_answer().is_some();
     let is_known = is_page || reader.is_header(&Vec::from_iter(columns.keys().cloned()));
 
+    let leaves_prompt_out = layout == Some(Layout::Pair(None))
+        && reader.asked.is_none()
+        && roles.named_question().is_some_and(|column| lacks_text_of(columns, column));
+
     let mut settings = Vec::new();
-    if !is_known || leaves_answer_out {
+    if !is_known || leaves_answer_out || leaves_prompt_out {
         settings = roles.templates(reader.kind).map_err(|error| error.at(first.location.file.display()))?;
     }
     let has_label = task.has_classes() || matches!(task, Task::Regress | Task::Kto);
@@ -125,6 +129,12 @@ fn missing_settings(recipe: &Recipe, first: &Row, roles: &Roles) -> Result<Vec<(
         settings.push(("score.reference", roles::template_of(column)));
     }
     Ok(settings)
+}
+
+/// Whether a pair's sides are texts that do not repeat what `column` has.
+fn lacks_text_of(columns: &Columns, column: &str) -> bool {
+    let chosen = columns.get(names::SIDES[0]).and_then(Value::as_str);
+    chosen.is_some_and(|side| !side.contains(roles::as_text(columns, column).trim()))
 }
 
 /// A row that cannot be read is reported when the recipe is tried.

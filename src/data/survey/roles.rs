@@ -144,7 +144,7 @@ impl Roles {
         )
     }
 
-    fn named_question(&self) -> Option<&str> {
+    pub fn named_question(&self) -> Option<&str> {
         self.called(ASKED, Column::is_text)
     }
 
