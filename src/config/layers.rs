@@ -118,6 +118,11 @@ impl Layers {
         }
     }
 
+    pub fn set_source(&mut self, key: &str, origin: &str, source: Source) -> Result<()> {
+        self.push(Setting::new(key, origin.to_owned(), Value::try_from(source).map_err(Error::failure)?));
+        Ok(())
+    }
+
     /// Puts the layout of `source` in place of the settings that it replaces.
     pub fn read_like(&mut self, source: &Source) {
         self.retain(|key| !key.strip_prefix("data.").is_some_and(|name| source.replaces(name)));

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::data::Data;
 use super::recipe::Recipe;
 use super::sources::{Source, TEMPLATE_KEYS};
+use super::task::Task;
 use crate::error::Result;
 
 impl Data {
@@ -14,13 +15,26 @@ impl Data {
         train.chain(self.eval.0.iter().map(|source| ("data.eval", source)))
     }
 
+    pub fn names_file(&self, file: &Path) -> bool {
+        self.sources().any(|(_, source)| source.names_file(file))
+    }
+
     /// The source whose layout holds for `file`: the one that names it, or else any, if all are read alike.
     pub fn source_like(&self, file: &Path) -> Option<&Source> {
         if let Some((_, source)) = self.sources().find(|(_, source)| source.names_file(file)) {
             return Some(source);
         }
         let sources = if self.eval.0.is_empty() { &self.train.0 } else { &self.eval.0 };
-        sources.first().filter(|first| sources.iter().all(|source| source.layout == first.layout))
+        let common =
+            sources.first().filter(|first| sources.iter().all(|source| source.layout == first.layout));
+        if common.is_none() && !sources.is_empty() {
+            tracing::warn!(
+                "the sources have different templates, and {} is read by none of them; --set gives it some, \
+                 such as `data.user`",
+                file.display()
+            );
+        }
+        common
     }
 
     fn texts_by_name(&mut self) -> [(&'static str, &mut Option<String>); 14] {
@@ -71,10 +85,34 @@ impl Recipe {
             let cause = format!("gives {} a `weight`, but each row is evaluated once", source.path());
             return Err(self.error("data.eval", cause, "remove it; `max_rows` takes fewer rows"));
         }
+        self.check_training_sources()?;
         for (key, source) in self.data.sources().filter(|(_, source)| source.has_layout()) {
             self.for_source(key, source).check_columns()?;
         }
         self.check_layout_is_used()
+    }
+
+    fn check_training_sources(&self) -> Result<()> {
+        let sources = &self.data.train.0;
+        for (index, source) in sources.iter().enumerate() {
+            let path = source.path();
+            if self.train.task == Task::Embed && source.weight > Some(1.0) {
+                let cause = format!("repeats the rows of {path}, and a row's copy would be its own negative");
+                return Err(self.error(
+                    "data.train",
+                    cause,
+                    "give the other sources a `weight` below 1 instead",
+                ));
+            }
+            let is_twin =
+                |other: &Source| other.identity() == source.identity() && other.layout != source.layout;
+            if self.data.eval_fraction.is_some() && sources[..index].iter().any(is_twin) {
+                let cause =
+                    format!("would hold out rows of {path} that are trained under its other templates");
+                return Err(self.error("data.eval_fraction", cause, "give rows of their own in `data.eval`"));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses a template of `[data]` that every source replaces.

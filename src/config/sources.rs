@@ -58,6 +58,11 @@ impl Source {
         Self { location: HubSplit::named(path), ..Self::default() }
     }
 
+    /// Whether `name`, under `[data]`, is one of the templates that make up a layout.
+    pub fn is_template(name: &str) -> bool {
+        TEMPLATE_KEYS.contains(&name)
+    }
+
     pub fn path(&self) -> &str {
         &self.location.path
     }
@@ -83,6 +88,11 @@ impl Source {
     pub fn names_file(&self, file: &Path) -> bool {
         let named = Path::new(self.path()).canonicalize();
         named.is_ok_and(|named| file.canonicalize().is_ok_and(|file| file == named))
+    }
+
+    /// The rows at `path`, read as this source's are.
+    pub fn with_path(&self, path: &str) -> Self {
+        Self { is_table: self.has_layout(), layout: self.layout.clone(), ..Self::at(path) }
     }
 
     pub fn has_layout(&self) -> bool {

@@ -52,18 +52,12 @@ pub fn own_settings(folder: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Lay
 }
 
 /// Like [`own_settings`], with the templates that the run would read `file` by.
-pub fn settings_for_file(folder: &Path, file: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers> {
+fn settings_for_file(folder: &Path, file: &Path, is_kept: impl Fn(&str) -> bool) -> Result<Layers> {
     let mut layers = own_settings(folder, |_| true)?;
-    if let Ok(Recipe { data, .. }) = stored_recipe(folder) {
-        match data.source_like(file) {
-            Some(source) => layers.read_like(source),
-            None if data.sources().any(|(_, source)| source.has_layout()) => tracing::warn!(
-                "the run's sources have different templates, and {} is read by none of them; to give it one, \
-                 add a flag such as --set 'data.user={{{{ question }}}}'",
-                file.display()
-            ),
-            None => {}
-        }
+    if let Ok(run) = stored_recipe(folder)
+        && let Some(source) = run.data.source_like(file)
+    {
+        layers.read_like(source);
     }
     layers.retain(is_kept);
     Ok(layers)
@@ -245,8 +239,7 @@ impl Bundle {
 
     /// Opens a model for predicting on `input`, with the run's own settings for reading rows under `overrides`.
     pub fn open_with_data(folder: &Path, input: &Path, overrides: Layers) -> Result<Self> {
-        let is_own_file = stored_recipe(folder)
-            .is_ok_and(|recipe| recipe.data.sources().any(|(_, source)| source.names_file(input)));
+        let is_own_file = stored_recipe(folder).is_ok_and(|recipe| recipe.data.names_file(input));
         let is_kept = |key: &str| {
             let is_of_rows = key.starts_with("data.") && (is_own_file || !FILE_KEYS.contains(&key));
             (is_of_rows && !PAIR_KEYS.contains(&key)) || key == "train.per_device_eval_batch_size"
@@ -297,10 +290,14 @@ impl Bundle {
         stored_recipe(self.folder.as_ref()?).ok()
     }
 
-    /// The tokens of the run's longest row, or a few more, if the run's folder is at hand.
+    /// What the run found in its data, if the run's folder is at hand.
+    pub fn data_check(&self) -> Option<DataCheck> {
+        report_inputs::read(&run_of(self.folder.as_ref()?)).ok()?
+    }
+
+    /// The tokens of the run's longest row, or a few more.
     pub fn longest_trained_row(&self) -> Option<usize> {
-        let check: DataCheck = report_inputs::read(&run_of(self.folder.as_ref()?)).ok()??;
-        Some(check.train.lengths.last()?.to)
+        Some(self.data_check()?.train.lengths.last()?.to)
     }
 
     pub fn require_adapter(&self) -> Result<&Adapter> {

@@ -35,6 +35,14 @@ fn columns_decide_the_task_the_templates_and_the_scores() {
         ("", "text,label", "good N,K.5"),
         ("", "task,good_answer,bad_answer", "do N,done N,no N"),
         ("", "query,chosen,rejected", "do N,done N,no N"),
+        ("", "text,is_spam", "buy N,K"),
+        ("", "title,text,category", "on N,good N,mood K"),
+        ("", "reviewId,reviewText,overall", "r N,good N,K"),
+        ("", "question,resolution,agent", "why N,so N,name K"),
+        ("", "instruction,input,target", "do K,with N,done N"),
+        ("", "question1,question2,is_duplicate", "why N,how N,K"),
+        ("", "question,answer,score", "why N,so N,1K"),
+        ("data.label=toxic", "comment,toxic,threat", "you N,K,K"),
         ("", "anchor,positive", "ask N,find N"),
         ("--task sft", "review,sentiment", "good N,mood K"),
         ("--task grpo", "puzzle,result_answer", "sum N,N"),
@@ -90,6 +98,13 @@ fn every_task_has_a_sample_that_reads() {
 }
 
 #[test]
+fn tagged_words_are_found_in_a_text_file() {
+    let workspace = empty_workspace();
+    workspace.write("train.txt", String::from_iter((0..12).map(|n| format!("in{n}\tO\nOslo\tB-LOC\n\n"))));
+    assert!(workspace.run("init --model llama --data train.txt").contains("token_classify"));
+}
+
+#[test]
 fn a_folders_own_split_is_evaluated() {
     let workspace = empty_workspace();
     workspace.write("set/train.csv", table("question,answer", "what is N,it is N"));
@@ -114,12 +129,20 @@ fn nothing_is_written_where_the_recipe_would_not_run() {
     workspace.write("broken.csv", table("question,answer", "a N,b N") + "a,b,c\n");
     workspace.write("no_questions.csv", table("id,My Question,My Answer", "N,,b N"));
     workspace.write("no_answers.csv", table("id,question", "N,a N"));
+    workspace.write("choices.csv", table("question,option_a,option_b,correct", "a N,b N,c N,K"));
+    workspace.write("news.csv", table("Class Index,Title,Description", "K,b N,c N"));
+    workspace.write("flags.csv", table("text,toxic,threat", "a N,K,K"));
+    workspace.write("no_header.csv", table("Where is my order?,It is on its way.", "a N,b N"));
     let mut messages = String::new();
     for flags in [
         "--data three.csv",
         "--data two_answers.csv",
         "--data no_questions.csv",
         "--data no_answers.csv",
+        "--data choices.csv",
+        "--data news.csv",
+        "--data flags.csv",
+        "--data no_header.csv",
         "--data broken.csv",
         "--data missing.csv",
         "--data rows.jsonl --task chat",

@@ -180,3 +180,19 @@ fn an_adapter_that_names_no_base_loads_on_an_unquantized_one() {
     let printed = workspace.run("eval --from theirs --model llama --data rows.jsonl");
     assert!(printed.contains("unquantized"), "{printed}");
 }
+
+#[test]
+fn a_run_whose_data_has_grown_is_not_evaluated_on_other_rows_of_it() {
+    let workspace = Workspace::new();
+    workspace.train("data.eval_fraction=0.25");
+    workspace.write("rows.jsonl", workspace.text("rows.jsonl") + "{\"input_ids\": [0, 5, 6, 1]}\n");
+    assert!(workspace.refuses("eval --from run").contains("its data gave 14 rows, and now gives 15"));
+}
+
+#[test]
+fn a_runs_own_file_is_read_as_the_run_read_it() {
+    let workspace = Workspace::new();
+    workspace.write("held.txt", "one line\nand the next\n\nanother paragraph\n");
+    workspace.train("data.eval=held.txt data.sample_by=paragraph");
+    assert_eq!(loss(&workspace, "eval --from run --data held.txt"), loss(&workspace, "eval --from run"));
+}

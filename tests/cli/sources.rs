@@ -128,7 +128,10 @@ fn a_run_keeps_its_sources_templates() {
     workspace.write("new.jsonl", r#"{"q": "quiz 99", "a": "is 99"}"#);
     let answered = workspace.run("generate --from run --input new.jsonl --max-new-tokens 1");
     assert_eq!(serde_json::from_str::<Value>(&answered).unwrap()["prompt"], "quiz 99");
-    assert!(workspace.run("eval --from run --data new.jsonl").contains("eval_loss"));
+    assert_eq!(
+        workspace.run("eval --from run --data new.jsonl"),
+        workspace.run("eval lora.toml --from run --data new.jsonl")
+    );
 
     let own_rows = tokens(&workspace, "");
     let mut from_elsewhere = workspace.command("preview ../run/recipe.toml --json --rows 1000");
@@ -153,10 +156,17 @@ fn a_wrong_source_is_refused() {
         "train = { path = 'quiz.jsonl', split = 'train' }",
         "train = { path = 'missing.jsonl', weight = 2 }",
         "train = { path = 'quiz.jsonl', text = '{{ q }}' }\ntext = '{{ a }}'",
+        "train = ['chats.jsonl', { path = 'chats.jsonl', text = '{{ question }}' }]\neval_fraction = 0.1",
         "train = 'chats.jsonl'\neval = { path = 'chats.jsonl', weight = 2 }",
     ] {
         set_data(&workspace, data);
         messages += &format!("{data}\n{}\n", workspace.refuses("preview"));
     }
     insta::assert_snapshot!(messages);
+}
+
+#[test]
+fn no_text_to_embed_is_repeated() {
+    let workspace = workspace_with("train = { path = 'chats.jsonl', weight = 2 }");
+    assert!(workspace.refuses("preview train.task=embed").contains("its own negative"));
 }

@@ -72,9 +72,8 @@ struct Findings {
     comparison: Option<Comparison>,
 }
 
-fn evaluate(
-    Bundle { recipe, base, tokenizer, adapter, task: served, classes, .. }: &Bundle,
-) -> Result<Findings> {
+fn evaluate(bundle: &Bundle) -> Result<Findings> {
+    let Bundle { recipe, base, tokenizer, adapter, task: served, classes, .. } = bundle;
     let asked = recipe.train.task;
     if served.writes_text() && !asked.writes_text() {
         let cause = format!("is {asked}, but the model has no head for that");
@@ -94,9 +93,11 @@ fn evaluate(
 
     let loader = Loader::new(recipe, tokenizer, &base.architecture)?;
     let loader = if classes.is_empty() { loader } else { loader.with_classes(classes.clone()) };
-    let (objective, eval) = if let Some(ClassWeights::Named(_)) = recipe.train.class_weights {
+    let is_balanced = matches!(recipe.train.class_weights, Some(ClassWeights::Named(_)));
+    let (objective, eval) = if is_balanced || recipe.data.eval_fraction.is_some() {
         let [train, eval] = loader.both()?;
-        (objective_of(recipe, base, &train)?, eval)
+        subject::check_same_rows(bundle, &train, &eval)?;
+        (objective_of(recipe, base, if is_balanced { &train } else { &eval })?, eval)
     } else {
         let eval = loader.eval()?;
         (objective_of(recipe, base, &eval)?, eval)

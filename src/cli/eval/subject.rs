@@ -1,15 +1,16 @@
 //! What `peft eval` evaluates, and by which settings.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
 use crate::cli::recipe_args::{RecipeArgs, USUAL_RECIPE};
 use crate::config::{ChatSettings, Layers, Recipe, Source, Task};
+use crate::data::Dataset;
 use crate::error::{Error, Result};
 use crate::files::shell_word;
 use crate::run::RECIPE_FILE;
-use crate::run::bundle::{Bundle, FILE_KEYS, own_settings, settings_for_file};
+use crate::run::bundle::{Bundle, FILE_KEYS, own_settings};
 use crate::run::combined::is_combination;
 use crate::run::inherit::{as_template, inherit};
 use crate::run::publish::fetch::hub_id_of;
@@ -17,6 +18,7 @@ use crate::run::recipe::{folder_of_stored, has_stored_recipe, read_given, stored
 use crate::sweep::winner_or_self;
 
 const COMMAND_KEY: &str = "score.command";
+const EVAL_KEY: &str = "data.eval";
 const FRACTION_KEY: &str = "data.eval_fraction";
 const OUTPUT_KEY: &str = "train.output_dir";
 
@@ -30,15 +32,15 @@ pub fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
     let implied_run =
         from.filter(|folder| given.is_none() && (has_stored_recipe(folder) || is_combination(folder)));
     let own_run = implied_run.or_else(|| folder_of_stored(given?));
-    let later = arguments.later_layers("data.eval")?;
+    let mut later = arguments.later_layers(EVAL_KEY)?;
     let mut file = match (own_run, from) {
-        (Some(run), _) => run_settings(run, arguments.data(), &later)?,
+        (Some(run), _) => own_settings(run, |key| key != OUTPUT_KEY)?,
         (None, Some(_)) if given.is_none() && arguments.data().is_some() => Layers::default(),
         (None, Some(folder)) if given.is_none() => usual_recipe(folder)?,
         (None, _) => arguments.file_layers()?,
     };
-    if arguments.data().is_some() {
-        file.retain(|key| key != FRACTION_KEY);
+    if later.has(EVAL_KEY) && (own_run.is_some() || arguments.data().is_some()) {
+        suit_to_other_rows(&mut file, &mut later, own_run.is_some())?;
     }
     if let Some(run) = implied_run.filter(|_| !later.has(COMMAND_KEY)) {
         leave_out_grader(run, &mut file)?;
@@ -82,21 +84,34 @@ pub fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
     bundle.recipe.inherit(trained_with, &folder.display().to_string());
     if let Some(run) = &run {
         check_held_out(&bundle.recipe, run)?;
+    } else if bundle.recipe.data.eval_fraction.is_some() {
+        tracing::warn!(
+            "{} does not record its held-out rows; these are the same only if it was trained by this recipe",
+            folder.display()
+        );
     }
     Ok(bundle)
 }
 
-/// The settings of `run`, for its own held-out rows or for those that the command names.
-fn run_settings(run: &Path, data: Option<&Path>, later: &Layers) -> Result<Layers> {
-    let Some(file) = data.or_else(|| later.text_of("data.eval").map(Path::new)) else {
-        let has_other_rows = later.has("data.eval");
-        return own_settings(run, |key| key != OUTPUT_KEY && !(has_other_rows && is_of_own_rows(key)));
-    };
-    settings_for_file(run, file, |key| key != OUTPUT_KEY && !is_of_own_rows(key))
-}
-
-fn is_of_own_rows(key: &str) -> bool {
-    key == FRACTION_KEY || FILE_KEYS.contains(&key)
+/// Suits the recipe in `file` to the rows that the command names in `later`. A run's recipe `is_stored`.
+fn suit_to_other_rows(file: &mut Layers, later: &mut Layers, is_stored: bool) -> Result<()> {
+    file.retain(|key| key != FRACTION_KEY);
+    let mut of_data = file.clone();
+    of_data.retain(|key| key.starts_with("data."));
+    let data = of_data.resolve()?.data;
+    let given = later.text_of(EVAL_KEY).map(PathBuf::from);
+    if is_stored && !given.as_ref().is_some_and(|path| data.names_file(path)) {
+        file.retain(|key| !FILE_KEYS.contains(&key));
+    }
+    let Some(path) = given else { return Ok(()) };
+    if is_stored && data.train.0.iter().any(|source| source.names_file(&path)) {
+        tracing::warn!("the run was trained on rows of {}, which flatters the result", path.display());
+    }
+    let has_templates = later.keys().any(|key| key.strip_prefix("data.").is_some_and(Source::is_template));
+    if !has_templates && let Some(source) = data.source_like(&path).filter(|source| source.has_layout()) {
+        later.set_source(EVAL_KEY, "--data", source.with_path(&path.to_string_lossy()))?;
+    }
+    Ok(())
 }
 
 /// The recipe of the current folder, for a model or an adapter that has none of its own.
@@ -108,6 +123,7 @@ fn usual_recipe(folder: &Path) -> Result<Layers> {
         let cause = format!("{} has no recipe that names rows to evaluate on", folder.display());
         return Err(Error::input(cause, "give them with --data PATH, or name a recipe"));
     }
+    tracing::info!("{} has no recipe, so {USUAL_RECIPE} names the rows", folder.display());
     read_given(Path::new(USUAL_RECIPE))
 }
 
@@ -146,7 +162,7 @@ fn check_held_out(asked: &Recipe, run: &Recipe) -> Result<()> {
     // A run's recipe has its data sets pinned.
     let mut pinned = asked.clone();
     pinned.pin_data_sets()?;
-    let [sources, trained] = [&pinned, run].map(|recipe| recipe.with_absolute_paths().data.train.0);
+    let [sources, trained] = [&pinned, run].map(sources_of);
     let split = |Recipe { data, train, .. }: &Recipe| {
         (data.eval_fraction, data.hold_out_by, data.max_rows, train.seed)
     };
@@ -157,4 +173,32 @@ fn check_held_out(asked: &Recipe, run: &Recipe) -> Result<()> {
     }
     let hint = "give `data.eval` rows that it has not seen, or hold out as its recipe.toml does";
     Err(asked.error(FRACTION_KEY, "would hold out rows that the run has trained on", hint))
+}
+
+/// Rows are held out by their places among all, so a set of another size gives other ones. `train` has the rest.
+pub fn check_same_rows(bundle: &Bundle, train: &Dataset, eval: &Dataset) -> Result<()> {
+    let recipe = &bundle.recipe;
+    let (Some(run), Some(check)) = (bundle.run_recipe(), bundle.data_check()) else { return Ok(()) };
+    let mut pinned = recipe.clone();
+    pinned.pin_data_sets()?;
+    let is_own_hold_out =
+        recipe.data.eval_fraction.is_some() && json!(sources_of(&pinned)) == json!(sources_of(&run));
+    let [then, now] = [(check.train.rows, check.eval_rows), (train.examples.len(), eval.examples.len())];
+    if !is_own_hold_out || then == now {
+        return Ok(());
+    }
+    let cause = format!(
+        "would hold out rows that the run has trained on: its data gave {} rows, and now gives {}",
+        then.0 + then.1,
+        now.0 + now.1
+    );
+    Err(recipe.error(
+        FRACTION_KEY,
+        cause,
+        "restore the data and its length limits, or give new rows with --data PATH",
+    ))
+}
+
+fn sources_of(recipe: &Recipe) -> Vec<Source> {
+    recipe.with_absolute_paths().data.train.0
 }

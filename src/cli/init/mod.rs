@@ -95,7 +95,11 @@ fn for_own_data(folder: &Path, settings: Layers) -> Result<Draft> {
     let Some(source) = given.data.train.0.first().cloned() else {
         return Err(given.error("data.train", "names no rows", "give them with --data PATH"));
     };
-    let survey = survey(&given.for_source("data.train", &source), &source).map_err(with_way_to_set)?;
+    let mut survey = survey(&given.for_source("data.train", &source), &source).map_err(with_way_to_set)?;
+    // What suits the first source's columns would be wrong for the others.
+    if given.data.train.0.len() > 1 {
+        survey.settings.clear();
+    }
     if folder != Path::new(".") {
         given = paths_for_another_folder(given);
     }

@@ -1,5 +1,6 @@
 //! A first look at a data set, for `peft init`: its task, what its columns mean, and what its answers are like.
 
+mod column;
 mod roles;
 
 use serde_json::Value;
@@ -7,11 +8,12 @@ use serde_json::Value;
 use self::roles::Roles;
 use super::layout::{Content, Layout, RowReader, fitting_tasks, names};
 use super::source::{self, Columns, Format, Row};
-use crate::config::{Recipe, RowKind, Source, Task};
+use crate::config::{Data, Recipe, RowKind, SampleBy, Source, Task};
 use crate::error::Result;
 
 /// The columns are judged by this many rows.
 const SAMPLED_ROWS: usize = 1000;
+const SAMPLED_LINES: usize = 20;
 /// One task for each kind of row, whose reader knows that kind's headers.
 const KINDS: [Task; 6] = [Task::Sft, Task::Grpo, Task::Dpo, Task::Classify, Task::TokenClassify, Task::Embed];
 
@@ -28,11 +30,16 @@ pub struct Survey {
 
 /// What `recipe` sets already is not guessed.
 pub fn survey(recipe: &Recipe, source: &Source) -> Result<Survey> {
-    let (sample, rows) = read_sample(recipe, source)?;
-    let roles = Roles::of(&sample);
     let mut recipe = recipe.clone();
-    if !recipe.is_set("train.task") {
-        recipe.train.task = likely_task(&sample[0].columns, &roles);
+    let is_task_open = !recipe.is_set("train.task");
+    if is_task_open && has_tagged_words(&recipe, source) {
+        recipe.train.task = Task::TokenClassify;
+    }
+    let (sample, rows) = read_sample(&recipe, source)?;
+    let roles = Roles::of(&sample);
+    if is_task_open {
+        let task = task_of_settings(&recipe.data, &sample, &roles).or_else(|| likely_task(&sample, &roles));
+        recipe.train.task = task.ok_or_else(|| roles.unclear_task().at(sample[0].location.file.display()))?;
     }
     let settings = missing_settings(&recipe, &sample[0], &roles)?;
     let data = &mut recipe.data;
@@ -44,7 +51,7 @@ pub fn survey(recipe: &Recipe, source: &Source) -> Result<Survey> {
         }
     }
     let answers = match roles.reference(recipe.train.task) {
-        Some(column) => sample.iter().map(|row| roles::as_text(&row.columns, column)).collect(),
+        Some(column) => sample.iter().map(|row| column::as_text(&row.columns, column)).collect(),
         None => answers_of(&RowReader::new(&recipe, false)?, &sample),
     };
     Ok(Survey { task: recipe.train.task, rows, settings, answers, has_eval_split: has_eval_split(source) })
@@ -88,18 +95,71 @@ fn read_sample(recipe: &Recipe, source: &Source) -> Result<(Vec<Row>, usize)> {
     Ok((sample, rows.min(recipe.data.max_rows.map_or(usize::MAX, usize::from))))
 }
 
-fn likely_task(first: &Columns, roles: &Roles) -> Task {
-    let has_answer = roles.named_answer().is_some();
-    match fitting_tasks(first) {
-        [Task::Classify] => roles.task_of_label().unwrap_or(Task::Classify),
-        [Task::Embed] if first.contains_key("answer") => Task::Sft,
-        // These fit by one column alone, and the other columns may say more.
-        [] | [Task::Grpo] | [Task::Sft, Task::Distill] if roles.sides().is_some() => Task::Dpo,
-        [] | [Task::Grpo] | [Task::Sft, Task::Distill] if has_answer => Task::Sft,
-        [Task::Grpo] if roles.is_plain_text() => Task::Grpo,
-        [] | [Task::Grpo] | [Task::Sft, Task::Distill] => roles.task_of_label().unwrap_or(Task::Sft),
-        [task, ..] => *task,
+/// Whether the source is CoNLL under the name of a plain text file, as it often is.
+fn has_tagged_words(recipe: &Recipe, source: &Source) -> bool {
+    let by_line = Data { sample_by: Some(SampleBy::Line), ..recipe.data.clone() };
+    let first_lines = || -> Result<Vec<String>> {
+        let mut lines = Vec::new();
+        for path in source::expand(source, "data.train")?.iter().take(1) {
+            let file = path.open()?;
+            let items = source::read(&file, &by_line, &|_| false, &mut Vec::new())?;
+            for item in items.take(if file.format == Format::Plain { SAMPLED_LINES } else { 0 }) {
+                lines.push(column::as_text(&item?.row.parse(|_| true)?, "text"));
+            }
+        }
+        Ok(lines)
+    };
+    let is_tag = |word: &str| word == "O" || word.starts_with("B-") || word.starts_with("I-");
+    let is_tagged = |line: &String| line.split_whitespace().skip(1).last().is_some_and(is_tag);
+    // What is wrong with the file is reported when its rows are read.
+    first_lines().is_ok_and(|lines| !lines.is_empty() && lines.iter().all(is_tagged))
+}
+
+/// The task that the user's own settings for the columns are for.
+fn task_of_settings(data: &Data, sample: &[Row], roles: &Roles) -> Option<Task> {
+    if data.chosen.is_some() || data.rejected.is_some() {
+        Some(Task::Dpo)
+    } else if data.anchor.is_some() || data.positive.is_some() {
+        Some(Task::Embed)
+    } else if data.assistant.is_some() || data.completion.is_some() || data.messages.is_some() {
+        Some(if data.label.is_some() { Task::Kto } else { Task::Sft })
+    } else if let Some(label) = &data.label {
+        Some(if fitting_tasks(&sample[0].columns).contains(&Task::Distill) && roles.has_named_answer() {
+            Task::Kto
+        } else {
+            roles.task_of(label)
+        })
+    } else {
+        data.text.as_ref().map(|_| roles.label().map_or(Task::Sft, |label| roles.task_of(label)))
     }
+}
+
+fn likely_task(sample: &[Row], roles: &Roles) -> Option<Task> {
+    let first = &sample[0].columns;
+    let has = |name: &str| first.contains_key(name);
+    let has_classified_text =
+        names::CLASSIFIED_TEXTS.iter().any(|(first, second)| has(first) && second.is_none_or(has));
+    let labelled = roles.label().filter(|_| has_classified_text || roles.labelled_text().is_some());
+    let fitting = fitting_tasks(first);
+    Some(match fitting {
+        [] if has("input_ids") && has("label") => roles.task_of("label"),
+        [] if has("input_ids") => Task::Sft,
+        // A score from 1 to 5 is no mark of good and bad answers, though it may start with 1.
+        [Task::Kto] if !sample.iter().all(|row| fitting_tasks(&row.columns) == fitting) => Task::Sft,
+        [Task::Classify] => roles.label().map_or(Task::Classify, |label| roles.task_of(label)),
+        [Task::Embed] if has("answer") => Task::Sft,
+        // These fit by one column alone, and the other columns may say more.
+        [] | [Task::Grpo] | [Task::Sft, Task::Distill] => match labelled {
+            _ if roles.sides().is_some() => Task::Dpo,
+            _ if roles.has_named_answer() => Task::Sft,
+            Some(label) => roles.task_of(label),
+            None if fitting == [Task::Grpo] && roles.is_plain_text() => Task::Grpo,
+            None if roles.round().is_some() && !has("text") => Task::Sft,
+            None if !roles.has_possible_label() && (has("text") || roles.is_plain_text()) => Task::Sft,
+            None => return None,
+        },
+        [task, ..] => *task,
+    })
 }
 
 fn missing_settings(recipe: &Recipe, first: &Row, roles: &Roles) -> Result<Vec<(&'static str, String)>> {
@@ -109,7 +169,7 @@ fn missing_settings(recipe: &Recipe, first: &Row, roles: &Roles) -> Result<Vec<(
     let layout = reader.recognize(first).ok();
     let is_page = names::PAGE.iter().all(|name| columns.contains_key(*name));
     // A `text` beside a `summary` is a prompt, though it could be trained alone.
-    let leaves_answer_out = layout == Some(Layout::Text) && roles.named_answer().is_some();
+    let leaves_answer_out = layout == Some(Layout::Text) && roles.has_named_answer();
     let is_known = is_page || reader.is_header(&Vec::from_iter(columns.keys().cloned()));
 
     let leaves_prompt_out = layout == Some(Layout::Pair(None))
@@ -134,7 +194,7 @@ fn missing_settings(recipe: &Recipe, first: &Row, roles: &Roles) -> Result<Vec<(
 /// Whether a pair's sides are texts that do not repeat what `column` has.
 fn lacks_text_of(columns: &Columns, column: &str) -> bool {
     let chosen = columns.get(names::SIDES[0]).and_then(Value::as_str);
-    chosen.is_some_and(|side| !side.contains(roles::as_text(columns, column).trim()))
+    chosen.is_some_and(|side| !side.contains(column::as_text(columns, column).trim()))
 }
 
 /// A row that cannot be read is reported when the recipe is tried.

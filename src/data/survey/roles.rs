@@ -1,13 +1,10 @@
-//! What the columns of no known layout are likely to mean, by their names and their values.
+//! What the columns of no known layout mean. A wrong guess would train, so there is none while a text is left over.
 
-use std::collections::HashSet;
-
-use serde_json::Value;
-
+use super::column::{Column, Kind};
 use crate::config::{RowKind, Task};
 use crate::data::layout::columns::expression;
-use crate::data::layout::{labels, names};
-use crate::data::source::{Columns, Row};
+use crate::data::layout::names;
+use crate::data::source::Row;
 use crate::error::{Error, Result, quoted};
 
 // The last word of a column's name tells its role. In each list, the more telling words come first.
@@ -29,24 +26,11 @@ const ASKED: &[&str] = &[
     "source",
     "src",
 ];
-const ANSWERED: &[&str] = &[
-    "answer",
-    "response",
-    "reply",
-    "completion",
-    "output",
-    "solution",
-    "a",
-    "assistant",
-    "agent",
-    "bot",
-    "summary",
-    "translation",
-    "target",
-    "tgt",
-];
-const CHOSEN: &[&str] = &["chosen", "accepted", "preferred", "better", "good", "winner"];
-const REJECTED: &[&str] = &["rejected", "dispreferred", "worse", "bad", "loser"];
+const ANSWERED: &[&str] = &["answer", "response", "reply", "completion", "output", "solution", "a"];
+/// These are answers only where they hold texts. Otherwise they are a class, or the name of a speaker.
+const ANSWERED_IF_TEXT: &[&str] = &["assistant", "agent", "bot", "summary", "translation", "target", "tgt"];
+const CHOSEN: &[&str] = &["chosen", "accepted", "preferred", "better", "good"];
+const REJECTED: &[&str] = &["rejected", "dispreferred", "worse", "bad"];
 const LABEL: &[&str] = &[
     "label",
     "class",
@@ -61,54 +45,10 @@ const LABEL: &[&str] = &[
     "star",
 ];
 /// These say something about a row, and are no part of it.
-const BOOKKEEPING: &[&str] = &["id", "uuid", "idx", "index", "url", "date", "time", "timestamp", "at"];
-
-struct Column {
-    name: String,
-    /// The words of its name, without a final "text".
-    words: Vec<String>,
-    is_numeric: bool,
-    has_fractions: bool,
-    /// Whether a few values come again and again, as classes do.
-    repeats: bool,
-    /// Whether each row has text or a number in it.
-    is_full: bool,
-    is_scalar: bool,
-}
-
-impl Column {
-    fn of(name: &str, sample: &[Row]) -> Self {
-        let mut words = Vec::from_iter(names::normalized(name).split('_').map(str::to_owned));
-        if words.len() > 1 && words.last().is_some_and(|word| word == "text") {
-            words.pop();
-        }
-        let mut values = Vec::from_iter(sample.iter().map(|row| as_text(&row.columns, name)));
-        values.retain(|value| !value.trim().is_empty());
-        let numbers = Vec::from_iter(values.iter().filter_map(|value| labels::number(value)));
-        let is_numeric = numbers.len() == values.len();
-        let is_nested =
-            |row: &Row| row.columns.get(name).is_some_and(|value| value.is_array() || value.is_object());
-        Self {
-            name: name.to_owned(),
-            words,
-            is_numeric,
-            has_fractions: is_numeric && numbers.iter().any(|number| number.fract() != 0.0),
-            repeats: 3 * HashSet::<&String>::from_iter(&values).len() <= values.len(),
-            is_full: values.len() == sample.len(),
-            is_scalar: !sample.iter().any(is_nested),
-        }
-    }
-
-    fn is_called(&self, word: &str) -> bool {
-        self.words
-            .last()
-            .is_some_and(|last| last == word || (word.len() > 1 && last.strip_suffix('s') == Some(word)))
-    }
-
-    fn is_text(&self) -> bool {
-        self.is_scalar && !self.is_numeric && !self.repeats
-    }
-}
+const BOOKKEEPING: &[&str] =
+    &["id", "uuid", "idx", "index", "url", "date", "time", "timestamp", "at", "year", "username"];
+/// So do these, unless they hold texts.
+const PROVENANCE: &[&str] = &["language", "lang", "source", "split", "domain", "license", "author"];
 
 pub struct Roles {
     /// The columns that may be a part of what is learned.
@@ -116,89 +56,135 @@ pub struct Roles {
     all_names: String,
 }
 
+fn is_bookkeeping(column: &Column) -> bool {
+    // These are pandas' names for its index.
+    let is_index = column.name.is_empty()
+        || ["Unnamed: ", "__index_level_"].iter().any(|start| column.name.starts_with(start));
+    let is_among = |words: &[&str]| words.iter().any(|word| column.is_called(word));
+    let is_about_row = is_among(BOOKKEEPING) || (is_among(PROVENANCE) && column.kind != Kind::Text);
+    is_index || (is_about_row && !column.mentions(LABEL))
+}
+
 impl Roles {
     pub fn of(sample: &[Row]) -> Self {
         let names = sample[0].columns.keys();
         let mut columns = Vec::from_iter(names.clone().map(|name| Column::of(name, sample)));
-        // pandas writes its index under an empty name, and reads that as "Unnamed: 0".
-        let is_index = |column: &Column| column.name.is_empty() || column.name.starts_with("Unnamed: ");
-        columns.retain(|column| !is_index(column) && !BOOKKEEPING.iter().any(|word| column.is_called(word)));
+        // A chat reads its system message and its reasoning by their names.
+        columns.retain(|column| {
+            !is_bookkeeping(column) && !names::chat_extras().contains(&column.name.as_str())
+        });
+        // A short prompt that has many answers is no class.
+        for column in &mut columns {
+            let is_prompt = ["prompt", "question", "instruction"].iter().any(|word| column.is_called(word));
+            if is_prompt && column.kind == Kind::Class && !column.is_numeric {
+                column.kind = Kind::Text;
+            }
+        }
         Self { columns, all_names: quoted(names) }
     }
 
-    /// The column of the most telling of `words`. Two of one word, such as a right and a wrong answer, give none.
-    fn called(&self, words: &[&str], suits: impl Fn(&Column) -> bool) -> Option<&str> {
+    /// The columns of the most telling of `words` that any has.
+    fn called(&self, words: &[&str], suits: impl Fn(&Column) -> bool) -> Vec<&Column> {
         let with =
             |word: &&str| Vec::from_iter(self.columns.iter().filter(|one| one.is_called(word) && suits(one)));
-        only(words.iter().map(with).find(|found| !found.is_empty())?)
+        words.iter().map(with).find(|found| !found.is_empty()).unwrap_or_default()
     }
 
-    fn texts(&self) -> Vec<&str> {
-        self.columns.iter().filter(|column| column.is_text()).map(|column| column.name.as_str()).collect()
+    fn texts_besides(&self, others: &[Option<&str>]) -> Vec<&str> {
+        let texts = self.columns.iter().filter(|column| column.kind == Kind::Text);
+        texts.map(|column| column.name.as_str()).filter(|name| !others.contains(&Some(name))).collect()
     }
 
-    /// The only text that is none of `others`.
-    fn text_besides(&self, others: &[&str]) -> Option<&str> {
-        only(
-            self.columns.iter().filter(|one| one.is_text() && !others.contains(&one.name.as_str())).collect(),
-        )
+    fn possible_labels(&self) -> Vec<&Column> {
+        self.columns.iter().filter(|column| !matches!(column.kind, Kind::Text | Kind::Idle)).collect()
+    }
+
+    pub fn has_possible_label(&self) -> bool {
+        !self.possible_labels().is_empty()
     }
 
     pub fn named_question(&self) -> Option<&str> {
-        self.called(ASKED, Column::is_text)
+        only(&self.called(ASKED, |column| column.kind == Kind::Text))
     }
 
-    pub fn named_answer(&self) -> Option<&str> {
-        // A `target` with a few values is a class.
-        self.called(ANSWERED, |column| column.is_scalar && (column.is_text() || !column.is_called("target")))
+    fn named_answers(&self) -> Vec<&Column> {
+        let plain = self.called(ANSWERED, |column| column.kind != Kind::List);
+        if plain.is_empty() {
+            self.called(ANSWERED_IF_TEXT, |column| column.kind == Kind::Text)
+        } else {
+            plain
+        }
+    }
+
+    pub fn has_named_answer(&self) -> bool {
+        !self.named_answers().is_empty()
+    }
+
+    /// The column that goes with the question in `asked`.
+    fn context_of(&self, asked: &str) -> Option<&str> {
+        let words = if asked == "instruction" { &["input", "context"][..] } else { &["context"] };
+        only(&self.called(words, |column| column.name != asked && column.kind != Kind::List))
     }
 
     /// The columns of a question and of its answer. Of two texts with no telling names, the first asks.
-    fn round(&self) -> Option<[&str; 2]> {
-        match (self.named_question(), self.named_answer(), &self.texts()[..]) {
-            (Some(asked), Some(answered), _) => Some([asked, answered]),
-            (None, Some(answered), _) => Some([self.text_besides(&[answered])?, answered]),
-            (Some(asked), None, [_, _]) => Some([asked, self.text_besides(&[asked])?]),
-            (None, None, [first, second]) => Some([first, second]),
-            (_, None, [text]) => Some([text, self.label()?]),
+    pub fn round(&self) -> Option<[&str; 2]> {
+        let answers = self.named_answers();
+        let asked = self.named_question();
+        let answered = only(&answers);
+        let context = asked.and_then(|asked| self.context_of(asked));
+        let is_first = |name: &str| self.texts_besides(&[context]).first() == Some(&name);
+        match (asked, answered, &self.texts_besides(&[asked, answered, context])[..]) {
+            _ if answers.len() > 1 => None,
+            (Some(asked), Some(answered), []) => Some([asked, answered]),
+            (None, Some(answered), [asked]) => Some([asked, answered]),
+            (Some(asked), None, [answered]) if is_first(asked) => Some([asked, answered]),
+            (None, None, [asked, answered]) if !self.has_possible_label() => Some([asked, answered]),
+            (Some(asked), None, []) | (None, None, &[asked]) => Some([asked, self.label()?]),
             _ => None,
         }
     }
 
     /// Whether the rows are one text, with nothing to answer it. An answer alone has lost its question.
     pub fn is_plain_text(&self) -> bool {
-        self.round().is_none() && self.texts().len() == 1 && self.named_answer().is_none()
+        self.texts_besides(&[]).len() == 1 && !self.has_named_answer() && !self.has_possible_label()
     }
 
     pub fn sides(&self) -> Option<[&str; 2]> {
         let with = |words: &[&str]| {
-            let has_word = |column: &&Column| column.words.iter().any(|word| words.contains(&word.as_str()));
-            only(self.columns.iter().filter(|column| !column.is_numeric).filter(has_word).collect())
+            let is_side =
+                |column: &&Column| column.mentions(words) && matches!(column.kind, Kind::Text | Kind::List);
+            only(&Vec::from_iter(self.columns.iter().filter(is_side)))
         };
         Some([with(CHOSEN)?, with(REJECTED)?])
     }
 
-    fn named_label(&self) -> Option<&str> {
-        self.called(LABEL, |_| true)
+    fn named_labels(&self) -> Vec<&Column> {
+        let suits =
+            |column: &Column| column.kind != Kind::Idle && (column.is_short || column.kind == Kind::List);
+        let called = self.called(LABEL, suits);
+        if called.is_empty() {
+            self.columns.iter().filter(|one| one.mentions(LABEL) && suits(one)).collect()
+        } else {
+            called
+        }
     }
 
     pub fn label(&self) -> Option<&str> {
-        self.named_label().or_else(|| only(self.columns.iter().filter(|column| !column.is_text()).collect()))
+        only(&self.named_labels()).or_else(|| only(&self.possible_labels()))
     }
 
-    /// The task that predicts the label, if the rows are one text and a label.
-    pub fn task_of_label(&self) -> Option<Task> {
-        // A corpus has columns such as `language` beside its `text`.
-        let name = if self.texts() == ["text"] { self.named_label() } else { self.label() }?;
-        let label = self.columns.iter().find(|column| column.name == name)?;
-        if name != "label" {
-            self.text_besides(&[name])?;
-        }
-        Some(match label {
-            Column { is_scalar: false, .. } => Task::MultiLabel,
-            Column { has_fractions: true, .. } => Task::Regress,
+    /// The only text, where there is one besides the label.
+    pub fn labelled_text(&self) -> Option<&str> {
+        if let [text] = self.texts_besides(&[self.label()])[..] { Some(text) } else { None }
+    }
+
+    /// The task that predicts the column `label`.
+    pub fn task_of(&self, label: &str) -> Task {
+        match self.columns.iter().find(|column| column.name == label).map(|column| column.kind) {
+            Some(Kind::List) => Task::MultiLabel,
+            Some(Kind::Fraction) => Task::Regress,
             _ => Task::Classify,
-        })
+        }
     }
 
     /// The column that GRPO's graders compare with, where its name is not one that they know.
@@ -209,61 +195,70 @@ impl Roles {
 
     /// The recipe's templates for rows of this `kind`.
     pub fn templates(&self, kind: RowKind) -> Result<Vec<(&'static str, String)>> {
-        let keys: &[&'static str] = match kind {
-            RowKind::Answers if self.is_plain_text() => &["data.text"],
-            RowKind::Answers => &["data.user", "data.assistant"],
-            RowKind::Prompts => &["data.user"],
-            RowKind::Pairs => &["data.user", "data.chosen", "data.rejected"],
-            RowKind::Texts => &["data.text"],
-            RowKind::Matches => &["data.anchor", "data.positive"],
+        let (keys, columns): (&[&'static str], Option<Vec<&str>>) = match kind {
+            RowKind::Answers if self.is_plain_text() => (&["data.text"], Some(self.texts_besides(&[]))),
+            RowKind::Answers => (&["data.user", "data.assistant"], self.round().map(Vec::from)),
+            RowKind::Prompts if self.is_plain_text() => (&["data.user"], Some(self.texts_besides(&[]))),
+            RowKind::Prompts => (&["data.user"], self.round().map(|[asked, _]| vec![asked])),
+            RowKind::Pairs => (&["data.user", "data.chosen", "data.rejected"], self.pair()),
+            RowKind::Texts => (&["data.text"], self.labelled_text().map(|text| vec![text])),
+            RowKind::Matches => (&["data.anchor", "data.positive"], self.round().map(Vec::from)),
             // Lists of words have no templates.
             RowKind::Words => return Ok(Vec::new()),
         };
-        let Some(columns) = self.columns_for(keys) else {
-            let flags = Vec::from_iter(keys.iter().map(|key| format!("--set '{key}={{{{ COLUMN }}}}'")));
-            let cause = format!("the names of the columns {} do not tell what they mean", self.all_names);
-            return Err(Error::input(cause, format!("say it: {}", flags.join(" "))));
-        };
-        let template = |(key, column): (&&'static str, &str)| match self.context() {
+        self.check_header()?;
+        let flags = Vec::from_iter(keys.iter().map(|key| flag_for(key)));
+        let columns = columns.ok_or_else(|| self.unclear(&format!("say it: {}", flags.join(" "))))?;
+        let template = |(key, column): (&&'static str, &str)| match self.context_of(column) {
             Some(context) if *key == "data.user" && !columns.contains(&context) => {
-                (*key, format!("{}\n\n{}", template_of(column), template_of(context)))
+                let (has_context, context) = (expression(context), template_of(context));
+                (*key, format!("{}{{% if {has_context} %}}\n\n{context}{{% endif %}}", template_of(column)))
             }
             _ => (*key, template_of(column)),
         };
         Ok(keys.iter().zip(columns.iter().copied()).map(template).collect())
     }
 
-    fn columns_for(&self, keys: &[&str]) -> Option<Vec<&str>> {
-        match keys {
-            ["data.text"] => Some(vec![self.text_besides(self.named_label().as_slice())?]),
-            ["data.user"] => {
-                Some(vec![self.round().map(|[asked, _]| asked).or_else(|| self.text_besides(&[]))?])
-            }
-            [_, _] => self.round().map(Vec::from),
-            _ => {
-                let sides = self.sides()?;
-                let named =
-                    self.called(ASKED, |column| column.is_text() && !sides.contains(&column.name.as_str()));
-                Some(vec![named.or_else(|| self.text_besides(&sides))?, sides[0], sides[1]])
-            }
+    fn pair(&self) -> Option<Vec<&str>> {
+        let [chosen, rejected] = self.sides()?;
+        match self.texts_besides(&[Some(chosen), Some(rejected), self.context_of("")])[..] {
+            [asked] => Some(vec![asked, chosen, rejected]),
+            _ => None,
         }
     }
 
-    fn context(&self) -> Option<&str> {
-        self.called(&["context"], |column| column.is_scalar && column.is_full)
+    fn check_header(&self) -> Result<()> {
+        if !self.columns.iter().any(|column| column.is_unnamed) {
+            return Ok(());
+        }
+        let cause =
+            format!("its first line looks like a row, and not like a header: {:.200}", self.all_names);
+        let hint = "name its columns, as in --set 'data.columns=[\"question\",\"answer\"]'; if that line is the header, \
+                    say what each means, as in --set 'data.user={{ row[\"COLUMN\"] }}'";
+        Err(Error::input(cause, hint))
+    }
+
+    /// The error for columns that could be for several tasks.
+    pub fn unclear_task(&self) -> Error {
+        let [user, assistant, text] = ["data.user", "data.assistant", "data.text"].map(flag_for);
+        let hint = format!(
+            "say it:\n  to write answers: {user} {assistant}\n  to predict a label: {text} --set data.label=COLUMN\n  \
+             to learn plain text: --task sft {text}"
+        );
+        self.check_header().err().unwrap_or_else(|| self.unclear(&hint))
+    }
+
+    fn unclear(&self, hint: &str) -> Error {
+        Error::input(format!("the names of the columns {} do not tell what they mean", self.all_names), hint)
     }
 }
 
-fn only(columns: Vec<&Column>) -> Option<&str> {
-    if let [column] = columns[..] { Some(&column.name) } else { None }
+fn only<'a>(columns: &[&'a Column]) -> Option<&'a str> {
+    if let [column] = columns { Some(&column.name) } else { None }
 }
 
-pub fn as_text(columns: &Columns, name: &str) -> String {
-    match columns.get(name) {
-        None | Some(Value::Null) => String::new(),
-        Some(Value::String(text)) => text.clone(),
-        Some(other) => other.to_string(),
-    }
+fn flag_for(key: &str) -> String {
+    format!("--set '{key}={{{{ COLUMN }}}}'")
 }
 
 pub fn template_of(column: &str) -> String {

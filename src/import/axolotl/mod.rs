@@ -141,7 +141,7 @@ fn adapter(keys: &mut Keys, draft: &mut Draft) {
         );
     }
     let has_adapter = keys.choice("adapter", &[("lora", ()), ("qlora", ())]).is_some();
-    keys.no_effect("adapter", "`peft` always trains an adapter");
+    keys.no_effect("adapter", "`peft` always trains LoRA, and `model.quant` makes it QLoRA");
     if model::continue_adapter(keys, draft, "lora_model_dir") {
         let others = ["lora_target_modules", "lora_target_linear", "lora_dropout"];
         for key in tables::ADAPTER.iter().map(|(key, ..)| *key).chain(others) {
