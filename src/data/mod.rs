@@ -27,6 +27,7 @@ pub use self::check::Check;
 pub use self::example::{Example, Extra, Target};
 pub use self::input::InputRow;
 pub use self::layout::columns::expression as column_expression;
+pub use self::layout::names::pair_prompts;
 pub use self::layout::{Classes, RowReader, WordSpans, labels};
 pub use self::load::Loader;
 pub use self::prompting::Prompting;

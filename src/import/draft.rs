@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::keys::Keys;
+use super::keys::{Keys, flag_of};
 use crate::config::Task;
 
 /// Each row is the other trainer's key, ours, and that trainer's default as TOML, or "" if it has none.
@@ -65,6 +65,20 @@ impl Draft {
         self.settings.push(Setting { key, value: value.into(), from: from.to_owned() });
     }
 
+    /// Leaves out columns and keys of messages that `peft` would read unasked, and the other trainer does not.
+    pub fn ignore<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) {
+        const KEY: &str = "data.ignored_keys";
+        let mut ignored = self.get(KEY).and_then(Value::as_array).cloned().unwrap_or_default();
+        for name in names.into_iter().map(Value::from) {
+            if !ignored.contains(&name) {
+                ignored.push(name);
+            }
+        }
+        if !ignored.is_empty() {
+            self.set(KEY, ignored, "what the config does not name");
+        }
+    }
+
     pub fn set_task(&mut self, task: Task, from: &str) {
         self.task = task;
         self.set("train.task", Value::try_from(task).expect("a task is written as its name"), from);
@@ -110,7 +124,15 @@ impl Draft {
 }
 
 pub fn take_value(keys: &mut Keys, key: &str) -> Option<Value> {
-    let value = Value::try_from(keys.take(key)?).ok();
+    let mut given = keys.take(key)?;
+    // Python reads these words as truth values, and a template would take any text for true.
+    for entry in given.as_object_mut().into_iter().flat_map(|entries| entries.values_mut()) {
+        let is_word = entry.as_str().is_some_and(|text| text.chars().all(char::is_alphabetic));
+        if let Some(flag) = flag_of(entry).filter(|_| is_word) {
+            *entry = flag.into();
+        }
+    }
+    let value = Value::try_from(given).ok();
     if value.is_none() {
         keys.refuse(key, "holds an empty value, or a number that is too large");
     }

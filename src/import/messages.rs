@@ -1,11 +1,16 @@
 //! The spellings of a chat that `peft` reads unasked, where other trainers must be told of them.
 
 use super::keys::Keys;
+use crate::data::pair_prompts;
 use crate::error::quoted;
 
 pub const ROLE_KEYS: &str = "role from speaker author";
 pub const CONTENT_KEYS: &str = "content value text message";
 pub const PAIR_PROMPTS: &str = "messages conversations conversation instruction question input";
+
+/// A message with one of these keys is trained only if that is true.
+pub const TRAINING_MARKS: &str = "train training trainable weight loss";
+pub const SYSTEM_COLUMNS: [&str; 2] = ["system", "system_prompt"];
 
 pub const SYSTEM: &str = "system developer";
 pub const USER: &str = "user human prompter";
@@ -24,4 +29,13 @@ pub fn expect(keys: &mut Keys, key: &str, known: &str) {
         }
         None => keys.no_effect(key, "`peft` reads this spelling unasked"),
     }
+}
+
+/// The columns that `peft` would take for a pair's prompt before those that the config has `named`.
+pub fn rival_prompts(named: &[String]) -> Vec<&'static str> {
+    let mut columns = Vec::from_iter(pair_prompts());
+    let is_named = |column: &&str| named.iter().any(|name| name == column);
+    columns.truncate(columns.iter().rposition(is_named).unwrap_or(0));
+    columns.retain(|column| !is_named(column));
+    columns
 }

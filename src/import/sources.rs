@@ -210,7 +210,7 @@ pub fn drawn_rows(keys: &mut Keys, key: &str) -> Option<i64> {
     keys.differs(
         key,
         format!(
-            "the first {count} rows are taken, and not {count} at random; a `weight` takes a random share"
+            "the first {count} rows are taken, and none twice; a `weight` takes a random share, or repeats rows"
         ),
     );
     Some(count)

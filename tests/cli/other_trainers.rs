@@ -318,3 +318,48 @@ fn paths_are_found_from_the_configs_own_folder() {
     let shown = workspace.run("preview");
     assert!(shown.contains("Add.") && !shown.contains("Say"), "{shown}");
 }
+
+#[test]
+fn what_the_other_trainer_does_not_read_is_not_trained() {
+    let workspace = workspace();
+    let turn = |role: &str, text: &str| json!({"role": role, "content": text});
+    let pair = json!({"prompt": "STRAY", "system": "STRAY", "messages": [turn("user", "Q")],
+        "chosen": turn("assistant", "A"), "rejected": turn("assistant", "B")});
+    workspace.write("alpaca.jsonl", lines(&[pair]));
+    import(&workspace, &(AXOLOTL.replace("type: alpaca", "type: chat_template.default") + "rl: dpo\n"), "");
+    let shown = workspace.run("preview");
+    assert!(shown.contains("user\nQ") && !shown.contains("STRAY"), "{shown}");
+
+    let unweighted = json!({"role": "assistant", "content": "A", "weight": 0});
+    let chat = json!({"system": "STRAY", "messages": [turn("user", "Q"), unweighted]});
+    workspace.write("alpaca.jsonl", lines(std::slice::from_ref(&chat)));
+    assert_previews(&workspace, &AXOLOTL.replace("type: alpaca", "type: chat_template"), "", &["⟦A"]);
+
+    workspace.write(
+        "rows/train.jsonl",
+        lines(&[json!({"system": "STRAY", "messages": [turn("user", "Q"), turn("assistant", "A")]})]),
+    );
+    import(&workspace, TRL, "--task sft");
+    assert!(!workspace.run("preview").contains("STRAY"));
+}
+
+#[test]
+fn axolotls_grpo_keeps_its_template_its_prompts_and_its_defaults() {
+    let workspace = workspace();
+    let config = AXOLOTL.replace("    type: alpaca\n", "")
+        + "rl: grpo\nchat_template: llama3\nmicro_batch_size: 8\nmax_steps: 0\n\
+           trl: {reward_funcs: [r.f], chat_template_kwargs: {enable_thinking: no}}\n";
+    let recipe = import(&workspace, &config, "--reward number");
+    assert!(workspace.text("lora.chat.jinja").contains("<|eot_id|>"));
+    assert_eq!(recipe["data"]["chat_template_kwargs"]["enable_thinking"].as_bool(), Some(false));
+    assert_eq!(recipe["train"]["use_bias_correction_kl"].as_bool(), Some(false));
+    assert_eq!(recipe["data"].get("overlong"), None);
+}
+
+#[test]
+fn values_are_read_as_python_reads_them() {
+    let workspace = workspace();
+    assert!(refusal(&workspace, &format!("{AXOLOTL}revision_of_model: 1234e56\n"), "").contains("in quotes"));
+    let recipe = import(&workspace, &format!("{TRL}lora_target_modules: q_proj\n"), "--task sft");
+    assert_eq!(recipe["lora"]["target_modules"], toml::Value::from(vec!["q_proj"]));
+}

@@ -10,14 +10,14 @@ use crate::import::chat_formats;
 use crate::import::draft::Draft;
 use crate::import::jinja::{column, print};
 use crate::import::keys::{Keys, Reasons};
-use crate::import::messages::{self, CONTENT_KEYS, PAIR_PROMPTS, ROLE_KEYS};
+use crate::import::messages::{self, CONTENT_KEYS, PAIR_PROMPTS, ROLE_KEYS, SYSTEM_COLUMNS, TRAINING_MARKS};
 use crate::import::sources::{self, DatasetKeys, layout, locate};
 
 const WITHOUT_EFFECT: Reasons = &[
     ("a file's name and contents say its format", "ds_type"),
     ("no loading script is run", "trust_remote_code"),
     ("rows are read, cached and packed in `peft`'s own way", "preprocess_shards"),
-    ("`peft` finds where a template takes reasoning", "template_thinking_key split_thinking"),
+    ("`peft` finds where a template takes reasoning", "template_thinking_key"),
 ];
 
 const UNSUPPORTED: Reasons = &[
@@ -28,6 +28,11 @@ const UNSUPPORTED: Reasons = &[
     (
         "drops a part of each row, which `peft` does not do; remove the system messages from the data",
         "drop_system_message",
+    ),
+    (
+        "moves reasoning out of an answer's text, which `peft` leaves to the chat template; remove it, and look at \
+         the rows with `peft preview`",
+        "split_thinking",
     ),
     (
         "trains other tokens than the assistant's turns, each with its end token",
@@ -49,7 +54,7 @@ const MESSAGE_PARTS: [(&str, &str); 6] = [
     ("message_property_mappings.content", CONTENT_KEYS),
     ("message_field_role", ROLE_KEYS),
     ("message_field_content", CONTENT_KEYS),
-    ("message_field_training", "train training trainable weight loss"),
+    ("message_field_training", TRAINING_MARKS),
     ("field_thinking", "reasoning_content reasoning thinking think thought"),
 ];
 
@@ -74,6 +79,7 @@ pub fn translate(keys: &mut Keys, draft: &mut Draft) {
     if keys.peek("datasets").is_none() && keys.peek("pretraining_dataset").is_none() {
         keys.refuse("datasets", "is missing");
     }
+    ignore_unnamed(keys, draft, &chats);
     chat_template(keys, draft, &chats);
     draft.hold_out(keys, "val_set_size");
     if draft.task == Task::Sft {
@@ -85,6 +91,23 @@ pub fn translate(keys: &mut Keys, draft: &mut Draft) {
     length_limit(keys, draft);
 }
 
+/// Leaves out what `peft` would read in the data sets `chats`, and Axolotl does not.
+fn ignore_unnamed(keys: &Keys, draft: &mut Draft, chats: &[String]) {
+    let text = |item: &String, key: &str| keys.peek(&format!("{item}.{key}")).and_then(Value::as_str);
+    if draft.task == Task::Sft && !chats.is_empty() {
+        let is_named =
+            |mark: &&str| chats.iter().any(|item| text(item, "message_field_training") == Some(mark));
+        draft.ignore(TRAINING_MARKS.split(' ').filter(|mark| !is_named(mark)));
+    }
+    let has_prompt_column =
+        |item: &String| matches!(text(item, "type"), Some("chat_template" | "chat_template.default"));
+    if draft.task == Task::Dpo && !chats.is_empty() && chats.iter().all(has_prompt_column) {
+        let column = |item: &String| text(item, "field_messages").unwrap_or("messages").to_owned();
+        draft.ignore(messages::rival_prompts(&Vec::from_iter(chats.iter().map(column))));
+        draft.ignore(SYSTEM_COLUMNS);
+    }
+}
+
 /// How the rows of a data set are read, and whether they go through the chat template.
 fn read_layout(keys: &mut Keys, item: &str, task: Task) -> (Table, bool) {
     let key = format!("{item}.type");
@@ -93,7 +116,8 @@ fn read_layout(keys: &mut Keys, item: &str, task: Task) -> (Table, bool) {
     }
     let Some(kind) = keys.text(&key) else {
         keys.differs(&key, "without a type, the rows' columns say their layout; `peft preview` shows it");
-        return (Table::new(), false);
+        // TRL's trainers put any rows that are chats through the tokenizer's template.
+        return (Table::new(), task != Task::Sft);
     };
     let layout = match (task, kind.as_str()) {
         (Task::Sft, "chat_template") => return (chat(keys, item), true),
@@ -108,7 +132,10 @@ fn read_layout(keys: &mut Keys, item: &str, task: Task) -> (Table, bool) {
             Some(layout([("text", print(&column(&field)))]))
         }
         (Task::Sft, _) => prompts::instruction(&kind),
-        (Task::Dpo | Task::Orpo | Task::Kto, _) => prompts::preference(&kind, task),
+        (Task::Dpo | Task::Orpo | Task::Kto, _) => {
+            keys.differs(&key, "if the model's EOS is another token than the format's last, TRL adds it, and `peft` does not");
+            prompts::preference(&kind, task)
+        }
         _ => None,
     };
     if layout.is_none() {
@@ -151,9 +178,13 @@ fn check_messages(keys: &mut Keys, item: &str) {
 fn chat_template(keys: &mut Keys, draft: &mut Draft, chats: &[String]) {
     let mut choices = Vec::new();
     for item in chats {
-        let has_own = ["chat_template", "chat_template_jinja"]
-            .iter()
-            .any(|key| keys.peek(&format!("{item}.{key}")).is_some());
+        let own = |key: &str| keys.peek(&format!("{item}.{key}"));
+        // The template at the top replaces the tokenizer's.
+        let means_top = own("chat_template")
+            .and_then(Value::as_str)
+            .is_some_and(|name| name.starts_with("tokenizer_default"))
+            && keys.peek("chat_template").is_some();
+        let has_own = !means_top && (own("chat_template").is_some() || own("chat_template_jinja").is_some());
         let prefix = if has_own { format!("{item}.") } else { String::new() };
         for key in ["chat_template", "chat_template_jinja"] {
             keys.take(&format!("{item}.{key}"));
@@ -212,10 +243,20 @@ fn own_jinja(keys: &mut Keys, draft: &mut Draft, key: &str, jinja: &str) {
 }
 
 fn length_limit(keys: &mut Keys, draft: &mut Draft) {
-    draft.copy(keys, "sequence_len", "data.max_length", "512");
     let key = "excess_length_strategy";
+    if draft.task == Task::Grpo {
+        for key in ["sequence_len", key] {
+            keys.no_effect(key, "Axolotl keeps every prompt for GRPO");
+        }
+        return;
+    }
+    draft.copy(keys, "sequence_len", "data.max_length", "512");
     let strategies = [("drop", "drop"), ("truncate", "truncate"), ("raise", "error")];
     let mut overlong = keys.choice(key, &strategies).unwrap_or("drop");
+    // Its reader of a reward model's pairs cuts them before it looks at lengths.
+    if draft.task == Task::Reward {
+        overlong = "truncate";
+    }
     // Axolotl splits plain text before it looks at lengths.
     let texts = draft.train.iter().filter(|source| source.table.contains_key("text")).count();
     if texts > 0 && texts == draft.train.len() {

@@ -45,6 +45,11 @@ fn task(keys: &mut Keys, draft: &mut Draft, rewards: &[String]) {
     }
     if task == Task::Grpo {
         grpo::translate(keys, draft, "trl.", rewards);
+        // Axolotl has an earlier TRL, in which this is off.
+        draft.copy(keys, "trl.use_bias_correction_kl", "train.use_bias_correction_kl", "false");
+        if keys.peek("trl.max_completion_length").is_none() {
+            keys.differs("trl.max_completion_length", "a sampled answer has at most 512 tokens here");
+        }
     }
 }
 

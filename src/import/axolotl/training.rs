@@ -9,6 +9,9 @@ use crate::import::model;
 use crate::import::training_arguments::{self, REMOTE_TRACKERS};
 
 pub fn translate(keys: &mut Keys, draft: &mut Draft) {
+    for key in ["max_steps", "save_steps", "eval_steps", "save_total_limit"] {
+        keys.unset_if_zero(key);
+    }
     optimization(keys, draft);
     checkpointing(keys, draft);
     saving(keys, draft);

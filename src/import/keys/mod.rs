@@ -126,6 +126,8 @@ impl Keys {
     pub fn text(&mut self, key: &str) -> Option<String> {
         match self.take(key)? {
             Value::String(text) => Some(text),
+            // A commit such as 1234e56 has lost its spelling.
+            Value::Number(number) if number.is_f64() => self.wrong_type(key, "text; put it in quotes"),
             Value::Number(number) => Some(number.to_string()),
             _ => self.wrong_type(key, "text"),
         }
@@ -163,6 +165,13 @@ impl Keys {
             self.no_effect(key, OFF);
         }
         flag == Some(true)
+    }
+
+    /// Makes a key that is 0 count as empty.
+    pub fn unset_if_zero(&mut self, key: &str) {
+        if self.peek(key).and_then(number_of) == Some(0.0) {
+            self.entries[self.positions[key]].value = Value::Null;
+        }
     }
 
     /// Reads a list of texts, or one text with commas.

@@ -88,15 +88,39 @@ pub fn translate(keys: &mut Keys, draft: &mut Draft, stage: &Stage) {
             keys.list_without_effect(&format!("{entry}."), WITHOUT_EFFECT);
         }
     }
-    let is_named = |column: &str| {
-        train
-            .iter()
-            .chain(&eval)
-            .any(|name| keys.peek(&format!("dataset_info.{name}.columns.{column}")).is_some())
-    };
-    let ignored: Vec<_> = OPTIONAL_COLUMNS.into_iter().filter(|column| !is_named(column)).collect();
-    if !stage.is_text && !ignored.is_empty() {
-        draft.set("data.ignored_keys", ignored, "the columns that a data set does not name");
+    if !stage.is_text {
+        let entries = Vec::from_iter(train.iter().chain(&eval).map(|name| format!("dataset_info.{name}")));
+        ignore_unnamed(keys, draft, &entries);
+    }
+}
+
+/// Leaves out what `peft` would read in the data sets of these `entries`, and LLaMA-Factory does not.
+fn ignore_unnamed(keys: &mut Keys, draft: &mut Draft, entries: &[String]) {
+    for column in OPTIONAL_COLUMNS {
+        let is_named = |entry: &&String| keys.peek(&format!("{entry}.columns.{column}")).is_some();
+        match entries.iter().filter(is_named).count() {
+            0 => draft.ignore([column]),
+            count if count < entries.len() => keys.differs(
+                "dataset",
+                format!("a `{column}` column is read in every data set that has one, also where its entry does not name it"),
+            ),
+            _ => {}
+        }
+    }
+    let text =
+        |entry: &String, key: &str| keys.peek(&format!("{entry}.{key}")).and_then(|value| value.as_str());
+    let chats = Vec::from_iter(entries.iter().filter(|entry| text(entry, "formatting") == Some("sharegpt")));
+    if !chats.is_empty() {
+        draft.ignore(messages::TRAINING_MARKS.split(' '));
+    }
+    if matches!(draft.task, Task::Dpo | Task::Reward) {
+        let column = |entry: &&String| text(entry, "columns.messages").unwrap_or("conversations").to_owned();
+        draft.ignore(messages::rival_prompts(&Vec::from_iter(chats.iter().map(column))));
+    }
+    let with_history =
+        Vec::from_iter(entries.iter().filter(|entry| text(entry, "columns.history").is_some()));
+    if !with_history.is_empty() && with_history.iter().all(|entry| text(entry, "columns.query").is_none()) {
+        draft.ignore(["input"]);
     }
 }
 

@@ -22,6 +22,11 @@ pub fn translate(keys: &mut Keys, draft: &mut Draft) {
     if !is_text {
         stage.usual_system = template(keys, draft);
         trained_tokens(keys, draft);
+    } else if keys.take("template").is_some() {
+        keys.differs(
+            "template",
+            "a text ends with the model's EOS here, and not with the template's end token",
+        );
     }
     datasets::translate(keys, draft, &stage);
     draft.hold_out(keys, "val_size");
@@ -124,7 +129,19 @@ fn template(keys: &mut Keys, draft: &mut Draft) -> String {
     }
     let thinks = name.is_some_and(|name| tables::THINKING_TEMPLATES.contains(&name.as_str()));
     if thinks {
+        if keys.has("enable_thinking") && keys.peek("enable_thinking").is_none() {
+            keys.refuse(
+                "enable_thinking",
+                "is empty, which is a mode that `peft` does not have; give true or false",
+            );
+        }
         let is_enabled = keys.flag("enable_thinking").unwrap_or(true);
+        if !is_enabled {
+            keys.differs(
+                "enable_thinking",
+                "reasoning is not taken out of the rows here, so a row that has some stops the run",
+            );
+        }
         let arguments = toml::Table::from_iter([("enable_thinking".to_owned(), is_enabled.into())]);
         draft.set("data.chat_template_kwargs", arguments, "enable_thinking");
     }

@@ -13,6 +13,7 @@ use crate::files::paths_in;
 use crate::import::draft::Draft;
 use crate::import::jinja::{column, print};
 use crate::import::keys::Keys;
+use crate::import::messages::SYSTEM_COLUMNS;
 use crate::import::sources::{self, DatasetKeys};
 use crate::import::training_arguments::eval_strategy;
 
@@ -24,6 +25,7 @@ const MAX_ROW_BYTES: u64 = 4 << 20;
 
 pub fn translate(keys: &mut Keys, draft: &mut Draft) {
     let (strategy_key, strategy) = eval_strategy(keys);
+    draft.ignore(SYSTEM_COLUMNS);
     let mixture = keys.items("datasets");
     if mixture.is_empty() {
         draft.train = sources::read(keys, draft, &named("dataset_train_split"), "train", &Table::new());

@@ -107,6 +107,12 @@ fn adapter(keys: &mut Keys, draft: &mut Draft) {
     draft.copy_all(keys, tables::ADAPTER);
     let key = "lora_target_modules";
     model::copy_targets(keys, draft, key);
+    // TRL makes a list of a bare name.
+    let is_name =
+        |text: &&str| text.chars().all(|character| character.is_alphanumeric() || "_.".contains(character));
+    if let Some(name) = draft.get("lora.target_modules").and_then(toml::Value::as_str).filter(is_name) {
+        draft.set("lora.target_modules", vec![name.to_owned()], key);
+    }
     let only_target = match draft.get("lora.target_modules") {
         Some(toml::Value::Array(names)) if names.len() == 1 => names[0].as_str().map(str::to_owned),
         _ => None,
