@@ -10,7 +10,7 @@ use super::recipe_args::RunArgs;
 use super::signals::{SAVING_A_STEP, Signals};
 use super::table::aligned;
 use crate::config::Bytes;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, counted};
 use crate::files::shell_word;
 use crate::finish::{SampleEvent, finish};
 use crate::run::Existing;
@@ -97,7 +97,7 @@ fn conclude(finished: &Finished, course: Option<(&str, [f64; 2])>) -> Result<()>
     let progress = &finished.progress;
     let mut out = DeferringPrinter::default();
     if finished.has_trained {
-        out.print(format_args!("Trained {} steps in {:.0} s", progress.step, progress.seconds));
+        out.print(format_args!("Trained {} in {:.0} s", counted(progress.step, "step"), progress.seconds));
     } else {
         out.print(format_args!("No step remains: the run has made its {}", progress.step));
     }
@@ -191,9 +191,13 @@ fn introduce(claimed: &ClaimedJob) {
         1 => "rows".to_owned(),
         answers => format!("prompts, with {answers} answers to each"),
     };
+    let steps = job.schedule().steps;
     tracing::info!(
-        "{} steps of {} {units}",
-        job.schedule().steps,
+        "{} of {} {units}",
+        counted(steps, "step"),
         recipe.train.units_a_step().min(job.train.units())
     );
+    if steps < verdict::FEW_STEPS && recipe.train.max_steps < 0 {
+        tracing::warn!("a model learns little in so few steps; {}", verdict::more_steps(&recipe.train));
+    }
 }

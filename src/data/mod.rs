@@ -5,6 +5,7 @@ mod batch;
 mod chat;
 mod check;
 mod example;
+mod frame;
 mod input;
 mod jinja;
 mod layout;
@@ -25,6 +26,7 @@ pub use self::batch::{
 };
 pub use self::check::Check;
 pub use self::example::{Example, Extra, Target};
+pub use self::frame::Frame;
 pub use self::input::InputRow;
 pub use self::layout::columns::expression as column_expression;
 pub use self::layout::names::pair_prompts;

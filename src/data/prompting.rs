@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::frame::Frame;
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Prompting {
     pub chat: bool,
@@ -14,6 +16,9 @@ pub struct Prompting {
     /// Whether some rows use tools that the chat template lacks, so that they were written as text.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub tools_as_text: bool,
+    /// What the template of plain prompts put around each question.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frame: Option<Frame>,
 }
 
 impl Prompting {

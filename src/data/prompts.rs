@@ -57,7 +57,7 @@ impl Prompter<'_> {
     /// `history` has the earlier questions with their answers; only a chat has a place for them.
     pub fn typed(&self, history: &[[Value; 2]], question: &str) -> Result<Vec<u32>> {
         if !self.prompting.chat {
-            return self.plain(question);
+            return self.framed(question);
         }
         let earlier = history.iter().flatten().cloned();
         self.chat(Chat::new(earlier.chain([turn("user", question)]).collect()), None)
@@ -89,7 +89,7 @@ impl Prompter<'_> {
         }
         match &chat.messages[..] {
             [only] if only["role"] == "user" && chat.variables.values().all(Value::is_null) => {
-                Ok((self.plain(only["content"].as_str().unwrap_or_default())?, AnswerFormat::default()))
+                Ok((self.framed(only["content"].as_str().unwrap_or_default())?, AnswerFormat::default()))
             }
             _ => Err(Error::input(
                 "this model is prompted with plain text, which has no place for other turns, tools or template arguments",
@@ -107,6 +107,14 @@ impl Prompter<'_> {
         let Some((before, after)) = frame.split_once(STAND_IN) else { return Ok(text) };
         let question = text.strip_prefix(before).and_then(|rest| rest.strip_suffix(after));
         Ok(question.unwrap_or(&text).to_owned())
+    }
+
+    /// A plain prompt, from a question that no template of the run has seen.
+    fn framed(&self, question: &str) -> Result<Vec<u32>> {
+        match &self.prompting.frame {
+            Some(frame) => self.plain(&frame.around(question)),
+            None => self.plain(question),
+        }
     }
 
     fn plain(&self, text: &str) -> Result<Vec<u32>> {
@@ -187,7 +195,8 @@ impl Prompter<'_> {
                     "this row has tools or template arguments, but the model is prompted with plain text";
                 return Err(Error::input(cause, "leave them out, or give the row as `messages`"));
             }
-            Some(text) if !is_chat => self.plain(text)?,
+            Some(text) if !is_chat && render(&reader.asked, columns)?.is_some() => self.plain(text)?,
+            Some(text) if !is_chat => self.framed(text)?,
             _ => self.chat(chat, render(&reader.system, columns)?.as_deref())?,
         };
         Ok((asked, tokens))

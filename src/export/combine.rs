@@ -81,6 +81,10 @@ fn common_prompting(sources: &[Source], leading: &Source) -> Prompting {
     for source in sources {
         common.add_row(source.bundle.prompting.clone());
     }
+    let frame = &leading.bundle.prompting.frame;
+    if sources.iter().all(|source| source.bundle.prompting.frame == *frame) {
+        common.frame = frame.clone();
+    }
     let templates = |source: &Source| {
         let tokenizer = &source.bundle.tokenizer;
         let named = tokenizer.named_templates().map(|(_, template)| template);

@@ -28,7 +28,7 @@ const WORSE_ERRORS: f64 = 3.0;
 /// A Matthews correlation this high is not taken for chance, however few the rows.
 const CLEAR_CORRELATION: f64 = 0.3;
 /// A run that is smaller than these is likely to have failed for that reason.
-const FEW_STEPS: usize = 10;
+pub const FEW_STEPS: usize = 10;
 const FEW_ROWS: usize = 50;
 
 /// How the model that a run starts from does on a sample of rows.
@@ -156,15 +156,12 @@ impl Verdict {
         let remedy = match self.change {
             Change::Better => return self,
             Change::NoBetter if settings.learning_rate == 0.0 => "give `train.learning_rate` a value above 0",
+            Change::NoBetter if steps < FEW_STEPS => more_steps(settings),
             Change::NoBetter if warms_up && steps <= settings.warmup_steps.of(steps) => {
                 "give it more steps than `train.warmup_steps`"
             }
-            Change::NoBetter if steps < FEW_STEPS && settings.max_steps > 0 => "raise `train.max_steps`",
-            _ if rows < FEW_ROWS && self.change == Change::Worse => {
+            Change::Worse if rows < FEW_ROWS => {
                 "add rows, since a model learns so few by heart; or lower `train.learning_rate`"
-            }
-            Change::NoBetter if steps < FEW_STEPS => {
-                "add rows, or raise `train.num_train_epochs`: it made few steps"
             }
             Change::NoBetter if settings.task == Task::Grpo => {
                 "look at the sampled answers in the report: a group whose rewards are all equal teaches nothing"
@@ -173,6 +170,17 @@ impl Verdict {
         };
         self.remedy = Some(remedy.to_owned());
         self
+    }
+}
+
+/// What gives a run of these `settings` more steps.
+pub fn more_steps(settings: &Train) -> &'static str {
+    if settings.max_steps > 0 {
+        "raise `train.max_steps`"
+    } else if settings.packing {
+        "for more steps, add --set train.packing=false, or raise `train.num_train_epochs`"
+    } else {
+        "for more steps, raise `train.num_train_epochs`, make the batch smaller, or add rows"
     }
 }
 
@@ -219,11 +227,11 @@ mod tests {
             verdict.explained_by(settings, steps, rows).remedy.unwrap_or_default()
         };
         let usual = Train::default();
-        let warming_up = Train { warmup_steps: crate::config::Steps::whole(5), ..Train::default() };
+        let warming_up = Train { warmup_steps: crate::config::Steps::whole(50), ..Train::default() };
         assert!(
             remedy(NoBetter, &Train { learning_rate: 0.0, ..Train::default() }, 99, 999).contains("above 0")
         );
-        assert!(remedy(NoBetter, &warming_up, 1, 999).contains("warmup_steps"));
+        assert!(remedy(NoBetter, &warming_up, 20, 999).contains("warmup_steps"));
         assert!(remedy(NoBetter, &usual, 1, 8).contains("num_train_epochs"));
         assert!(remedy(NoBetter, &Train { max_steps: 1, ..Train::default() }, 1, 999).contains("max_steps"));
         assert!(remedy(Worse, &usual, 40, 8).starts_with("add rows"));

@@ -9,6 +9,7 @@ use super::answers::Completion;
 use super::grades::{Column, Grades};
 use crate::config::Train;
 use crate::data::Question;
+use crate::error::counted;
 
 const RESAMPLES: u64 = 1000;
 /// 95% of a normal distribution lies within so many standard deviations.
@@ -130,7 +131,7 @@ pub(super) fn interval([before, after]: [&Column; 2], count: usize) -> [f64; 2] 
 
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let heading = format!("On {} held-out prompts", self.prompts);
+        let heading = format!("On {}", counted(self.prompts, "held-out prompt"));
         let width = self.scores.iter().map(|score| score.name.len()).fold(heading.len(), usize::max);
         writeln!(f, "{heading:width$}      base   adapter  difference  95% interval")?;
         for Difference { name, base, adapter, interval: [low, high] } in &self.scores {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use serde_json::json;
 
 use crate::config::Recipe;
-use crate::data::{Dataset, Loader, Prompting, RowReader, Tokenizer};
+use crate::data::{Dataset, Frame, Loader, Prompting, RowReader, Tokenizer};
 use crate::error::Result;
 use crate::model::Base;
 use crate::run::bundle;
@@ -61,6 +61,9 @@ impl Corpora {
 fn complete_prompting(prompting: &mut Prompting, recipe: &Recipe) -> Result<()> {
     let data = &recipe.data;
     if data.as_chat != Some(true) {
+        if !prompting.chat && recipe.train.task.writes_text() {
+            prompting.frame = Frame::of(recipe)?;
+        }
         return Ok(());
     }
     // Plain text and tokens have no prompt, and so do not change how a model is prompted.

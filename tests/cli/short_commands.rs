@@ -196,3 +196,29 @@ fn a_runs_own_file_is_read_as_the_run_read_it() {
     workspace.train("data.eval=held.txt data.sample_by=paragraph");
     assert_eq!(loss(&workspace, "eval --from run --data held.txt"), loss(&workspace, "eval --from run"));
 }
+
+#[test]
+fn a_typed_question_is_put_as_the_plain_prompts_of_training_were() {
+    let workspace = Workspace::new();
+    workspace.write("sums.csv", "instruction,input,output\nadd,1 2,3\ncount,,1\n");
+    let prompt = "Task: {{ instruction }}{% if input %} of {{ input }}{% endif %}\\nDone:";
+    let data =
+        format!("[data]\ntrain = 'sums.csv'\nprompt = \"{prompt}\"\ncompletion = ' {{{{ output }}}}'\n");
+    workspace.write("plain.toml", data);
+    workspace.run("train plain.toml --model llama --output run train.max_steps=1");
+    assert_eq!(
+        workspace.json("run/prompting.json")["frame"],
+        json!({ "before": "Task: ", "after": "\nDone:" })
+    );
+
+    let answer = |from: &str, question: &str| {
+        let mut command = workspace.command(&format!("generate --from {from} --max-new-tokens 12"));
+        succeeds(command.args(["--prompt", question]))
+    };
+    workspace.copy_folder("run", "unframed");
+    workspace.edit_json("unframed/prompting.json", "frame", Value::Null);
+    let as_trained = answer("unframed", "Task: sing\nDone:");
+    assert_ne!(answer("unframed", "sing"), as_trained);
+    assert_eq!(answer("run", "sing"), as_trained);
+    assert_eq!(answer("run", "Task: sing\nDone:"), as_trained);
+}

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::config::{HoldOutBy, Recipe};
 use crate::data::check::{NAMED_ROWS, list_locations};
 use crate::data::store::Examples;
-use crate::error::Result;
+use crate::error::{Result, counted};
 use peft_kernels::random::Key;
 
 /// The rows to train on, and those that are held out. The pieces of a split row stay together.
@@ -29,7 +29,7 @@ pub fn hold_out(recipe: &Recipe, all: &Examples, fraction: f64) -> Result<[Examp
         return Err(recipe.error("data.hold_out_by", cause, "set it to \"row\", or give `data.eval`"));
     }
     if count == wanted {
-        tracing::info!("holding out {count} rows for evaluation");
+        tracing::info!("holding out {} for evaluation", counted(count, "row"));
     } else {
         tracing::info!(
             "holding out {count} rows for evaluation, not {wanted}: rows with one prompt stay together"

@@ -299,6 +299,7 @@ impl<'a> Preparer<'a> {
             system: template.system_of(chat).map(str::to_owned),
             chat_template_kwargs,
             tools_as_text: findings.contains(&Finding::ToolsAsText),
+            frame: None,
         })
     }
 

@@ -107,6 +107,7 @@ mod tests {
             system: Some(format!("{ODD_TEXT}\n{LAST_LINE}\n")),
             chat_template_kwargs: Map::from_iter([("mode".to_owned(), mode)]),
             tools_as_text: true,
+            frame: None,
         }
     }
 
