@@ -47,9 +47,9 @@ pub fn truncate(b: &Tensor, a: &Tensor, rank: usize) -> Result<(Factors, Residua
     }
 
     let svd = core.clone().svd(true, true);
-    let (Some(u), Some(v_transposed)) = (svd.u, svd.v_t) else {
-        return Err(Error::failure("the decomposition has given no singular vectors"));
-    };
+    let missing = || Error::failure("the decomposition has given no singular vectors");
+    let u = svd.u.ok_or_else(missing)?;
+    let v_transposed = svd.v_t.ok_or_else(missing)?;
     let kept = rank.min(svd.singular_values.len());
     let roots = DMatrix::from_diagonal(&svd.singular_values.rows(0, kept).map(f64::sqrt));
     let core_b = u.columns(0, kept).into_owned() * &roots;

@@ -57,7 +57,8 @@ pub fn run(PushArgs { from, repo, public, dry_run }: &PushArgs) -> Result<()> {
 
     print_files(&files)?;
     if !stale.is_empty() {
-        let (names, parent) = (stale.join(", "), &destination.parent);
+        let names = stale.join(", ");
+        let parent = &destination.parent;
         print(format_args!("removed an earlier model's {names}; the commit {parent} still has them\n"))?;
     }
     print(format_args!("pushed {noun} to the {visibility} repository {}\n", destination.address()))

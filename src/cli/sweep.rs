@@ -75,7 +75,7 @@ fn announce(folder: &Path, standings: &Standings, as_json: bool) -> Result<()> {
         print(table(standings))?;
     }
     let results = folder.join(CSV_FILE);
-    let winner = trials.first().filter(|first| first.status == Status::Done).ok_or_else(|| {
+    let winner = standings.winner().ok_or_else(|| {
         Error::failure("no trial has finished")
             .with_hint(format!("{} has each one's error", results.display()))
     })?;

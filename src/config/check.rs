@@ -37,8 +37,7 @@ impl Recipe {
 
     /// Like [`Self::check`], but it asks for training rows only where the evaluation reads them.
     pub fn check_for_evaluation(&self) -> Result<()> {
-        let is_balanced = matches!(self.train.class_weights, Some(ClassWeights::Named(_)));
-        self.check_settings(is_balanced || self.data.eval_fraction.is_some())
+        self.check_settings(self.train.balances_classes() || self.data.eval_fraction.is_some())
     }
 
     fn check_settings(&self, needs_training_rows: bool) -> Result<()> {

@@ -39,7 +39,7 @@ pub use self::layers::Layers;
 pub use self::recipe::{Lora, Model, Recipe, Train};
 pub use self::schema::schema;
 pub use self::score::{Metric, Score};
-pub use self::setting::{BASE_KEYS, HARDWARE_KEYS, QUANT_KEY};
+pub use self::setting::{BASE_KEYS, HARDWARE_KEYS, NAMING_KEYS, QUANT_KEY, SECTIONS};
 pub use self::sources::{Files, Source};
 pub use self::task::{LossType, RatioLevel, RewardScaling, RowKind, Task};
 pub use self::trackers::{ReportTo, Tracker};

@@ -379,6 +379,11 @@ impl Train {
         self.task == Task::Grpo || (self.task == Task::Distill && self.lmbda > 0.0)
     }
 
+    /// Whether the classes' weights follow from the training rows.
+    pub fn balances_classes(&self) -> bool {
+        matches!(self.class_weights, Some(ClassWeights::Named(_)))
+    }
+
     pub fn row_kind(&self) -> RowKind {
         match self.task {
             Task::Grpo => RowKind::Prompts,

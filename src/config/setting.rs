@@ -16,6 +16,11 @@ use crate::error::{Error, Result};
 pub const QUANT_KEY: &str = "model.quant";
 /// The keys that together say where the base model is.
 pub const BASE_KEYS: [&str; 3] = ["model.name_or_path", "model.revision", "model.gguf_file"];
+/// These only say where a run lies, or what it is called.
+pub const NAMING_KEYS: [&str; 4] =
+    ["train.output_dir", "train.overwrite_output_dir", "train.logging_dir", "train.run_name"];
+/// A recipe's sections, in the order in which they are written.
+pub const SECTIONS: [&str; 5] = ["model", "lora", "data", "train", "score"];
 /// These suit a run to its hardware, and change only its rounding.
 pub const HARDWARE_KEYS: &[&str] = &[
     "model.compute_dtype",

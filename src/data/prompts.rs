@@ -182,7 +182,11 @@ impl Prompter<'_> {
     }
 
     fn row(&self, reader: &RowReader, columns: &Columns) -> Result<(Value, Vec<u32>)> {
-        let (turns, is_chat) = self.turns(reader, columns)?;
+        let rendered = render(&reader.asked, columns)?;
+        let (turns, is_chat) = match &rendered {
+            Some(text) => (vec![turn("user", text)], reader.as_chat),
+            None => self.turns(reader, columns)?,
+        };
         let asked = match &turns[..] {
             [] => return Err(Error::input("this row has nothing to answer", "fix or remove it")),
             [only] if only["role"] == "user" => only["content"].clone(),
@@ -195,18 +199,15 @@ impl Prompter<'_> {
                     "this row has tools or template arguments, but the model is prompted with plain text";
                 return Err(Error::input(cause, "leave them out, or give the row as `messages`"));
             }
-            Some(text) if !is_chat && render(&reader.asked, columns)?.is_some() => self.plain(text)?,
+            Some(text) if !is_chat && rendered.is_some() => self.plain(text)?,
             Some(text) if !is_chat => self.framed(text)?,
             _ => self.chat(chat, render(&reader.system, columns)?.as_deref())?,
         };
         Ok((asked, tokens))
     }
 
-    /// A row's turns before the answer, and whether they are a chat.
+    /// The turns before the answer of a row that no template reads, and whether they are a chat.
     fn turns(&self, reader: &RowReader, columns: &Columns) -> Result<(Vec<Value>, bool)> {
-        if let Some(text) = render(&reader.asked, columns)? {
-            return Ok((vec![turn("user", &text)], reader.as_chat));
-        }
         let asked = question_columns().find(|name| present(columns, name).is_some());
         let mut chat_columns = reader.messages.as_deref().into_iter().chain(CHATS);
         let chat_column = chat_columns.find(|name| present(columns, name).is_some());

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::cache::Listing;
 use super::read_options::ReadOptions;
-use super::repo_id::{RepoId, is_hub_id, stays_inside};
+use super::repo_id::{RepoId, is_hub_id, name_in_bare_id, stays_inside};
 use super::repository::Repository;
 use super::splits::{self, Configuration, FORMATS, Shard, format_of, one_or_more};
 use crate::error::{Error, Result, quoted};
@@ -47,8 +47,7 @@ struct Choice {
 impl HubSplit {
     /// `owner/name`, unless it looks like a path: `owner` is a folder here, or `name` ends as a data file does.
     pub fn from_bare(given: &str) -> Option<Self> {
-        let (owner, name) = given.split_once('/')?;
-        let is_id = is_hub_id(given) && !Path::new(owner).exists() && format_of(name).is_none();
+        let is_id = format_of(name_in_bare_id(given)?).is_none();
         is_id.then(|| Self::named(given))
     }
 

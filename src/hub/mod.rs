@@ -27,7 +27,7 @@ pub use self::dataset::{HubSplit, is_first_mention};
 pub use self::destination::{Destination, check_destination_id};
 pub use self::model::ModelFiles;
 pub use self::read_options::ReadOptions;
-pub use self::repo_id::{is_hash, is_hub_id};
+pub use self::repo_id::{is_hash, is_hub_id, name_in_bare_id};
 pub use self::snapshot::Snapshot;
 pub use self::upload::Upload;
 pub use crate::files::MODEL_CONFIG as CONFIG;

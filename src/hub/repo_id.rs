@@ -20,6 +20,12 @@ pub fn is_hub_id(name: &str) -> bool {
     name.splitn(2, '/').all(valid)
 }
 
+/// The `name` of `owner/name`, unless `owner` is a folder here, which makes it a path.
+pub fn name_in_bare_id(given: &str) -> Option<&str> {
+    let (owner, name) = given.split_once('/')?;
+    Some(name).filter(|_| is_hub_id(given) && !std::path::Path::new(owner).exists())
+}
+
 pub fn is_hash(text: &str) -> bool {
     text.len() >= 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -6,7 +6,6 @@ use crate::error::quoted;
 
 pub const ROLE_KEYS: &str = "role from speaker author";
 pub const CONTENT_KEYS: &str = "content value text message";
-pub const PAIR_PROMPTS: &str = "messages conversations conversation instruction question input";
 
 /// A message with one of these keys is trained only if that is true.
 pub const TRAINING_MARKS: &str = "train training trainable weight loss";
@@ -28,6 +27,16 @@ pub fn expect(keys: &mut Keys, key: &str, known: &str) {
             keys.refuse(key, format!("is `{name}`, and `peft` reads {known}; rename it in the data"));
         }
         None => keys.no_effect(key, "`peft` reads this spelling unasked"),
+    }
+}
+
+/// Refuses the keys `PREFIXmessages`, `PREFIXchosen` and `PREFIXrejected` unless they name columns that are read.
+pub fn expect_pair_columns(keys: &mut Keys, prefix: &str) {
+    // A text in `prompt` is not put through the chat template.
+    let chat_prompts = Vec::from_iter(pair_prompts().filter(|column| *column != "prompt")).join(" ");
+    for (name, known) in [("messages", chat_prompts.as_str()), ("chosen", "chosen"), ("rejected", "rejected")]
+    {
+        expect(keys, &format!("{prefix}{name}"), known);
     }
 }
 

@@ -2,8 +2,8 @@
 
 use super::draft::{Draft, Source};
 use super::keys::{Keys, Remark};
+use crate::config::SECTIONS;
 
-const SECTIONS: [&str; 5] = ["model", "lora", "data", "train", "score"];
 const COMMENT_COLUMN: usize = 44;
 const WIDTH: usize = 110;
 

@@ -9,7 +9,7 @@ use super::history::History;
 use super::html::Part;
 use super::run::{Kind, Source};
 use super::settings;
-use super::standings::{self, Standings, Status};
+use super::standings::{self, Standings};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::run::report_inputs::{self, DataCheck};
@@ -62,8 +62,7 @@ pub fn read_all(paths: &[PathBuf]) -> Result<(Vec<ComparedRun>, Vec<String>)> {
 
 fn best_trial(sweep: &Path) -> Option<PathBuf> {
     let standings: Standings = files::read_json(&sweep.join(standings::FILE)).ok()?;
-    let best = standings.trials.first().filter(|first| first.status == Status::Done)?;
-    sweep.join(&best.name).canonicalize().ok()
+    sweep.join(&standings.winner()?.name).canonicalize().ok()
 }
 
 /// The shortest end of `folder` that none of the others in `all` has, with at least so many `parts`.

@@ -8,12 +8,8 @@ use serde_json::Value;
 
 use super::compared_run::ComparedRun;
 use super::numbers;
+use crate::config::{NAMING_KEYS, SECTIONS};
 
-/// These only say where a run lies, or what it is called.
-const NAMING_KEYS: [&str; 4] =
-    ["train.output_dir", "train.overwrite_output_dir", "train.logging_dir", "train.run_name"];
-/// In a recipe's order. Any other comes last.
-const SECTIONS: [&str; 4] = ["model.", "lora.", "data.", "train."];
 const UNSET: &str = "not set";
 
 #[derive(Serialize)]
@@ -35,7 +31,9 @@ impl Differences {
         let with_recipe = Vec::from_iter(runs.iter().enumerate().filter(|(_, run)| !run.settings.is_empty()));
         let keys = BTreeSet::from_iter(runs.iter().flat_map(|run| run.settings.keys()));
         let mut keys = Vec::from_iter(keys.into_iter().filter(|key| !NAMING_KEYS.contains(&key.as_str())));
-        keys.sort_by_key(|key| SECTIONS.iter().take_while(|section| !key.starts_with(*section)).count());
+        keys.sort_by_key(|key| {
+            SECTIONS.iter().position(|section| key.starts_with(section)).unwrap_or(SECTIONS.len())
+        });
         let mut differing = Vec::new();
         let mut shared = Vec::new();
         for key in keys {

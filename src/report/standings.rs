@@ -18,6 +18,13 @@ pub struct Standings {
     pub smallest_good_rank: Option<usize>,
 }
 
+impl Standings {
+    /// There is none unless a trial has finished.
+    pub fn winner(&self) -> Option<&Standing> {
+        self.trials.first().filter(|first| first.status == Status::Done)
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Standing {
     /// Of its run folder, inside the sweep's.

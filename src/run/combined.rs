@@ -12,7 +12,7 @@ use super::origin::{Origin, public_name};
 use super::recipe::stored_text;
 use super::{head, served};
 use crate::adapter::{self, Adapter};
-use crate::config::{self, Layers, QUANT_KEY, Recipe};
+use crate::config::{self, Layers, NAMING_KEYS, QUANT_KEY, Recipe};
 use crate::data::{Prompting, Tokenizer};
 use crate::error::{Error, Result};
 use crate::files::{self, Owned};
@@ -21,8 +21,6 @@ const RECIPE_HEADING: &str =
     "# Written by `peft combine`: the base, and what the adapters' runs have in common.";
 const MODEL_KEYS: [&str; 6] =
     ["name_or_path", "revision", "gguf_file", "quant", "double_quant", "additional_tokens"];
-/// These are about a run's own folder.
-const FOLDER_KEYS: [&str; 4] = ["output_dir", "overwrite_output_dir", "logging_dir", "run_name"];
 
 /// One of the adapters that are added up.
 pub struct Source {
@@ -191,7 +189,7 @@ fn shared_settings(runs: &[Recipe]) -> Result<Table> {
     let (mut train, other_train) = compare("train");
     let (score, other_scores) = compare("score");
     let has_one_task = !other_train.contains(&"task");
-    train.retain(|key, _| has_one_task && !FOLDER_KEYS.contains(&key));
+    train.retain(|key, _| has_one_task && !NAMING_KEYS.contains(&format!("train.{key}").as_str()));
 
     // With some of their settings missing, the evaluation rows would be read as no run has read them.
     let reads_alike = other_data.iter().all(|key| *key == "train") && has_one_task;

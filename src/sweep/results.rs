@@ -69,7 +69,7 @@ pub fn write(folder: &Path, standings: &Standings) -> Result<()> {
         files::write(&staging.join(CSV_FILE), table(folder, standings)?)
     })?;
     let link = folder.join(BEST_LINK);
-    let winner = standings.trials.first().filter(|first| first.status == Status::Done);
+    let winner = standings.winner();
     if winner.is_some_and(|winner| links::linked_sibling(&link).is_some_and(|name| name == winner.name)) {
         return Ok(());
     }

@@ -181,12 +181,14 @@ fn a_cut_is_the_best_of_its_rank_and_reports_its_true_error() {
     workspace.copy_fixture("foreign/pattern", "pattern");
     let printed = workspace.run(&format!("combine --from rslora pattern --rank 2 --output cut {ON_LLAMA}"));
     let got = updates(&workspace, "cut");
-    let (mut all_lost, mut all_whole) = (0.0, 0.0);
+    let mut all_lost = 0.0;
+    let mut all_whole = 0.0;
     let mut worst = (0.0, String::new());
     for (module, want) in weighted_sum(&workspace, &[("rslora", 0.5), ("pattern", 0.5)]) {
         let mut error = got[&module].clone();
         add(&mut error, &want, -1.0);
-        let (lost, whole) = (squares(&error), squares(&want));
+        let lost = squares(&error);
+        let whole = squares(&want);
         assert_close(lost, whole - leading_squares(&want, 2), 1e-5 * whole);
         all_lost += lost;
         all_whole += whole;

@@ -44,7 +44,8 @@ impl Mock {
 #[test]
 #[ignore = "needs Python with huggingface_hub and PEFT"]
 fn python_uploads_to_the_mock_and_loads_what_was_pushed() {
-    let (mock, workspace) = (Mock::start(), Workspace::new());
+    let mock = Mock::start();
+    let workspace = Workspace::new();
     let scripts = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts");
     let script = [&*format!("{scripts}/cpu-python"), &*format!("{scripts}/check_push.py")];
     let mut python = workspace.command_under(&script, "");

@@ -7,10 +7,11 @@ use std::sync::atomic::AtomicBool;
 
 use serde_json::json;
 
+use self::subject::Target;
 use super::console::{print, rows_bar};
 use super::recipe_args::RecipeArgs;
 use crate::adapter::Adapter;
-use crate::config::{ClassWeights, QUANT_KEY, Quant, Recipe};
+use crate::config::{QUANT_KEY, Quant, Recipe};
 use crate::data::Loader;
 use crate::error::{Error, Result};
 use crate::model::{Base, Model};
@@ -37,18 +38,19 @@ fn reference_of(recipe: &Recipe, base: &Base, adapter: Option<&Adapter>) -> Resu
 }
 
 pub fn run(arguments: &RecipeArgs, from: Option<&Path>, as_json: bool) -> Result<()> {
-    let mut bundle = subject::open(arguments, from)?;
+    let mut target = subject::open(arguments, from)?;
+    let bundle = &mut target.bundle;
     bundle.base.open_teacher(&mut bundle.recipe)?;
     let may_choose = !bundle.recipe.is_set(QUANT_KEY) && !bundle.base.is_prequantized;
-    let Findings { evaluation: found, comparison } = match evaluate(&bundle) {
-        Err(error) if error.is_out_of_memory() && may_choose && bundle.base.quant == Quant::Int8 => {
+    let Findings { evaluation: found, comparison } = match evaluate(&target) {
+        Err(error) if error.is_out_of_memory() && may_choose && target.bundle.base.quant == Quant::Int8 => {
             tracing::info!("`{QUANT_KEY}` is \"nf4\": the model does not fit with int8");
-            bundle.base.set_quant(Quant::Nf4);
-            evaluate(&bundle)?
+            target.bundle.base.set_quant(Quant::Nf4);
+            evaluate(&target)?
         }
         outcome => outcome?,
     };
-    let subject = bundle.subject();
+    let subject = target.bundle.subject();
     if as_json {
         let mut line = joined(json!(found), json!({ "evaluated": subject }));
         if let Some(comparison) = comparison {
@@ -72,8 +74,8 @@ struct Findings {
     comparison: Option<Comparison>,
 }
 
-fn evaluate(bundle: &Bundle) -> Result<Findings> {
-    let Bundle { recipe, base, tokenizer, adapter, task: served, classes, .. } = bundle;
+fn evaluate(target: &Target) -> Result<Findings> {
+    let Bundle { recipe, base, tokenizer, adapter, task: served, classes, .. } = &target.bundle;
     let asked = recipe.train.task;
     if served.writes_text() && !asked.writes_text() {
         let cause = format!("is {asked}, but the model has no head for that");
@@ -93,10 +95,10 @@ fn evaluate(bundle: &Bundle) -> Result<Findings> {
 
     let loader = Loader::new(recipe, tokenizer, &base.architecture)?;
     let loader = if classes.is_empty() { loader } else { loader.with_classes(classes.clone()) };
-    let is_balanced = matches!(recipe.train.class_weights, Some(ClassWeights::Named(_)));
+    let is_balanced = recipe.train.balances_classes();
     let (objective, eval) = if is_balanced || recipe.data.eval_fraction.is_some() {
         let [train, eval] = loader.both()?;
-        subject::check_same_rows(bundle, &train, &eval)?;
+        target.check_same_rows(&train, &eval)?;
         (objective_of(recipe, base, if is_balanced { &train } else { &eval })?, eval)
     } else {
         let eval = loader.eval()?;

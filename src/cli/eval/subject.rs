@@ -22,7 +22,13 @@ const EVAL_KEY: &str = "data.eval";
 const FRACTION_KEY: &str = "data.eval_fraction";
 const OUTPUT_KEY: &str = "train.output_dir";
 
-pub fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
+pub struct Target {
+    pub bundle: Bundle,
+    /// Whether its rows are held out from the run's own sources, in the run's own way.
+    is_own_hold_out: bool,
+}
+
+pub fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Target> {
     // In `peft eval runs/lora`, the folder can only be what is evaluated.
     let in_place_of_file = arguments.given_file().filter(|given| given.is_dir() && from.is_none());
     let in_place_of_file = in_place_of_file.map(|folder| winner_or_self(folder.to_owned()));
@@ -56,7 +62,7 @@ pub fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
         if may_inherit {
             inherit_chat_settings(&mut recipe)?;
         }
-        return Bundle::of_base(recipe);
+        return Ok(Target { bundle: Bundle::of_base(recipe)?, is_own_hold_out: false });
     };
     let date = own_settings(folder, |key| key == "data.template_date")?;
     let mut bundle = Bundle::open(folder, date.then(file), later)?;
@@ -82,15 +88,16 @@ pub fn open(arguments: &RecipeArgs, from: Option<&Path>) -> Result<Bundle> {
         }
     };
     bundle.recipe.inherit(trained_with, &folder.display().to_string());
+    let mut is_own_hold_out = false;
     if let Some(run) = &run {
-        check_held_out(&bundle.recipe, run)?;
+        is_own_hold_out = check_held_out(&bundle.recipe, run)?;
     } else if bundle.recipe.data.eval_fraction.is_some() {
         tracing::warn!(
             "{} does not record its held-out rows; these are the same only if it was trained by this recipe",
             folder.display()
         );
     }
-    Ok(bundle)
+    Ok(Target { bundle, is_own_hold_out })
 }
 
 /// Suits the recipe in `file` to the rows that the command names in `later`. A run's recipe `is_stored`.
@@ -154,51 +161,43 @@ fn inherit_chat_settings(recipe: &mut Recipe) -> Result<()> {
     Ok(())
 }
 
-/// Refuses to call rows held out that the `run` has trained on.
-fn check_held_out(asked: &Recipe, run: &Recipe) -> Result<()> {
+/// Refuses to call rows held out that the `run` has trained on. Returns whether they are held out as its own were.
+fn check_held_out(asked: &Recipe, run: &Recipe) -> Result<bool> {
     if asked.data.eval_fraction.is_none() {
-        return Ok(());
+        return Ok(false);
     }
     // A run's recipe has its data sets pinned.
     let mut pinned = asked.clone();
     pinned.pin_data_sets()?;
-    let [sources, trained] = [&pinned, run].map(sources_of);
+    let [sources, trained] = [&pinned, run].map(|recipe| recipe.with_absolute_paths().data.train.0);
     let split = |Recipe { data, train, .. }: &Recipe| {
         (data.eval_fraction, data.hold_out_by, data.max_rows, train.seed)
     };
     let is_own_hold_out = json!(sources) == json!(trained) && split(asked) == split(run);
     let is_trained = |source: &Source| trained.iter().any(|other| other.identity() == source.identity());
     if is_own_hold_out || !sources.iter().any(is_trained) {
-        return Ok(());
+        return Ok(is_own_hold_out);
     }
     let hint = "give `data.eval` rows that it has not seen, or hold out as its recipe.toml does";
     Err(asked.error(FRACTION_KEY, "would hold out rows that the run has trained on", hint))
 }
 
-/// Rows are held out by their places among all, so a set of another size gives other ones. `train` has the rest.
-pub fn check_same_rows(bundle: &Bundle, train: &Dataset, eval: &Dataset) -> Result<()> {
-    let recipe = &bundle.recipe;
-    let (Some(run), Some(check)) = (bundle.run_recipe(), bundle.data_check()) else { return Ok(()) };
-    let mut pinned = recipe.clone();
-    pinned.pin_data_sets()?;
-    let is_own_hold_out =
-        recipe.data.eval_fraction.is_some() && json!(sources_of(&pinned)) == json!(sources_of(&run));
-    let [then, now] = [(check.train.rows, check.eval_rows), (train.examples.len(), eval.examples.len())];
-    if !is_own_hold_out || then == now {
-        return Ok(());
+impl Target {
+    /// Rows are held out by their places among all, so a set of another size gives other ones. `train` has the rest.
+    pub fn check_same_rows(&self, train: &Dataset, eval: &Dataset) -> Result<()> {
+        if !self.is_own_hold_out {
+            return Ok(());
+        }
+        let Some(check) = self.bundle.data_check() else { return Ok(()) };
+        if check.train.rows == train.examples.len() && check.eval_rows == eval.examples.len() {
+            return Ok(());
+        }
+        let cause = format!(
+            "would hold out rows that the run has trained on: its data gave {} rows, and now gives {}",
+            check.train.rows + check.eval_rows,
+            train.examples.len() + eval.examples.len()
+        );
+        let hint = "restore the data and its length limits, or give new rows with --data PATH";
+        Err(self.bundle.recipe.error(FRACTION_KEY, cause, hint))
     }
-    let cause = format!(
-        "would hold out rows that the run has trained on: its data gave {} rows, and now gives {}",
-        then.0 + then.1,
-        now.0 + now.1
-    );
-    Err(recipe.error(
-        FRACTION_KEY,
-        cause,
-        "restore the data and its length limits, or give new rows with --data PATH",
-    ))
-}
-
-fn sources_of(recipe: &Recipe) -> Vec<Source> {
-    recipe.with_absolute_paths().data.train.0
 }

@@ -5,14 +5,13 @@ use std::fmt;
 use serde::Serialize;
 use toml::Value;
 
-use crate::config::{Layers, Recipe};
+use crate::config::{Layers, Recipe, SECTIONS};
 use crate::error::Result;
 
 const HEADER: &str = "\
 # `peft preview` shows the rows as the model will see them, and `peft train` trains.
 # Any key can also be given on the command line, as in --set lora.r=8
 ";
-const SECTIONS: [&str; 5] = ["model", "lora", "data", "train", "score"];
 /// These show at a glance what the recipe trains.
 const SUMMARY_SECTIONS: [&str; 2] = ["data.", "score."];
 const SUMMARY_KEYS: [&str; 2] = ["model.name_or_path", "train.task"];

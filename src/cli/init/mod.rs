@@ -91,7 +91,7 @@ pub fn run(arguments: &InitArgs) -> Result<()> {
 }
 
 fn for_own_data(folder: &Path, settings: Layers) -> Result<Draft> {
-    let mut given = settings.clone().resolve()?;
+    let given = settings.resolve()?;
     let Some(source) = given.data.train.0.first().cloned() else {
         return Err(given.error("data.train", "names no rows", "give them with --data PATH"));
     };
@@ -100,10 +100,7 @@ fn for_own_data(folder: &Path, settings: Layers) -> Result<Draft> {
     if given.data.train.0.len() > 1 {
         survey.settings.clear();
     }
-    if folder != Path::new(".") {
-        given = paths_for_another_folder(given);
-    }
-    let draft = proposal::draft(&given, &survey);
+    let draft = proposal::draft(&with_paths_for(folder, given), &survey);
     try_out(&draft.recipe()?).map_err(with_way_to_set)?;
     Ok(draft)
 }
@@ -127,9 +124,7 @@ fn for_sample(folder: &Path, settings: Layers) -> Result<(Draft, File<'static>)>
     let copy = scratch.path().join(files::data_names::file_name(name));
     files::write(&copy, contents)?;
     let survey = survey(&given, &Source::at(&copy.to_string_lossy()))?;
-    if folder != Path::new(".") {
-        given = paths_for_another_folder(given);
-    }
+    given = with_paths_for(folder, given);
     given.data.train.0 = vec![Source::at(name)];
     let draft = proposal::draft(&given, &survey);
     draft.recipe()?.check().map_err(with_way_to_set)?;
@@ -137,7 +132,10 @@ fn for_sample(folder: &Path, settings: Layers) -> Result<(Draft, File<'static>)>
 }
 
 /// The recipe is used from its own folder, while the flags' paths count from the current one.
-fn paths_for_another_folder(given: Recipe) -> Recipe {
+fn with_paths_for(folder: &Path, given: Recipe) -> Recipe {
+    if folder == Path::new(".") {
+        return given;
+    }
     let mut recipe = given.with_absolute_paths();
     recipe.train.output_dir = given.train.output_dir;
     let model = Path::new(&given.model.name_or_path);

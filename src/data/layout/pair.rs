@@ -182,9 +182,11 @@ fn check_no_prompt_is_unread(columns: &Columns, chosen: &Part) -> Result<()> {
         Part::Turns(turns) => !turns.iter().any(|turn| turn["role"] == "user"),
     };
     for name in columns.keys().filter(|name| !SIDES.contains(&name.as_str())) {
+        if !present(columns, name).is_some_and(is_lacking) {
+            continue;
+        }
         let is_chat = holds_messages(columns, name);
-        let is_prompt = is_chat || names::questions().any(|known| known == name);
-        if is_prompt && present(columns, name).is_some_and(is_lacking) {
+        if is_chat || names::questions().any(|known| known == name) {
             let cause = format!("this pair has no `prompt`, and `{name}` would not be read");
             let remedy = if is_chat {
                 "rename that column to `prompt`".to_owned()

@@ -267,20 +267,14 @@ impl<'a> Loader<'a> {
         let usual_limit = self.recipe.data.max_rows.filter(|_| key == "data.train");
         Ok(OpenSource {
             name: source.path().to_owned(),
-            files: paths.iter().map(|path| self.open_file(path)).collect::<Result<_>>()?,
+            files: paths
+                .iter()
+                .map(|path| path.open_for(self.preparer.reader.kind))
+                .collect::<Result<_>>()?,
             preparer,
             max_rows: source.max_rows.or(usual_limit).map_or(usize::MAX, usize::from),
             weight: source.weight.unwrap_or(1.0),
         })
-    }
-
-    fn open_file(&self, path: &DataPath) -> Result<DataFile> {
-        let mut file = path.open()?;
-        // CoNLL files are often named `train.txt`, and plain text has no tags to train on.
-        if file.format == Format::Plain && self.preparer.reader.kind == RowKind::Words {
-            file.format = Format::Conll;
-        }
-        Ok(file)
     }
 
     /// The rows that are kept, of which there is at least one, and the warnings that were logged.

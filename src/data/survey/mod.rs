@@ -72,10 +72,7 @@ fn read_sample(recipe: &Recipe, source: &Source) -> Result<(Vec<Row>, usize)> {
     let mut rows = 0;
     let mut first_fault = None;
     for path in source::expand(source, "data.train")? {
-        let mut file = path.open()?;
-        if file.format == Format::Plain && recipe.train.task == Task::TokenClassify {
-            file.format = Format::Conll;
-        }
+        let file = path.open_for(recipe.train.row_kind())?;
         for item in source::read(&file, &recipe.data, &is_header, &mut Vec::new())? {
             let item = item?;
             rows += 1;

@@ -211,7 +211,8 @@ impl Roles {
         let columns = columns.ok_or_else(|| self.unclear(&format!("say it: {}", flags.join(" "))))?;
         let template = |(key, column): (&&'static str, &str)| match self.context_of(column) {
             Some(context) if *key == "data.user" && !columns.contains(&context) => {
-                let (has_context, context) = (expression(context), template_of(context));
+                let has_context = expression(context);
+                let context = template_of(context);
                 (*key, format!("{}{{% if {has_context} %}}\n\n{context}{{% endif %}}", template_of(column)))
             }
             _ => (*key, template_of(column)),

@@ -10,7 +10,7 @@ use crate::import::chat_formats;
 use crate::import::draft::Draft;
 use crate::import::jinja::{column, print};
 use crate::import::keys::{Keys, Reasons};
-use crate::import::messages::{self, CONTENT_KEYS, PAIR_PROMPTS, ROLE_KEYS, SYSTEM_COLUMNS, TRAINING_MARKS};
+use crate::import::messages::{self, CONTENT_KEYS, ROLE_KEYS, SYSTEM_COLUMNS, TRAINING_MARKS};
 use crate::import::sources::{self, DatasetKeys, layout, locate};
 
 const WITHOUT_EFFECT: Reasons = &[
@@ -157,9 +157,7 @@ fn chat_pair(keys: &mut Keys, item: &str, kind: &str) -> Table {
     if kind.starts_with("bradley_terry") {
         return layout([("user", print("input"))]);
     }
-    for (name, known) in [("messages", PAIR_PROMPTS), ("chosen", "chosen"), ("rejected", "rejected")] {
-        messages::expect(keys, &format!("{item}.field_{name}"), known);
-    }
+    messages::expect_pair_columns(keys, &format!("{item}.field_"));
     Table::new()
 }
 

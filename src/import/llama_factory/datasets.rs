@@ -8,7 +8,7 @@ use crate::config::Task;
 use crate::import::draft::{Draft, Source};
 use crate::import::jinja::{column, fixed, literal, print, when};
 use crate::import::keys::{Keys, Reasons};
-use crate::import::messages::{self, ASSISTANT, CONTENT_KEYS, PAIR_PROMPTS, ROLE_KEYS, SYSTEM, TOOL, USER};
+use crate::import::messages::{self, ASSISTANT, CONTENT_KEYS, ROLE_KEYS, SYSTEM, TOOL, USER};
 use crate::import::sources::{self, DatasetKeys, NOT_FOUND, layout, locate};
 use crate::import::yaml;
 
@@ -276,8 +276,6 @@ fn sharegpt(keys: &mut Keys, entry: &str, has_pairs: bool) -> Table {
     if !has_pairs {
         return layout([("messages", required_column(keys, entry, "messages", "conversations"))]);
     }
-    for (role, known) in [("messages", PAIR_PROMPTS), ("chosen", "chosen"), ("rejected", "rejected")] {
-        messages::expect(keys, &format!("{entry}.columns.{role}"), known);
-    }
+    messages::expect_pair_columns(keys, &format!("{entry}.columns."));
     Table::new()
 }

@@ -6,7 +6,7 @@ use super::folder::shards;
 use super::names;
 use crate::adapter;
 use crate::error::{Error, Result};
-use crate::hub::{self, Snapshot, is_hub_id};
+use crate::hub::{self, Snapshot, name_in_bare_id};
 
 /// Runs are in this folder by default, so a path into it is a slip, and no id.
 const RUNS_FOLDER: &str = "runs";
@@ -14,9 +14,8 @@ const RUNS_FOLDER: &str = "runs";
 /// `owner/name`, unless `owner` is a folder here, or `name` is that of a GGUF file.
 pub fn hub_id_of(from: &Path) -> Option<&str> {
     let given = from.to_str()?;
-    let (owner, name) = given.split_once('/')?;
-    let is_path = owner == RUNS_FOLDER || Path::new(owner).exists() || name.ends_with(".gguf");
-    Some(given).filter(|given| is_hub_id(given) && !is_path)
+    let is_path = name_in_bare_id(given)?.ends_with(".gguf") || from.starts_with(RUNS_FOLDER);
+    if is_path { None } else { Some(given) }
 }
 
 /// The folder that `from` means: itself, or a download in the Hub's cache.

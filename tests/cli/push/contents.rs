@@ -22,7 +22,8 @@ fn assert_nowhere(mock: &Mock, secrets: &[&str]) {
 
 #[test]
 fn a_run_and_its_merges_go_without_rows_or_paths_and_answer_as_before() {
-    let (mock, workspace) = (Mock::start(), Workspace::new());
+    let mock = Mock::start();
+    let workspace = Workspace::new();
     let private = workspace.path("").file_name().unwrap().to_str().unwrap().to_owned();
     let base = workspace.path("llama").display().to_string();
     workspace.edit_json("llama/config.json", "notes", json!({ "_name_or_path": base }));
@@ -79,7 +80,8 @@ fn a_run_and_its_merges_go_without_rows_or_paths_and_answer_as_before() {
 
 #[test]
 fn a_run_of_the_first_release_keeps_its_quantization() {
-    let (mock, workspace) = (Mock::start(), stored());
+    let mock = Mock::start();
+    let workspace = stored();
     mock.push(&workspace, "run");
     mock.download(&workspace, "got");
     assert_eq!(workspace.json("got/base.json")["quant"], "nf4");
@@ -89,7 +91,8 @@ fn a_run_of_the_first_release_keeps_its_quantization() {
 
 #[test]
 fn another_trainers_folder_loses_its_paths_its_notes_and_its_card() {
-    let (mock, workspace) = (Mock::start(), with_adapter());
+    let mock = Mock::start();
+    let workspace = with_adapter();
     let commit = "1".repeat(40);
     let snapshot = format!("/home/SECRET/hub/models--tiny--llama/snapshots/{commit}/");
     workspace.edit_json("theirs/adapter_config.json", "base_model_name_or_path", snapshot.into());
@@ -132,7 +135,8 @@ fn another_trainers_folder_loses_its_paths_its_notes_and_its_card() {
 
 #[test]
 fn a_gguf_file_loses_its_paths_and_goes_with_all_its_parts() {
-    let (mock, workspace) = (Mock::start(), Workspace::new());
+    let mock = Mock::start();
+    let workspace = Workspace::new();
     let file_with = |path: &str| {
         let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
         let counts = [0u64.to_le_bytes(), 1u64.to_le_bytes()].concat();

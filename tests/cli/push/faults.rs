@@ -9,7 +9,8 @@ use crate::workspace::ADAPTER;
 
 #[test]
 fn bad_input_is_refused_before_any_request() {
-    let (mock, workspace) = (Mock::start(), with_adapter());
+    let mock = Mock::start();
+    let workspace = with_adapter();
     workspace.copy_folder("theirs", "unfinished/checkpoint-3");
     workspace.copy_folder("theirs", "cut");
     let weights = workspace.read(&format!("cut/{ADAPTER}"));
@@ -38,7 +39,8 @@ fn bad_input_is_refused_before_any_request() {
 
 #[test]
 fn each_refusal_has_its_remedy_and_no_token() {
-    let (mock, workspace) = (Mock::start(), with_adapter());
+    let mock = Mock::start();
+    let workspace = with_adapter();
     let wrong_token =
         workspace.fails(2, mock.command(&workspace, "push --from theirs me/tuned").env("HF_TOKEN", "old"));
     assert!(wrong_token.contains("the Hub refuses your token"), "{wrong_token}");
@@ -67,7 +69,8 @@ fn each_refusal_has_its_remedy_and_no_token() {
 
 #[test]
 fn a_lost_connection_is_tried_again_and_gives_one_commit() {
-    let (mock, workspace) = (Mock::start(), with_adapter());
+    let mock = Mock::start();
+    let workspace = with_adapter();
     mock.state().faults.push(("/commit/", bare("")));
     workspace.write("hf/token", format!("{TOKEN}\n"));
     let mut push = mock.command(&workspace, "push --from theirs me/tuned");
@@ -79,7 +82,8 @@ fn a_lost_connection_is_tried_again_and_gives_one_commit() {
 
 #[test]
 fn without_xet_only_small_weights_are_sent() {
-    let (mock, workspace) = (Mock::start(), with_adapter());
+    let mock = Mock::start();
+    let workspace = with_adapter();
     let mut disabled = mock.command(&workspace, "push --from theirs me/tuned");
     assert!(workspace.fails(2, disabled.env("HF_HUB_DISABLE_XET", "1")).contains("unset HF_HUB_DISABLE_XET"));
     assert!(mock.storage.requests.lock().unwrap().is_empty());

@@ -7,7 +7,8 @@ use crate::workspace::{Workspace, succeeds};
 
 #[test]
 fn what_was_pushed_last_answers_by_its_id_and_then_offline() {
-    let (mock, workspace) = (Mock::start(), Workspace::new());
+    let mock = Mock::start();
+    let workspace = Workspace::new();
     let online = |line: &str| succeeds(&mut mock.command(&workspace, line));
     let turn = |role, content| json!({ "role": role, "content": content });
     let messages = [turn("system", "Be brief."), turn("user", "Tea?"), turn("assistant", "Yes.")];
@@ -37,7 +38,8 @@ fn what_was_pushed_last_answers_by_its_id_and_then_offline() {
 
 #[test]
 fn a_run_that_is_not_here_is_not_sought_on_the_hub() {
-    let (mock, workspace) = (Mock::start(), Workspace::new());
+    let mock = Mock::start();
+    let workspace = Workspace::new();
     workspace.fails(2, &mut mock.command(&workspace, "generate --from runs/lora --prompt Hi"));
     assert!(mock.hub.requests.lock().unwrap().is_empty());
 }

@@ -54,7 +54,9 @@ impl Mock {
     pub fn start() -> Self {
         let (storage, stored) = xet::start();
         let state = Arc::<Mutex<State>>::default();
-        let (shared, files, storage_url) = (state.clone(), stored.clone(), storage.endpoint.clone());
+        let shared = state.clone();
+        let files = stored.clone();
+        let storage_url = storage.endpoint.clone();
         let hub = Hub::start(move |request| {
             shared.lock().unwrap().answer(request, &storage_url, &files.lock().unwrap())
         });
@@ -195,7 +197,8 @@ fn download(contents: Option<&Vec<u8>>, commit: &str) -> Answer {
     let Some(contents) = contents else {
         return bare(&format!("404 No\r\nX-Error-Code: EntryNotFound\r\nX-Repo-Commit: {commit}"));
     };
-    let (etag, length) = (sha256(contents), contents.len());
+    let etag = sha256(contents);
+    let length = contents.len();
     (
         format!("200 OK\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\nContent-Length: {length}"),
         contents.clone(),

@@ -6,7 +6,8 @@ use crate::workspace::log_of;
 
 #[test]
 fn visibility_must_be_what_the_command_says_and_is_never_changed() {
-    let (mock, workspace) = (Mock::start(), with_adapter());
+    let mock = Mock::start();
+    let workspace = with_adapter();
     mock.create(REPO, false, &[]);
     assert!(mock.push_fails(&workspace, 2, "theirs").contains("me/tuned is public"));
     mock.create(REPO, true, &[]);
@@ -27,7 +28,8 @@ fn visibility_must_be_what_the_command_says_and_is_never_changed() {
 
 #[test]
 fn an_earlier_models_files_are_removed_and_the_users_own_stay() {
-    let (mock, workspace) = (Mock::start(), with_adapter());
+    let mock = Mock::start();
+    let workspace = with_adapter();
     let stale = [
         "adapter_config.json",
         "base.json",
@@ -52,7 +54,8 @@ fn an_earlier_models_files_are_removed_and_the_users_own_stay() {
 
 #[test]
 fn a_card_that_was_edited_on_the_hub_stays() {
-    let (mock, workspace) = (Mock::start(), with_adapter());
+    let mock = Mock::start();
+    let workspace = with_adapter();
     mock.push(&workspace, "theirs");
     let edited = [b"Mine. ", &mock.files(REPO)["README.md"][..]].concat();
     mock.state().repositories.get_mut(REPO).unwrap().commits[1].insert("README.md".into(), edited.clone());

@@ -5,8 +5,8 @@ mod walk;
 
 use std::path::{Path, PathBuf};
 
-use super::stream::DataFile;
-use crate::config::Source;
+use super::stream::{DataFile, Format};
+use crate::config::{RowKind, Source};
 use crate::error::Result;
 use crate::hub::ReadOptions;
 
@@ -25,6 +25,16 @@ impl DataPath {
     pub fn open(&self) -> Result<DataFile> {
         let mut file = DataFile::open(&self.path)?;
         file.options = self.options.clone();
+        Ok(file)
+    }
+
+    /// Opens it to train or evaluate on rows of this `kind`.
+    pub fn open_for(&self, kind: RowKind) -> Result<DataFile> {
+        let mut file = self.open()?;
+        // CoNLL files are often named `train.txt`, and plain text has no tags to train on.
+        if file.format == Format::Plain && kind == RowKind::Words {
+            file.format = Format::Conll;
+        }
         Ok(file)
     }
 }
